@@ -1,0 +1,72 @@
+//! Commands, as the agent sees them.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// Output kept for each command, newest last, also after it exits.
+pub const KEPT_OUTPUT_BYTES: usize = 4 << 20;
+/// Output kept for all of a sandbox's commands together. Ended commands lose theirs first.
+pub const KEPT_OUTPUT_TOTAL_BYTES: usize = 32 << 20;
+pub const MAX_RUNNING_COMMANDS: usize = 256;
+/// Ended commands that stay listed; the oldest is forgotten first.
+pub const MAX_ENDED_COMMANDS: usize = 1000;
+
+/// A program that cannot be found or run is no failure of the request: as in a shell, the command
+/// says why on its stderr and exits with 127 or 126.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct CommandSpec {
+    /// Chosen by the host.
+    pub id: String,
+    pub argv: Vec<String>,
+    /// Laid over `PATH`, `HOME`, `USER`, `LOGNAME`, `SHELL`, `LANG` and, on a terminal, `TERM`.
+    pub env: BTreeMap<String, String>,
+    /// A name or a number, with an optional `:group`.
+    pub user: String,
+    /// Resolved like a [`Place`](crate::Place); the user's home if absent.
+    pub cwd: Option<String>,
+    pub stdin: Option<String>,
+    /// Keeps the input open after `stdin`. A terminal's always is.
+    pub open_stdin: bool,
+    pub terminal: Option<TerminalSize>,
+    pub timeout_ms: Option<u64>,
+    /// Slows the command rather than drop output that no reader has been sent.
+    pub lossless: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TerminalSize {
+    pub cols: u16,
+    pub rows: u16,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CommandInfo {
+    pub id: String,
+    /// Zero for a program that could not be run.
+    pub pid: u32,
+    /// Cut off after 4 KiB.
+    pub argv: Vec<String>,
+    pub user: String,
+    pub terminal: bool,
+    pub started_unix_ms: i64,
+    pub exit: Option<Exit>,
+}
+
+/// A terminal's output is all `Stdout`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Exit {
+    /// As a shell gives it: 128 plus the signal's number after a signal.
+    pub code: i32,
+    pub signal: Option<i32>,
+    pub timed_out: bool,
+    /// The kernel killed one of the command's processes for want of memory.
+    pub out_of_memory: bool,
+}

@@ -1,0 +1,143 @@
+//! Requests and replies.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{CommandInfo, CommandSpec, Entry, Exit, Place, Stream, TerminalSize};
+
+/// Unless it says otherwise, a request is answered with [`Reply::Done`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    /// Answered with [`Reply::Status`].
+    Status,
+    /// Freezes the workload and flushes the file system, within `limit_ms`. On a timeout the
+    /// workload stays as frozen as it got. Commands cannot start while it is frozen: they wait.
+    Freeze { limit_ms: u64 },
+    /// Sets the clock, which stood still during a capture, and lets the workload run.
+    Thaw { unix_nanos: u64 },
+    /// The first request after a launch.
+    Wake(Wake),
+    /// Runs a few common programs, outside the workload, so that their pages are in memory.
+    Warm,
+
+    /// Answered with [`Reply::Command`]. With `follow`, the exchange goes on as for `Attach`, and
+    /// the command is lossless for as long as this connection lasts.
+    Start { spec: CommandSpec, follow: bool },
+    /// Answered with [`Reply::Command`], then [`Reply::Output`] and [`Reply::Gap`] for all output
+    /// after `offset`, then [`Reply::Exit`].
+    Attach { id: String, offset: u64 },
+    /// Answered with a [`Reply::Command`] for each one kept, oldest first, then [`Reply::Done`].
+    Commands,
+    /// Answered with [`Reply::Command`].
+    Command { id: String },
+    /// Answered with [`Reply::Ready`]. The host then sends a run of data frames, and
+    /// [`Reply::Done`] follows once the command has taken them.
+    Stdin { id: String, close: bool },
+    /// Signals the command's process group. `SIGKILL` ends all its descendants.
+    Signal { id: String, signal: i32 },
+    Resize { id: String, size: TerminalSize },
+
+    /// Answered with [`Reply::Entry`], which describes the file that links lead to, then a run of
+    /// data frames.
+    Read { file: Place, offset: u64, length: Option<u64> },
+    /// Answered with [`Reply::Ready`]. The host then sends a run of data frames, and
+    /// [`Reply::Entry`] follows. Missing parents are made. A regular file is replaced only once
+    /// the whole run has arrived, and keeps its owner and, unless `mode` is given, its mode.
+    Write { file: Place, mode: Option<u32> },
+    /// Answered with [`Reply::Entry`]. A final link is described, not followed.
+    Stat { file: Place },
+    /// Answered with up to `limit` [`Reply::Entry`] named later than `after`, in order of name,
+    /// then [`Reply::Done`].
+    List { directory: Place, after: Option<String>, limit: u32 },
+    /// Answered with a [`Reply::Entry`] for `root` and all beneath it on the same file system,
+    /// then [`Reply::Done`]. The order is that of `Path`'s `Ord` over the paths as sent.
+    Walk { root: Place },
+    /// Makes parents too, and accepts an existing directory. Answered with [`Reply::Entry`].
+    MakeDirectory { directory: Place },
+    /// Answered with [`Reply::Entry`].
+    Move { from: Place, to: String },
+    Remove { file: Place, recursive: bool },
+    /// Answered with [`Reply::Entry`], then a tar archive of the directory's contents as a run of
+    /// data frames.
+    Pack { directory: Place },
+    /// As `Write`, for a tar archive, plain or gzipped, to unpack into the directory.
+    Unpack { directory: Place },
+
+    /// Connects to a TCP port on the guest's loopback. After [`Reply::Ready`] there are no more
+    /// frames: the connection carries that port's bytes, both ways.
+    Connect { port: u16 },
+}
+
+/// The agent sets the clock, reseeds the kernel's generator, closes every connection that the
+/// checkpoint held to the outside (its own too), takes the new identity, and only then thaws.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Wake {
+    pub unix_nanos: u64,
+    pub entropy: [u8; 32],
+    pub hostname: String,
+    /// 32 hex digits.
+    pub machine_id: String,
+    /// False for a VM that only serves files: its workload stays frozen and its disk untouched.
+    pub run: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    Done,
+    Ready,
+    Failed(Failure),
+    Status(Status),
+    Command(CommandInfo),
+    /// One data frame follows. `end` is the offset just after it; offsets count the bytes of both
+    /// streams together.
+    Output { stream: Stream, end: u64 },
+    /// The `bytes` before offset `end` are no longer kept.
+    Gap { bytes: u64, end: u64 },
+    Exit(Exit),
+    Entry(Entry),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Status {
+    /// The agent's [`VERSION`](crate::VERSION).
+    pub version: u32,
+    pub running_commands: u32,
+    /// CPU time that the workload has used.
+    pub workload_cpu_micros: u64,
+    pub memory_total_bytes: u64,
+    pub memory_used_bytes: u64,
+    pub memory_cache_bytes: u64,
+    pub disk_total_bytes: u64,
+    pub disk_used_bytes: u64,
+    /// The root file system has met I/O errors, as when the host's disk is full.
+    pub disk_failed: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    pub kind: FailureKind,
+    /// Names the path, user or command at fault, and reads as a sentence's end.
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FailureKind {
+    FileNotFound,
+    CommandNotFound,
+    /// A directory where a file is needed, one that is not empty, a file in the way.
+    FileConflict,
+    /// The command has ended, has no terminal, or its input is closed.
+    CommandConflict,
+    /// An unknown user, a missing working directory, a bad archive, a name that is too long.
+    Invalid,
+    PermissionDenied,
+    DiskFull,
+    TooManyCommands,
+    PortClosed,
+    TimedOut,
+    Unsupported,
+    #[serde(other)]
+    Other,
+}
