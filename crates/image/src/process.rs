@@ -1,0 +1,100 @@
+//! Runs the host's programs, and turns their failures into errors that quote them.
+
+use std::collections::VecDeque;
+use std::env;
+use std::io::{self, BufRead, BufReader};
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::programs::{SYSTEM_PATH, require};
+
+/// The Debian release of the guest's kernel and of the base disk.
+const SUITE: &str = "bookworm";
+/// Enough for apt to name the cause and for mmdebstrap to add its own epilogue.
+const QUOTED_LINES: usize = 15;
+
+/// A program that runs with a plain environment, and dies with this process.
+pub(crate) struct Job {
+    name: &'static str,
+    pub(crate) command: Command,
+}
+
+impl Job {
+    pub(crate) fn new(name: &'static str) -> Result<Self> {
+        Self::wrapped(&[], name)
+    }
+
+    /// mmdebstrap, set to install Debian into the folder `root`.
+    ///
+    /// It mounts file systems and starts many processes. In namespaces of its own, the kernel
+    /// removes them all however it ends, and sweeping `root` can never descend into a mount.
+    pub(crate) fn mmdebstrap(root: &Path) -> Result<Self> {
+        let unshare = ["unshare", "--mount-proc", "--pid", "--fork", "--kill-child"];
+        let mut job = Self::wrapped(&unshare, "mmdebstrap")?;
+        job.command
+            .args(["--mode=root", "--format=directory", "--architectures=amd64", SUITE])
+            .arg(root);
+        Ok(job)
+    }
+
+    fn wrapped(wrapper: &[&str], name: &'static str) -> Result<Self> {
+        let mut command = Command::new(require("setpriv")?);
+        command
+            .args(["--pdeathsig", "KILL", "sh", "-c", r#"umask 022 && exec "$@""#, "sh"])
+            .args(wrapper)
+            .arg(require(name)?)
+            .env_clear()
+            .envs(env::vars_os().filter(|(name, _)| {
+                name.to_str().is_some_and(|name| name.to_lowercase().ends_with("_proxy"))
+            }))
+            .env("PATH", SYSTEM_PATH)
+            .env("LC_ALL", "C.UTF-8");
+        Ok(Self { name, command })
+    }
+
+    pub(crate) fn run(self) -> Result<()> {
+        self.watch(|_| {})
+    }
+
+    pub(crate) fn watch(self, on_line: impl FnMut(&str)) -> Result<()> {
+        run(self.name, self.command, on_line)
+    }
+}
+
+/// Runs `command` to its end, passing on each line that it prints.
+pub(crate) fn run(name: &str, mut command: Command, mut on_line: impl FnMut(&str)) -> Result<()> {
+    let (output, writer) = io::pipe()?;
+    command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
+    let mut child = command.spawn().with_context(|| format!("cannot start {name}"))?;
+    // It holds the pipe's write end, which would keep the read below from ending.
+    drop(command);
+
+    let mut last_lines = VecDeque::new();
+    for line in BufReader::new(output).split(b'\n').map_while(Result::ok) {
+        let line = String::from_utf8_lossy(&line).trim_end().to_owned();
+        on_line(&line);
+        if last_lines.len() == QUOTED_LINES {
+            last_lines.pop_front();
+        }
+        last_lines.push_back(line);
+    }
+    let status = child.wait()?;
+    ensure!(status.success(), "{name} failed ({status}):\n{}", Vec::from(last_lines).join("\n"));
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_quotes_the_end_of_the_output() {
+        let mut job = Job::new("sh").unwrap();
+        job.command.args(["-c", "seq 1000; echo no space >&2; exit 3"]);
+        let error = job.run().unwrap_err().to_string();
+        assert!(error.starts_with("sh failed (exit status: 3):\n987\n"), "{error}");
+        assert!(error.ends_with("1000\nno space"), "{error}");
+    }
+}

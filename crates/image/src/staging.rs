@@ -1,0 +1,147 @@
+//! Makes a file or folder appear whole or not at all.
+//!
+//! Work happens in `NAME.partial`, which is also the lock: whoever holds it may sweep what an
+//! interrupted run left there.
+
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+/// A private folder to work in, removed on drop.
+pub(crate) struct Staging {
+    dir: PathBuf,
+    _lock: File,
+}
+
+/// Unless `out` exists, has `make` create [`Staging::result`], and moves that durably to `out`.
+pub(crate) fn make_once(out: &Path, make: impl FnOnce(&Staging) -> Result<()>) -> Result<()> {
+    let out = std::path::absolute(out)?;
+    let parent = out.parent().context("the root folder cannot be replaced")?;
+    let dir = out.with_added_extension("partial");
+    if out.exists() && !dir.exists() {
+        return Ok(());
+    }
+    let staging = fs::create_dir_all(parent)
+        .and_then(|()| Staging::claim(dir))
+        .with_context(|| format!("cannot work in {}; it must be writable", parent.display()))?;
+    if out.exists() {
+        return Ok(());
+    }
+    make(&staging)?;
+    seal(&staging.result())
+        .and_then(|()| fs::rename(staging.result(), &out))
+        .and_then(|()| File::open(parent)?.sync_all())
+        .with_context(|| format!("cannot save {}", out.display()))
+}
+
+impl Staging {
+    pub(crate) fn result(&self) -> PathBuf {
+        self.path("result")
+    }
+
+    /// An absolute path for a scratch file or folder.
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.dir.join(name)
+    }
+
+    fn claim(dir: PathBuf) -> io::Result<Self> {
+        loop {
+            // Private, because a root file system in the making holds setuid programs.
+            DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
+            let lock = match File::open(&dir) {
+                Err(error) if error.kind() == ErrorKind::NotFound => continue,
+                opened => opened?,
+            };
+            lock.lock()?;
+            // The holder that we waited for has removed the folder that we locked.
+            let locked = lock.metadata()?.ino();
+            if !fs::metadata(&dir).is_ok_and(|named| named.ino() == locked) {
+                continue;
+            }
+            for entry in fs::read_dir(&dir)? {
+                remove(&entry?.path())?;
+            }
+            return Ok(Self { dir, _lock: lock });
+        }
+    }
+}
+
+impl Drop for Staging {
+    fn drop(&mut self) {
+        // What cannot be removed now is swept by the next run.
+        let _ = fs::remove_dir_all(&self.dir);
+    }
+}
+
+pub(crate) fn remove(path: &Path) -> io::Result<()> {
+    if path.symlink_metadata()?.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
+}
+
+/// Syncs a tree, and makes it readable by jailed VMMs whatever the umask.
+fn seal(path: &Path) -> io::Result<()> {
+    let metadata = fs::metadata(path)?;
+    if metadata.is_dir() {
+        for entry in fs::read_dir(path)? {
+            seal(&entry?.path())?;
+        }
+    }
+    let mode = if metadata.mode() & 0o100 == 0 { 0o644 } else { 0o755 };
+    fs::set_permissions(path, Permissions::from_mode(mode))?;
+    File::open(path)?.sync_all()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
+    use super::*;
+
+    fn names(dir: &Path) -> Vec<std::ffi::OsString> {
+        fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().file_name()).collect()
+    }
+
+    #[test]
+    fn a_failure_leaves_nothing() {
+        let dir = tempfile::tempdir().unwrap();
+        let made = make_once(&dir.path().join("disk"), |staging| {
+            fs::write(staging.result(), "half")?;
+            anyhow::bail!("no space")
+        });
+        assert_eq!(made.unwrap_err().to_string(), "no space");
+        assert!(names(dir.path()).is_empty());
+    }
+
+    #[test]
+    fn what_an_interrupted_run_left_is_swept_whether_or_not_it_finished() {
+        let dir = tempfile::tempdir().unwrap();
+        for content in ["first", "second"] {
+            fs::create_dir_all(dir.path().join("disk.partial/result/old")).unwrap();
+            make_once(&dir.path().join("disk"), |staging| {
+                Ok(fs::write(staging.result(), content)?)
+            })
+            .unwrap();
+            assert_eq!(names(dir.path()), ["disk"]);
+            assert_eq!(fs::read(dir.path().join("disk")).unwrap(), b"first");
+        }
+    }
+
+    #[test]
+    fn callers_at_once_do_the_work_once() {
+        let dir = tempfile::tempdir().unwrap();
+        let runs = AtomicUsize::new(0);
+        let make = |staging: &Staging| {
+            runs.fetch_add(1, Ordering::SeqCst);
+            Ok(fs::write(staging.result(), "whole")?)
+        };
+        std::thread::scope(|scope| {
+            for _ in 0..8 {
+                scope.spawn(|| make_once(&dir.path().join("disk"), make).unwrap());
+            }
+        });
+        assert_eq!(runs.into_inner(), 1);
+        assert_eq!(names(dir.path()), ["disk"]);
+    }
+}
