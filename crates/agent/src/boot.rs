@@ -1,0 +1,137 @@
+//! From the initramfs to a mounted root disk and a working network.
+//!
+//! A step is fatal only if no request could be served without it, so that a damaged or full disk
+//! still boots far enough to give up its files.
+
+use std::ffi::CStr;
+use std::fs::{self, File};
+use std::io::{Seek, SeekFrom};
+use std::os::unix::fs::symlink;
+use std::path::Path;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::fs::Mode;
+use rustix::io::Errno;
+use rustix::mount::{MountFlags, UnmountFlags, mount_move, unmount};
+use rustix::process::{Resource, Rlimit, chdir, chroot, setrlimit, umask};
+use warren_protocol::{BOOT_MODULES_LIST, MODULES_DEVICE, ROOT_DEVICE};
+
+use crate::failure::{Context, Result};
+use crate::{cgroup, identity, kernel, network, tolerate};
+
+const NEW_ROOT: &str = "/sysroot";
+const DEVICE_WAIT: Duration = Duration::from_secs(10);
+const NO_DEVICES: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+const NO_PROGRAMS: MountFlags = NO_DEVICES.union(MountFlags::NOEXEC);
+
+const SETTINGS: [(&str, &str); 4] = [
+    // Well above the workload's own limit, so that a fork bomb leaves threads for the agent.
+    ("kernel/threads-max", "131072"),
+    ("kernel/pid_max", "131072"),
+    // The gateway speaks IPv4 only.
+    ("net/ipv6/conf/eth0/disable_ipv6", "1"),
+    ("net/ipv4/ping_group_range", "0 2147483647"),
+];
+
+/// Whether the host only wants to know that its VMM can run a guest.
+pub(crate) fn is_trial() -> Result<bool> {
+    mount("proc", "/proc", "proc", NO_PROGRAMS, c"")?;
+    let line = fs::read_to_string("/proc/cmdline").context("/proc/cmdline")?;
+    unmount("/proc", UnmountFlags::DETACH).context("/proc")?;
+    Ok(line.split_whitespace().any(|word| word == "warren.trial"))
+}
+
+pub(crate) fn boot() -> Result<()> {
+    umask(Mode::from_raw_mode(0o022));
+    for module in fs::read_to_string(BOOT_MODULES_LIST).unwrap_or_default().lines() {
+        tolerate(load_module(module));
+    }
+    switch_root()?;
+    mount_kernel_file_systems()?;
+    tolerate(mount_modules());
+    for (name, value) in SETTINGS {
+        tolerate(fs::write(Path::new("/proc/sys").join(name), value).context(name));
+    }
+    raise_limits()?;
+    wait_for("/sys/class/net/eth0")?;
+    network::configure()?;
+    tolerate(identity::write_resolver());
+    Ok(())
+}
+
+fn load_module(path: &str) -> Result<()> {
+    const COMPRESSED: i32 = 4;
+    let flags = if path.ends_with(".ko") { 0 } else { COMPRESSED };
+    match rustix::system::finit_module(File::open(path).context(path)?, c"", flags) {
+        // The initramfs stays in memory, and has no more use for the file.
+        Ok(()) | Err(Errno::EXIST) => fs::remove_file(path).context(path),
+        error => error.context(path),
+    }
+}
+
+fn switch_root() -> Result<()> {
+    mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, c"mode=755")?;
+    wait_for(ROOT_DEVICE)?;
+    // Zeroing inode tables in the background would swell every checkpoint.
+    mount(ROOT_DEVICE, NEW_ROOT, "ext4", MountFlags::NOATIME, c"noinit_itable")?;
+    tolerate(grow_root().context("growing the root file system"));
+    chdir(NEW_ROOT).context(NEW_ROOT)?;
+    fs::create_dir_all("dev").context("/dev")?;
+    mount_move("/dev", "dev").context("moving /dev")?;
+    mount_move(".", "/").and_then(|()| chroot(".")).and_then(|()| chdir("/")).context(NEW_ROOT)
+}
+
+fn grow_root() -> std::io::Result<()> {
+    let root = File::open(NEW_ROOT)?;
+    let bytes = File::open(ROOT_DEVICE)?.seek(SeekFrom::End(0))?;
+    kernel::grow_ext4(&root, bytes / rustix::fs::fstatvfs(&root)?.f_bsize)
+}
+
+fn mount_kernel_file_systems() -> Result<()> {
+    mount("proc", "/proc", "proc", NO_PROGRAMS, c"")?;
+    mount("sysfs", "/sys", "sysfs", NO_PROGRAMS, c"")?;
+    mount("cgroup2", cgroup::MOUNT_POINT, "cgroup2", NO_PROGRAMS, c"")?;
+    mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, c"gid=5,mode=620,ptmxmode=666")?;
+    mount("tmpfs", "/dev/shm", "tmpfs", NO_DEVICES, c"mode=1777")?;
+    tolerate(mount("tmpfs", "/run", "tmpfs", NO_DEVICES, c"mode=755,size=20%"));
+    for shared in ["/tmp", "/run/lock"] {
+        if fs::create_dir(shared).is_ok() {
+            tolerate(rustix::fs::chmod(shared, Mode::from_raw_mode(0o1777)).context(shared));
+        }
+    }
+    for (link, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
+        symlink(format!("/proc/self/fd{target}"), format!("/dev/{link}")).context(link)?;
+    }
+    Ok(())
+}
+
+fn mount_modules() -> Result<()> {
+    if !Path::new(MODULES_DEVICE).exists() {
+        return Ok(());
+    }
+    let target = format!("/lib/modules/{}", rustix::system::uname().release().to_string_lossy());
+    mount(MODULES_DEVICE, &target, "squashfs", MountFlags::RDONLY, c"")
+}
+
+/// Commands inherit these. Their number of processes is bounded by their cgroup.
+fn raise_limits() -> Result<()> {
+    setrlimit(Resource::Nofile, Rlimit { current: Some(1 << 16), maximum: Some(1 << 20) })
+        .and_then(|()| setrlimit(Resource::Nproc, Rlimit { current: None, maximum: None }))
+        .context("raising limits")
+}
+
+fn mount(source: &str, target: &str, kind: &str, flags: MountFlags, options: &CStr) -> Result<()> {
+    fs::create_dir_all(target).context(target)?;
+    rustix::mount::mount(source, target, kind, flags, options)
+        .context(format_args!("mounting {source} on {target}"))
+}
+
+/// Drivers may find their devices after their module has loaded.
+fn wait_for(device: &str) -> Result<()> {
+    let deadline = Instant::now() + DEVICE_WAIT;
+    while !Path::new(device).exists() && Instant::now() < deadline {
+        thread::sleep(Duration::from_millis(5));
+    }
+    fs::metadata(device).map(drop).context(device)
+}

@@ -1,0 +1,183 @@
+//! The table of commands: starts them, finds them, and bounds what they keep.
+
+mod command;
+mod input;
+mod output;
+mod program;
+mod streams;
+mod supervisor;
+mod warm;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use warren_protocol::{
+    CommandSpec, FailureKind, KEPT_OUTPUT_TOTAL_BYTES, MAX_ENDED_COMMANDS, MAX_RUNNING_COMMANDS,
+    Reply,
+};
+
+use self::command::Command;
+use self::output::Output;
+use self::streams::Streams;
+use self::supervisor::Supervisor;
+pub(crate) use self::warm::warm;
+use crate::cgroup::Cgroup;
+use crate::connection::Connection;
+use crate::failure::{Context, Result, failure};
+use crate::process::{self, Launch, Program};
+use crate::spawn_thread;
+use crate::users::User;
+use crate::workload::Workload;
+
+pub(crate) struct Commands {
+    workload: Arc<Workload>,
+    /// Locked before any command's own state.
+    table: Mutex<Table>,
+    /// The memory that all kept output takes.
+    output_bytes: Arc<AtomicUsize>,
+    running: AtomicUsize,
+}
+
+#[derive(Default)]
+struct Table {
+    /// In the order in which they started.
+    all: Vec<Arc<Command>>,
+    /// In the order in which they ended.
+    ended: VecDeque<Arc<Command>>,
+}
+
+impl Commands {
+    pub(crate) fn new(workload: Arc<Workload>) -> Arc<Self> {
+        let (table, output_bytes, running) = Default::default();
+        Arc::new(Self { workload, table, output_bytes, running })
+    }
+
+    pub(crate) fn start(
+        self: &Arc<Self>,
+        host: &Connection,
+        spec: CommandSpec,
+        follow: bool,
+    ) -> Result<()> {
+        let user = User::find(&spec.user)?;
+        let program = program::prepare(&spec, &user)?;
+        let cgroup = self.workload.admit(host)?;
+        let (command, launch) = self.launch(&spec, &user, &program, cgroup, follow)?;
+        let follower = follow.then(|| command.reader(true));
+        drop(program);
+        if let Err(failure) = command.supply(spec.stdin.unwrap_or_default(), !spec.open_stdin) {
+            // It must not run on with part of its input.
+            let _ = command.signal(libc::SIGKILL);
+            return Err(failure);
+        }
+        if launch.failed() {
+            command.state.lock().pid = None;
+        }
+        match follower {
+            Some(follower) => follower.send(host, 0),
+            None => host.reply(&Reply::Command(command.info())),
+        }
+    }
+
+    fn launch(
+        self: &Arc<Self>,
+        spec: &CommandSpec,
+        user: &User,
+        program: &Program,
+        cgroup: Arc<Cgroup>,
+        follow: bool,
+    ) -> Result<(Arc<Command>, Launch)> {
+        let Streams { child, input, outputs, terminal } =
+            Streams::open(spec.terminal, user).context("the command's input and output")?;
+        let output = Output::new(self.output_bytes.clone());
+        let command = Command::new(spec, &cgroup, input, terminal, output, follow);
+
+        let mut table = self.table.lock();
+        if table.all.iter().any(|other| other.id() == spec.id) {
+            let message = format!("there is already a command {}", spec.id);
+            return Err(failure(FailureKind::CommandConflict, message));
+        }
+        if self.running() >= MAX_RUNNING_COMMANDS {
+            let message = format!("{MAX_RUNNING_COMMANDS} commands are already running");
+            return Err(failure(FailureKind::TooManyCommands, message));
+        }
+        let reaped = command.clone();
+        let child = match process::spawn(program, child, &cgroup, move |end| reaped.reaped(end)) {
+            Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => {
+                let message = "the sandbox has reached its limit of processes";
+                return Err(failure(FailureKind::TooManyCommands, message));
+            }
+            other => other.context("a new process")?,
+        };
+        command.state.lock().pid = Some(child.pid);
+
+        let timeout = spec.timeout_ms.map(Duration::from_millis);
+        let supervisor = Supervisor {
+            commands: self.clone(),
+            command: command.clone(),
+            cgroup: cgroup.clone(),
+            pidfd: child.pidfd,
+            outputs,
+            deadline: timeout.map(|timeout| self.workload.clock() + timeout),
+            timed_out: false,
+        };
+        spawn_thread(move || supervisor.run()).inspect_err(|_| drop(cgroup.kill()))?;
+        table.all.push(command.clone());
+        self.running.fetch_add(1, Relaxed);
+        Ok((command, child.launch))
+    }
+
+    pub(crate) fn find(&self, id: &str) -> Result<Arc<Command>> {
+        let found = self.table.lock().all.iter().find(|command| command.id() == id).cloned();
+        found.ok_or_else(|| {
+            failure(FailureKind::CommandNotFound, format!("there is no command {id}"))
+        })
+    }
+
+    pub(crate) fn list(&self, host: &Connection) -> Result<()> {
+        let all = self.table.lock().all.clone();
+        let mut batch = host.batch();
+        for command in all {
+            batch.push(&Reply::Command(command.info()))?;
+        }
+        batch.finish(&Reply::Done)
+    }
+
+    pub(crate) fn running(&self) -> usize {
+        self.running.load(Relaxed)
+    }
+
+    fn retire(&self, command: &Arc<Command>) {
+        let mut table = self.table.lock();
+        self.running.fetch_sub(1, Relaxed);
+        table.ended.push_back(command.clone());
+        if table.ended.len() > MAX_ENDED_COMMANDS
+            && let Some(oldest) = table.ended.pop_front()
+        {
+            table.all.retain(|other| !Arc::ptr_eq(other, &oldest));
+        }
+    }
+
+    /// The output that each running command can count on keeping.
+    fn fair_share(&self) -> usize {
+        KEPT_OUTPUT_TOTAL_BYTES / self.running().max(1)
+    }
+
+    /// Brings the kept output back within its total.
+    fn shed_output(&self) {
+        let excess = || self.output_bytes.load(Relaxed).saturating_sub(KEPT_OUTPUT_TOTAL_BYTES);
+        if excess() == 0 {
+            return;
+        }
+        let table = self.table.lock();
+        let ended = table.ended.iter().map(|command| (command, 0));
+        let others = table.all.iter().map(|command| (command, self.fair_share()));
+        for (command, floor) in ended.chain(others).take_while(|_| excess() > 0) {
+            let mut state = command.state.lock();
+            let limit = state.output.memory().saturating_sub(excess()).max(floor);
+            state.trim(limit);
+        }
+    }
+}

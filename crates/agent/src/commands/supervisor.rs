@@ -1,0 +1,179 @@
+//! The thread that sees a command through: collects its output, enforces its timeout, and reports
+//! its exit.
+//!
+//! A command is complete once its main process has exited and what was then in its pipes is kept.
+//! Processes that it left behind live on. Their output is read and discarded, so that they neither
+//! block nor die of `SIGPIPE`.
+
+use std::fs::File;
+use std::io::{ErrorKind, Read};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::process::WaitStatus;
+use warren_protocol::{Exit, KEPT_OUTPUT_BYTES, Stream};
+
+use super::Commands;
+use super::command::Command;
+use crate::cgroup::Cgroup;
+use crate::connection::BATCH_BYTES;
+use crate::failure::Context;
+use crate::{kernel, tolerate};
+
+/// How far a lossless command may run ahead of its reader. The rest of its kept output is history,
+/// from which a reader can resume after losing its connection.
+const MAX_OWED_BYTES: usize = KEPT_OUTPUT_BYTES / 4;
+/// More than a terminal holds. Unlike a pipe, it cannot say how much is in it.
+const TERMINAL_BYTES: usize = 128 << 10;
+/// How long an exit is held back so that killed descendants are gone when it is reported.
+const KILL_WAIT: Duration = Duration::from_secs(1);
+/// Keeps a nearly expired timeout from spinning while the workload, and its clock, are frozen.
+const SHORTEST_WAIT: Duration = Duration::from_millis(10);
+
+pub(super) struct Supervisor {
+    pub commands: Arc<Commands>,
+    pub command: Arc<Command>,
+    pub cgroup: Arc<Cgroup>,
+    pub pidfd: OwnedFd,
+    /// Those that have not reached their end.
+    pub outputs: Vec<(Stream, File)>,
+    /// On the workload's clock.
+    pub deadline: Option<Duration>,
+    pub timed_out: bool,
+}
+
+impl Supervisor {
+    pub(super) fn run(mut self) {
+        let mut buffer = vec![0; BATCH_BYTES];
+        let status = self.collect(&mut buffer);
+        self.drain(&mut buffer);
+        self.report(status);
+
+        let Self { command, cgroup, mut outputs, .. } = self;
+        // A request that holds the input must not keep the pipes from being read. The input then
+        // closes with that request, or at the latest when the command is forgotten.
+        if let Some(mut input) = command.input.try_lock_for(KILL_WAIT * 2) {
+            input.close();
+        }
+        drop(command);
+        while !outputs.is_empty() {
+            wait_for_output(&outputs, None, None);
+            outputs.retain(|(_, file)| read(file, &mut buffer).is_some());
+        }
+        drop(buffer);
+        let _ = cgroup.wait_until_empty(None);
+    }
+
+    /// Keeps output until the main process has been reaped.
+    fn collect(&mut self, buffer: &mut [u8]) -> WaitStatus {
+        let mut exited = false;
+        loop {
+            let limit = if exited { None } else { self.enforce_timeout() };
+            let window = MAX_OWED_BYTES.min(self.commands.fair_share() / 2) as u64;
+            let mut state = self.command.state.lock();
+            if let Some(status) = state.status {
+                return status;
+            }
+            if exited || state.owed_bytes() >= window {
+                self.command.unblocked.wait_for(&mut state, limit.unwrap_or(Duration::MAX));
+                continue;
+            }
+            drop(state);
+
+            exited = wait_for_output(&self.outputs, Some(&self.pidfd), limit);
+            let mut outputs = std::mem::take(&mut self.outputs);
+            outputs.retain(|(stream, file)| {
+                read(file, buffer).inspect(|bytes| self.keep(*stream, bytes)).is_some()
+            });
+            self.outputs = outputs;
+        }
+    }
+
+    /// Kills the command if its time is up. Otherwise returns when to look again.
+    fn enforce_timeout(&mut self) -> Option<Duration> {
+        let left = self.deadline?.saturating_sub(self.commands.workload.clock());
+        if !left.is_zero() {
+            return Some(left.max(SHORTEST_WAIT));
+        }
+        self.deadline = None;
+        let mut state = self.command.state.lock();
+        if state.status.is_none() {
+            (self.timed_out, state.killed) = (true, true);
+            tolerate(self.cgroup.kill().context("ending a command that timed out"));
+        }
+        None
+    }
+
+    /// Keeps what is in the pipes now, however much a background process goes on writing.
+    fn drain(&self, buffer: &mut [u8]) {
+        for (stream, file) in &self.outputs {
+            let mut left = if self.command.has_terminal() {
+                TERMINAL_BYTES
+            } else {
+                rustix::io::ioctl_fionread(file).unwrap_or(0) as usize
+            };
+            while left > 0
+                && let Some(bytes @ [_, ..]) = read(file, buffer)
+            {
+                left = left.saturating_sub(bytes.len());
+                self.keep(*stream, bytes);
+            }
+        }
+    }
+
+    fn keep(&self, stream: Stream, bytes: &[u8]) {
+        if bytes.is_empty() {
+            return;
+        }
+        let mut state = self.command.state.lock();
+        state.output.push(stream, bytes);
+        state.trim(usize::MAX);
+        drop(state);
+        self.command.progressed.notify_all();
+        self.commands.shed_output();
+    }
+
+    fn report(&self, status: WaitStatus) {
+        if self.command.state.lock().killed {
+            let _ = self.cgroup.wait_until_empty(Some(Instant::now() + KILL_WAIT));
+        }
+        let signal = status.terminating_signal();
+        let exit = Exit {
+            code: signal.map(|signal| 128 + signal).or(status.exit_status()).unwrap_or_default(),
+            signal,
+            timed_out: self.timed_out,
+            out_of_memory: self.cgroup.get("memory.events", "oom_kill").is_ok_and(|n| n > 0),
+        };
+        // First, so that whoever hears of the exit finds room for another command.
+        self.commands.retire(&self.command);
+        let mut state = self.command.state.lock();
+        state.exit = Some(exit);
+        state.terminal = None;
+        drop(state);
+        self.command.progressed.notify_all();
+    }
+}
+
+/// Returns whether the process behind `pidfd` has exited.
+fn wait_for_output(
+    outputs: &[(Stream, File)],
+    pidfd: Option<&OwnedFd>,
+    limit: Option<Duration>,
+) -> bool {
+    let process = pidfd.map(|pidfd| PollFd::new(pidfd, PollFlags::IN));
+    let pipes = outputs.iter().map(|(_, file)| PollFd::new(file, PollFlags::IN));
+    let mut waits: Vec<_> = process.into_iter().chain(pipes).collect();
+    kernel::poll(&mut waits, limit).is_ok() && pidfd.is_some() && !waits[0].revents().is_empty()
+}
+
+/// What can be read without waiting, which may be nothing, or `None` at the end.
+fn read<'a>(mut file: &File, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+    match file.read(buffer) {
+        Ok(length @ 1..) => Some(&buffer[..length]),
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Some(&[]),
+        // A terminal ends with an error.
+        _ => None,
+    }
+}

@@ -1,0 +1,167 @@
+//! Files and directories. Contents are streamed, and never held whole.
+//!
+//! Only regular files are read and written: a FIFO or a device could hold a thread for ever.
+
+mod archive;
+mod listing;
+mod write;
+
+use std::fs::{self, File, Metadata};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use warren_protocol::{Entry, EntryKind, FailureKind, Place, Reply};
+
+pub(crate) use self::archive::{pack, unpack};
+pub(crate) use self::listing::{list, walk};
+pub(crate) use self::write::write;
+use crate::connection::{BATCH_BYTES, Connection};
+use crate::failure::{Context, Result, failure};
+use crate::kernel;
+use crate::users::User;
+
+pub(crate) fn read(
+    host: &Connection,
+    file: &Place,
+    offset: u64,
+    length: Option<u64>,
+) -> Result<()> {
+    let path = locate(file)?;
+    let name = path.display();
+    // Checked first, since merely opening a device can have effects.
+    require_regular(&path, &fs::metadata(&path).context(&name)?)?;
+    let mut file = open_without_waiting(&path).context(&name)?;
+    let metadata = file.metadata().context(&name)?;
+    require_regular(&path, &metadata)?;
+
+    // A file that grows is cut at the size announced. Those in /proc announce none.
+    let available = match metadata.len() {
+        0 if is_synthetic(&path) => u64::MAX,
+        size => size.saturating_sub(offset),
+    };
+    if offset > 0 && available > 0 {
+        file.seek(SeekFrom::Start(offset)).context(&name)?;
+    }
+    let mut batch = host.batch();
+    batch.message(&Reply::Entry(describe(&path, &metadata)))?;
+    match copy(file.take(length.unwrap_or(u64::MAX).min(available)), &mut batch) {
+        // Files such as /proc/kmsg have no end, only a point where they have no more to say.
+        Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+        result => result.context(&name)?,
+    }
+    batch.finish_run()
+}
+
+pub(crate) fn stat(file: &Place) -> Result<Entry> {
+    entry(&locate(file)?)
+}
+
+pub(crate) fn make_directory(directory: &Place) -> Result<Entry> {
+    let path = become_owner(directory)?.resolve(&directory.path)?;
+    fs::create_dir_all(&path).context(path.display())?;
+    directory_entry(&path)
+}
+
+pub(crate) fn rename(from: &Place, to: &str) -> Result<Entry> {
+    let user = become_owner(from)?;
+    let (from, to) = (user.resolve(&from.path)?, user.resolve(to)?);
+    entry(&from)?;
+    make_parents(&to)?;
+    fs::rename(&from, &to).context(format_args!(
+        "moving {} to {}",
+        from.display(),
+        to.display()
+    ))?;
+    entry(&to)
+}
+
+pub(crate) fn remove(file: &Place, recursive: bool) -> Result<()> {
+    let path = locate(file)?;
+    // The kernel refuses `/` and `..` too, but only after everything in them is gone.
+    if path.file_name().is_none() {
+        return Err(failure(FailureKind::Invalid, format!("{} cannot be removed", path.display())));
+    }
+    match entry(&path)?.kind {
+        EntryKind::Directory if recursive => fs::remove_dir_all(&path),
+        EntryKind::Directory => fs::remove_dir(&path),
+        _ => fs::remove_file(&path),
+    }
+    .context(path.display())
+}
+
+fn locate(place: &Place) -> Result<PathBuf> {
+    User::find(&place.user)?.resolve(&place.path)
+}
+
+/// Has the place's user own what this request makes. A thread serves only one request.
+fn become_owner(place: &Place) -> Result<User> {
+    let user = User::find(&place.user)?;
+    kernel::create_files_as(user.uid, user.gid).context(&place.user)?;
+    Ok(user)
+}
+
+fn make_parents(path: &Path) -> Result<()> {
+    path.parent().map_or(Ok(()), |parent| fs::create_dir_all(parent).context(parent.display()))
+}
+
+fn open_without_waiting(path: &Path) -> io::Result<File> {
+    File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)
+}
+
+/// Whether the kernel makes the file up, as in `/proc` and `/sys`.
+fn is_synthetic(path: &Path) -> bool {
+    rustix::fs::statvfs(path).is_ok_and(|file_system| file_system.f_blocks == 0)
+}
+
+fn require_regular(path: &Path, metadata: &Metadata) -> Result<()> {
+    if metadata.is_file() {
+        return Ok(());
+    }
+    let what = if metadata.is_dir() { "a directory" } else { "not a regular file" };
+    Err(failure(FailureKind::FileConflict, format_args!("{} is {what}", path.display())))
+}
+
+/// As `io::copy`, in larger steps.
+fn copy(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
+    let mut buffer = vec![0; BATCH_BYTES];
+    while let length @ 1.. = from.read(&mut buffer)? {
+        to.write_all(&buffer[..length])?;
+    }
+    Ok(())
+}
+
+fn entry(path: &Path) -> Result<Entry> {
+    Ok(describe(path, &fs::symlink_metadata(path).context(path.display())?))
+}
+
+/// Describes the directory that `path` leads to.
+fn directory_entry(path: &Path) -> Result<Entry> {
+    let metadata = fs::metadata(path).context(path.display())?;
+    if !metadata.is_dir() {
+        let message = format!("{} is not a directory", path.display());
+        return Err(failure(FailureKind::FileConflict, message));
+    }
+    Ok(describe(path, &metadata))
+}
+
+fn describe(path: &Path, metadata: &Metadata) -> Entry {
+    let nanos = |seconds: i64, nanos| seconds.saturating_mul(1_000_000_000).saturating_add(nanos);
+    let target = metadata.is_symlink().then(|| fs::read_link(path).ok()).flatten();
+    Entry {
+        path: path.to_string_lossy().into_owned(),
+        kind: match metadata.file_type() {
+            kind if kind.is_file() => EntryKind::File,
+            kind if kind.is_dir() => EntryKind::Directory,
+            kind if kind.is_symlink() => EntryKind::Symlink,
+            _ => EntryKind::Other,
+        },
+        size: metadata.len(),
+        mode: metadata.mode() & 0o7777,
+        uid: metadata.uid(),
+        gid: metadata.gid(),
+        modified_unix_nanos: nanos(metadata.mtime(), metadata.mtime_nsec()),
+        changed_unix_nanos: nanos(metadata.ctime(), metadata.ctime_nsec()),
+        link_target: target.map(|target| target.to_string_lossy().into_owned()),
+    }
+}

@@ -1,0 +1,104 @@
+//! Writes a file so that it is either whole or as it was.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, CWD, linkat};
+use rustix::io::Errno;
+use warren_protocol::{Entry, FailureKind, Place};
+
+use super::{become_owner, copy, describe, is_synthetic, make_parents, require_regular};
+use crate::connection::Connection;
+use crate::failure::{Context, Result, failure};
+
+/// The kernel's own limit.
+const MAX_LINKS: usize = 40;
+
+pub(crate) fn write(host: &Connection, file: &Place, mode: Option<u32>) -> Result<Entry> {
+    let path = become_owner(file)?.resolve(&file.path)?;
+    let name = path.display();
+    if file.path.ends_with('/') {
+        return Err(failure(FailureKind::FileConflict, format!("{name}/ names a directory")));
+    }
+    let target = follow_links(&path).context(&name)?;
+    let old = match fs::metadata(&target) {
+        Err(error) if error.kind() == ErrorKind::NotFound => None,
+        found => Some(found.context(&name)?),
+    };
+    match &old {
+        Some(old) => require_regular(&path, old)?,
+        None => make_parents(&target)?,
+    }
+
+    if old.is_some() && is_synthetic(&target) {
+        let setting = File::options().write(true).custom_flags(libc::O_NONBLOCK).open(&target);
+        let setting = setting.context(&name)?;
+        copy(host.receive()?, &setting).context(&name)?;
+        return Ok(describe(&path, &setting.metadata().context(&name)?));
+    }
+
+    let draft = Draft::beside(&target).context(&name)?;
+    copy(host.receive()?, &draft.file).context(&name)?;
+    if let Some(old) = &old {
+        fchown(&draft.file, Some(old.uid()), Some(old.gid())).context(&name)?;
+    }
+    let mode = mode.or(old.map(|old| old.mode())).unwrap_or(0o644) & 0o7777;
+    draft.file.set_permissions(Permissions::from_mode(mode)).context(&name)?;
+    draft.replace(&target).context(&name)?;
+    Ok(describe(&path, &draft.file.metadata().context(&name)?))
+}
+
+/// Where a chain of links ends, whether or not anything is there.
+fn follow_links(path: &Path) -> io::Result<PathBuf> {
+    let mut path = path.to_owned();
+    for _ in 0..MAX_LINKS {
+        let Ok(target) = fs::read_link(&path) else { return Ok(path) };
+        path.pop();
+        path.push(target);
+    }
+    Err(Errno::LOOP.into())
+}
+
+/// A file in the making. Where the file system allows, it has no name until it is whole, so that
+/// not even a crash leaves it behind.
+struct Draft {
+    file: File,
+    temporary: PathBuf,
+    named: bool,
+}
+
+impl Draft {
+    fn beside(target: &Path) -> io::Result<Self> {
+        let directory = target.parent().ok_or(ErrorKind::IsADirectory)?;
+        let mut random = [0; 8];
+        rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::INSECURE)?;
+        let temporary = directory.join(format!(".warren-{:016x}", u64::from_ne_bytes(random)));
+        let mut options = File::options();
+        options.write(true).mode(0o600);
+        match options.clone().custom_flags(libc::O_TMPFILE).open(directory) {
+            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Ok(Self {
+                file: options.create_new(true).open(&temporary)?,
+                temporary,
+                named: true,
+            }),
+            file => Ok(Self { file: file?, temporary, named: false }),
+        }
+    }
+
+    fn replace(&self, target: &Path) -> io::Result<()> {
+        if !self.named {
+            let file = format!("/proc/self/fd/{}", self.file.as_raw_fd());
+            linkat(CWD, file, CWD, &self.temporary, AtFlags::SYMLINK_FOLLOW)?;
+        }
+        fs::rename(&self.temporary, target)
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.temporary);
+    }
+}

@@ -1,0 +1,97 @@
+//! Safe forms of the system calls that `rustix` lacks, or leaves awkward.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+use std::{io, mem, ptr};
+
+use rustix::event::{PollFd, Timespec};
+use rustix::io::retry_on_intr;
+use rustix::process::Pid;
+use rustix::thread::{capabilities, set_capabilities};
+
+fn check(result: libc::c_int) -> io::Result<()> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// Returns whether any descriptor became ready within `limit`.
+pub(crate) fn poll(descriptors: &mut [PollFd<'_>], limit: Option<Duration>) -> io::Result<bool> {
+    let limit = limit.and_then(|limit| Timespec::try_from(limit).ok());
+    Ok(retry_on_intr(|| rustix::event::poll(descriptors, limit.as_ref()))? > 0)
+}
+
+/// Grows the mounted ext4 file system that holds `file`.
+pub(crate) fn grow_ext4(file: &File, blocks: u64) -> io::Result<()> {
+    const EXT4_IOC_RESIZE_FS: libc::Ioctl = 0x4008_6610;
+    // SAFETY: this request reads one `u64` through the pointer.
+    check(unsafe { libc::ioctl(file.as_raw_fd(), EXT4_IOC_RESIZE_FS, &raw const blocks) })
+}
+
+/// Mixes `entropy` into the kernel's pool, and has every later random byte depend on it.
+pub(crate) fn reseed(random: &File, entropy: [u8; 32]) -> io::Result<()> {
+    const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
+    const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
+    #[repr(C)]
+    struct PoolInfo {
+        bits: libc::c_int,
+        length: libc::c_int,
+        bytes: [u8; 32],
+    }
+    let info = PoolInfo { bits: 256, length: 32, bytes: entropy };
+    // SAFETY: this request reads two integers and then `length` bytes, all of which `info` holds.
+    check(unsafe { libc::ioctl(random.as_raw_fd(), RNDADDENTROPY, &raw const info) })?;
+    // SAFETY: this request takes no argument.
+    check(unsafe { libc::ioctl(random.as_raw_fd(), RNDRESEEDCRNG, 0) })
+}
+
+/// Makes this user the owner of all that the calling thread creates, for the rest of its life.
+/// The thread keeps root's access.
+pub(crate) fn create_files_as(uid: u32, gid: u32) -> io::Result<()> {
+    let powers = capabilities(None)?;
+    // SAFETY: both calls take plain numbers, and change only this thread's credentials.
+    unsafe {
+        libc::setfsgid(gid);
+        libc::setfsuid(uid);
+    }
+    Ok(set_capabilities(None, powers)?)
+}
+
+/// Signals the group that `leader` leads, or the process alone if it is too new to lead one.
+pub(crate) fn signal_group(leader: Pid, signal: i32) -> io::Result<()> {
+    // SAFETY: the call takes plain numbers.
+    let kill = |target| check(unsafe { libc::kill(target, signal) });
+    kill(-leader.as_raw_pid()).or_else(|_| kill(leader.as_raw_pid()))
+}
+
+#[derive(PartialEq)]
+pub(crate) enum Event {
+    ChildEnded,
+    Shutdown,
+}
+
+/// The signals that process 1 acts on. The kernel discards all others.
+pub(crate) struct Signals(libc::sigset_t);
+
+impl Signals {
+    /// Must precede the first thread, so that all threads inherit the mask.
+    pub(crate) fn block() -> Self {
+        // SAFETY: all zeroes is the empty set, and the pointers are to a live local.
+        unsafe {
+            let mut set = mem::zeroed();
+            // The last three are how BusyBox asks for a reboot, a halt and a power-off.
+            for signal in [libc::SIGCHLD, libc::SIGTERM, libc::SIGUSR1, libc::SIGUSR2] {
+                libc::sigaddset(&raw mut set, signal);
+            }
+            libc::pthread_sigmask(libc::SIG_BLOCK, &raw const set, ptr::null_mut());
+            Self(set)
+        }
+    }
+
+    pub(crate) fn wait(&self) -> Event {
+        let mut signal = libc::SIGCHLD;
+        // SAFETY: the set is initialised, and `signal` is a live local.
+        unsafe { libc::sigwait(&raw const self.0, &raw mut signal) };
+        if signal == libc::SIGCHLD { Event::ChildEnded } else { Event::Shutdown }
+    }
+}

@@ -1,0 +1,89 @@
+//! The VM as a whole: its clock, randomness, memory and disk.
+
+use std::fs::File;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rustix::fs::StatVfsMountFlags;
+use rustix::time::{ClockId, Timespec, clock_settime};
+use warren_protocol::{FailureKind, ROOT_DEVICE, Status, VERSION};
+
+use crate::cgroup::{counter, read};
+use crate::failure::{Context, Result, failure};
+use crate::{kernel, spawn_thread};
+
+/// Its files are opened at boot, so they work whatever the workload does to `/dev` and `/proc`.
+pub(crate) struct Machine {
+    random: File,
+    meminfo: File,
+    root: File,
+    /// ext4's count of errors, which outlives a reboot, and its value at boot.
+    errors: Option<(File, String)>,
+    flushing: Mutex<()>,
+    flush_failed: AtomicBool,
+}
+
+impl Machine {
+    pub(crate) fn open() -> Result<Arc<Self>> {
+        let open = |path| File::open(path).context(path);
+        let errors = File::open(ROOT_DEVICE.replace("/dev", "/sys/fs/ext4") + "/errors_count");
+        Ok(Arc::new(Self {
+            random: open("/dev/urandom")?,
+            meminfo: open("/proc/meminfo")?,
+            root: open("/")?,
+            errors: errors.and_then(|file| read(&file).map(|count| (file, count))).ok(),
+            flushing: Mutex::new(()),
+            flush_failed: AtomicBool::new(false),
+        }))
+    }
+
+    pub(crate) fn set_clock(&self, unix_nanos: u64) -> Result<()> {
+        let (seconds, nanos) = (unix_nanos / 1_000_000_000, unix_nanos % 1_000_000_000);
+        let time = Timespec { tv_sec: seconds as i64, tv_nsec: nanos as i64 };
+        clock_settime(ClockId::Realtime, time).context("setting the clock")
+    }
+
+    pub(crate) fn reseed(&self, entropy: [u8; 32]) -> Result<()> {
+        kernel::reseed(&self.random, entropy).context("reseeding the random generator")
+    }
+
+    /// A flush cannot be interrupted, so it runs on a thread that the caller can stop waiting for.
+    pub(crate) fn flush(self: &Arc<Self>, limit: Duration) -> Result<()> {
+        let (done, outcome) = mpsc::channel();
+        let (machine, began) = (self.clone(), Instant::now());
+        spawn_thread(move || {
+            // Only one thread at a time stays behind on a stuck disk.
+            if let Some(_turn) = machine.flushing.try_lock_for(limit) {
+                let result = rustix::fs::syncfs(&machine.root);
+                machine.flush_failed.fetch_or(result.is_err(), Relaxed);
+                let _ = done.send(result);
+            }
+        })?;
+        outcome
+            .recv_timeout(limit.saturating_sub(began.elapsed()))
+            .map_err(|_| failure(FailureKind::TimedOut, "the disk was not flushed in time"))?
+            .context("flushing the disk")
+    }
+
+    /// Fills in all but what concerns the workload.
+    pub(crate) fn status(&self) -> Result<Status> {
+        let meminfo = read(&self.meminfo).context("/proc/meminfo")?;
+        let bytes = |key| counter(&meminfo, key) << 10;
+        let disk = rustix::fs::fstatvfs(&self.root).context("the root file system")?;
+        let new_errors = |(file, at_boot): &(File, String)| read(file).is_ok_and(|n| n != *at_boot);
+        Ok(Status {
+            version: VERSION,
+            memory_total_bytes: bytes("MemTotal:"),
+            memory_used_bytes: bytes("MemTotal:").saturating_sub(bytes("MemAvailable:")),
+            memory_cache_bytes: bytes("Cached:") + bytes("Buffers:"),
+            disk_total_bytes: disk.f_blocks * disk.f_frsize,
+            disk_used_bytes: disk.f_blocks.saturating_sub(disk.f_bfree) * disk.f_frsize,
+            disk_failed: self.flush_failed.load(Relaxed)
+                || disk.f_flag.contains(StatVfsMountFlags::RDONLY)
+                || self.errors.as_ref().is_some_and(new_errors),
+            ..Status::default()
+        })
+    }
+}

@@ -1,0 +1,79 @@
+//! The guest agent: `/init` of every sandbox.
+//!
+//! It boots the root disk without running any program from it, then serves `warren_protocol`, one
+//! thread for each connection. As process 1 it is never chosen by the out-of-memory killer, and it
+//! ends only by ending the VM.
+
+mod boot;
+mod cgroup;
+mod commands;
+mod connection;
+mod failure;
+mod files;
+mod identity;
+mod kernel;
+mod machine;
+mod network;
+mod process;
+mod relay;
+mod server;
+mod users;
+mod workload;
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::{panic, thread};
+
+use rustix::system::{RebootCommand, reboot};
+
+use crate::failure::{Context, Result};
+
+fn main() -> ExitCode {
+    if !rustix::process::getpid().is_init() {
+        log("this program only runs as the first process of a sandbox");
+        return ExitCode::FAILURE;
+    }
+    if let Ok(Err(failure)) = panic::catch_unwind(run) {
+        log(format_args!("cannot boot: {}", failure.message));
+    }
+    rustix::fs::sync();
+    let _ = rustix::termios::tcdrain(io::stdout());
+    // A reboot ends either VMM, which a power-off does not.
+    let _ = reboot(RebootCommand::Restart);
+    ExitCode::FAILURE
+}
+
+/// Returns when the VM should end.
+fn run() -> Result<()> {
+    if boot::is_trial()? {
+        return writeln!(io::stdout(), "warren-trial-ok").context("the console");
+    }
+    let signals = kernel::Signals::block();
+    boot::boot()?;
+    let server = server::Server::new()?;
+    let listener = server::listen()?;
+    spawn_thread(move || server.serve(&listener))?;
+    while signals.wait() == kernel::Event::ChildEnded {
+        process::reap();
+    }
+    Ok(())
+}
+
+/// Prints on the console. Unlike `eprintln!`, it survives a console that has been hung up.
+fn log(message: impl Display) {
+    let _ = writeln!(io::stderr(), "warren-agent: {message}");
+}
+
+/// Logs the failure of a step that the sandbox can live without.
+fn tolerate(result: Result<()>) {
+    if let Err(failure) = result {
+        log(failure.message);
+    }
+}
+
+fn spawn_thread(work: impl FnOnce() + Send + 'static) -> Result<()> {
+    // Small enough that the C library keeps many stacks for reuse, and none takes a huge page.
+    const STACK_BYTES: usize = 512 << 10;
+    thread::Builder::new().stack_size(STACK_BYTES).spawn(work).map(drop).context("a new thread")
+}

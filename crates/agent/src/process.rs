@@ -1,0 +1,168 @@
+//! Starts and reaps processes.
+//!
+//! As process 1 the agent must wait for any child, so `std::process`, which waits for its own, is
+//! not used. A process is born in its cgroup, since moving it there takes many milliseconds.
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::ffi::{CString, c_char};
+use std::io::{self, PipeReader, Read};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::{mem, ptr};
+
+use parking_lot::Mutex;
+use rustix::io::Errno;
+use rustix::process::{Gid, Pid, Uid, WaitOptions, WaitStatus};
+use rustix::{stdio, thread};
+
+use crate::cgroup::Cgroup;
+
+type OnExit = Box<dyn FnOnce(WaitStatus) + Send>;
+
+static CHILDREN: Mutex<BTreeMap<i32, OnExit>> = Mutex::new(BTreeMap::new());
+
+pub(crate) struct Program {
+    /// Tried in order, as a shell tries the directories of `PATH`.
+    pub paths: Vec<CString>,
+    pub argv: Vec<CString>,
+    pub env: Vec<CString>,
+    pub cwd: CString,
+    pub uid: Uid,
+    pub gid: Gid,
+    pub groups: Vec<Gid>,
+}
+
+/// What a process gets as its descriptors 0, 1 and 2.
+pub(crate) enum Stdio {
+    Plain([OwnedFd; 3]),
+    Terminal(OwnedFd),
+}
+
+pub(crate) struct Child {
+    pub pid: Pid,
+    /// Readable once the process has exited.
+    pub pidfd: OwnedFd,
+    pub launch: Launch,
+}
+
+/// A pipe that closes unwritten when the program takes over the process.
+pub(crate) struct Launch(PipeReader);
+
+impl Launch {
+    pub(crate) fn failed(mut self) -> bool {
+        self.0.read_exact(&mut [0]).is_ok()
+    }
+}
+
+/// Collects every child that has ended, orphans too.
+pub(crate) fn reap() {
+    while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
+        let on_exit = CHILDREN.lock().remove(&pid.as_raw_pid());
+        if let Some(on_exit) = on_exit {
+            on_exit(status);
+        }
+    }
+}
+
+/// Starts `program` as the leader of a new session. If it cannot be run, the process says why on
+/// its stderr and exits with 126 or 127. `on_exit` runs on the reaper's thread, and must not block.
+pub(crate) fn spawn(
+    program: &Program,
+    stdio: Stdio,
+    cgroup: &Cgroup,
+    on_exit: impl FnOnce(WaitStatus) + Send + 'static,
+) -> io::Result<Child> {
+    const CLONE_INTO_CGROUP: u64 = 1 << 33;
+    let (argv, env) = (pointers(&program.argv), pointers(&program.env));
+    let (launch, report) = io::pipe()?;
+    let mut pidfd: libc::c_int = -1;
+    // SAFETY: the structure holds only integers, for which zero means "not used".
+    let mut arguments: libc::clone_args = unsafe { mem::zeroed() };
+    arguments.flags = CLONE_INTO_CGROUP | libc::CLONE_PIDFD as u64;
+    arguments.pidfd = &raw mut pidfd as u64;
+    arguments.exit_signal = libc::SIGCHLD as u64;
+    arguments.cgroup = cgroup.as_fd().as_raw_fd() as u64;
+
+    // Held until the child is listed, so that the reaper cannot take it for an orphan.
+    let mut children = CHILDREN.lock();
+    // SAFETY: without CLONE_VM this is a fork. Other threads' locks stay locked in the child, so
+    // it makes only system calls, allocates nothing, and never returns from this function.
+    let result =
+        unsafe { libc::syscall(libc::SYS_clone3, &raw mut arguments, size_of_val(&arguments)) };
+    if result < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    let Some(pid) = Pid::from_raw(result as i32) else {
+        let Err(error) = enter(program, &stdio).and_then(|()| execute(program, &argv, &env));
+        let _ = rustix::io::write(&report, &[1]);
+        give_up(program, error)
+    };
+    children.insert(pid.as_raw_pid(), Box::new(on_exit));
+    // SAFETY: the kernel has just stored a new descriptor there, which nothing else owns.
+    let pidfd = unsafe { OwnedFd::from_raw_fd(pidfd) };
+    Ok(Child { pid, pidfd, launch: Launch(launch) })
+}
+
+fn pointers(strings: &[CString]) -> Vec<*const c_char> {
+    strings.iter().map(|string| string.as_ptr()).chain([ptr::null()]).collect()
+}
+
+/// In the child: sheds what was the agent's. Its other descriptors all close on `execve`.
+fn enter(program: &Program, streams: &Stdio) -> Result<(), Errno> {
+    rustix::process::setsid()?;
+    let [input, output, errors] = match streams {
+        Stdio::Plain(streams) => streams.each_ref(),
+        Stdio::Terminal(terminal) => {
+            rustix::process::ioctl_tiocsctty(terminal)?;
+            [terminal; 3]
+        }
+    };
+    stdio::dup2_stdin(input)?;
+    stdio::dup2_stdout(output)?;
+    stdio::dup2_stderr(errors)?;
+    rustix::process::chdir(program.cwd.as_c_str())?;
+    thread::set_thread_groups(&program.groups)?;
+    thread::set_thread_res_gid(program.gid, program.gid, program.gid)?;
+    thread::set_thread_res_uid(program.uid, program.uid, program.uid)?;
+    // SAFETY: both calls are allowed after a fork, and all zeroes is the empty set of signals.
+    unsafe {
+        libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+        libc::sigprocmask(libc::SIG_SETMASK, &mem::zeroed(), ptr::null_mut());
+    }
+    Ok(())
+}
+
+fn execute(
+    program: &Program,
+    argv: &[*const c_char],
+    env: &[*const c_char],
+) -> Result<Infallible, Errno> {
+    let mut cause = Errno::NOENT;
+    for path in &program.paths {
+        // SAFETY: both arrays end in a null pointer, and point to the strings of `program`.
+        unsafe { libc::execve(path.as_ptr(), argv.as_ptr(), env.as_ptr()) };
+        match Errno::from_io_error(&io::Error::last_os_error()) {
+            Some(Errno::NOENT | Errno::NOTDIR) | None => {}
+            Some(Errno::ACCESS) => cause = Errno::ACCESS,
+            Some(other) => return Err(other),
+        }
+    }
+    Err(cause)
+}
+
+fn give_up(program: &Program, error: Errno) -> ! {
+    let (code, reason) = match error {
+        Errno::NOENT => (127, ": command not found\n"),
+        Errno::ACCESS | Errno::PERM => (126, ": permission denied\n"),
+        Errno::NOEXEC => (126, ": neither a program for this machine nor a script with #!\n"),
+        Errno::TOOBIG => (126, ": the arguments or the environment are too long\n"),
+        Errno::NOMEM => (126, ": out of memory\n"),
+        _ => (126, ": cannot be run\n"),
+    };
+    let name = program.argv.first().map_or(&[][..], |name| name.as_bytes());
+    let message = [&name[..name.len().min(1024)], reason.as_bytes()].map(io::IoSlice::new);
+    let _ = rustix::io::writev(stdio::stderr(), &message);
+    // SAFETY: ends the process at once, running none of the agent's destructors.
+    unsafe { libc::_exit(code) }
+}

@@ -1,0 +1,176 @@
+//! Accepts the host's connections, and gives each request to the module that serves it.
+
+use std::collections::BTreeMap;
+use std::net::{TcpListener, TcpStream};
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use warren_protocol::{
+    AGENT_PORT, FailureKind, GUEST_ADDRESS, HOST_ADDRESS, Reply, Request, Status, Wake,
+};
+
+use crate::cgroup::Cgroup;
+use crate::commands::{self, Commands};
+use crate::connection::Connection;
+use crate::failure::{Context, Result, failure};
+use crate::machine::Machine;
+use crate::workload::Workload;
+use crate::{files, identity, log, network, relay, spawn_thread, tolerate};
+
+/// With more connections than this, only requests that steer the sandbox are served.
+const MAX_ORDINARY_CONNECTIONS: usize = 1024;
+const MAX_CONNECTIONS: usize = MAX_ORDINARY_CONNECTIONS + 256;
+
+pub(crate) fn listen() -> Result<TcpListener> {
+    let listener = TcpListener::bind((GUEST_ADDRESS, AGENT_PORT)).context("the agent's port")?;
+    rustix::net::listen(&listener, MAX_CONNECTIONS as i32).context("the agent's backlog")?;
+    // Accepted sockets inherit this.
+    rustix::net::sockopt::set_tcp_nodelay(&listener, true).context("the agent's port")?;
+    Ok(listener)
+}
+
+pub(crate) struct Server {
+    machine: Arc<Machine>,
+    root_cgroup: Arc<Cgroup>,
+    workload: Arc<Workload>,
+    commands: Arc<Commands>,
+    /// Numbered in order of arrival.
+    connections: Mutex<BTreeMap<u64, Arc<Connection>>>,
+}
+
+/// A connection's place in the table, given up when its thread ends, even by a panic.
+struct Seat {
+    server: Arc<Server>,
+    number: u64,
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.server.connections.lock().remove(&self.number);
+    }
+}
+
+impl Server {
+    pub(crate) fn new() -> Result<Arc<Self>> {
+        let machine = Machine::open()?;
+        let Status { memory_total_bytes: total, memory_used_bytes: used, .. } = machine.status()?;
+        let root_cgroup = Cgroup::root().context("the root cgroup")?;
+        let workload = Arc::new(Workload::new(&root_cgroup, total - used)?);
+        let commands = Commands::new(workload.clone());
+        let connections = Mutex::default();
+        Ok(Arc::new(Self { machine, root_cgroup, workload, commands, connections }))
+    }
+
+    pub(crate) fn serve(self: Arc<Self>, listener: &TcpListener) {
+        for number in 0.. {
+            match listener.accept() {
+                Ok((socket, peer)) if peer.ip() == HOST_ADDRESS => self.seat(number, socket),
+                Ok(_) => {}
+                Err(error) => {
+                    // The guest is short of memory or descriptors, which takes a moment to pass.
+                    log(format_args!("accepting a connection: {error}"));
+                    thread::sleep(Duration::from_millis(100));
+                }
+            }
+        }
+    }
+
+    fn seat(self: &Arc<Self>, number: u64, socket: TcpStream) {
+        let connection = Arc::new(Connection::new(socket));
+        let mut connections = self.connections.lock();
+        if connections.len() >= MAX_CONNECTIONS {
+            return;
+        }
+        connections.insert(number, connection.clone());
+        let crowded = connections.len() > MAX_ORDINARY_CONNECTIONS;
+        drop(connections);
+
+        let seat = Seat { server: self.clone(), number };
+        tolerate(spawn_thread(move || match connection.request() {
+            Ok(request) if crowded && !steers(&request) => {
+                let message = format!("the sandbox has {MAX_ORDINARY_CONNECTIONS} requests open");
+                // No data was invited, so there is none to wait for, and the seat is free at once.
+                let refusal = failure(FailureKind::TooManyCommands, message);
+                let _ = connection.reply(&Reply::Failed(refusal));
+            }
+            request => request
+                .and_then(|request| seat.server.answer(seat.number, &connection, request))
+                .unwrap_or_else(|failure| connection.fail(failure)),
+        }));
+    }
+
+    fn answer(&self, number: u64, host: &Connection, request: Request) -> Result<()> {
+        let commands = &self.commands;
+        let done = |()| Reply::Done;
+        let reply = match request {
+            Request::Status => self.status().map(Reply::Status),
+            Request::Freeze { limit_ms } => self.freeze(Duration::from_millis(limit_ms)).map(done),
+            Request::Thaw { unix_nanos } => {
+                self.machine.set_clock(unix_nanos).and(self.workload.thaw()).map(done)
+            }
+            Request::Wake(wake) => self.wake(number, &wake).map(done),
+            Request::Warm => commands::warm(&self.root_cgroup, number).map(done),
+
+            Request::Start { spec, follow } => return commands.start(host, spec, follow),
+            Request::Attach { id, offset } => return commands.find(&id)?.attach(host, offset),
+            Request::Commands => return commands.list(host),
+            Request::Command { id } => Ok(Reply::Command(commands.find(&id)?.info())),
+            Request::Stdin { id, close } => commands.find(&id)?.feed(host, close).map(done),
+            Request::Signal { id, signal } => commands.find(&id)?.signal(signal).map(done),
+            Request::Resize { id, size } => commands.find(&id)?.resize(size).map(done),
+
+            Request::Read { file, offset, length } => {
+                return files::read(host, &file, offset, length);
+            }
+            Request::Write { file, mode } => files::write(host, &file, mode).map(Reply::Entry),
+            Request::Stat { file } => files::stat(&file).map(Reply::Entry),
+            Request::List { directory, after, limit } => {
+                return files::list(host, &directory, after.as_deref(), limit);
+            }
+            Request::Walk { root } => return files::walk(host, &root),
+            Request::MakeDirectory { directory } => {
+                files::make_directory(&directory).map(Reply::Entry)
+            }
+            Request::Move { from, to } => files::rename(&from, &to).map(Reply::Entry),
+            Request::Remove { file, recursive } => files::remove(&file, recursive).map(done),
+            Request::Pack { directory } => return files::pack(host, &directory),
+            Request::Unpack { directory } => files::unpack(host, &directory).map(Reply::Entry),
+
+            Request::Connect { port } => return relay::connect(host, port),
+        };
+        host.reply(&reply?)
+    }
+
+    fn status(&self) -> Result<Status> {
+        Ok(Status {
+            running_commands: self.commands.running() as u32,
+            workload_cpu_micros: self.workload.cpu_micros(),
+            ..self.machine.status()?
+        })
+    }
+
+    fn freeze(&self, limit: Duration) -> Result<()> {
+        let began = Instant::now();
+        self.workload.freeze()?;
+        self.workload.wait_until_frozen(began.checked_add(limit))?;
+        self.machine.flush(limit.saturating_sub(began.elapsed()))
+    }
+
+    fn wake(&self, number: u64, wake: &Wake) -> Result<()> {
+        self.machine.set_clock(wake.unix_nanos)?;
+        self.machine.reseed(wake.entropy)?;
+        for (_, earlier) in self.connections.lock().range(..number) {
+            earlier.cancel();
+        }
+        tolerate(network::reset_outside_connections().context("resetting connections"));
+        identity::assume(wake)?;
+        if wake.run { self.workload.thaw() } else { self.workload.freeze() }
+    }
+}
+
+fn steers(request: &Request) -> bool {
+    use Request::*;
+    matches!(request, Status | Freeze { .. } | Thaw { .. } | Wake(_) | Signal { .. })
+}
