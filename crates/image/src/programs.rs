@@ -27,7 +27,7 @@ const fn program(name: &'static str, package: &'static str, purpose: &'static st
     Program { name, package, purpose }
 }
 
-/// `scripts/nested-host/packages` lists the same packages.
+/// `scripts/host-packages` names the same packages, for the tests.
 const REQUIRED: &[Program] = &[
     program("mmdebstrap", "mmdebstrap", "fetches the guest kernel and the base template"),
     program("gpg", "gpg", "finds the keys that sign Debian's packages"),
