@@ -2,7 +2,8 @@
 
 use std::fs::File;
 use std::sync::{Arc, Weak};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::thread;
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use parking_lot::{Condvar, Mutex};
 use rustix::io::Errno;
@@ -188,6 +189,7 @@ impl Reader<'_> {
         batch.message(&Reply::Command(command.info()))?;
         // After a rollback a reader may be ahead of the command. It goes on from the present.
         offset = offset.min(command.state.lock().output.end());
+        let mut pace = Pace::new();
         loop {
             let state = command.state.lock();
             offset = gather(&state.output, offset, &mut batch)?;
@@ -196,7 +198,11 @@ impl Reader<'_> {
             if let Some(exit) = exit {
                 return batch.finish(&Reply::Exit(exit));
             }
+            let caught_up = !batch.is_full();
             batch.send()?;
+            if caught_up {
+                pace.after_small_send();
+            }
 
             let mut state = command.state.lock();
             state.sent = state.sent.max(offset);
@@ -221,6 +227,33 @@ impl Drop for Reader<'_> {
             state.followed = None;
         }
         self.command.unblocked.notify_all();
+    }
+}
+
+/// Lets the output of a command that makes many small writes gather, since a packet for each costs
+/// more than the command itself. Occasional output, such as the echo of a key, is never held back.
+struct Pace {
+    since: Instant,
+    sends: u32,
+}
+
+impl Pace {
+    const PERIOD: Duration = Duration::from_secs(1);
+    const PROMPT_SENDS: u32 = 50;
+    const PAUSE: Duration = Duration::from_millis(10);
+
+    fn new() -> Self {
+        Self { since: Instant::now(), sends: 0 }
+    }
+
+    fn after_small_send(&mut self) {
+        if self.since.elapsed() > Self::PERIOD {
+            *self = Self::new();
+        }
+        self.sends += 1;
+        if self.sends > Self::PROMPT_SENDS {
+            thread::sleep(Self::PAUSE);
+        }
     }
 }
 

@@ -18,7 +18,7 @@ use warren_protocol::{Exit, KEPT_OUTPUT_BYTES, Stream};
 use super::Commands;
 use super::command::Command;
 use crate::cgroup::Cgroup;
-use crate::connection::BATCH_BYTES;
+use crate::connection::{BATCH_BYTES, PEER_CHECK_INTERVAL};
 use crate::failure::Context;
 use crate::{kernel, tolerate};
 
@@ -52,9 +52,9 @@ impl Supervisor {
         self.report(status);
 
         let Self { command, cgroup, mut outputs, .. } = self;
-        // A request that holds the input must not keep the pipes from being read. The input then
-        // closes with that request, or at the latest when the command is forgotten.
-        if let Some(mut input) = command.input.try_lock_for(KILL_WAIT * 2) {
+        // A blocked writer soon notices the exit and lets go. An idle request may not, and must
+        // not keep the pipes from being read: the input then closes when the command is forgotten.
+        if let Some(mut input) = command.input.try_lock_for(2 * PEER_CHECK_INTERVAL) {
             input.close();
         }
         drop(command);
