@@ -21,7 +21,8 @@ as_root() {
         env "$@"
     else
         command -v sudo >/dev/null || die "run this as root, or install sudo"
-        sudo --preserve-env env "PATH=$PATH" HOME=/root "$@"
+        # Without SUDO_*, warren behaves as it does when root starts it.
+        sudo --preserve-env env -u SUDO_UID -u SUDO_GID -u SUDO_USER "PATH=$PATH" HOME=/root "$@"
     fi
 }
 

@@ -132,7 +132,7 @@ fn assemble(dir: &Path, elf: &[u8], modules: &Path, boot_modules: &[&str]) -> Re
         .command
         .args([modules, &dir.join(MODULES)])
         .args(["-comp", "lz4", "-all-root", "-root-mode", "755", "-no-xattrs", "-no-progress"])
-        // Without dates, hosts that have the same kernel get the same digest.
+        // Without dates, packing the same modules again gives the same digest.
         .env("SOURCE_DATE_EPOCH", "0");
     mksquashfs.run()?;
 
