@@ -1,0 +1,98 @@
+"""Fixtures. Most tests want only `sandbox` or `api`, which share one server."""
+
+import signal
+from contextlib import ExitStack
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness import Server, patience  # noqa: E402
+
+# Those whose logs a failure shows.
+live_servers = []
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run the long forms of the long tests")
+    parser.addoption("--seed", type=int, default=1, help="of the crash test's random choices")
+
+
+def pytest_configure():
+    # So that fixtures clean up when the run is told to end, as they do after Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--full"):
+        for item in items:
+            if "full" in item.fixturenames:
+                item.add_marker(pytest.mark.timeout(patience(3600)))
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport():
+    report = (yield).get_result()
+    if report.failed:
+        for server in live_servers:
+            report.sections.append((f"Log of the server in {server.home}", server.log_tail()))
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = terminalreporter.getreports("passed") + terminalreporter.getreports("failed")
+    figures = [figure for report in reports for figure in report.user_properties]
+    if figures:
+        terminalreporter.section("measured")
+        for name, value in figures:
+            terminalreporter.line(f"{name}: {value}")
+
+
+@pytest.fixture(scope="session")
+def full(pytestconfig):
+    """Whether to run a test's long form."""
+    return pytestconfig.getoption("--full")
+
+
+def make_server(cleanup):
+    server = Server()
+    live_servers.append(server)
+    cleanup.callback(server.destroy)
+    cleanup.callback(live_servers.remove, server)
+    return server
+
+
+@pytest.fixture(scope="session")
+def server():
+    """The shared server. The run fails if it leaks anything."""
+    with ExitStack() as cleanup:
+        server = make_server(cleanup).restore().start()
+        yield server
+        server.delete_everything()
+        server.assert_no_leaks()
+
+
+@pytest.fixture
+def new_server():
+    """Makes servers of the test's own: `new_server().restore().start(*flags)`."""
+    with ExitStack() as cleanup:
+        yield lambda: make_server(cleanup)
+
+
+@pytest.fixture
+def api(server):
+    """A new project on the shared server, emptied afterwards.
+
+    A test that has this may stop the server, or start it with other flags: that is put right too.
+    """
+    api = server.new_project()
+    yield api
+    if server.running and server.flags:
+        server.kill()
+    if not server.running:
+        server.start()
+    api.delete_everything()
+
+
+@pytest.fixture
+def sandbox(api):
+    return api.create()
