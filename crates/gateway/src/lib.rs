@@ -1,0 +1,51 @@
+//! A sandbox's only way out. Access is granted to names, never to what a guest says about them.
+//!
+//! The server makes one [`Gateway`], and from it one [`Network`] for each sandbox. While the
+//! sandbox has a VM, an [`Attachment`] serves that VM's network namespace: it answers DNS with a
+//! stand-in address for each allowed name, and takes every TCP connection. The address that the
+//! guest dialled gives back the name, the [`Rules`] judge it, and the gateway dials that name itself.
+//!
+//! To follow a connection, read `attachment`, `connection`, `dial`, and then `web`, `relay` or
+//! `postgres`. The decisions are in `policy`, `address` and `opening`, and do no I/O.
+
+mod address;
+mod attachment;
+mod authority;
+mod connection;
+mod dial;
+mod dns;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
+mod gateway;
+pub mod limits;
+mod log;
+mod name;
+mod namespace;
+mod network;
+mod opening;
+mod policy;
+mod postgres;
+mod proxy;
+mod relay;
+mod scrub;
+mod secret;
+mod stand_in;
+mod stream;
+mod tls;
+mod verdict;
+mod web;
+
+pub use attachment::Attachment;
+pub use authority::{Authority, AuthorityError};
+pub use gateway::{Config, ConfigError, Gateway};
+pub use ipnet::IpNet;
+pub use log::{Decision, Kind, Log, Page};
+pub use name::{Name, NameError};
+pub use namespace::{AttachError, Listeners};
+pub use network::Network;
+pub use policy::{Basic, Entry, EntryError, Inject, Policy, PolicyError, Postgres, Rules};
+pub use proxy::Proxy;
+pub use secret::{Secret, SecretError, SecretValue, Secrets, is_secret_name};
+pub use stand_in::{NameMap, NameStore};
+pub use stream::Traffic;
+pub use verdict::Reason;

@@ -1,0 +1,149 @@
+//! A byte stream whose next bytes can be looked at before anybody consumes them.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::{Buf, BytesMut};
+use rustix::net::sockopt;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+
+/// Frees the slot of a connection whose upstream vanished without a word.
+const KEEPALIVE: Duration = Duration::from_secs(60);
+
+pub(crate) trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Io for T {}
+
+pub(crate) struct Stream {
+    peeked: BytesMut,
+    io: Box<dyn Io>,
+}
+
+impl Stream {
+    pub(crate) fn new(io: impl Io) -> Self {
+        Self { peeked: BytesMut::new(), io: Box::new(io) }
+    }
+
+    /// The guest's end. Its bytes are counted, and unless it is shut down in good order, dropping
+    /// it resets it, so that nothing that was cut off looks complete.
+    pub(crate) fn guest(socket: TcpStream, meter: Arc<Meter>) -> io::Result<Self> {
+        socket.set_nodelay(true)?;
+        sockopt::set_socket_linger(&socket, Some(Duration::ZERO))?;
+        Ok(Self::new(GuestSocket { socket, meter }))
+    }
+
+    pub(crate) fn upstream(socket: TcpStream) -> io::Result<Self> {
+        socket.set_nodelay(true)?;
+        sockopt::set_socket_keepalive(&socket, true)?;
+        sockopt::set_tcp_keepidle(&socket, KEEPALIVE)?;
+        Ok(Self::new(socket))
+    }
+
+    pub(crate) fn peeked(&self) -> &[u8] {
+        &self.peeked
+    }
+
+    /// Adds to [`Stream::peeked`], or gives `false` at the end of the stream. Safe to cancel.
+    pub(crate) async fn peek_more(&mut self) -> io::Result<bool> {
+        self.peeked.reserve(4096);
+        Ok(self.io.read_buf(&mut self.peeked).await? > 0)
+    }
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if self.peeked.is_empty() {
+            return Pin::new(&mut self.io).poll_read(cx, buf);
+        }
+        let count = self.peeked.len().min(buf.remaining());
+        buf.put_slice(&self.peeked[..count]);
+        self.peeked.advance(count);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Stream {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.io).poll_write(cx, buf)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_shutdown(cx)
+    }
+}
+
+/// Bytes of TCP payload between a sandbox and the gateway, since the server started.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traffic {
+    /// By the guest.
+    pub sent: u64,
+    pub received: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct Meter {
+    sent: AtomicU64,
+    received: AtomicU64,
+}
+
+impl Meter {
+    pub(crate) fn read(&self) -> Traffic {
+        Traffic { sent: self.sent.load(Relaxed), received: self.received.load(Relaxed) }
+    }
+}
+
+struct GuestSocket {
+    socket: TcpStream,
+    meter: Arc<Meter>,
+}
+
+impl AsyncRead for GuestSocket {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let before = buf.filled().len();
+        ready!(Pin::new(&mut self.socket).poll_read(cx, buf))?;
+        self.meter.sent.fetch_add((buf.filled().len() - before) as u64, Relaxed);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for GuestSocket {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let count = ready!(Pin::new(&mut self.socket).poll_write(cx, buf))?;
+        self.meter.received.fetch_add(count as u64, Relaxed);
+        Poll::Ready(Ok(count))
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        sockopt::set_socket_linger(&self.socket, None)?;
+        Pin::new(&mut self.socket).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,103 @@
+//! Why the gateway did what it did, in words that programs may rely on.
+
+use std::fmt;
+
+use http::StatusCode;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::limits;
+
+/// The stable reason of a decision. All but the first two are refusals.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[schema(as = NetworkReason)]
+pub enum Reason {
+    Allowed,
+    Injected,
+    NotAllowed,
+    Denied,
+    Revoked,
+    InternalAddress,
+    UnknownAddress,
+    InvalidName,
+    SniMismatch,
+    HostMismatch,
+    UnsupportedProtocol,
+    UnsupportedRequest,
+    SecretUnavailable,
+    SecretHostMismatch,
+    Unscrubbable,
+    ConnectionLimit,
+    GuestHandshake,
+    UpstreamUnreachable,
+    UpstreamTls,
+    UpstreamFailed,
+    InternalError,
+}
+
+impl Reason {
+    pub fn is_allowed(self) -> bool {
+        matches!(self, Self::Allowed | Self::Injected)
+    }
+
+    /// 502 where the policy permits a request that could not be carried out, and otherwise 403.
+    pub(crate) fn status(self) -> StatusCode {
+        match self {
+            Self::SecretUnavailable
+            | Self::Unscrubbable
+            | Self::UpstreamUnreachable
+            | Self::UpstreamTls
+            | Self::UpstreamFailed
+            | Self::InternalError => StatusCode::BAD_GATEWAY,
+            _ => StatusCode::FORBIDDEN,
+        }
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// What is logged of a decision, and told to the guest if it is a refusal. Never holds a secret.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Verdict {
+    pub reason: Reason,
+    /// The entry of the policy that decided.
+    pub rule: Option<String>,
+    /// The `allow` entry that would permit what was refused.
+    pub allow: Option<String>,
+    pub detail: String,
+}
+
+impl Verdict {
+    pub(crate) fn new(reason: Reason, detail: impl fmt::Display) -> Self {
+        let printable = |c: char| if c.is_control() { char::REPLACEMENT_CHARACTER } else { c };
+        let detail = detail.to_string().chars().take(limits::DETAIL_CHARS).map(printable).collect();
+        Self { reason, rule: None, allow: None, detail }
+    }
+
+    pub(crate) fn not_allowed(entry: String) -> Self {
+        let verdict = Self::new(Reason::NotAllowed, "the network policy does not allow it");
+        Self { allow: Some(entry), ..verdict }
+    }
+
+    pub(crate) fn by(self, rule: impl fmt::Display) -> Self {
+        Self { rule: Some(rule.to_string()), ..self }
+    }
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.reason, self.detail)?;
+        if let Some(rule) = &self.rule {
+            write!(f, " (rule {rule})")?;
+        }
+        if let Some(entry) = &self.allow {
+            write!(f, "; it needs --allow {entry}")?;
+        }
+        Ok(())
+    }
+}
