@@ -7,7 +7,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import Server, patience  # noqa: E402
+from harness import MIB, Server, host, patience  # noqa: E402
 
 # Those whose logs a failure shows.
 live_servers = []
@@ -69,6 +69,15 @@ def server():
         yield server
         server.delete_everything()
         server.assert_no_leaks()
+
+
+@pytest.fixture(scope="session")
+def small_server():
+    """A second shared server, whose data directory is a small file system that tests may fill."""
+    with ExitStack() as cleanup:
+        server = make_server(cleanup)
+        host.mount_new_xfs(server.data_dir, 6144 * MIB)
+        yield server.restore().start()
 
 
 @pytest.fixture

@@ -175,6 +175,12 @@ class Sandbox:
     def start(self, *cmd: str, **options: Any) -> Command:
         return Command(self, self.api.post(f"{self.path}/commands", cmd=cmd, **options))
 
+    def command(self, id: str) -> Command:
+        """One that has been started already, with a new token."""
+        return Command(
+            self, {"id": id, "attach": self.api.post(f"{self.path}/commands/{id}/attach")}
+        )
+
     def read(self, path: str, **query: Any) -> bytes:
         return self.api.request("GET", f"{self.path}/files", params={"path": path, **query}).content
 

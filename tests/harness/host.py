@@ -4,7 +4,9 @@ import os
 import re
 import signal
 import subprocess
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -127,3 +129,30 @@ def remove_cgroup(cgroup: Path) -> None:
         return not cgroup.exists()
 
     wait_until(removed, f"{cgroup} is removed", seconds=10)
+
+
+def mount_new_xfs(directory: Path, size: int) -> None:
+    image = directory.with_suffix(".img")
+    with image.open("wb") as file:
+        file.truncate(size)
+    directory.mkdir()
+    subprocess.run(["mkfs.xfs", "-q", "-m", "reflink=1", image], check=True)
+    subprocess.run(["mount", "-o", "loop", image, directory], check=True)
+
+
+@contextmanager
+def bytes_left(mount_point: Path, spare: int) -> Iterator[None]:
+    """Fills a file system of the test's own, for the length of the block."""
+    assert mount_point.is_mount()
+    with tempfile.TemporaryFile(dir=mount_point) as ballast:
+        size, step = 0, 1 << 32
+        while step >= 4096:
+            try:
+                os.posix_fallocate(ballast.fileno(), size, step)
+                size += step
+            except OSError:
+                step //= 2
+        ballast.truncate(size - spare)
+        yield
+        # XFS frees a closed file's blocks in the background, but these at once.
+        ballast.truncate(0)

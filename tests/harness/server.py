@@ -126,6 +126,12 @@ class Server:
             self._process.wait()
         self._note_vms()
 
+    def clear_cache(self) -> None:
+        """So that launches have to read what is stored."""
+        assert not self.running
+        for image in (self.store / "cache").iterdir():
+            image.unlink()
+
     def log_tail(self, lines: int = 60) -> str:
         # A server that the command line started logs in the data directory.
         logs = [log for log in (self.log, self.data_dir / "server.log") if log.exists()]
