@@ -1,0 +1,87 @@
+//! Checkpoints on disk.
+//!
+//! A checkpoint is a manifest and one or two layers, for its disk and its memory. A layer holds
+//! the pages that differ from its parent's image, packed and checksummed. VMMs need flat images,
+//! which are built from the layers on demand and are only ever a cache.
+//!
+//! Every call blocks. Whatever is published has been synced, and whatever is read is verified.
+//! `docs/storage.md` gives the formats.
+
+mod cache;
+mod collect;
+mod disk;
+mod draft;
+mod export;
+mod extents;
+mod flat;
+mod layer;
+mod manifest;
+mod pages;
+mod store;
+#[cfg(test)]
+mod tests;
+mod volume;
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+pub use disk::Disk;
+pub use draft::{Delta, Draft};
+pub use export::Export;
+pub use layer::Image;
+pub use manifest::{Machine, Manifest};
+pub use pages::{Pages, data_ranges};
+pub use store::{Checkpoint, Store};
+pub use volume::Volume;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("there is no checkpoint {0}")]
+    Missing(String),
+    #[error("{} is damaged: {what}", file.display())]
+    Damaged { file: PathBuf, what: &'static str },
+    #[error("the host's disk is full")]
+    Full,
+    #[error("cannot {step}: {cause}")]
+    Io { step: &'static str, cause: io::Error },
+}
+
+fn damaged(file: &Path, what: &'static str) -> Error {
+    Error::Damaged { file: file.to_owned(), what }
+}
+
+trait Step<T> {
+    /// Names the step that failed, in words that follow "cannot".
+    fn step(self, step: &'static str) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Step<T> for std::result::Result<T, E> {
+    fn step(self, step: &'static str) -> Result<T> {
+        self.map_err(|cause| match cause.into() {
+            cause if matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) => Error::Full,
+            cause => Error::Io { step, cause },
+        })
+    }
+}
+
+/// The names in a directory, but for temporary files.
+fn names_in(directory: &Path) -> Result<Vec<String>> {
+    let names = || {
+        let names = std::fs::read_dir(directory)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
+        names.filter(|name| !name.as_ref().is_ok_and(|name| name.starts_with('.'))).collect::<io::Result<_>>()
+    };
+    names().step("list the store")
+}
+
+fn sync_directory(directory: &Path) -> Result<()> {
+    std::fs::File::open(directory).and_then(|directory| directory.sync_all()).step("sync the store")
+}
+
+fn remove_if_present(file: &Path) -> Result<()> {
+    match std::fs::remove_file(file) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed.step("remove a file from the store"),
+    }
+}

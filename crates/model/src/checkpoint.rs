@@ -1,0 +1,53 @@
+//! Checkpoints, and the differences between them.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+/// Why a checkpoint was made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    Request,
+    Interval,
+    Pause,
+    Fork,
+    Rollback,
+    Crash,
+    Template,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Checkpoint {
+    pub id: String,
+    pub name: Option<String>,
+    /// The nearest earlier checkpoint that is still kept. Null if that is the template.
+    pub parent_id: Option<String>,
+    pub sandbox_id: String,
+    /// Automatic checkpoints are thinned with age, and go with their sandbox.
+    pub automatic: bool,
+    pub cause: Cause,
+    pub has_memory: bool,
+    /// What it adds to the checkpoints before it.
+    pub stored_bytes: u64,
+    pub created_at: Timestamp,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct CreateCheckpoint {
+    /// Unique among the sandbox's checkpoints.
+    #[schema(max_length = 63, pattern = "^[A-Za-z0-9][A-Za-z0-9._-]*$")]
+    pub name: Option<String>,
+    /// True by default. Without memory, the checkpoint boots its disk when it is launched.
+    pub memory: Option<bool>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Diff {
+    pub added: Vec<String>,
+    pub changed: Vec<String>,
+    pub removed: Vec<String>,
+    /// There are more differences than the limit; narrow them with `path`.
+    pub truncated: bool,
+}

@@ -1,0 +1,117 @@
+//! The one error type that reaches users.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+macro_rules! codes {
+    ($($code:ident $status:literal $retryable:literal,)*) => {
+        /// Stable: programs may branch on it. Later versions may add codes.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+        #[serde(rename_all = "snake_case")]
+        pub enum Code {
+            $($code,)*
+            #[serde(other)]
+            Internal,
+        }
+
+        impl Code {
+            pub fn status(self) -> u16 {
+                match self { $(Self::$code => $status,)* Self::Internal => 500 }
+            }
+
+            /// Whether the same request may succeed later, with nothing changed by its sender.
+            pub fn retryable(self) -> bool {
+                match self { $(Self::$code => $retryable,)* Self::Internal => false }
+            }
+        }
+    };
+}
+
+codes! {
+    InvalidRequest 400 false,
+    Unauthenticated 401 false,
+    Forbidden 403 false,
+    QuotaExceeded 403 false,
+    NotFound 404 false,
+    SandboxNotFound 404 false,
+    CheckpointNotFound 404 false,
+    TemplateNotFound 404 false,
+    CommandNotFound 404 false,
+    FileNotFound 404 false,
+    MethodNotAllowed 405 false,
+    NameTaken 409 false,
+    InUse 409 false,
+    GenerationMismatch 409 false,
+    SandboxStarting 409 true,
+    SandboxPaused 409 false,
+    SandboxRunning 409 false,
+    SandboxFailed 409 false,
+    Interrupted 409 true,
+    FileConflict 409 false,
+    CommandConflict 409 false,
+    CheckpointDamaged 409 false,
+    MemoryIncompatible 409 false,
+    IdempotencyKeyBusy 409 true,
+    TooLarge 413 false,
+    RangeNotSatisfiable 416 false,
+    IdempotencyKeyReused 422 false,
+    TooManyRequests 429 true,
+    GuestError 502 false,
+    PortClosed 502 true,
+    LaunchFailed 502 true,
+    NoCapacity 503 true,
+    GuestUnresponsive 504 true,
+    GuestDiskFull 507 false,
+    HostDiskFull 507 true,
+}
+
+impl Code {
+    pub fn because(self, detail: impl fmt::Display) -> Error {
+        Error { code: self, detail: detail.to_string() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Error {
+    pub code: Code,
+    /// Names the cause, and says what to do.
+    pub detail: String,
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.detail)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// An RFC 9457 problem document.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Problem {
+    /// The code, in words.
+    pub title: String,
+    pub status: u16,
+    pub code: Code,
+    /// Names the cause, and says what to do.
+    pub detail: String,
+    /// Whether the same request may succeed later.
+    pub retryable: bool,
+}
+
+impl From<Error> for Problem {
+    fn from(Error { code, detail }: Error) -> Self {
+        let title = crate::word(&code).replace('_', " ");
+        Self { title, status: code.status(), code, detail, retryable: code.retryable() }
+    }
+}
+
+impl From<Problem> for Error {
+    fn from(problem: Problem) -> Self {
+        Self { code: problem.code, detail: problem.detail }
+    }
+}

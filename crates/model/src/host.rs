@@ -1,0 +1,41 @@
+//! What sandboxes run on, and start from.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+/// QEMU emulates, for hosts without KVM. It is slower, and a weaker boundary.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Vmm {
+    Firecracker,
+    Qemu,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct NodeInfo {
+    pub name: String,
+    pub vmm: Vmm,
+    pub vmm_version: String,
+    pub cpu: String,
+    pub vms: u32,
+    /// The sum of the running VMs' sizes, and its limit.
+    pub memory_reserved_mib: u64,
+    pub memory_capacity_mib: u64,
+    pub reflinks: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Template {
+    pub name: String,
+    /// Whom commands run as by default.
+    pub user: String,
+    pub stored_bytes: u64,
+    pub created_at: Timestamp,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Health {
+    pub version: String,
+    pub vmm: Vmm,
+}

@@ -1,0 +1,40 @@
+//! The objects of Warren's API, their limits and their errors.
+//!
+//! The server, the command line and the OpenAPI document all use these types, and their comments
+//! are the API's reference. Requests refuse unknown fields; replies may gain fields.
+
+mod access;
+mod checkpoint;
+mod command;
+mod error;
+mod file;
+mod host;
+mod id;
+pub mod limits;
+mod operation;
+mod page;
+mod sandbox;
+mod settings;
+
+pub use access::*;
+pub use checkpoint::*;
+pub use command::*;
+pub use error::*;
+pub use file::*;
+pub use host::*;
+pub use id::*;
+pub use operation::*;
+pub use page::*;
+pub use sandbox::*;
+pub use settings::*;
+
+/// On every reply about a sandbox. A request that carries it is refused unless it matches.
+pub const GENERATION_HEADER: &str = "warren-generation";
+
+/// The word that stands for a plain enum value in the API, such as `paused`.
+pub fn word(value: &impl serde::Serialize) -> String {
+    match serde_json::to_value(value) {
+        Ok(serde_json::Value::String(word)) => word,
+        _ => String::new(),
+    }
+}

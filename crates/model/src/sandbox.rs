@@ -1,0 +1,98 @@
+//! Sandboxes, and the requests that change their state.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::{Schedule, Size, Vmm};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Starting,
+    Running,
+    Pausing,
+    Paused,
+    Failed,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Sandbox {
+    pub id: String,
+    pub name: Option<String>,
+    pub state: State,
+    /// Why the sandbox is in this state, if it paused by itself, was rewound or failed.
+    pub reason: Option<String>,
+    /// Rises at each rollback or recovery.
+    pub generation: u32,
+    pub template: String,
+    #[serde(flatten)]
+    pub size: Size,
+    pub vmm: Vmm,
+    pub node: String,
+    pub metadata: BTreeMap<String, String>,
+    #[serde(flatten)]
+    pub schedule: Schedule,
+    /// The checkpoint that a resume or a recovery would start from. Null if that is the template.
+    pub checkpoint_id: Option<String>,
+    /// What the last rollback or recovery left behind: the state before it, or the crashed disk.
+    pub kept_checkpoint_id: Option<String>,
+    pub created_at: Timestamp,
+    /// When `timeout_s` runs out or, for a paused sandbox, `paused_retention_s`.
+    pub expires_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct PauseSandbox {
+    /// True by default. Without memory, the sandbox boots its disk when it resumes.
+    pub memory: Option<bool>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ResumeSandbox {
+    /// True by default. Without memory, the sandbox boots its disk, and may change its size.
+    pub memory: Option<bool>,
+    #[schema(minimum = 1, maximum = 32)]
+    pub vcpus: Option<u32>,
+    #[schema(minimum = 256, maximum = 65536)]
+    pub memory_mib: Option<u32>,
+    /// A disk can only grow.
+    #[schema(minimum = 1024, maximum = 262144)]
+    pub disk_mib: Option<u32>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RollbackSandbox {
+    /// The id or name of a checkpoint in the sandbox's tree.
+    pub checkpoint: String,
+    /// Whether to keep the present state as a checkpoint; true by default.
+    pub keep_current: Option<bool>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Forked {
+    pub sandboxes: Vec<Sandbox>,
+}
+
+/// CPU and network figures count from the sandbox's last launch.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct SandboxMetrics {
+    pub measured_at: Timestamp,
+    pub vcpus: u32,
+    /// Measured on the host.
+    pub cpu_seconds: f64,
+    pub memory_total_bytes: u64,
+    pub memory_used_bytes: u64,
+    pub memory_cache_bytes: u64,
+    pub disk_total_bytes: u64,
+    pub disk_used_bytes: u64,
+    /// All that crossed the VM's network device, commands and files included.
+    pub network_sent_bytes: u64,
+    pub network_received_bytes: u64,
+    pub running_commands: u32,
+}

@@ -1,0 +1,162 @@
+//! Collection. A layer whose checkpoint is gone is *dead*. It is removed if no layer lies on it,
+//! and merged into the one that does if there is only one, so chains stay short.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::File;
+
+use crate::layer::{Reader, Summary, Writer, checkpoint_of};
+use crate::pages::{PAGE, PageSet};
+use crate::store::Index;
+use crate::{Error, Result, Step, Store, remove_if_present, sync_directory};
+
+/// 32 MiB: a merge this small is always worth its writing.
+const CHEAP_PAGES: u64 = 8192;
+
+impl Index {
+    fn is_live(&self, layer: &str) -> bool {
+        let id = checkpoint_of(layer);
+        self.checkpoints.contains(id) || self.holds.contains_key(id)
+    }
+
+    /// Each dead layer, with the layers that lie directly on it.
+    fn dead_layers(&self) -> HashMap<&str, Vec<&str>> {
+        let dead = self.layers.keys().filter(|layer| !self.is_live(layer));
+        let mut children: HashMap<_, Vec<_>> = dead.map(|layer| (layer.as_str(), Vec::new())).collect();
+        for (layer, summary) in &self.layers {
+            if let Some(siblings) = summary.parent.as_deref().and_then(|parent| children.get_mut(parent)) {
+                siblings.push(layer.as_str());
+            }
+        }
+        children
+    }
+
+    /// A merge rewrites both layers, so a big one is not rewritten for the sake of a small one. A
+    /// run of dead layers still shrinks to one whose sizes fall fourfold at each step.
+    fn is_worth_merging(&self, dead: &str, child: &str) -> bool {
+        let (dead_pages, child_pages) = (self.layers[dead].pages, self.layers[child].pages);
+        let dwarfs_child = dead_pages > 4 * child_pages;
+        let dwarfed = self.is_live(child) && child_pages > 4 * dead_pages;
+        dead_pages + child_pages <= CHEAP_PAGES || !(dwarfs_child || dwarfed)
+    }
+
+    /// Each checkpoint's own layers, and the dead ones beneath them, which count once.
+    fn sizes(&self) -> HashMap<String, u64> {
+        let mut live: Vec<_> = self.layers.iter().filter(|(layer, _)| self.is_live(layer)).collect();
+        live.sort_by_key(|(layer, _)| *layer);
+        let (mut sizes, mut counted) = (HashMap::<String, u64>::new(), HashSet::new());
+        for (layer, summary) in live {
+            let beneath = std::iter::successors(Some(summary), |above: &&Summary| {
+                let parent = above.parent.as_ref().filter(|parent| !self.is_live(parent) && counted.insert((*parent).clone()))?;
+                self.layers.get(parent)
+            });
+            *sizes.entry(checkpoint_of(layer).into()).or_default() += beneath.map(|summary| summary.file_bytes).sum::<u64>();
+        }
+        sizes
+    }
+}
+
+impl Store {
+    /// The checkpoints that nobody holds, and those that somebody does.
+    pub fn unheld_and_held(&self) -> (Vec<String>, Vec<String>) {
+        let index = self.index.lock();
+        index.checkpoints.iter().cloned().partition(|id| !index.holds.contains_key(id))
+    }
+
+    /// Removes those of `garbage` that are not held by now, and all that only they needed. Returns
+    /// the bytes that each remaining checkpoint accounts for. Call it from one thread at a time.
+    pub fn collect(&self, garbage: &[String]) -> Result<HashMap<String, u64>> {
+        let exclusive = File::open(self.volume.path()).step("lock the store")?;
+        if exclusive.try_lock().is_ok() {
+            self.remove_manifests(garbage)?;
+            self.remove_unneeded_layers()?;
+            self.merge_dead_layers()?;
+        } else {
+            tracing::debug!("collection waits for a backup");
+        }
+        let live: HashSet<String> = {
+            let index = self.index.lock();
+            index.layers.keys().filter(|layer| index.is_live(layer)).cloned().collect()
+        };
+        self.cache.retain(|layer| live.contains(layer) || self.index.lock().is_live(layer))?;
+        self.cache.trim(self.cache.budget_bytes)?;
+        self.sealed.retain(|layer| live.contains(layer));
+        Ok(self.index.lock().sizes())
+    }
+
+    fn remove_manifests(&self, garbage: &[String]) -> Result<()> {
+        for id in garbage {
+            let mut index = self.index.lock();
+            if !index.holds.contains_key(id) && index.checkpoints.contains(id) {
+                remove_if_present(&self.manifests.join(id))?;
+                index.checkpoints.remove(id);
+            }
+        }
+        Ok(())
+    }
+
+    fn remove_unneeded_layers(&self) -> Result<()> {
+        let unneeded: Vec<String> = {
+            let index = self.index.lock();
+            let mut needed = HashSet::new();
+            for live in index.layers.keys().filter(|layer| index.is_live(layer)) {
+                let mut next = Some(live);
+                while let Some(layer) = next.filter(|layer| needed.insert(*layer)) {
+                    next = index.layers.get(layer).and_then(|summary| summary.parent.as_ref());
+                }
+            }
+            index.layers.keys().filter(|layer| !needed.contains(layer)).cloned().collect()
+        };
+        // A dead layer can gain no child, since its checkpoint can no longer be held.
+        unneeded.iter().try_for_each(|layer| self.remove_layer(layer))
+    }
+
+    fn merge_dead_layers(&self) -> Result<()> {
+        let mut failed = HashSet::new();
+        loop {
+            let (dead, child) = {
+                let index = self.index.lock();
+                let mergeable = index.dead_layers().into_iter().filter_map(|(dead, children)| match children[..] {
+                    [child] if !failed.contains(dead) && index.is_worth_merging(dead, child) => Some((dead, child)),
+                    _ => None,
+                });
+                let cheapest = mergeable.min_by_key(|(dead, child)| index.layers[*dead].pages + index.layers[*child].pages);
+                let Some((dead, child)) = cheapest else { return Ok(()) };
+                (dead.to_owned(), child.to_owned())
+            };
+            match self.merge(&dead, &child) {
+                // Both layers are as they were, and other merges may still work.
+                Err(error @ (Error::Damaged { .. } | Error::Full)) => {
+                    tracing::debug!(%error, "two layers cannot be merged");
+                    failed.insert(dead);
+                }
+                merged => merged?,
+            }
+        }
+    }
+
+    fn merge(&self, dead: &str, child: &str) -> Result<()> {
+        let (older, newer) = (Reader::open(&self.layers, dead)?, Reader::open(&self.layers, child)?);
+        self.volume.make_room(older.summary.file_bytes + newer.summary.file_bytes)?;
+        let mut writer = Writer::create(&self.layers, child, older.summary.parent.clone(), newer.summary.image_bytes)?;
+        let mut seen = PageSet::default();
+        for reader in [newer, older] {
+            reader.visit(&mut seen, |first, bytes| bytes.chunks(PAGE).zip(first..).try_for_each(|(page, number)| writer.add(number, page)))?;
+        }
+        let (file, summary) = writer.finish()?;
+        {
+            let mut index = self.index.lock();
+            file.persist(self.layers.join(child)).step("replace a layer")?;
+            index.layers.insert(child.into(), summary);
+        }
+        // The old parent must outlive any crash that would bring the old child back.
+        sync_directory(&self.layers)?;
+        self.remove_layer(dead)
+    }
+
+    fn remove_layer(&self, layer: &str) -> Result<()> {
+        let mut index = self.index.lock();
+        remove_if_present(&self.layers.join(layer))?;
+        index.layers.remove(layer);
+        Ok(())
+    }
+}

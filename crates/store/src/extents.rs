@@ -1,0 +1,103 @@
+//! Where two files that began as clones have come to differ, told from their extent maps alone.
+//!
+//! A block that two files share is copied before either writes to it. So wherever both map the
+//! same offset to the same place on the device, they hold the same bytes.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+
+use crate::pages::add_range;
+
+const FS_IOC_FIEMAP: libc::c_ulong = 0xC020_660B;
+const FLAG_SYNC: u32 = 0x1;
+const EXTENT_LAST: u32 = 0x1;
+/// Allocated but never written, so it reads as zeros.
+const EXTENT_UNWRITTEN: u32 = 0x800;
+/// Any flag but "last", "merged" and "shared" means that the address cannot be relied on.
+const EXTENT_PLAIN: u32 = EXTENT_LAST | 0x1000 | 0x2000;
+const BATCH: usize = 512;
+
+#[derive(Clone, Debug)]
+struct Extent {
+    range: Range<u64>,
+    /// The address on the device minus the offset in the file.
+    shift: Option<u64>,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+struct RawExtent {
+    logical: u64,
+    physical: u64,
+    length: u64,
+    reserved64: [u64; 2],
+    flags: u32,
+    reserved: [u32; 3],
+}
+
+#[repr(C)]
+struct RawMap {
+    start: u64,
+    length: u64,
+    flags: u32,
+    mapped: u32,
+    capacity: u32,
+    reserved: u32,
+    extents: [RawExtent; BATCH],
+}
+
+/// Writes out both files' dirty pages first.
+pub(crate) fn differences(a: &File, b: &File, end: u64) -> io::Result<Vec<Range<u64>>> {
+    Ok(compare(&map(a)?, &map(b)?, end))
+}
+
+#[allow(unsafe_code)]
+fn map(file: &File) -> io::Result<Vec<Extent>> {
+    let mut extents = Vec::new();
+    let mut start = 0;
+    loop {
+        let mut raw = RawMap { start, length: u64::MAX - start, flags: FLAG_SYNC, mapped: 0, capacity: BATCH as u32, reserved: 0, extents: [RawExtent::default(); BATCH] };
+        // SAFETY: `raw` has the layout of `struct fiemap` followed by `capacity` extents, and the
+        // kernel writes no further than that.
+        if unsafe { libc::ioctl(file.as_raw_fd(), FS_IOC_FIEMAP, &raw mut raw) } != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        let batch = &raw.extents[..raw.mapped as usize];
+        extents.extend(batch.iter().filter(|extent| extent.flags & EXTENT_UNWRITTEN == 0).map(|extent| Extent {
+            range: extent.logical..extent.logical + extent.length,
+            shift: (extent.flags & !EXTENT_PLAIN == 0).then_some(extent.physical.wrapping_sub(extent.logical)),
+        }));
+        match batch.last() {
+            Some(last) if last.flags & EXTENT_LAST == 0 => start = last.logical + last.length,
+            _ => return Ok(extents),
+        }
+    }
+}
+
+fn compare(mut a: &[Extent], mut b: &[Extent], end: u64) -> Vec<Range<u64>> {
+    /// The extent at `offset`, if it is not a hole, and where that ends.
+    fn at<'a>(extents: &mut &'a [Extent], offset: u64) -> (Option<&'a Extent>, u64) {
+        *extents = &extents[extents.iter().take_while(|extent| extent.range.end <= offset).count()..];
+        match extents.first() {
+            Some(extent) if extent.range.start <= offset => (Some(extent), extent.range.end),
+            next => (None, next.map_or(u64::MAX, |extent| extent.range.start)),
+        }
+    }
+    let mut differences = Vec::new();
+    let mut offset = 0;
+    while offset < end {
+        let ((in_a, a_until), (in_b, b_until)) = (at(&mut a, offset), at(&mut b, offset));
+        let until = a_until.min(b_until).min(end);
+        let same = match (in_a, in_b) {
+            (Some(in_a), Some(in_b)) => in_a.shift.is_some() && in_a.shift == in_b.shift,
+            (in_a, in_b) => in_a.is_none() && in_b.is_none(),
+        };
+        if !same {
+            add_range(&mut differences, offset..until);
+        }
+        offset = until;
+    }
+    differences
+}

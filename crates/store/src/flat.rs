@@ -1,0 +1,150 @@
+//! Building flat images from layers.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
+use tempfile::NamedTempFile;
+
+use crate::layer::Reader;
+use crate::pages::{PAGE, PageSet, ZERO_PAGE, clone_file};
+use crate::{Checkpoint, Image, Result, Step, Store, damaged};
+
+/// Templates' sealed images stay when no VM uses them: this many, unless guests have made them
+/// grow past this size.
+const SEALED_KEPT: usize = 4;
+const SEALED_KEPT_BYTES: u64 = 512 << 20;
+
+/// Whether an image may start as a clone of a cached one.
+#[derive(Clone, Copy)]
+enum Start {
+    Empty,
+    /// Cloning and patching, over and over, would scatter a memory image into so many extents that
+    /// a clone takes longer than writing it afresh.
+    CachedRoot,
+    NearestCached,
+}
+
+#[derive(Default)]
+pub(crate) struct SealedImages {
+    /// Whoever holds a layer's lock builds its image, flat or sealed; the others wait and share it.
+    turns: Mutex<HashMap<String, Arc<Mutex<Weak<File>>>>>,
+    kept: Mutex<Vec<(String, Arc<File>)>>,
+}
+
+impl SealedImages {
+    fn turn(&self, layer: &str) -> Arc<Mutex<Weak<File>>> {
+        self.turns.lock().entry(layer.into()).or_default().clone()
+    }
+
+    pub(crate) fn retain(&self, keep: impl Fn(&str) -> bool) {
+        let small = |file: &File| file.metadata().is_ok_and(|metadata| metadata.blocks() * 512 < SEALED_KEPT_BYTES);
+        self.kept.lock().retain(|(layer, file)| keep(layer) && small(file));
+        self.turns.lock().retain(|_, turn| Arc::strong_count(turn) > 1 || turn.lock().strong_count() > 0);
+    }
+}
+
+impl Checkpoint {
+    /// The image as a read-only file. Its path can be linked to for some seconds.
+    pub fn flat(&self, image: Image) -> Result<(File, PathBuf)> {
+        let (store, layer) = (self.store(), image.layer_of(self.id()));
+        let turn = store.sealed.turn(&layer);
+        let _turn = turn.lock();
+        let path = store.cache.directory.join(&layer);
+        if let Some(file) = store.cache.get(&layer) {
+            return Ok((file, path));
+        }
+        let built = NamedTempFile::new_in(&store.cache.directory).step("create an image")?;
+        let start = if image == Image::Disk { Start::NearestCached } else { Start::CachedRoot };
+        store.build(&layer, start, built.as_file(), store.room_maker())?;
+        let file = File::open(built.path()).step("open an image")?;
+        store.cache.put(&layer, built.path(), built.as_file())?;
+        Ok((file, path))
+    }
+
+    /// The memory image in a file that lives in memory and that nobody can write to, for a VMM that
+    /// insists on opening it for writing. VMs share it for as long as one of them keeps the `Arc`.
+    pub fn sealed_memory(&self) -> Result<Arc<File>> {
+        let (store, layer) = (self.store(), Image::Memory.layer_of(self.id()));
+        let turn = store.sealed.turn(&layer);
+        let mut shared = turn.lock();
+        if let Some(file) = shared.upgrade() {
+            return Ok(file);
+        }
+        let file = Arc::new(sealed(|file| store.build(&layer, Start::Empty, file, |_| Ok(())))?);
+        *shared = Arc::downgrade(&file);
+        if store.index.lock().layers.get(&layer).is_some_and(|summary| summary.parent.is_none()) {
+            let mut kept = store.sealed.kept.lock();
+            kept.insert(0, (layer, file.clone()));
+            kept.truncate(SEALED_KEPT);
+        }
+        Ok(file)
+    }
+}
+
+fn sealed(fill: impl FnOnce(&File) -> Result<()>) -> Result<File> {
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let file = File::from(rustix::fs::memfd_create("guest-memory", flags).step("create a memory image")?);
+    fill(&file)?;
+    let seals = SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL;
+    rustix::fs::fcntl_add_seals(&file, seals).step("seal a memory image")?;
+    Ok(file)
+}
+
+impl Store {
+    /// Zeroed memory, as [`Checkpoint::sealed_memory`] gives it.
+    pub fn sealed_blank(bytes: u64) -> Result<File> {
+        sealed(|file| file.set_len(bytes).step("size a memory image"))
+    }
+
+    fn build(&self, layer: &str, start: Start, target: &File, mut make_room: impl FnMut(usize) -> Result<()>) -> Result<()> {
+        let (chain, base) = self.open_chain(layer, start)?;
+        if let Some(base) = &base {
+            clone_file(base, target).step("clone an image")?;
+        }
+        if let Some(newest) = chain.first() {
+            target.set_len(newest.summary.image_bytes).step("size an image")?;
+        }
+        let mut seen = PageSet::default();
+        for reader in chain {
+            reader.visit(&mut seen, |number, bytes| {
+                let offset = u64::from(number) * PAGE as u64;
+                if bytes != ZERO_PAGE {
+                    make_room(bytes.len())?;
+                    target.write_all_at(bytes, offset).step("write an image")
+                } else if base.is_some() {
+                    let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+                    rustix::fs::fallocate(target, punch, offset, PAGE as u64).or_else(|_| target.write_all_at(bytes, offset)).step("write an image")
+                } else {
+                    Ok(())
+                }
+            })?;
+        }
+        Ok(())
+    }
+
+    /// The layers from `layer` down, newest first, and the cached image on which they lie, if any.
+    fn open_chain(&self, layer: &str, start: Start) -> Result<(Vec<Reader>, Option<File>)> {
+        let index = self.index.lock();
+        let mut chain = vec![Reader::open(&self.layers, layer)?];
+        while let Some(parent) = chain.last().and_then(|reader| reader.summary.parent.clone()) {
+            let usable = match start {
+                Start::Empty => false,
+                Start::CachedRoot => index.layers.get(&parent).is_some_and(|summary| summary.parent.is_none()),
+                Start::NearestCached => true,
+            };
+            if let Some(base) = usable.then(|| self.cache.get(&parent)).flatten() {
+                return Ok((chain, Some(base)));
+            }
+            if chain.len() > index.layers.len() {
+                return Err(damaged(&self.layers.join(layer), "it is its own ancestor"));
+            }
+            chain.push(Reader::open(&self.layers, &parent)?);
+        }
+        Ok((chain, None))
+    }
+}

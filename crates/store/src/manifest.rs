@@ -1,0 +1,55 @@
+//! The manifest file: what a checkpoint is, and the VMM's device state.
+
+use std::io::ErrorKind;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use warren_model::Size;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use crate::{Result, Step, damaged};
+
+const MAGIC: &[u8; 8] = b"WRNCKPT1";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Manifest {
+    pub created_unix_ms: i64,
+    pub size: Size,
+    /// Present if the checkpoint has memory.
+    pub machine: Option<Machine>,
+}
+
+/// What must be the same wherever the memory is loaded.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Machine {
+    pub vmm: warren_model::Vmm,
+    pub vmm_version: String,
+    pub cpu: String,
+    /// The checkpoint whose disk holds the running kernel's modules.
+    pub modules: String,
+}
+
+fn checksum(id: &str, body: &[u8]) -> [u8; 8] {
+    xxh3_64_with_seed(body, xxh3_64(id.as_bytes())).to_le_bytes()
+}
+
+/// The body is the manifest as one line of JSON, then the device state.
+pub(crate) fn encode(id: &str, manifest: &Manifest, device_state: &[u8]) -> Result<Vec<u8>> {
+    let line = serde_json::to_vec(manifest).step("encode a manifest")?;
+    let body = [&line, b"\n".as_slice(), device_state].concat();
+    Ok([MAGIC, &checksum(id, &body), body.as_slice()].concat())
+}
+
+pub(crate) fn read(directory: &Path, id: &str) -> Result<(Manifest, Vec<u8>)> {
+    let path = directory.join(id);
+    let bytes = match std::fs::read(&path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Err(damaged(&path, "it is missing")),
+        read => read.step("read a manifest")?,
+    };
+    let decode = || {
+        let (sum, body) = bytes.strip_prefix(MAGIC)?.split_first_chunk()?;
+        let (line, rest) = body.split_at(body.iter().position(|byte| *byte == b'\n')?);
+        (*sum == checksum(id, body)).then_some((serde_json::from_slice(line).ok()?, rest[1..].to_vec()))
+    };
+    decode().ok_or_else(|| damaged(&path, "it fails its checksum"))
+}

@@ -1,0 +1,140 @@
+//! The store's index, and the holds that keep checkpoints from the collector.
+
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::cache::Cache;
+use crate::flat::SealedImages;
+use crate::layer::{Reader, Summary};
+use crate::{Error, Manifest, Result, Step, Volume, manifest, names_in};
+
+pub(crate) const CHECKPOINTS: &str = "checkpoints";
+pub(crate) const LAYERS: &str = "layers";
+
+pub struct Store {
+    pub(crate) volume: Volume,
+    pub(crate) manifests: PathBuf,
+    pub(crate) layers: PathBuf,
+    pub(crate) cache: Cache,
+    pub(crate) sealed: SealedImages,
+    /// Layer files are opened, renamed and removed only under this lock, so a reader that opens a
+    /// whole chain under it gets one that fits together.
+    pub(crate) index: Mutex<Index>,
+}
+
+#[derive(Default)]
+pub(crate) struct Index {
+    pub checkpoints: HashSet<String>,
+    pub layers: HashMap<String, Summary>,
+    pub holds: HashMap<String, usize>,
+}
+
+/// A checkpoint that is not collected while this, or a clone of it, exists.
+#[derive(Clone)]
+pub struct Checkpoint(Arc<Hold>);
+
+struct Hold {
+    id: String,
+    store: Arc<Store>,
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        let holds = &mut self.store.index.lock().holds;
+        match holds.get_mut(&self.id) {
+            Some(count) if *count > 1 => *count -= 1,
+            _ => drop(holds.remove(&self.id)),
+        }
+    }
+}
+
+impl Checkpoint {
+    pub fn id(&self) -> &str {
+        &self.0.id
+    }
+
+    /// The manifest, and the VMM's device state.
+    pub fn read(&self) -> Result<(Manifest, Vec<u8>)> {
+        manifest::read(&self.store().manifests, self.id())
+    }
+
+    pub(crate) fn store(&self) -> &Arc<Store> {
+        &self.0.store
+    }
+}
+
+impl Store {
+    /// Only one process may have a store open.
+    pub fn open(volume: Volume) -> Result<Arc<Self>> {
+        let (manifests, layers) = (volume.path().join(CHECKPOINTS), volume.path().join(LAYERS));
+        for directory in [&manifests, &layers] {
+            fs::create_dir_all(directory).and_then(|()| remove_temporary_files(directory)).step("prepare the store")?;
+        }
+        crate::sync_directory(volume.path())?;
+        let mut index = Index { checkpoints: names_in(&manifests)?.into_iter().collect(), ..Index::default() };
+        for name in names_in(&layers)? {
+            let summary = match Reader::open(&layers, &name) {
+                // It is reported to whoever launches it, and can still be collected.
+                Err(Error::Damaged { .. }) => Summary::default(),
+                opened => opened?.summary,
+            };
+            index.layers.insert(name, summary);
+        }
+        let cache = Cache::open(&volume)?;
+        Ok(Arc::new(Self { volume, manifests, layers, cache, sealed: SealedImages::default(), index: Mutex::new(index) }))
+    }
+
+    pub fn volume(&self) -> &Volume {
+        &self.volume
+    }
+
+    /// Reads nothing, so a damaged checkpoint can be held too.
+    pub fn hold(self: &Arc<Self>, id: &str) -> Result<Checkpoint> {
+        let mut index = self.index.lock();
+        if !index.checkpoints.contains(id) {
+            return Err(Error::Missing(id.into()));
+        }
+        Ok(self.hold_in(&mut index, id))
+    }
+
+    pub(crate) fn hold_in(self: &Arc<Self>, index: &mut Index, id: &str) -> Checkpoint {
+        *index.holds.entry(id.into()).or_default() += 1;
+        Checkpoint(Arc::new(Hold { id: id.into(), store: self.clone() }))
+    }
+
+    /// Grows the volume, or else gives up cached images, until `bytes` can be written.
+    pub fn make_room(&self, bytes: u64) -> Result<()> {
+        self.volume.make_room(bytes).or_else(|_| {
+            self.cache.trim(0)?;
+            self.volume.make_room(bytes)
+        })
+    }
+
+    /// A function to call with the size of each write, which makes room a stretch at a time.
+    pub(crate) fn room_maker(&self) -> impl FnMut(usize) -> Result<()> {
+        const STRETCH_BYTES: usize = 16 << 20;
+        let mut left = 0;
+        move |bytes| {
+            if left < bytes {
+                self.make_room(STRETCH_BYTES as u64)?;
+                left = STRETCH_BYTES;
+            }
+            left = left.saturating_sub(bytes);
+            Ok(())
+        }
+    }
+}
+
+pub(crate) fn remove_temporary_files(directory: &Path) -> std::io::Result<()> {
+    for entry in fs::read_dir(directory)? {
+        let entry = entry?;
+        if entry.file_name().as_encoded_bytes().starts_with(b".") {
+            fs::remove_file(entry.path())?;
+        }
+    }
+    Ok(())
+}
