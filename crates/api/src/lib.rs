@@ -1,0 +1,59 @@
+//! Warren's HTTP API.
+//!
+//! `serving` turns listeners into requests and knows no route. `native` is the `/v1` API: each of
+//! its handlers parses, authorises and calls [`Control`]. `telemetry` counts and logs what passes
+//! between the two.
+
+mod native;
+mod serving;
+mod telemetry;
+
+use std::sync::Arc;
+
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+use warren_control::Control;
+
+use crate::native::{Api, Origin};
+pub use crate::serving::Tls;
+use crate::telemetry::Telemetry;
+
+#[derive(Clone, Default)]
+pub struct Settings {
+    /// Where clients reach the API listener. Without it, each request's `Host` says.
+    pub public_url: Option<String>,
+    /// Where clients reach the data listener.
+    pub data_url: Option<String>,
+    /// For both listeners.
+    pub tls: Option<Tls>,
+}
+
+pub struct Listeners {
+    pub api: TcpListener,
+    /// Serves command output, and takes no API key. Attach URLs point here if it is present.
+    pub data: Option<TcpListener>,
+}
+
+/// Serves until `stop`. Requests under way then get a moment to end.
+pub async fn serve(
+    control: Arc<Control>,
+    listeners: Listeners,
+    settings: Settings,
+    stop: CancellationToken,
+) -> anyhow::Result<()> {
+    let origin = Origin::new(&settings, &listeners)?;
+    let telemetry = Arc::new(Telemetry::new(control.vmm()));
+    let counting = telemetry.count_operations(control.ended_operations());
+    let routers = Api::new(control, origin, telemetry.clone(), stop.clone()).into_routers()?;
+
+    let serve = |listener, router| {
+        serving::serve(listener, telemetry.observe(router), settings.tls.clone(), stop.clone())
+    };
+    let data = listeners.data.map(|listener| serve(listener, routers.data));
+    tokio::join!(
+        serve(listeners.api, routers.api),
+        futures_util::future::OptionFuture::from(data),
+        stop.run_until_cancelled(counting),
+    );
+    Ok(())
+}

@@ -1,0 +1,113 @@
+//! Who is asking, and about which sandbox.
+
+use std::sync::Arc;
+
+use axum::extract::{FromRequestParts, Request};
+use axum::http::header::AUTHORIZATION;
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, HeaderValue};
+use axum::middleware::Next;
+use axum::response::Response;
+use parking_lot::Mutex;
+use serde::Deserialize;
+use warren_control::{Caller, Guest, Selected, Waking};
+use warren_model::{Code, GENERATION_HEADER};
+
+use super::extract::{Path, number_header};
+use super::problem::{Refusal, Result};
+use super::{Api, Shared};
+use crate::telemetry::KeyId;
+
+pub(super) fn bearer(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
+}
+
+/// Lets in the holder of a key, and puts the [`Caller`] in the request's extensions.
+pub(super) async fn authenticate(
+    api: Shared,
+    mut request: Request,
+    next: Next,
+) -> Result<Response> {
+    let missing =
+        || Code::Unauthenticated.because("send an API key, as `Authorization: Bearer KEY`");
+    let caller = api.control.authenticate(bearer(request.headers()).ok_or_else(missing)?).await?;
+    let key = KeyId(caller.key.id.clone());
+    request.extensions_mut().insert(caller);
+    let mut response = next.run(request).await;
+    response.extensions_mut().insert(key);
+    Ok(response)
+}
+
+/// The last generation that a request saw its sandbox at.
+#[derive(Clone, Default)]
+pub(super) struct Seen(Arc<Mutex<Option<u32>>>);
+
+impl Seen {
+    pub(super) fn get(&self) -> Option<u32> {
+        *self.0.lock()
+    }
+
+    pub(super) fn set(&self, generation: u32) {
+        *self.0.lock() = Some(generation);
+    }
+}
+
+/// Puts the generation on every reply about a sandbox, refusals too.
+pub(super) async fn report_generation(mut request: Request, next: Next) -> Response {
+    let seen = Seen::default();
+    request.extensions_mut().insert(seen.clone());
+    let mut response = next.run(request).await;
+    if let Some(generation) = seen.get() {
+        response.headers_mut().entry(GENERATION_HEADER).or_insert(HeaderValue::from(generation));
+    }
+    response
+}
+
+/// The sandbox that the path names. The caller may use it, and it is at the demanded generation.
+pub(super) struct Subject {
+    pub selected: Selected,
+    api: Arc<Api>,
+    seen: Seen,
+}
+
+impl Subject {
+    /// Wakes the sandbox if need be.
+    pub(super) async fn guest(&self) -> Result<Guest> {
+        self.enter(Waking::Allowed).await
+    }
+
+    pub(super) async fn enter(&self, waking: Waking) -> Result<Guest> {
+        let guest = self.api.control.guest(&self.selected, waking).await?;
+        self.seen.set(guest.generation());
+        Ok(guest)
+    }
+}
+
+impl FromRequestParts<Arc<Api>> for Subject {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Named {
+            sandbox: String,
+        }
+        let Path(Named { sandbox }) = Path::from_request_parts(parts, api).await?;
+        let demanded = number_header(&parts.headers, "Warren-Generation")?;
+        let (Some(caller), Some(seen)) =
+            (parts.extensions.get::<Caller>(), parts.extensions.get::<Seen>())
+        else {
+            return Err(Code::Internal.because("a sandbox's route lacks its layers").into());
+        };
+
+        let selected = api.control.select(caller, &sandbox, demanded).await;
+        match &selected {
+            Ok(selected) => seen.set(selected.generation()),
+            Err(error) if error.code == Code::GenerationMismatch => {
+                seen.set(api.control.select(caller, &sandbox, None).await?.generation());
+            }
+            Err(_) => {}
+        }
+        Ok(Self { selected: selected?, api: api.clone(), seen: seen.clone() })
+    }
+}

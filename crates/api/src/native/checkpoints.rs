@@ -1,0 +1,100 @@
+//! Checkpoints, and the differences between them.
+
+use axum::http::StatusCode;
+use axum::{Extension, Json};
+use serde::Deserialize;
+use utoipa::IntoParams;
+use utoipa_axum::routes;
+use warren_control::{Caller, Target};
+use warren_model::{Checkpoint, CreateCheckpoint, Diff, Page, Paging, limits};
+
+use super::access::Subject;
+use super::extract::{Input, Path, Query};
+use super::openapi::{AdmissionProblems, GuestProblems};
+use super::operations::Progress;
+use super::problem::Result;
+use super::{Shared, Table};
+
+pub(super) fn routes() -> Table {
+    Table::default()
+        .routes(routes!(create_checkpoint, list_sandbox_checkpoints))
+        .routes(routes!(list_checkpoints))
+        .routes(routes!(get_checkpoint, delete_checkpoint))
+        .routes(routes!(diff_sandbox))
+}
+
+/// Make a checkpoint
+#[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/checkpoints", tag = "checkpoints", request_body = CreateCheckpoint, responses(Progress, AdmissionProblems))]
+async fn create_checkpoint(
+    api: Shared,
+    subject: Subject,
+    Input(create): Input<CreateCheckpoint>,
+) -> Result<Progress> {
+    Ok(Progress::Begun(api.control.checkpoint(&subject.selected, create).await?))
+}
+
+/// List the checkpoints in a sandbox's tree, newest first
+#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/checkpoints", tag = "checkpoints", params(Paging), responses((status = 200, body = Page<Checkpoint>)))]
+async fn list_sandbox_checkpoints(
+    api: Shared,
+    subject: Subject,
+    Query(paging): Query<Paging>,
+) -> Result<Json<Page<Checkpoint>>> {
+    Ok(Json(api.control.checkpoints_of(&subject.selected, &paging).await?))
+}
+
+/// List the project's checkpoints, newest first
+#[utoipa::path(get, path = "/v1/checkpoints", tag = "checkpoints", params(Paging), responses((status = 200, body = Page<Checkpoint>)))]
+async fn list_checkpoints(
+    api: Shared,
+    Extension(caller): Extension<Caller>,
+    Query(paging): Query<Paging>,
+) -> Result<Json<Page<Checkpoint>>> {
+    Ok(Json(api.control.checkpoints(&caller, &paging).await?))
+}
+
+/// Get a checkpoint
+#[utoipa::path(get, path = "/v1/checkpoints/{checkpoint}", tag = "checkpoints", responses((status = 200, body = Checkpoint)))]
+async fn get_checkpoint(
+    api: Shared,
+    Extension(caller): Extension<Caller>,
+    Path(reference): Path<String>,
+) -> Result<Json<Checkpoint>> {
+    Ok(Json(api.control.find_checkpoint(&caller, &reference).await?))
+}
+
+/// Delete a checkpoint
+///
+/// This harms no sandbox or checkpoint that came from it.
+#[utoipa::path(delete, path = "/v1/checkpoints/{checkpoint}", tag = "checkpoints", responses((status = 204), (status = 403), (status = 409)))]
+async fn delete_checkpoint(
+    api: Shared,
+    Extension(caller): Extension<Caller>,
+    Path(reference): Path<String>,
+) -> Result<StatusCode> {
+    api.control.delete_checkpoint(&caller, &reference).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Comparison {
+    /// A checkpoint in the sandbox's tree.
+    from: String,
+    /// Another; the sandbox as it is now by default.
+    to: Option<String>,
+    /// Compares only what is under this path; `/` by default.
+    path: Option<String>,
+}
+
+/// List the paths that differ between two states of a sandbox
+#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/diff", tag = "checkpoints", params(Comparison), responses((status = 200, body = Diff), GuestProblems))]
+async fn diff_sandbox(
+    api: Shared,
+    subject: Subject,
+    Query(Comparison { from, to, path }): Query<Comparison>,
+) -> Result<Json<Diff>> {
+    let root = Target { path: path.unwrap_or_else(|| "/".into()), user: None };
+    limits::check_path("path", &root.path)?;
+    Ok(Json(api.control.diff(&subject.selected, &from, to.as_deref(), root).await?))
+}

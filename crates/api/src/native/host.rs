@@ -1,0 +1,64 @@
+//! What the installation offers, and how it is doing.
+
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
+use axum::{Extension, Json};
+use utoipa_axum::routes;
+use warren_control::Caller;
+use warren_model::{Health, NodeInfo, Page, Paging, Template};
+
+use super::extract::{Path, Query};
+use super::problem::Result;
+use super::{Shared, Table};
+
+/// Those that need a key.
+pub(super) fn routes() -> Table {
+    Table::default()
+        .routes(routes!(list_templates))
+        .routes(routes!(get_template))
+        .routes(routes!(list_nodes))
+        .routes(routes!(get_metrics))
+}
+
+/// List templates, by name
+#[utoipa::path(get, path = "/v1/templates", tag = "host", params(Paging), responses((status = 200, body = Page<Template>)))]
+async fn list_templates(api: Shared, Query(paging): Query<Paging>) -> Result<Json<Page<Template>>> {
+    Ok(Json(api.control.templates(&paging).await?))
+}
+
+/// Get a template
+#[utoipa::path(get, path = "/v1/templates/{template}", tag = "host", responses((status = 200, body = Template)))]
+async fn get_template(api: Shared, Path(name): Path<String>) -> Result<Json<Template>> {
+    Ok(Json(api.control.template(&name).await?))
+}
+
+/// List nodes, by name (admin)
+#[utoipa::path(get, path = "/v1/nodes", tag = "host", params(Paging), responses((status = 200, body = Page<NodeInfo>), (status = 403)))]
+async fn list_nodes(
+    api: Shared,
+    Extension(caller): Extension<Caller>,
+    Query(paging): Query<Paging>,
+) -> Result<Json<Page<NodeInfo>>> {
+    caller.require_admin()?;
+    let mut nodes = api.control.nodes().await?;
+    nodes.retain(|node| Some(&node.name) > paging.cursor.as_ref());
+    nodes.sort_by(|one, other| one.name.cmp(&other.name));
+    Ok(Json(Page::cut(nodes, paging.checked_limit()?, |node| node.name.clone())))
+}
+
+/// Get metrics for Prometheus (admin)
+#[utoipa::path(get, path = "/metrics", tag = "host", responses((status = 200, body = String, content_type = "application/openmetrics-text"), (status = 403)))]
+async fn get_metrics(
+    api: Shared,
+    Extension(caller): Extension<Caller>,
+) -> Result<impl IntoResponse> {
+    caller.require_admin()?;
+    let report = api.telemetry.report(&api.control).await?;
+    Ok(([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], report))
+}
+
+/// Check that the server is up
+#[utoipa::path(get, path = "/healthz", tag = "host", security(()), responses((status = 200, body = Health)))]
+pub(super) async fn get_health(api: Shared) -> Json<Health> {
+    Json(Health { version: env!("CARGO_PKG_VERSION").into(), vmm: api.control.vmm() })
+}

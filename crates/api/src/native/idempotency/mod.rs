@@ -1,0 +1,186 @@
+//! `Idempotency-Key`: a POST that carries one takes effect at most once.
+//!
+//! The first request runs to its end whether or not its client stays. If it was refused before it
+//! did anything, the key is free again. Otherwise a repeat gets the same reply, or is told why it
+//! cannot.
+
+mod allowance;
+mod seal;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Extension;
+use axum::body::{Body, HttpBody};
+use axum::extract::{Request, State};
+use axum::http::header::CONTENT_TYPE;
+use axum::http::request::Parts;
+use axum::http::{Method, StatusCode};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use serde::{Deserialize, Serialize};
+use warren_control::{Caller, Claim};
+use warren_model::{Code, Error, GENERATION_HEADER};
+
+pub(super) use self::allowance::Allowances;
+use self::seal::Seal;
+use super::access::{Seen, bearer};
+use super::extract::{header, whole_body};
+use super::operations::{OperationId, Progress};
+use super::problem::{Refusal, Result, invalid};
+use super::{Api, Shared};
+
+pub(super) const HEADER: &str = "Idempotency-Key";
+pub(super) const KEY_BYTES: usize = 255;
+
+#[derive(Serialize, Deserialize)]
+struct Remembered {
+    generation: Option<u32>,
+    reply: Reply,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Reply {
+    /// Looked up again at each repeat, so that it is current.
+    Operation {
+        id: String,
+    },
+    Json {
+        status: u16,
+        body: String,
+    },
+    TooLarge,
+    /// Failed at a point where it may have taken effect.
+    Uncertain {
+        detail: String,
+    },
+}
+
+pub(super) async fn once(
+    State(api): Shared,
+    Extension(caller): Extension<Caller>,
+    Extension(seen): Extension<Seen>,
+    request: Request,
+    next: Next,
+) -> Result<Response> {
+    if request.method() != Method::POST {
+        return Ok(next.run(request).await);
+    }
+    let Some(key) = header(request.headers(), HEADER)?.map(str::to_owned) else {
+        return Ok(next.run(request).await);
+    };
+    if !(1..=KEY_BYTES).contains(&key.len()) {
+        return Err(invalid(format!("the {HEADER} header must have 1 to {KEY_BYTES} characters")));
+    }
+    let seal = Seal::new(bearer(request.headers()).unwrap_or_default(), &key)?;
+    let (head, body) = request.into_parts();
+    let body = whole_body(body).await?;
+    let attempt = Attempt { api, caller, seen, key, seal };
+
+    // In a task of its own, so that a client who hangs up cannot leave the claim open.
+    let running = tokio::spawn(async move {
+        match attempt
+            .api
+            .control
+            .claim(&attempt.caller, &attempt.key, &identity(&head, &body))
+            .await?
+        {
+            Claim::First => {
+                attempt.conclude(next.run(Request::from_parts(head, body.into())).await).await
+            }
+            Claim::Replay(sealed) => attempt.replay(sealed).await,
+        }
+    });
+    running.await.map_err(|error| Code::Internal.because(error))?
+}
+
+/// What makes two requests the same. `Prefer` is no part of it.
+fn identity(head: &Parts, body: &[u8]) -> Vec<u8> {
+    let target = head.uri.path_and_query().map_or("", |target| target.as_str());
+    let generation = head.headers.get(GENERATION_HEADER).map_or(&[][..], |value| value.as_bytes());
+    [target.as_bytes(), generation, body].join(&b'\n')
+}
+
+struct Attempt {
+    api: Arc<Api>,
+    caller: Caller,
+    seen: Seen,
+    key: String,
+    seal: Seal,
+}
+
+impl Attempt {
+    async fn conclude(&self, response: Response) -> Result<Response> {
+        let (head, mut body) = response.into_parts();
+        let affordable = |bytes| self.api.allowances.take(&self.caller.key.project_id, bytes);
+        let reply = if let Some(Error { code, detail }) = head.extensions.get() {
+            let midway = matches!(
+                code,
+                Code::Interrupted | Code::GuestError | Code::GuestUnresponsive | Code::Internal
+            );
+            midway.then(|| Reply::Uncertain { detail: detail.clone() })
+        } else if let Some(OperationId(id)) = head.extensions.get() {
+            Some(Reply::Operation { id: id.clone() })
+        } else if body.size_hint().exact().is_some_and(affordable) {
+            let json = axum::body::to_bytes(body, usize::MAX)
+                .await
+                .map_err(|error| Code::Internal.because(error))?;
+            body = json.clone().into();
+            Some(Reply::Json {
+                status: head.status.as_u16(),
+                body: String::from_utf8_lossy(&json).into_owned(),
+            })
+        } else {
+            Some(Reply::TooLarge)
+        };
+
+        let recorded = match reply {
+            Some(reply) => self.remember(reply).await,
+            None => self.api.control.release_claim(&self.caller, &self.key).await,
+        };
+        if let Err(error) = recorded {
+            // The claim stays open, so a repeat is refused rather than run.
+            tracing::warn!(%error, "cannot record the end of a request with an idempotency key");
+        }
+        Ok(Response::from_parts(head, body))
+    }
+
+    async fn remember(&self, reply: Reply) -> warren_model::Result<()> {
+        let plain = serde_json::to_vec(&Remembered { generation: self.seen.get(), reply });
+        let sealed = self.seal.close(plain.map_err(|error| Code::Internal.because(error))?)?;
+        self.api.control.remember_reply(&self.caller, &self.key, &sealed).await
+    }
+
+    async fn replay(&self, sealed: Vec<u8>) -> Result<Response> {
+        let spent = |what: &str| {
+            Refusal(
+                Code::IdempotencyKeyReused
+                    .because(format!("the first request with this {HEADER} {what}")),
+            )
+        };
+        let remembered =
+            self.seal.open(sealed).and_then(|plain| serde_json::from_slice(&plain).ok());
+        let Remembered { generation, reply } = remembered
+            .ok_or_else(|| spent("has a reply that this API key cannot read; use a new one"))?;
+        if let Some(generation) = generation {
+            self.seen.set(generation);
+        }
+        match reply {
+            Reply::Operation { id } => Ok(Progress::Begun(
+                self.api.control.operation(&self.caller, &id, Duration::ZERO).await?,
+            )
+            .into_response()),
+            Reply::Json { status, body } => {
+                let status = StatusCode::from_u16(status).unwrap_or_default();
+                let media_type = (!body.is_empty()).then_some([(CONTENT_TYPE, "application/json")]);
+                Ok((status, media_type, Body::from(body)).into_response())
+            }
+            Reply::TooLarge => Err(spent(
+                "succeeded, but its reply was too large to keep; a command's output can still be attached to",
+            )),
+            Reply::Uncertain { detail } => Err(spent(&format!(
+                "failed midway ({detail}); check whether it took effect, then use a new key"
+            ))),
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! The native API. The table in [`Api::into_routers`] makes both the routers and the OpenAPI
+//! document, and each route's parameters in that document are the only ones it accepts.
+
+mod access;
+mod attach;
+mod checkpoints;
+mod commands;
+mod extract;
+mod files;
+mod host;
+mod idempotency;
+mod keys;
+mod openapi;
+mod operations;
+mod parameters;
+mod problem;
+mod projects;
+mod sandboxes;
+
+use std::sync::Arc;
+
+use axum::http::{Method, Uri};
+use axum::middleware::{from_fn, from_fn_with_state};
+use axum::{Extension, Router};
+use tokio_util::sync::CancellationToken;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+use warren_control::Control;
+use warren_model::Code;
+
+pub(crate) use self::attach::Origin;
+use self::attach::Tokens;
+use self::idempotency::Allowances;
+use self::openapi::Document;
+use self::parameters::Parameters;
+use self::problem::Refusal;
+use crate::telemetry::Telemetry;
+
+pub(crate) struct Api {
+    control: Arc<Control>,
+    origin: Origin,
+    tokens: Tokens,
+    allowances: Allowances,
+    telemetry: Arc<Telemetry>,
+    stop: CancellationToken,
+}
+
+/// How a handler takes the [`Api`].
+type Shared = axum::extract::State<Arc<Api>>;
+type Table = OpenApiRouter<Arc<Api>>;
+
+/// One for each listener.
+pub(crate) struct Routers {
+    pub api: Router,
+    pub data: Router,
+}
+
+impl Api {
+    pub(crate) fn new(
+        control: Arc<Control>,
+        origin: Origin,
+        telemetry: Arc<Telemetry>,
+        stop: CancellationToken,
+    ) -> Self {
+        let tokens = Tokens::new(control.installation_key());
+        Self { control, origin, tokens, allowances: Allowances::default(), telemetry, stop }
+    }
+
+    pub(crate) fn into_routers(self) -> anyhow::Result<Routers> {
+        let api = Arc::new(self);
+        let keyed = Table::default()
+            .merge(sandboxes::routes())
+            .merge(operations::routes())
+            .merge(checkpoints::routes())
+            .merge(commands::routes())
+            .merge(files::routes())
+            .merge(keys::routes())
+            .merge(projects::routes())
+            .merge(host::routes());
+        let health = Table::default().routes(routes!(host::get_health));
+        let public = health.clone().routes(routes!(openapi::get_openapi));
+        let attach = attach::routes();
+
+        let described = keyed.clone().merge(public.clone()).merge(attach.clone()).into_openapi();
+        let document = Document::new(&described)?;
+        let known_parameters =
+            from_fn_with_state(Arc::new(Parameters::new(&described)), parameters::check);
+
+        // A request meets the last layer first.
+        let keyed = keyed
+            .route_layer(from_fn_with_state(api.clone(), idempotency::once))
+            .route_layer(from_fn_with_state(api.clone(), operations::wait_if_preferred))
+            .route_layer(from_fn(access::report_generation))
+            .route_layer(known_parameters.clone())
+            .route_layer(from_fn_with_state(api.clone(), access::authenticate));
+        let public = public.route_layer(Extension(document)).route_layer(known_parameters.clone());
+        let health = health.route_layer(known_parameters.clone());
+        let attach =
+            attach.route_layer(known_parameters).route_layer(from_fn(attach::allow_any_origin));
+
+        let finish = |table: Table| {
+            Router::from(table)
+                .fallback(no_route)
+                .method_not_allowed_fallback(wrong_method)
+                .with_state(api.clone())
+        };
+        Ok(Routers {
+            api: finish(keyed.merge(public).merge(attach.clone())),
+            data: finish(health.merge(attach)),
+        })
+    }
+}
+
+async fn no_route(uri: Uri) -> Refusal {
+    Code::NotFound
+        .because(format!(
+            "there is no route {:?} here; the API's /openapi.json lists them",
+            uri.path()
+        ))
+        .into()
+}
+
+/// The router adds `Allow`.
+async fn wrong_method(method: Method) -> Refusal {
+    Code::MethodNotAllowed
+        .because(format!("this route does not take {method}; the Allow header lists what it takes"))
+        .into()
+}

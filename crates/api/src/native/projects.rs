@@ -1,0 +1,95 @@
+//! Projects, and what they have used.
+
+use axum::http::StatusCode;
+use axum::{Extension, Json};
+use jiff::Timestamp;
+use serde::Deserialize;
+use utoipa::IntoParams;
+use utoipa_axum::routes;
+use warren_control::Caller;
+use warren_model::{CreateProject, Page, Paging, Project, UpdateProject, Usage};
+
+use super::extract::{Input, MetadataFilter, Path, Query};
+use super::problem::Result;
+use super::{Shared, Table};
+
+pub(super) fn routes() -> Table {
+    Table::default()
+        .routes(routes!(create_project, list_projects))
+        .routes(routes!(get_project, update_project, delete_project))
+        .routes(routes!(get_usage))
+}
+
+/// Create a project (admin)
+#[utoipa::path(post, path = "/v1/projects", tag = "projects", request_body = CreateProject, responses((status = 201, body = Project), (status = 403)))]
+async fn create_project(
+    api: Shared,
+    Extension(caller): Extension<Caller>,
+    Input(create): Input<CreateProject>,
+) -> Result<(StatusCode, Json<Project>)> {
+    Ok((StatusCode::CREATED, Json(api.control.create_project(&caller, create).await?)))
+}
+
+/// List projects, newest first
+///
+/// Only an admin sees more than one.
+#[utoipa::path(get, path = "/v1/projects", tag = "projects", params(Paging), responses((status = 200, body = Page<Project>)))]
+async fn list_projects(
+    api: Shared,
+    Extension(caller): Extension<Caller>,
+    Query(paging): Query<Paging>,
+) -> Result<Json<Page<Project>>> {
+    Ok(Json(api.control.projects(&caller, &paging).await?))
+}
+
+/// Get a project
+#[utoipa::path(get, path = "/v1/projects/{project}", tag = "projects", responses((status = 200, body = Project)))]
+async fn get_project(
+    api: Shared,
+    Extension(caller): Extension<Caller>,
+    Path(reference): Path<String>,
+) -> Result<Json<Project>> {
+    Ok(Json(api.control.project(&caller, &reference).await?))
+}
+
+/// Set a project's quotas (admin)
+#[utoipa::path(patch, path = "/v1/projects/{project}", tag = "projects", request_body = UpdateProject, responses((status = 200, body = Project), (status = 403)))]
+async fn update_project(
+    api: Shared,
+    Extension(caller): Extension<Caller>,
+    Path(reference): Path<String>,
+    Input(update): Input<UpdateProject>,
+) -> Result<Json<Project>> {
+    Ok(Json(api.control.update_project(&caller, &reference, update).await?))
+}
+
+/// Delete a project that has no sandbox or checkpoint (admin)
+#[utoipa::path(delete, path = "/v1/projects/{project}", tag = "projects", responses((status = 204), (status = 403), (status = 409)))]
+async fn delete_project(
+    api: Shared,
+    Extension(caller): Extension<Caller>,
+    Path(reference): Path<String>,
+) -> Result<StatusCode> {
+    api.control.delete_project(&caller, &reference).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Period {
+    /// 30 days before `to` by default.
+    from: Option<Timestamp>,
+    /// Now by default.
+    to: Option<Timestamp>,
+}
+
+/// Total what the project's sandboxes have used
+#[utoipa::path(get, path = "/v1/usage", tag = "projects", params(Period, MetadataFilter), responses((status = 200, body = Usage), (status = 403)))]
+async fn get_usage(
+    api: Shared,
+    Extension(caller): Extension<Caller>,
+    Query(Period { from, to }): Query<Period>,
+    MetadataFilter(metadata): MetadataFilter,
+) -> Result<Json<Usage>> {
+    Ok(Json(api.control.usage(&caller, from, to, &metadata).await?))
+}
