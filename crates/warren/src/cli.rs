@@ -1,0 +1,258 @@
+//! The table of commands, with their help. Each one's arguments are beside its code.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+use warren_control::DataDir;
+
+use crate::commands::{Context, access, checkpoints, cp, exec, inventory, run, sandboxes};
+use crate::host::{self, doctor, down, serve, setup, sudo};
+use crate::output::{self, Format};
+use crate::{SUCCESS, Status, local};
+
+/// Sandboxes for AI agents: microVMs that pause, fork and roll back.
+#[derive(Parser)]
+#[command(
+    name = "warren",
+    version,
+    max_term_width = 100,
+    after_help = "\
+Examples:
+  warren run --in data.csv --out summary.json -- python3 -c '...'
+  warren create --name box && warren shell box
+
+WARREN_URL and WARREN_API_KEY choose a server. Without them, this machine's is used, and is set up \
+and started if need be."
+)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Where the local server keeps everything
+    #[arg(long, global = true, env = "WARREN_DATA_DIR", value_name = "DIR")]
+    #[arg(default_value = "/var/lib/warren", help_heading = "Global options")]
+    data_dir: PathBuf,
+    /// Print the API's own objects
+    #[arg(long, global = true, help_heading = "Global options")]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a command in a new sandbox, then delete the sandbox
+    #[command(after_help = "\
+Exits with the command's status, 124 if it timed out, or 125 if Warren failed. Ctrl-C goes to the \
+command, and a second one kills it.
+
+Examples:
+  warren run -- uname -a
+  warren run --in data.csv --in report.py --out summary.json -- python3 report.py data.csv
+  warren run --in .:app -w app --timeout 600 -- python3 -m unittest
+  warren run -- gzip < big.log > big.log.gz")]
+    Run(run::Run),
+    /// Create a sandbox, and print its id
+    #[command(after_help = "\
+Examples:
+  warren create --name box --memory-mib 2048 -e MODE=test --metadata team=data
+  warren create --checkpoint loaded")]
+    Create(sandboxes::Create),
+    /// List sandboxes, newest first
+    #[command(after_help = "Example:\n  warren ls --state paused --metadata team=data")]
+    Ls(sandboxes::Ls),
+    /// Show all about a sandbox
+    Inspect(sandboxes::Inspect),
+    /// Delete sandboxes
+    #[command(after_help = "Example:\n  warren rm $(warren ls --quiet --state failed)")]
+    Rm(sandboxes::Rm),
+    /// Run a command in a sandbox
+    #[command(after_help = "\
+Exits with the command's status, 124 if it timed out, or 125 if Warren failed. Ctrl-C goes to the \
+command, and a second one kills it.
+
+Examples:
+  warren exec box -- ls -l
+  warren exec box -u root -- sh -c 'dmesg | tail'
+  warren exec box -t -- python3")]
+    Exec(exec::Exec),
+    /// Open a login shell in a sandbox
+    Shell(exec::Shell),
+    /// Copy a file or folder into or out of a sandbox
+    #[command(after_help = "\
+As with cp -r, a copy goes inside a destination that is a folder, and FOLDER/. means a folder's \
+contents. Paths in a sandbox start at the user's home.
+
+Examples:
+  warren cp data.csv box:
+  warren cp box:/var/log .
+  warren cp --checkpoint before box:notes.txt old-notes.txt")]
+    Cp(cp::Cp),
+    /// Save a sandbox and free its memory, until it is next used
+    Pause(sandboxes::Pause),
+    /// Wake a paused or failed sandbox
+    #[command(after_help = "Example:\n  warren resume box --no-memory --memory-mib 4096")]
+    Resume(sandboxes::Resume),
+    /// Save a sandbox as it is now, and print the checkpoint's id
+    #[command(after_help = "Example:\n  warren checkpoint box --name before")]
+    Checkpoint(checkpoints::Save),
+    /// List or delete checkpoints
+    Checkpoints(checkpoints::List),
+    /// Take a sandbox back to a checkpoint
+    #[command(after_help = "\
+The state that it leaves is kept as a checkpoint, so a rollback can be undone.
+
+Example:
+  warren rollback box before")]
+    Rollback(checkpoints::Rollback),
+    /// Make live copies of a sandbox, and print their ids
+    #[command(after_help = "Example:\n  warren fork box --count 2 --name try    # try-1 and try-2")]
+    Fork(sandboxes::Fork),
+    /// List the files added (A), changed (M) and removed (D) since a checkpoint
+    #[command(after_help = "Example:\n  warren diff box before --path /home/user")]
+    Diff(checkpoints::Diff),
+    /// Create, list and delete API keys
+    #[command(subcommand)]
+    Key(access::KeyCommand),
+    /// Manage projects and their quotas
+    #[command(subcommand)]
+    Project(access::ProjectCommand),
+    /// Show what the project has used
+    #[command(after_help = "Example:\n  warren usage --from 2026-01-01 --metadata team=data")]
+    Usage(inventory::Usage),
+    /// List the templates that sandboxes start from
+    #[command(subcommand)]
+    Template(inventory::TemplateCommand),
+    /// List the machines that sandboxes run on
+    #[command(subcommand)]
+    Node(inventory::NodeCommand),
+    /// Get the kernel, the VMM and the base template; safe to repeat or interrupt
+    Setup(host::Options),
+    /// Say what this host can do, and how to mend what it cannot
+    Doctor(host::Options),
+    /// Run the server in the foreground, as root
+    #[command(after_help = "\
+SIGTERM and SIGINT pause every sandbox, then exit. SIGQUIT exits at once and leaves sandboxes \
+running, for the next server to take over. The first start writes an admin key to admin.key in the \
+data directory.
+
+Example:
+  warren serve --listen 0.0.0.0:7420 --tls-cert cert.pem --tls-key key.pem")]
+    Serve(serve::Serve),
+    /// Pause every sandbox, stop the local server, and unmount its store
+    Down(host::Options),
+    /// Copy the database, keys and checkpoints to a new folder
+    #[command(after_help = "\
+The server may be running. A running sandbox is saved as of its newest checkpoint.
+
+Example:
+  warren backup /mnt/backups/monday")]
+    Backup {
+        /// A new or empty folder
+        destination: PathBuf,
+    },
+    /// Fill a new data directory from a backup
+    #[command(after_help = "Example:\n  warren restore /mnt/backups/monday --data-dir /srv/warren")]
+    Restore {
+        /// A folder that `warren backup` made
+        backup: PathBuf,
+    },
+    /// Print a script that completes commands in your shell
+    #[command(after_help = "Example:\n  source <(warren completions bash)")]
+    Completions { shell: clap_complete::Shell },
+    /// What sudo runs: see [`sudo`].
+    #[command(hide = true)]
+    Elevated {
+        #[arg(last = true)]
+        arguments: Vec<OsString>,
+    },
+    /// Run through sudo, for an ordinary user: see [`local`].
+    #[command(hide = true)]
+    LocalGrant { if_absent: local::IfAbsent },
+}
+
+impl Cli {
+    /// What must happen before there are other threads. It may replace the process.
+    pub(crate) fn prepare_process(&self) -> Result<()> {
+        use Command::*;
+        match &self.command {
+            Setup(_) | Down(_) | Backup { .. } | Restore { .. } => sudo::become_root()?,
+            Doctor(_) if !sudo::is_root() && sudo::needs_no_password() => sudo::become_root()?,
+            Serve(serve) => return serve.prepare_process(),
+            _ => {}
+        }
+        host::log::warnings_to_stderr();
+        Ok(())
+    }
+
+    pub(crate) async fn run(self) -> Result<Status> {
+        let data_dir = DataDir::new(&self.data_dir)?;
+        let format = if self.json { Format::Json } else { Format::Text };
+        let context = &Context { data_dir: data_dir.clone(), format };
+        match self.command {
+            Command::Run(run) => return run.run(context).await,
+            Command::Exec(exec) => return exec.run(context).await,
+            Command::Shell(shell) => return shell.run(context).await,
+            Command::Rm(rm) => return rm.run(context).await,
+            Command::Doctor(options) => {
+                return doctor::run(options.config(data_dir)?, format).await;
+            }
+            Command::Create(create) => create.run(context).await?,
+            Command::Ls(ls) => ls.run(context).await?,
+            Command::Inspect(inspect) => inspect.run(context).await?,
+            Command::Cp(cp) => cp.run(context).await?,
+            Command::Pause(pause) => pause.run(context).await?,
+            Command::Resume(resume) => resume.run(context).await?,
+            Command::Checkpoint(save) => save.run(context).await?,
+            Command::Checkpoints(list) => list.run(context).await?,
+            Command::Rollback(rollback) => rollback.run(context).await?,
+            Command::Fork(fork) => fork.run(context).await?,
+            Command::Diff(diff) => diff.run(context).await?,
+            Command::Key(key) => key.run(context).await?,
+            Command::Project(project) => project.run(context).await?,
+            Command::Usage(usage) => usage.run(context).await?,
+            Command::Template(template) => template.run(context).await?,
+            Command::Node(node) => node.run(context).await?,
+            Command::Setup(options) => setup::run(options.config(data_dir)?).await?,
+            Command::Serve(serve) => serve.run(data_dir).await?,
+            Command::Down(options) => down::run(options.config(data_dir)?).await?,
+            Command::Backup { destination } => host::backup(&data_dir, &destination).await?,
+            Command::Restore { backup } => host::restore(&backup, &data_dir).await?,
+            Command::Completions { shell } => completions(shell)?,
+            Command::LocalGrant { if_absent } => local::print_grant(&data_dir, if_absent).await?,
+            Command::Elevated { arguments } => match sudo::continue_elevated(&arguments)? {},
+        }
+        Ok(SUCCESS)
+    }
+}
+
+fn completions(shell: clap_complete::Shell) -> Result<()> {
+    // The generator would offer hidden commands too.
+    let all = Cli::command();
+    let mut shown = clap::Command::new("warren")
+        .version(env!("CARGO_PKG_VERSION"))
+        .args(all.get_arguments().cloned())
+        .subcommands(all.get_subcommands().filter(|command| !command.is_hide_set()).cloned());
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut shown, "warren", &mut script);
+    output::print(String::from_utf8_lossy(&script).trim_end())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_arguments_do_not_contradict_each_other() {
+        Cli::command().debug_assert();
+    }
+
+    #[test]
+    fn every_flag_of_serve_is_also_a_variable() {
+        let cli = Cli::command();
+        let flags = cli.find_subcommand("serve").unwrap().get_arguments();
+        for flag in flags.filter(|flag| !flag.is_hide_set()) {
+            let name = flag.get_long().unwrap().to_uppercase().replace('-', "_");
+            assert_eq!(flag.get_env().unwrap(), format!("WARREN_{name}").as_str());
+        }
+    }
+}

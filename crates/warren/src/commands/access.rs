@@ -1,0 +1,180 @@
+//! `warren key` and `warren project`.
+
+use anyhow::{Context as _, Result};
+use reqwest::Method;
+use warren_model::{CreateKey, CreateProject, CreatedKey, Key, Project, Quotas, UpdateProject};
+
+use super::Context;
+use crate::output::{self, escape, or_dash};
+
+#[derive(clap::Subcommand)]
+pub(crate) enum KeyCommand {
+    /// Create a key, and print it; it is never shown again
+    #[command(
+        after_help = "Example:\n  warren key create --name agent --sandbox box --expires-in 3600"
+    )]
+    Create {
+        /// What the key is for
+        #[arg(long)]
+        name: Option<String>,
+        /// The project that it opens [default: your key's]
+        #[arg(long)]
+        project: Option<String>,
+        /// Let it manage projects, and every project's keys
+        #[arg(long)]
+        admin: bool,
+        /// Let it use only this sandbox
+        #[arg(long, conflicts_with = "admin")]
+        sandbox: Option<String>,
+        /// Let it expire
+        #[arg(long, value_name = "SECONDS")]
+        expires_in: Option<u32>,
+    },
+    /// List keys
+    Ls,
+    /// Delete keys
+    Rm {
+        /// From `warren key ls`
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<String>,
+    },
+}
+
+impl KeyCommand {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        let client = context.connect().await?;
+        match self {
+            Self::Create { name, project, admin, sandbox, expires_in } => {
+                let create = CreateKey {
+                    name,
+                    project,
+                    admin: Some(admin),
+                    sandbox,
+                    expires_in_s: expires_in,
+                };
+                let created: CreatedKey = client.post(&["keys"], &create).await?.read().await?;
+                context.format.show(&created, |created| escape(&created.key))
+            }
+            Self::Ls => {
+                let headings = ["ID", "NAME", "PROJECT", "ADMIN", "SANDBOX", "CREATED", "EXPIRES"];
+                context.format.list(client.list(&["keys"], &[]).await?, headings, |key: &Key| {
+                    [
+                        key.id.clone(),
+                        or_dash(key.name.as_ref()),
+                        key.project_id.clone(),
+                        output::yes_or_no(key.admin),
+                        or_dash(key.sandbox_id.as_ref()),
+                        output::time(key.created_at),
+                        or_dash(key.expires_at.map(output::time)),
+                    ]
+                })
+            }
+            Self::Rm { ids } => {
+                for id in &ids {
+                    client.delete(&["keys", id]).await?;
+                }
+                Ok(())
+            }
+        }
+    }
+}
+
+#[derive(clap::Subcommand)]
+pub(crate) enum ProjectCommand {
+    /// Create a project, and print its id
+    #[command(
+        after_help = "Example:\n  warren project create research --sandboxes 20\n  warren key create --project research"
+    )]
+    Create {
+        /// A name, which works wherever the id does
+        name: String,
+        #[command(flatten)]
+        quotas: QuotaChanges,
+    },
+    /// List projects and their quotas
+    Ls,
+    /// Change some of a project's quotas; a lower one ends nothing that exists
+    #[command(
+        after_help = "Example:\n  warren project set research --memory-mib 16384 --sandboxes none"
+    )]
+    Set {
+        /// An id or a name
+        project: String,
+        #[command(flatten)]
+        quotas: QuotaChanges,
+    },
+    /// Delete a project that has no sandboxes or checkpoints, with its keys
+    Rm {
+        /// An id or a name
+        project: String,
+    },
+}
+
+#[derive(clap::Args)]
+pub(crate) struct QuotaChanges {
+    /// The most sandboxes, in any state, or `none`
+    #[arg(long, value_name = "N", value_parser = limit)]
+    sandboxes: Option<Limit>,
+    /// The most memory of running sandboxes, or `none`
+    #[arg(long, value_name = "MIB", value_parser = limit)]
+    memory_mib: Option<Limit>,
+    /// The most room for checkpoints, or `none`
+    #[arg(long, value_name = "MIB", value_parser = limit)]
+    storage_mib: Option<Limit>,
+}
+
+type Limit = Option<u32>;
+
+fn limit(text: &str) -> Result<Limit> {
+    (text != "none")
+        .then(|| text.parse().ok().context("give a whole number, or `none`"))
+        .transpose()
+}
+
+impl QuotaChanges {
+    fn over(&self, old: Quotas) -> Quotas {
+        Quotas {
+            sandboxes: self.sandboxes.unwrap_or(old.sandboxes),
+            memory_mib: self.memory_mib.unwrap_or(old.memory_mib),
+            storage_mib: self.storage_mib.unwrap_or(old.storage_mib),
+        }
+    }
+}
+
+impl ProjectCommand {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        let client = context.connect().await?;
+        match self {
+            Self::Create { name, quotas } => {
+                let create = CreateProject { name, quotas: Some(quotas.over(Quotas::default())) };
+                let project: Project = client.post(&["projects"], &create).await?.read().await?;
+                context.format.show(&project, |project| escape(&project.id))
+            }
+            Self::Ls => {
+                let headings = ["ID", "NAME", "SANDBOXES", "MEMORY MIB", "STORAGE MIB", "CREATED"];
+                context.format.list(
+                    client.list(&["projects"], &[]).await?,
+                    headings,
+                    |project: &Project| {
+                        [
+                            project.id.clone(),
+                            project.name.clone(),
+                            or_dash(project.quotas.sandboxes),
+                            or_dash(project.quotas.memory_mib),
+                            or_dash(project.quotas.storage_mib),
+                            output::time(project.created_at),
+                        ]
+                    },
+                )
+            }
+            Self::Set { project, quotas } => {
+                let old: Project = client.get(&["projects", &project]).await?;
+                let request = client.request(Method::PATCH, &["projects", &old.id]).await?;
+                let new: Project =
+                    request.json(&UpdateProject { quotas: quotas.over(old.quotas) }).read().await?;
+                context.format.show_only_json(&new)
+            }
+            Self::Rm { project } => client.delete(&["projects", &project]).await,
+        }
+    }
+}

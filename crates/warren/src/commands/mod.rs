@@ -1,0 +1,62 @@
+//! The commands that are clients of the API.
+
+pub(crate) mod access;
+pub(crate) mod checkpoints;
+pub(crate) mod cp;
+pub(crate) mod exec;
+pub(crate) mod inventory;
+pub(crate) mod run;
+pub(crate) mod sandboxes;
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context as _, Result};
+use serde::de::DeserializeOwned;
+use warren_control::DataDir;
+
+use crate::client::Client;
+use crate::output::Format;
+
+pub(crate) struct Context {
+    pub data_dir: DataDir,
+    pub format: Format,
+}
+
+impl Context {
+    /// This may set a server up, so whatever can be checked without one comes first.
+    async fn connect(&self) -> Result<Client> {
+        Client::connect(&self.data_dir).await
+    }
+}
+
+type Pair = (String, String);
+
+/// Parses `KEY=VALUE`.
+fn pair(text: &str) -> Result<Pair> {
+    let (key, value) = text.split_once('=').context("write it as KEY=VALUE")?;
+    Ok((key.to_owned(), value.to_owned()))
+}
+
+/// Parses `NAME=VALUE`, or `NAME` for the value that it has here, which keeps that out of `ps`.
+fn variable(text: &str) -> Result<Pair> {
+    pair(text).or_else(|_| {
+        Ok((
+            text.to_owned(),
+            std::env::var(text).ok().context("it is not set here; write NAME=VALUE")?,
+        ))
+    })
+}
+
+/// Parses one of the API's words, such as `paused`.
+fn api_word<T: DeserializeOwned>(text: &str) -> Result<T> {
+    Ok(serde_json::from_value(text.into())?)
+}
+
+/// `None` if there are no pairs, which leaves what a sandbox inherits as it is.
+fn map(pairs: &[Pair]) -> Option<BTreeMap<String, String>> {
+    (!pairs.is_empty()).then(|| pairs.iter().cloned().collect())
+}
+
+fn metadata_filter(pairs: &[Pair]) -> Vec<Pair> {
+    pairs.iter().map(|(key, value)| (format!("metadata.{key}"), value.clone())).collect()
+}

@@ -1,0 +1,282 @@
+//! The commands that make, list, pause and delete sandboxes.
+
+use anyhow::{Result, bail};
+use warren_model::{
+    CreateSandbox, ForkSandbox, OnTimeout, Outcome, PauseSandbox, ResumeSandbox, Sandbox, State,
+    word,
+};
+
+use super::{Context, Pair, api_word, map, metadata_filter, pair, variable};
+use crate::output::{self, escape, note, or_dash};
+use crate::progress::Progress;
+use crate::{FAILURE, SUCCESS, Status};
+
+#[derive(clap::Args)]
+struct Size {
+    /// Processors [default for a new sandbox: 1]
+    #[arg(long, value_name = "N")]
+    vcpus: Option<u32>,
+    /// Memory [default for a new sandbox: 1024]
+    #[arg(long, value_name = "MIB")]
+    memory_mib: Option<u32>,
+    /// Disk; only what is written takes room [default for a new sandbox: 8192]
+    #[arg(long, value_name = "MIB")]
+    disk_mib: Option<u32>,
+}
+
+/// What a new sandbox starts from.
+#[derive(clap::Args)]
+pub(super) struct Origin {
+    /// Start from this template [default: base]
+    #[arg(long)]
+    template: Option<String>,
+    /// Start from this checkpoint
+    #[arg(long, conflicts_with = "template")]
+    checkpoint: Option<String>,
+    #[command(flatten)]
+    size: Size,
+}
+
+impl Origin {
+    pub(super) fn request(&self) -> CreateSandbox {
+        let Size { vcpus, memory_mib, disk_mib } = self.size;
+        let (template, checkpoint) = (self.template.clone(), self.checkpoint.clone());
+        CreateSandbox {
+            template,
+            checkpoint,
+            vcpus,
+            memory_mib,
+            disk_mib,
+            ..CreateSandbox::default()
+        }
+    }
+}
+
+#[derive(clap::Args)]
+struct Settings {
+    /// A name, which works wherever the id does
+    #[arg(long)]
+    name: Option<String>,
+    /// Set a variable for every command; a NAME alone passes on the value that it has here
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = variable)]
+    env: Vec<Pair>,
+    /// A label to filter by
+    #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
+    metadata: Vec<Pair>,
+    /// Limit running time, counted again from each resume [default: 0, no limit]
+    #[arg(long, value_name = "SECONDS")]
+    timeout: Option<u32>,
+    /// What --timeout does: pause or delete [default: pause]
+    #[arg(long, value_name = "ACTION", value_parser = api_word::<OnTimeout>)]
+    on_timeout: Option<OnTimeout>,
+    /// Pause after this long with no request and no command; 0 for never [default: 900]
+    #[arg(long, value_name = "SECONDS")]
+    idle_timeout: Option<u32>,
+    /// Stay paused until `warren resume`, whatever requests come
+    #[arg(long)]
+    no_auto_resume: bool,
+    /// Delete the sandbox once it has been paused for this long [default: 0, never]
+    #[arg(long, value_name = "SECONDS")]
+    paused_retention: Option<u32>,
+    /// Time between automatic checkpoints; 0 for none [default: 60]
+    #[arg(long, value_name = "SECONDS")]
+    checkpoint_interval: Option<u32>,
+}
+
+/// Lays [`Settings`] over a request. The model's requests repeat these fields, and share no type.
+macro_rules! with_settings {
+    ($settings:expr, $request:ident { $($rest:tt)* }) => {
+        $request {
+            name: $settings.name,
+            env: map(&$settings.env),
+            metadata: map(&$settings.metadata),
+            timeout_s: $settings.timeout,
+            on_timeout: $settings.on_timeout,
+            idle_timeout_s: $settings.idle_timeout,
+            auto_resume: $settings.no_auto_resume.then_some(false),
+            paused_retention_s: $settings.paused_retention,
+            checkpoint_interval_s: $settings.checkpoint_interval,
+            $($rest)*
+        }
+    };
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Create {
+    #[command(flatten)]
+    origin: Origin,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+impl Create {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        let create = with_settings!(self.settings, CreateSandbox { ..self.origin.request() });
+        create.options().check()?;
+        let client = context.connect().await?;
+        let sandbox =
+            Progress::during("Starting a sandbox", client.change_sandbox(&["sandboxes"], &create))
+                .await?;
+        context.format.show(&sandbox, |sandbox| escape(&sandbox.id))
+    }
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Fork {
+    /// An id or a name
+    sandbox: String,
+    /// How many copies, up to 100; several with a name are NAME-1, NAME-2 and so on [default: 1]
+    #[arg(long, value_name = "N")]
+    count: Option<u32>,
+    /// Copy this checkpoint of the sandbox, not its present state
+    #[arg(long)]
+    checkpoint: Option<String>,
+    #[command(flatten, next_help_heading = "Options that the copies otherwise inherit")]
+    settings: Settings,
+}
+
+impl Fork {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        let fork = with_settings!(
+            self.settings,
+            ForkSandbox { count: self.count, checkpoint: self.checkpoint }
+        );
+        let client = context.connect().await?;
+        let request = client.post(&["sandboxes", &self.sandbox, "fork"], &fork).await?;
+        let Some(Outcome::Forked(forked)) =
+            Progress::during("Forking", client.operate(request)).await?.result
+        else {
+            bail!("the server's answer holds no sandboxes");
+        };
+        context.format.show(&forked, |forked| ids(&forked.sandboxes))
+    }
+}
+
+fn ids(sandboxes: &[Sandbox]) -> String {
+    output::table(sandboxes.iter().map(|sandbox| [sandbox.id.clone()]))
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Ls {
+    /// Only those that are starting, running, pausing, paused or failed
+    #[arg(long, value_parser = api_word::<State>)]
+    state: Option<State>,
+    /// Only those with this label
+    #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
+    metadata: Vec<Pair>,
+    /// Print only ids
+    #[arg(short, long, conflicts_with = "json")]
+    quiet: bool,
+}
+
+impl Ls {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        let mut filter = metadata_filter(&self.metadata);
+        filter.extend(self.state.map(|state| ("state".to_owned(), word(&state))));
+        let sandboxes: Vec<Sandbox> =
+            context.connect().await?.list(&["sandboxes"], &filter).await?;
+        if self.quiet {
+            return output::print(&ids(&sandboxes));
+        }
+        let headings =
+            ["ID", "NAME", "STATE", "TEMPLATE", "VCPUS", "MEMORY", "CREATED", "METADATA"];
+        context.format.list(sandboxes, headings, |sandbox| {
+            let labels: Vec<_> =
+                sandbox.metadata.iter().map(|(key, value)| format!("{key}={value}")).collect();
+            [
+                sandbox.id.clone(),
+                or_dash(sandbox.name.as_ref()),
+                word(&sandbox.state),
+                sandbox.template.clone(),
+                sandbox.size.vcpus.to_string(),
+                format!("{} MiB", sandbox.size.memory_mib),
+                output::time(sandbox.created_at),
+                labels.join(" "),
+            ]
+        })
+    }
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Inspect {
+    /// An id or a name
+    sandbox: String,
+}
+
+impl Inspect {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        let sandbox: Sandbox = context.connect().await?.get(&["sandboxes", &self.sandbox]).await?;
+        context.format.show(&sandbox, output::fields)
+    }
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Rm {
+    /// Ids or names
+    #[arg(required = true, value_name = "SANDBOX")]
+    sandboxes: Vec<String>,
+    /// Also delete the checkpoints that were asked for, which otherwise stay
+    #[arg(long)]
+    purge: bool,
+}
+
+impl Rm {
+    /// One that cannot be deleted does not save the others.
+    pub(crate) async fn run(self, context: &Context) -> Result<Status> {
+        let client = context.connect().await?;
+        let mut status = SUCCESS;
+        for sandbox in &self.sandboxes {
+            match client.delete_sandbox(sandbox, self.purge).await {
+                Ok(operation) => context.format.show_only_json(&operation)?,
+                Err(error) => {
+                    note(format_args!("{error:#}"));
+                    status = FAILURE;
+                }
+            }
+        }
+        Ok(status)
+    }
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Pause {
+    /// An id or a name
+    sandbox: String,
+    /// Save only the disk: the sandbox boots afresh when it resumes
+    #[arg(long)]
+    no_memory: bool,
+}
+
+impl Pause {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        let client = context.connect().await?;
+        let (path, pause) =
+            (["sandboxes", &self.sandbox, "pause"], PauseSandbox { memory: Some(!self.no_memory) });
+        context.format.show_only_json(
+            &Progress::during("Pausing", client.change_sandbox(&path, &pause)).await?,
+        )
+    }
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Resume {
+    /// An id or a name
+    sandbox: String,
+    /// Boot the disk afresh: files stay, processes do not, and the size may change
+    #[arg(long)]
+    no_memory: bool,
+    #[command(flatten, next_help_heading = "A new size, with --no-memory")]
+    size: Size,
+}
+
+impl Resume {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        let Size { vcpus, memory_mib, disk_mib } = self.size;
+        let resume = ResumeSandbox { memory: Some(!self.no_memory), vcpus, memory_mib, disk_mib };
+        let client = context.connect().await?;
+        let path = ["sandboxes", &self.sandbox, "resume"];
+        context.format.show_only_json(
+            &Progress::during("Resuming", client.change_sandbox(&path, &resume)).await?,
+        )
+    }
+}

@@ -1,0 +1,39 @@
+//! `warren doctor`: reports on the host, and changes nothing.
+
+use anyhow::Result;
+use warren_control::{Config, Survey, Verdict};
+use warren_model::word;
+
+use super::sudo;
+use crate::output::{Format, note, table};
+use crate::{FAILURE, SUCCESS, Status};
+
+pub(crate) async fn run(config: Config, format: Format) -> Result<Status> {
+    if !sudo::is_root() {
+        note(
+            "not running as root, so some checks cannot be made; `sudo warren doctor` makes them all",
+        );
+    }
+    let survey = warren_control::survey(&config).await;
+    format.show(&survey, describe)?;
+    let has_problem =
+        survey.findings.iter().any(|finding| matches!(finding.verdict, Verdict::Problem));
+    Ok(if has_problem { FAILURE } else { SUCCESS })
+}
+
+fn describe(survey: &Survey) -> String {
+    let mut rows = Vec::new();
+    for finding in &survey.findings {
+        let mut labels = [word(&finding.verdict), finding.topic.clone()];
+        let remedy =
+            finding.remedy.iter().map(|remedy| format!("To mend: {remedy}")).collect::<String>();
+        for line in finding.detail.lines().chain(remedy.lines()) {
+            let [verdict, topic] = std::mem::take(&mut labels);
+            rows.push([verdict, topic, line.to_owned()]);
+        }
+    }
+    match survey.vmm {
+        Some(vmm) => format!("{}\n\nSandboxes run on {}.", table(rows), word(&vmm)),
+        None => table(rows),
+    }
+}

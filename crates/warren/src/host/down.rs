@@ -1,0 +1,52 @@
+//! `warren down`: leaves no process and no mount, and loses no sandbox.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use warren_control::{Config, Control, DataDir, VmmChoice};
+use warren_model::Vmm;
+
+use super::record::Record;
+use super::turn::Turn;
+use crate::output::note;
+use crate::progress::Progress;
+
+const POLL: Duration = Duration::from_millis(25);
+
+pub(crate) async fn run(mut config: Config) -> Result<()> {
+    let data_dir = config.data_dir.clone();
+    if !data_dir.path().join("lock").exists() {
+        note(format_args!("no server has used {}", data_dir.path().display()));
+        return Ok(());
+    }
+    let progress = Progress::new();
+    let turn = Turn::take(&data_dir, &progress).await?;
+    if let (VmmChoice::Auto, Some(last)) = (&config.vmm, Record::read(&data_dir)) {
+        config.vmm = match last.vmm {
+            Vmm::Firecracker => VmmChoice::Firecracker,
+            Vmm::Qemu => VmmChoice::Qemu,
+        };
+    }
+
+    if let Some(server) = &turn.server {
+        progress.step("Pausing every sandbox and stopping the server");
+        server.terminate()?;
+        while server.is_live() {
+            tokio::time::sleep(POLL).await;
+        }
+    }
+    // Left by a server that was killed, or that could not pause them.
+    if has_vms(&data_dir) {
+        progress.step("Pausing the sandboxes that were left running");
+        let control = Control::open(config, progress.callback()).await?;
+        control.shut_down().await.context("a sandbox could not be paused, and is still running")?;
+    }
+
+    let _lock = data_dir.lock()?;
+    Record::withdraw(&data_dir);
+    data_dir.unmount()
+}
+
+fn has_vms(data_dir: &DataDir) -> bool {
+    data_dir.path().join("store/vms").read_dir().is_ok_and(|mut vms| vms.next().is_some())
+}

@@ -1,0 +1,81 @@
+//! The commands that work on this machine's data directory, as root.
+
+pub(crate) mod detached;
+pub(crate) mod doctor;
+pub(crate) mod down;
+pub(crate) mod log;
+pub(crate) mod record;
+pub(crate) mod serve;
+pub(crate) mod setup;
+pub(crate) mod sudo;
+pub(crate) mod turn;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use warren_control::{Config, DataDir, VmmChoice};
+
+use crate::output::note;
+use crate::progress::Progress;
+
+const EMULATION_WARNING: &str =
+    "QEMU's emulator is not a security boundary: run hostile code only on a host with KVM";
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// What runs the VMs
+    #[arg(long, env = "WARREN_VMM", default_value = "auto")]
+    vmm: Vmm,
+    /// A guest kernel to use in place of Debian's
+    #[arg(long, env = "WARREN_KERNEL", value_name = "FILE")]
+    kernel: Option<PathBuf>,
+    /// A Firecracker, with its jailer beside it, in place of the one on PATH or the official release
+    #[arg(long, env = "WARREN_FIRECRACKER", value_name = "FILE")]
+    firecracker: Option<PathBuf>,
+    /// The most that running sandboxes' sizes may add up to [default: 5 times the host's memory]
+    #[arg(long, env = "WARREN_MEMORY_CAPACITY_MIB", value_name = "MIB")]
+    memory_capacity_mib: Option<u64>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Vmm {
+    /// Firecracker if a trial guest runs on it, else QEMU
+    Auto,
+    /// Needs KVM
+    Firecracker,
+    /// Emulation: works anywhere, but is slow, and no security boundary
+    Qemu,
+}
+
+impl Options {
+    pub(crate) fn config(&self, data_dir: DataDir) -> Result<Config> {
+        let absolute = |path: &Option<PathBuf>| path.as_ref().map(std::path::absolute).transpose();
+        Ok(Config {
+            data_dir,
+            vmm: match self.vmm {
+                Vmm::Auto => VmmChoice::Auto,
+                Vmm::Firecracker => VmmChoice::Firecracker,
+                Vmm::Qemu => VmmChoice::Qemu,
+            },
+            kernel: absolute(&self.kernel)?,
+            firecracker: absolute(&self.firecracker)?,
+            memory_capacity_mib: self.memory_capacity_mib,
+        })
+    }
+}
+
+pub(crate) async fn backup(data_dir: &DataDir, destination: &Path) -> Result<()> {
+    Progress::during("Backing up", warren_control::backup(data_dir, destination))
+        .await
+        .context("the backup failed")?;
+    note(format_args!("backed up to {}", destination.display()));
+    Ok(())
+}
+
+pub(crate) async fn restore(backup: &Path, data_dir: &DataDir) -> Result<()> {
+    Progress::during("Restoring", warren_control::restore(backup, data_dir))
+        .await
+        .context("the restore failed")?;
+    note(format_args!("restored to {}", data_dir.path().display()));
+    Ok(())
+}

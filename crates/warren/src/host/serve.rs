@@ -1,0 +1,219 @@
+//! `warren serve`: the server's start and its stop.
+
+use std::io::{self, ErrorKind};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::{AsFd, IntoRawFd};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::builder::BoolishValueParser;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+use tracing::{error, info, warn};
+use warren_api::{Listeners, Settings, Tls};
+use warren_control::{Control, DataDir, VmmChoice};
+use warren_model::{Vmm, word};
+
+use super::detached::{self, Report};
+use super::record::Record;
+use super::{EMULATION_WARNING, log, sudo};
+
+const DEFAULT_PORT: u16 = 7420;
+
+#[derive(clap::Args)]
+pub(crate) struct Serve {
+    /// Where the API listens; port 0 picks a free one [default: 127.0.0.1:7420]
+    #[arg(long, env = "WARREN_LISTEN", value_name = "ADDR")]
+    listen: Option<String>,
+    /// A listener of its own for commands' output
+    #[arg(long, env = "WARREN_DATA_LISTEN", value_name = "ADDR")]
+    data_listen: Option<String>,
+    /// The URL by which clients reach the API, if that is through a proxy
+    #[arg(long, env = "WARREN_PUBLIC_URL", value_name = "URL", value_parser = base_url)]
+    public_url: Option<String>,
+    /// The URL by which clients reach --data-listen, if that is through a proxy
+    #[arg(long, env = "WARREN_DATA_URL", value_name = "URL", value_parser = base_url)]
+    data_url: Option<String>,
+    /// Serve HTTPS with this PEM certificate chain
+    #[arg(long, env = "WARREN_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// The certificate's private key, as PEM
+    #[arg(long, env = "WARREN_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// Listen beyond loopback even on QEMU, whose emulator is not a security boundary
+    #[arg(long, env = "WARREN_ALLOW_EMULATION_BEYOND_LOOPBACK", value_parser = BoolishValueParser::new())]
+    allow_emulation_beyond_loopback: bool,
+    #[command(flatten)]
+    host: super::Options,
+    #[command(flatten)]
+    log: log::Options,
+    /// Started in the background by another command.
+    #[arg(long, hide = true)]
+    detached: bool,
+}
+
+fn base_url(text: &str) -> Result<String> {
+    Ok(crate::client::parse_url(text)?.as_str().trim_end_matches('/').to_owned())
+}
+
+impl Serve {
+    pub(crate) fn prepare_process(&self) -> Result<()> {
+        ensure!(sudo::is_root(), "the server needs root, to jail its VMs; run `sudo warren serve`");
+        if self.detached {
+            detached::detach()?;
+        }
+        // Each VM and each stream takes a few descriptors.
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })
+            .context("cannot raise the limit on open files")
+    }
+
+    pub(crate) async fn run(self, data_dir: DataDir) -> Result<()> {
+        if !self.detached {
+            self.log.start(io::stderr());
+            return self.serve(&data_dir).await;
+        }
+        self.log.start(log::Bounded::for_server(&data_dir)?);
+        self.serve(&data_dir).await.inspect_err(|error| Report::Failed(format!("{error:#}")).send())
+    }
+
+    async fn serve(&self, data_dir: &DataDir) -> Result<()> {
+        if let Some(other) = Record::live(data_dir) {
+            bail!(
+                "another server is using {} (process {}); stop it first",
+                data_dir.path().display(),
+                other.pid
+            );
+        }
+        // Setting up may take minutes, so whatever else can fail comes first.
+        let config = self.host.config(data_dir.clone())?;
+        let settings = self.settings()?;
+        let listeners = self.bind().await?;
+        if matches!(config.vmm, VmmChoice::Qemu) {
+            self.check_emulation(&listeners)?;
+        }
+        std::env::set_current_dir("/")?;
+
+        let detached = self.detached;
+        let progress = Arc::new(move |step: &str| {
+            info!("{step}");
+            if detached {
+                Report::Step(step.to_owned()).send();
+            }
+        });
+        let control = Control::open(config, progress).await?;
+        if control.vmm() == Vmm::Qemu {
+            self.check_emulation(&listeners)?;
+            warn!("{EMULATION_WARNING}");
+        }
+        self.serve_until_stopped(control, listeners, settings, data_dir).await
+    }
+
+    async fn serve_until_stopped(
+        &self,
+        control: Arc<Control>,
+        listeners: Listeners,
+        settings: Settings,
+        data_dir: &DataDir,
+    ) -> Result<()> {
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut quit = signal(SignalKind::quit())?;
+
+        // Local clients trust the port for as long as this process lives, so it is held as long.
+        let _ = listeners.api.as_fd().try_clone_to_owned()?.into_raw_fd();
+        let address = listeners.api.local_addr()?;
+        let record = Record::of_this_process(local_url(address, &settings), control.vmm())?;
+        let stop = CancellationToken::new();
+        let mut api =
+            tokio::spawn(warren_api::serve(control.clone(), listeners, settings, stop.clone()));
+        record.publish(data_dir)?;
+        info!(%address, url = %record.url, vmm = %word(&record.vmm), version = %env!("CARGO_PKG_VERSION"), "listening");
+        if self.detached {
+            Report::Ready(record).send();
+        }
+
+        let pause_all = async {
+            tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+            Record::withdraw(data_dir);
+            info!("pausing every sandbox");
+            control.shut_down().await
+        };
+        let paused = tokio::select! {
+            paused = pause_all => paused,
+            _ = quit.recv() => {
+                Record::withdraw(data_dir);
+                info!("stopped, leaving sandboxes running");
+                // Like a crash, which every step survives. Unwinding would cancel steps midway.
+                std::process::exit(0);
+            }
+            ended = &mut api => {
+                Record::withdraw(data_dir);
+                return Err(ended?.err().unwrap_or_else(|| anyhow!("no cause given")).context("the API stopped"));
+            }
+        };
+        stop.cancel();
+        let stopped = api.await;
+        match &paused {
+            Ok(()) => info!("stopped"),
+            Err(cause) => error!(%cause, "stopped, but a sandbox could not be paused"),
+        }
+        paused.context("a sandbox could not be paused, and is still running")?;
+        stopped?
+    }
+
+    fn settings(&self) -> Result<Settings> {
+        let files = self.tls_cert.as_ref().zip(self.tls_key.as_ref());
+        let tls = files.map(|(cert, key)| Tls::load(cert, key)).transpose()?;
+        Ok(Settings { public_url: self.public_url.clone(), data_url: self.data_url.clone(), tls })
+    }
+
+    async fn bind(&self) -> Result<Listeners> {
+        let named = async |address: &str| {
+            TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
+        };
+        let api = match &self.listen {
+            Some(address) => named(address).await?,
+            None => match TcpListener::bind((Ipv4Addr::LOCALHOST, DEFAULT_PORT)).await {
+                // Its clients find it by its record, so any port will do.
+                Err(error) if error.kind() == ErrorKind::AddrInUse && self.detached => {
+                    named("127.0.0.1:0").await?
+                }
+                bound => bound.with_context(|| {
+                    format!("cannot listen on port {DEFAULT_PORT}; choose another with --listen")
+                })?,
+            },
+        };
+        let data = match &self.data_listen {
+            Some(address) => Some(named(address).await?),
+            None => None,
+        };
+        Ok(Listeners { api, data })
+    }
+
+    fn check_emulation(&self, listeners: &Listeners) -> Result<()> {
+        for listener in [&listeners.api].into_iter().chain(&listeners.data) {
+            let address = listener.local_addr()?;
+            ensure!(
+                address.ip().to_canonical().is_loopback() || self.allow_emulation_beyond_loopback,
+                "{EMULATION_WARNING}. To listen on {address} all the same, add --allow-emulation-beyond-loopback"
+            );
+        }
+        Ok(())
+    }
+}
+
+/// How a client on this machine reaches a listener.
+fn local_url(mut address: SocketAddr, settings: &Settings) -> String {
+    if address.ip().is_unspecified() {
+        address.set_ip(if address.is_ipv4() {
+            Ipv4Addr::LOCALHOST.into()
+        } else {
+            Ipv6Addr::LOCALHOST.into()
+        });
+    }
+    format!("{}://{address}", if settings.tls.is_some() { "https" } else { "http" })
+}

@@ -1,0 +1,32 @@
+//! `warren setup`: does ahead of time all that the first sandbox would have to wait for.
+
+use anyhow::{Context, Result};
+use warren_control::{Config, Control};
+use warren_model::{Vmm, word};
+
+use super::EMULATION_WARNING;
+use super::turn::Turn;
+use crate::output::note;
+use crate::progress::Progress;
+
+pub(crate) async fn run(config: Config) -> Result<()> {
+    let directory = config.data_dir.path().display().to_string();
+    let progress = Progress::new();
+    let turn = Turn::take(&config.data_dir, &progress).await?;
+    if let Some(server) = &turn.server {
+        drop(progress);
+        note(format_args!("all is set up: a server at {} is using {directory}", server.url));
+        return Ok(());
+    }
+
+    // It is dropped, not shut down, so VMs that an earlier server left go on running.
+    let control = Control::open(config, progress.callback()).await?;
+    progress.step("Booting the base template");
+    control.boot_base().await.context("cannot boot the base template")?;
+    drop(progress);
+    note(format_args!("all is set up in {directory}; sandboxes run on {}", word(&control.vmm())));
+    if control.vmm() == Vmm::Qemu {
+        note(EMULATION_WARNING);
+    }
+    Ok(())
+}

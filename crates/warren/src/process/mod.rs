@@ -1,0 +1,238 @@
+//! A command in a sandbox, standing in for a local process: it gets our input and our signals,
+//! and we give its output and its status.
+
+mod pipes;
+mod stdio;
+mod terminal;
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use libc::{SIGHUP, SIGKILL, SIGTERM};
+use serde::Serialize;
+use tokio::time::Instant;
+use warren_model::{
+    Attach, Code, Exit, GENERATION_HEADER, Interruption, ResumeSandbox, Sandbox, SendSignal,
+    Signal, StartCommand, StartedCommand, State,
+};
+
+pub(crate) use self::terminal::size as terminal_size;
+use crate::client::{Client, Request, Unreached, at_most_once, code_of, patiently};
+use crate::output::note;
+use crate::signals::{Caught, Signals};
+use crate::{Status, TIMED_OUT};
+
+const POLL: Duration = Duration::from_millis(250);
+/// A stream that breaks sooner than this, with no output, did not really work.
+const SHORT_STREAM: Duration = Duration::from_secs(2);
+const SHORT_STREAMS_IN_A_ROW: u32 = 40;
+
+/// Whose `timeout_s` the sandbox has.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Timeout {
+    /// It is meant to stop the command.
+    Users,
+    /// It runs out only if we were away.
+    OurLease,
+}
+
+/// Why a stream of output ended.
+enum End {
+    Exit(Exit),
+    Interrupted(Interruption),
+    Broken,
+}
+
+/// A way to carry a command's input and output.
+trait Channel {
+    /// Goes on from where the last stream ended.
+    async fn stream(&mut self, attach: Request) -> Result<End>;
+
+    /// Changes whenever output arrives.
+    fn position(&self) -> u64;
+}
+
+struct Process<'a> {
+    client: &'a Client,
+    sandbox: &'a str,
+    id: String,
+    /// Demanded of every request, so that we never follow the command into another past.
+    generation: Option<String>,
+    timeout: Timeout,
+}
+
+/// Runs the command to its end, and returns the status to exit with.
+pub(crate) async fn run(
+    client: &Client,
+    sandbox: &str,
+    command: &StartCommand,
+    timeout: Timeout,
+    signals: &mut Signals,
+) -> Result<Status> {
+    let (process, attach) =
+        signals.defer(Process::start(client, sandbox, command, timeout)).await?;
+    let has_terminal = command.pty.is_some();
+    let exchange = async {
+        if has_terminal {
+            return process.follow(attach, terminal::Terminal::open()?).await;
+        }
+        tokio::select! {
+            exit = process.follow(attach, pipes::Output::default()) => exit,
+            Err(error) = pipes::send_input(&process) => Err(error),
+        }
+    };
+    let (error, farewell) = tokio::select! {
+        outcome = exchange => match outcome {
+            Ok(exit) => return Ok(status_of(exit)),
+            Err(error) => (error, SIGKILL),
+        },
+        (caught, farewell) = process.pass_signals_on(signals, has_terminal) => (caught.into(), farewell),
+    };
+    if error.is::<Suspended>() {
+        return Err(error);
+    }
+    // Nobody will read the command's output now, and it would wait for that for ever.
+    let ended = signals.defer(process.signal(farewell)).await;
+    let caught = error.downcast::<Caught>()?;
+    ended.context("the command may still be running")?;
+    Ok(caught.status())
+}
+
+fn status_of(exit: Exit) -> Status {
+    if exit.timed_out {
+        note("the command timed out");
+        return TIMED_OUT;
+    }
+    if exit.out_of_memory {
+        note("the sandbox ran out of memory, and a process was killed");
+    }
+    Status::try_from(exit.exit_code).unwrap_or(Status::MAX)
+}
+
+/// The command is not ours to end, and any request might wake its sandbox.
+#[derive(Debug, thiserror::Error)]
+#[error("the sandbox was {0} before the command ended")]
+struct Suspended(&'static str);
+
+impl<'a> Process<'a> {
+    async fn start(
+        client: &'a Client,
+        sandbox: &'a str,
+        command: &StartCommand,
+        timeout: Timeout,
+    ) -> Result<(Self, Attach)> {
+        let response =
+            client.post(&["sandboxes", sandbox, "commands"], command).await?.send().await?;
+        let generation = response
+            .headers()
+            .get(GENERATION_HEADER)
+            .and_then(|value| value.to_str().ok())
+            .map(str::to_owned);
+        let StartedCommand { id, attach, .. } = response.json().await?;
+        Ok((Self { client, sandbox, id, generation, timeout }, attach))
+    }
+
+    async fn post(&self, action: &str, body: &impl Serialize) -> Result<Request> {
+        let request = self
+            .client
+            .post(&["sandboxes", self.sandbox, "commands", &self.id, action], body)
+            .await?;
+        Ok(match &self.generation {
+            Some(generation) => request.header(GENERATION_HEADER, generation),
+            None => request,
+        })
+    }
+
+    /// Streams until the command exits, across broken connections and restarts of the server.
+    async fn follow(&self, mut attach: Attach, mut channel: impl Channel) -> Result<Exit> {
+        let mut short_streams = 0;
+        loop {
+            let (opened, position) = (Instant::now(), channel.position());
+            let stream =
+                async { channel.stream(self.client.endpoint().await?.attach(&attach)?).await };
+            let mut cause = None;
+            match stream.await {
+                Ok(End::Exit(exit)) => return Ok(exit),
+                Ok(End::Interrupted(Interruption::Paused)) => self.wake().await?,
+                Ok(End::Interrupted(Interruption::RolledBack)) => bail!(Suspended("rolled back")),
+                Ok(End::Interrupted(Interruption::Deleted)) => bail!(Suspended("deleted")),
+                Ok(End::Interrupted(Interruption::Lost)) => bail!(Suspended("lost")),
+                Ok(End::Broken) => {}
+                Err(error)
+                    if error.is::<Unreached>() || code_of(&error).is_some_and(Code::retryable) =>
+                {
+                    cause = Some(error)
+                }
+                Err(error) => return Err(error),
+            }
+            let short = opened.elapsed() < SHORT_STREAM && channel.position() == position;
+            short_streams = if short { short_streams + 1 } else { 0 };
+            ensure!(
+                short_streams < SHORT_STREAMS_IN_A_ROW,
+                "cannot read the command's output: {}",
+                cause.map_or("its stream keeps breaking".into(), |cause| cause.to_string())
+            );
+            tokio::time::sleep(POLL).await;
+            let renew =
+                || async { self.post("attach", &serde_json::json!({})).await?.read().await };
+            attach = patiently(renew).await.context("lost the command's output")?;
+        }
+    }
+
+    /// Undoes a pause that nobody asked for, as when the server restarts.
+    async fn wake(&self) -> Result<()> {
+        let path = ["sandboxes", self.sandbox];
+        let sandbox = loop {
+            match patiently(|| self.client.get::<Sandbox>(&path))
+                .await
+                .context(Suspended("paused"))?
+            {
+                sandbox if sandbox.state == State::Pausing => tokio::time::sleep(POLL).await,
+                sandbox => break sandbox,
+            }
+        };
+        if sandbox.state != State::Paused {
+            return Ok(());
+        }
+        let may_have_timed_out = self.timeout == Timeout::Users && sandbox.schedule.timeout_s > 0;
+        let may_wake =
+            sandbox.reason.is_some() && sandbox.schedule.auto_resume && !may_have_timed_out;
+        ensure!(may_wake, Suspended("paused"));
+        let (path, resume) = (["sandboxes", self.sandbox, "resume"], ResumeSandbox::default());
+        patiently(|| self.client.change_sandbox(&path, &resume))
+            .await
+            .context(Suspended("paused"))
+            .map(drop)
+    }
+
+    /// Passes one signal on. Returns at the next, with the signal that is to end the command.
+    async fn pass_signals_on(&self, signals: &mut Signals, has_terminal: bool) -> (Caught, i32) {
+        let first = signals.next().await;
+        if has_terminal && matches!(first.0, SIGTERM | SIGHUP) {
+            // A shell ignores SIGTERM. What it obeys is its terminal going away.
+            return (first, SIGHUP);
+        }
+        let pass = async {
+            if let Err(error) = at_most_once(|| self.signal(first.0)).await {
+                note(format_args!("cannot pass the signal on: {error:#}"));
+            }
+            std::future::pending().await
+        };
+        tokio::select! {
+            never = pass => never,
+            _ = signals.next() => (Caught(SIGKILL), SIGKILL),
+        }
+    }
+
+    async fn signal(&self, number: i32) -> Result<()> {
+        match self
+            .post("signal", &SendSignal { signal: Signal::Number(number) })
+            .await?
+            .send()
+            .await
+        {
+            Err(error) if code_of(&error) == Some(Code::CommandConflict) => Ok(()),
+            sent => sent.map(drop),
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! A command without a terminal: its output comes as server-sent events, and its input goes in
+//! requests. Each waits for the slower side, so neither loses a byte or piles up in memory.
+
+use anyhow::{Context, Result, bail};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use warren_model::{Code, Gap, Interrupted, SendStdin};
+
+use super::stdio::{self, Stream};
+use super::{Channel, End, Process};
+use crate::client::{EventReader, Request, at_most_once, code_of};
+
+/// Small reads are gathered up to about this much, since each request costs a round trip.
+const INPUT_BYTES: usize = 1 << 20;
+
+#[derive(Default)]
+pub(super) struct Output {
+    last_event: Option<String>,
+    events: u64,
+}
+
+impl Channel for Output {
+    async fn stream(&mut self, mut attach: Request) -> Result<End> {
+        if let Some(id) = &self.last_event {
+            attach = attach.header("last-event-id", id);
+        }
+        let mut response = attach.send().await?;
+        let mut reader = EventReader::default();
+        while let Ok(Some(bytes)) = response.chunk().await {
+            for event in reader.feed(&bytes)? {
+                match event.name.as_str() {
+                    "stdout" => stdio::write(Stream::Stdout, decode(&event.data)?).await?,
+                    "stderr" => stdio::write(Stream::Stderr, decode(&event.data)?).await?,
+                    "exit" => return Ok(End::Exit(serde_json::from_str(&event.data)?)),
+                    "interrupted" => {
+                        return Ok(End::Interrupted(
+                            serde_json::from_str::<Interrupted>(&event.data)?.reason,
+                        ));
+                    }
+                    "gap" => bail!(
+                        "{} bytes of the command's output were lost",
+                        serde_json::from_str::<Gap>(&event.data)?.bytes
+                    ),
+                    _ => {}
+                }
+                self.last_event = event.id.or(self.last_event.take());
+                self.events += 1;
+            }
+        }
+        Ok(End::Broken)
+    }
+
+    fn position(&self) -> u64 {
+        self.events
+    }
+}
+
+fn decode(data: &str) -> Result<Vec<u8>> {
+    Ok(STANDARD.decode(serde_json::from_str::<warren_model::Output>(data)?.data)?)
+}
+
+/// Until our input ends, or the command wants no more.
+pub(super) async fn send_input(process: &Process<'_>) -> Result<()> {
+    let mut input = stdio::read_input();
+    loop {
+        let first = input.recv().await.transpose().context("cannot read standard input")?;
+        let close = first.is_none();
+        let mut bytes = first.unwrap_or_default();
+        while bytes.len() < INPUT_BYTES
+            && let Ok(more) = input.try_recv()
+        {
+            bytes.extend(more.context("cannot read standard input")?);
+        }
+        let body = SendStdin { data: Some(STANDARD.encode(bytes)), close: Some(close) };
+        match at_most_once(|| async { process.post("stdin", &body).await?.send().await }).await {
+            Err(error) if code_of(&error) == Some(Code::CommandConflict) => return Ok(()),
+            // Part of it may have arrived, so neither repeating nor skipping it is safe.
+            Err(error) => return Err(error.context("cannot pass all of the input on")),
+            Ok(_) if close => return Ok(()),
+            Ok(_) => {}
+        }
+    }
+}
