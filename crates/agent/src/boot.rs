@@ -73,9 +73,12 @@ fn load_module(path: &str) -> Result<()> {
 fn switch_root() -> Result<()> {
     mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, c"mode=755")?;
     wait_for(ROOT_DEVICE)?;
-    // Zeroing inode tables in the background would swell every checkpoint.
-    mount(ROOT_DEVICE, NEW_ROOT, "ext4", MountFlags::NOATIME, c"noinit_itable")?;
+    mount(ROOT_DEVICE, NEW_ROOT, "ext4", MountFlags::NOATIME, c"")?;
     tolerate(grow_root().context("growing the root file system"));
+    // Zeroing inode tables would swell every checkpoint. This option stops it in the background,
+    // but given any earlier it would make the growth do it at once.
+    rustix::mount::mount_remount(NEW_ROOT, MountFlags::NOATIME, "noinit_itable")
+        .context(NEW_ROOT)?;
     chdir(NEW_ROOT).context(NEW_ROOT)?;
     fs::create_dir_all("dev").context("/dev")?;
     mount_move("/dev", "dev").context("moving /dev")?;

@@ -21,8 +21,10 @@ pub(super) fn prepare(spec: &CommandSpec, user: &User) -> Result<Program> {
         return Err(failure(Invalid, format_args!("{key:?} cannot name an environment variable")));
     }
     let home = user.home.to_string_lossy();
+    // Where pip puts the scripts that it installs for a user.
+    let path = format!("{}:{PATH}", user.home.join(".local/bin").display());
     let mut env = BTreeMap::from([
-        ("PATH", PATH),
+        ("PATH", path.as_str()),
         ("HOME", &home),
         ("USER", &user.name),
         ("LOGNAME", &user.name),
