@@ -162,7 +162,10 @@ impl Signal {
             Self::Name(name) => {
                 let name = name.to_ascii_uppercase();
                 let name = name.strip_prefix("SIG").unwrap_or(&name);
-                NAMES.split(' ').zip(1..).find_map(|(known, number)| (known == name).then_some(number))
+                NAMES
+                    .split(' ')
+                    .zip(1..)
+                    .find_map(|(known, number)| (known == name).then_some(number))
             }
         };
         number.map_or_else(|| invalid("`signal` must be 1 to 64, or a name like SIGTERM"), Ok)
@@ -213,6 +216,9 @@ mod tests {
     #[test]
     fn signal_names_have_the_numbers_of_linux() {
         let number = |name: &str| Signal::Name(name.into()).number().ok();
-        assert_eq!(["int", "SIGKILL", "SIGCONT", "WINCH", "SIG"].map(number), [Some(2), Some(9), Some(18), Some(28), None]);
+        assert_eq!(
+            ["int", "SIGKILL", "SIGCONT", "WINCH", "SIG"].map(number),
+            [Some(2), Some(9), Some(18), Some(28), None]
+        );
     }
 }

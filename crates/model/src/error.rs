@@ -62,7 +62,7 @@ codes! {
     TooManyRequests 429 true,
     GuestError 502 false,
     PortClosed 502 true,
-    LaunchFailed 502 true,
+    VmFailed 502 true,
     NoCapacity 503 true,
     GuestUnresponsive 504 true,
     GuestDiskFull 507 false,

@@ -38,9 +38,11 @@ pub(crate) fn invalid<T>(detail: impl Display) -> Result<T> {
 
 pub fn check_range(field: &str, value: Option<u32>, range: RangeInclusive<u32>) -> Result<()> {
     match value {
-        Some(value) if !range.contains(&value) => {
-            invalid(format!("`{field}` is {value}; it must be {} to {}", range.start(), range.end()))
-        }
+        Some(value) if !range.contains(&value) => invalid(format!(
+            "`{field}` is {value}; it must be {} to {}",
+            range.start(),
+            range.end()
+        )),
         _ => Ok(()),
     }
 }
@@ -104,7 +106,12 @@ pub fn check_metadata(metadata: &BTreeMap<String, String>) -> Result<()> {
     Ok(())
 }
 
-fn check_map(field: &str, map: &BTreeMap<String, String>, entries: usize, bytes: usize) -> Result<()> {
+fn check_map(
+    field: &str,
+    map: &BTreeMap<String, String>,
+    entries: usize,
+    bytes: usize,
+) -> Result<()> {
     check_total(field, map.len(), entries, "entries")?;
     check_total(field, map.iter().map(|(key, value)| key.len() + value.len()).sum(), bytes, "bytes")
 }
@@ -117,7 +124,9 @@ mod tests {
     fn a_name_cannot_pass_for_an_id_or_a_path() {
         let check = |name: &str| check_name(Some(name), IdKind::Sandbox);
         assert_eq!(check("Build_42.eu-west"), Ok(()));
-        for bad in ["", "..", "a/b", "-rf", "a b", "é", &"a".repeat(64), &IdKind::Sandbox.generate()] {
+        for bad in
+            ["", "..", "a/b", "-rf", "a b", "é", &"a".repeat(64), &IdKind::Sandbox.generate()]
+        {
             assert!(check(bad).is_err(), "{bad:?} passed");
         }
     }

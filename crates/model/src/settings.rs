@@ -23,7 +23,12 @@ impl Default for Size {
 
 impl Size {
     /// This size with some parts replaced.
-    pub fn with(self, vcpus: Option<u32>, memory_mib: Option<u32>, disk_mib: Option<u32>) -> Result<Self> {
+    pub fn with(
+        self,
+        vcpus: Option<u32>,
+        memory_mib: Option<u32>,
+        disk_mib: Option<u32>,
+    ) -> Result<Self> {
         check_range("vcpus", vcpus, limits::VCPUS)?;
         check_range("memory_mib", memory_mib, limits::MEMORY_MIB)?;
         check_range("disk_mib", disk_mib, limits::DISK_MIB)?;
@@ -37,7 +42,10 @@ impl Size {
     /// Whether a disk that was saved at the size `saved` fits in this one.
     pub fn check_holds(self, saved: Self) -> Result<()> {
         if self.disk_mib < saved.disk_mib {
-            return invalid(format!("a disk cannot shrink; give a `disk_mib` of {} or more", saved.disk_mib));
+            return invalid(format!(
+                "a disk cannot shrink; give a `disk_mib` of {} or more",
+                saved.disk_mib
+            ));
         }
         Ok(())
     }

@@ -12,9 +12,13 @@ pub enum Request {
     Status,
     /// Freezes the workload and flushes the file system, within `limit_ms`. On a timeout the
     /// workload stays as frozen as it got. Commands cannot start while it is frozen: they wait.
-    Freeze { limit_ms: u64 },
+    Freeze {
+        limit_ms: u64,
+    },
     /// Sets the clock, which stood still during a capture, and lets the workload run.
-    Thaw { unix_nanos: u64 },
+    Thaw {
+        unix_nanos: u64,
+    },
     /// The first request after a launch.
     Wake(Wake),
     /// Runs a few common programs, outside the workload, so that their pages are in memory.
@@ -22,50 +26,96 @@ pub enum Request {
 
     /// Answered with [`Reply::Command`]. With `follow`, the exchange goes on as for `Attach`, and
     /// the command is lossless for as long as this connection lasts.
-    Start { spec: CommandSpec, follow: bool },
+    Start {
+        spec: CommandSpec,
+        follow: bool,
+    },
     /// Answered with [`Reply::Command`], then [`Reply::Output`] and [`Reply::Gap`] for all output
     /// after `offset`, then [`Reply::Exit`].
-    Attach { id: String, offset: u64 },
+    Attach {
+        id: String,
+        offset: u64,
+    },
     /// Answered with a [`Reply::Command`] for each one kept, oldest first, then [`Reply::Done`].
     Commands,
     /// Answered with [`Reply::Command`].
-    Command { id: String },
+    Command {
+        id: String,
+    },
     /// Answered with [`Reply::Ready`]. The host then sends a run of data frames, and
     /// [`Reply::Done`] follows once the command has taken them.
-    Stdin { id: String, close: bool },
+    Stdin {
+        id: String,
+        close: bool,
+    },
     /// Signals the command's process group. `SIGKILL` ends all its descendants.
-    Signal { id: String, signal: i32 },
-    Resize { id: String, size: TerminalSize },
+    Signal {
+        id: String,
+        signal: i32,
+    },
+    Resize {
+        id: String,
+        size: TerminalSize,
+    },
 
     /// Answered with [`Reply::Entry`], which describes the file that links lead to, then a run of
     /// data frames.
-    Read { file: Place, offset: u64, length: Option<u64> },
+    Read {
+        file: Place,
+        offset: u64,
+        length: Option<u64>,
+    },
     /// Answered with [`Reply::Ready`]. The host then sends a run of data frames, and
     /// [`Reply::Entry`] follows. Missing parents are made. A regular file is replaced only once
     /// the whole run has arrived, and keeps its owner and, unless `mode` is given, its mode.
-    Write { file: Place, mode: Option<u32> },
+    Write {
+        file: Place,
+        mode: Option<u32>,
+    },
     /// Answered with [`Reply::Entry`]. A final link is described, not followed.
-    Stat { file: Place },
+    Stat {
+        file: Place,
+    },
     /// Answered with up to `limit` [`Reply::Entry`] named later than `after`, in order of name,
     /// then [`Reply::Done`].
-    List { directory: Place, after: Option<String>, limit: u32 },
+    List {
+        directory: Place,
+        after: Option<String>,
+        limit: u32,
+    },
     /// Answered with a [`Reply::Entry`] for `root` and all beneath it on the same file system,
     /// then [`Reply::Done`]. The order is that of `Path`'s `Ord` over the paths as sent.
-    Walk { root: Place },
+    Walk {
+        root: Place,
+    },
     /// Makes parents too, and accepts an existing directory. Answered with [`Reply::Entry`].
-    MakeDirectory { directory: Place },
+    MakeDirectory {
+        directory: Place,
+    },
     /// Answered with [`Reply::Entry`].
-    Move { from: Place, to: String },
-    Remove { file: Place, recursive: bool },
+    Move {
+        from: Place,
+        to: String,
+    },
+    Remove {
+        file: Place,
+        recursive: bool,
+    },
     /// Answered with [`Reply::Entry`], then a tar archive of the directory's contents as a run of
     /// data frames.
-    Pack { directory: Place },
+    Pack {
+        directory: Place,
+    },
     /// As `Write`, for a tar archive, plain or gzipped, to unpack into the directory.
-    Unpack { directory: Place },
+    Unpack {
+        directory: Place,
+    },
 
     /// Connects to a TCP port on the guest's loopback. After [`Reply::Ready`] there are no more
     /// frames: the connection carries that port's bytes, both ways.
-    Connect { port: u16 },
+    Connect {
+        port: u16,
+    },
 }
 
 /// The agent sets the clock, reseeds the kernel's generator, closes every connection that the
@@ -91,9 +141,15 @@ pub enum Reply {
     Command(CommandInfo),
     /// One data frame follows. `end` is the offset just after it; offsets count the bytes of both
     /// streams together.
-    Output { stream: Stream, end: u64 },
+    Output {
+        stream: Stream,
+        end: u64,
+    },
     /// The `bytes` before offset `end` are no longer kept.
-    Gap { bytes: u64, end: u64 },
+    Gap {
+        bytes: u64,
+        end: u64,
+    },
     Exit(Exit),
     Entry(Entry),
 }

@@ -30,9 +30,12 @@ pub(crate) struct Cache {
 impl Cache {
     pub(crate) fn open(volume: &Volume) -> Result<Self> {
         let root = volume.path().join("cache");
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").step("read the host's boot id")?;
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")
+            .step("read the host's boot id")?;
         let directory = root.join(boot.trim());
-        fs::create_dir_all(&directory).and_then(|()| remove_temporary_files(&directory)).step("prepare the cache")?;
+        fs::create_dir_all(&directory)
+            .and_then(|()| remove_temporary_files(&directory))
+            .step("prepare the cache")?;
         for earlier in names_in(&root)?.iter().filter(|name| *name != boot.trim()) {
             fs::remove_dir_all(root.join(earlier)).step("empty the cache")?;
         }
@@ -43,7 +46,10 @@ impl Cache {
     pub(crate) fn get(&self, layer: &str) -> Option<File> {
         let mut last_used = self.last_used.lock();
         let file = File::open(self.directory.join(layer)).ok()?;
-        file.metadata().and_then(|metadata| metadata.modified()).ok().filter(|time| *time == SEAL)?;
+        file.metadata()
+            .and_then(|metadata| metadata.modified())
+            .ok()
+            .filter(|time| *time == SEAL)?;
         last_used.insert(layer.into(), Instant::now());
         Some(file)
     }
@@ -72,7 +78,9 @@ impl Cache {
         let mut images: Vec<_> = names_in(&self.directory)?
             .into_iter()
             .filter_map(|layer| {
-                let metadata = fs::metadata(self.directory.join(&layer)).ok().filter(|metadata| metadata.nlink() == 1)?;
+                let metadata = fs::metadata(self.directory.join(&layer))
+                    .ok()
+                    .filter(|metadata| metadata.nlink() == 1)?;
                 Some((last_used.get(&layer).copied(), metadata.blocks() * 512, layer))
             })
             .collect();

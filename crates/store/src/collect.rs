@@ -21,9 +21,12 @@ impl Index {
     /// Each dead layer, with the layers that lie directly on it.
     fn dead_layers(&self) -> HashMap<&str, Vec<&str>> {
         let dead = self.layers.keys().filter(|layer| !self.is_live(layer));
-        let mut children: HashMap<_, Vec<_>> = dead.map(|layer| (layer.as_str(), Vec::new())).collect();
+        let mut children: HashMap<_, Vec<_>> =
+            dead.map(|layer| (layer.as_str(), Vec::new())).collect();
         for (layer, summary) in &self.layers {
-            if let Some(siblings) = summary.parent.as_deref().and_then(|parent| children.get_mut(parent)) {
+            if let Some(siblings) =
+                summary.parent.as_deref().and_then(|parent| children.get_mut(parent))
+            {
                 siblings.push(layer.as_str());
             }
         }
@@ -41,15 +44,20 @@ impl Index {
 
     /// Each checkpoint's own layers, and the dead ones beneath them, which count once.
     fn sizes(&self) -> HashMap<String, u64> {
-        let mut live: Vec<_> = self.layers.iter().filter(|(layer, _)| self.is_live(layer)).collect();
+        let mut live: Vec<_> =
+            self.layers.iter().filter(|(layer, _)| self.is_live(layer)).collect();
         live.sort_by_key(|(layer, _)| *layer);
         let (mut sizes, mut counted) = (HashMap::<String, u64>::new(), HashSet::new());
         for (layer, summary) in live {
             let beneath = std::iter::successors(Some(summary), |above: &&Summary| {
-                let parent = above.parent.as_ref().filter(|parent| !self.is_live(parent) && counted.insert((*parent).clone()))?;
+                let parent = above
+                    .parent
+                    .as_ref()
+                    .filter(|parent| !self.is_live(parent) && counted.insert((*parent).clone()))?;
                 self.layers.get(parent)
             });
-            *sizes.entry(checkpoint_of(layer).into()).or_default() += beneath.map(|summary| summary.file_bytes).sum::<u64>();
+            *sizes.entry(checkpoint_of(layer).into()).or_default() +=
+                beneath.map(|summary| summary.file_bytes).sum::<u64>();
         }
         sizes
     }
@@ -115,11 +123,19 @@ impl Store {
         loop {
             let (dead, child) = {
                 let index = self.index.lock();
-                let mergeable = index.dead_layers().into_iter().filter_map(|(dead, children)| match children[..] {
-                    [child] if !failed.contains(dead) && index.is_worth_merging(dead, child) => Some((dead, child)),
-                    _ => None,
+                let mergeable = index.dead_layers().into_iter().filter_map(|(dead, children)| {
+                    match children[..] {
+                        [child]
+                            if !failed.contains(dead) && index.is_worth_merging(dead, child) =>
+                        {
+                            Some((dead, child))
+                        }
+                        _ => None,
+                    }
                 });
-                let cheapest = mergeable.min_by_key(|(dead, child)| index.layers[*dead].pages + index.layers[*child].pages);
+                let cheapest = mergeable.min_by_key(|(dead, child)| {
+                    index.layers[*dead].pages + index.layers[*child].pages
+                });
                 let Some((dead, child)) = cheapest else { return Ok(()) };
                 (dead.to_owned(), child.to_owned())
             };
@@ -135,12 +151,23 @@ impl Store {
     }
 
     fn merge(&self, dead: &str, child: &str) -> Result<()> {
-        let (older, newer) = (Reader::open(&self.layers, dead)?, Reader::open(&self.layers, child)?);
+        let (older, newer) =
+            (Reader::open(&self.layers, dead)?, Reader::open(&self.layers, child)?);
         self.volume.make_room(older.summary.file_bytes + newer.summary.file_bytes)?;
-        let mut writer = Writer::create(&self.layers, child, older.summary.parent.clone(), newer.summary.image_bytes)?;
+        let mut writer = Writer::create(
+            &self.layers,
+            child,
+            older.summary.parent.clone(),
+            newer.summary.image_bytes,
+        )?;
         let mut seen = PageSet::default();
         for reader in [newer, older] {
-            reader.visit(&mut seen, |first, bytes| bytes.chunks(PAGE).zip(first..).try_for_each(|(page, number)| writer.add(number, page)))?;
+            reader.visit(&mut seen, |first, bytes| {
+                bytes
+                    .chunks(PAGE)
+                    .zip(first..)
+                    .try_for_each(|(page, number)| writer.add(number, page))
+            })?;
         }
         let (file, summary) = writer.finish()?;
         {

@@ -38,7 +38,12 @@ impl Disk {
         let mut options = File::options();
         options.read(true).write(true).create(true).mode(0o600);
         let open = |name| options.open(directory.join(name)).step("open a VM's disk");
-        Ok(Self { directory: directory.into(), live: open(Self::LIVE)?, shadow: open(Self::SHADOW)?, bytes })
+        Ok(Self {
+            directory: directory.into(),
+            live: open(Self::LIVE)?,
+            shadow: open(Self::SHADOW)?,
+            bytes,
+        })
     }
 
     /// Writes out what the guest has written, so that little is left for while it is stopped.
@@ -59,12 +64,16 @@ impl Disk {
     /// Sets aside every page that may differ from the shadow. The guest must be stopped, and may
     /// run again as soon as this returns.
     pub fn changes(&self, reflinks: bool) -> Result<Pages> {
-        let file = tempfile::tempfile_in(&self.directory).step("create a file for a disk's changes")?;
+        let file =
+            tempfile::tempfile_in(&self.directory).step("create a file for a disk's changes")?;
         file.set_len(self.bytes).step("size a file for a disk's changes")?;
-        let ranges = match reflinks.then(|| extents::differences(&self.live, &self.shadow, self.bytes)) {
-            Some(Ok(ranges)) => copy_ranges(&self.live, &file, &ranges).map(|()| ranges).step("clone a disk's changes")?,
-            _ => self.copy_changed_pages(&file)?,
-        };
+        let ranges =
+            match reflinks.then(|| extents::differences(&self.live, &self.shadow, self.bytes)) {
+                Some(Ok(ranges)) => copy_ranges(&self.live, &file, &ranges)
+                    .map(|()| ranges)
+                    .step("clone a disk's changes")?,
+                _ => self.copy_changed_pages(&file)?,
+            };
         Ok(Pages { file, ranges, image_bytes: self.bytes })
     }
 
@@ -96,7 +105,11 @@ impl Disk {
         let list = |file| data_ranges(file, self.bytes).step("find a disk's data");
         let mut held = [list(&self.live)?, list(&self.shadow)?].concat();
         held.sort_by_key(|range| range.start);
-        let mut candidates = Pages { file: self.live.try_clone().step("open a VM's disk")?, ranges: Vec::new(), image_bytes: self.bytes };
+        let mut candidates = Pages {
+            file: self.live.try_clone().step("open a VM's disk")?,
+            ranges: Vec::new(),
+            image_bytes: self.bytes,
+        };
         held.into_iter().for_each(|range| add_range(&mut candidates.ranges, range));
 
         let mut changed = Vec::new();

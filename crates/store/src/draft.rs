@@ -29,7 +29,11 @@ pub struct Draft {
 impl Store {
     /// `id` is new, at most 64 letters and digits.
     pub fn draft(self: &Arc<Self>, id: &str) -> Draft {
-        Draft { checkpoint: self.hold_in(&mut self.index.lock(), id), layers: Vec::new(), parents: Vec::new() }
+        Draft {
+            checkpoint: self.hold_in(&mut self.index.lock(), id),
+            layers: Vec::new(),
+            parents: Vec::new(),
+        }
     }
 }
 
@@ -51,11 +55,22 @@ impl Draft {
         self.write(image, Some(parent), layer.summary.image_bytes, |_| Ok(()))
     }
 
-    fn write(&mut self, image: Image, parent: Option<&Checkpoint>, image_bytes: u64, fill: impl FnOnce(&mut Writer) -> Result<()>) -> Result<()> {
+    fn write(
+        &mut self,
+        image: Image,
+        parent: Option<&Checkpoint>,
+        image_bytes: u64,
+        fill: impl FnOnce(&mut Writer) -> Result<()>,
+    ) -> Result<()> {
         let store = self.checkpoint.store();
         store.make_room(0)?;
         let name = image.layer_of(self.checkpoint.id());
-        let mut writer = Writer::create(&store.layers, &name, parent.map(|parent| image.layer_of(parent.id())), image_bytes)?;
+        let mut writer = Writer::create(
+            &store.layers,
+            &name,
+            parent.map(|parent| image.layer_of(parent.id())),
+            image_bytes,
+        )?;
         fill(&mut writer)?;
         let (file, summary) = writer.finish()?;
         self.layers.push((name, file, summary));

@@ -16,13 +16,18 @@ pub struct Export {
 
 impl Export {
     pub fn begin(root: &Path) -> Result<Self> {
-        let lock = File::open(root).and_then(|lock| lock.lock_shared().map(|()| lock)).step("lock the store")?;
+        let lock = File::open(root)
+            .and_then(|lock| lock.lock_shared().map(|()| lock))
+            .step("lock the store")?;
         Ok(Self { root: root.into(), _shared_lock: lock })
     }
 
     pub fn bytes(&self) -> Result<u64> {
         let layers = self.root.join(LAYERS);
-        names_in(&layers)?.iter().map(|name| fs::metadata(layers.join(name)).map(|file| file.len()).step("size a layer")).sum()
+        names_in(&layers)?
+            .iter()
+            .map(|name| fs::metadata(layers.join(name)).map(|file| file.len()).step("size a layer"))
+            .sum()
     }
 
     /// Verifies each copy, and returns the damaged ones. They do not stop the rest being saved.
@@ -36,7 +41,8 @@ impl Export {
                 fs::copy(from.join(&name), to.join(&name)).step("copy a checkpoint")?;
                 let verified = match folder {
                     CHECKPOINTS => manifest::read(&to, &name).map(drop),
-                    _ => Reader::open(&to, &name).and_then(|layer| layer.visit(&mut PageSet::default(), |_, _| Ok(()))),
+                    _ => Reader::open(&to, &name)
+                        .and_then(|layer| layer.visit(&mut PageSet::default(), |_, _| Ok(()))),
                 };
                 match verified {
                     Err(Error::Damaged { file, .. }) => damaged.push(file),

@@ -58,17 +58,30 @@ fn map(file: &File) -> io::Result<Vec<Extent>> {
     let mut extents = Vec::new();
     let mut start = 0;
     loop {
-        let mut raw = RawMap { start, length: u64::MAX - start, flags: FLAG_SYNC, mapped: 0, capacity: BATCH as u32, reserved: 0, extents: [RawExtent::default(); BATCH] };
+        let mut raw = RawMap {
+            start,
+            length: u64::MAX - start,
+            flags: FLAG_SYNC,
+            mapped: 0,
+            capacity: BATCH as u32,
+            reserved: 0,
+            extents: [RawExtent::default(); BATCH],
+        };
         // SAFETY: `raw` has the layout of `struct fiemap` followed by `capacity` extents, and the
         // kernel writes no further than that.
         if unsafe { libc::ioctl(file.as_raw_fd(), FS_IOC_FIEMAP, &raw mut raw) } != 0 {
             return Err(io::Error::last_os_error());
         }
         let batch = &raw.extents[..raw.mapped as usize];
-        extents.extend(batch.iter().filter(|extent| extent.flags & EXTENT_UNWRITTEN == 0).map(|extent| Extent {
-            range: extent.logical..extent.logical + extent.length,
-            shift: (extent.flags & !EXTENT_PLAIN == 0).then_some(extent.physical.wrapping_sub(extent.logical)),
-        }));
+        extents.extend(batch.iter().filter(|extent| extent.flags & EXTENT_UNWRITTEN == 0).map(
+            |extent| {
+                Extent {
+                    range: extent.logical..extent.logical + extent.length,
+                    shift: (extent.flags & !EXTENT_PLAIN == 0)
+                        .then_some(extent.physical.wrapping_sub(extent.logical)),
+                }
+            },
+        ));
         match batch.last() {
             Some(last) if last.flags & EXTENT_LAST == 0 => start = last.logical + last.length,
             _ => return Ok(extents),
@@ -79,7 +92,8 @@ fn map(file: &File) -> io::Result<Vec<Extent>> {
 fn compare(mut a: &[Extent], mut b: &[Extent], end: u64) -> Vec<Range<u64>> {
     /// The extent at `offset`, if it is not a hole, and where that ends.
     fn at<'a>(extents: &mut &'a [Extent], offset: u64) -> (Option<&'a Extent>, u64) {
-        *extents = &extents[extents.iter().take_while(|extent| extent.range.end <= offset).count()..];
+        *extents =
+            &extents[extents.iter().take_while(|extent| extent.range.end <= offset).count()..];
         match extents.first() {
             Some(extent) if extent.range.start <= offset => (Some(extent), extent.range.end),
             next => (None, next.map_or(u64::MAX, |extent| extent.range.start)),

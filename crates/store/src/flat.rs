@@ -42,9 +42,13 @@ impl SealedImages {
     }
 
     pub(crate) fn retain(&self, keep: impl Fn(&str) -> bool) {
-        let small = |file: &File| file.metadata().is_ok_and(|metadata| metadata.blocks() * 512 < SEALED_KEPT_BYTES);
+        let small = |file: &File| {
+            file.metadata().is_ok_and(|metadata| metadata.blocks() * 512 < SEALED_KEPT_BYTES)
+        };
         self.kept.lock().retain(|(layer, file)| keep(layer) && small(file));
-        self.turns.lock().retain(|_, turn| Arc::strong_count(turn) > 1 || turn.lock().strong_count() > 0);
+        self.turns
+            .lock()
+            .retain(|_, turn| Arc::strong_count(turn) > 1 || turn.lock().strong_count() > 0);
     }
 }
 
@@ -88,7 +92,8 @@ impl Checkpoint {
 
 fn sealed(fill: impl FnOnce(&File) -> Result<()>) -> Result<File> {
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-    let file = File::from(rustix::fs::memfd_create("guest-memory", flags).step("create a memory image")?);
+    let file =
+        File::from(rustix::fs::memfd_create("guest-memory", flags).step("create a memory image")?);
     fill(&file)?;
     let seals = SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL;
     rustix::fs::fcntl_add_seals(&file, seals).step("seal a memory image")?;
@@ -101,7 +106,13 @@ impl Store {
         sealed(|file| file.set_len(bytes).step("size a memory image"))
     }
 
-    fn build(&self, layer: &str, start: Start, target: &File, mut make_room: impl FnMut(usize) -> Result<()>) -> Result<()> {
+    fn build(
+        &self,
+        layer: &str,
+        start: Start,
+        target: &File,
+        mut make_room: impl FnMut(usize) -> Result<()>,
+    ) -> Result<()> {
         let (chain, base) = self.open_chain(layer, start)?;
         if let Some(base) = &base {
             clone_file(base, target).step("clone an image")?;
@@ -118,7 +129,9 @@ impl Store {
                     target.write_all_at(bytes, offset).step("write an image")
                 } else if base.is_some() {
                     let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-                    rustix::fs::fallocate(target, punch, offset, PAGE as u64).or_else(|_| target.write_all_at(bytes, offset)).step("write an image")
+                    rustix::fs::fallocate(target, punch, offset, PAGE as u64)
+                        .or_else(|_| target.write_all_at(bytes, offset))
+                        .step("write an image")
                 } else {
                     Ok(())
                 }
@@ -134,7 +147,9 @@ impl Store {
         while let Some(parent) = chain.last().and_then(|reader| reader.summary.parent.clone()) {
             let usable = match start {
                 Start::Empty => false,
-                Start::CachedRoot => index.layers.get(&parent).is_some_and(|summary| summary.parent.is_none()),
+                Start::CachedRoot => {
+                    index.layers.get(&parent).is_some_and(|summary| summary.parent.is_none())
+                }
                 Start::NearestCached => true,
             };
             if let Some(base) = usable.then(|| self.cache.get(&parent)).flatten() {

@@ -70,11 +70,23 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    pub(crate) fn create(directory: &Path, name: &str, parent: Option<String>, image_bytes: u64) -> Result<Self> {
+    pub(crate) fn create(
+        directory: &Path,
+        name: &str,
+        parent: Option<String>,
+        image_bytes: u64,
+    ) -> Result<Self> {
         let mut file = BufWriter::new(NamedTempFile::new_in(directory).step("create a layer")?);
         file.write_all(&[0; HEADER_BYTES]).step("write a layer")?;
         let summary = Summary { parent, image_bytes, pages: 0, file_bytes: HEADER_BYTES as u64 };
-        Ok(Self { name: name.into(), summary, file, numbers: Vec::new(), bytes: Vec::new(), zero_numbers: Vec::new() })
+        Ok(Self {
+            name: name.into(),
+            summary,
+            file,
+            numbers: Vec::new(),
+            bytes: Vec::new(),
+            zero_numbers: Vec::new(),
+        })
     }
 
     /// Each page may be given once, in any order.
@@ -95,19 +107,22 @@ impl Writer {
     pub(crate) fn finish(mut self) -> Result<(NamedTempFile, Summary)> {
         self.write_pending()?;
         let Summary { parent, image_bytes, pages, file_bytes } = &self.summary;
-        let mut fields = [image_bytes, pages, file_bytes].map(|number| number.to_le_bytes()).concat();
+        let mut fields =
+            [image_bytes, pages, file_bytes].map(|number| number.to_le_bytes()).concat();
         fields.extend(parent.iter().flat_map(|name| name.bytes()));
         fields.resize(HEADER_BYTES - 16, 0);
         let header = [MAGIC, &checksum(&self.name, 0, &fields), fields.as_slice()].concat();
 
-        let file = self.file.into_inner().map_err(|error| error.into_error()).step("write a layer")?;
+        let file =
+            self.file.into_inner().map_err(|error| error.into_error()).step("write a layer")?;
         file.as_file().write_all_at(&header, 0).step("write a layer")?;
         file.as_file().sync_all().step("sync a layer")?;
         Ok((file, self.summary))
     }
 
     fn write_pending(&mut self) -> Result<()> {
-        let (numbers, zero_numbers) = (std::mem::take(&mut self.numbers), std::mem::take(&mut self.zero_numbers));
+        let (numbers, zero_numbers) =
+            (std::mem::take(&mut self.numbers), std::mem::take(&mut self.zero_numbers));
         self.write_record(&numbers, &lz4_flex::block::compress(&self.bytes))?;
         self.bytes.clear();
         self.write_record(&zero_numbers, &[])
@@ -118,7 +133,8 @@ impl Writer {
             return Ok(());
         }
         let counts = [numbers.len() as u32, packed.len() as u32];
-        let mut record: Vec<u8> = counts.iter().chain(numbers).flat_map(|number| number.to_le_bytes()).collect();
+        let mut record: Vec<u8> =
+            counts.iter().chain(numbers).flat_map(|number| number.to_le_bytes()).collect();
         record.extend_from_slice(packed);
         record.extend(checksum(&self.name, self.summary.file_bytes, &record));
         self.summary.pages += numbers.len() as u64;
@@ -138,7 +154,9 @@ impl Reader {
     pub(crate) fn open(directory: &Path, name: &str) -> Result<Self> {
         let path = directory.join(name);
         let mut file = match File::open(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Err(damaged(&path, "it is missing")),
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                return Err(damaged(&path, "it is missing"));
+            }
             opened => opened.step("open a layer")?,
         };
         let mut header = [0; HEADER_BYTES];
@@ -146,7 +164,8 @@ impl Reader {
         if !header.starts_with(MAGIC) || header[8..16] != checksum(name, 0, &header[16..]) {
             return Err(damaged(&path, "its header fails its checksum"));
         }
-        let parent = String::from_utf8_lossy(&header[PARENT_FIELD]).trim_end_matches('\0').to_owned();
+        let parent =
+            String::from_utf8_lossy(&header[PARENT_FIELD]).trim_end_matches('\0').to_owned();
         let summary = Summary {
             parent: Some(parent).filter(|name| !name.is_empty()),
             image_bytes: number_at::<8>(&header, 16),
@@ -159,7 +178,11 @@ impl Reader {
     /// Verifies every record, and calls `visit` with the first page's number and the bytes of each
     /// run of pages that is not yet in `seen`. Reading layers from newest to oldest with one
     /// `seen` gives each page of the image once.
-    pub(crate) fn visit(self, seen: &mut PageSet, mut visit: impl FnMut(u32, &[u8]) -> Result<()>) -> Result<()> {
+    pub(crate) fn visit(
+        self,
+        seen: &mut PageSet,
+        mut visit: impl FnMut(u32, &[u8]) -> Result<()>,
+    ) -> Result<()> {
         let Self { summary, name, path, file } = self;
         let mut file = BufReader::new(file);
         let (mut record, mut pages) = (Vec::new(), vec![0; RECORD_PAGES * PAGE]);
@@ -167,7 +190,8 @@ impl Reader {
         while offset < summary.file_bytes {
             record.resize(8, 0);
             read(&mut file, &mut record, &path)?;
-            let (count, packed_bytes) = (number_at::<4>(&record, 0) as usize, number_at::<4>(&record, 4) as usize);
+            let (count, packed_bytes) =
+                (number_at::<4>(&record, 0) as usize, number_at::<4>(&record, 4) as usize);
             if count > ZERO_RECORD_PAGES || packed_bytes > 2 * pages.len() {
                 return Err(damaged(&path, "a record has an impossible length"));
             }
@@ -181,14 +205,16 @@ impl Reader {
 
             let (numbers, packed) = body[8..].split_at(4 * count);
             let numbers = numbers.chunks_exact(4).map(|bytes| number_at::<4>(bytes, 0) as u32);
-            let wanted: Vec<(usize, u32)> = numbers.enumerate().filter(|(_, number)| seen.insert(*number)).collect();
+            let wanted: Vec<(usize, u32)> =
+                numbers.enumerate().filter(|(_, number)| seen.insert(*number)).collect();
             if packed.is_empty() {
                 wanted.iter().try_for_each(|(_, number)| visit(*number, &ZERO_PAGE))?;
             } else if !wanted.is_empty() {
                 if lz4_flex::block::decompress_into(packed, &mut pages).ok() != Some(count * PAGE) {
                     return Err(damaged(&path, "a record does not unpack"));
                 }
-                for run in wanted.chunk_by(|a, b| b.0 == a.0 + 1 && b.1.checked_sub(a.1) == Some(1)) {
+                for run in wanted.chunk_by(|a, b| b.0 == a.0 + 1 && b.1.checked_sub(a.1) == Some(1))
+                {
                     visit(run[0].1, &pages[run[0].0 * PAGE..][..run.len() * PAGE])?;
                 }
             }
@@ -199,7 +225,9 @@ impl Reader {
 
 fn read(file: &mut impl Read, buffer: &mut [u8], path: &Path) -> Result<()> {
     match file.read_exact(buffer) {
-        Err(error) if error.kind() == ErrorKind::UnexpectedEof => Err(damaged(path, "it is cut short")),
+        Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
+            Err(damaged(path, "it is cut short"))
+        }
         read => read.step("read a layer"),
     }
 }

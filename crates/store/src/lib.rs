@@ -60,7 +60,14 @@ trait Step<T> {
 impl<T, E: Into<io::Error>> Step<T> for std::result::Result<T, E> {
     fn step(self, step: &'static str) -> Result<T> {
         self.map_err(|cause| match cause.into() {
-            cause if matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) => Error::Full,
+            cause
+                if matches!(
+                    cause.kind(),
+                    io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded
+                ) =>
+            {
+                Error::Full
+            }
             cause => Error::Io { step, cause },
         })
     }
@@ -69,8 +76,11 @@ impl<T, E: Into<io::Error>> Step<T> for std::result::Result<T, E> {
 /// The names in a directory, but for temporary files.
 fn names_in(directory: &Path) -> Result<Vec<String>> {
     let names = || {
-        let names = std::fs::read_dir(directory)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
-        names.filter(|name| !name.as_ref().is_ok_and(|name| name.starts_with('.'))).collect::<io::Result<_>>()
+        let names = std::fs::read_dir(directory)?
+            .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
+        names
+            .filter(|name| !name.as_ref().is_ok_and(|name| name.starts_with('.')))
+            .collect::<io::Result<_>>()
     };
     names().step("list the store")
 }

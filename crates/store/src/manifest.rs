@@ -43,13 +43,16 @@ pub(crate) fn encode(id: &str, manifest: &Manifest, device_state: &[u8]) -> Resu
 pub(crate) fn read(directory: &Path, id: &str) -> Result<(Manifest, Vec<u8>)> {
     let path = directory.join(id);
     let bytes = match std::fs::read(&path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Err(damaged(&path, "it is missing")),
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            return Err(damaged(&path, "it is missing"));
+        }
         read => read.step("read a manifest")?,
     };
     let decode = || {
         let (sum, body) = bytes.strip_prefix(MAGIC)?.split_first_chunk()?;
         let (line, rest) = body.split_at(body.iter().position(|byte| *byte == b'\n')?);
-        (*sum == checksum(id, body)).then_some((serde_json::from_slice(line).ok()?, rest[1..].to_vec()))
+        (*sum == checksum(id, body))
+            .then_some((serde_json::from_slice(line).ok()?, rest[1..].to_vec()))
     };
     decode().ok_or_else(|| damaged(&path, "it fails its checksum"))
 }

@@ -18,7 +18,7 @@ const BATCH_BYTES: u64 = 1 << 20;
 #[derive(Debug)]
 pub struct Pages {
     pub file: File,
-    /// In bytes: aligned to pages, ascending, and apart.
+    /// In bytes: aligned to pages, ascending, and not overlapping.
     pub ranges: Vec<Range<u64>>,
     pub image_bytes: u64,
 }
@@ -26,20 +26,32 @@ pub struct Pages {
 impl Pages {
     /// The pages of a sparse file that are not holes.
     pub fn in_sparse(file: File, image_bytes: u64) -> Result<Self> {
-        Ok(Self { ranges: data_ranges(&file, image_bytes).step("find a file's data")?, file, image_bytes })
+        Ok(Self {
+            ranges: data_ranges(&file, image_bytes).step("find a file's data")?,
+            file,
+            image_bytes,
+        })
     }
 
     /// Calls `visit` with each page's number and bytes, but for those that `old` has already.
-    pub(crate) fn visit_changed(&self, old: Option<&File>, mut visit: impl FnMut(u32, &[u8]) -> Result<()>) -> Result<()> {
-        let (mut new_bytes, mut old_bytes) = (vec![0; BATCH_BYTES as usize], vec![0; BATCH_BYTES as usize]);
+    pub(crate) fn visit_changed(
+        &self,
+        old: Option<&File>,
+        mut visit: impl FnMut(u32, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let (mut new_bytes, mut old_bytes) =
+            (vec![0; BATCH_BYTES as usize], vec![0; BATCH_BYTES as usize]);
         for range in &self.ranges {
             for start in range.clone().step_by(BATCH_BYTES as usize) {
                 let length = (range.end - start).min(BATCH_BYTES) as usize;
-                read_or_zero(&self.file, &mut new_bytes[..length], start).step("read changed pages")?;
+                read_or_zero(&self.file, &mut new_bytes[..length], start)
+                    .step("read changed pages")?;
                 if let Some(old) = old {
-                    read_or_zero(old, &mut old_bytes[..length], start).step("read the previous image")?;
+                    read_or_zero(old, &mut old_bytes[..length], start)
+                        .step("read the previous image")?;
                 }
-                let pairs = new_bytes[..length].chunks_exact(PAGE).zip(old_bytes.chunks_exact(PAGE));
+                let pairs =
+                    new_bytes[..length].chunks_exact(PAGE).zip(old_bytes.chunks_exact(PAGE));
                 for ((new_page, old_page), number) in pairs.zip((start / PAGE as u64) as u32..) {
                     if old.is_none() || new_page != old_page {
                         visit(number, new_page)?;
@@ -98,7 +110,9 @@ pub(crate) fn copy_ranges(from: &File, to: &File, ranges: &[Range<u64>]) -> io::
         let (mut source, mut target) = (range.start, range.start);
         while source < range.end {
             let length = (range.end - source) as usize;
-            if rustix::fs::copy_file_range(from, Some(&mut source), to, Some(&mut target), length)? == 0 {
+            if rustix::fs::copy_file_range(from, Some(&mut source), to, Some(&mut target), length)?
+                == 0
+            {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
         }

@@ -72,10 +72,13 @@ impl Store {
     pub fn open(volume: Volume) -> Result<Arc<Self>> {
         let (manifests, layers) = (volume.path().join(CHECKPOINTS), volume.path().join(LAYERS));
         for directory in [&manifests, &layers] {
-            fs::create_dir_all(directory).and_then(|()| remove_temporary_files(directory)).step("prepare the store")?;
+            fs::create_dir_all(directory)
+                .and_then(|()| remove_temporary_files(directory))
+                .step("prepare the store")?;
         }
         crate::sync_directory(volume.path())?;
-        let mut index = Index { checkpoints: names_in(&manifests)?.into_iter().collect(), ..Index::default() };
+        let mut index =
+            Index { checkpoints: names_in(&manifests)?.into_iter().collect(), ..Index::default() };
         for name in names_in(&layers)? {
             let summary = match Reader::open(&layers, &name) {
                 // It is reported to whoever launches it, and can still be collected.
@@ -85,7 +88,14 @@ impl Store {
             index.layers.insert(name, summary);
         }
         let cache = Cache::open(&volume)?;
-        Ok(Arc::new(Self { volume, manifests, layers, cache, sealed: SealedImages::default(), index: Mutex::new(index) }))
+        Ok(Arc::new(Self {
+            volume,
+            manifests,
+            layers,
+            cache,
+            sealed: SealedImages::default(),
+            index: Mutex::new(index),
+        }))
     }
 
     pub fn volume(&self) -> &Volume {

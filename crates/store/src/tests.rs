@@ -33,7 +33,9 @@ fn save(store: &Arc<Store>, id: &str, parent: Option<&str>, writes: &BTreeMap<us
     let parent = parent.map(|id| store.hold(id).unwrap());
     let mut draft = store.draft(id);
     let pages = Pages { file, ranges, image_bytes: BYTES };
-    draft.add(Image::Disk, Delta { parent: parent.as_ref(), pages: &pages, compare_with: None }).unwrap();
+    draft
+        .add(Image::Disk, Delta { parent: parent.as_ref(), pages: &pages, compare_with: None })
+        .unwrap();
     draft.publish(&manifest(), b"devices").unwrap();
 }
 
@@ -104,7 +106,9 @@ fn any_flipped_or_missing_byte_is_detected() {
     let store = open(directory.path());
     save(&store, "a", None, &[(1, 7)].into());
     save(&store, "b", Some("a"), &[(1, 0), (2, 9), (90, 9)].into());
-    for file in ["layers/a.disk", "layers/b.disk", "checkpoints/b"].map(|file| directory.path().join(file)) {
+    for file in
+        ["layers/a.disk", "layers/b.disk", "checkpoints/b"].map(|file| directory.path().join(file))
+    {
         let sound = fs::read(&file).unwrap();
         for offset in 0..sound.len() {
             let mut flipped = sound.clone();
@@ -167,13 +171,21 @@ fn track_generations(store: &Arc<Store>) {
         live.write_all_at(&[generation], 3 * PAGE as u64).unwrap();
 
         let mut draft = store.draft(&generation.to_string());
-        draft.add(Image::Disk, Delta { parent: Some(&base), pages: &changes, compare_with: Some(disk.shadow()) }).unwrap();
+        draft
+            .add(
+                Image::Disk,
+                Delta { parent: Some(&base), pages: &changes, compare_with: Some(disk.shadow()) },
+            )
+            .unwrap();
         base = draft.publish(&manifest(), &[]).unwrap().0;
         disk.settle(&changes).unwrap();
         assert!(store.index.lock().layers[&format!("{generation}.disk")].pages <= 2);
     }
     for (expected, generation) in expected.iter().zip(1..) {
-        assert!(image(store, &format!("{generation}")).unwrap() == *expected, "generation {generation}");
+        assert!(
+            image(store, &format!("{generation}")).unwrap() == *expected,
+            "generation {generation}"
+        );
     }
 }
 
@@ -185,7 +197,10 @@ fn a_disk_in_a_plain_directory_stores_only_what_changed() {
 #[test]
 fn a_disk_on_a_volume_with_reflinks_stores_only_what_changed_and_the_volume_grows() {
     if !rustix::process::geteuid().is_root() {
-        let _ = std::io::Write::write_all(&mut std::io::stderr(), b"SKIPPED: mounting a volume needs root\n");
+        let _ = std::io::Write::write_all(
+            &mut std::io::stderr(),
+            b"SKIPPED: mounting a volume needs root\n",
+        );
         return;
     }
     let directory = TempDir::new_in("/var/tmp").unwrap();

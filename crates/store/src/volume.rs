@@ -40,13 +40,19 @@ impl Volume {
         DirBuilder::new().recursive(true).mode(0o700).create(path).step("create the store")?;
         let image = image_of(path);
         let unused = fs::read_dir(path).step("list the store")?.next().is_none();
-        if !image.exists() && unused && !Self::has_reflinks_in(path) && let Err(error) = make_image(path, &image) {
+        if !image.exists()
+            && unused
+            && !Self::has_reflinks_in(path)
+            && let Err(error) = make_image(path, &image)
+        {
             tracing::warn!(%error, "no XFS image could be made for the store");
         }
         Self::mount_existing(path)?;
         let reflinks = Self::has_reflinks_in(path);
         if !reflinks {
-            tracing::warn!("the store has no reflinks, so each launch copies a whole disk; see `warren doctor`");
+            tracing::warn!(
+                "the store has no reflinks, so each launch copies a whole disk; see `warren doctor`"
+            );
         }
         Ok(Self { path: path.into(), reflinks, image: image.exists().then(|| Mutex::new(image)) })
     }
@@ -82,14 +88,22 @@ impl Volume {
         Err(Errno::BUSY).step("unmount the store")
     }
 
+    pub fn has_image(path: &Path) -> bool {
+        image_of(path).exists()
+    }
+
     pub fn has_reflinks_in(directory: &Path) -> bool {
         let trial = || {
-            let (mut from, to) = (tempfile::tempfile_in(directory)?, tempfile::tempfile_in(directory)?);
+            let (mut from, to) =
+                (tempfile::tempfile_in(directory)?, tempfile::tempfile_in(directory)?);
             from.write_all(b"trial")?;
             io::Result::Ok(rustix::fs::ioctl_ficlone(&to, &from)?)
         };
         // A disk that is too full for the trial is judged by its kind.
-        trial().map_or_else(|error| error.kind() == io::ErrorKind::StorageFull && is_xfs_or_btrfs(directory), |()| true)
+        trial().map_or_else(
+            |error| error.kind() == io::ErrorKind::StorageFull && is_xfs_or_btrfs(directory),
+            |()| true,
+        )
     }
 
     pub fn path(&self) -> &Path {
@@ -106,7 +120,8 @@ impl Volume {
 
     /// The size of the file system that holds the data directory.
     pub(crate) fn host_bytes(&self) -> u64 {
-        statvfs(self.path.parent().unwrap_or(&self.path)).map_or(0, |stats| stats.f_blocks * stats.f_frsize)
+        statvfs(self.path.parent().unwrap_or(&self.path))
+            .map_or(0, |stats| stats.f_blocks * stats.f_frsize)
     }
 
     /// Grows the image ahead of need, and fails unless `bytes` can then be written. Call it often.
@@ -114,11 +129,19 @@ impl Volume {
         let missing = || (bytes + HEADROOM_BYTES).saturating_sub(self.free_bytes());
         if let Some(image) = self.image.as_ref().filter(|_| missing() > 0) {
             let image = image.lock();
-            let growth = missing().next_multiple_of(HEADROOM_BYTES).min(free_bytes(&image).saturating_sub(HOST_RESERVE_BYTES));
-            if growth >= SMALLEST_GROWTH_BYTES && let Err(error) = self.grow(&image, growth - growth % SMALLEST_GROWTH_BYTES) {
+            let growth = missing()
+                .next_multiple_of(HEADROOM_BYTES)
+                .min(free_bytes(&image).saturating_sub(HOST_RESERVE_BYTES));
+            if growth >= SMALLEST_GROWTH_BYTES
+                && let Err(error) = self.grow(&image, growth - growth % SMALLEST_GROWTH_BYTES)
+            {
                 tracing::warn!(%error, "the store's image cannot grow");
             }
         }
+        self.check_room(bytes)
+    }
+
+    pub fn check_room(&self, bytes: u64) -> Result<()> {
         if self.free_bytes() < bytes + RESERVE_BYTES { Err(Error::Full) } else { Ok(()) }
     }
 
@@ -126,7 +149,8 @@ impl Volume {
         let file = File::options().write(true).open(image).step("open the store's image")?;
         extend(&file, bytes).step("grow the store's image")?;
         let device = loop_device(&self.path).step("find the store's loop device")?;
-        run("losetup", [OsStr::new("--set-capacity"), Path::new("/dev").join(device).as_os_str()]).step("resize the store's loop device")?;
+        run("losetup", [OsStr::new("--set-capacity"), Path::new("/dev").join(device).as_os_str()])
+            .step("resize the store's loop device")?;
         run("xfs_growfs", [self.path.as_os_str()]).step("grow the store's file system")
     }
 }
@@ -140,7 +164,8 @@ fn free_bytes(path: &Path) -> u64 {
 }
 
 fn is_xfs_or_btrfs(path: &Path) -> bool {
-    rustix::fs::statfs(path).is_ok_and(|stats| matches!(stats.f_type, libc::XFS_SUPER_MAGIC | libc::BTRFS_SUPER_MAGIC))
+    rustix::fs::statfs(path)
+        .is_ok_and(|stats| matches!(stats.f_type, libc::XFS_SUPER_MAGIC | libc::BTRFS_SUPER_MAGIC))
 }
 
 fn is_mount_point(path: &Path) -> bool {
@@ -156,10 +181,22 @@ fn make_image(path: &Path, image: &Path) -> Result<()> {
     }
     crate::remove_if_present(&partial)?;
     let made = || {
-        let file = File::options().write(true).create_new(true).mode(0o600).open(&partial).step("create the store's image")?;
+        let file = File::options()
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(&partial)
+            .step("create the store's image")?;
         extend(&file, FIRST_IMAGE_BYTES).step("allocate the store's image")?;
         // -K keeps the blocks just allocated. Few, large groups suit an image that will grow.
-        run("mkfs.xfs", ["-q", "-K", "-m", "reflink=1", "-d", "agcount=2"].map(OsStr::new).into_iter().chain([partial.as_os_str()])).step("format the store's image")?;
+        run(
+            "mkfs.xfs",
+            ["-q", "-K", "-m", "reflink=1", "-d", "agcount=2"]
+                .map(OsStr::new)
+                .into_iter()
+                .chain([partial.as_os_str()]),
+        )
+        .step("format the store's image")?;
         mount(&partial, path)?;
         fs::rename(&partial, image).step("name the store's image")?;
         crate::sync_directory(image.parent().unwrap_or(path))
@@ -178,27 +215,41 @@ fn extend(file: &File, bytes: u64) -> io::Result<()> {
 
 fn mount(image: &Path, path: &Path) -> Result<()> {
     let options = ["-t", "xfs", "-o", "loop,noatime,nosuid,nouuid"].map(OsStr::new);
-    run("mount", options.into_iter().chain([image.as_os_str(), path.as_os_str()])).step("mount the store's image")?;
-    fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o700)).step("protect the store")?;
+    run("mount", options.into_iter().chain([image.as_os_str(), path.as_os_str()]))
+        .step("mount the store's image")?;
+    fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o700))
+        .step("protect the store")?;
     if let Ok(device) = loop_device(path) {
         // Otherwise `fstrim` would punch holes in the image.
-        if let Err(error) = fs::write(Path::new("/sys/block").join(&device).join("queue/discard_max_bytes"), "0") {
+        if let Err(error) =
+            fs::write(Path::new("/sys/block").join(&device).join("queue/discard_max_bytes"), "0")
+        {
             tracing::warn!(%error, "cannot turn off discards for the store's image; do not run fstrim on it");
         }
         // Otherwise the host would cache each page twice. Not every file system can.
-        let _ = run("losetup", [OsStr::new("--direct-io=on"), Path::new("/dev").join(device).as_os_str()]);
+        let _ = run(
+            "losetup",
+            [OsStr::new("--direct-io=on"), Path::new("/dev").join(device).as_os_str()],
+        );
     }
     Ok(())
 }
 
 fn loop_device(path: &Path) -> io::Result<PathBuf> {
     let device = fs::metadata(path)?.dev();
-    let link = fs::read_link(format!("/sys/dev/block/{}:{}", rustix::fs::major(device), rustix::fs::minor(device)))?;
+    let link = fs::read_link(format!(
+        "/sys/dev/block/{}:{}",
+        rustix::fs::major(device),
+        rustix::fs::minor(device)
+    ))?;
     link.file_name().map(PathBuf::from).ok_or_else(|| io::ErrorKind::NotFound.into())
 }
 
 fn run<'a>(program: &str, arguments: impl IntoIterator<Item = &'a OsStr>) -> io::Result<()> {
-    let path = format!("{}:/usr/sbin:/sbin", std::env::var("PATH").unwrap_or_else(|_| "/usr/bin:/bin".into()));
+    let path = format!(
+        "{}:/usr/sbin:/sbin",
+        std::env::var("PATH").unwrap_or_else(|_| "/usr/bin:/bin".into())
+    );
     let output = Command::new(program).args(arguments).env("PATH", path).output();
     match output.map_err(|error| io::Error::new(error.kind(), format!("{program}: {error}")))? {
         output if output.status.success() => Ok(()),

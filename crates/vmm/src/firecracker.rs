@@ -1,0 +1,280 @@
+//! Firecracker, under its jailer.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use http::Method;
+use http_body_util::{BodyExt, Full, Limited};
+use hyper_util::rt::TokioIo;
+use rustix::fs::{AtFlags, Mode, OFlags};
+use rustix::mount::{MountFlags, mount};
+use serde_json::{Value, json};
+use warren_model::Size;
+use warren_store::{Image, Pages};
+
+use crate::network::TAP;
+use crate::spawn::{Confinement, spawn};
+use crate::{
+    Error, Jail, KERNEL_ARGUMENTS, MAX_MONITOR_REPLY_BYTES, Monitor, Plan, Process, Result, Since,
+    Snapshot, Start, Step, Vmm, blocking, patiently,
+};
+
+const SOCKET: &str = "api.sock";
+/// A tmpfs in the jail. Firecracker syncs a snapshot while the guest is stopped, which is free there.
+const SNAPSHOTS: &str = "snapshots";
+const SOCKET_POLL: Duration = Duration::from_millis(1);
+
+pub struct Firecracker {
+    binary: PathBuf,
+    jailer: PathBuf,
+    version: String,
+}
+
+impl Firecracker {
+    pub fn new(binary: &Path, jailer: &Path) -> Result<Self> {
+        // The jailer names the jail after the file that links lead to.
+        let binary = binary.canonicalize().step("find Firecracker")?;
+        Ok(Self {
+            version: crate::version_of(&binary)?,
+            binary,
+            jailer: jailer.canonicalize().step("find the jailer")?,
+        })
+    }
+}
+
+#[async_trait]
+impl Vmm for Firecracker {
+    fn kind(&self) -> warren_model::Vmm {
+        warren_model::Vmm::Firecracker
+    }
+
+    fn version(&self) -> &str {
+        &self.version
+    }
+
+    async fn start(&self, jail: &mut Jail, plan: Plan) -> Result<(Process, Box<dyn Monitor>)> {
+        // Firecracker opens the tap itself, which it cannot while we have it open.
+        jail.tap = None;
+        let root = jail
+            .directory
+            .join(self.binary.file_name().unwrap_or_default())
+            .join(&jail.id)
+            .join("root");
+        let mut command = Command::new(&self.jailer);
+        let uid = jail.uid.to_string();
+        command.env_clear().args(["--id", &jail.id, "--uid", &uid, "--gid", &uid]);
+        command.arg("--exec-file").arg(&self.binary).arg("--chroot-base-dir").arg(&jail.directory);
+        command.args(["--", "--api-sock", SOCKET, "--level", "Error"]);
+
+        let requests = requests(&plan);
+        let (own_jail, own_root) = (jail.clone(), root.clone());
+        let process = blocking(move || {
+            furnish(&own_root, &plan)?;
+            spawn(&own_jail, command, Confinement::ByJailer, || {
+                mount_snapshots(&own_root.join(SNAPSHOTS))
+            })
+        })
+        .await?;
+
+        let api = Api::new(process.clone(), jail.size, jail.uid);
+        let starting = async {
+            while crate::connect(&root.join(SOCKET)).await.is_err() {
+                tokio::time::sleep(SOCKET_POLL).await;
+            }
+            for (path, body) in requests {
+                api.call(Method::PUT, path, body).await?;
+            }
+            Ok(())
+        };
+        let started = tokio::select! {
+            started = patiently(starting) => started,
+            () = process.exited() => Err(Error::Exited(String::new())),
+        };
+        if started.is_err() {
+            process.kill().await;
+        }
+        started?;
+        // Firecracker has read these, and a kernel takes tens of megabytes.
+        for name in ["kernel", "initramfs", "state"] {
+            let _ = fs::remove_file(root.join(name));
+        }
+        Ok((process, Box::new(api)))
+    }
+}
+
+/// Only the disk is the VMM's own. The rest is root's, and read-only to it.
+fn furnish(root: &Path, plan: &Plan) -> Result<()> {
+    let link =
+        |file: &Path, name| fs::hard_link(file, root.join(name)).step("link a file into the jail");
+    fs::create_dir_all(root.join(SNAPSHOTS)).step("create the jail")?;
+    link(&plan.disk, "disk")?;
+    link(&plan.modules.flat(Image::Disk)?.1, "modules")?;
+    match &plan.start {
+        Start::Boot { kernel, initramfs, .. } => {
+            let copy = |file, name| fs::copy(file, root.join(name)).map(drop);
+            copy(kernel, "kernel")
+                .and_then(|()| copy(initramfs, "initramfs"))
+                .step("copy the kernel into the jail")
+        }
+        Start::Load { checkpoint, device_state } => {
+            link(&checkpoint.flat(Image::Memory)?.1, "memory")?;
+            let state = root.join("state");
+            fs::write(&state, device_state)
+                .and_then(|()| fs::set_permissions(&state, fs::Permissions::from_mode(0o444)))
+                .step("write the device state")
+        }
+    }
+}
+
+fn mount_snapshots(directory: &Path) -> Result<()> {
+    let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    // A diff's pages are told from its holes, which huge pages would blur. A kernel that lacks
+    // them lacks the option too. The VM's cgroup bounds the size.
+    mount("tmpfs", directory, "tmpfs", flags, c"mode=0755,size=0,huge=never")
+        .or_else(|_| mount("tmpfs", directory, "tmpfs", flags, c"mode=0755,size=0"))
+        .step("mount the jail's folder for snapshots")
+}
+
+fn requests(plan: &Plan) -> Vec<(&'static str, Value)> {
+    let Start::Boot { arguments, .. } = plan.start else {
+        let memory = json!({"backend_type": "File", "backend_path": "memory"});
+        // A snapshot does not record that pages are tracked, so it is asked for at each load.
+        return vec![(
+            "/snapshot/load",
+            json!({"snapshot_path": "state", "mem_backend": memory, "track_dirty_pages": true, "resume_vm": true}),
+        )];
+    };
+    let arguments = format!("{KERNEL_ARGUMENTS} reboot=k {arguments}");
+    let Size { vcpus, memory_mib, .. } = plan.size;
+    vec![
+        (
+            "/machine-config",
+            json!({"vcpu_count": vcpus, "mem_size_mib": memory_mib, "track_dirty_pages": true}),
+        ),
+        (
+            "/boot-source",
+            json!({"kernel_image_path": "kernel", "initrd_path": "initramfs", "boot_args": arguments}),
+        ),
+        // Honouring the guest's flushes keeps its disk sound through a power cut.
+        (
+            "/drives/disk",
+            json!({"drive_id": "disk", "path_on_host": "disk", "is_root_device": false, "cache_type": "Writeback"}),
+        ),
+        (
+            "/drives/modules",
+            json!({"drive_id": "modules", "path_on_host": "modules", "is_root_device": false, "is_read_only": true}),
+        ),
+        (
+            "/network-interfaces/eth0",
+            json!({"iface_id": "eth0", "host_dev_name": TAP, "guest_mac": crate::mac_text(warren_protocol::GUEST_MAC)}),
+        ),
+        ("/actions", json!({"action_type": "InstanceStart"})),
+    ]
+}
+
+pub(crate) struct Api {
+    process: Process,
+    size: Size,
+    uid: u32,
+}
+
+impl Api {
+    pub(crate) fn new(process: Process, size: Size, uid: u32) -> Self {
+        Self { process, size, uid }
+    }
+
+    /// The jail as the VMM sees it, with the mounts that only it has.
+    fn open_root(&self) -> Result<File> {
+        let root = File::open(format!("/proc/{}/root", self.process.pid()));
+        // Checked after opening, so the id cannot have passed to another process.
+        if self.process.has_exited() {
+            Err(Error::Exited(String::new()))
+        } else {
+            root.step("open the jail")
+        }
+    }
+
+    async fn call(&self, method: Method, path: &str, body: Value) -> Result<()> {
+        let root = self.open_root()?;
+        let exchange = async {
+            let stream = crate::connect(&crate::path_of(&root).join(SOCKET)).await?;
+            let (mut sender, connection) =
+                hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+            tokio::spawn(connection);
+            let request = http::Request::builder()
+                .method(method)
+                .uri(path)
+                .header("content-type", "application/json");
+            let (head, reply) = sender
+                .send_request(request.body(Full::new(bytes::Bytes::from(body.to_string())))?)
+                .await?
+                .into_parts();
+            let reply = Limited::new(reply, MAX_MONITOR_REPLY_BYTES).collect().await?.to_bytes();
+            Ok::<_, Box<dyn std::error::Error + Send + Sync>>((head.status, reply))
+        };
+        let (status, reply) = patiently(async {
+            exchange.await.map_err(io::Error::other).step("talk to Firecracker")
+        })
+        .await?;
+        if status.is_success() {
+            return Ok(());
+        }
+        let fault: Value = serde_json::from_slice(&reply).unwrap_or_default();
+        Err(Error::Refused {
+            request: path.into(),
+            reason: fault["fault_message"].as_str().unwrap_or(status.as_str()).into(),
+        })
+    }
+}
+
+#[async_trait]
+impl Monitor for Api {
+    async fn stop(&self) -> Result<()> {
+        self.call(Method::PATCH, "/vm", json!({"state": "Paused"})).await
+    }
+
+    async fn run(&self) -> Result<()> {
+        self.call(Method::PATCH, "/vm", json!({"state": "Resumed"})).await
+    }
+
+    async fn snapshot(&mut self, since: Since) -> Result<Snapshot> {
+        let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let folder = rustix::fs::openat(self.open_root()?, SNAPSHOTS, flags, Mode::empty())
+            .step("open the jail's folder for snapshots")?;
+        let remove = |name| _ = rustix::fs::unlinkat(&folder, name, AtFlags::empty());
+        // We make the files and keep them open, so the VMM cannot have us read another.
+        let create = |name| {
+            remove(name);
+            let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+            let file = File::from(
+                rustix::fs::openat(&folder, name, flags, Mode::RUSR | Mode::WUSR)
+                    .step("create a snapshot's file")?,
+            );
+            std::os::unix::fs::fchown(&file, Some(self.uid), Some(self.uid))
+                .step("hand a snapshot's file to the VMM")
+                .map(|()| file)
+        };
+        let (memory, state) = (create("memory")?, create("state")?);
+        // Writing a diff clears the record of dirty pages, so a lost one leaves only a full snapshot.
+        let kind = if since == Since::Launch { "Full" } else { "Diff" };
+        let request = json!({"snapshot_type": kind, "mem_file_path": format!("{SNAPSHOTS}/memory"), "snapshot_path": format!("{SNAPSHOTS}/state")});
+        let created = self.call(Method::PUT, "/snapshot/create", request).await;
+        ["memory", "state"].into_iter().for_each(remove);
+        created?;
+
+        let image_bytes = u64::from(self.size.memory_mib) << 20;
+        blocking(move || {
+            Ok(Snapshot {
+                memory: Pages::in_sparse(memory, image_bytes)?,
+                repeats_pages: since == Since::Launch,
+                device_state: crate::read_device_state(&state)?,
+            })
+        })
+        .await
+    }
+}

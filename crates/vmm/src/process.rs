@@ -1,0 +1,70 @@
+//! A VMM's process, held by a descriptor so that its id cannot come to mean another.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::process::{self, Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use crate::{Result, Step};
+
+#[derive(Clone)]
+pub struct Process {
+    pid: i32,
+    descriptor: Arc<AsyncFd<OwnedFd>>,
+}
+
+impl Process {
+    pub(crate) fn open(pid: i32) -> std::io::Result<Self> {
+        let descriptor =
+            process::pidfd_open(Pid::from_raw(pid).ok_or(Errno::SRCH)?, PidfdFlags::empty())?;
+        // SAFETY: the `AsyncFd` owns the descriptor, and nothing here ever takes or replaces it.
+        #[allow(unsafe_code)]
+        let descriptor =
+            unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?;
+        Ok(Self { pid, descriptor: Arc::new(descriptor) })
+    }
+
+    /// A child that cannot be watched is ended.
+    pub(crate) fn of_child(pid: i32) -> Result<Self> {
+        let opened = Self::open(pid);
+        if let (Err(_), Some(child)) = (&opened, Pid::from_raw(pid)) {
+            let _ = process::kill_process(child, Signal::KILL);
+            let _ = process::waitid(WaitId::Pid(child), WaitIdOptions::EXITED);
+        }
+        opened.step("watch the VMM")
+    }
+
+    pub fn pid(&self) -> i32 {
+        self.pid
+    }
+
+    pub fn has_exited(&self) -> bool {
+        poll(
+            &mut [PollFd::new(self.descriptor.get_ref(), PollFlags::IN)],
+            Some(&Timespec::default()),
+        )
+        .is_ok_and(|ready| ready > 0)
+    }
+
+    pub async fn exited(&self) {
+        if self.descriptor.readable().await.is_err() {
+            // The runtime is shutting down, which says nothing about the VMM.
+            std::future::pending::<()>().await;
+        }
+        // Fails unless it is our child, and not yet reaped.
+        let _ = process::waitid(
+            WaitId::PidFd(self.descriptor.get_ref().as_fd()),
+            WaitIdOptions::EXITED | WaitIdOptions::NOHANG,
+        );
+    }
+
+    pub async fn kill(&self) {
+        // Fails only if it has exited already.
+        let _ = process::pidfd_send_signal(self.descriptor.get_ref(), Signal::KILL);
+        self.exited().await;
+    }
+}

@@ -1,0 +1,104 @@
+//! Controls a running QEMU through QMP.
+
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use warren_model::Size;
+
+use super::memory::{Fingerprints, written_pages};
+use super::{DEVICE_STATE, DEVICE_STATE_PATH, SOCKET};
+use crate::{
+    Error, MAX_MONITOR_REPLY_BYTES, Monitor, Process, Result, Since, Snapshot, Step, blocking,
+    patiently,
+};
+
+pub(crate) struct Control {
+    directory: PathBuf,
+    process: Process,
+    size: Size,
+    /// `None` when the last snapshot is not known.
+    saved: Option<Fingerprints>,
+    /// Keeps the image available to VMs that are launched from the same checkpoint.
+    _image: Option<Arc<File>>,
+}
+
+impl Control {
+    pub(super) fn new(directory: &Path, process: Process, size: Size, image: Arc<File>) -> Self {
+        Self {
+            saved: Some(Fingerprints::default()),
+            _image: Some(image),
+            ..Self::adopt(directory, process, size)
+        }
+    }
+
+    pub(crate) fn adopt(directory: &Path, process: Process, size: Size) -> Self {
+        Self { directory: directory.into(), process, size, saved: None, _image: None }
+    }
+
+    /// One connection for each command, so that there is nothing to restore after a failure.
+    async fn execute(&self, command: &str, arguments: Value) -> Result<()> {
+        let id = u64::from_le_bytes(warren_model::random_bytes()).to_string();
+        let exchange = async {
+            let mut stream = crate::connect(&self.directory.join(SOCKET)).await?;
+            let requests = [
+                json!({"execute": "qmp_capabilities"}),
+                json!({"execute": command, "arguments": arguments, "id": id}),
+            ];
+            stream
+                .write_all(requests.map(|request| format!("{request}\n")).concat().as_bytes())
+                .await?;
+            let mut lines = BufReader::new(stream.take(MAX_MONITOR_REPLY_BYTES as u64)).lines();
+            // A greeting and events come too, and perhaps the reply to a server that was killed.
+            while let Some(line) = lines.next_line().await? {
+                let reply: Value = serde_json::from_str(&line).unwrap_or_default();
+                if reply["id"] == id {
+                    return Ok(reply);
+                }
+            }
+            Err(io::Error::from(io::ErrorKind::UnexpectedEof))
+        };
+        match patiently(async { exchange.await.step("talk to QEMU") }).await?["error"]["desc"]
+            .as_str()
+        {
+            Some(reason) => Err(Error::Refused { request: command.into(), reason: reason.into() }),
+            None => Ok(()),
+        }
+    }
+}
+
+#[async_trait]
+impl Monitor for Control {
+    async fn stop(&self) -> Result<()> {
+        self.execute("stop", json!({})).await
+    }
+
+    async fn run(&self) -> Result<()> {
+        self.execute("cont", json!({})).await
+    }
+
+    async fn snapshot(&mut self, since: Since) -> Result<Snapshot> {
+        let path = std::fs::read_to_string(self.directory.join(DEVICE_STATE_PATH))
+            .step("find the device state")?;
+        // Despite its name, this saves any machine's devices, without its memory.
+        self.execute("xen-save-devices-state", json!({"filename": path, "live": false})).await?;
+        let device_state = crate::read_device_state(
+            &File::open(self.directory.join(DEVICE_STATE)).step("open the device state")?,
+        )?;
+
+        let saved = self.saved.take().filter(|_| since == Since::LastSnapshot);
+        let repeats_pages = saved.is_none();
+        let (process, bytes) = (self.process.clone(), u64::from(self.size.memory_mib) << 20);
+        let (memory, saved) = blocking(move || {
+            let mut saved = saved.unwrap_or_default();
+            Ok((written_pages(&process, bytes, &mut saved).step("read the guest's memory")?, saved))
+        })
+        .await?;
+        self.saved = Some(saved);
+        Ok(Snapshot { memory, repeats_pages, device_state })
+    }
+}

@@ -1,0 +1,131 @@
+//! The root that QEMU sees: a copy of its program, libraries and firmware, and nothing else.
+
+use std::collections::BTreeSet;
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use rustix::mount::{self, MountFlags, UnmountFlags};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::{Result, Step};
+
+const FIRMWARE: [&str; 4] = ["bios-microvm.bin", "pvh.bin", "linuxboot_dma.bin", "kvmvapic.bin"];
+/// Some distributions ship the emulator as a module, in one of these.
+const MODULE: &str = "qemu/accel-tcg-x86_64.so";
+const LIBRARY_FOLDERS: [&str; 3] = ["lib/x86_64-linux-gnu", "lib64", "lib"];
+
+pub(super) struct Root {
+    directory: PathBuf,
+    binary: PathBuf,
+    library_path: PathBuf,
+}
+
+impl Root {
+    /// Earlier copies stay, since adopted VMs may be running in them. Each is named after the
+    /// files that it was made from, so there is one for each upgrade of QEMU or its libraries.
+    pub(super) fn prepare(binary: &Path, parent: &Path) -> Result<Self> {
+        let binary = binary.canonicalize().step("find QEMU")?;
+        let prefix = binary.ancestors().nth(2).unwrap_or(Path::new("/"));
+        let module = LIBRARY_FOLDERS
+            .iter()
+            .map(|folder| prefix.join(folder).join(MODULE))
+            .find(|module| module.exists());
+        let programs: Vec<_> = [binary.clone()].into_iter().chain(module).collect();
+        let libraries: BTreeSet<_> = programs
+            .iter()
+            .map(|program| libraries_of(program))
+            .collect::<Result<Vec<_>>>()?
+            .into_iter()
+            .flatten()
+            .collect();
+        let library_path = std::env::join_paths(
+            libraries.iter().filter_map(|library| library.parent()).collect::<BTreeSet<_>>(),
+        );
+
+        // Each is (where it is on the host, where it goes in the root).
+        let mut files: Vec<_> = programs
+            .into_iter()
+            .chain(libraries.iter().cloned())
+            .map(|file| (file.clone(), file))
+            .collect();
+        let folders = lines_of(Command::new(&binary).args(["-L", "help"]))?;
+        for name in FIRMWARE {
+            let found = folders
+                .iter()
+                .map(|folder| Path::new(folder).join(name))
+                .find(|file| file.exists());
+            files.extend(found.map(|file| (file, Path::new("/firmware").join(name))));
+        }
+
+        let stamps = files.iter().map(|(file, _)| {
+            fs::metadata(file)
+                .map(|metadata| format!("{file:?} {} {}", metadata.len(), metadata.mtime()))
+        });
+        let stamps = stamps.collect::<io::Result<String>>().step("read QEMU's files")?;
+        let directory = parent.join(format!("{:016x}", xxh3_64(stamps.as_bytes())));
+        if !directory.exists() {
+            copy_all(&files, &parent.join("partial"), &directory)
+                .step("copy QEMU into its jail")?;
+        }
+        Ok(Self { directory, binary, library_path: library_path.unwrap_or_default().into() })
+    }
+
+    pub(super) fn command(&self) -> Command {
+        let mut command = Command::new(&self.binary);
+        command.env_clear().env("LD_LIBRARY_PATH", &self.library_path).args(["-L", "/firmware"]);
+        command
+    }
+
+    /// Makes it this thread's root, read-only, and lets go of every other mount.
+    pub(super) fn enter(&self) -> Result<()> {
+        let enter = || {
+            mount::mount_bind(&self.directory, &self.directory)?;
+            mount::mount_remount(
+                &self.directory,
+                MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV,
+                "",
+            )?;
+            rustix::process::chdir(&self.directory)?;
+            rustix::process::pivot_root(".", ".")?;
+            mount::unmount(".", UnmountFlags::DETACH)
+        };
+        enter().step("enter QEMU's jail")
+    }
+}
+
+fn lines_of(command: &mut Command) -> Result<Vec<String>> {
+    Ok(String::from_utf8_lossy(&command.output().step("list QEMU's files")?.stdout)
+        .lines()
+        .map(str::to_owned)
+        .collect())
+}
+
+fn libraries_of(program: &Path) -> Result<Vec<PathBuf>> {
+    let lines = lines_of(Command::new("ldd").arg(program))?;
+    Ok(lines
+        .iter()
+        .filter_map(|line| line.split_whitespace().find(|word| word.starts_with('/')))
+        .map(PathBuf::from)
+        .collect())
+}
+
+fn copy_all(files: &[(PathBuf, PathBuf)], partial: &Path, finished: &Path) -> io::Result<()> {
+    if partial.exists() {
+        fs::remove_dir_all(partial)?;
+    }
+    fs::create_dir_all(partial.join("proc"))?;
+    for (source, target) in files {
+        let target = partial.join(target.strip_prefix("/").unwrap_or(target));
+        fs::create_dir_all(target.parent().unwrap_or(partial))?;
+        fs::copy(source, &target)?;
+        // Whatever the umask, the VM's uid must be able to read it.
+        for path in target.ancestors().take_while(|path| path.starts_with(partial)) {
+            fs::set_permissions(path, Permissions::from_mode(0o755))?;
+        }
+    }
+    rustix::fs::syncfs(fs::File::open(partial)?)?;
+    fs::rename(partial, finished)
+}

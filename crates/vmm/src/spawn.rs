@@ -1,0 +1,110 @@
+//! Starting a VMM inside its namespaces and cgroup.
+//!
+//! A thread that exists for the purpose enters the namespaces and arranges the mounts, in ordinary
+//! code, and the child inherits them. Only what a thread cannot do happens between fork and exec.
+
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::mount::{MountFlags, MountPropagationFlags};
+use rustix::process::{Gid, Uid};
+use rustix::thread::{self, LinkNameSpaceType, UnshareFlags};
+
+use crate::{Jail, Process, Result, Step};
+
+/// Who finishes the jail.
+pub(crate) enum Confinement {
+    /// Firecracker's jailer, which starts as root.
+    ByJailer,
+    /// We do: the child gets its own `/proc`, and gives up root for good.
+    ByUs { inherit: Vec<OwnedFd> },
+}
+
+/// `arrange` runs in the new mount namespace, just before the child starts.
+pub(crate) fn spawn(
+    jail: &Jail,
+    mut command: Command,
+    confinement: Confinement,
+    arrange: impl FnOnce() -> Result<()> + Send,
+) -> Result<Process> {
+    let cgroups = jail.cgroup.create(jail.size)?;
+    let console = || jail.console.try_clone().step("open the VM's console");
+    command.current_dir("/").stdin(File::open("/dev/null").step("open /dev/null")?);
+    command.stdout(console()?).stderr(console()?);
+    let uid = jail.uid;
+    // SAFETY: the closure only makes system calls. It allocates nothing and takes no lock.
+    unsafe { command.pre_exec(move || enter(&cgroups, &confinement, uid)) };
+
+    let pid = on_own_thread(|| {
+        thread::move_into_link_name_space(
+            jail.network.namespace(),
+            Some(LinkNameSpaceType::Network),
+        )
+        .step("enter the VM's network")?;
+        unshare(
+            UnshareFlags::NEWNS
+                | UnshareFlags::NEWPID
+                | UnshareFlags::NEWIPC
+                | UnshareFlags::NEWUTS,
+        )
+        .step("create the VM's namespaces")?;
+        rustix::mount::mount_change(
+            "/",
+            MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
+        )
+        .step("detach the VM's mounts")?;
+        arrange()?;
+        Ok(command.spawn().step("start the VMM")?.id().cast_signed())
+    })?;
+    // When the host runs out of memory, a VM should go before the server or anything else does.
+    let _ = std::fs::write(format!("/proc/{pid}/oom_score_adj"), "500");
+    Process::of_child(pid)
+}
+
+fn enter(cgroups: &[File], confinement: &Confinement, uid: u32) -> io::Result<()> {
+    cgroups.iter().try_for_each(|mut membership| membership.write_all(b"0"))?;
+    rustix::process::setsid()?;
+    ignore_sigterm();
+    let Confinement::ByUs { inherit } = confinement else { return Ok(()) };
+
+    inherit.iter().try_for_each(|file| fcntl_setfd(file, FdFlags::empty()))?;
+    let flags = MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    rustix::mount::mount(c"proc", c"/proc", c"proc", flags, c"subset=pid")?;
+    let (user, group) = (Uid::from_raw(uid), Gid::from_raw(uid));
+    thread::set_thread_groups(&[])?;
+    thread::set_thread_res_gid(group, group, group)?;
+    thread::set_thread_res_uid(user, user, user)?;
+    Ok(thread::set_no_new_privs(true)?)
+}
+
+/// A host that shuts down sends SIGTERM to everything at once. A VM must last until the server has
+/// paused it. The signal is blocked, since QEMU installs a handler of its own.
+fn ignore_sigterm() {
+    let mut set = std::mem::MaybeUninit::uninit();
+    // SAFETY: `sigemptyset` initialises `set` before the other two calls read it.
+    unsafe {
+        libc::sigemptyset(set.as_mut_ptr());
+        libc::sigaddset(set.as_mut_ptr(), libc::SIGTERM);
+        libc::sigprocmask(libc::SIG_BLOCK, set.as_ptr(), std::ptr::null_mut());
+    }
+}
+
+/// For work that changes its thread's namespaces, which must not be done to a pool's thread.
+pub(crate) fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    std::thread::scope(|scope| {
+        let thread =
+            std::thread::Builder::new().spawn_scoped(scope, work).step("start a thread")?;
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+pub(crate) fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
+    // SAFETY: only `FILES` is unsound, as it would part this thread's descriptors from the rest.
+    Ok(unsafe { thread::unshare_unsafe(namespaces - UnshareFlags::FILES) }?)
+}

@@ -1,0 +1,190 @@
+//! A VM from start to end, whichever VMM runs it.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::fs::{MemfdFlags, SealFlags};
+use warren_model::Size;
+
+use crate::cgroup::Cgroup;
+use crate::{
+    Cgroups, Error, Monitor, Network, Plan, Process, Result, Step, Vmm, blocking, firecracker, qemu,
+};
+
+/// The guest's console and the VMM's complaints. What comes after this much is dropped.
+const CONSOLE_BYTES: usize = 64 << 10;
+const QUOTED_LINES: usize = 6;
+const QUOTED_LINE_CHARS: usize = 200;
+/// A cgroup stays busy for a moment after its last process has gone.
+const REMOVAL_TRIES: u32 = 2000;
+const REMOVAL_INTERVAL: Duration = Duration::from_millis(5);
+
+/// What a VMM is given to run in.
+#[derive(Clone)]
+pub struct Jail {
+    pub(crate) id: String,
+    pub(crate) directory: PathBuf,
+    pub(crate) size: Size,
+    pub(crate) uid: u32,
+    pub(crate) cgroup: Cgroup,
+    pub(crate) network: Arc<Network>,
+    pub(crate) tap: Option<Arc<File>>,
+    pub(crate) console: Arc<File>,
+}
+
+pub struct Vm {
+    pub process: Process,
+    pub network: Arc<Network>,
+    pub monitor: Box<dyn Monitor>,
+    pub uid: u32,
+    cgroup: Cgroup,
+    /// An adopted VM's went with the server that started it.
+    console: Option<Arc<File>>,
+}
+
+impl Vm {
+    /// `directory` exists, and is named after the VM. After an error, call [`Vm::destroy`].
+    pub async fn start(
+        vmm: &dyn Vmm,
+        cgroups: Cgroups,
+        directory: &Path,
+        plan: Plan,
+    ) -> Result<Self> {
+        let id = id_of(directory);
+        let (network, tap, uid) = blocking(Network::create).await?;
+        std::os::unix::fs::chown(&plan.disk, Some(uid), Some(uid))
+            .step("hand the disk to the VMM")?;
+        let mut jail = Jail {
+            cgroup: cgroups.of_vm(&id),
+            id,
+            directory: directory.into(),
+            size: plan.size,
+            uid,
+            network: Arc::new(network),
+            tap: Some(Arc::new(tap)),
+            console: Arc::new(bounded_file().step("create the VM's console")?),
+        };
+        let (process, monitor) = match vmm.start(&mut jail, plan).await {
+            Err(Error::Exited(_)) => return Err(Error::Exited(last_words(&jail.console))),
+            started => started?,
+        };
+        Ok(Self {
+            process,
+            network: jail.network,
+            monitor,
+            uid,
+            cgroup: jail.cgroup,
+            console: Some(jail.console),
+        })
+    }
+
+    /// `None` if its VMM no longer runs.
+    pub fn adopt(
+        kind: warren_model::Vmm,
+        cgroups: Cgroups,
+        directory: &Path,
+        size: Size,
+        uid: u32,
+    ) -> Result<Option<Self>> {
+        let cgroup = cgroups.of_vm(&id_of(directory));
+        let Some(process) = processes(&cgroup)?.pop() else { return Ok(None) };
+        let network = match Network::of_process(process.pid()) {
+            Err(Error::Io { cause, .. }) if cause.kind() == io::ErrorKind::NotFound => {
+                return Ok(None);
+            }
+            network => Arc::new(network?),
+        };
+        let monitor: Box<dyn Monitor> = match kind {
+            warren_model::Vmm::Firecracker => {
+                Box::new(firecracker::Api::new(process.clone(), size, uid))
+            }
+            warren_model::Vmm::Qemu => {
+                Box::new(qemu::Control::adopt(directory, process.clone(), size))
+            }
+        };
+        Ok(Some(Self { process, network, monitor, uid, cgroup, console: None }))
+    }
+
+    /// Ends whatever runs for the VM of `directory`, and removes its cgroup and the directory, in
+    /// that order: while the directory exists, the next server knows to try again.
+    pub async fn destroy(cgroups: Cgroups, directory: &Path) -> Result<()> {
+        // Without it the VM is not ours, as in a backup restored beside its original.
+        if !directory.try_exists().step("find the VM's directory")? {
+            return Ok(());
+        }
+        let cgroup = cgroups.of_vm(&id_of(directory));
+        for tries_left in (0..REMOVAL_TRIES).rev() {
+            for process in processes(&cgroup)? {
+                process.kill().await;
+            }
+            let cgroup = cgroup.clone();
+            match blocking(move || cgroup.remove().step("remove the VM's cgroup")).await {
+                Ok(()) => break,
+                Err(_) if tries_left > 0 => tokio::time::sleep(REMOVAL_INTERVAL).await,
+                Err(error) => return Err(error),
+            }
+        }
+        tokio::fs::remove_dir_all(directory).await.step("remove the VM's directory")
+    }
+
+    /// Gives the CPU time that the VMM has used so far.
+    pub fn cpu_meter(&self) -> impl Fn() -> Option<Duration> + Send + Sync + use<> {
+        let cgroup = self.cgroup.clone();
+        move || cgroup.cpu_time()
+    }
+
+    /// The end of the console, fit to follow a sentence in an error. Empty if there is none.
+    pub fn last_words(&self) -> String {
+        self.console.as_deref().map(last_words).unwrap_or_default()
+    }
+}
+
+fn id_of(directory: &Path) -> String {
+    directory.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+fn processes(cgroup: &Cgroup) -> Result<Vec<Process>> {
+    let mut processes = Vec::new();
+    for pid in cgroup.pids()? {
+        match Process::open(pid) {
+            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
+            opened => processes.push(opened.step("watch the VMM")?),
+        }
+    }
+    // Listed again, since an id could have passed to another process before it was opened.
+    let still_there = cgroup.pids()?;
+    processes.retain(|process| still_there.contains(&process.pid()));
+    Ok(processes)
+}
+
+/// Needs no reader, unlike a pipe, so the VMM is not harmed when the server dies.
+fn bounded_file() -> io::Result<File> {
+    let file = File::from(rustix::fs::memfd_create(
+        "console",
+        MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
+    )?);
+    file.set_len(CONSOLE_BYTES as u64)?;
+    rustix::fs::fcntl_add_seals(&file, SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+fn last_words(console: &File) -> String {
+    let mut bytes = vec![0; CONSOLE_BYTES];
+    let _ = console.read_at(&mut bytes, 0);
+    let text = String::from_utf8_lossy(&bytes);
+    let clean = |line: &str| {
+        line.chars().filter(|c| !c.is_control()).take(QUOTED_LINE_CHARS).collect::<String>()
+    };
+    let mut lines: Vec<_> =
+        text.lines().rev().map(clean).filter(|line| !line.is_empty()).take(QUOTED_LINES).collect();
+    lines.reverse();
+    if lines.is_empty() {
+        String::new()
+    } else {
+        format!(" (its console ends: {})", lines.join(" | "))
+    }
+}
