@@ -1,0 +1,252 @@
+//! The host's end of the agent protocol.
+
+use std::fmt::Display;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::TcpStream;
+use tokio::sync::watch;
+use warren_model::{Code, Error, Interruption, Result};
+use warren_protocol::frame::{self, Header, Kind};
+use warren_protocol::{Failure, FailureKind, Reply, Request, Status};
+
+/// The wait for one frame. It must outlast the stall of a checkpoint on a busy, emulating host.
+pub(super) const PATIENCE: Duration = Duration::from_secs(120);
+/// A healthy agent gives its status in milliseconds, whatever the workload does.
+const STATUS_PATIENCE: Duration = Duration::from_secs(15);
+/// How much of the guest's own words goes into an error.
+const QUOTED_CHARS: usize = 5000;
+
+/// The host's side of one VM's network.
+#[async_trait]
+pub(crate) trait Wire: Send + Sync {
+    async fn connect(&self) -> io::Result<TcpStream>;
+    fn counters(&self) -> Counters;
+}
+
+/// Measured on the host, since the VM's launch.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Counters {
+    pub cpu: Duration,
+    pub sent_bytes: u64,
+    pub received_bytes: u64,
+}
+
+#[derive(Clone)]
+pub(crate) struct Agent {
+    wire: Arc<dyn Wire>,
+    interruption: watch::Sender<Option<Interruption>>,
+}
+
+impl Agent {
+    pub(crate) fn new(wire: Arc<dyn Wire>) -> Self {
+        Self { wire, interruption: watch::Sender::new(None) }
+    }
+
+    /// Another handle to the same agent, which is interrupted separately.
+    pub(crate) fn fresh(&self) -> Self {
+        Self::new(self.wire.clone())
+    }
+
+    /// Ends every exchange through this handle and its clones, now and later. A VM that is gone
+    /// closes no connections, so nothing else would.
+    pub(crate) fn interrupt(&self, reason: Interruption) {
+        self.interruption.send_replace(Some(reason));
+    }
+
+    pub(super) fn interruption(&self) -> Option<Interruption> {
+        *self.interruption.borrow()
+    }
+
+    pub(crate) fn counters(&self) -> Counters {
+        self.wire.counters()
+    }
+
+    pub(crate) async fn status(&self) -> Result<Status> {
+        let asking = async { self.ask(&Request::Status).await?.reply().await };
+        match tokio::time::timeout(STATUS_PATIENCE, asking)
+            .await
+            .map_err(|_| silent(STATUS_PATIENCE))??
+        {
+            Reply::Status(status) => Ok(status),
+            _ => Err(out_of_turn()),
+        }
+    }
+
+    /// For a request that is answered with `Done` alone.
+    pub(crate) async fn tell(&self, request: &Request) -> Result<()> {
+        self.ask(request).await?.done().await
+    }
+
+    pub(super) async fn ask(&self, request: &Request) -> Result<Exchange> {
+        let stream = self.bounded(Some(PATIENCE), self.wire.connect()).await?;
+        let mut exchange = Exchange {
+            stream: BufReader::new(stream),
+            agent: self.clone(),
+            patience: Some(PATIENCE),
+        };
+        let message = serde_json::to_vec(request).map_err(|error| Code::Internal.because(error))?;
+        exchange.send(Kind::Message, &message).await?;
+        Ok(exchange)
+    }
+
+    async fn bounded<T>(
+        &self,
+        patience: Option<Duration>,
+        step: impl Future<Output = io::Result<T>>,
+    ) -> Result<T> {
+        let mut interruption = self.interruption.subscribe();
+        let patience = patience.unwrap_or(Duration::MAX);
+        tokio::select! {
+            biased;
+            _ = interruption.wait_for(Option::is_some) => {}
+            outcome = tokio::time::timeout(patience, step) => {
+                return outcome.map_err(|_| silent(patience))?.map_err(broken);
+            }
+        }
+        Err(Code::Interrupted.because(match self.interruption() {
+            Some(Interruption::Paused) => "the sandbox was paused during the request",
+            Some(Interruption::RolledBack) => "the sandbox was rolled back during the request",
+            Some(Interruption::Deleted) => "the sandbox was deleted during the request",
+            Some(Interruption::Lost) | None => "the sandbox's VM was lost during the request",
+        }))
+    }
+}
+
+pub(super) enum Frame {
+    Reply(Reply),
+    Data(Bytes),
+}
+
+/// One request's connection.
+pub(super) struct Exchange {
+    stream: BufReader<TcpStream>,
+    agent: Agent,
+    /// The wait for the next frame to begin, or to be taken. `None` when a command sets the pace.
+    pub patience: Option<Duration>,
+}
+
+impl Exchange {
+    pub(super) async fn send(&mut self, kind: Kind, payload: &[u8]) -> Result<()> {
+        let frame = [&Header { kind, length: payload.len() }.encode(), payload].concat();
+        self.agent.bounded(self.patience, self.stream.write_all(&frame)).await
+    }
+
+    /// Adds to a run of data frames, without ending it.
+    pub(super) async fn send_data(&mut self, data: &[u8]) -> Result<()> {
+        for piece in data.chunks(frame::MAX_DATA_BYTES) {
+            self.send(Kind::Data, piece).await?;
+        }
+        Ok(())
+    }
+
+    /// Whether the agent has spoken out of turn, as it does when it gives up on a run of data.
+    pub(super) fn has_spoken(&mut self) -> bool {
+        futures_util::FutureExt::now_or_never(self.stream.fill_buf()).is_some()
+    }
+
+    pub(super) async fn frame(&mut self) -> Result<Frame> {
+        let stream = &mut self.stream;
+        self.agent.bounded(self.patience, async { stream.fill_buf().await.map(drop) }).await?;
+        let reading = async {
+            let mut header = [0; frame::HEADER_BYTES];
+            stream.read_exact(&mut header).await?;
+            let header = Header::decode(header, frame::MAX_REPLY_BYTES)?;
+            let mut payload = vec![0; header.length];
+            stream.read_exact(&mut payload).await?;
+            Ok(match header.kind {
+                Kind::Data => Frame::Data(payload.into()),
+                Kind::Message => Frame::Reply(serde_json::from_slice(&payload)?),
+            })
+        };
+        match self.agent.bounded(Some(PATIENCE), reading).await? {
+            Frame::Reply(Reply::Failed(failure)) => Err(refusal(&failure)),
+            frame => Ok(frame),
+        }
+    }
+
+    pub(super) async fn reply(&mut self) -> Result<Reply> {
+        match self.frame().await? {
+            Frame::Reply(reply) => Ok(reply),
+            Frame::Data(_) => Err(out_of_turn()),
+        }
+    }
+
+    pub(super) async fn data(&mut self) -> Result<Bytes> {
+        match self.frame().await? {
+            Frame::Data(data) => Ok(data),
+            Frame::Reply(_) => Err(out_of_turn()),
+        }
+    }
+
+    pub(super) async fn done(&mut self) -> Result<()> {
+        (self.reply().await? == Reply::Done).then_some(()).ok_or_else(out_of_turn)
+    }
+
+    pub(super) async fn ready(&mut self) -> Result<()> {
+        (self.reply().await? == Reply::Ready).then_some(()).ok_or_else(out_of_turn)
+    }
+
+    pub(super) fn into_stream(self) -> BufReader<TcpStream> {
+        self.stream
+    }
+}
+
+pub(super) fn out_of_turn() -> Error {
+    misbehaved("a reply that does not fit the request")
+}
+
+fn misbehaved(what: impl Display) -> Error {
+    Code::GuestError.because(format!(
+        "the agent in the sandbox misbehaved ({}); roll the sandbox back or delete it",
+        quote(what)
+    ))
+}
+
+fn broken(error: io::Error) -> Error {
+    match error.raw_os_error().map(rustix::io::Errno::from_raw_os_error) {
+        Some(rustix::io::Errno::MFILE | rustix::io::Errno::NFILE | rustix::io::Errno::NOMEM) => {
+            Code::NoCapacity
+                .because(format!("the host cannot open a connection to the sandbox: {error}"))
+        }
+        _ => misbehaved(error),
+    }
+}
+
+fn silent(patience: Duration) -> Error {
+    Code::GuestUnresponsive.because(format!(
+        "the agent in the sandbox gave no answer in {} s; try again, or roll the sandbox back",
+        patience.as_secs()
+    ))
+}
+
+fn refusal(failure: &Failure) -> Error {
+    let code = match failure.kind {
+        FailureKind::FileNotFound => Code::FileNotFound,
+        FailureKind::CommandNotFound => Code::CommandNotFound,
+        FailureKind::FileConflict => Code::FileConflict,
+        FailureKind::CommandConflict => Code::CommandConflict,
+        FailureKind::Invalid => Code::InvalidRequest,
+        FailureKind::PermissionDenied => Code::Forbidden,
+        FailureKind::DiskFull => Code::GuestDiskFull,
+        FailureKind::TooManyCommands => Code::TooManyRequests,
+        FailureKind::PortClosed => Code::PortClosed,
+        FailureKind::TimedOut => Code::GuestUnresponsive,
+        FailureKind::Unsupported | FailureKind::Other => Code::GuestError,
+    };
+    code.because(quote(&failure.message))
+}
+
+/// The guest's words reach logs and terminals, so they are cut short and lose their controls.
+fn quote(words: impl Display) -> String {
+    words
+        .to_string()
+        .chars()
+        .take(QUOTED_CHARS)
+        .map(|c| if c.is_control() { ' ' } else { c })
+        .collect()
+}

@@ -1,0 +1,213 @@
+//! Starting commands, steering them and reading their output.
+
+use bytes::Bytes;
+use jiff::Timestamp;
+use warren_model::{
+    Command, Error, Exec, ExecResult, Exit, IdKind, Interruption, Pty, Result, StartCommand, limits,
+};
+use warren_protocol::frame::Kind;
+use warren_protocol::{
+    self as protocol, CommandInfo, CommandSpec, Reply, Request, Stream, TerminalSize,
+};
+
+use super::Guest;
+use super::agent::{Exchange, out_of_turn};
+
+/// A list longer than this, or with more text in it, cannot have come from an honest agent.
+const MAX_LISTED: usize = protocol::MAX_RUNNING_COMMANDS + protocol::MAX_ENDED_COMMANDS;
+const MAX_LISTED_BYTES: usize = 64 << 20;
+
+/// `end` is the offset to attach at, in order to get what follows the event.
+#[derive(Clone, Debug)]
+pub enum Event {
+    Stdout { data: Bytes, end: u64 },
+    Stderr { data: Bytes, end: u64 },
+    Gap { bytes: u64, end: u64 },
+    Exit(Exit),
+    Interrupted(Interruption),
+}
+
+/// One reader's view of a command's output.
+pub struct Events {
+    pub command: Command,
+    exchange: Option<Exchange>,
+    guest: Guest,
+}
+
+impl Events {
+    /// The last event is always `Exit` or `Interrupted`. Not safe to cancel and call again.
+    pub async fn next(&mut self) -> Option<Event> {
+        let mut exchange = self.exchange.take()?;
+        let event = next_event(&mut exchange).await.unwrap_or_else(|error| {
+            tracing::debug!(%error, "a command's stream broke");
+            Event::Interrupted(self.guest.line.agent.interruption().unwrap_or(Interruption::Lost))
+        });
+        if !matches!(event, Event::Exit(_) | Event::Interrupted(_)) {
+            self.exchange = Some(exchange);
+        }
+        Some(event)
+    }
+}
+
+impl Guest {
+    pub async fn exec(&self, exec: Exec) -> Result<ExecResult> {
+        let spec = self.spec(exec.into())?;
+        let id = spec.id.clone();
+        let mut exchange = self.change(&Request::Start { spec, follow: true }).await?;
+        described(&mut exchange).await?;
+        exchange.patience = None;
+
+        let (mut stdout, mut stderr, mut truncated) = (Vec::new(), Vec::new(), false);
+        let exit = loop {
+            let event = next_event(&mut exchange).await.map_err(|error| Error {
+                detail: format!("{error}; the command's id is {id}"),
+                ..error
+            })?;
+            let (kept, data) = match event {
+                Event::Stdout { data, .. } => (&mut stdout, data),
+                Event::Stderr { data, .. } => (&mut stderr, data),
+                Event::Exit(exit) => break exit,
+                Event::Gap { .. } | Event::Interrupted(_) => {
+                    truncated = true;
+                    continue;
+                }
+            };
+            let room = limits::EXEC_OUTPUT_BYTES - kept.len();
+            truncated |= data.len() > room;
+            kept.extend_from_slice(&data[..data.len().min(room)]);
+        };
+        Ok(ExecResult {
+            id,
+            exit_code: exit.exit_code,
+            stdout: String::from_utf8_lossy(&stdout).into_owned(),
+            stderr: String::from_utf8_lossy(&stderr).into_owned(),
+            timed_out: exit.timed_out,
+            out_of_memory: exit.out_of_memory,
+            truncated,
+        })
+    }
+
+    pub async fn start(&self, command: StartCommand) -> Result<Command> {
+        let spec = self.spec(command)?;
+        let id = spec.id.clone();
+        let mut exchange = self.change(&Request::Start { spec, follow: false }).await?;
+        Ok(Command { id, ..described(&mut exchange).await? })
+    }
+
+    /// The output after `offset`; 0 is its beginning.
+    pub async fn attach(&self, id: &str, offset: u64) -> Result<Events> {
+        let mut exchange = self.ask(&Request::Attach { id: id.into(), offset }).await?;
+        let command = described(&mut exchange).await?;
+        exchange.patience = None;
+        Ok(Events { command, exchange: Some(exchange), guest: self.clone() })
+    }
+
+    pub async fn command(&self, id: &str) -> Result<Command> {
+        described(&mut self.ask(&Request::Command { id: id.into() }).await?).await
+    }
+
+    /// Oldest first.
+    pub async fn commands(&self) -> Result<Vec<Command>> {
+        let mut exchange = self.ask(&Request::Commands).await?;
+        let (mut commands, mut bytes) = (Vec::new(), 0);
+        loop {
+            match exchange.reply().await? {
+                Reply::Command(info) if commands.len() < MAX_LISTED && bytes < MAX_LISTED_BYTES => {
+                    let texts = info.argv.iter().chain([&info.id, &info.user]);
+                    bytes += texts.map(|text| text.len() + size_of::<String>()).sum::<usize>();
+                    commands.push(command(info));
+                }
+                Reply::Done => return Ok(commands),
+                _ => return Err(out_of_turn()),
+            }
+        }
+    }
+
+    /// Returns once the command has taken `data`.
+    pub async fn write_stdin(&self, id: &str, data: &[u8]) -> Result<()> {
+        self.stdin(Request::Stdin { id: id.into(), close: false }, data).await
+    }
+
+    /// Writes `last`, then ends the command's input.
+    pub async fn close_stdin(&self, id: &str, last: &[u8]) -> Result<()> {
+        self.stdin(Request::Stdin { id: id.into(), close: true }, last).await
+    }
+
+    async fn stdin(&self, request: Request, data: &[u8]) -> Result<()> {
+        let mut exchange = self.change(&request).await?;
+        exchange.ready().await?;
+        exchange.patience = None;
+        exchange.send_data(data).await?;
+        exchange.send(Kind::Data, &[]).await?;
+        exchange.done().await
+    }
+
+    pub async fn signal(&self, id: &str, signal: i32) -> Result<()> {
+        self.change(&Request::Signal { id: id.into(), signal }).await?.done().await
+    }
+
+    pub async fn resize(&self, id: &str, size: Pty) -> Result<()> {
+        self.ask(&Request::Resize { id: id.into(), size: terminal(size) }).await?.done().await
+    }
+
+    fn spec(&self, command: StartCommand) -> Result<CommandSpec> {
+        command.check()?;
+        let defaults = &self.line.defaults;
+        let mut env = defaults.env.clone();
+        env.extend(command.env.unwrap_or_default());
+        limits::check_env(&env)?;
+        Ok(CommandSpec {
+            id: IdKind::Command.generate(),
+            argv: command.cmd,
+            env,
+            user: command.user.unwrap_or_else(|| defaults.user.clone()),
+            cwd: command.cwd.or_else(|| defaults.cwd.clone()),
+            stdin: command.stdin,
+            open_stdin: command.open_stdin.unwrap_or(false),
+            terminal: command.pty.map(terminal),
+            timeout_ms: command.timeout_s.map(|seconds| (seconds * 1000.0).ceil() as u64),
+            lossless: command.lossless.unwrap_or(false),
+        })
+    }
+}
+
+async fn described(exchange: &mut Exchange) -> Result<Command> {
+    match exchange.reply().await? {
+        Reply::Command(info) => Ok(command(info)),
+        _ => Err(out_of_turn()),
+    }
+}
+
+async fn next_event(exchange: &mut Exchange) -> Result<Event> {
+    Ok(match exchange.reply().await? {
+        Reply::Output { stream: Stream::Stdout, end } => {
+            Event::Stdout { data: exchange.data().await?, end }
+        }
+        Reply::Output { stream: Stream::Stderr, end } => {
+            Event::Stderr { data: exchange.data().await?, end }
+        }
+        Reply::Gap { bytes, end } => Event::Gap { bytes, end },
+        Reply::Exit(status) => Event::Exit(exit(status)),
+        _ => return Err(out_of_turn()),
+    })
+}
+
+fn command(info: CommandInfo) -> Command {
+    Command {
+        id: info.id,
+        pid: info.pid,
+        cmd: info.argv,
+        user: info.user,
+        pty: info.terminal,
+        started_at: Timestamp::from_millisecond(info.started_unix_ms.max(0)).unwrap_or_default(),
+        exit: info.exit.map(exit),
+    }
+}
+
+fn exit(protocol::Exit { code, signal, timed_out, out_of_memory }: protocol::Exit) -> Exit {
+    Exit { exit_code: code, signal, timed_out, out_of_memory }
+}
+
+fn terminal(Pty { cols, rows }: Pty) -> TerminalSize {
+    TerminalSize { cols, rows }
+}

@@ -1,0 +1,142 @@
+//! Where requests enter a sandbox without queueing behind its task, and where the task sees
+//! whether anyone is inside.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+use warren_model::{Code, Result, Size};
+
+use super::{Agent, Guest};
+use crate::Defaults;
+
+/// Open requests and streams for one sandbox.
+const VISITOR_LIMIT: usize = 512;
+
+/// One VM, serving one generation of a sandbox.
+pub(crate) struct Line {
+    pub agent: Agent,
+    pub generation: u32,
+    pub size: Size,
+    pub defaults: Defaults,
+}
+
+#[derive(Default)]
+pub(crate) struct Door(Mutex<Inside>);
+
+#[derive(Default)]
+struct Inside {
+    line: Option<Arc<Line>>,
+    visitors: usize,
+    last_activity: Option<Instant>,
+    /// Visits under way that have changed the sandbox, and may change it more.
+    changers: usize,
+    changed: bool,
+}
+
+impl Inside {
+    fn idle_for(&self) -> Duration {
+        self.last_activity
+            .filter(|_| self.visitors == 0)
+            .map_or(Duration::ZERO, |last| last.elapsed())
+    }
+}
+
+impl Door {
+    pub(crate) fn open(&self, line: Line) {
+        let mut inside = self.0.lock();
+        inside.line = Some(Arc::new(line));
+        inside.last_activity = Some(Instant::now());
+    }
+
+    /// Keeps new visitors out. Those inside go on until their agent is interrupted.
+    pub(crate) fn close(&self) {
+        self.0.lock().line = None;
+    }
+
+    /// Checks and closes in one step, so that a pause for idleness interrupts nobody.
+    pub(crate) fn close_if_idle_for(&self, limit: Duration) -> bool {
+        let mut inside = self.0.lock();
+        let idle = inside.idle_for() >= limit;
+        if idle {
+            inside.line = None;
+        }
+        idle
+    }
+
+    pub(crate) fn idle_for(&self) -> Duration {
+        self.0.lock().idle_for()
+    }
+
+    pub(crate) fn note_activity(&self) {
+        self.0.lock().last_activity = Some(Instant::now());
+    }
+
+    /// Whether a visitor has changed the sandbox since the last call.
+    pub(crate) fn take_changed(&self) -> bool {
+        let mut inside = self.0.lock();
+        std::mem::take(&mut inside.changed) || inside.changers > 0
+    }
+
+    /// `None` while the door is closed.
+    pub(crate) fn enter(self: Arc<Self>) -> Option<Result<Guest>> {
+        let line = {
+            let mut inside = self.0.lock();
+            let line = inside.line.clone()?;
+            if inside.visitors >= VISITOR_LIMIT {
+                return Some(Err(Code::TooManyRequests.because(format!(
+                    "the sandbox has {VISITOR_LIMIT} requests and streams open; close some"
+                ))));
+            }
+            inside.visitors += 1;
+            line
+        };
+        let visit = Visit::Sandbox { door: self, changing: AtomicBool::new(false) };
+        Some(Ok(Guest { line, visit: Arc::new(visit) }))
+    }
+}
+
+pub(super) enum Visit {
+    Sandbox {
+        door: Arc<Door>,
+        changing: AtomicBool,
+    },
+    /// A VM launched for this visit alone, which ends when this is dropped.
+    Throwaway {
+        _vm: Box<dyn Any + Send + Sync>,
+    },
+}
+
+impl Visit {
+    pub(super) fn note_change(&self) {
+        if let Self::Sandbox { door, changing } = self
+            && !changing.swap(true, Ordering::Relaxed)
+        {
+            door.0.lock().changers += 1;
+        }
+    }
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        if let Self::Sandbox { door, changing } = self {
+            let mut inside = door.0.lock();
+            inside.visitors -= 1;
+            inside.last_activity = Some(Instant::now());
+            if *changing.get_mut() {
+                inside.changers -= 1;
+                inside.changed = true;
+            }
+        }
+    }
+}
+
+impl Guest {
+    /// A guest that belongs to no sandbox. `vm` is dropped with the last of its streams.
+    pub(crate) fn throwaway(line: Line, vm: impl Any + Send + Sync) -> Self {
+        Self { line: Arc::new(line), visit: Arc::new(Visit::Throwaway { _vm: Box::new(vm) }) }
+    }
+}

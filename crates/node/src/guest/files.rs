@@ -1,0 +1,195 @@
+//! Files and archives, streamed both ways. Only the agent is held to a deadline, so a slow
+//! client may take as long as it likes.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{Stream, StreamExt};
+use jiff::Timestamp;
+use warren_model::{FileInfo, FileType, Page, Paging, Result, limits};
+use warren_protocol::frame::Kind;
+use warren_protocol::{Entry, EntryKind, Place, Reply, Request};
+
+use super::Guest;
+use super::agent::{Exchange, out_of_turn};
+
+/// For work that grows with a whole tree, and says nothing until it is done.
+const TREE_PATIENCE: Duration = Duration::from_secs(15 * 60);
+/// A path and a link's target, with each byte that is not UTF-8 grown to three.
+const MAX_ENTRY_TEXT_BYTES: usize = 32 << 10;
+
+/// Ends with an error unless it is complete.
+pub type ByteStream = BoxStream<'static, Result<Bytes>>;
+
+/// A relative path starts at the user's home, and the user owns whatever is made.
+#[derive(Clone, Debug)]
+pub struct Target {
+    pub path: String,
+    /// The sandbox's default user if absent.
+    pub user: Option<String>,
+}
+
+impl Guest {
+    /// Follows links. The size of a file in `/proc` says nothing of its length.
+    pub async fn read(
+        &self,
+        file: Target,
+        offset: u64,
+        length: Option<u64>,
+    ) -> Result<(FileInfo, ByteStream)> {
+        self.download(Request::Read { file: self.place(file)?, offset, length }).await
+    }
+
+    /// A tar archive of the directory's contents.
+    pub async fn pack(&self, directory: Target) -> Result<ByteStream> {
+        Ok(self.download(Request::Pack { directory: self.place(directory)? }).await?.1)
+    }
+
+    /// If `content` yields an error, an existing file is left as it was.
+    pub async fn write(
+        &self,
+        file: Target,
+        mode: Option<u32>,
+        content: impl Stream<Item = Result<Bytes>>,
+    ) -> Result<FileInfo> {
+        self.upload(Request::Write { file: self.place(file)?, mode }, content).await
+    }
+
+    /// Takes a tar archive, plain or gzipped.
+    pub async fn unpack(
+        &self,
+        directory: Target,
+        archive: impl Stream<Item = Result<Bytes>>,
+    ) -> Result<FileInfo> {
+        self.upload(Request::Unpack { directory: self.place(directory)? }, archive).await
+    }
+
+    /// Describes a final link, not its target.
+    pub async fn stat(&self, file: Target) -> Result<FileInfo> {
+        described(&mut self.ask(&Request::Stat { file: self.place(file)? }).await?).await
+    }
+
+    /// In order of name.
+    pub async fn list(&self, directory: Target, paging: Paging) -> Result<Page<FileInfo>> {
+        let limit = paging.checked_limit()?;
+        let request = Request::List {
+            directory: self.place(directory)?,
+            after: paging.cursor,
+            limit: limit + 1,
+        };
+        let mut exchange = self.ask(&request).await?;
+        let mut files = Vec::new();
+        while let Some(entry) = next_entry(&mut exchange).await? {
+            if files.len() > limit as usize {
+                return Err(out_of_turn());
+            }
+            files.push(file_info(entry));
+        }
+        Ok(Page::cut(files, limit, |file| file.name.clone()))
+    }
+
+    pub async fn make_directory(&self, directory: Target) -> Result<FileInfo> {
+        described(
+            &mut self.change(&Request::MakeDirectory { directory: self.place(directory)? }).await?,
+        )
+        .await
+    }
+
+    pub async fn rename(&self, from: Target, to: String) -> Result<FileInfo> {
+        limits::check_path("to", &to)?;
+        described(&mut self.change_tree(Request::Move { from: self.place(from)?, to }).await?).await
+    }
+
+    /// Removes a file, a link or an empty directory.
+    pub async fn remove(&self, file: Target) -> Result<()> {
+        self.change(&Request::Remove { file: self.place(file)?, recursive: false })
+            .await?
+            .done()
+            .await
+    }
+
+    pub async fn remove_all(&self, file: Target) -> Result<()> {
+        self.change_tree(Request::Remove { file: self.place(file)?, recursive: true })
+            .await?
+            .done()
+            .await
+    }
+
+    pub(super) fn place(&self, Target { path, user }: Target) -> Result<Place> {
+        limits::check_path("path", &path)?;
+        let user = user.unwrap_or_else(|| self.line.defaults.user.clone());
+        limits::check_text("user", &user, limits::USER_BYTES)?;
+        Ok(Place { path, user })
+    }
+
+    async fn change_tree(&self, request: Request) -> Result<Exchange> {
+        let mut exchange = self.change(&request).await?;
+        exchange.patience = Some(TREE_PATIENCE);
+        Ok(exchange)
+    }
+
+    async fn download(&self, request: Request) -> Result<(FileInfo, ByteStream)> {
+        let mut exchange = self.ask(&request).await?;
+        let info = described(&mut exchange).await?;
+        let content = stream::try_unfold((exchange, self.clone()), |(mut exchange, guest)| async {
+            let data = exchange.data().await?;
+            Ok((!data.is_empty()).then_some((data, (exchange, guest))))
+        });
+        Ok((info, content.boxed()))
+    }
+
+    async fn upload(
+        &self,
+        request: Request,
+        content: impl Stream<Item = Result<Bytes>>,
+    ) -> Result<FileInfo> {
+        let mut exchange = self.change_tree(request).await?;
+        exchange.ready().await?;
+        let mut content = pin!(content);
+        while let Some(data) = content.next().await {
+            if exchange.send_data(&data?).await.is_err() || exchange.has_spoken() {
+                // What the agent said before it gave up tells more than a broken pipe.
+                return Err(exchange.reply().await.err().unwrap_or_else(out_of_turn));
+            }
+        }
+        exchange.send(Kind::Data, &[]).await?;
+        described(&mut exchange).await
+    }
+}
+
+/// `None` at the end of a list.
+pub(super) async fn next_entry(exchange: &mut Exchange) -> Result<Option<Entry>> {
+    let text_bytes =
+        |entry: &Entry| entry.path.len() + entry.link_target.as_ref().map_or(0, String::len);
+    match exchange.reply().await? {
+        Reply::Entry(entry) if text_bytes(&entry) <= MAX_ENTRY_TEXT_BYTES => Ok(Some(entry)),
+        Reply::Done => Ok(None),
+        _ => Err(out_of_turn()),
+    }
+}
+
+async fn described(exchange: &mut Exchange) -> Result<FileInfo> {
+    next_entry(exchange).await?.map(file_info).ok_or_else(out_of_turn)
+}
+
+fn file_info(entry: Entry) -> FileInfo {
+    FileInfo {
+        name: entry.path.rsplit('/').next().unwrap_or_default().to_owned(),
+        kind: match entry.kind {
+            EntryKind::File => FileType::File,
+            EntryKind::Directory => FileType::Directory,
+            EntryKind::Symlink => FileType::Symlink,
+            EntryKind::Other => FileType::Other,
+        },
+        size: entry.size,
+        mode: entry.mode & 0o7777,
+        uid: entry.uid,
+        gid: entry.gid,
+        modified_at: Timestamp::from_nanosecond(entry.modified_unix_nanos.into())
+            .unwrap_or_default(),
+        link_target: entry.link_target,
+        path: entry.path,
+    }
+}

@@ -1,0 +1,77 @@
+//! Commands and files in a running VM.
+//!
+//! The agent is assumed hostile. Each frame from it is bounded in size, each wait for it in time
+//! (but for a command's own silence), and whatever it gets wrong fails only that one call.
+
+mod agent;
+mod commands;
+mod diff;
+mod door;
+mod files;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use warren_model::{Result, SandboxMetrics};
+use warren_protocol::Request;
+
+use self::agent::Exchange;
+pub(crate) use self::agent::{Agent, Counters, Wire};
+pub use self::commands::{Event, Events};
+pub use self::diff::diff;
+use self::door::Visit;
+pub(crate) use self::door::{Door, Line};
+pub use self::files::{ByteStream, Target};
+
+/// One caller's way into a VM. The sandbox is not idle while this, or a stream from it, exists.
+#[derive(Clone)]
+pub struct Guest {
+    line: Arc<Line>,
+    visit: Arc<Visit>,
+}
+
+impl Guest {
+    pub fn generation(&self) -> u32 {
+        self.line.generation
+    }
+
+    pub async fn metrics(&self) -> Result<SandboxMetrics> {
+        let status = self.line.agent.status().await?;
+        let counters = self.line.agent.counters();
+        Ok(SandboxMetrics {
+            measured_at: Timestamp::now(),
+            vcpus: self.line.size.vcpus,
+            cpu_seconds: counters.cpu.as_secs_f64(),
+            memory_total_bytes: status.memory_total_bytes,
+            memory_used_bytes: status.memory_used_bytes,
+            memory_cache_bytes: status.memory_cache_bytes,
+            disk_total_bytes: status.disk_total_bytes,
+            disk_used_bytes: status.disk_used_bytes,
+            network_sent_bytes: counters.sent_bytes,
+            network_received_bytes: counters.received_bytes,
+            running_commands: status.running_commands,
+        })
+    }
+
+    /// A connection to a TCP port on the guest's loopback. Keep `self` while it is in use.
+    pub async fn connect(
+        &self,
+        port: u16,
+    ) -> Result<impl tokio::io::AsyncRead + tokio::io::AsyncWrite + use<>> {
+        let mut exchange = self.ask(&Request::Connect { port }).await?;
+        exchange.ready().await?;
+        Ok(exchange.into_stream())
+    }
+
+    async fn ask(&self, request: &Request) -> Result<Exchange> {
+        self.line.agent.ask(request).await
+    }
+
+    /// As `ask`, for a request that changes the sandbox and so calls for a checkpoint.
+    async fn change(&self, request: &Request) -> Result<Exchange> {
+        self.visit.note_change();
+        self.ask(request).await
+    }
+}

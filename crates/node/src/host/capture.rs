@@ -1,0 +1,248 @@
+//! Capture: from a VM to a durable checkpoint. Every checkpoint is written here.
+//!
+//! The guest is stopped only while its changes are set aside, in memory and by reflink. Comparing,
+//! packing and syncing come after it runs again.
+
+use std::fs::File;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use warren_model::{Code, IdKind, Result, Size};
+use warren_protocol::Request;
+use warren_store::{Checkpoint, Delta, Disk, Draft, Image, Manifest, Pages, Store};
+use warren_vmm::{Since, Snapshot};
+
+use super::errors::{Explain, blocking};
+use super::machine::RealMachine;
+use crate::machines::{Machine, Then};
+use crate::{Captured, Contents};
+
+/// For the guest to freeze its workload and flush its file system, and for it to say so.
+const FREEZE_LIMIT: Duration = Duration::from_secs(30);
+const FREEZE_REPLY_LIMIT: Duration = Duration::from_secs(40);
+
+pub(super) async fn capture(
+    machine: &mut RealMachine,
+    contents: Contents,
+    then: Then,
+) -> Result<Captured> {
+    let host = machine.host.clone();
+    let _turn = host.captures.acquire().await;
+    let changes = set_aside(machine, contents).await;
+    if changes.is_err() || then != Then::End {
+        let_run(machine).await;
+    }
+    let stored = store(machine, changes?, then).await;
+    if stored.is_err() && then == Then::End {
+        let_run(machine).await;
+    }
+    stored
+}
+
+/// A guest that does not come back is for its sandbox's task to notice. The checkpoint is good.
+async fn let_run(machine: &RealMachine) {
+    if let Err(error) = machine.proceed().await {
+        tracing::warn!(%error, "the guest did not run on after a capture");
+    }
+}
+
+struct Changes {
+    disk: Pages,
+    memory: Option<Snapshot>,
+}
+
+/// Leaves the guest stopped.
+async fn set_aside(machine: &mut RealMachine, contents: Contents) -> Result<Changes> {
+    let lost_base = || {
+        Code::CheckpointDamaged.because(
+            "a checkpoint that the sandbox started from is gone from the store; copy its files out",
+        )
+    };
+    if machine.memory_base.is_some() != machine.notes.memory_base.is_some() {
+        return Err(lost_base());
+    }
+    let (store, disk, base) = (
+        machine.host.store.clone(),
+        machine.disk.clone(),
+        machine.disk_base.clone().ok_or_else(lost_base)?,
+    );
+    let shadow_in_doubt = machine.notes.shadow_in_doubt;
+    blocking(move || {
+        // Checked first, so that a full host is not asked to take the guest's flush.
+        store.make_room(0).explain()?;
+        if shadow_in_doubt { disk.reset_shadow(Some(&base)).explain() } else { Ok(()) }
+    })
+    .await?;
+    machine.notes.shadow_in_doubt = false;
+
+    machine.vm.monitor.run().await.explain()?;
+    let freeze = Request::Freeze { limit_ms: FREEZE_LIMIT.as_millis() as u64 };
+    match machine.tell_within(FREEZE_REPLY_LIMIT, freeze).await {
+        // Memory holds whatever was not flushed, and a guest must not be able to refuse a pause.
+        Err(error)
+            if contents == Contents::DiskAndMemory
+                && !matches!(error.code, Code::VmFailed | Code::NoCapacity) =>
+        {
+            tracing::warn!(%error, "capturing a guest that did not freeze");
+        }
+        frozen => frozen?,
+    }
+    let disk = machine.disk.clone();
+    blocking(move || disk.flush().explain()).await?;
+
+    let since = if machine.notes.memory_in_doubt { Since::Launch } else { Since::LastSnapshot };
+    if contents == Contents::DiskAndMemory {
+        machine.notes.memory_in_doubt = true;
+        machine.save_notes()?;
+    }
+    machine.halt().await?;
+    let memory = match contents {
+        Contents::DiskAndMemory => Some(machine.vm.monitor.snapshot(since).await.explain()?),
+        Contents::DiskOnly => None,
+    };
+    let (disk, reflinks) = (machine.disk.clone(), machine.host.has_reflinks());
+    Ok(Changes { disk: blocking(move || disk.changes(reflinks).explain()).await?, memory })
+}
+
+async fn store(machine: &mut RealMachine, changes: Changes, then: Then) -> Result<Captured> {
+    let Changes { disk: disk_changes, memory } = changes;
+    let (store, disk) = (machine.host.store.clone(), machine.disk.clone());
+    let (disk_base, memory_base) = (machine.disk_base.clone(), machine.memory_base.clone());
+    let (size, identity) = (machine.notes.size, machine.notes.identity.clone());
+    let (captured, checkpoint, disk_changes) = blocking(move || {
+        let mut draft = store.draft(&IdKind::Checkpoint.generate());
+        draft
+            .add(
+                Image::Disk,
+                Delta {
+                    parent: disk_base.as_ref(),
+                    pages: &disk_changes,
+                    compare_with: Some(disk.shadow()),
+                },
+            )
+            .explain()?;
+        if let Some(snapshot) = &memory {
+            let earlier = memory_base
+                .as_ref()
+                .filter(|_| snapshot.repeats_pages)
+                .map(|base| base.flat(Image::Memory))
+                .transpose()
+                .explain()?;
+            let compare_with = earlier.as_ref().map(|(file, _)| file);
+            draft
+                .add(
+                    Image::Memory,
+                    Delta { parent: memory_base.as_ref(), pages: &snapshot.memory, compare_with },
+                )
+                .explain()?;
+        }
+        let (captured, checkpoint) =
+            publish(draft, size, memory.map(|snapshot| (identity, snapshot.device_state)))?;
+        Ok((captured, checkpoint, disk_changes))
+    })
+    .await?;
+
+    // The notes on disk must never name a base that the collector may take, nor trust a shadow
+    // that is half settled. Until they are saved, the old bases stay held and in force.
+    let before = machine.notes.clone();
+    machine.notes.disk_base = captured.id.clone();
+    machine.notes.shadow_in_doubt = true;
+    if captured.has_memory {
+        (machine.notes.memory_base, machine.notes.memory_in_doubt) =
+            (Some(captured.id.clone()), false);
+    }
+    machine.save_notes().inspect_err(|_| machine.notes = before)?;
+    machine.disk_base = Some(checkpoint.clone());
+    if captured.has_memory {
+        machine.memory_base = Some(checkpoint.clone());
+    }
+
+    let disk = machine.disk.clone();
+    let settling = blocking(move || {
+        disk.settle(&disk_changes).explain()?;
+        if then == Then::Run { Ok(()) } else { disk.cache_shadow_as(&checkpoint).explain() }
+    });
+    // The checkpoint is whole either way. A failure here only slows the next capture.
+    machine.notes.shadow_in_doubt = settling.await.is_err();
+    let _ = machine.save_notes();
+    Ok(captured)
+}
+
+fn publish(
+    draft: Draft,
+    size: Size,
+    memory: Option<(warren_store::Machine, Vec<u8>)>,
+) -> Result<(Captured, Checkpoint)> {
+    let (machine, device_state) = memory.unzip();
+    let manifest = Manifest { created_unix_ms: Timestamp::now().as_millisecond(), size, machine };
+    let (checkpoint, stored_bytes) =
+        draft.publish(&manifest, &device_state.unwrap_or_default()).explain()?;
+    let has_memory = manifest.machine.is_some();
+    Ok((
+        Captured {
+            id: checkpoint.id().into(),
+            size,
+            has_memory,
+            stored_bytes,
+            _hold: Some(checkpoint.clone()),
+        },
+        checkpoint,
+    ))
+}
+
+/// The disk of a VM that has died. Its notes may not have survived, so nothing is taken on trust.
+pub(super) fn salvage(
+    store: &Arc<Store>,
+    directory: &Path,
+    base: Option<Checkpoint>,
+    size: Size,
+) -> Result<Option<Captured>> {
+    let bytes = u64::from(size.disk_mib) << 20;
+    match std::fs::metadata(directory.join(Disk::LIVE)) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
+        metadata if metadata.as_ref().is_ok_and(|metadata| metadata.len() != bytes) => {
+            return Ok(None);
+        }
+        metadata => drop(metadata.explain()?),
+    }
+    let disk = Disk::open(directory, bytes).explain()?;
+    let base = match disk.reset_shadow(base.as_ref()) {
+        Err(warren_store::Error::Damaged { .. }) => disk.reset_shadow(None).map(|()| None),
+        reset => reset.map(|()| base),
+    };
+    let (base, pages) = (base.explain()?, disk.changes(store.volume().has_reflinks()).explain()?);
+    let mut draft = store.draft(&IdKind::Checkpoint.generate());
+    draft
+        .add(
+            Image::Disk,
+            Delta { parent: base.as_ref(), pages: &pages, compare_with: Some(disk.shadow()) },
+        )
+        .explain()?;
+    Ok(Some(publish(draft, size, None)?.0))
+}
+
+pub(super) fn copy(
+    store: &Arc<Store>,
+    original: &Checkpoint,
+    contents: Contents,
+) -> Result<Captured> {
+    let (manifest, device_state) = original.read().explain()?;
+    let machine = manifest.machine.filter(|_| contents == Contents::DiskAndMemory);
+    let mut draft = store.draft(&IdKind::Checkpoint.generate());
+    draft.add_unchanged(Image::Disk, original).explain()?;
+    if machine.is_some() {
+        draft.add_unchanged(Image::Memory, original).explain()?;
+    }
+    Ok(publish(draft, manifest.size, machine.map(|machine| (machine, device_state)))?.0)
+}
+
+/// A disk image that the host made.
+pub(super) fn import(store: &Arc<Store>, id: &str, image: File) -> Result<Captured> {
+    let mib = image.metadata().explain()?.len().div_ceil(1 << 20).max(1);
+    let pages = Pages::in_sparse(image, mib << 20).explain()?;
+    let mut draft = store.draft(id);
+    draft.add(Image::Disk, Delta { parent: None, pages: &pages, compare_with: None }).explain()?;
+    Ok(publish(draft, Size { disk_mib: mib as u32, ..Size::default() }, None)?.0)
+}

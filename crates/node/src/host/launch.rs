@@ -1,0 +1,178 @@
+//! Launch: from a checkpoint to a VM whose agent has answered. Every VM starts here.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use warren_model::{Code, IdKind, Result, Size, random_bytes, word};
+use warren_protocol::{AGENT_PORT, Request, Wake};
+use warren_store::{Disk, Machine as Identity};
+use warren_vmm::{Plan, Start, Vm};
+
+use super::Host;
+use super::errors::{Explain, blocking};
+use super::machine::{Notes, RealMachine, unix_nanos};
+use crate::Contents;
+use crate::machines::{Launch, Machine, Machines, Role};
+
+/// Long enough for a busy host that emulates, or a journal that needs replaying.
+const BOOT_LIMIT: Duration = Duration::from_secs(300);
+const BOOT_POLL: Duration = Duration::from_millis(50);
+
+pub(super) async fn launch(host: &Arc<Host>, launch: Launch<'_>) -> Result<RealMachine> {
+    let _turn = host.launches.acquire().await;
+    let id = IdKind::Vm.generate();
+    let launched = start(host, &id, launch).await;
+    if launched.is_err() {
+        host.discard(&id).await;
+    }
+    launched
+}
+
+async fn start(host: &Arc<Host>, id: &str, launch: Launch<'_>) -> Result<RealMachine> {
+    let checkpoint = host.store.hold(launch.checkpoint).explain()?;
+    let (manifest, device_state) = checkpoint.read().explain()?;
+    let saved = manifest.machine.filter(|_| launch.contents == Contents::DiskAndMemory);
+    let (size, modules, start) = match &saved {
+        Some(saved) => {
+            check_compatible(saved, &host.identity(&saved.modules))?;
+            (
+                manifest.size,
+                host.store.hold(&saved.modules).explain()?,
+                Start::Load { checkpoint: checkpoint.clone(), device_state },
+            )
+        }
+        None => {
+            let size =
+                Size { disk_mib: launch.size.disk_mib.max(manifest.size.disk_mib), ..launch.size };
+            let (kernel, initramfs) = (host.guest.kernel.clone(), host.guest.initramfs.clone());
+            (size, host.modules.clone(), Start::Boot { kernel, initramfs, arguments: "" })
+        }
+    };
+
+    let directory = host.vms.join(id);
+    let (own_host, own_directory, base) = (host.clone(), directory.clone(), checkpoint.clone());
+    let disk = blocking(move || {
+        own_host.store.make_room(0).explain()?;
+        own_host.check_room()?;
+        std::fs::create_dir(&own_directory).explain()?;
+        Disk::create(&own_directory, &base, u64::from(size.disk_mib) << 20).explain()
+    })
+    .await?;
+
+    let identity = host.identity(modules.id());
+    let plan = Plan { size, disk: directory.join(Disk::LIVE), modules, start };
+    let vm = Vm::start(&*host.vmm, host.cgroups, &directory, plan).await.explain()?;
+    let notes = Notes {
+        sandbox: if let Role::Sandbox(sandbox) = launch.role { Some(sandbox.into()) } else { None },
+        pid: vm.process.pid(),
+        uid: vm.uid,
+        size,
+        identity,
+        disk_base: checkpoint.id().into(),
+        memory_base: saved.is_some().then(|| checkpoint.id().into()),
+        shadow_in_doubt: false,
+        memory_in_doubt: false,
+    };
+    let machine = RealMachine::new(host, id, vm, disk, notes);
+
+    let waking = async {
+        machine.save_notes()?;
+        if saved.is_none() {
+            wait_for_boot(&machine).await?;
+        }
+        machine.agent().tell(&Request::Wake(wake(launch.role))).await
+    };
+    let woken = tokio::select! {
+        woken = waking => woken,
+        why = machine.exited() => Err(Code::VmFailed.because(format!("the VM did not start: {why}"))),
+    };
+    if woken.is_err() {
+        machine.kill().await;
+    }
+    woken.map(|()| machine)
+}
+
+/// The agent listens last of all. Until the guest has a network, nothing answers a connection.
+async fn wait_for_boot(machine: &RealMachine) -> Result<()> {
+    let listening = async {
+        loop {
+            let next_try = tokio::time::Instant::now() + BOOT_POLL;
+            let connecting =
+                tokio::time::timeout(20 * BOOT_POLL, machine.vm.network.connect(AGENT_PORT));
+            if matches!(connecting.await, Ok(Ok(_))) {
+                return;
+            }
+            tokio::time::sleep_until(next_try).await;
+        }
+    };
+    let late = |_| {
+        Code::VmFailed.because(format!(
+            "the guest did not boot in {} s{}",
+            BOOT_LIMIT.as_secs(),
+            machine.vm.last_words()
+        ))
+    };
+    tokio::time::timeout(BOOT_LIMIT, listening).await.map_err(late)
+}
+
+fn wake(role: Role<'_>) -> Wake {
+    let hostname = if let Role::Sandbox(sandbox) = role { sandbox } else { "warren" };
+    // The end of an id is random, and stays the same through pauses and rollbacks.
+    let tail = &hostname.as_bytes()[hostname.len().saturating_sub(16)..];
+    Wake {
+        unix_nanos: unix_nanos(),
+        entropy: random_bytes(),
+        hostname: hostname.into(),
+        machine_id: format!("{:0>32}", hex::encode(tail)),
+        run: role != Role::Inspection,
+    }
+}
+
+impl Host {
+    fn identity(&self, modules: &str) -> Identity {
+        Identity {
+            vmm: self.vmm.kind(),
+            vmm_version: self.vmm.version().into(),
+            cpu: self.cpu.clone(),
+            modules: modules.into(),
+        }
+    }
+}
+
+/// Neither VMM changes its format in a patch release, or promises anything beyond one.
+fn check_compatible(saved: &Identity, here: &Identity) -> Result<()> {
+    let describe = |identity: &Identity| {
+        let series: Vec<_> = identity.vmm_version.split('.').take(2).collect();
+        format!("{} {} on {}", word(&identity.vmm), series.join("."), identity.cpu)
+    };
+    let (saved, here) = (describe(saved), describe(here));
+    if saved != here {
+        return Err(Code::MemoryIncompatible.because(format!(
+            "the checkpoint's memory was saved by {saved}, and this host has {here}; resume with `\"memory\": false` to boot its disk"
+        )));
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use warren_model::Vmm;
+
+    use super::*;
+
+    #[test]
+    fn memory_loads_across_a_patch_release_and_no_further() {
+        let identity = |vmm, version: &str, cpu: &str| Identity {
+            vmm,
+            vmm_version: version.into(),
+            cpu: cpu.into(),
+            modules: String::new(),
+        };
+        let loads =
+            |here| check_compatible(&identity(Vmm::Firecracker, "1.16.0", "A"), &here).is_ok();
+        assert!(loads(identity(Vmm::Firecracker, "1.16.1", "A")));
+        assert!(!loads(identity(Vmm::Firecracker, "1.17.0", "A")));
+        assert!(!loads(identity(Vmm::Firecracker, "1.16.0", "B")));
+        assert!(!loads(identity(Vmm::Qemu, "1.16.0", "A")));
+    }
+}

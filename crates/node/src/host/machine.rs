@@ -1,0 +1,187 @@
+//! A real VM, and the notes that let another server adopt it.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+use tokio::net::TcpStream;
+use warren_model::{Code, Result, Size};
+use warren_protocol::{AGENT_PORT, Request, Status};
+use warren_store::{Checkpoint, Disk};
+use warren_vmm::{Network, Vm};
+
+use super::errors::Explain;
+use super::{Host, capture};
+use crate::guest::{Agent, Counters, Wire};
+use crate::machines::{Machine, Then};
+use crate::{Captured, Contents};
+
+const NOTES: &str = "vm.json";
+const THAW_LIMIT: Duration = Duration::from_secs(20);
+
+/// Never synced: after a power cut there is no VM to adopt.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Notes {
+    /// These two are for people. A VMM is found again by its cgroup.
+    pub sandbox: Option<String>,
+    pub pid: i32,
+    pub uid: u32,
+    pub size: Size,
+    pub identity: warren_store::Machine,
+    /// The checkpoints against which changes are being tracked.
+    pub disk_base: String,
+    pub memory_base: Option<String>,
+    /// Each is set while a capture may have moved the tracking on without moving its base, and
+    /// makes the next capture compare contents instead.
+    pub shadow_in_doubt: bool,
+    pub memory_in_doubt: bool,
+}
+
+pub(super) struct RealMachine {
+    pub host: Arc<Host>,
+    pub vm: Vm,
+    pub disk: Arc<Disk>,
+    pub notes: Notes,
+    /// Those that the notes name. `None` for one that has gone from the store.
+    pub disk_base: Option<Checkpoint>,
+    pub memory_base: Option<Checkpoint>,
+    id: String,
+    agent: Agent,
+}
+
+impl RealMachine {
+    pub(super) fn new(host: &Arc<Host>, id: &str, vm: Vm, disk: Disk, notes: Notes) -> Self {
+        let wire = Tap { network: vm.network.clone(), cpu_time: vm.cpu_meter() };
+        Self {
+            host: host.clone(),
+            id: id.into(),
+            agent: Agent::new(Arc::new(wire)),
+            disk_base: host.store.hold(&notes.disk_base).ok(),
+            memory_base: notes.memory_base.as_ref().and_then(|id| host.store.hold(id).ok()),
+            disk: Arc::new(disk),
+            vm,
+            notes,
+        }
+    }
+
+    pub(super) fn adopt(host: &Arc<Host>, id: &str) -> Result<Option<Self>> {
+        let directory = host.vms.join(id);
+        let Some(notes) = read_notes(&directory).explain()? else { return Ok(None) };
+        let vm = Vm::adopt(notes.identity.vmm, host.cgroups, &directory, notes.size, notes.uid)
+            .explain()?;
+        let Some(vm) = vm else { return Ok(None) };
+        let disk = Disk::open(&directory, u64::from(notes.size.disk_mib) << 20).explain()?;
+        let machine = Self::new(host, id, vm, disk, notes);
+        if machine.disk_base.is_none()
+            || machine.memory_base.is_some() != machine.notes.memory_base.is_some()
+        {
+            tracing::error!(
+                vm = id,
+                "a checkpoint that this VM started from is gone, so it cannot be captured"
+            );
+        }
+        Ok(Some(machine))
+    }
+
+    pub(super) fn save_notes(&self) -> Result<()> {
+        let path = self.host.vms.join(&self.id).join(NOTES);
+        let partial = path.with_extension("partial");
+        let text =
+            serde_json::to_vec(&self.notes).map_err(|error| Code::Internal.because(error))?;
+        std::fs::write(&partial, text).and_then(|()| std::fs::rename(partial, path)).explain()
+    }
+
+    /// Gives up on a guest that does not answer, and at once on a VMM that has gone.
+    pub(super) async fn tell_within(&self, limit: Duration, request: Request) -> Result<()> {
+        let silent = |_| {
+            Code::GuestUnresponsive.because(format!(
+                "the agent in the sandbox gave no answer in {} s",
+                limit.as_secs()
+            ))
+        };
+        self.while_alive(async {
+            tokio::time::timeout(limit, self.agent.tell(&request)).await.map_err(silent)?
+        })
+        .await
+    }
+
+    async fn while_alive<T>(&self, exchange: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            outcome = exchange => outcome,
+            why = self.exited() => Err(Code::VmFailed.because(why)),
+        }
+    }
+}
+
+/// `None` where a power cut has lost them.
+fn read_notes(directory: &Path) -> io::Result<Option<Notes>> {
+    match std::fs::read(directory.join(NOTES)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        text => Ok(serde_json::from_slice(&text?).ok()),
+    }
+}
+
+pub(super) fn unix_nanos() -> u64 {
+    jiff::Timestamp::now().as_nanosecond() as u64
+}
+
+#[async_trait]
+impl Machine for RealMachine {
+    fn id(&self) -> &str {
+        &self.id
+    }
+
+    fn size(&self) -> Size {
+        self.notes.size
+    }
+
+    fn agent(&self) -> &Agent {
+        &self.agent
+    }
+
+    async fn status(&self) -> Result<Status> {
+        self.while_alive(self.agent.status()).await
+    }
+
+    async fn capture(&mut self, contents: Contents, then: Then) -> Result<Captured> {
+        capture::capture(self, contents, then).await
+    }
+
+    async fn halt(&self) -> Result<()> {
+        self.vm.monitor.stop().await.explain()
+    }
+
+    async fn proceed(&self) -> Result<()> {
+        self.vm.monitor.run().await.explain()?;
+        self.tell_within(THAW_LIMIT, Request::Thaw { unix_nanos: unix_nanos() }).await
+    }
+
+    async fn exited(&self) -> String {
+        self.vm.process.exited().await;
+        format!("its VMM exited{}", self.vm.last_words())
+    }
+
+    async fn kill(&self) {
+        self.vm.process.kill().await;
+    }
+}
+
+struct Tap<Meter> {
+    network: Arc<Network>,
+    cpu_time: Meter,
+}
+
+#[async_trait]
+impl<Meter: Fn() -> Option<Duration> + Send + Sync> Wire for Tap<Meter> {
+    async fn connect(&self) -> io::Result<TcpStream> {
+        self.network.connect(AGENT_PORT).await
+    }
+
+    fn counters(&self) -> Counters {
+        let (sent_bytes, received_bytes) = self.network.traffic().unwrap_or_default();
+        Counters { cpu: (self.cpu_time)().unwrap_or_default(), sent_bytes, received_bytes }
+    }
+}

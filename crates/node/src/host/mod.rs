@@ -1,0 +1,194 @@
+//! This machine: its store, its VMM and its guest kernel, and real VMs made from them.
+
+mod capture;
+mod errors;
+mod facts;
+mod inspect;
+mod launch;
+mod machine;
+mod setup;
+mod survey;
+
+use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use jiff::Timestamp;
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use warren_model::{Code, Result, Size};
+use warren_store::{Checkpoint, Store};
+use warren_vmm::{Cgroups, Vm, Vmm};
+
+use self::errors::{Explain, blocking};
+use self::machine::RealMachine;
+pub use self::setup::{HostConfig, Progress, VmmChoice};
+pub use self::survey::{Finding, Survey, Verdict, survey};
+use crate::machines::{Launch, Machine, Machines, Role, Then};
+use crate::{Captured, Contents};
+
+/// Starts the id of each checkpoint that holds a kernel's modules. These are never collected:
+/// there is one for each kernel that the installation has had, and any memory may need its own.
+const MODULES_PREFIX: &str = "modules";
+/// No VM is launched when the host has less memory available than this.
+const MEMORY_FLOOR_MIB: u64 = 256;
+
+pub struct Host {
+    store: Arc<Store>,
+    /// Holds a directory for each VM.
+    vms: PathBuf,
+    cgroups: Cgroups,
+    vmm: Box<dyn Vmm>,
+    guest: warren_image::Guest,
+    guest_directory: PathBuf,
+    modules: Checkpoint,
+    cpu: String,
+    memory_mib: u64,
+    fingerprint: String,
+    /// A burst of launches would otherwise starve each other into timing out.
+    launches: Semaphore,
+    /// Each capture holds its changed pages in memory until they are packed.
+    captures: Semaphore,
+    inspections: Arc<Semaphore>,
+    background: TaskTracker,
+    closing: CancellationToken,
+}
+
+impl Host {
+    pub fn vmm(&self) -> warren_model::Vmm {
+        self.vmm.kind()
+    }
+
+    pub fn vmm_version(&self) -> &str {
+        self.vmm.version()
+    }
+
+    pub fn cpu(&self) -> &str {
+        &self.cpu
+    }
+
+    pub fn memory_mib(&self) -> u64 {
+        self.memory_mib
+    }
+
+    /// Changes with the VMM, the CPU, the kernel or the agent, so that templates are booted afresh.
+    pub fn fingerprint(&self) -> &str {
+        &self.fingerprint
+    }
+
+    pub fn has_reflinks(&self) -> bool {
+        self.store.volume().has_reflinks()
+    }
+
+    pub fn store_free_bytes(&self) -> u64 {
+        self.store.volume().free_bytes()
+    }
+
+    pub fn vm_count(&self) -> u32 {
+        self.vm_ids().len() as u32
+    }
+
+    /// Whether this host could ever run a VM of that size.
+    pub fn check_fits(&self, size: Size) -> Result<()> {
+        if u64::from(size.memory_mib) > self.memory_mib {
+            return Err(Code::InvalidRequest.because(format!(
+                "`memory_mib` is {}, and the host has only {}",
+                size.memory_mib, self.memory_mib
+            )));
+        }
+        Ok(())
+    }
+
+    /// Whether it can take one more VM now.
+    pub fn check_room(&self) -> Result<()> {
+        match facts::memory_mib("MemAvailable").explain()? {
+            available if available < MEMORY_FLOOR_MIB => Err(Code::NoCapacity
+                .because(format!("the host has only {available} MiB of memory free; try again when some sandboxes have paused or ended"))),
+            _ => self.store.volume().check_room(0).explain(),
+        }
+    }
+
+    /// Boots a template's disk, warms it, and captures it.
+    pub async fn boot_template(self: &Arc<Self>, disk: &str, size: Size) -> Result<Captured> {
+        let launch =
+            Launch { checkpoint: disk, contents: Contents::DiskOnly, size, role: Role::Template };
+        let mut machine = self.launch(launch).await?;
+        let captured = match machine.agent().tell(&warren_protocol::Request::Warm).await {
+            Ok(()) => machine.capture(Contents::DiskAndMemory, Then::End).await,
+            Err(error) => Err(error),
+        };
+        self.discard(machine.id()).await;
+        captured
+    }
+
+    /// The checkpoints that could be collected, and those that could once they are let go.
+    pub fn unheld_checkpoints(&self) -> (Vec<String>, Vec<String>) {
+        let collectable = |ids: Vec<String>| {
+            ids.into_iter().filter(|id| !id.starts_with(MODULES_PREFIX)).collect()
+        };
+        let (unheld, held) = self.store.unheld_and_held();
+        (collectable(unheld), collectable(held))
+    }
+
+    /// Returns the bytes that each remaining checkpoint accounts for.
+    pub async fn collect(&self, garbage: Vec<String>) -> Result<HashMap<String, u64>> {
+        let store = self.store.clone();
+        self.background
+            .spawn_blocking(move || store.collect(&garbage).explain())
+            .await
+            .map_err(|error| Code::Internal.because(error))?
+    }
+
+    /// Ends throwaway VMs and background work. Sandboxes' VMs are left alone.
+    pub async fn close(&self) {
+        self.closing.cancel();
+        self.background.close();
+        self.background.wait().await;
+    }
+
+    fn vm_ids(&self) -> Vec<String> {
+        let entries = std::fs::read_dir(&self.vms).into_iter().flatten().flatten();
+        entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect()
+    }
+}
+
+#[async_trait]
+impl Machines for Arc<Host> {
+    async fn launch(&self, launch: Launch<'_>) -> Result<Box<dyn Machine>> {
+        Ok(Box::new(launch::launch(self, launch).await?))
+    }
+
+    async fn adopt(&self, vm: &str) -> Result<Option<Box<dyn Machine>>> {
+        Ok(RealMachine::adopt(self, vm)?.map(|machine| Box::new(machine) as Box<dyn Machine>))
+    }
+
+    async fn salvage(&self, vm: &str, base: &str, size: Size) -> Result<Option<Captured>> {
+        let (store, directory, base) =
+            (self.store.clone(), self.vms.join(vm), self.store.hold(base).ok());
+        blocking(move || capture::salvage(&store, &directory, base, size)).await
+    }
+
+    async fn copy(&self, checkpoint: &str, contents: Contents) -> Result<Captured> {
+        let (store, original) = (self.store.clone(), self.store.hold(checkpoint).explain()?);
+        blocking(move || capture::copy(&store, &original, contents)).await
+    }
+
+    async fn created_at(&self, checkpoint: &str) -> Option<Timestamp> {
+        let (manifest, _) =
+            self.store.hold(checkpoint).and_then(|checkpoint| checkpoint.read()).ok()?;
+        Timestamp::from_second(manifest.created_unix_ms / 1000).ok()
+    }
+
+    async fn discard(&self, vm: &str) {
+        if let Err(error) = Vm::destroy(self.cgroups, &self.vms.join(vm)).await {
+            tracing::error!(vm, %error, "a VM is not wholly gone; the next start of the server tries again");
+        }
+    }
+
+    async fn discard_all_but(&self, wanted: &HashSet<String>) {
+        let orphans: Vec<_> = self.vm_ids().into_iter().filter(|vm| !wanted.contains(vm)).collect();
+        futures_util::future::join_all(orphans.iter().map(|vm| self.discard(vm))).await;
+    }
+}

@@ -1,0 +1,109 @@
+//! What a node needs kept for it. The node holds no database: control implements [`Ledger`].
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+use warren_model::{Cause, Result, Schedule, Size, State};
+
+use crate::Purge;
+
+#[async_trait]
+pub trait Ledger: Send + Sync {
+    async fn read(&self, sandbox: &str) -> Result<Record>;
+
+    /// Stores all of the entry durably, or none of it. Refuses a sandbox more memory than its
+    /// project or the node has left.
+    async fn write(&self, entry: Entry<'_>) -> Result<()>;
+
+    async fn remove(&self, sandbox: &str, purge: Purge, completes: Option<&str>) -> Result<()>;
+
+    /// Whether the sandbox's project has room for a checkpoint that it could do without.
+    async fn admit_checkpoint(&self, sandbox: &str) -> Result<()>;
+
+    async fn add_usage(&self, sandbox: &str, used: Used) -> Result<()>;
+}
+
+#[derive(Clone, Debug)]
+pub struct Record {
+    pub standing: Standing,
+    pub schedule: Schedule,
+    /// When `schedule.timeout_s` was last set.
+    pub timeout_set_at: Timestamp,
+    pub defaults: Defaults,
+}
+
+/// The part of a sandbox's record that only its task writes.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Standing {
+    pub state: State,
+    pub reason: Option<String>,
+    /// When it was last started, paused or resumed.
+    pub since: Timestamp,
+    pub generation: u32,
+    pub size: Size,
+    /// The newest durable checkpoint of the sandbox's present line.
+    pub checkpoint: String,
+    /// What the last rollback or recovery left behind.
+    pub kept_checkpoint: Option<String>,
+    /// The VM that holds the sandbox's state, alive or not.
+    pub vm: Option<String>,
+    /// A rollback is serving requests from another VM, and has yet to save this one.
+    pub switching: bool,
+}
+
+/// What commands and file calls get unless they say otherwise.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Defaults {
+    pub user: String,
+    pub cwd: Option<String>,
+    pub env: BTreeMap<String, String>,
+}
+
+#[derive(Debug)]
+pub struct Entry<'a> {
+    pub sandbox: &'a str,
+    pub standing: &'a Standing,
+    /// Its parent is the checkpoint that the sandbox had before this entry.
+    pub checkpoint: Option<NewCheckpoint>,
+    /// An operation that has now taken effect. A crash cannot then make it look failed.
+    pub completes: Option<&'a str>,
+}
+
+#[derive(Clone, Debug)]
+pub struct NewCheckpoint {
+    pub id: String,
+    pub name: Option<String>,
+    pub cause: Cause,
+    pub size: Size,
+    pub has_memory: bool,
+    pub stored_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Used {
+    pub running: Duration,
+    pub cpu: Duration,
+    pub egress_bytes: u64,
+}
+
+impl Record {
+    /// When the running time is up or, for a paused sandbox, its retention.
+    pub fn expires_at(&self) -> Option<Timestamp> {
+        let since = self.standing.since;
+        let (from, seconds) = match self.standing.state {
+            State::Running | State::Pausing => {
+                (since.max(self.timeout_set_at), self.schedule.timeout_s)
+            }
+            State::Paused => (since, self.schedule.paused_retention_s),
+            State::Starting | State::Failed => return None,
+        };
+        from.checked_add(SignedDuration::from_secs(seconds.into())).ok().filter(|_| seconds > 0)
+    }
+
+    pub(crate) fn has_expired(&self) -> bool {
+        self.expires_at().is_some_and(|deadline| deadline <= Timestamp::now())
+    }
+}

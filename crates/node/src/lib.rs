@@ -1,0 +1,21 @@
+//! Runs sandboxes on one machine.
+//!
+//! A [`Node`] hands each [`Request`] to the one task that owns the sandbox (`sandbox`). That task
+//! asks `lifecycle` what to do, does it with the two primitives of `machines`, launch and
+//! capture, which `host` implements, and records the result in a [`Ledger`]. Commands and files bypass the task: they go
+//! through a [`Guest`].
+
+mod guest;
+mod host;
+mod ledger;
+mod lifecycle;
+mod machines;
+mod node;
+mod sandbox;
+
+pub use guest::{ByteStream, Event, Events, Guest, Target, diff};
+pub use host::{Finding, Host, HostConfig, Progress, Survey, Verdict, VmmChoice, survey};
+pub use ledger::{Defaults, Entry, Ledger, NewCheckpoint, Record, Standing, Used};
+pub use lifecycle::{Contents, Purge, Request, Waking};
+pub use machines::Captured;
+pub use node::{Node, Order};

@@ -1,0 +1,104 @@
+//! The two primitives, launch and capture, as a sandbox's task sees them. They are traits so that
+//! the lifecycle can be tested against failures that real VMs do not produce on demand.
+
+use std::collections::HashSet;
+
+use async_trait::async_trait;
+use jiff::Timestamp;
+use warren_model::{Cause, Result, Size};
+use warren_protocol::Status;
+
+use crate::guest::Agent;
+use crate::{Contents, NewCheckpoint};
+
+#[async_trait]
+pub(crate) trait Machines: Send + Sync {
+    /// Returns once the agent has answered. A failure leaves nothing behind.
+    async fn launch(&self, launch: Launch<'_>) -> Result<Box<dyn Machine>>;
+
+    /// Takes over a VM from an earlier server, in whatever state that left it. `None` if it is dead.
+    async fn adopt(&self, vm: &str) -> Result<Option<Box<dyn Machine>>>;
+
+    /// Captures the disk of a dead VM, on top of any earlier checkpoint of it. `None` if the disk
+    /// is gone too.
+    async fn salvage(&self, vm: &str, base: &str, size: Size) -> Result<Option<Captured>>;
+
+    /// A new checkpoint with the same contents.
+    async fn copy(&self, checkpoint: &str, contents: Contents) -> Result<Captured>;
+
+    async fn created_at(&self, checkpoint: &str) -> Option<Timestamp>;
+
+    /// Ends a VM, alive or not, and removes all that it had. What cannot be removed now is removed
+    /// when the server next starts.
+    async fn discard(&self, vm: &str);
+
+    async fn discard_all_but(&self, wanted: &HashSet<String>);
+}
+
+#[async_trait]
+pub(crate) trait Machine: Send + Sync {
+    fn id(&self) -> &str;
+    fn size(&self) -> Size;
+    fn agent(&self) -> &Agent;
+
+    async fn status(&self) -> Result<Status>;
+
+    /// After a failure the guest runs on, and the next capture is still right.
+    async fn capture(&mut self, contents: Contents, then: Then) -> Result<Captured>;
+
+    /// Stops the guest's CPUs at once, without asking it.
+    async fn halt(&self) -> Result<()>;
+
+    /// Lets the guest and its workload run, however they were stopped.
+    async fn proceed(&self) -> Result<()>;
+
+    /// Yields, with whatever is known of why, when the VMM has gone.
+    async fn exited(&self) -> String;
+
+    /// Leaves its disk for `salvage` or `discard`.
+    async fn kill(&self);
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Launch<'a> {
+    pub checkpoint: &'a str,
+    /// A checkpoint without memory boots its disk, whatever this says.
+    pub contents: Contents,
+    /// For a boot. Memory that is loaded brings its own size, and a disk never shrinks.
+    pub size: Size,
+    pub role: Role<'a>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role<'a> {
+    Sandbox(&'a str),
+    Template,
+    /// Serves files, with its workload frozen.
+    Inspection,
+}
+
+/// What follows a capture.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Then {
+    Run,
+    /// As `Run`, with a launch from the checkpoint to come soon.
+    RunAndLaunch,
+    /// The guest stays stopped, to be ended.
+    End,
+}
+
+/// A durable checkpoint, safe from the collector until this is dropped.
+pub struct Captured {
+    pub(crate) id: String,
+    pub(crate) size: Size,
+    pub(crate) has_memory: bool,
+    pub(crate) stored_bytes: u64,
+    pub(crate) _hold: Option<warren_store::Checkpoint>,
+}
+
+impl Captured {
+    pub fn describe(&self, cause: Cause, name: Option<String>) -> NewCheckpoint {
+        let Self { size, has_memory, stored_bytes, .. } = *self;
+        NewCheckpoint { id: self.id.clone(), name, cause, size, has_memory, stored_bytes }
+    }
+}

@@ -1,0 +1,174 @@
+//! Routes requests to sandboxes' tasks. A task lives only while its sandbox has a VM or work to
+//! do, so a paused sandbox costs nothing here.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot};
+use tracing::Instrument;
+use warren_model::{Code, Result};
+
+use crate::guest::Door;
+use crate::machines::Machines;
+use crate::{Guest, Host, Ledger, Request, Standing, Waking, sandbox};
+
+/// Requests waiting for one sandbox. Deletion and shutdown are never turned away.
+const QUEUE_LIMIT: usize = 256;
+
+#[derive(Clone, Debug)]
+pub struct Order {
+    pub request: Request,
+    /// The operation to complete, in the entry that makes the request take effect.
+    pub operation: Option<String>,
+    /// Refuses the request unless the sandbox is at this generation when its turn comes.
+    pub generation: Option<u32>,
+}
+
+impl From<Request> for Order {
+    fn from(request: Request) -> Self {
+        Self { request, operation: None, generation: None }
+    }
+}
+
+impl Order {
+    pub fn check_generation(demanded: Option<u32>, actual: u32) -> Result<()> {
+        match demanded {
+            Some(demanded) if demanded != actual => Err(Code::GenerationMismatch.because(format!(
+                "the sandbox is at generation {actual}, not {demanded}; its `reason` says how it was last rewound"
+            ))),
+            _ => Ok(()),
+        }
+    }
+}
+
+pub(crate) type Queue = mpsc::UnboundedReceiver<(Order, oneshot::Sender<Result<Standing>>)>;
+
+struct Handle {
+    orders: mpsc::UnboundedSender<(Order, oneshot::Sender<Result<Standing>>)>,
+    /// Cloned by each caller who waits, so its count is the length of the queue.
+    waiting: Arc<()>,
+    door: Arc<Door>,
+}
+
+#[derive(Default)]
+struct Tasks {
+    handles: HashMap<String, Handle>,
+    stopping: bool,
+}
+
+pub struct Node {
+    pub(crate) machines: Arc<dyn Machines>,
+    pub(crate) ledger: Arc<dyn Ledger>,
+    tasks: Mutex<Tasks>,
+}
+
+impl Node {
+    pub fn new(host: Arc<Host>, ledger: Arc<dyn Ledger>) -> Arc<Self> {
+        Self::with_machines(Arc::new(host), ledger)
+    }
+
+    pub(crate) fn with_machines(machines: Arc<dyn Machines>, ledger: Arc<dyn Ledger>) -> Arc<Self> {
+        Arc::new(Self { machines, ledger, tasks: Mutex::default() })
+    }
+
+    /// Queues the order at once. It is carried out whether or not the future is awaited, which
+    /// yields the sandbox's standing after it.
+    pub fn submit(
+        self: &Arc<Self>,
+        sandbox: &str,
+        order: Order,
+    ) -> impl Future<Output = Result<Standing>> + use<> {
+        let (reply, outcome) = oneshot::channel();
+        let place = self.enqueue(sandbox, order, reply);
+        async move {
+            let _place = place?;
+            outcome
+                .await
+                .map_err(|_| Code::Internal.because("the sandbox's task ended without an answer"))?
+        }
+    }
+
+    fn enqueue(
+        self: &Arc<Self>,
+        sandbox: &str,
+        order: Order,
+        reply: oneshot::Sender<Result<Standing>>,
+    ) -> Result<Arc<()>> {
+        let urgent = matches!(order.request, Request::Delete(_) | Request::Shutdown);
+        let mut tasks = self.tasks.lock();
+        if tasks.stopping && !urgent {
+            return Err(
+                Code::Interrupted.because("the server is stopping; try again when it is back")
+            );
+        }
+        if tasks.handles.get(sandbox).is_some_and(|handle| handle.orders.is_closed()) {
+            // Its task panicked. A new one adopts the VM.
+            tasks.handles.remove(sandbox);
+        }
+        let handle = tasks.handles.entry(sandbox.to_owned()).or_insert_with(|| self.spawn(sandbox));
+        if !urgent && Arc::strong_count(&handle.waiting) > QUEUE_LIMIT {
+            return Err(Code::TooManyRequests.because(format!(
+                "{QUEUE_LIMIT} requests are waiting for this sandbox; let them end first"
+            )));
+        }
+        // If the task is gone, the dropped reply tells the caller.
+        let _ = handle.orders.send((order, reply));
+        Ok(handle.waiting.clone())
+    }
+
+    fn spawn(self: &Arc<Self>, sandbox: &str) -> Handle {
+        let (orders, queue) = mpsc::unbounded_channel();
+        let door = Arc::<Door>::default();
+        let task = sandbox::run(self.clone(), sandbox.to_owned(), door.clone(), queue);
+        tokio::spawn(task.instrument(tracing::info_span!(parent: None, "sandbox", id = sandbox)));
+        Handle { orders, waiting: Arc::default(), door }
+    }
+
+    /// Lets a task end, unless an order has come meanwhile. Orders are sent under the same lock.
+    pub(crate) fn retire(&self, sandbox: &str, queue: &Queue) -> bool {
+        let mut tasks = self.tasks.lock();
+        queue.is_empty() && tasks.handles.remove(sandbox).is_some()
+    }
+
+    /// A way into the sandbox for commands and files. For a running one it reads no ledger.
+    pub async fn guest(self: &Arc<Self>, sandbox: &str, waking: Waking) -> Result<Guest> {
+        // A pause may slip in between the visit and the door, though hardly again and again.
+        for _ in 0..5 {
+            let door = self.tasks.lock().handles.get(sandbox).map(|handle| handle.door.clone());
+            if let Some(guest) = door.and_then(|door| door.enter()) {
+                return guest;
+            }
+            self.submit(sandbox, Request::Visit(waking).into()).await?;
+        }
+        Err(Code::Interrupted.because("the sandbox keeps being paused or rolled back; try again"))
+    }
+
+    /// Takes over from an earlier server, given each unsettled sandbox and its VM. Every other VM
+    /// is ended. The future yields once all are adopted or recovered; requests need not wait.
+    pub async fn reconcile(
+        self: &Arc<Self>,
+        sandboxes: Vec<(String, Option<String>)>,
+    ) -> impl Future<Output = ()> + use<> {
+        let wanted: HashSet<_> = sandboxes.iter().filter_map(|(_, vm)| vm.clone()).collect();
+        self.machines.discard_all_but(&wanted).await;
+        let settled =
+            join_all(sandboxes.iter().map(|(id, _)| self.submit(id, Request::Reconcile.into())));
+        async { drop(settled.await) }
+    }
+
+    /// Refuses further work and pauses every sandbox. One that cannot be paused is left running,
+    /// and the first such error is returned.
+    pub async fn pause_all(self: &Arc<Self>) -> Result<()> {
+        let sandboxes: Vec<_> = {
+            let mut tasks = self.tasks.lock();
+            tasks.stopping = true;
+            tasks.handles.keys().cloned().collect()
+        };
+        let outcomes =
+            join_all(sandboxes.iter().map(|id| self.submit(id, Request::Shutdown.into()))).await;
+        let mut errors = outcomes.into_iter().filter_map(Result::err);
+        errors.find(|error| error.code != Code::SandboxNotFound).map_or(Ok(()), Err)
+    }
+}

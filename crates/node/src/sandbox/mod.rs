@@ -1,0 +1,214 @@
+//! The task that owns one sandbox. It alone changes the sandbox's state, one request at a time.
+//!
+//! Its promises: a request that fails leaves the sandbox as it was; what a request does is recorded
+//! in the same entry that completes its operation; and whatever a crash leaves in the ledger and on
+//! the host, the next task settles.
+
+mod recovery;
+#[cfg(test)]
+mod tests;
+mod transitions;
+mod watch;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use tokio::time::{Instant, sleep_until};
+use warren_model::{Code, Interruption, Result, State};
+
+use self::watch::Watch;
+use crate::guest::{Agent, Door, Line};
+use crate::lifecycle::{Decision, decide};
+use crate::machines::Machine;
+use crate::node::Queue;
+use crate::{Contents, Entry, NewCheckpoint, Node, Order, Record, Request, Standing, Waking};
+
+struct Task {
+    node: Arc<Node>,
+    id: String,
+    door: Arc<Door>,
+    /// The truth, of which the ledger has a copy.
+    record: Record,
+    /// The ledger refused an entry for something that has happened all the same.
+    unsaved: bool,
+    running: Option<Running>,
+    crashes: VecDeque<Instant>,
+    deleted: bool,
+}
+
+struct Running {
+    machine: Box<dyn Machine>,
+    /// The handle that visitors get, which can be interrupted while the task's own goes on working.
+    visitors: Agent,
+    watch: Watch,
+}
+
+pub(crate) async fn run(node: Arc<Node>, id: String, door: Arc<Door>, mut queue: Queue) {
+    let mut loaded: Option<Task> = None;
+    loop {
+        let order = match loaded.as_mut().filter(|task| task.has_work()) {
+            Some(task) => task.tend_until_order(&mut queue).await,
+            None if node.retire(&id, &queue) => return,
+            None => queue.recv().await,
+        };
+        let Some((order, reply)) = order else { continue };
+        // Without a VM to tend, the task may have missed a change to the settings.
+        let task = match loaded.take().filter(Task::has_work) {
+            Some(task) => Ok(task),
+            None => node.ledger.read(&id).await.map(|record| Task::new(&node, &id, &door, record)),
+        };
+        let outcome = match task {
+            Ok(task) => loaded.insert(task).handle(order).await,
+            Err(error) => Err(error),
+        };
+        // Nobody need be waiting.
+        let _ = reply.send(outcome);
+    }
+}
+
+impl Task {
+    fn new(node: &Arc<Node>, id: &str, door: &Arc<Door>, record: Record) -> Self {
+        let (node, id, door) = (node.clone(), id.to_owned(), door.clone());
+        Self {
+            node,
+            id,
+            door,
+            record,
+            unsaved: false,
+            running: None,
+            crashes: VecDeque::new(),
+            deleted: false,
+        }
+    }
+
+    fn standing(&self) -> Standing {
+        self.record.standing.clone()
+    }
+
+    fn has_work(&self) -> bool {
+        !self.deleted && (self.record.standing.vm.is_some() || self.unsaved)
+    }
+
+    /// `None` when something other than an order came first, and has been seen to.
+    async fn tend_until_order(
+        &mut self,
+        queue: &mut Queue,
+    ) -> Option<(Order, tokio::sync::oneshot::Sender<Result<Standing>>)> {
+        let exited = async {
+            match &self.running {
+                Some(running) => running.machine.exited().await,
+                None => std::future::pending().await,
+            }
+        };
+        let due = sleep_until(self.next_due());
+        tokio::select! {
+            biased;
+            why = exited => self.crashed(why).await,
+            // Before orders, so that a stream of them cannot hold off a deadline.
+            () = due => self.tend().await,
+            order = queue.recv() => return order,
+        }
+        None
+    }
+
+    async fn handle(
+        &mut self,
+        Order { mut request, operation, generation }: Order,
+    ) -> Result<Standing> {
+        if !matches!(request, Request::Delete(_)) {
+            self.take_over().await?;
+        }
+        Order::check_generation(generation, self.record.standing.generation)?;
+        if request == Request::Visit(Waking::Allowed) && !self.record.schedule.auto_resume {
+            request = Request::Visit(Waking::Never);
+        }
+        match decide(self.record.standing.state, &request) {
+            Decision::Refuse(error) => return Err(error),
+            Decision::NoOp => {}
+            Decision::Accept => self.carry_out(request, operation.as_deref()).await?,
+        }
+        Ok(self.standing())
+    }
+
+    async fn carry_out(&mut self, request: Request, operation: Option<&str>) -> Result<()> {
+        match request {
+            Request::Start | Request::Visit(_) => {
+                self.start(Contents::DiskAndMemory, None, operation).await
+            }
+            Request::Resume { contents, size } => self.start(contents, size, operation).await,
+            Request::Pause(contents) => self.pause(contents, None, operation).await,
+            Request::Shutdown => {
+                self.pause(Contents::DiskAndMemory, Some("the server stopped".into()), None).await
+            }
+            Request::Checkpoint { name, contents } => {
+                self.checkpoint(name, contents, operation).await
+            }
+            Request::Fork => self.checkpoint_for_fork().await,
+            Request::Rollback { checkpoint, keep } => {
+                self.roll_back(checkpoint, keep, operation).await
+            }
+            Request::Delete(purge) => self.delete(purge, operation).await,
+            Request::Refresh => self.refresh().await,
+            Request::Reconcile => self.abandon_unfinished_start().await,
+        }
+    }
+
+    /// Changes nothing unless the ledger takes it.
+    async fn commit(
+        &mut self,
+        standing: Standing,
+        checkpoint: Option<NewCheckpoint>,
+        completes: Option<&str>,
+    ) -> Result<()> {
+        self.node
+            .ledger
+            .write(Entry { sandbox: &self.id, standing: &standing, checkpoint, completes })
+            .await?;
+        (self.record.standing, self.unsaved) = (standing, false);
+        Ok(())
+    }
+
+    /// For what is true whether or not the ledger takes it now. It is offered again until it does.
+    async fn declare(&mut self, standing: Standing) {
+        if let Err(error) = self.commit(standing.clone(), None, None).await {
+            tracing::warn!(%error, "cannot record the sandbox's state yet");
+            (self.record.standing, self.unsaved) = (standing, true);
+        }
+    }
+
+    /// Makes `machine` the sandbox's VM, and lets visitors in.
+    fn serve(&mut self, machine: Box<dyn Machine>) {
+        let (visitors, watch) = (machine.agent().fresh(), Watch::new(machine.agent().counters()));
+        self.running = Some(Running { machine, visitors, watch });
+        self.open_door();
+    }
+
+    fn open_door(&self) {
+        if let Some(Running { machine, visitors, .. }) = &self.running {
+            let (generation, defaults) =
+                (self.record.standing.generation, self.record.defaults.clone());
+            self.door.open(Line {
+                agent: visitors.clone(),
+                generation,
+                size: machine.size(),
+                defaults,
+            });
+        }
+    }
+
+    /// Ends the VM's service and its process. Its disk stays until the VM is discarded.
+    async fn stop_serving(&mut self, reason: Interruption) {
+        self.door.close();
+        if let Some(running) = self.running.take() {
+            running.visitors.interrupt(reason);
+            running.machine.kill().await;
+        }
+    }
+
+    fn machine(&mut self) -> Result<&mut dyn Machine> {
+        match (&mut self.running, self.record.standing.state) {
+            (Some(running), State::Running | State::Pausing) => Ok(&mut *running.machine),
+            _ => Err(Code::Internal.because("the sandbox has no VM")),
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Coming back from the death of a server, a VMM or the host.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use tokio::time::Instant;
+use warren_model::{Cause, Code, Interruption, Result, State};
+
+use super::Task;
+use super::transitions::undone;
+use crate::{Contents, Standing};
+
+/// This many crashes within the window end the recoveries.
+const CRASH_LIMIT: usize = 3;
+const CRASH_WINDOW: Duration = Duration::from_secs(10 * 60);
+
+impl Task {
+    /// Sees to a VM that the ledger names and this task does not have: adopts it if it lives, and
+    /// recovers the sandbox if not.
+    pub(super) async fn take_over(&mut self) -> Result<()> {
+        let Some(vm) = self.standing().vm.filter(|_| self.running.is_none()) else { return Ok(()) };
+        let mut standing = self.standing();
+        if standing.switching {
+            standing = undone(standing);
+        }
+        let Some(machine) = self.node.machines.adopt(&vm).await? else {
+            self.record.standing = standing;
+            return self.recover("its VM was gone, as after a reboot of the host").await;
+        };
+        standing.state = State::Running;
+        if standing != self.record.standing {
+            self.declare(standing).await;
+        }
+        self.serve(machine);
+        // The last server may have died with the guest stopped or its workload frozen.
+        self.run_on().await;
+        self.running.iter_mut().for_each(|running| running.watch.assume_changed());
+        Ok(())
+    }
+
+    /// A resume that a dead server had begun. New sandboxes in this state are deleted by control.
+    pub(super) async fn abandon_unfinished_start(&mut self) -> Result<()> {
+        if self.record.standing.state == State::Starting {
+            self.declare(Standing { state: State::Paused, ..self.standing() }).await;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn crashed(&mut self, why: String) {
+        tracing::warn!(why, "the sandbox's VM is lost");
+        self.report_usage().await;
+        self.stop_serving(Interruption::Lost).await;
+        self.crashes.retain(|crash| crash.elapsed() < CRASH_WINDOW);
+        self.crashes.push_back(Instant::now());
+        if let Err(error) = self.recover(&why).await {
+            tracing::error!(%error, "the sandbox cannot be recovered yet");
+        }
+    }
+
+    /// Keeps the dead VM's disk as a checkpoint, then launches the newest checkpoint before it.
+    /// After an error the disk is still there, and `take_over` tries again.
+    async fn recover(&mut self, why: &str) -> Result<()> {
+        let dead = self.standing();
+        if let Err(error) = self.keep_crashed_disk(why).await {
+            let reason = format!("{why}, and its disk cannot be saved yet: {error}");
+            self.declare(Standing { state: State::Failed, reason: Some(reason.clone()), ..dead })
+                .await;
+            return Err(Code::SandboxFailed.because(reason));
+        }
+        self.discard(dead.vm).await;
+
+        let wanted = self.standing();
+        let failure = if self.crashes.len() >= CRASH_LIMIT {
+            format!(
+                "it crashed {CRASH_LIMIT} times in {} minutes, and the last time {why}",
+                CRASH_WINDOW.as_secs() / 60
+            )
+        } else {
+            match self.launch_as(wanted, Contents::DiskAndMemory, None).await {
+                Ok(()) => return Ok(()),
+                Err(error) => format!("{why}, and its newest checkpoint did not launch: {error}"),
+            }
+        };
+        self.declare(Standing {
+            state: State::Failed,
+            reason: Some(failure),
+            since: Timestamp::now(),
+            ..self.standing()
+        })
+        .await;
+        Ok(())
+    }
+
+    /// Takes the sandbox to its next generation, with no VM. A crash from here on leaves it paused.
+    async fn keep_crashed_disk(&mut self, why: &str) -> Result<()> {
+        let (machines, dead) = (self.node.machines.clone(), self.standing());
+        let disk = machines
+            .salvage(dead.vm.as_deref().unwrap_or_default(), &dead.checkpoint, dead.size)
+            .await?;
+        let taken = machines
+            .created_at(&dead.checkpoint)
+            .await
+            .map(|time| format!(", taken at {time}"))
+            .unwrap_or_default();
+        let kept = disk
+            .as_ref()
+            .map(|disk| format!("; the crashed disk is checkpoint {}", disk.id))
+            .unwrap_or_default();
+        let rewound = Standing {
+            state: if dead.state == State::Failed { State::Paused } else { State::Starting },
+            reason: Some(format!(
+                "recovered from checkpoint {}{taken}, since {why}{kept}",
+                dead.checkpoint
+            )),
+            generation: dead.generation + 1,
+            kept_checkpoint: disk.as_ref().map(|disk| disk.id.clone()),
+            vm: None,
+            ..dead
+        };
+        self.commit(rewound, disk.as_ref().map(|disk| disk.describe(Cause::Crash, None)), None)
+            .await
+    }
+}

@@ -1,0 +1,234 @@
+//! What the task does by itself between requests: deadlines, automatic checkpoints, health, usage.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use tokio::time::Instant;
+use warren_model::{Cause, OnTimeout, Result, State};
+use warren_protocol::Status;
+
+use super::Task;
+use crate::guest::Counters;
+use crate::machines::Then;
+use crate::{Contents, Purge, Used};
+
+/// Soon enough to learn the workload's CPU time at launch, and after a first command has begun.
+const FIRST_PROBE: Duration = Duration::from_millis(500);
+const PROBE_INTERVAL: Duration = Duration::from_secs(10);
+/// A guest that stays silent for this long is taken to have crashed.
+const SILENCE_LIMIT: Duration = Duration::from_secs(180);
+const USAGE_INTERVAL: Duration = Duration::from_secs(60);
+/// The wait before trying again what failed, such as a pause on a full disk.
+const RETRY_INTERVAL: Duration = Duration::from_secs(5);
+
+pub(super) struct Watch {
+    pub owes_thaw: bool,
+    next_probe: Instant,
+    not_before: Instant,
+    silent_since: Option<Instant>,
+    had_commands: bool,
+    /// When the need for an automatic checkpoint was last weighed, and the workload's CPU time then.
+    weighed: (Instant, Option<u64>),
+    unsaved_changes: bool,
+    reported: (Instant, Counters),
+    /// What is wrong with the running sandbox, and the reason that this has displaced.
+    trouble: Option<(String, Option<String>)>,
+}
+
+impl Watch {
+    pub(super) fn new(counters: Counters) -> Self {
+        let now = Instant::now();
+        Self {
+            owes_thaw: false,
+            next_probe: now + FIRST_PROBE,
+            not_before: now,
+            silent_since: None,
+            had_commands: false,
+            weighed: (now, None),
+            unsaved_changes: false,
+            reported: (now, counters),
+            trouble: None,
+        }
+    }
+
+    /// For a VM of which it is not known what it has done since its last checkpoint.
+    pub(super) fn assume_changed(&mut self) {
+        self.unsaved_changes = true;
+    }
+}
+
+fn limit(seconds: u32) -> Option<Duration> {
+    (seconds > 0).then(|| Duration::from_secs(seconds.into()))
+}
+
+impl Task {
+    pub(super) fn next_due(&self) -> Instant {
+        let now = Instant::now();
+        let Some(running) = &self.running else { return now + RETRY_INTERVAL };
+        let (watch, schedule) = (&running.watch, &self.record.schedule);
+        let timeout = self.record.expires_at().map(|deadline| {
+            Duration::try_from(deadline.duration_since(Timestamp::now())).unwrap_or_default()
+        });
+        let idle =
+            limit(schedule.idle_timeout_s).map(|limit| limit.saturating_sub(self.door.idle_for()));
+        let checkpoint = limit(schedule.checkpoint_interval_s)
+            .map(|interval| interval.saturating_sub(watch.weighed.0.elapsed()));
+        let soonest = [timeout, idle, checkpoint]
+            .into_iter()
+            .flatten()
+            .map(|wait| now + wait)
+            .fold(watch.next_probe, Instant::min);
+        soonest.max(watch.not_before)
+    }
+
+    pub(super) async fn tend(&mut self) {
+        if self.unsaved {
+            self.declare(self.standing()).await;
+        }
+        let tended = match self.running {
+            Some(_) => self.tend_vm().await,
+            None => self.take_over().await.map(|()| None),
+        };
+        if let Err(error) = &tended {
+            tracing::warn!(%error, "will try again");
+        }
+        self.set_trouble(tended.unwrap_or_else(|error| Some(error.detail))).await;
+    }
+
+    /// Reads the settings again.
+    pub(super) async fn refresh(&mut self) -> Result<()> {
+        let stored = self.node.ledger.read(&self.id).await?;
+        self.record = crate::Record { standing: self.standing(), ..stored };
+        self.open_door();
+        if self.record.standing.state == State::Paused && self.record.has_expired() {
+            self.delete(Purge::Automatic, None).await?;
+        }
+        Ok(())
+    }
+
+    /// Returns what is wrong with the sandbox, if anything.
+    async fn tend_vm(&mut self) -> Result<Option<String>> {
+        let schedule = self.record.schedule;
+        if self.record.has_expired() {
+            let reason = format!("its timeout of {} s ran out", schedule.timeout_s);
+            let ended = match schedule.on_timeout {
+                OnTimeout::Delete => self.delete(Purge::Automatic, None).await,
+                OnTimeout::Pause => self.pause(Contents::DiskAndMemory, Some(reason), None).await,
+            };
+            return ended
+                .map(|()| None)
+                .map_err(|error| during("its timeout has run out, but", error));
+        }
+
+        let status = match self.probe().await {
+            Ok(status) => status,
+            Err(silence) if silence >= SILENCE_LIMIT => {
+                self.crashed(format!("the guest gave no answer for {} s", silence.as_secs())).await;
+                return Ok(None);
+            }
+            Err(_) => return Ok(Some("the guest is not answering; if that lasts, the sandbox is recovered from its newest checkpoint".into())),
+        };
+        if limit(schedule.idle_timeout_s).is_some_and(|limit| self.door.close_if_idle_for(limit)) {
+            let reason = format!("it was idle for {} s", schedule.idle_timeout_s);
+            let paused = self.pause(Contents::DiskAndMemory, Some(reason), None).await;
+            return paused.map(|()| None).map_err(|error| during("it is idle, but", error));
+        }
+        if self
+            .running
+            .as_ref()
+            .is_some_and(|running| running.watch.reported.0.elapsed() >= USAGE_INTERVAL)
+        {
+            self.report_usage().await;
+        }
+        if status.disk_failed {
+            // No automatic checkpoint, which would make this the state to recover to.
+            return Ok(Some("the guest's disk has failed writes, as when the host's disk is full; roll the sandbox back".into()));
+        }
+        let saved = self.checkpoint_if_due(status.workload_cpu_micros).await;
+        saved.map(|()| None).map_err(|error| during("automatic checkpoints are failing:", error))
+    }
+
+    /// The error is how long the guest has been silent.
+    async fn probe(&mut self) -> Result<Status, Duration> {
+        if self.running.as_ref().is_some_and(|running| running.watch.owes_thaw) {
+            self.run_on().await;
+        }
+        let Some(running) = &mut self.running else { return Err(Duration::ZERO) };
+        let status = running.machine.status().await;
+        let watch = &mut running.watch;
+        watch.next_probe = Instant::now() + PROBE_INTERVAL;
+        let status = status.map_err(|error| match error.code {
+            // The host's trouble, not the guest's.
+            warren_model::Code::NoCapacity => Duration::ZERO,
+            _ => watch.silent_since.get_or_insert_with(Instant::now).elapsed(),
+        })?;
+        watch.owes_thaw |= watch.silent_since.take().is_some();
+        // A command may have ended at any time since it was last seen running.
+        if std::mem::replace(&mut watch.had_commands, status.running_commands > 0)
+            || watch.had_commands
+        {
+            self.door.note_activity();
+        }
+        watch.weighed.1.get_or_insert(status.workload_cpu_micros);
+        Ok(status)
+    }
+
+    async fn checkpoint_if_due(&mut self, cpu_micros: u64) -> Result<()> {
+        let interval = limit(self.record.schedule.checkpoint_interval_s);
+        let due = |watch: &&mut Watch| {
+            interval.is_some_and(|interval| watch.weighed.0.elapsed() >= interval)
+        };
+        let Some(watch) = self.running.as_mut().map(|running| &mut running.watch).filter(due)
+        else {
+            return Ok(());
+        };
+        watch.unsaved_changes |= self.door.take_changed() || watch.weighed.1 != Some(cpu_micros);
+        if watch.unsaved_changes {
+            self.node.ledger.admit_checkpoint(&self.id).await?;
+            let captured = self.machine()?.capture(Contents::DiskAndMemory, Then::Run).await?;
+            self.stand_on(captured, Cause::Interval, None, None).await?;
+        }
+        if let Some(running) = &mut self.running {
+            (running.watch.weighed, running.watch.unsaved_changes) =
+                ((Instant::now(), Some(cpu_micros)), false);
+        }
+        Ok(())
+    }
+
+    /// Shows in `reason` what is wrong with a running sandbox, for as long as it is.
+    async fn set_trouble(&mut self, trouble: Option<String>) {
+        let mut standing = self.standing();
+        let Some(watch) = self.running.as_mut().map(|running| &mut running.watch) else { return };
+        if trouble.is_some() {
+            watch.not_before = Instant::now() + RETRY_INTERVAL;
+        }
+        let displaced = match watch.trouble.take() {
+            Some((shown, displaced)) if standing.reason.as_ref() == Some(&shown) => displaced,
+            _ => standing.reason.clone(),
+        };
+        standing.reason = trouble.clone().or(displaced.clone());
+        watch.trouble = trouble.map(|trouble| (trouble, displaced));
+        if standing != self.record.standing {
+            self.declare(standing).await;
+        }
+    }
+
+    pub(super) async fn report_usage(&mut self) {
+        let Some(running) = &mut self.running else { return };
+        let (now, counters) = (Instant::now(), running.machine.agent().counters());
+        let (then, earlier) = running.watch.reported;
+        let used = Used {
+            running: now - then,
+            cpu: counters.cpu.saturating_sub(earlier.cpu),
+            egress_bytes: 0,
+        };
+        // What the ledger does not take now is part of the next report.
+        if self.node.ledger.add_usage(&self.id, used).await.is_ok() {
+            running.watch.reported = (now, counters);
+        }
+    }
+}
+
+fn during(what: &str, error: warren_model::Error) -> warren_model::Error {
+    error.code.because(format!("{what} {error}"))
+}
