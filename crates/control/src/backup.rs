@@ -1,0 +1,83 @@
+//! Backups. A backup is a data directory whose store is a plain folder with no caches or VMs, so
+//! backing up and restoring are the same copy.
+
+use std::fs::{self, File};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use sqlx::sqlite::SqliteConnectOptions;
+use sqlx::{ConnectOptions, Connection};
+use warren_store::{Export, Volume};
+
+use crate::DataDir;
+
+/// Works while the server runs. A running sandbox is saved as of its newest checkpoint.
+pub async fn backup(data_dir: &DataDir, destination: &Path) -> Result<()> {
+    data_dir.check_format()?;
+    let destination = DataDir::new(destination)?;
+    let _destination_lock = destination.lock()?;
+    destination.check_empty()?;
+
+    let no_server = data_dir.try_lock()?;
+    let mounted_here = no_server.is_some() && Volume::mount_existing(&data_dir.store())?;
+    let copied = copy(data_dir, &destination).await;
+    if mounted_here {
+        data_dir.unmount()?;
+    }
+    copied
+}
+
+/// Into an empty data directory. Every checkpoint is verified as it is copied.
+pub async fn restore(backup: &Path, data_dir: &DataDir) -> Result<()> {
+    let backup = DataDir::new(backup)?;
+    backup.check_format()?;
+    let _lock = data_dir.lock()?;
+    data_dir.check_empty()?;
+
+    let needed = Export::begin(&backup.store())?.bytes()?;
+    Volume::open(&data_dir.store())?.make_room(needed)?;
+    let copied = copy(&backup, data_dir).await;
+    data_dir.unmount()?;
+    copied
+}
+
+async fn copy(from: &DataDir, to: &DataDir) -> Result<()> {
+    // The collector is held off from before the database is copied, so that every checkpoint in
+    // that copy still has its files.
+    let export = Export::begin(&from.store())?;
+    copy_database(&from.database(), &to.database()).await.context("cannot copy the database")?;
+    let damaged = export.copy_to(&to.store())?;
+    for file in &damaged {
+        tracing::warn!(file = %file.display(), "copied as it is, but damaged: its checkpoints will not launch");
+    }
+    for (source, target) in [
+        (from.admin_key(), to.admin_key()),
+        (from.installation_key(), to.installation_key()),
+        (from.guest(), to.guest()),
+    ] {
+        copy_tree(&source, &target).with_context(|| format!("cannot copy {}", source.display()))?;
+    }
+    // Marked last, so that a copy that was cut short cannot pass for a whole one.
+    rustix::fs::syncfs(File::open(to.path())?)?;
+    to.mark_format()
+}
+
+async fn copy_database(from: &Path, to: &Path) -> Result<()> {
+    use std::os::unix::fs::OpenOptionsExt;
+    ensure!(from.exists(), "{} is missing", from.display());
+    File::options().write(true).create_new(true).mode(0o600).open(to)?;
+    let mut source = SqliteConnectOptions::new().filename(from).read_only(true).connect().await?;
+    let target = to.to_str().context("the destination's path is not UTF-8")?;
+    sqlx::query("VACUUM INTO $1").bind(target).execute(&mut source).await?;
+    Ok(source.close().await?)
+}
+
+fn copy_tree(from: &Path, to: &Path) -> std::io::Result<()> {
+    if !from.is_dir() {
+        return fs::copy(from, to).map(drop);
+    }
+    fs::create_dir(to)?;
+    fs::read_dir(from)?.try_for_each(|entry| {
+        entry.and_then(|entry| copy_tree(&entry.path(), &to.join(entry.file_name())))
+    })
+}

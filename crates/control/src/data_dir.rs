@@ -1,0 +1,153 @@
+//! The data directory: its layout, its format version, and the lock that makes a server its only
+//! owner.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+
+const FORMAT: &str = "1";
+/// What may be there before the first start.
+const HARMLESS: [&str; 4] = ["lock", "lost+found", "server.log", "start.lock"];
+/// A server that was just killed may have a child between fork and exec, still holding the lock.
+const LOCK_TRIES: u32 = 20;
+
+#[derive(Clone, Debug)]
+pub struct DataDir(PathBuf);
+
+impl DataDir {
+    pub fn new(path: &Path) -> Result<Self> {
+        Ok(Self(std::path::absolute(path).context("the data directory's path is not usable")?))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn admin_key(&self) -> PathBuf {
+        self.0.join("admin.key")
+    }
+
+    /// Signs tokens.
+    pub(crate) fn installation_key(&self) -> PathBuf {
+        self.0.join("installation.key")
+    }
+
+    pub(crate) fn database(&self) -> PathBuf {
+        self.0.join("warren.db")
+    }
+
+    pub(crate) fn guest(&self) -> PathBuf {
+        self.0.join("guest")
+    }
+
+    pub(crate) fn store(&self) -> PathBuf {
+        self.0.join("store")
+    }
+
+    fn format(&self) -> PathBuf {
+        self.0.join("format")
+    }
+
+    /// Makes the directory if need be. It is ours until the file is dropped.
+    pub fn lock(&self) -> Result<File> {
+        self.try_lock()?
+            .with_context(|| format!("another server is using {}; stop it first", self.0.display()))
+    }
+
+    /// `None` if a server has the directory.
+    pub fn try_lock(&self) -> Result<Option<File>> {
+        let cannot = || format!("cannot use {} as the data directory", self.0.display());
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.0).with_context(cannot)?;
+        let mut options = File::options();
+        let lock = options
+            .create(true)
+            .append(true)
+            .mode(0o600)
+            .open(self.0.join("lock"))
+            .with_context(cannot)?;
+        for _ in 0..LOCK_TRIES {
+            match lock.try_lock() {
+                Ok(()) => return Ok(Some(lock)),
+                Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(25)),
+                Err(TryLockError::Error(error)) => return Err(error).with_context(cannot),
+            }
+        }
+        Ok(None)
+    }
+
+    /// Lets go of the store's mount, if it has one. No server or VM may be using it.
+    pub fn unmount(&self) -> Result<()> {
+        Ok(warren_store::Volume::unmount(&self.store())?)
+    }
+
+    /// Accepts a directory of our format, or an empty one, which it marks.
+    pub(crate) fn adopt(&self) -> Result<()> {
+        if self.format().exists() {
+            return self.check_format();
+        }
+        self.check_empty()?;
+        self.mark_format()
+    }
+
+    pub(crate) fn check_format(&self) -> Result<()> {
+        let path = self.0.display();
+        let format = fs::read_to_string(self.format()).with_context(|| {
+            format!("{path} holds no data of Warren's, or only part of a backup")
+        })?;
+        if format.trim() != FORMAT {
+            bail!(
+                "{path} has format {:?}, and this version of Warren reads format {FORMAT}; upgrade Warren",
+                format.trim()
+            );
+        }
+        Ok(())
+    }
+
+    pub(crate) fn check_empty(&self) -> Result<()> {
+        for entry in fs::read_dir(&self.0)? {
+            let name = entry?.file_name();
+            if !HARMLESS.iter().any(|harmless| name == *harmless) {
+                bail!(
+                    "{} is not empty (it holds {name:?}); name an empty or new directory",
+                    self.0.display()
+                );
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn mark_format(&self) -> Result<()> {
+        write_private(&self.format(), &format!("{FORMAT}\n"))
+    }
+}
+
+/// Reads a secret, making it first if there is none.
+pub(crate) fn read_or_make(path: &Path, make: impl FnOnce() -> String) -> Result<String> {
+    match fs::read_to_string(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            let secret = make();
+            write_private(path, &format!("{secret}\n"))?;
+            Ok(secret)
+        }
+        text => {
+            Ok(text.with_context(|| format!("cannot read {}", path.display()))?.trim().to_owned())
+        }
+    }
+}
+
+/// Durably, all at once, and with mode 0600.
+fn write_private(path: &Path, text: &str) -> Result<()> {
+    let write = || {
+        let directory = path.parent().unwrap_or(path);
+        let mut file = tempfile::NamedTempFile::new_in(directory)?;
+        file.write_all(text.as_bytes())?;
+        file.as_file().sync_all()?;
+        file.persist(path)?;
+        File::open(directory)?.sync_all()
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}

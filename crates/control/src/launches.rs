@@ -1,0 +1,232 @@
+//! New sandboxes. A create and a fork are the same work: store the sandboxes, have a checkpoint
+//! made for them if there is none yet, and start them from it, all or none.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use jiff::Timestamp;
+use warren_model::limits::{self, check_range};
+use warren_model::{
+    Code, CreateSandbox, ForkSandbox, Forked, IdKind, Operation, OperationKind, Options, Outcome,
+    Result, Schedule, Size, State,
+};
+use warren_node::{Order, Purge, Record, Request, Standing};
+
+use crate::db::Sql;
+use crate::tables::checkpoints::{self, Source};
+use crate::tables::operations::OperationRow;
+use crate::tables::sandboxes::{self, SandboxRow};
+use crate::{Caller, Control, Selected, quotas, templates};
+
+/// What must happen before the new sandboxes can start.
+enum Preparation {
+    None,
+    Boot { template: Source, size: Size },
+    Capture { parent: String, order: Order },
+}
+
+impl Control {
+    pub async fn create(
+        self: &Arc<Self>,
+        caller: &Caller,
+        create: CreateSandbox,
+    ) -> Result<Operation> {
+        caller.require_whole_project("create sandboxes")?;
+        let resized = |size: Size| size.with(create.vcpus, create.memory_mib, create.disk_mib);
+        let mut db = self.books.db.read().await?;
+        let (source, preparation) = match (&create.template, &create.checkpoint) {
+            (Some(_), Some(_)) => {
+                return Err(
+                    Code::InvalidRequest.because("give `template` or `checkpoint`, not both")
+                );
+            }
+            (None, Some(checkpoint)) => {
+                let (_, source) =
+                    checkpoints::find(&mut db, caller.checkpoints(), checkpoint).await?;
+                let size = resized(source.size)?;
+                if source.has_memory && size != source.size {
+                    return Err(Code::InvalidRequest.because("a checkpoint with memory fixes the size; leave out `vcpus`, `memory_mib` and `disk_mib`"));
+                }
+                size.check_holds(source.size)?;
+                (Source { size, ..source }, Preparation::None)
+            }
+            (name, None) => {
+                let template =
+                    templates::find(&mut db, name.as_deref().unwrap_or(templates::BASE)).await?;
+                let size = resized(Size::default())?;
+                size.check_holds(template.size)?;
+                match self.booted(&mut db, &template, size).await? {
+                    Some(id) => (Source { id, size, ..template }, Preparation::None),
+                    None => {
+                        (Source { size, ..template.clone() }, Preparation::Boot { template, size })
+                    }
+                }
+            }
+        };
+        drop(db);
+        let mut sandbox = self.new_sandbox(caller, source, Schedule::default(), BTreeMap::new());
+        sandbox.apply(&create.options())?;
+        let operation = OperationRow::new(OperationKind::Create, &sandbox.project, &sandbox.id);
+        self.launch(operation, vec![sandbox], preparation).await
+    }
+
+    pub async fn fork(self: &Arc<Self>, parent: &Selected, fork: ForkSandbox) -> Result<Operation> {
+        parent.caller.require_whole_project("fork it")?;
+        check_range("count", fork.count, limits::FORK_COUNT)?;
+        let count = fork.count.unwrap_or(1);
+        let SandboxRow { record, metadata, template, project, .. } = &parent.row;
+        let (id, size, preparation) = match &fork.checkpoint {
+            Some(checkpoint) => {
+                let source = self.checkpoint_in_tree(parent, checkpoint).await?;
+                (source.id, source.size, Preparation::None)
+            }
+            None => {
+                let capture = Preparation::Capture {
+                    parent: parent.id().to_owned(),
+                    order: parent.order(Request::Fork),
+                };
+                (record.standing.checkpoint.clone(), record.standing.size, capture)
+            }
+        };
+        let source = Source {
+            id,
+            size,
+            has_memory: true,
+            template: template.clone(),
+            defaults: record.defaults.clone(),
+        };
+
+        let options = fork.options();
+        let copies = (1..=count).map(|number| {
+            let mut copy =
+                self.new_sandbox(&parent.caller, source.clone(), record.schedule, metadata.clone());
+            let name = options
+                .name
+                .as_ref()
+                .map(|name| if count == 1 { name.clone() } else { format!("{name}-{number}") });
+            copy.apply(&Options { name, ..options.clone() }).map(|()| copy)
+        });
+        let copies = copies.collect::<Result<_>>()?;
+        self.launch(
+            OperationRow::new(OperationKind::Fork, project, parent.id()),
+            copies,
+            preparation,
+        )
+        .await
+    }
+
+    fn new_sandbox(
+        &self,
+        caller: &Caller,
+        source: Source,
+        schedule: Schedule,
+        metadata: BTreeMap<String, String>,
+    ) -> SandboxRow {
+        let now = Timestamp::now();
+        let standing = Standing {
+            state: State::Starting,
+            reason: None,
+            since: now,
+            generation: 1,
+            size: source.size,
+            checkpoint: source.id,
+            kept_checkpoint: None,
+            vm: None,
+            switching: false,
+        };
+        SandboxRow {
+            id: IdKind::Sandbox.generate(),
+            project: caller.key.project_id.clone(),
+            name: None,
+            template: source.template,
+            metadata,
+            record: Record { standing, schedule, timeout_set_at: now, defaults: source.defaults },
+            node: self.books.node.clone(),
+            vmm: self.books.vmm,
+            created_at: now,
+            shown_checkpoint: None,
+            shown_kept: None,
+        }
+    }
+
+    async fn launch(
+        self: &Arc<Self>,
+        row: OperationRow,
+        new: Vec<SandboxRow>,
+        preparation: Preparation,
+    ) -> Result<Operation> {
+        new.iter().try_for_each(|sandbox| self.host.check_fits(sandbox.record.standing.size))?;
+        self.host.check_room()?;
+        let mut tx = self.books.db.write().await?;
+        for sandbox in &new {
+            sandboxes::insert(&mut tx, sandbox, &row.operation.id).await?;
+        }
+        let quotas = quotas::of_project(&mut tx, &row.project).await?;
+        quotas::check_sandboxes(&mut tx, &row.project, quotas).await?;
+        quotas::check_storage(&mut tx, &row.project, quotas).await?;
+        quotas::check_memory(&mut tx, &row.project, quotas, self.books.capacity_mib).await?;
+
+        let (control, operation) = (self.clone(), row.operation.clone());
+        let ids: Vec<_> = new.into_iter().map(|sandbox| sandbox.id).collect();
+        self.begin(tx, row, move || async move {
+            let outcome = control.start_all(&operation, &ids, preparation).await;
+            if outcome.is_err() {
+                join_all(ids.iter().map(|id| control.undo_launch(id))).await;
+            }
+            outcome
+        })
+        .await
+    }
+
+    async fn start_all(
+        &self,
+        operation: &Operation,
+        ids: &[String],
+        preparation: Preparation,
+    ) -> Result<Option<Outcome>> {
+        let origin = match preparation {
+            Preparation::None => None,
+            Preparation::Boot { template, size } => Some(self.boot(&template, size).await?),
+            Preparation::Capture { parent, order } => {
+                Some(self.node.submit(&parent, order).await?.checkpoint)
+            }
+        };
+        if let Some(origin) = origin {
+            let mut tx = self.books.db.write().await?;
+            sandboxes::set_origin(&mut tx, &operation.id, &origin).await?;
+            tx.commit().await.sql()?;
+        }
+
+        let creating = operation.kind == OperationKind::Create;
+        let order =
+            Order { operation: creating.then(|| operation.id.clone()), ..Request::Start.into() };
+        let starts = join_all(ids.iter().map(|id| self.node.submit(id, order.clone()))).await;
+        starts.into_iter().collect::<Result<Vec<_>>>()?;
+        if creating {
+            return Ok(None);
+        }
+        let mut db = self.books.db.read().await?;
+        let mut forked = Forked { sandboxes: Vec::new() };
+        for id in ids {
+            forked.sandboxes.push(sandboxes::get(&mut db, id).await?.into());
+        }
+        Ok(Some(Outcome::Forked(forked)))
+    }
+
+    /// Keeps trying: the sandbox of a failed launch must not stay, even if the disk is full now.
+    async fn undo_launch(&self, sandbox: &str) {
+        let (node, stopping, id) = (self.node.clone(), self.stopping.clone(), sandbox.to_owned());
+        let delete = move || node.submit(&id, Request::Delete(Purge::All).into());
+        let remains = |outcome: Result<Standing>| {
+            outcome.is_err_and(|error| error.code != Code::SandboxNotFound)
+        };
+        if remains(delete().await) {
+            self.tasks.spawn(stopping.run_until_cancelled_owned(async move {
+                while remains(delete().await) {
+                    tokio::time::sleep(std::time::Duration::from_secs(5)).await;
+                }
+            }));
+        }
+    }
+}

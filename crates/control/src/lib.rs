@@ -1,0 +1,35 @@
+//! Projects, keys, operations and quotas.
+//!
+//! [`Control`] is all that an API needs: each method takes the caller, or a sandbox that the
+//! caller was found to own, and returns one of the API's objects. Intent is stored before it is
+//! acted on. The SQL lives in `tables`, and suits both SQLite and PostgreSQL.
+
+mod backup;
+mod books;
+mod checkpoints;
+mod control;
+mod data_dir;
+mod db;
+mod idempotency;
+mod keys;
+mod launches;
+mod operations;
+mod projects;
+mod quotas;
+mod sandboxes;
+mod tables;
+mod templates;
+mod thinning;
+mod upkeep;
+mod visits;
+
+pub use backup::{backup, restore};
+pub use control::{Config, Control, Totals, survey};
+pub use data_dir::DataDir;
+pub use idempotency::Claim;
+pub use keys::Caller;
+pub use sandboxes::{Filter, Selected};
+pub use warren_node::{
+    ByteStream, Event, Events, Finding, Guest, Progress, Purge, Survey, Target, Verdict, VmmChoice,
+    Waking,
+};

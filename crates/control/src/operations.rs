@@ -1,0 +1,183 @@
+//! Operations: stored before they start, run apart from the request, and always ended.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tokio::sync::{broadcast, watch};
+use warren_model::{
+    Code, Error, IdKind, Operation, OperationKind, OperationState, Outcome, Result,
+};
+use warren_node::Purge;
+
+use crate::db::{Sql, Transaction};
+use crate::tables::operations::{self, OperationRow};
+use crate::tables::sandboxes;
+use crate::{Caller, Control};
+
+/// Operations under way. Their rows may say "succeeded" a moment before the last of the work,
+/// such as ending a paused sandbox's VM, so until they end they are answered from here.
+pub(crate) struct Underway {
+    operations: Mutex<HashMap<String, watch::Receiver<OperationRow>>>,
+    ended: broadcast::Sender<(Operation, Duration)>,
+}
+
+impl Default for Underway {
+    fn default() -> Self {
+        Self { operations: Mutex::default(), ended: broadcast::Sender::new(1024) }
+    }
+}
+
+impl OperationRow {
+    pub(crate) fn new(kind: OperationKind, project: &str, sandbox: &str) -> Self {
+        let operation = Operation {
+            id: IdKind::Operation.generate(),
+            kind,
+            state: OperationState::Running,
+            sandbox_id: sandbox.to_owned(),
+            result: None,
+            error: None,
+            created_at: Timestamp::from_millisecond(crate::db::now()).unwrap_or_default(),
+        };
+        Self { operation, project: project.to_owned(), purge: Purge::Automatic }
+    }
+}
+
+impl Control {
+    /// Waits up to `wait` for the operation to end, and returns it either way.
+    pub async fn operation(&self, caller: &Caller, id: &str, wait: Duration) -> Result<Operation> {
+        let underway = self.underway.operations.lock().get(id).cloned();
+        let row = match &underway {
+            Some(progress) => progress.borrow().clone(),
+            None => operations::get(&mut *self.books.db.read().await?, id).await?,
+        };
+        if !caller.may_see(&row.project, &row.operation.sandbox_id) {
+            return Err(operations::missing(id));
+        }
+        let Some(mut progress) = underway else { return Ok(row.operation) };
+        let _ =
+            tokio::time::timeout(wait, progress.wait_for(|row| row.operation.state.has_ended()))
+                .await;
+        Ok(progress.borrow().operation.clone())
+    }
+
+    /// Each operation as it ends, with how long it took.
+    pub fn ended_operations(&self) -> broadcast::Receiver<(Operation, Duration)> {
+        self.underway.ended.subscribe()
+    }
+
+    /// Stores the operation with whatever `tx` holds, then calls `start` and sees its future
+    /// through. `None` from that future stands for the usual result of the operation's kind.
+    pub(crate) async fn begin<F>(
+        self: &Arc<Self>,
+        mut tx: Transaction,
+        row: OperationRow,
+        start: impl FnOnce() -> F + Send + 'static,
+    ) -> Result<Operation>
+    where
+        F: Future<Output = Result<Option<Outcome>>> + Send + 'static,
+    {
+        let control = self.clone();
+        // In a task of its own, so that a caller who hangs up cannot leave it stored but not run.
+        let beginning = self.tasks.spawn(async move {
+            operations::insert(&mut tx, &row).await?;
+            tx.commit().await.sql()?;
+            let operation = row.operation.clone();
+            let progress = watch::Sender::new(row);
+            control.underway.operations.lock().insert(operation.id.clone(), progress.subscribe());
+            control.tasks.spawn(control.clone().see_through(progress, start()));
+            Ok(operation)
+        });
+        beginning.await.map_err(|error| Code::Internal.because(error))?
+    }
+
+    async fn see_through(
+        self: Arc<Self>,
+        progress: watch::Sender<OperationRow>,
+        work: impl Future<Output = Result<Option<Outcome>>>,
+    ) {
+        let Operation { id, kind, sandbox_id, created_at, .. } =
+            progress.borrow().operation.clone();
+        let outcome = work.await;
+        let ended = loop {
+            match (self.record_end(&id, &outcome).await, &outcome) {
+                (Ok(ended), _) => break ended,
+                // Waiters hear of a failure at once, even if a full disk delays its record.
+                (Err(_), Err(error)) => progress.send_modify(|row| {
+                    row.operation.state = OperationState::Failed;
+                    row.operation.error = Some(error.clone().into());
+                }),
+                (Err(_), Ok(_)) => {}
+            }
+            if self
+                .stopping
+                .run_until_cancelled(tokio::time::sleep(Duration::from_secs(1)))
+                .await
+                .is_none()
+            {
+                return;
+            }
+        };
+        let took = Timestamp::now().duration_since(created_at).unsigned_abs();
+        let error = ended.operation.error.as_ref().map(|problem| problem.detail.as_str());
+        tracing::info!(
+            operation = id,
+            ?kind,
+            sandbox = sandbox_id,
+            ms = took.as_millis() as u64,
+            error,
+            "operation ended"
+        );
+        let _ = self.underway.ended.send((ended.operation.clone(), took));
+        progress.send_replace(ended);
+        self.underway.operations.lock().remove(&id);
+    }
+
+    async fn record_end(
+        &self,
+        id: &str,
+        outcome: &Result<Option<Outcome>>,
+    ) -> Result<OperationRow> {
+        let stored = operations::get(&mut *self.books.db.read().await?, id).await?;
+        if stored.operation.state.has_ended() {
+            return Ok(stored);
+        }
+        let mut tx = self.books.db.write().await?;
+        let recorded = match outcome {
+            Ok(None) => operations::succeed(&mut tx, id).await,
+            Ok(result) => operations::succeed_with(&mut tx, id, result.clone()).await,
+            Err(error) => operations::fail(&mut tx, id, error).await,
+        };
+        match recorded {
+            Err(error) if error.code == Code::SandboxNotFound => {
+                operations::fail(&mut tx, id, &error).await?
+            }
+            other => other?,
+        }
+        let ended = operations::get(&mut tx, id).await?;
+        tx.commit().await.sql()?;
+        Ok(ended)
+    }
+
+    /// Ends what the last server left under way. Deletes are finished. The rest had not taken
+    /// effect, or they would have ended in the same commit, so they fail and their sandboxes go.
+    pub(crate) async fn end_interrupted_operations(&self) -> Result<()> {
+        let mut tx = self.books.db.write().await?;
+        for OperationRow { operation, purge, .. } in operations::unfinished(&mut tx).await? {
+            if operation.kind == OperationKind::Delete {
+                sandboxes::remove(&mut tx, &operation.sandbox_id, purge).await?;
+                operations::succeed(&mut tx, &operation.id).await?;
+                continue;
+            }
+            for sandbox in sandboxes::made_by(&mut tx, &operation.id).await? {
+                sandboxes::remove(&mut tx, &sandbox, Purge::All).await?;
+            }
+            let error: Error = Code::Interrupted
+                .because("the server stopped before the operation took effect; try again");
+            operations::fail(&mut tx, &operation.id, &error).await?;
+        }
+        self.books.prune_and_commit(tx).await
+    }
+}

@@ -1,0 +1,215 @@
+//! Finding sandboxes, and the operations on one that exists.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures_util::TryFutureExt;
+use jiff::Timestamp;
+use warren_model::{
+    Code, CreateCheckpoint, IdKind, Operation, OperationKind, Options, Page, Paging, PauseSandbox,
+    Result, ResumeSandbox, RollbackSandbox, Sandbox, State, limits,
+};
+use warren_node::{Contents, Ledger, Order, Purge, Request};
+
+use crate::db::{Cursor, Sql};
+use crate::tables::checkpoints::{self, Among};
+use crate::tables::operations::OperationRow;
+use crate::tables::sandboxes::{self, SandboxRow};
+use crate::{Caller, Control, quotas};
+
+#[derive(Clone, Debug, Default)]
+pub struct Filter {
+    pub state: Option<State>,
+    pub metadata: BTreeMap<String, String>,
+}
+
+/// A sandbox that a caller may use, as it stood when it was selected.
+#[derive(Clone, Debug)]
+pub struct Selected {
+    pub(crate) row: SandboxRow,
+    pub(crate) caller: Caller,
+    demanded_generation: Option<u32>,
+}
+
+impl Selected {
+    pub fn id(&self) -> &str {
+        &self.row.id
+    }
+
+    pub fn generation(&self) -> u32 {
+        self.row.record.standing.generation
+    }
+
+    pub fn sandbox(&self) -> Sandbox {
+        self.row.clone().into()
+    }
+
+    pub(crate) fn checkpoints(&self) -> Among<'_> {
+        if self.caller.key.sandbox_id.is_some() {
+            Among::Own(self.id())
+        } else {
+            Among::Tree(self.id())
+        }
+    }
+
+    pub(crate) fn order(&self, request: Request) -> Order {
+        Order { generation: self.demanded_generation, ..request.into() }
+    }
+
+    pub(crate) fn check_generation(&self, actual: u32) -> Result<()> {
+        Order::check_generation(self.demanded_generation, actual)
+    }
+}
+
+impl Control {
+    /// By id or name. A demanded generation is checked now, and again when each request's turn comes.
+    pub async fn select(
+        &self,
+        caller: &Caller,
+        reference: &str,
+        demanded_generation: Option<u32>,
+    ) -> Result<Selected> {
+        let row =
+            sandboxes::find(&mut *self.books.db.read().await?, &caller.key.project_id, reference)
+                .await?;
+        if !caller.may_see(&row.project, &row.id) {
+            return Err(sandboxes::missing(reference));
+        }
+        Order::check_generation(demanded_generation, row.record.standing.generation)?;
+        Ok(Selected { row, caller: caller.clone(), demanded_generation })
+    }
+
+    /// Newest first.
+    pub async fn sandboxes(
+        &self,
+        caller: &Caller,
+        filter: &Filter,
+        paging: &Paging,
+    ) -> Result<Page<Sandbox>> {
+        let (key, cursor) = (&caller.key, Cursor::parse(paging)?);
+        sandboxes::list(
+            &mut *self.books.db.read().await?,
+            &key.project_id,
+            key.sandbox_id.as_deref(),
+            filter,
+            cursor,
+        )
+        .await
+    }
+
+    pub async fn update(&self, selected: &Selected, options: Options) -> Result<Sandbox> {
+        selected.caller.require_whole_project("change its options")?;
+        let mut tx = self.books.db.write().await?;
+        let mut row = sandboxes::get(&mut tx, selected.id()).await?;
+        row.apply(&options)?;
+        sandboxes::update_options(&mut tx, &row).await?;
+        let (node, id) = (self.node.clone(), row.id.clone());
+        // In a task of its own, so that a caller who hangs up cannot leave the node unaware.
+        let applying = self.tasks.spawn(async move {
+            tx.commit().await.sql()?;
+            node.submit(&id, Request::Refresh.into()).await
+        });
+        applying.await.map_err(|error| Code::Internal.because(error))??;
+        Ok(row.into())
+    }
+
+    pub async fn delete(self: &Arc<Self>, selected: &Selected, purge: Purge) -> Result<Operation> {
+        self.ask_node(selected, OperationKind::Delete, Request::Delete(purge)).await
+    }
+
+    pub async fn pause(
+        self: &Arc<Self>,
+        selected: &Selected,
+        pause: PauseSandbox,
+    ) -> Result<Operation> {
+        self.ask_node(
+            selected,
+            OperationKind::Pause,
+            Request::Pause(Contents::with_memory(pause.memory)),
+        )
+        .await
+    }
+
+    pub async fn resume(
+        self: &Arc<Self>,
+        selected: &Selected,
+        resume: ResumeSandbox,
+    ) -> Result<Operation> {
+        let contents = Contents::with_memory(resume.memory);
+        let old = selected.row.record.standing.size;
+        let size = Some(old.with(resume.vcpus, resume.memory_mib, resume.disk_mib)?)
+            .filter(|new| *new != old);
+        if let Some(size) = size {
+            selected.caller.require_whole_project("change its size")?;
+            if contents == Contents::DiskAndMemory {
+                return Err(Code::InvalidRequest
+                    .because("memory cannot be loaded at another size; add `\"memory\": false`"));
+            }
+            size.check_holds(old)?;
+            self.host.check_fits(size)?;
+        }
+        self.ask_node(selected, OperationKind::Resume, Request::Resume { contents, size }).await
+    }
+
+    pub async fn checkpoint(
+        self: &Arc<Self>,
+        selected: &Selected,
+        checkpoint: CreateCheckpoint,
+    ) -> Result<Operation> {
+        let CreateCheckpoint { name, memory } = checkpoint;
+        limits::check_name(name.as_deref(), IdKind::Checkpoint)?;
+        self.books.admit_checkpoint(selected.id()).await?;
+        quotas::check_room_for_checkpoint(&mut *self.books.db.read().await?, selected.id()).await?;
+        if let Some(name) = &name {
+            checkpoints::check_name_free(&mut *self.books.db.read().await?, selected.id(), name)
+                .await?;
+        }
+        let request = Request::Checkpoint { name, contents: Contents::with_memory(memory) };
+        self.ask_node(selected, OperationKind::Checkpoint, request).await
+    }
+
+    pub async fn rollback(
+        self: &Arc<Self>,
+        selected: &Selected,
+        rollback: RollbackSandbox,
+    ) -> Result<Operation> {
+        let checkpoint = self.checkpoint_in_tree(selected, &rollback.checkpoint).await?.id;
+        let keep = rollback.keep_current.unwrap_or(true).then_some(Contents::DiskAndMemory);
+        self.ask_node(selected, OperationKind::Rollback, Request::Rollback { checkpoint, keep })
+            .await
+    }
+
+    async fn ask_node(
+        self: &Arc<Self>,
+        selected: &Selected,
+        kind: OperationKind,
+        request: Request,
+    ) -> Result<Operation> {
+        let mut row = OperationRow::new(kind, &selected.row.project, selected.id());
+        if let Request::Delete(purge) = request {
+            row.purge = purge;
+        }
+        let order = Order { operation: Some(row.operation.id.clone()), ..selected.order(request) };
+        let (node, id) = (self.node.clone(), selected.id().to_owned());
+        self.begin(self.books.db.write().await?, row, move || {
+            node.submit(&id, order).map_ok(|_| None)
+        })
+        .await
+    }
+}
+
+impl SandboxRow {
+    pub(crate) fn apply(&mut self, options: &Options) -> Result<()> {
+        options.check()?;
+        self.name = options.name.clone().or(self.name.take());
+        if let Some(metadata) = &options.metadata {
+            self.metadata.clone_from(metadata);
+        }
+        self.record.schedule = options.schedule_over(self.record.schedule);
+        if options.timeout_s.is_some() {
+            self.record.timeout_set_at = Timestamp::now();
+        }
+        self.record.defaults.env.extend(options.env.clone().unwrap_or_default());
+        limits::check_env(&self.record.defaults.env)
+    }
+}

@@ -1,0 +1,263 @@
+//! The `checkpoints` table.
+//!
+//! A row is what keeps a checkpoint's files from the collector. `parent_id` is the tree that users
+//! see, and always skips hidden and removed rows; how the bytes depend on each other is the
+//! store's own business.
+
+use sqlx::{QueryBuilder, Sqlite, query};
+use warren_model::{Cause, Checkpoint, Code, Page, Result, Size, word};
+use warren_node::{Defaults, NewCheckpoint, Purge};
+
+use super::sandboxes::SandboxRow;
+use crate::db::{Columns, Connection, Cursor, Row, Sql, json, now};
+use crate::thinning;
+
+/// The checkpoints that a caller may name.
+#[derive(Clone, Copy)]
+pub(crate) enum Among<'a> {
+    Project(&'a str),
+    /// A sandbox's own, the one that it started from, and that one's ancestors.
+    Tree(&'a str),
+    /// As `Tree` without the ancestors, which may hold what was removed before a fork was lent out.
+    Own(&'a str),
+}
+
+/// A checkpoint, and what a sandbox that starts from it inherits.
+#[derive(Clone, Debug)]
+pub(crate) struct Source {
+    pub id: String,
+    pub has_memory: bool,
+    pub template: String,
+    pub size: Size,
+    pub defaults: Defaults,
+}
+
+impl Source {
+    pub(crate) fn parse(row: &Row) -> Result<Self> {
+        Ok(Self {
+            id: row.text("id")?,
+            has_memory: row.flag("has_memory")?,
+            template: row.text("template")?,
+            size: row.json("size")?,
+            defaults: row.json("defaults")?,
+        })
+    }
+}
+
+fn parse(row: &Row) -> Result<Checkpoint> {
+    let cause = row.word("cause")?;
+    Ok(Checkpoint {
+        id: row.text("id")?,
+        name: row.maybe_text("name")?,
+        parent_id: row.maybe_text("parent_id")?,
+        sandbox_id: row.text("sandbox_id")?,
+        automatic: cause != Cause::Request,
+        cause,
+        has_memory: row.flag("has_memory")?,
+        stored_bytes: row.number("stored_bytes")?,
+        created_at: row.time("created_at")?,
+    })
+}
+
+fn select(among: Among<'_>) -> QueryBuilder<Sqlite> {
+    let mut sql = QueryBuilder::new("");
+    match among {
+        Among::Project(project) => {
+            sql.push("SELECT * FROM checkpoints WHERE project_id = ").push_bind(project)
+        }
+        Among::Tree(sandbox) | Among::Own(sandbox) => {
+            sql.push(
+                "WITH RECURSIVE inherited (id) AS (SELECT origin_id FROM sandboxes WHERE id = ",
+            )
+            .push_bind(sandbox);
+            if matches!(among, Among::Tree(_)) {
+                sql.push(
+                    " UNION SELECT c.parent_id FROM checkpoints c JOIN inherited i ON c.id = i.id",
+                );
+            }
+            sql.push(") SELECT * FROM checkpoints WHERE (id IN (SELECT id FROM inherited) OR sandbox_id = ");
+            sql.push_bind(sandbox).push(")")
+        }
+    };
+    sql.push(" AND hidden = 0");
+    sql
+}
+
+pub(crate) async fn list(
+    db: &mut Connection,
+    among: Among<'_>,
+    cursor: Cursor,
+) -> Result<Page<Checkpoint>> {
+    let mut sql = select(among);
+    sql.push(" AND (created_at, id) < (")
+        .push_bind(cursor.created_at)
+        .push(", ")
+        .push_bind(&cursor.id);
+    sql.push(") ORDER BY created_at DESC, id DESC LIMIT ").push_bind(cursor.rows());
+    let checkpoints =
+        sql.build().fetch_all(db).await.sql()?.iter().map(parse).collect::<Result<_>>()?;
+    Ok(Page::cut(checkpoints, cursor.limit, |checkpoint| {
+        Cursor::after(checkpoint.created_at, &checkpoint.id)
+    }))
+}
+
+/// By id or name. In a tree, a name means the nearest checkpoint that has it.
+pub(crate) async fn find(
+    db: &mut Connection,
+    among: Among<'_>,
+    reference: &str,
+) -> Result<(Checkpoint, Source)> {
+    let mut sql = select(among);
+    sql.push(" AND (id = ").push_bind(reference).push(" OR name = ").push_bind(reference);
+    sql.push(") ORDER BY created_at DESC LIMIT 2");
+    match (sql.build().fetch_all(db).await.sql()?.as_slice(), among) {
+        ([_, _], Among::Project(_)) => Err(Code::InvalidRequest.because(format!(
+            "several sandboxes have a checkpoint called {reference:?}; give its id"
+        ))),
+        ([row, ..], _) => Ok((parse(row)?, Source::parse(row)?)),
+        ([], Among::Project(_)) => {
+            Err(Code::CheckpointNotFound.because(format!("there is no checkpoint {reference:?}")))
+        }
+        ([], _) => Err(Code::CheckpointNotFound
+            .because(format!("the sandbox has no checkpoint {reference:?} in its tree"))),
+    }
+}
+
+pub(crate) async fn get(db: &mut Connection, id: &str) -> Result<Checkpoint> {
+    parse(&query("SELECT * FROM checkpoints WHERE id = $1").bind(id).fetch_one(db).await.sql()?)
+}
+
+/// Lets a taken name be refused before the work of a capture.
+pub(crate) async fn check_name_free(db: &mut Connection, sandbox: &str, name: &str) -> Result<()> {
+    let sql = "SELECT id FROM checkpoints WHERE name = $1 AND sandbox_id = $2 AND hidden = 0";
+    match query(sql).bind(name).bind(sandbox).fetch_optional(db).await.sql()? {
+        Some(_) => Err(Code::NameTaken.because(format!(
+            "the sandbox has a checkpoint called {name:?} already; choose another name"
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// As a child of the checkpoint that `sandbox` stands on.
+pub(crate) async fn insert(
+    db: &mut Connection,
+    new: &NewCheckpoint,
+    sandbox: &SandboxRow,
+) -> Result<()> {
+    insert_row(db, new, Some(sandbox), &sandbox.template, &sandbox.record.defaults).await
+}
+
+pub(crate) async fn insert_for_template(
+    db: &mut Connection,
+    new: &NewCheckpoint,
+    template: &str,
+    defaults: &Defaults,
+) -> Result<()> {
+    insert_row(db, new, None, template, defaults).await
+}
+
+async fn insert_row(
+    db: &mut Connection,
+    new: &NewCheckpoint,
+    owner: Option<&SandboxRow>,
+    template: &str,
+    defaults: &Defaults,
+) -> Result<()> {
+    query(
+        "INSERT INTO checkpoints (id, project_id, sandbox_id, parent_id, name, cause, has_memory, stored_bytes,
+             template, size, defaults, hidden, created_at, expendable)
+         VALUES ($1, $2, $3, (SELECT CASE hidden WHEN 0 THEN id ELSE parent_id END FROM checkpoints WHERE id = $4),
+             $5, $6, $7, $8, $9, $10, $11, $12, $13, 0)",
+    )
+    .bind(&new.id)
+    .bind(owner.map(|sandbox| &sandbox.project))
+    .bind(owner.map(|sandbox| &sandbox.id))
+    .bind(owner.map(|sandbox| &sandbox.record.standing.checkpoint))
+    .bind(&new.name)
+    .bind(word(&new.cause))
+    .bind(i64::from(new.has_memory))
+    .bind(new.stored_bytes.cast_signed())
+    .bind(template)
+    .bind(json(&new.size)?)
+    .bind(json(defaults)?)
+    .bind(i64::from(owner.is_none()))
+    .bind(now())
+    .execute(db)
+    .await
+    .sql_named("checkpoint", new.name.as_deref())?;
+    Ok(())
+}
+
+/// Users see it no more, though a sandbox may still need it.
+pub(crate) async fn hide(db: &mut Connection, id: &str) -> Result<()> {
+    query("UPDATE checkpoints SET hidden = 1, expendable = 1 WHERE id = $1")
+        .bind(id)
+        .execute(&mut *db)
+        .await
+        .sql()?;
+    hand_on_children(db, id).await
+}
+
+pub(crate) async fn release(db: &mut Connection, id: &str) -> Result<()> {
+    query("UPDATE checkpoints SET expendable = 1 WHERE id = $1")
+        .bind(id)
+        .execute(db)
+        .await
+        .sql()?;
+    Ok(())
+}
+
+pub(super) async fn release_of_sandbox(
+    db: &mut Connection,
+    sandbox: &str,
+    purge: Purge,
+) -> Result<()> {
+    let sql = "UPDATE checkpoints SET expendable = 1 WHERE sandbox_id = $1 AND (cause <> 'request' OR $2 = 1)";
+    query(sql).bind(sandbox).bind(i64::from(purge == Purge::All)).execute(db).await.sql()?;
+    Ok(())
+}
+
+/// Releases the sandbox's automatic checkpoints that have had their time.
+pub(crate) async fn thin(db: &mut Connection, sandbox: &str) -> Result<()> {
+    let sql =
+        "SELECT * FROM checkpoints WHERE sandbox_id = $1 AND cause <> 'request' AND expendable = 0";
+    let rows = query(sql).bind(sandbox).fetch_all(&mut *db).await.sql()?;
+    let automatic = rows.iter().map(parse).collect::<Result<Vec<_>>>()?;
+    for id in thinning::surplus(&automatic, jiff::Timestamp::now()) {
+        release(db, id).await?;
+    }
+    Ok(())
+}
+
+/// Removes the expendable rows that no sandbox needs. True if there are now files to collect.
+pub(crate) async fn prune(db: &mut Connection) -> Result<bool> {
+    let sql = "SELECT id FROM checkpoints c WHERE expendable = 1
+        AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE checkpoint_id = c.id)
+        AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE origin_id = c.id)";
+    let unneeded: Vec<String> = sqlx::query_scalar(sql).fetch_all(&mut *db).await.sql()?;
+    for id in &unneeded {
+        hand_on_children(db, id).await?;
+        query("DELETE FROM checkpoints WHERE id = $1").bind(id).execute(&mut *db).await.sql()?;
+    }
+    Ok(!unneeded.is_empty())
+}
+
+async fn hand_on_children(db: &mut Connection, id: &str) -> Result<()> {
+    let sql = "UPDATE checkpoints SET parent_id = (SELECT parent_id FROM checkpoints WHERE id = $1) WHERE parent_id = $1";
+    query(sql).bind(id).execute(db).await.sql()?;
+    Ok(())
+}
+
+pub(crate) async fn sizes(db: &mut Connection) -> Result<Vec<(String, i64)>> {
+    sqlx::query_as("SELECT id, stored_bytes FROM checkpoints").fetch_all(db).await.sql()
+}
+
+pub(crate) async fn set_size(db: &mut Connection, id: &str, bytes: i64) -> Result<()> {
+    query("UPDATE checkpoints SET stored_bytes = $2 WHERE id = $1")
+        .bind(id)
+        .bind(bytes)
+        .execute(db)
+        .await
+        .sql()?;
+    Ok(())
+}

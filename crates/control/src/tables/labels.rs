@@ -1,0 +1,55 @@
+//! The `labels` table.
+
+use std::collections::BTreeMap;
+
+use sqlx::{QueryBuilder, Sqlite, query};
+use warren_model::{Result, limits};
+
+use crate::db::{Connection, Sql};
+
+type Metadata = BTreeMap<String, String>;
+
+pub(super) async fn add(db: &mut Connection, sandbox: &str, metadata: &Metadata) -> Result<()> {
+    if !metadata.is_empty() {
+        let mut sql = QueryBuilder::new("INSERT INTO labels (sandbox_id, key, value) ");
+        sql.push_values(metadata, |mut row, (key, value)| {
+            row.push_bind(sandbox).push_bind(key).push_bind(value);
+        });
+        sql.build().execute(db).await.sql()?;
+    }
+    Ok(())
+}
+
+pub(super) async fn replace(db: &mut Connection, sandbox: &str, metadata: &Metadata) -> Result<()> {
+    query("DELETE FROM labels WHERE sandbox_id = $1")
+        .bind(sandbox)
+        .execute(&mut *db)
+        .await
+        .sql()?;
+    add(db, sandbox, metadata).await
+}
+
+/// Narrows a `WHERE` clause to the sandboxes, named by `column`, that have all of `metadata`.
+pub(super) fn require(
+    sql: &mut QueryBuilder<Sqlite>,
+    column: &'static str,
+    metadata: &Metadata,
+) -> Result<()> {
+    limits::check_metadata(metadata)?;
+    for (key, value) in metadata {
+        sql.push(" AND EXISTS (SELECT 1 FROM labels WHERE labels.sandbox_id = ").push(column);
+        sql.push(" AND key = ").push_bind(key).push(" AND value = ").push_bind(value).push(")");
+    }
+    Ok(())
+}
+
+pub(crate) async fn forget_unused(db: &mut Connection) -> Result<()> {
+    query(
+        "DELETE FROM labels WHERE NOT EXISTS (SELECT 1 FROM sandboxes WHERE id = labels.sandbox_id)
+             AND NOT EXISTS (SELECT 1 FROM usage WHERE usage.sandbox_id = labels.sandbox_id)",
+    )
+    .execute(db)
+    .await
+    .sql()?;
+    Ok(())
+}

@@ -1,0 +1,7 @@
+//! The SQL, one module for each table. Callers choose the transaction.
+
+pub(crate) mod checkpoints;
+pub(crate) mod labels;
+pub(crate) mod operations;
+pub(crate) mod sandboxes;
+pub(crate) mod usage;

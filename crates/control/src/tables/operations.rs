@@ -1,0 +1,112 @@
+//! The `operations` table. An operation ends once: a second outcome is ignored.
+
+use sqlx::query;
+use warren_model::{
+    Code, Error, Operation, OperationKind, OperationState, Outcome, Problem, Result, word,
+};
+use warren_node::Purge;
+
+use super::{checkpoints, sandboxes};
+use crate::db::{Columns, Connection, Row, Sql, json};
+
+/// An operation, with what only the server knows of it.
+#[derive(Clone, Debug)]
+pub(crate) struct OperationRow {
+    pub operation: Operation,
+    pub project: String,
+    pub purge: Purge,
+}
+
+fn parse(row: &Row) -> Result<OperationRow> {
+    let operation = Operation {
+        id: row.text("id")?,
+        kind: row.word("kind")?,
+        state: row.word("state")?,
+        sandbox_id: row.text("sandbox_id")?,
+        result: row.maybe_json("result")?,
+        error: row.maybe_json::<Error>("error")?.map(Problem::from),
+        created_at: row.time("created_at")?,
+    };
+    let purge = if row.flag("purge")? { Purge::All } else { Purge::Automatic };
+    Ok(OperationRow { operation, project: row.text("project_id")?, purge })
+}
+
+pub(crate) fn missing(id: &str) -> Error {
+    Code::NotFound.because(format!("there is no operation {id:?}; operations are kept for a day"))
+}
+
+pub(crate) async fn get(db: &mut Connection, id: &str) -> Result<OperationRow> {
+    let row =
+        query("SELECT * FROM operations WHERE id = $1").bind(id).fetch_optional(db).await.sql()?;
+    parse(&row.ok_or_else(|| missing(id))?)
+}
+
+pub(crate) async fn unfinished(db: &mut Connection) -> Result<Vec<OperationRow>> {
+    let sql = "SELECT * FROM operations WHERE state IN ('pending', 'running')";
+    query(sql).fetch_all(db).await.sql()?.iter().map(parse).collect()
+}
+
+pub(crate) async fn insert(db: &mut Connection, row: &OperationRow) -> Result<()> {
+    let operation = &row.operation;
+    query(
+        "INSERT INTO operations (id, project_id, sandbox_id, kind, state, purge, created_at)
+         VALUES ($1, $2, $3, $4, $5, $6, $7)",
+    )
+    .bind(&operation.id)
+    .bind(&row.project)
+    .bind(&operation.sandbox_id)
+    .bind(word(&operation.kind))
+    .bind(word(&operation.state))
+    .bind(i64::from(row.purge == Purge::All))
+    .bind(operation.created_at.as_millisecond())
+    .execute(db)
+    .await
+    .sql()?;
+    Ok(())
+}
+
+/// Ends an operation on one sandbox, with that sandbox as it now stands for its result.
+pub(crate) async fn succeed(db: &mut Connection, id: &str) -> Result<()> {
+    let operation = get(db, id).await?.operation;
+    let result = if operation.kind == OperationKind::Delete {
+        None
+    } else {
+        let sandbox = sandboxes::get(db, &operation.sandbox_id).await?;
+        Some(if operation.kind == OperationKind::Checkpoint {
+            Outcome::Checkpoint(checkpoints::get(db, &sandbox.record.standing.checkpoint).await?)
+        } else {
+            Outcome::Sandbox(Box::new(sandbox.into()))
+        })
+    };
+    succeed_with(db, id, result).await
+}
+
+pub(crate) async fn succeed_with(
+    db: &mut Connection,
+    id: &str,
+    result: Option<Outcome>,
+) -> Result<()> {
+    end(db, id, OperationState::Succeeded, result.as_ref().map(json).transpose()?, None).await
+}
+
+pub(crate) async fn fail(db: &mut Connection, id: &str, error: &Error) -> Result<()> {
+    end(db, id, OperationState::Failed, None, Some(json(error)?)).await
+}
+
+async fn end(
+    db: &mut Connection,
+    id: &str,
+    state: OperationState,
+    result: Option<String>,
+    error: Option<String>,
+) -> Result<()> {
+    let sql = "UPDATE operations SET state = $2, result = $3, error = $4 WHERE id = $1 AND state IN ('pending', 'running')";
+    query(sql).bind(id).bind(word(&state)).bind(result).bind(error).execute(db).await.sql()?;
+    Ok(())
+}
+
+pub(crate) async fn forget_before(db: &mut Connection, time: i64) -> Result<()> {
+    let sql = "DELETE FROM operations WHERE created_at < $1 AND state IN ('succeeded', 'failed')";
+    query(sql).bind(time).execute(db).await.sql()?;
+    Ok(())
+}

@@ -1,0 +1,280 @@
+//! The `sandboxes` table.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use sqlx::{QueryBuilder, query};
+use warren_model::{Code, Error, Page, Result, Sandbox, State, Vmm, word};
+use warren_node::{Purge, Record, Standing};
+
+use super::{checkpoints, labels};
+use crate::Filter;
+use crate::db::{Columns, Connection, Cursor, Row, Sql, json};
+
+/// Also gives the checkpoints that a sandbox points to, where users may see them.
+macro_rules! select {
+    ($rest:literal) => {
+        concat!(
+            "SELECT s.*,
+                (SELECT id FROM checkpoints WHERE id = s.checkpoint_id AND hidden = 0) AS shown_checkpoint,
+                (SELECT id FROM checkpoints WHERE id = s.kept_checkpoint_id AND hidden = 0) AS shown_kept
+             FROM sandboxes s ",
+            $rest
+        )
+    };
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct SandboxRow {
+    pub id: String,
+    pub project: String,
+    pub name: Option<String>,
+    pub template: String,
+    pub metadata: BTreeMap<String, String>,
+    pub record: Record,
+    pub node: String,
+    pub vmm: Vmm,
+    pub created_at: Timestamp,
+    pub shown_checkpoint: Option<String>,
+    pub shown_kept: Option<String>,
+}
+
+impl SandboxRow {
+    fn parse(row: &Row) -> Result<Self> {
+        let standing = Standing {
+            state: row.word("state")?,
+            reason: row.maybe_text("reason")?,
+            since: row.time("since")?,
+            generation: row.number("generation")?,
+            size: row.json("size")?,
+            checkpoint: row.text("checkpoint_id")?,
+            kept_checkpoint: row.maybe_text("kept_checkpoint_id")?,
+            vm: row.maybe_text("vm_id")?,
+            switching: row.flag("switching")?,
+        };
+        Ok(Self {
+            id: row.text("id")?,
+            project: row.text("project_id")?,
+            name: row.maybe_text("name")?,
+            template: row.text("template")?,
+            metadata: row.json("metadata")?,
+            record: Record {
+                standing,
+                schedule: row.json("schedule")?,
+                timeout_set_at: row.time("timeout_set_at")?,
+                defaults: row.json("defaults")?,
+            },
+            node: row.text("node")?,
+            vmm: row.word("vmm")?,
+            created_at: row.time("created_at")?,
+            shown_checkpoint: row.maybe_text("shown_checkpoint")?,
+            shown_kept: row.maybe_text("shown_kept")?,
+        })
+    }
+
+    /// The memory that counts against its project and its node.
+    pub(crate) fn reserved_mib(&self) -> u32 {
+        match self.record.standing.state {
+            State::Starting | State::Running | State::Pausing => {
+                self.record.standing.size.memory_mib
+            }
+            State::Paused | State::Failed => 0,
+        }
+    }
+}
+
+impl From<SandboxRow> for Sandbox {
+    fn from(row: SandboxRow) -> Self {
+        let expires_at = row.record.expires_at();
+        let Standing { state, reason, generation, size, .. } = row.record.standing;
+        Self {
+            id: row.id,
+            name: row.name,
+            state,
+            reason,
+            generation,
+            template: row.template,
+            size,
+            vmm: row.vmm,
+            node: row.node,
+            metadata: row.metadata,
+            schedule: row.record.schedule,
+            checkpoint_id: row.shown_checkpoint,
+            kept_checkpoint_id: row.shown_kept,
+            created_at: row.created_at,
+            expires_at,
+        }
+    }
+}
+
+pub(crate) fn missing(reference: &str) -> Error {
+    Code::SandboxNotFound
+        .because(format!("there is no sandbox {reference:?}; it may have been deleted"))
+}
+
+pub(crate) async fn get(db: &mut Connection, id: &str) -> Result<SandboxRow> {
+    let row = query(select!("WHERE s.id = $1")).bind(id).fetch_optional(db).await.sql()?;
+    SandboxRow::parse(&row.ok_or_else(|| missing(id))?)
+}
+
+/// By id or name.
+pub(crate) async fn find(
+    db: &mut Connection,
+    project: &str,
+    reference: &str,
+) -> Result<SandboxRow> {
+    let sql =
+        select!("WHERE (s.id = $2 AND s.project_id = $1) OR (s.project_id = $1 AND s.name = $2)");
+    let row = query(sql).bind(project).bind(reference).fetch_optional(db).await.sql()?;
+    SandboxRow::parse(&row.ok_or_else(|| missing(reference))?)
+}
+
+pub(crate) async fn list(
+    db: &mut Connection,
+    project: &str,
+    only: Option<&str>,
+    filter: &Filter,
+    cursor: Cursor,
+) -> Result<Page<Sandbox>> {
+    let mut sql = QueryBuilder::new(select!("WHERE s.project_id = "));
+    sql.push_bind(project);
+    sql.push(" AND (s.created_at, s.id) < (")
+        .push_bind(cursor.created_at)
+        .push(", ")
+        .push_bind(&cursor.id)
+        .push(")");
+    if let Some(id) = only {
+        sql.push(" AND s.id = ").push_bind(id);
+    }
+    if let Some(state) = filter.state {
+        sql.push(" AND s.state = ").push_bind(word(&state));
+    }
+    labels::require(&mut sql, "s.id", &filter.metadata)?;
+    sql.push(" ORDER BY s.created_at DESC, s.id DESC LIMIT ").push_bind(cursor.rows());
+    let rows = sql.build().fetch_all(db).await.sql()?;
+    let sandboxes =
+        rows.iter().map(|row| SandboxRow::parse(row).map(Sandbox::from)).collect::<Result<_>>()?;
+    Ok(Page::cut(sandboxes, cursor.limit, |sandbox| Cursor::after(sandbox.created_at, &sandbox.id)))
+}
+
+pub(crate) async fn insert(
+    db: &mut Connection,
+    sandbox: &SandboxRow,
+    operation: &str,
+) -> Result<()> {
+    let SandboxRow { record, .. } = sandbox;
+    query(
+        "INSERT INTO sandboxes (id, project_id, name, template, metadata, defaults, schedule, operation_id,
+             origin_id, checkpoint_id, created_at, since, timeout_set_at, size, node, vmm, reserved_mib,
+             generation, state, switching)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $9, $10, $10, $10, $11, $12, $13, $14, $15, 'starting', 0)",
+    )
+    .bind(&sandbox.id)
+    .bind(&sandbox.project)
+    .bind(&sandbox.name)
+    .bind(&sandbox.template)
+    .bind(json(&sandbox.metadata)?)
+    .bind(json(&record.defaults)?)
+    .bind(json(&record.schedule)?)
+    .bind(operation)
+    .bind(&record.standing.checkpoint)
+    .bind(sandbox.created_at.as_millisecond())
+    .bind(json(&record.standing.size)?)
+    .bind(&sandbox.node)
+    .bind(word(&sandbox.vmm))
+    .bind(i64::from(sandbox.reserved_mib()))
+    .bind(i64::from(record.standing.generation))
+    .execute(&mut *db)
+    .await
+    .sql_named("sandbox", sandbox.name.as_deref())?;
+    labels::add(db, &sandbox.id, &sandbox.metadata).await
+}
+
+/// Writes what users choose.
+pub(crate) async fn update_options(db: &mut Connection, sandbox: &SandboxRow) -> Result<()> {
+    let SandboxRow { record, .. } = sandbox;
+    query(
+        "UPDATE sandboxes SET name = $2, metadata = $3, defaults = $4, schedule = $5, timeout_set_at = $6,
+             expires_at = $7 WHERE id = $1",
+    )
+    .bind(&sandbox.id)
+    .bind(&sandbox.name)
+    .bind(json(&sandbox.metadata)?)
+    .bind(json(&record.defaults)?)
+    .bind(json(&record.schedule)?)
+    .bind(record.timeout_set_at.as_millisecond())
+    .bind(record.expires_at().map(Timestamp::as_millisecond))
+    .execute(&mut *db)
+    .await
+    .sql_named("sandbox", sandbox.name.as_deref())?;
+    labels::replace(db, &sandbox.id, &sandbox.metadata).await
+}
+
+/// Writes what the sandbox's task decides.
+pub(crate) async fn update_standing(db: &mut Connection, sandbox: &SandboxRow) -> Result<()> {
+    let standing = &sandbox.record.standing;
+    query(
+        "UPDATE sandboxes SET state = $2, reason = $3, since = $4, generation = $5, size = $6, checkpoint_id = $7,
+             kept_checkpoint_id = $8, vm_id = $9, switching = $10, node = $11, vmm = $12, expires_at = $13,
+             reserved_mib = $14 WHERE id = $1",
+    )
+    .bind(&sandbox.id)
+    .bind(word(&standing.state))
+    .bind(&standing.reason)
+    .bind(standing.since.as_millisecond())
+    .bind(i64::from(standing.generation))
+    .bind(json(&standing.size)?)
+    .bind(&standing.checkpoint)
+    .bind(&standing.kept_checkpoint)
+    .bind(&standing.vm)
+    .bind(i64::from(standing.switching))
+    .bind(&sandbox.node)
+    .bind(word(&sandbox.vmm))
+    .bind(sandbox.record.expires_at().map(Timestamp::as_millisecond))
+    .bind(i64::from(sandbox.reserved_mib()))
+    .execute(db)
+    .await
+    .sql()?;
+    Ok(())
+}
+
+/// Points an operation's new sandboxes at the checkpoint that has been made for them.
+pub(crate) async fn set_origin(
+    db: &mut Connection,
+    operation: &str,
+    checkpoint: &str,
+) -> Result<()> {
+    let sql = "UPDATE sandboxes SET origin_id = $2, checkpoint_id = $2 WHERE operation_id = $1";
+    query(sql).bind(operation).bind(checkpoint).execute(db).await.sql()?;
+    Ok(())
+}
+
+pub(crate) async fn made_by(db: &mut Connection, operation: &str) -> Result<Vec<String>> {
+    let sql = "SELECT id FROM sandboxes WHERE operation_id = $1";
+    sqlx::query_scalar(sql).bind(operation).fetch_all(db).await.sql()
+}
+
+/// Each sandbox that has, or was about to have, a VM, with that VM's id.
+pub(crate) async fn unsettled(db: &mut Connection) -> Result<Vec<(String, Option<String>)>> {
+    let sql = "SELECT id, vm_id FROM sandboxes WHERE reserved_mib > 0 OR vm_id IS NOT NULL";
+    sqlx::query_as(sql).fetch_all(db).await.sql()
+}
+
+pub(crate) async fn past_retention(db: &mut Connection, now: i64) -> Result<Vec<String>> {
+    let sql = "SELECT id FROM sandboxes WHERE state = 'paused' AND expires_at <= $1 LIMIT 256";
+    sqlx::query_scalar(sql).bind(now).fetch_all(db).await.sql()
+}
+
+pub(crate) async fn count_by_state(db: &mut Connection) -> Result<Vec<(State, u64)>> {
+    let rows = query("SELECT state, COUNT(*) AS count FROM sandboxes GROUP BY state")
+        .fetch_all(db)
+        .await
+        .sql()?;
+    rows.iter().map(|row| Ok((row.word("state")?, row.number("count")?))).collect()
+}
+
+/// Its checkpoints become expendable, and are left for [`checkpoints::prune`].
+pub(crate) async fn remove(db: &mut Connection, id: &str, purge: Purge) -> Result<()> {
+    query("DELETE FROM sandboxes WHERE id = $1").bind(id).execute(&mut *db).await.sql()?;
+    checkpoints::release_of_sandbox(db, id, purge).await
+}

@@ -1,0 +1,118 @@
+//! The `usage` table: a row for each sandbox and hour, and for each day once they are old.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use sqlx::{QueryBuilder, query};
+use warren_model::{Result, Usage};
+use warren_node::Used;
+
+use super::labels;
+use super::sandboxes::SandboxRow;
+use crate::db::{Columns, Connection, Sql, now};
+
+const HOUR_MS: i64 = 3_600_000;
+const DAY_MS: i64 = 24 * HOUR_MS;
+/// Longer than a month's billing period, and than a year's.
+const HOURS_KEPT_MS: i64 = 35 * DAY_MS;
+const DAYS_KEPT_MS: i64 = 400 * DAY_MS;
+
+macro_rules! add_rows {
+    ($rows:literal) => {
+        concat!(
+            "INSERT INTO usage (project_id, period_start, sandbox_id, running_ms, cpu_ms, memory_mib_ms,
+                 storage_kib_s, egress_bytes) ",
+            $rows,
+            " ON CONFLICT (project_id, period_start, sandbox_id) DO UPDATE SET
+                 running_ms = usage.running_ms + excluded.running_ms,
+                 cpu_ms = usage.cpu_ms + excluded.cpu_ms,
+                 memory_mib_ms = usage.memory_mib_ms + excluded.memory_mib_ms,
+                 storage_kib_s = usage.storage_kib_s + excluded.storage_kib_s,
+                 egress_bytes = usage.egress_bytes + excluded.egress_bytes"
+        )
+    };
+}
+
+fn floor(time: i64, unit: i64) -> i64 {
+    time - time.rem_euclid(unit)
+}
+
+pub(crate) async fn add(db: &mut Connection, sandbox: &SandboxRow, used: Used) -> Result<()> {
+    let running_ms = used.running.as_millis() as i64;
+    query(add_rows!("VALUES ($1, $2, $3, $4, $5, $6, 0, $7)"))
+        .bind(&sandbox.project)
+        .bind(floor(now(), HOUR_MS))
+        .bind(&sandbox.id)
+        .bind(running_ms)
+        .bind(used.cpu.as_millis() as i64)
+        .bind(running_ms * i64::from(sandbox.record.standing.size.memory_mib))
+        .bind(used.egress_bytes.cast_signed())
+        .execute(db)
+        .await
+        .sql()?;
+    Ok(())
+}
+
+/// Charges every checkpoint to the sandbox that made it, for `elapsed`.
+pub(crate) async fn add_storage(db: &mut Connection, elapsed: Duration) -> Result<()> {
+    let sql = add_rows!(
+        "SELECT project_id, $1, sandbox_id, 0, 0, 0, SUM(stored_bytes) / 1024 * $2, 0 FROM checkpoints
+         WHERE project_id IS NOT NULL GROUP BY project_id, sandbox_id"
+    );
+    query(sql)
+        .bind(floor(now(), HOUR_MS))
+        .bind(elapsed.as_secs().cast_signed())
+        .execute(db)
+        .await
+        .sql()?;
+    Ok(())
+}
+
+/// Adds old hours into their days, and forgets old days.
+pub(crate) async fn condense(db: &mut Connection) -> Result<()> {
+    let old = floor(now() - HOURS_KEPT_MS, DAY_MS);
+    let into_days = add_rows!(
+        "SELECT project_id, period_start - period_start % $2, sandbox_id, SUM(running_ms), SUM(cpu_ms),
+             SUM(memory_mib_ms), SUM(storage_kib_s), SUM(egress_bytes)
+         FROM usage WHERE period_start < $1 AND period_start % $2 <> 0 GROUP BY 1, 2, 3"
+    );
+    query(into_days).bind(old).bind(DAY_MS).execute(&mut *db).await.sql()?;
+    let sql = "DELETE FROM usage WHERE period_start < $1 AND (period_start % $2 <> 0 OR period_start < $3)";
+    query(sql).bind(old).bind(DAY_MS).bind(now() - DAYS_KEPT_MS).execute(db).await.sql()?;
+    Ok(())
+}
+
+pub(crate) async fn total(
+    db: &mut Connection,
+    project: &str,
+    from: Timestamp,
+    to: Timestamp,
+    metadata: &BTreeMap<String, String>,
+) -> Result<Usage> {
+    let start = floor(from.as_millisecond(), HOUR_MS);
+    let end = floor(to.as_millisecond() + HOUR_MS - 1, HOUR_MS);
+    let mut sql = QueryBuilder::new(
+        "SELECT COUNT(DISTINCT sandbox_id) AS sandboxes, SUM(running_ms) AS running_ms, SUM(cpu_ms) AS cpu_ms,
+             SUM(memory_mib_ms) AS memory_mib_ms, SUM(storage_kib_s) AS storage_kib_s,
+             SUM(egress_bytes) AS egress_bytes FROM usage WHERE project_id = ",
+    );
+    sql.push_bind(project)
+        .push(" AND period_start >= ")
+        .push_bind(start)
+        .push(" AND period_start < ")
+        .push_bind(end);
+    labels::require(&mut sql, "usage.sandbox_id", metadata)?;
+    let row = sql.build().fetch_one(db).await.sql()?;
+    let sum = |column| row.maybe_integer(column).map(Option::unwrap_or_default);
+    Ok(Usage {
+        from: Timestamp::from_millisecond(start).unwrap_or(from),
+        to: Timestamp::from_millisecond(end).unwrap_or(to),
+        sandboxes: row.number("sandboxes")?,
+        running_seconds: sum("running_ms")? as f64 / 1000.0,
+        cpu_seconds: sum("cpu_ms")? as f64 / 1000.0,
+        memory_mib_seconds: sum("memory_mib_ms")? as f64 / 1000.0,
+        storage_mib_seconds: sum("storage_kib_s")? as f64 / 1024.0,
+        egress_bytes: sum("egress_bytes")?.cast_unsigned(),
+    })
+}
