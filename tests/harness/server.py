@@ -10,7 +10,8 @@ import socket
 import sqlite3
 import subprocess
 import tempfile
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from .environment import BINARY, SEED, VMM, patience, wait_until
 
 # VMs touch little of their memory, so no test should depend on how much this host has.
 CAPACITY_MIB = 65536
+STORE_ENTRIES = ("checkpoints/*", "layers/*", "cache/*/*", "vms/*")
 
 
 class Server:
@@ -129,8 +131,18 @@ class Server:
     def clear_cache(self) -> None:
         """So that launches have to read what is stored."""
         assert not self.running
-        for image in (self.store / "cache").iterdir():
-            image.unlink()
+        shutil.rmtree(self.store / "cache")
+
+    @contextmanager
+    def disk_full(self, spare_bytes: int) -> Iterator[None]:
+        """For a data directory that is a file system of its own."""
+        with tempfile.TemporaryDirectory(dir=self.data_dir) as links:
+            # Or the server would make room by giving up its caches.
+            for image in self.store.glob("cache/*/*"):
+                with suppress(FileNotFoundError):
+                    os.link(image, Path(links) / image.name)
+            with host.bytes_left(self.data_dir, spare_bytes):
+                yield
 
     def log_tail(self, lines: int = 60) -> str:
         # A server that the command line started logs in the data directory.
@@ -194,11 +206,12 @@ class Server:
         return [cgroup for id in self._vm_ids.union(logged) for cgroup in host.cgroups_of(id)]
 
     def _stray_files(self) -> list[str]:
-        """What is in the store's folders, and belongs to no template."""
+        """What is in the store's folders, and belongs to no template or kernel."""
         with closing(sqlite3.connect(f"file:{self.data_dir}/warren.db?mode=ro", uri=True)) as db:
             rows = db.execute("SELECT id FROM checkpoints WHERE cause = 'template'").fetchall()
-        files = (str(file.relative_to(self.store)) for file in self.store.glob("*/*"))
-        return [file for file in files if not any(id in file for (id,) in rows)]
+        needed = ("modules", *(id for (id,) in rows))
+        files = [file for pattern in STORE_ENTRIES for file in self.store.glob(pattern)]
+        return [str(file) for file in files if not file.name.startswith(needed)]
 
     def leaks(self) -> list[str]:
         """What is on the host that a server with no sandboxes or checkpoints has no need of."""
