@@ -1,0 +1,83 @@
+"""Damaged checkpoint data is detected, and never run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from harness import Sandbox, refused, wait_until, witness
+
+FILES = {"manifest": "checkpoints/{}", "memory": "layers/{}.memory", "disk": "layers/{}.disk"}
+
+
+def flip_a_bit(file):
+    with file.open("r+b") as data:
+        middle = data.seek(file.stat().st_size // 2)
+        [byte] = data.read(1)
+        data.seek(middle)
+        data.write(bytes([byte ^ 1]))
+
+
+@dataclass
+class Victim:
+    """Paused at the steps (1, 2) on a damaged checkpoint, with a sound one called `sound`."""
+
+    sandbox: Sandbox
+    checkpoint: str
+    file: Path
+
+
+@pytest.fixture(scope="module")
+def victims(server):
+    """Made together, since the server has to stop and lose its caches."""
+    api, made = server.new_project(), {}
+    original = witness.start(api.create(checkpoint_interval_s=0), 1)
+    original.checkpoint(name="sound")
+    for part, sandbox in zip(FILES, original.fork(count=len(FILES)), strict=True):
+        witness.step(sandbox, 2)
+        checkpoint = sandbox.pause()["checkpoint_id"]
+        made[part] = Victim(sandbox, checkpoint, server.store / FILES[part].format(checkpoint))
+
+    server.stop()
+    try:
+        server.clear_cache()
+        for victim in made.values():
+            flip_a_bit(victim.file)
+    finally:
+        server.start()
+    yield made
+    api.delete_everything()
+    server.assert_no_leaks()
+
+
+@pytest.mark.parametrize("part", FILES)
+def test_a_damaged_checkpoint_says_so_changes_nothing_and_can_be_deleted(server, victims, part):
+    victim = victims[part]
+    sandbox, api = victim.sandbox, victim.sandbox.api
+    for launch in (
+        sandbox.resume,
+        sandbox.fork,
+        lambda: sandbox.exec("true"),
+        lambda: api.create(checkpoint=victim.checkpoint),
+    ):
+        with refused("checkpoint_damaged") as refusal:
+            launch()
+        assert victim.checkpoint in refusal.value.detail
+    assert sandbox.info()["state"] == "paused"
+
+    sandbox.rollback("sound")
+    steps = witness.step(sandbox, 3)
+    with refused("checkpoint_damaged"):
+        sandbox.rollback(victim.checkpoint)
+    assert sandbox.info()["generation"] == 2
+    assert witness.verified_steps(sandbox) == steps == (1, 3)
+
+    if part == "disk":
+        # As when the file is put back from a backup.
+        flip_a_bit(victim.file)
+        sandbox.rollback(victim.checkpoint)
+        assert witness.verified_steps(sandbox) == (1, 2)
+
+    sandbox.delete(purge=True)
+    wait_until(
+        lambda: not list(server.store.glob(f"*/{victim.checkpoint}*")), "its files are gone"
+    )

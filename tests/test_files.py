@@ -1,0 +1,172 @@
+"""Files, directories and archives."""
+
+import hashlib
+import io
+import random
+import tarfile
+import time
+
+import httpx
+import pytest
+from harness import MEMORY_MIB, MIB, refused, wait_until
+
+ODD_NAMES = [
+    "two words",
+    'it\'s "quoted"',
+    "line\nbreak",
+    "café ☕",
+    "-rf",
+    "100% a+b&c=#?",
+    "$(id)",
+]
+
+
+def read_range(sandbox, path, wanted):
+    files = f"{sandbox.path}/files"
+    return sandbox.api.request("GET", files, params={"path": path}, headers={"Range": wanted})
+
+
+def unpack(sandbox, path, archive):
+    route = f"{sandbox.path}/files/archive"
+    sandbox.api.request("PUT", route, params={"path": path}, content=archive)
+
+
+def archive_of(files, compression=""):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode=f"w:{compression}") as archive:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size, member.mode = len(content), 0o750
+            archive.addfile(member, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+def test_a_file_is_written_described_moved_and_removed(sandbox):
+    written = sandbox.write("new/folder/run", b"#!/bin/sh\necho ran\n", mode="750")
+    assert written == sandbox.stat("/home/user/new/folder/run")
+    assert [written[field] for field in ("type", "size", "mode", "uid")] == [
+        "file",
+        19,
+        0o750,
+        1000,
+    ]
+    assert sandbox.run("new/folder/run") == "ran"
+
+    sandbox.api.post(f"{sandbox.path}/files/mkdir", path="new/a/b")
+    sandbox.api.post(f"{sandbox.path}/files/move", **{"from": "new/folder/run", "to": "new/a/b/c"})
+    assert (sandbox.names_in("new/folder"), sandbox.names_in("new/a/b")) == ([], ["c"])
+
+    with refused("file_conflict"):
+        sandbox.read("new")
+    with refused("file_conflict"):
+        sandbox.remove("new")
+    sandbox.remove("new", recursive=True)
+    with refused("file_not_found"):
+        sandbox.read("new/a/b/c")
+
+
+def test_file_calls_have_the_rights_of_their_user(sandbox):
+    with refused("forbidden"):
+        sandbox.write("/etc/private", b"secret")
+    assert sandbox.write("/etc/private", b"secret", user="root", mode="600")["uid"] == 0
+    with refused("forbidden"):
+        sandbox.read("/etc/private")
+    assert sandbox.read("/etc/private", user="root") == b"secret"
+
+
+def test_names_with_spaces_quotes_newlines_or_accents_work(sandbox):
+    for name in ODD_NAMES:
+        sandbox.write(f"odd/{name}", name.encode())
+    assert sandbox.names_in("odd", limit=2) == sorted(ODD_NAMES)
+    for name in ODD_NAMES:
+        assert sandbox.read(f"odd/{name}") == name.encode()
+        assert sandbox.run("cat", f"odd/{name}") == name
+
+
+def test_a_range_gives_just_those_bytes(sandbox):
+    data = random.Random(0).randbytes(MIB)
+    sandbox.write("data", data)
+    for wanted, first, last in [
+        ("bytes=10-19", 10, 19),
+        ("bytes=1000-", 1000, MIB - 1),
+        ("bytes=-5", MIB - 5, MIB - 1),
+        (f"bytes={MIB - 1}-{2 * MIB}", MIB - 1, MIB - 1),
+    ]:
+        part = read_range(sandbox, "data", wanted)
+        assert (part.status_code, part.headers["Content-Range"]) == (
+            206,
+            f"bytes {first}-{last}/{MIB}",
+        )
+        assert part.content == data[first : last + 1]
+    with refused("range_not_satisfiable"):
+        read_range(sandbox, "data", f"bytes={MIB}-")
+
+
+@pytest.mark.parametrize("compression", ["", "gz"])
+def test_a_tree_goes_in_and_out_as_an_archive(sandbox, compression):
+    files = {f"deep/{'long' * 40}/{name}": name.encode() for name in ODD_NAMES}
+    unpack(sandbox, "tree", archive_of(files, compression))
+    sandbox.sh("ln -s /etc/passwd tree/link")
+    assert sandbox.sh("find tree ! -user user") == ""
+
+    packed = sandbox.api.request("GET", f"{sandbox.path}/files/archive", params={"path": "tree"})
+    with tarfile.open(fileobj=io.BytesIO(packed.content)) as archive:
+        members = {member.name.removeprefix("./"): member for member in archive}
+        regular = {name: member for name, member in members.items() if member.isfile()}
+        assert {name: archive.extractfile(file).read() for name, file in regular.items()} == files
+    assert {file.mode for file in regular.values()} == {0o750}
+    assert (members["link"].issym(), members["link"].linkname) == (True, "/etc/passwd")
+
+
+def test_a_body_that_is_no_archive_is_refused(sandbox):
+    with refused("invalid_request"):
+        unpack(sandbox, "tree", b"not an archive" * 100)
+
+
+def test_an_upload_that_breaks_off_leaves_the_old_file(sandbox):
+    def breaking_off():
+        yield bytes(MIB)
+        raise httpx.WriteError("the client went away")
+
+    sandbox.write("folder/file", b"old")
+    with pytest.raises(httpx.WriteError):
+        sandbox.write("folder/file", breaking_off())
+    wait_until(lambda: sandbox.names_in("folder") == ["file"], "no part of the upload is left")
+    assert sandbox.read("folder/file") == b"old"
+
+
+def test_a_file_larger_than_the_guests_memory_goes_in_and_out_slowly(api, full):
+    memory_mib = MEMORY_MIB if full else 256
+    # The long stall is longer than any of the server's own waits.
+    blocks, stall_s = memory_mib + 16, 130 if full else 1
+    sandbox = api.create(memory_mib=memory_mib)
+    sent, received = hashlib.sha256(), hashlib.sha256()
+
+    def upload():
+        chance = random.Random(0)
+        for index in range(blocks):
+            block = chance.randbytes(MIB)
+            sent.update(block)
+            yield block
+            if index == 8:
+                time.sleep(stall_s)
+
+    assert sandbox.write("large", upload())["size"] == blocks * MIB
+    with api.stream(f"{sandbox.path}/files", params={"path": "large"}) as download:
+        for index, block in enumerate(download.iter_bytes(MIB)):
+            received.update(block)
+            if index == 8:
+                time.sleep(stall_s)
+    assert received.hexdigest() == sent.hexdigest()
+
+
+def test_a_full_guest_disk_is_a_named_error_until_space_is_freed(sandbox):
+    sandbox.write("kept", b"old")
+    sandbox.sh("fallocate -l $(($(df --output=avail -k . | tail -1) - 2048))K ballast")
+    with refused("guest_disk_full"):
+        sandbox.write("kept", bytes(8 * MIB))
+    assert sandbox.read("kept") == b"old"
+    assert "No space left" in sandbox.exec("sh", "-c", "cat /dev/zero >rest")["stderr"]
+
+    sandbox.remove("ballast")
+    assert sandbox.write("kept", bytes(8 * MIB))["size"] == 8 * MIB
