@@ -149,7 +149,7 @@ fn id_of(directory: &Path) -> String {
 
 fn processes(cgroup: &Cgroup) -> Result<Vec<Process>> {
     let mut processes = Vec::new();
-    for pid in cgroup.pids()? {
+    for pid in cgroup.pids()?.into_iter().filter(|pid| !is_kernel_thread(*pid)) {
         match Process::open(pid) {
             Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
             opened => processes.push(opened.step("watch the VMM")?),
@@ -159,6 +159,14 @@ fn processes(cgroup: &Cgroup) -> Result<Vec<Process>> {
     let still_there = cgroup.pids()?;
     processes.retain(|process| still_there.contains(&process.pid()));
     Ok(processes)
+}
+
+/// KVM puts a worker of its own in the VMM's cgroup. It cannot be killed, and ends with the VM.
+fn is_kernel_thread(pid: i32) -> bool {
+    const PF_KTHREAD: u64 = 0x0020_0000;
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+    let flags = stat.rsplit_once(") ").and_then(|(_, fields)| fields.split(' ').nth(6));
+    flags.and_then(|flags| flags.parse::<u64>().ok()).is_some_and(|flags| flags & PF_KTHREAD != 0)
 }
 
 /// Needs no reader, unlike a pipe, so the VMM is not harmed when the server dies.
