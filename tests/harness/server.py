@@ -66,7 +66,9 @@ class Server:
         """Points the command line at this data directory, and at no other server."""
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("WARREN_")}
         ours = {"WARREN_DATA_DIR": str(self.data_dir), "WARREN_LISTEN": self.address}
-        return {**inherited, **ours, "WARREN_VMM": VMM, **variables}
+        # Standbys would blur what tests count and measure on the host. Those that want them ask.
+        ours |= {"WARREN_VMM": VMM, "WARREN_STANDBY_MEMORY_MIB": "0"}
+        return {**inherited, **ours, **variables}
 
     def cli(
         self, *arguments: str | Path, check: bool = True, **options: Any

@@ -7,7 +7,7 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 
-use warren_protocol::{HOST_ADDRESS, Wake};
+use warren_protocol::{HOST_ADDRESS, Purpose, Wake};
 
 use crate::failure::{Context, Result};
 use crate::tolerate;
@@ -19,7 +19,7 @@ const MAX_FILE_BYTES: u64 = 8 << 20;
 
 pub(crate) fn assume(wake: &Wake) -> Result<()> {
     rustix::system::sethostname(wake.hostname.as_bytes()).context("the host name")?;
-    if wake.run {
+    if wake.purpose != Purpose::Inspect {
         tolerate(update("/etc/hostname", |_| format!("{}\n", wake.hostname).into()));
         tolerate(update("/etc/machine-id", |_| format!("{}\n", wake.machine_id).into()));
         tolerate(update("/etc/hosts", |old| hosts(old, &wake.hostname)));

@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use warren_protocol::{
-    AGENT_PORT, FailureKind, GUEST_ADDRESS, HOST_ADDRESS, Reply, Request, Status, Wake,
+    AGENT_PORT, FailureKind, GUEST_ADDRESS, HOST_ADDRESS, Purpose, Reply, Request, Status, Wake,
 };
 
 use crate::cgroup::Cgroup;
-use crate::commands::{self, Commands};
+use crate::commands::Commands;
 use crate::connection::Connection;
 use crate::failure::{Context, Result, failure};
 use crate::machine::Machine;
@@ -33,9 +33,10 @@ pub(crate) fn listen() -> Result<TcpListener> {
 
 pub(crate) struct Server {
     machine: Arc<Machine>,
-    root_cgroup: Arc<Cgroup>,
     workload: Arc<Workload>,
     commands: Arc<Commands>,
+    /// In a cgroup of their own, which is never frozen.
+    rehearsals: Arc<Commands>,
     /// Numbered in order of arrival.
     connections: Mutex<BTreeMap<u64, Arc<Connection>>>,
 }
@@ -57,10 +58,12 @@ impl Server {
         let machine = Machine::open()?;
         let Status { memory_total_bytes: total, memory_used_bytes: used, .. } = machine.status()?;
         let root_cgroup = Cgroup::root().context("the root cgroup")?;
-        let workload = Arc::new(Workload::new(&root_cgroup, total - used)?);
+        let workload = Arc::new(Workload::new(&root_cgroup, "workload", total - used)?);
+        let stage = Workload::new(&root_cgroup, "rehearsals", total - used)?;
+        let rehearsals = Commands::new(Arc::new(stage));
         let commands = Commands::new(workload.clone());
         let connections = Mutex::default();
-        Ok(Arc::new(Self { machine, root_cgroup, workload, commands, connections }))
+        Ok(Arc::new(Self { machine, workload, commands, rehearsals, connections }))
     }
 
     pub(crate) fn serve(self: Arc<Self>, listener: &TcpListener) {
@@ -111,7 +114,7 @@ impl Server {
                 self.machine.set_clock(unix_nanos).and(self.workload.thaw()).map(done)
             }
             Request::Wake(wake) => self.wake(number, &wake).map(done),
-            Request::Warm => commands::warm(&self.root_cgroup, number).map(done),
+            Request::Rehearse(spec) => return self.rehearsals.run_alone(host, spec),
 
             Request::Start { spec, follow } => return commands.start(host, spec, follow),
             Request::Attach { id, offset } => return commands.find(&id)?.attach(host, offset),
@@ -164,9 +167,14 @@ impl Server {
         for (_, earlier) in self.connections.lock().range(..number) {
             earlier.cancel();
         }
-        tolerate(network::reset_outside_connections().context("resetting connections"));
+        if wake.purpose != Purpose::Claim {
+            tolerate(network::reset_outside_connections().context("resetting connections"));
+        }
         identity::assume(wake)?;
-        if wake.run { self.workload.thaw() } else { self.workload.freeze() }
+        match wake.purpose {
+            Purpose::Run | Purpose::Claim => self.workload.thaw(),
+            Purpose::Standby | Purpose::Inspect => self.workload.freeze(),
+        }
     }
 }
 

@@ -33,8 +33,8 @@ struct State {
 }
 
 impl Workload {
-    pub(crate) fn new(root: &Arc<Cgroup>, available_bytes: u64) -> Result<Self> {
-        let cgroup = root.create("workload".into()).context("the workload's cgroup")?;
+    pub(crate) fn new(root: &Arc<Cgroup>, name: &str, available_bytes: u64) -> Result<Self> {
+        let cgroup = root.create(name.into()).context("the workload's cgroup")?;
         let memory = available_bytes - RESERVED_BYTES.min(available_bytes / 4);
         let processes = (memory / BYTES_PER_PROCESS).clamp(512, 32_768);
         for (controller, file, value) in [

@@ -33,12 +33,21 @@ pub struct Config {
     pub firecracker: Option<PathBuf>,
     /// The most that the sizes of running sandboxes may add up to.
     pub memory_capacity_mib: Option<u64>,
+    /// The most that VMs launched ahead of need may take. 0 turns them off.
+    pub standby_memory_mib: Option<u64>,
 }
 
 impl Config {
     fn host(&self) -> HostConfig {
-        let Self { data_dir, vmm, kernel, firecracker, .. } = self.clone();
-        HostConfig { store: data_dir.store(), guest: data_dir.guest(), vmm, kernel, firecracker }
+        let Self { data_dir, vmm, kernel, firecracker, standby_memory_mib, .. } = self.clone();
+        HostConfig {
+            store: data_dir.store(),
+            guest: data_dir.guest(),
+            vmm,
+            kernel,
+            firecracker,
+            standby_memory_mib,
+        }
     }
 }
 
@@ -137,6 +146,7 @@ impl Control {
     }
 
     pub async fn nodes(&self) -> Result<Vec<NodeInfo>> {
+        let standbys = self.host.standby_counts();
         Ok(vec![NodeInfo {
             name: self.books.node.clone(),
             vmm: self.books.vmm,
@@ -146,6 +156,10 @@ impl Control {
             memory_reserved_mib: quotas::reserved_mib(&mut *self.books.db.read().await?).await?,
             memory_capacity_mib: self.books.capacity_mib,
             reflinks: self.host.has_reflinks(),
+            standbys: standbys.ready,
+            standbys_starting: standbys.starting,
+            standby_hits: standbys.hits,
+            standby_misses: standbys.misses,
         }])
     }
 

@@ -41,11 +41,13 @@ impl Control {
     async fn collect(&self) -> Result<()> {
         // Listed before the rows are read: a checkpoint is held from before it has files until
         // after it has a row, so one that is neither held now nor in a row then is garbage.
-        let (mut garbage, any_held) = self.host.unheld_checkpoints();
+        let (mut garbage, mut held) = self.host.unheld_checkpoints();
         let stored: HashMap<_, _> =
             checkpoints::sizes(&mut *self.books.db.read().await?).await?.into_iter().collect();
         garbage.retain(|id| !stored.contains_key(id));
-        if any_held.iter().any(|id| !stored.contains_key(id)) {
+        held.retain(|id| !stored.contains_key(id));
+        if !held.is_empty() {
+            self.host.end_standbys_of(&held).await;
             self.books.garbage.notify_one();
         }
         let sizes = self.host.collect(garbage).await?;

@@ -23,6 +23,12 @@ pub struct NodeInfo {
     pub memory_reserved_mib: u64,
     pub memory_capacity_mib: u64,
     pub reflinks: bool,
+    /// VMs that were launched ahead of need and are ready, and those on their way.
+    pub standbys: u64,
+    pub standbys_starting: u64,
+    /// Sandboxes' launches that found a standby, and those that did not, since the server started.
+    pub standby_hits: u64,
+    pub standby_misses: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

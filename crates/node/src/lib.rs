@@ -14,7 +14,9 @@ mod node;
 mod sandbox;
 
 pub use guest::{ByteStream, Event, Events, Guest, Target, diff};
-pub use host::{Finding, Host, HostConfig, Progress, Survey, Verdict, VmmChoice, survey};
+pub use host::{
+    Finding, Host, HostConfig, Progress, StandbyCounts, Survey, Verdict, VmmChoice, survey,
+};
 pub use ledger::{Defaults, Entry, Ledger, NewCheckpoint, Record, Standing, Used};
 pub use lifecycle::{Contents, Purge, Request, Waking};
 pub use machines::Captured;

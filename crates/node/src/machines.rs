@@ -32,6 +32,12 @@ pub(crate) trait Machines: Send + Sync {
     /// when the server next starts.
     async fn discard(&self, vm: &str);
 
+    /// Says which checkpoint a sandbox is likely to be rolled back to, in place of any before.
+    fn expect_rollback(&self, sandbox: &str, checkpoint: &str);
+
+    /// Returns once whatever was made ready for that rollback has gone.
+    async fn expect_no_rollback(&self, sandbox: &str);
+
     async fn discard_all_but(&self, wanted: &HashSet<String>);
 }
 
@@ -73,6 +79,8 @@ pub(crate) struct Launch<'a> {
 pub(crate) enum Role<'a> {
     Sandbox(&'a str),
     Template,
+    /// Waits to be claimed, with its workload frozen.
+    Standby,
     /// Serves files, with its workload frozen.
     Inspection,
 }

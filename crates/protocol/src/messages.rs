@@ -21,8 +21,9 @@ pub enum Request {
     },
     /// The first request after a launch.
     Wake(Wake),
-    /// Runs a few common programs, outside the workload, so that their pages are in memory.
-    Warm,
+    /// As `Start` with `follow`, but outside the workload, even while that is frozen, and leaving no
+    /// trace among its commands. It brings in the pages that a real command will need.
+    Rehearse(CommandSpec),
 
     /// Answered with [`Reply::Command`]. With `follow`, the exchange goes on as for `Attach`, and
     /// the command is lossless for as long as this connection lasts.
@@ -127,8 +128,19 @@ pub struct Wake {
     pub hostname: String,
     /// 32 hex digits.
     pub machine_id: String,
-    /// False for a VM that only serves files: its workload stays frozen and its disk untouched.
-    pub run: bool,
+    pub purpose: Purpose,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Purpose {
+    Run,
+    /// All but the thaw. A second `Wake` follows when the VM is needed.
+    Standby,
+    /// As `Run`, for a standby, whose connections have been closed already.
+    Claim,
+    /// The VM only serves files: its workload stays frozen and its disk untouched.
+    Inspect,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -17,6 +17,9 @@ pub struct Manifest {
     pub size: Size,
     /// Present if the checkpoint has memory.
     pub machine: Option<Machine>,
+    /// It is a template's boot, so its programs may be run to warm it.
+    #[serde(default)]
+    pub template: bool,
 }
 
 /// What must be the same wherever the memory is loaded.

@@ -14,7 +14,12 @@ const PAGES: usize = 150;
 const BYTES: u64 = (PAGES * PAGE) as u64;
 
 fn manifest() -> Manifest {
-    Manifest { created_unix_ms: 0, size: warren_model::Size::default(), machine: None }
+    Manifest {
+        created_unix_ms: 0,
+        size: warren_model::Size::default(),
+        machine: None,
+        template: false,
+    }
 }
 
 fn open(directory: &Path) -> Arc<Store> {

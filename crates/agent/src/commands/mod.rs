@@ -6,7 +6,6 @@ mod output;
 mod program;
 mod streams;
 mod supervisor;
-mod warm;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -23,7 +22,6 @@ use self::command::Command;
 use self::output::Output;
 use self::streams::Streams;
 use self::supervisor::Supervisor;
-pub(crate) use self::warm::warm;
 use crate::cgroup::Cgroup;
 use crate::connection::Connection;
 use crate::failure::{Context, Result, failure};
@@ -79,6 +77,12 @@ impl Commands {
             Some(follower) => follower.send(host, 0),
             None => host.reply(&Reply::Command(command.info())),
         }
+    }
+
+    /// Runs a command, and ends whatever it left behind.
+    pub(crate) fn run_alone(self: &Arc<Self>, host: &Connection, spec: CommandSpec) -> Result<()> {
+        let id = spec.id.clone();
+        self.start(host, spec, true).and(self.find(&id)?.signal(libc::SIGKILL))
     }
 
     fn launch(

@@ -11,11 +11,12 @@ use warren_protocol::{
 };
 
 use super::Guest;
-use super::agent::{Exchange, out_of_turn};
+use super::agent::{Agent, Exchange, out_of_turn};
 
 /// A list longer than this, or with more text in it, cannot have come from an honest agent.
 const MAX_LISTED: usize = protocol::MAX_RUNNING_COMMANDS + protocol::MAX_ENDED_COMMANDS;
 const MAX_LISTED_BYTES: usize = 64 << 20;
+const REHEARSAL_LIMIT_MS: u64 = 10_000;
 
 /// `end` is the offset to attach at, in order to get what follows the event.
 #[derive(Clone, Debug)]
@@ -168,6 +169,23 @@ impl Guest {
             timeout_ms: command.timeout_s.map(|seconds| (seconds * 1000.0).ceil() as u64),
             lossless: command.lossless.unwrap_or(false),
         })
+    }
+}
+
+impl Agent {
+    /// Runs a program as root, outside the workload, only so that its pages come in.
+    pub(crate) async fn rehearse(&self, argv: &[&str]) -> Result<()> {
+        let spec = CommandSpec {
+            id: IdKind::Command.generate(),
+            argv: argv.iter().map(|&word| word.into()).collect(),
+            user: "0".into(),
+            timeout_ms: Some(REHEARSAL_LIMIT_MS),
+            ..CommandSpec::default()
+        };
+        let mut exchange = self.ask(&Request::Rehearse(spec)).await?;
+        described(&mut exchange).await?;
+        while !matches!(next_event(&mut exchange).await?, Event::Exit(_)) {}
+        Ok(())
     }
 }
 

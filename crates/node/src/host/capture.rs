@@ -111,6 +111,7 @@ async fn store(machine: &mut RealMachine, changes: Changes, then: Then) -> Resul
     let (store, disk) = (machine.host.store.clone(), machine.disk.clone());
     let (disk_base, memory_base) = (machine.disk_base.clone(), machine.memory_base.clone());
     let (size, identity) = (machine.notes.size, machine.notes.identity.clone());
+    let template = machine.notes.sandbox.is_none();
     let (captured, checkpoint, disk_changes) = blocking(move || {
         let mut draft = store.draft(&IdKind::Checkpoint.generate());
         draft
@@ -138,8 +139,15 @@ async fn store(machine: &mut RealMachine, changes: Changes, then: Then) -> Resul
                 )
                 .explain()?;
         }
-        let (captured, checkpoint) =
-            publish(draft, size, memory.map(|snapshot| (identity, snapshot.device_state)))?;
+        let (captured, checkpoint) = publish(
+            draft,
+            size,
+            memory.map(|snapshot| Memory {
+                identity,
+                device_state: snapshot.device_state,
+                template,
+            }),
+        )?;
         Ok((captured, checkpoint, disk_changes))
     })
     .await?;
@@ -170,13 +178,19 @@ async fn store(machine: &mut RealMachine, changes: Changes, then: Then) -> Resul
     Ok(captured)
 }
 
-fn publish(
-    draft: Draft,
-    size: Size,
-    memory: Option<(warren_store::Machine, Vec<u8>)>,
-) -> Result<(Captured, Checkpoint)> {
-    let (machine, device_state) = memory.unzip();
-    let manifest = Manifest { created_unix_ms: Timestamp::now().as_millisecond(), size, machine };
+/// What a manifest says of a checkpoint's memory.
+struct Memory {
+    identity: warren_store::Machine,
+    device_state: Vec<u8>,
+    template: bool,
+}
+
+fn publish(draft: Draft, size: Size, memory: Option<Memory>) -> Result<(Captured, Checkpoint)> {
+    let template = memory.as_ref().is_some_and(|memory| memory.template);
+    let (machine, device_state) =
+        memory.map(|memory| (memory.identity, memory.device_state)).unzip();
+    let manifest =
+        Manifest { created_unix_ms: Timestamp::now().as_millisecond(), size, machine, template };
     let (checkpoint, stored_bytes) =
         draft.publish(&manifest, &device_state.unwrap_or_default()).explain()?;
     let has_memory = manifest.machine.is_some();
@@ -235,7 +249,12 @@ pub(super) fn copy(
     if machine.is_some() {
         draft.add_unchanged(Image::Memory, original).explain()?;
     }
-    Ok(publish(draft, manifest.size, machine.map(|machine| (machine, device_state)))?.0)
+    Ok(publish(
+        draft,
+        manifest.size,
+        machine.map(|identity| Memory { identity, device_state, template: false }),
+    )?
+    .0)
 }
 
 /// A disk image that the host made.

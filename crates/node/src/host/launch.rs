@@ -1,10 +1,11 @@
-//! Launch: from a checkpoint to a VM whose agent has answered. Every VM starts here.
+//! Launch: from a checkpoint to a VM whose agent has answered. Every VM starts here, also those
+//! that are started ahead of need and wait as standbys.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use warren_model::{Code, IdKind, Result, Size, random_bytes, word};
-use warren_protocol::{AGENT_PORT, Request, Wake};
+use warren_protocol::{AGENT_PORT, Purpose, Request, Wake};
 use warren_store::{Disk, Machine as Identity};
 use warren_vmm::{Plan, Start, Vm};
 
@@ -12,22 +13,74 @@ use super::Host;
 use super::errors::{Explain, blocking};
 use super::machine::{Notes, RealMachine, unix_nanos};
 use crate::Contents;
-use crate::machines::{Launch, Machine, Machines, Role};
+use crate::machines::{Launch, Machines, Role};
 
 /// Long enough for a busy host that emulates, or a journal that needs replaying.
 const BOOT_LIMIT: Duration = Duration::from_secs(300);
 const BOOT_POLL: Duration = Duration::from_millis(50);
+const WAKE_LIMIT: Duration = Duration::from_secs(120);
 
 pub(super) async fn launch(host: &Arc<Host>, launch: Launch<'_>) -> Result<RealMachine> {
-    let _turn = host.launches.acquire().await;
-    let id = IdKind::Vm.generate();
-    let launched = start(host, &id, launch).await;
-    if launched.is_err() {
-        host.discard(&id).await;
-    }
-    launched
+    let (Role::Sandbox(_), Contents::DiskAndMemory) = (launch.role, launch.contents) else {
+        return launch_afresh(host, launch).await;
+    };
+    let mut demand = host.standbys.demand(launch.checkpoint);
+    let machine = match claim(host, demand.standby.take(), launch.role).await {
+        Some(machine) => machine,
+        None => launch_afresh(host, launch).await?,
+    };
+    host.meet(demand, &machine);
+    Ok(machine)
 }
 
+/// A standby that has gone bad is only a miss.
+async fn claim(
+    host: &Arc<Host>,
+    standby: Option<RealMachine>,
+    role: Role<'_>,
+) -> Option<RealMachine> {
+    let mut machine = standby?;
+    let woken = async {
+        machine.vm.monitor.run().await.explain()?;
+        wake(&mut machine, role, Purpose::Claim).await
+    };
+    if let Err(error) = woken.await {
+        tracing::warn!(%error, "a standby did not wake");
+        host.end(machine).await;
+        return None;
+    }
+    Some(machine)
+}
+
+pub(super) async fn launch_afresh(host: &Arc<Host>, launch: Launch<'_>) -> Result<RealMachine> {
+    let _turn = host.launches.acquire().await;
+    let id = IdKind::Vm.generate();
+    let mut machine = match start(host, &id, launch).await {
+        Ok(machine) => machine,
+        Err(error) => {
+            host.discard(&id).await;
+            return Err(error);
+        }
+    };
+    let woken = async {
+        if machine.memory_base.is_none() {
+            machine.while_alive(wait_for_boot(&machine)).await?;
+        }
+        let purpose = match launch.role {
+            Role::Sandbox(_) | Role::Template => Purpose::Run,
+            Role::Standby => Purpose::Standby,
+            Role::Inspection => Purpose::Inspect,
+        };
+        wake(&mut machine, launch.role, purpose).await
+    };
+    if let Err(error) = woken.await {
+        host.end(machine).await;
+        return Err(error);
+    }
+    Ok(machine)
+}
+
+/// Returns with the VMM started, and the guest's workload still frozen.
 async fn start(host: &Arc<Host>, id: &str, launch: Launch<'_>) -> Result<RealMachine> {
     let checkpoint = host.store.hold(launch.checkpoint).explain()?;
     let (manifest, device_state) = checkpoint.read().explain()?;
@@ -63,7 +116,8 @@ async fn start(host: &Arc<Host>, id: &str, launch: Launch<'_>) -> Result<RealMac
     let plan = Plan { size, disk: directory.join(Disk::LIVE), modules, start };
     let vm = Vm::start(&*host.vmm, host.cgroups, &directory, plan).await.explain()?;
     let notes = Notes {
-        sandbox: if let Role::Sandbox(sandbox) = launch.role { Some(sandbox.into()) } else { None },
+        sandbox: None,
+        standby: false,
         pid: vm.process.pid(),
         uid: vm.uid,
         size,
@@ -73,23 +127,9 @@ async fn start(host: &Arc<Host>, id: &str, launch: Launch<'_>) -> Result<RealMac
         shadow_in_doubt: false,
         memory_in_doubt: false,
     };
-    let machine = RealMachine::new(host, id, vm, disk, notes);
-
-    let waking = async {
-        machine.save_notes()?;
-        if saved.is_none() {
-            wait_for_boot(&machine).await?;
-        }
-        machine.agent().tell(&Request::Wake(wake(launch.role))).await
-    };
-    let woken = tokio::select! {
-        woken = waking => woken,
-        why = machine.exited() => Err(Code::VmFailed.because(format!("the VM did not start: {why}"))),
-    };
-    if woken.is_err() {
-        machine.kill().await;
-    }
-    woken.map(|()| machine)
+    let mut machine = RealMachine::new(host, id, vm, disk, notes);
+    machine.of_template = manifest.template;
+    Ok(machine)
 }
 
 /// The agent listens last of all. Until the guest has a network, nothing answers a connection.
@@ -115,17 +155,22 @@ async fn wait_for_boot(machine: &RealMachine) -> Result<()> {
     tokio::time::timeout(BOOT_LIMIT, listening).await.map_err(late)
 }
 
-fn wake(role: Role<'_>) -> Wake {
-    let hostname = if let Role::Sandbox(sandbox) = role { sandbox } else { "warren" };
+async fn wake(machine: &mut RealMachine, role: Role<'_>, purpose: Purpose) -> Result<()> {
+    let sandbox = if let Role::Sandbox(sandbox) = role { Some(sandbox) } else { None };
+    (machine.notes.sandbox, machine.notes.standby) =
+        (sandbox.map(str::to_owned), role == Role::Standby);
+    let hostname = sandbox.unwrap_or("warren");
     // The end of an id is random, and stays the same through pauses and rollbacks.
     let tail = &hostname.as_bytes()[hostname.len().saturating_sub(16)..];
-    Wake {
+    let wake = Wake {
         unix_nanos: unix_nanos(),
         entropy: random_bytes(),
         hostname: hostname.into(),
         machine_id: format!("{:0>32}", hex::encode(tail)),
-        run: role != Role::Inspection,
-    }
+        purpose,
+    };
+    machine.save_notes()?;
+    machine.tell_within(WAKE_LIMIT, Request::Wake(wake)).await
 }
 
 impl Host {

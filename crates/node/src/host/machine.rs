@@ -20,13 +20,18 @@ use crate::machines::{Machine, Then};
 use crate::{Captured, Contents};
 
 const NOTES: &str = "vm.json";
+const WARM_LIMIT: Duration = Duration::from_secs(120);
+/// What most commands start with. One that an image lacks costs nothing.
+pub(super) const COMMON_PROGRAMS: &[&[&str]] =
+    &[&["python3", "-c", "pass"], &["bash", "-lc", "true"], &["true"]];
 const THAW_LIMIT: Duration = Duration::from_secs(20);
 
 /// Never synced: after a power cut there is no VM to adopt.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Notes {
-    /// These two are for people. A VMM is found again by its cgroup.
+    /// These three are for people. A VMM is found again by its cgroup.
     pub sandbox: Option<String>,
+    pub standby: bool,
     pub pid: i32,
     pub uid: u32,
     pub size: Size,
@@ -48,6 +53,8 @@ pub(super) struct RealMachine {
     /// Those that the notes name. `None` for one that has gone from the store.
     pub disk_base: Option<Checkpoint>,
     pub memory_base: Option<Checkpoint>,
+    /// It was launched from a template's boot.
+    pub of_template: bool,
     id: String,
     agent: Agent,
 }
@@ -57,6 +64,7 @@ impl RealMachine {
         let wire = Tap { network: vm.network.clone(), cpu_time: vm.cpu_meter() };
         Self {
             host: host.clone(),
+            of_template: false,
             id: id.into(),
             agent: Agent::new(Arc::new(wire)),
             disk_base: host.store.hold(&notes.disk_base).ok(),
@@ -94,21 +102,41 @@ impl RealMachine {
         std::fs::write(&partial, text).and_then(|()| std::fs::rename(partial, path)).explain()
     }
 
+    /// Brings in the pages that first commands need and, under emulation, translates their code.
+    pub(super) async fn warm(&self, programs: &[&[&str]]) -> Result<()> {
+        let rehearsing = async {
+            for argv in programs {
+                self.agent.rehearse(argv).await?;
+            }
+            Ok(())
+        };
+        self.within(WARM_LIMIT, rehearsing).await
+    }
+
     /// Gives up on a guest that does not answer, and at once on a VMM that has gone.
     pub(super) async fn tell_within(&self, limit: Duration, request: Request) -> Result<()> {
+        self.within(limit, self.agent.tell(&request)).await
+    }
+
+    async fn within(
+        &self,
+        limit: Duration,
+        exchange: impl Future<Output = Result<()>>,
+    ) -> Result<()> {
         let silent = |_| {
             Code::GuestUnresponsive.because(format!(
                 "the agent in the sandbox gave no answer in {} s",
                 limit.as_secs()
             ))
         };
-        self.while_alive(async {
-            tokio::time::timeout(limit, self.agent.tell(&request)).await.map_err(silent)?
-        })
-        .await
+        self.while_alive(async { tokio::time::timeout(limit, exchange).await.map_err(silent)? })
+            .await
     }
 
-    async fn while_alive<T>(&self, exchange: impl Future<Output = Result<T>>) -> Result<T> {
+    pub(super) async fn while_alive<T>(
+        &self,
+        exchange: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
         tokio::select! {
             outcome = exchange => outcome,
             why = self.exited() => Err(Code::VmFailed.because(why)),

@@ -7,6 +7,7 @@ mod inspect;
 mod launch;
 mod machine;
 mod setup;
+mod standbys;
 mod survey;
 
 use std::collections::{HashMap, HashSet};
@@ -23,8 +24,10 @@ use warren_store::{Checkpoint, Store};
 use warren_vmm::{Cgroups, Vm, Vmm};
 
 use self::errors::{Explain, blocking};
-use self::machine::RealMachine;
+use self::machine::{COMMON_PROGRAMS, RealMachine};
 pub use self::setup::{HostConfig, Progress, VmmChoice};
+pub use self::standbys::StandbyCounts;
+use self::standbys::Standbys;
 pub use self::survey::{Finding, Survey, Verdict, survey};
 use crate::machines::{Launch, Machine, Machines, Role, Then};
 use crate::{Captured, Contents};
@@ -52,6 +55,7 @@ pub struct Host {
     /// Each capture holds its changed pages in memory until they are packed.
     captures: Semaphore,
     inspections: Arc<Semaphore>,
+    standbys: Standbys,
     background: TaskTracker,
     closing: CancellationToken,
 }
@@ -114,12 +118,12 @@ impl Host {
     pub async fn boot_template(self: &Arc<Self>, disk: &str, size: Size) -> Result<Captured> {
         let launch =
             Launch { checkpoint: disk, contents: Contents::DiskOnly, size, role: Role::Template };
-        let mut machine = self.launch(launch).await?;
-        let captured = match machine.agent().tell(&warren_protocol::Request::Warm).await {
+        let mut machine = launch::launch(self, launch).await?;
+        let captured = match machine.warm(COMMON_PROGRAMS).await {
             Ok(()) => machine.capture(Contents::DiskAndMemory, Then::End).await,
             Err(error) => Err(error),
         };
-        self.discard(machine.id()).await;
+        self.end(machine).await;
         captured
     }
 
@@ -141,11 +145,17 @@ impl Host {
             .map_err(|error| Code::Internal.because(error))?
     }
 
-    /// Ends throwaway VMs and background work. Sandboxes' VMs are left alone.
-    pub async fn close(&self) {
+    /// Ends standbys, throwaway VMs and background work. Sandboxes' VMs are left alone.
+    pub async fn close(self: &Arc<Self>) {
         self.closing.cancel();
+        self.end_standbys(|_, _| true).await;
         self.background.close();
         self.background.wait().await;
+    }
+
+    async fn end(self: &Arc<Self>, machine: RealMachine) {
+        machine.kill().await;
+        self.discard(machine.id()).await;
     }
 
     fn vm_ids(&self) -> Vec<String> {
@@ -185,6 +195,14 @@ impl Machines for Arc<Host> {
         if let Err(error) = Vm::destroy(self.cgroups, &self.vms.join(vm)).await {
             tracing::error!(vm, %error, "a VM is not wholly gone; the next start of the server tries again");
         }
+    }
+
+    fn expect_rollback(&self, sandbox: &str, checkpoint: &str) {
+        self.stand_by_for_rollback(sandbox, checkpoint);
+    }
+
+    async fn expect_no_rollback(&self, sandbox: &str) {
+        self.end_standbys(|_, pool| pool.is_for(sandbox)).await;
     }
 
     async fn discard_all_but(&self, wanted: &HashSet<String>) {

@@ -15,7 +15,7 @@ use warren_model::{IdKind, Size, word};
 use warren_store::{Checkpoint, Disk, Store, Volume};
 use warren_vmm::{Cgroups, Firecracker, Plan, Qemu, Start, Vm, Vmm};
 
-use super::{Host, MODULES_PREFIX, capture, facts};
+use super::{Host, MODULES_PREFIX, Standbys, capture, facts};
 use crate::Captured;
 
 /// A guest on working KVM is done in about a second.
@@ -44,6 +44,8 @@ pub struct HostConfig {
     pub vmm: VmmChoice,
     pub kernel: Option<PathBuf>,
     pub firecracker: Option<PathBuf>,
+    /// An eighth of the host's memory if absent.
+    pub standby_memory_mib: Option<u64>,
 }
 
 /// The last trial of Firecracker, which holds until the host reboots or what was tried changes.
@@ -86,6 +88,7 @@ impl Host {
         let vmm = choose_vmm(&ground, &progress).await?;
 
         let cpu = facts::cpu()?;
+        let memory_mib = facts::memory_mib("MemTotal")?;
         let cpus = std::thread::available_parallelism().map_or(1, usize::from);
         let host = Arc::new(Self {
             fingerprint: format!(
@@ -102,7 +105,11 @@ impl Host {
             guest_directory: ground.config.guest.clone(),
             modules: ground.modules.clone(),
             cpu,
-            memory_mib: facts::memory_mib("MemTotal")?,
+            memory_mib,
+            standbys: Standbys::new(
+                ground.config.standby_memory_mib.unwrap_or(memory_mib / 8),
+                cpus,
+            ),
             launches: Semaphore::new(4 * cpus),
             captures: Semaphore::new(cpus.clamp(2, 8)),
             inspections: Arc::new(Semaphore::new(INSPECTIONS)),
@@ -111,6 +118,7 @@ impl Host {
         });
         host.background
             .spawn(host.closing.clone().run_until_cancelled_owned(grow_ahead(host.store.clone())));
+        host.background.spawn(host.clone().retire_standbys());
         Ok(host)
     }
 

@@ -202,6 +202,7 @@ impl Task {
         if let Some(running) = self.running.take() {
             running.visitors.interrupt(reason);
             running.machine.kill().await;
+            self.node.machines.expect_no_rollback(&self.id).await;
         }
     }
 

@@ -114,7 +114,11 @@ impl Task {
             }
             _ => self.machine()?.capture(contents, Then::Run).await?,
         };
-        self.stand_on(captured, Cause::Request, name, operation).await
+        self.stand_on(captured, Cause::Request, name, operation).await?;
+        if self.running.is_some() && contents == Contents::DiskAndMemory {
+            self.node.machines.expect_rollback(&self.id, &self.record.standing.checkpoint);
+        }
+        Ok(())
     }
 
     pub(super) async fn checkpoint_for_fork(&mut self) -> Result<()> {

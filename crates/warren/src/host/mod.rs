@@ -35,6 +35,10 @@ pub(crate) struct Options {
     /// The most that running sandboxes' sizes may add up to [default: 5 times the host's memory]
     #[arg(long, env = "WARREN_MEMORY_CAPACITY_MIB", value_name = "MIB")]
     memory_capacity_mib: Option<u64>,
+    /// The most memory for VMs that are launched ahead of need; 0 turns them off [default: an
+    /// eighth of the host's]
+    #[arg(long, env = "WARREN_STANDBY_MEMORY_MIB", value_name = "MIB")]
+    standby_memory_mib: Option<u64>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -60,6 +64,7 @@ impl Options {
             kernel: absolute(&self.kernel)?,
             firecracker: absolute(&self.firecracker)?,
             memory_capacity_mib: self.memory_capacity_mib,
+            standby_memory_mib: self.standby_memory_mib,
         })
     }
 }

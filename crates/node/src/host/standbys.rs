@@ -1,0 +1,283 @@
+//! Standbys: VMs launched ahead of need, warmed, and stopped with their workload still frozen.
+//!
+//! There is a pool for each checkpoint that is likely to be launched next: a template in use,
+//! another checkpoint in repeated use, or a running sandbox's newest explicit one. A standby is
+//! used once, and is only ever a cache: everything works without it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use warren_model::{Result, Size, Vmm};
+
+use super::Host;
+use super::launch::launch_afresh;
+use super::machine::{COMMON_PROGRAMS, RealMachine};
+use crate::Contents;
+use crate::machines::{Launch, Machine, Role};
+
+/// A generous guess at a warmed VM's private memory.
+const STANDBY_MIB: u64 = 128;
+/// A pool grows by one at each miss, up to this many for each of the host's CPUs.
+const DEPTH_PER_CPU: usize = 2;
+/// How many checkpoints' launches are remembered.
+const POOLS_KEPT: usize = 1024;
+/// Leaves the CPU to the new sandbox's first command.
+const REFILL_DELAY: Duration = Duration::from_millis(250);
+/// No standby is made for a checkpoint that the next one follows at once.
+const ROLLBACK_DELAY: Duration = Duration::from_secs(1);
+const UNUSED_LIMIT: Duration = Duration::from_secs(30 * 60);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct StandbyCounts {
+    pub ready: u64,
+    pub starting: u64,
+    pub hits: u64,
+    pub misses: u64,
+}
+
+pub(super) struct Standbys {
+    budget_mib: u64,
+    max_depth: usize,
+    /// Launches ahead of need take at most half of the CPUs.
+    turns: Semaphore,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// By checkpoint.
+    pools: HashMap<String, Pool>,
+    hits: u64,
+    misses: u64,
+}
+
+pub(super) struct Pool {
+    ready: Vec<RealMachine>,
+    /// The launches of standbys that are under way.
+    starting: TaskTracker,
+    closed: CancellationToken,
+    depth: usize,
+    each_mib: u64,
+    last_used: Instant,
+    /// Cloned by each launch under way, so that a fork's many count as one use.
+    launching: Arc<()>,
+    /// The sandbox that may be rolled back to it.
+    owner: Option<String>,
+}
+
+/// One launch's call on a pool.
+pub(super) struct Demand {
+    pub standby: Option<RealMachine>,
+    checkpoint: String,
+    hit: bool,
+    repeated: bool,
+    _launching: Arc<()>,
+}
+
+impl Pool {
+    fn new() -> Self {
+        Self {
+            ready: Vec::new(),
+            starting: TaskTracker::new(),
+            closed: CancellationToken::new(),
+            depth: 0,
+            each_mib: STANDBY_MIB,
+            last_used: Instant::now(),
+            launching: Arc::default(),
+            owner: None,
+        }
+    }
+
+    pub(super) fn is_for(&self, sandbox: &str) -> bool {
+        self.owner.as_deref() == Some(sandbox)
+    }
+
+    fn reserved_mib(&self) -> u64 {
+        self.depth as u64 * self.each_mib
+    }
+}
+
+impl Standbys {
+    pub(super) fn new(budget_mib: u64, cpus: usize) -> Self {
+        let turns = Semaphore::new(cpus.div_ceil(2));
+        Self { budget_mib, max_depth: DEPTH_PER_CPU * cpus, turns, state: Mutex::default() }
+    }
+
+    pub(super) fn demand(&self, checkpoint: &str) -> Demand {
+        let mut state = self.state.lock();
+        let known = state.pools.contains_key(checkpoint);
+        let pool = state.pools.entry(checkpoint.into()).or_insert_with(Pool::new);
+        pool.last_used = Instant::now();
+        let repeated = known && Arc::strong_count(&pool.launching) == 1;
+        let (standby, _launching) = (pool.ready.pop(), pool.launching.clone());
+        let hit = standby.is_some();
+        *if hit { &mut state.hits } else { &mut state.misses } += 1;
+        Demand { standby, checkpoint: checkpoint.into(), hit, repeated, _launching }
+    }
+}
+
+impl Host {
+    pub fn standby_counts(&self) -> StandbyCounts {
+        let state = self.standbys.state.lock();
+        let sum = |count: fn(&Pool) -> usize| state.pools.values().map(count).sum::<usize>() as u64;
+        let (ready, starting) = (sum(|pool| pool.ready.len()), sum(|pool| pool.starting.len()));
+        StandbyCounts { ready, starting, hits: state.hits, misses: state.misses }
+    }
+
+    /// For checkpoints that have been deleted, which their standbys would keep in the store.
+    pub async fn end_standbys_of(self: &Arc<Self>, checkpoints: &[String]) {
+        self.end_standbys(|checkpoint, _| checkpoints.iter().any(|id| id == checkpoint)).await;
+    }
+
+    /// Refills the pool after a launch, and deepens it if it was found empty.
+    pub(super) fn meet(self: &Arc<Self>, demand: Demand, launched: &RealMachine) {
+        let mut state = self.standbys.state.lock();
+        let Some(pool) =
+            state.pools.get_mut(&demand.checkpoint).filter(|_| launched.memory_base.is_some())
+        else {
+            return;
+        };
+        // One sandbox cannot be rolled back twice at once.
+        if !demand.hit && pool.owner.is_none() && (demand.repeated || launched.of_template) {
+            pool.depth = (pool.depth + 1).min(self.standbys.max_depth);
+            pool.each_mib =
+                if launched.of_template { STANDBY_MIB } else { self.standby_mib(launched.size()) };
+        }
+        self.refill(&mut state, &demand.checkpoint, REFILL_DELAY);
+    }
+
+    pub(super) fn stand_by_for_rollback(self: &Arc<Self>, sandbox: &str, checkpoint: &str) {
+        let Ok((manifest, _)) = self.store.hold(checkpoint).and_then(|held| held.read()) else {
+            return;
+        };
+        let mut state = self.standbys.state.lock();
+        for (_, earlier) in state.pools.extract_if(|_, pool| pool.is_for(sandbox)) {
+            self.background.spawn(self.clone().end_pool(earlier));
+        }
+        let pool = state.pools.entry(checkpoint.into()).or_insert_with(Pool::new);
+        (pool.depth, pool.each_mib, pool.owner) =
+            (1, self.standby_mib(manifest.size), Some(sandbox.into()));
+        self.refill(&mut state, checkpoint, ROLLBACK_DELAY);
+    }
+
+    pub(super) async fn end_standbys(self: &Arc<Self>, unwanted: impl Fn(&str, &Pool) -> bool) {
+        let pools: Vec<_> = self
+            .standbys
+            .state
+            .lock()
+            .pools
+            .extract_if(|checkpoint, pool| unwanted(checkpoint, pool))
+            .collect();
+        // In tasks of their own, so that a caller who is cancelled leaves no VM behind.
+        join_all(
+            pools.into_iter().map(|(_, pool)| self.background.spawn(self.clone().end_pool(pool))),
+        )
+        .await;
+    }
+
+    /// Ends the pools that nobody uses or whose VMs have died, and all of them when the host is short
+    /// of room.
+    pub(super) async fn retire_standbys(self: Arc<Self>) {
+        while self.closing.run_until_cancelled(sleep(SWEEP_INTERVAL)).await.is_some() {
+            let crowded = self.check_room().is_err();
+            let broken =
+                |pool: &Pool| pool.ready.iter().any(|machine| machine.vm.process.has_exited());
+            self.end_standbys(|_, pool| {
+                crowded || broken(pool) || pool.last_used.elapsed() > UNUSED_LIMIT
+            })
+            .await;
+        }
+    }
+
+    /// QEMU holds the whole of a checkpoint's image in memory, where Firecracker's is a file.
+    fn standby_mib(&self, size: Size) -> u64 {
+        STANDBY_MIB + if self.vmm() == Vmm::Qemu { size.memory_mib.into() } else { 0 }
+    }
+
+    /// Makes room for the checkpoint's pool at the cost of the least recently used, and fills it.
+    fn refill(self: &Arc<Self>, state: &mut State, checkpoint: &str, delay: Duration) {
+        let budget_mib = self.standbys.budget_mib;
+        let Some(mut pool) = state.pools.remove(checkpoint) else { return };
+        pool.depth = pool.depth.min((budget_mib / pool.each_mib) as usize);
+        loop {
+            let over_budget = state.pools.values().map(Pool::reserved_mib).sum::<u64>()
+                + pool.reserved_mib()
+                > budget_mib;
+            let candidates = state.pools.iter().filter(|(_, other)| {
+                state.pools.len() >= POOLS_KEPT || (over_budget && other.depth > 0)
+            });
+            let oldest =
+                candidates.min_by_key(|(_, other)| other.last_used).map(|(id, _)| id.clone());
+            let Some(evicted) = oldest.and_then(|id| state.pools.remove(&id)) else { break };
+            self.background.spawn(self.clone().end_pool(evicted));
+        }
+        for _ in pool.ready.len() + pool.starting.len()..pool.depth {
+            pool.starting.spawn(self.clone().add_standby(
+                checkpoint.into(),
+                pool.closed.clone(),
+                delay,
+            ));
+        }
+        state.pools.insert(checkpoint.into(), pool);
+    }
+
+    async fn add_standby(
+        self: Arc<Self>,
+        checkpoint: String,
+        closed: CancellationToken,
+        delay: Duration,
+    ) {
+        let waiting = async {
+            sleep(delay).await;
+            self.standbys.turns.acquire().await
+        };
+        let Some(_turn) =
+            closed.run_until_cancelled(waiting).await.filter(|_| !self.closing.is_cancelled())
+        else {
+            return;
+        };
+        let launch = Launch {
+            checkpoint: &checkpoint,
+            contents: Contents::DiskAndMemory,
+            size: Size::default(),
+            role: Role::Standby,
+        };
+        let machine = match launch_afresh(&self, launch).await {
+            Ok(machine) => machine,
+            Err(error) => return tracing::debug!(checkpoint, %error, "a standby did not launch"),
+        };
+        let unused = match closed.run_until_cancelled(warm_and_stop(&machine)).await {
+            Some(Ok(())) => match self.standbys.state.lock().pools.get_mut(&checkpoint) {
+                Some(pool) if !closed.is_cancelled() => return pool.ready.push(machine),
+                _ => machine,
+            },
+            _ => machine,
+        };
+        self.end(unused).await;
+    }
+
+    async fn end_pool(self: Arc<Self>, pool: Pool) {
+        pool.closed.cancel();
+        join_all(pool.ready.into_iter().map(|machine| self.end(machine))).await;
+        pool.starting.close();
+        pool.starting.wait().await;
+    }
+}
+
+/// Stopped, a standby takes no CPU, and its workload's timers do not run down.
+async fn warm_and_stop(machine: &RealMachine) -> Result<()> {
+    // A user's programs might change the state that is to be restored exactly. Failing to start
+    // one still warms the agent's own path.
+    machine
+        .warm(if machine.of_template { COMMON_PROGRAMS } else { &[&["/dev/null/nothing"]] })
+        .await?;
+    machine.halt().await
+}
