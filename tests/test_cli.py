@@ -15,6 +15,7 @@ import struct
 import subprocess
 import termios
 from contextlib import ExitStack
+from hashlib import sha256
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
 
@@ -257,7 +258,7 @@ class TestExec:
     def test_large_binary_input_comes_back_unchanged(self, warren, sandbox):
         data = random.Random(1).randbytes(9 * MIB + 1)
         out, _ = warren("exec", sandbox.id, "--", "cat", input=data)
-        assert len(out) == len(data) and hash(out) == hash(data)
+        assert sha256(out).digest() == sha256(data).digest()
 
     def test_input_may_be_empty_unread_or_never_closed(self, warren, sandbox):
         assert warren.out("exec", sandbox.id, "--", "cat") == ""
@@ -527,6 +528,7 @@ class TestLocalServer:
         rule = sudoers.read_text()
         sudoers.write_text("")
         assert warren.json("ls")["items"] == []
+        assert "not running as root" in warren.out("doctor")
 
         host.kill(record(server)["pid"])
         port = int(server.address.rpartition(":")[2])

@@ -4,16 +4,10 @@ use anyhow::Result;
 use warren_control::{Config, Survey, Verdict};
 use warren_model::word;
 
-use super::sudo;
-use crate::output::{Format, note, table};
+use crate::output::{Format, table};
 use crate::{FAILURE, SUCCESS, Status};
 
 pub(crate) async fn run(config: Config, format: Format) -> Result<Status> {
-    if !sudo::is_root() {
-        note(
-            "not running as root, so some checks cannot be made; `sudo warren doctor` makes them all",
-        );
-    }
     let survey = warren_control::survey(&config).await;
     format.show(&survey, describe)?;
     let has_problem =
