@@ -1,7 +1,6 @@
 """Running commands: their surroundings, input, signals, timeouts and limits."""
 
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import MEMORY_MIB, MIB, patience, refused, wait_until
@@ -122,16 +121,16 @@ def test_a_command_that_runs_out_of_memory_says_so_and_harms_no_other(sandbox):
 
 
 def test_files_and_kill_answer_with_all_cpu_and_memory_in_use(sandbox):
-    # Files in /dev/shm keep their memory when their writer is killed for taking too much.
+    # The ballast takes nearly all the memory, and `tail` is killed for the rest, again and again.
     script = """
+        echo -1000 >/proc/self/oom_score_adj
         mount -o remount,size=100% /dev/shm
-        (echo 1000 >/proc/self/oom_score_adj; exec cat /dev/zero >/dev/shm/ballast)
+        fallocate -l $(($(cat /sys/fs/cgroup/workload/memory.max) - 20000000)) /dev/shm/ballast
         for _ in 1 2 3 4 5 6 7 8; do while :; do :; done & done
-        echo full
         while :; do (echo 1000 >/proc/self/oom_score_adj; exec tail /dev/zero); done
     """
     hog = sandbox.start("sh", "-c", script, user="root")
-    hog.wait_for_output(b"full")
+    hog.wait_for_output(b"Killed")
     assert sandbox.stat("/dev/shm/ballast")["size"] > 0.6 * MEMORY_MIB * MIB
 
     sandbox.write("note", b"x" * MIB)
@@ -144,9 +143,7 @@ def test_files_and_kill_answer_with_all_cpu_and_memory_in_use(sandbox):
 
 
 def test_one_command_too_many_is_refused_until_another_ends(sandbox):
-    with ThreadPoolExecutor(4) as pool:
-        starts = [pool.submit(sandbox.start, "sleep", "100000") for _ in range(RUNNING_COMMANDS)]
-    commands = [start.result() for start in starts]
+    commands = [sandbox.start("sleep", "100000") for _ in range(RUNNING_COMMANDS)]
     with refused("too_many_requests") as refusal:
         sandbox.exec("true")
     assert str(RUNNING_COMMANDS) in refusal.value.detail

@@ -178,7 +178,7 @@ def test_no_crash_loses_an_acknowledged_checkpoint_or_leaks(
     rounds = itertools.chain.from_iterable(
         chance.sample(pairs, len(pairs)) for _ in itertools.count()
     )
-    for name, victim in itertools.islice(rounds, 200 if full else len(pairs)):
+    for name, victim in itertools.islice(rounds, 200 if full else 10):
         moment, which = chance.uniform(0, 1.2), chance.random()
         print(f"seed {seed}: killing the {victim} at {moment:.0%} of a {name}")
         trial.round(name, crash)

@@ -78,6 +78,4 @@ def test_a_damaged_checkpoint_says_so_changes_nothing_and_can_be_deleted(server,
         assert witness.verified_steps(sandbox) == (1, 2)
 
     sandbox.delete(purge=True)
-    wait_until(
-        lambda: not list(server.store.glob(f"*/{victim.checkpoint}*")), "its files are gone"
-    )
+    wait_until(lambda: not list(server.store.glob(f"*/{victim.checkpoint}*")), "its files are gone")

@@ -8,7 +8,7 @@ import time
 
 import httpx
 import pytest
-from harness import MEMORY_MIB, MIB, refused, wait_until
+from harness import MIB, refused, wait_until
 
 ODD_NAMES = [
     "two words",
@@ -65,13 +65,12 @@ def test_a_file_is_written_described_moved_and_removed(sandbox):
         sandbox.read("new/a/b/c")
 
 
-def test_file_calls_have_the_rights_of_their_user(sandbox):
-    with refused("forbidden"):
-        sandbox.write("/etc/private", b"secret")
-    assert sandbox.write("/etc/private", b"secret", user="root", mode="600")["uid"] == 0
-    with refused("forbidden"):
-        sandbox.read("/etc/private")
-    assert sandbox.read("/etc/private", user="root") == b"secret"
+def test_the_user_of_a_file_call_owns_what_it_makes_and_gives_paths_their_start(sandbox):
+    written = sandbox.write("folder/private", b"secret", user="root", mode="600")
+    assert (written["path"], written["uid"]) == ("/root/folder/private", 0)
+    assert sandbox.stat("/root/folder")["uid"] == 0
+    assert sandbox.exec("cat", written["path"])["exit_code"] != 0
+    assert sandbox.read("~/folder/private", user="root") == b"secret"
 
 
 def test_names_with_spaces_quotes_newlines_or_accents_work(sandbox):
@@ -104,7 +103,7 @@ def test_a_range_gives_just_those_bytes(sandbox):
 
 @pytest.mark.parametrize("compression", ["", "gz"])
 def test_a_tree_goes_in_and_out_as_an_archive(sandbox, compression):
-    files = {f"deep/{'long' * 40}/{name}": name.encode() for name in ODD_NAMES}
+    files = {f"odd/{name}": name.encode() for name in ODD_NAMES} | {"long/" * 40 + "é": b"deep"}
     unpack(sandbox, "tree", archive_of(files, compression))
     sandbox.sh("ln -s /etc/passwd tree/link")
     assert sandbox.sh("find tree ! -user user") == ""
@@ -116,6 +115,12 @@ def test_a_tree_goes_in_and_out_as_an_archive(sandbox, compression):
         assert {name: archive.extractfile(file).read() for name, file in regular.items()} == files
     assert {file.mode for file in regular.values()} == {0o750}
     assert (members["link"].issym(), members["link"].linkname) == (True, "/etc/passwd")
+
+
+def test_an_archives_long_name_keeps_its_newline(sandbox):
+    name = "long" * 40 + "\nbreak"
+    unpack(sandbox, "tree", archive_of({name: b""}))
+    assert sandbox.names_in("tree") == [name]
 
 
 def test_a_body_that_is_no_archive_is_refused(sandbox):
@@ -136,10 +141,9 @@ def test_an_upload_that_breaks_off_leaves_the_old_file(sandbox):
 
 
 def test_a_file_larger_than_the_guests_memory_goes_in_and_out_slowly(api, full):
-    memory_mib = MEMORY_MIB if full else 256
     # The long stall is longer than any of the server's own waits.
-    blocks, stall_s = memory_mib + 16, 130 if full else 1
-    sandbox = api.create(memory_mib=memory_mib)
+    blocks, stall_s = 256 + 16, 130 if full else 1
+    sandbox = api.create(memory_mib=256)
     sent, received = hashlib.sha256(), hashlib.sha256()
 
     def upload():

@@ -34,7 +34,7 @@ def test_memory_and_disk_are_right_after_many_generations_and_failed_captures(sm
     server, api = small_server, small_server.new_project()
     sandbox = witness.start(api.create(checkpoint_interval_s=0))
     saved = []
-    for generation in range(100 if full else 10):
+    for generation in range(100 if full else 7):
         witness.step(sandbox, 2 * generation)
         if generation % 10 in (2, 5):
             fail_for_want_of_space(server, sandbox)

@@ -1,6 +1,7 @@
 """What confines a VM, as the host sees it, and what a hostile guest can do."""
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -94,8 +95,12 @@ def test_sandboxes_come_from_one_boot_and_share_no_writes(api):
     first.sh("touch on-disk /dev/shm/in-memory")
     second = api.create()
 
-    boot_id = "/proc/sys/kernel/random/boot_id"
-    assert first.run("cat", boot_id) == second.run("cat", boot_id)
+    # Each boot lays out process 1 at random. The kernel's boot id is only drawn when first read.
+    assert first.read("/proc/sys/kernel/randomize_va_space") == b"2\n"
+    [stack] = {
+        re.search(rb"(.*) rw-p.*\[stack]", each.read("/proc/1/maps"))[1] for each in (first, second)
+    }
+    assert int(stack.split(b"-")[0], 16) > 0
     assert "on-disk" not in second.names_in("/home/user")
     assert second.names_in("/dev/shm") == []
 

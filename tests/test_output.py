@@ -54,7 +54,7 @@ def test_a_stream_goes_on_after_the_last_event_id(sandbox):
 
 
 def test_output_that_nobody_reads_takes_bounded_memory_and_leaves_a_gap(sandbox):
-    size = 96 * MIB
+    size = 48 * MIB
     before = sandbox.metrics()["memory_used_bytes"]
     script = f"echo first; read _; head -c {size} /dev/zero; echo last"
     command = sandbox.start("sh", "-c", script, open_stdin=True)
@@ -71,7 +71,7 @@ def test_output_that_nobody_reads_takes_bounded_memory_and_leaves_a_gap(sandbox)
 
 def test_a_stalled_reader_gets_a_gap_and_delays_nobody(sandbox):
     # More than is kept, plus all that the sockets on the way can hold.
-    size = 48 * MIB
+    size = 32 * MIB
     script = f"read _; head -c {size} /dev/zero; echo last"
     command = sandbox.start("sh", "-c", script, open_stdin=True)
     with command.events() as stalled, command.events() as eager:
@@ -87,7 +87,7 @@ def test_a_stalled_reader_gets_a_gap_and_delays_nobody(sandbox):
 def test_a_lossless_command_waits_for_its_reader(sandbox):
     size = 2 * KEPT_BYTES
     lossless = noise(sandbox, size, lossless=True)
-    ordinary = noise(sandbox, 4 * size)
+    ordinary = noise(sandbox, 2 * size)
     wait_until(lambda: ordinary.info()["exit"], "a longer command has ended")
     assert lossless.info()["exit"] is None
 

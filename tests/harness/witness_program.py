@@ -1,15 +1,11 @@
 """Runs in a guest, and keeps data in its heap and in a file. Each step changes scattered bytes.
 
-It reads `step N` or `report` from one named pipe, and answers on another. The host imports this
-too, to work out what the data must be.
+It reads `step N` or `report` from one named pipe, and answers with a line on another. The host
+imports this too, to work out what the data must be. It imports little: that is slow to emulate.
 """
 
-import hashlib
-import json
 import os
-import random
-import sys
-from collections.abc import Iterator
+from zlib import crc32
 
 DATA_FILE = "/home/user/witness.data"
 QUESTIONS = "/home/user/witness.in"
@@ -17,13 +13,14 @@ ANSWERS = "/home/user/witness.out"
 SIZE = 4 << 20
 
 
-def changes(medium: str, step: int) -> Iterator[tuple[int, bytes]]:
+def changes(medium: str, step: int) -> list[tuple[int, bytes]]:
     """Offsets and their new bytes. Some are zeros, which a store may be tempted to leave out."""
-    chance = random.Random(f"{medium} {step}")
-    for _ in range(40):
-        length = chance.randrange(1, 20_000)
-        data = bytes(length) if chance.random() < 0.2 else chance.randbytes(length)
-        yield chance.randrange(SIZE - length), data
+    found = []
+    for index in range(40):
+        label = f"{medium} {step} {index};".encode()
+        data = label * (1 + crc32(label[::-1]) % 1500)
+        found.append((crc32(label) % (SIZE - len(data)), data if index % 5 else bytes(len(data))))
+    return found
 
 
 def main() -> None:
@@ -32,9 +29,12 @@ def main() -> None:
     os.ftruncate(file, SIZE)
     os.mkfifo(QUESTIONS)
     os.mkfifo(ANSWERS)
+    # Open both ways, a pipe neither waits for its other end nor ends with it.
+    questions = open(os.open(QUESTIONS, os.O_RDWR))
+    answers = open(os.open(ANSWERS, os.O_RDWR), "w")
     print("ready", flush=True)
-    for question in open(os.open(QUESTIONS, os.O_RDWR)):
-        answer = {"steps": steps}
+    for question in questions:
+        checksums = []
         match question.split():
             case ["step", number]:
                 steps.append(int(number))
@@ -46,12 +46,8 @@ def main() -> None:
                 # Or the answer would come from the page cache, and say nothing of the disk.
                 os.fsync(file)
                 os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED)
-                answer["memory"] = hashlib.sha256(heap).hexdigest()
-                answer["disk"] = hashlib.sha256(os.pread(file, SIZE, 0)).hexdigest()
-            case _:
-                sys.exit(f"unknown question: {question}")
-        with open(ANSWERS, "w") as answers:
-            json.dump(answer, answers)
+                checksums = [crc32(heap), crc32(os.pread(file, SIZE, 0))]
+        print(*checksums, *steps, file=answers, flush=True)
 
 
 if __name__ == "__main__":
