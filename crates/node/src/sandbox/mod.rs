@@ -116,6 +116,7 @@ impl Task {
         Order { mut request, operation, generation }: Order,
     ) -> Result<Standing> {
         if !matches!(request, Request::Delete(_)) {
+            self.save_if_unsaved().await;
             self.take_over().await?;
         }
         Order::check_generation(generation, self.record.standing.generation)?;
@@ -173,6 +174,12 @@ impl Task {
         if let Err(error) = self.commit(standing.clone(), None, None).await {
             tracing::warn!(%error, "cannot record the sandbox's state yet");
             (self.record.standing, self.unsaved) = (standing, true);
+        }
+    }
+
+    async fn save_if_unsaved(&mut self) {
+        if self.unsaved {
+            self.declare(self.standing()).await;
         }
     }
 

@@ -82,9 +82,7 @@ impl Task {
     }
 
     pub(super) async fn tend(&mut self) {
-        if self.unsaved {
-            self.declare(self.standing()).await;
-        }
+        self.save_if_unsaved().await;
         let tended = match self.running {
             Some(_) => self.tend_vm().await,
             None => self.take_over().await.map(|()| None),

@@ -1,0 +1,232 @@
+//! Drives real tasks with random concurrent requests, while machines and the ledger fail, VMMs are
+//! killed, and the server dies between any two steps.
+
+mod world;
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use jiff::Timestamp;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use warren_model::{Code, Schedule, Size, State};
+
+use self::world::World;
+use crate::{Contents, Defaults, Node, Order, Purge, Record, Request, Standing, Waking};
+
+const SANDBOXES: [&str; 2] = ["a", "b"];
+/// Only a task that is stuck takes this long.
+const STUCK: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug)]
+enum Step {
+    Ask(&'static str, Request),
+    KillVmm(usize),
+    Wait(usize),
+}
+
+/// One server's life.
+#[derive(Clone, Debug)]
+struct Run {
+    failure_percent: u64,
+    steps: Vec<Step>,
+    /// Without waiting for any answer.
+    dies: bool,
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    let contents = Contents::DiskAndMemory;
+    let rollback = |keep| Request::Rollback { checkpoint: "template".into(), keep };
+    let request = prop_oneof![
+        30 => proptest::sample::select(vec![
+            Request::Pause(contents),
+            Request::Resume { contents, size: None },
+            Request::Resume { contents: Contents::DiskOnly, size: None },
+            Request::Checkpoint { name: None, contents },
+            Request::Fork,
+            rollback(Some(contents)),
+            rollback(None),
+            Request::Visit(Waking::Allowed),
+            Request::Visit(Waking::Never),
+            Request::Refresh,
+        ]),
+        1 => Just(Request::Delete(Purge::All)),
+    ];
+    prop_oneof![
+        6 => (proptest::sample::select(&SANDBOXES[..]), request).prop_map(|(id, request)| Step::Ask(id, request)),
+        1 => any::<usize>().prop_map(Step::KillVmm),
+        4 => (0..25usize).prop_map(Step::Wait),
+    ]
+}
+
+fn run() -> impl Strategy<Value = Run> {
+    (prop_oneof![Just(0), 0..40u64], proptest::collection::vec(step(), 0..16), any::<bool>())
+        .prop_map(|(failure_percent, steps, dies)| Run { failure_percent, steps, dies })
+}
+
+fn new_record() -> Record {
+    let standing = Standing {
+        state: State::Starting,
+        reason: None,
+        since: Timestamp::now(),
+        generation: 1,
+        size: Size::default(),
+        checkpoint: "template".into(),
+        kept_checkpoint: None,
+        vm: None,
+        switching: false,
+    };
+    Record {
+        standing,
+        schedule: Schedule::default(),
+        timeout_set_at: Timestamp::now(),
+        defaults: Defaults::default(),
+    }
+}
+
+/// Starts a server as control does. When `work` returns, the server dies with all its tasks.
+fn with_server(world: &World, work: impl AsyncFnOnce(Arc<Node>)) {
+    world.facts().failure_percent = 0;
+    let serving = async {
+        let node = Node::with_machines(Arc::new(world.clone()), Arc::new(world.clone()));
+        let mut known: Vec<_> = world
+            .facts()
+            .records
+            .iter()
+            .map(|(id, record)| (id.clone(), record.standing.vm.clone()))
+            .collect();
+        known.sort();
+        node.reconcile(known).await.await;
+        work(node).await;
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    runtime.block_on(async {
+        tokio::time::timeout(STUCK, serving).await.expect("a request was never answered")
+    });
+}
+
+/// Each sandbox's generation and work, as a user last saw them.
+type Seen = HashMap<&'static str, (u32, u64)>;
+
+/// With nothing failing any more, every sandbox is in a settled state, with no VM to spare, and
+/// can be resumed. It has all its work unless its generation says otherwise.
+async fn check_settled(world: &World, node: &Arc<Node>, seen: &mut Seen) {
+    world.facts().failure_percent = 0;
+    let mut in_use = BTreeSet::new();
+    for id in SANDBOXES {
+        let standing = match node.submit(id, Request::Refresh.into()).await {
+            Err(error) if error.code == Code::SandboxNotFound => continue,
+            standing => standing.unwrap(),
+        };
+        assert_eq!(world.facts().records[id].standing, standing);
+        assert!(
+            matches!(standing.state, State::Running | State::Paused | State::Failed),
+            "{standing:?}"
+        );
+        assert!(
+            standing.vm.is_some() == (standing.state == State::Running) && !standing.switching,
+            "{standing:?}"
+        );
+
+        let resume = Request::Resume { contents: Contents::DiskAndMemory, size: None };
+        let standing = node.submit(id, resume.into()).await.unwrap();
+        assert_eq!(node.guest(id, Waking::Never).await.unwrap().generation(), standing.generation);
+        let mut facts = world.facts();
+        let vm = facts.vms.get_mut(standing.vm.as_ref().unwrap()).unwrap();
+        assert!(!vm.stopped && !vm.dead.is_cancelled());
+        if let Some(&(generation, work)) = seen.get(id) {
+            assert!(
+                standing.generation > generation
+                    || (standing.generation, vm.work) == (generation, work),
+                "work was lost unnoticed"
+            );
+        }
+        vm.work += 1;
+        seen.insert(id, (standing.generation, vm.work));
+        in_use.extend(standing.vm);
+    }
+    assert_eq!(world.facts().vms.keys().cloned().collect::<BTreeSet<_>>(), in_use);
+}
+
+async fn play(world: &World, node: &Arc<Node>, run: &Run, number: usize) {
+    world.facts().failure_percent = run.failure_percent;
+    let mut asked = Vec::new();
+    for (index, step) in run.steps.iter().enumerate() {
+        match step {
+            Step::Ask(id, request) => {
+                let operation = format!("{number}.{index}");
+                let outcome = node.submit(
+                    id,
+                    Order { operation: Some(operation.clone()), ..request.clone().into() },
+                );
+                asked.push(async move { (operation, request, outcome.await) });
+            }
+            Step::KillVmm(which) => {
+                let vms = &world.facts().vms;
+                vms.values().nth(which % vms.len().max(1)).inspect(|vm| vm.dead.cancel());
+            }
+            Step::Wait(turns) => {
+                for _ in 0..*turns {
+                    tokio::task::yield_now().await;
+                }
+            }
+        }
+    }
+    if run.dies {
+        return;
+    }
+    for (operation, request, outcome) in join_all(asked).await {
+        let completed = world.facts().completed.contains(&operation);
+        let never_a_no_op = matches!(
+            request,
+            Request::Checkpoint { .. } | Request::Rollback { .. } | Request::Delete(_)
+        );
+        match outcome {
+            Ok(_) => assert!(completed || !never_a_no_op, "{request:?} succeeded off the record"),
+            Err(error) => {
+                assert!(!completed && error.code != Code::Internal, "{request:?}: {error}")
+            }
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 1500, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn no_sandbox_gets_stuck_or_loses_work_unnoticed_and_delete_always_ends_it(seed: u64, runs in proptest::collection::vec(run(), 1..5)) {
+        let (world, mut seen) = (World::default(), Seen::new());
+        world.facts().seed = seed;
+        world.facts().checkpoints.insert("template".into(), 0);
+        with_server(&world, async |node| {
+            for id in SANDBOXES {
+                world.facts().records.insert(id.into(), new_record());
+                node.submit(id, Request::Start.into()).await.unwrap();
+            }
+        });
+
+        for (number, run) in runs.iter().enumerate() {
+            with_server(&world, async |node| {
+                check_settled(&world, &node, &mut seen).await;
+                play(&world, &node, run, number).await;
+                if !run.dies {
+                    check_settled(&world, &node, &mut seen).await;
+                }
+            });
+        }
+
+        with_server(&world, async |node| {
+            // From whatever state one more bad run leaves.
+            play(&world, &node, &Run { dies: true, ..runs[0].clone() }, runs.len()).await;
+            world.facts().failure_percent = 0;
+            for id in SANDBOXES {
+                let deleted = node.submit(id, Request::Delete(Purge::All).into()).await;
+                assert!(deleted.is_ok() || deleted.is_err_and(|error| error.code == Code::SandboxNotFound));
+            }
+        });
+        let facts = world.facts();
+        prop_assert!(facts.records.is_empty() && facts.vms.is_empty());
+    }
+}

@@ -1,0 +1,253 @@
+//! Machines and a ledger that live in memory, outlive any one server, and fail at random.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use jiff::Timestamp;
+use parking_lot::{Mutex, MutexGuard};
+use tokio_util::sync::CancellationToken;
+use warren_model::{Code, Result, Size};
+use warren_protocol::Status;
+
+use crate::guest::{Agent, Counters, Wire};
+use crate::machines::{Launch, Machine, Machines, Then};
+use crate::{Captured, Contents, Entry, Ledger, Purge, Record, Used};
+
+#[derive(Clone, Default)]
+pub(super) struct World(Arc<Mutex<Facts>>);
+
+#[derive(Default)]
+pub(super) struct Facts {
+    pub records: HashMap<String, Record>,
+    pub completed: HashSet<String>,
+    /// The work that each checkpoint holds.
+    pub checkpoints: BTreeMap<String, u64>,
+    pub vms: BTreeMap<String, Vm>,
+    pub failure_percent: u64,
+    pub seed: u64,
+    ids: u64,
+}
+
+pub(super) struct Vm {
+    pub work: u64,
+    pub stopped: bool,
+    pub dead: CancellationToken,
+}
+
+impl Facts {
+    fn random(&mut self, below: u64) -> u64 {
+        self.seed = self.seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        (self.seed >> 33) % below
+    }
+
+    fn id(&mut self, kind: &str) -> String {
+        self.ids += 1;
+        format!("{kind}{}", self.ids)
+    }
+
+    fn save(&mut self, work: u64) -> Captured {
+        let id = self.id("cp");
+        self.checkpoints.insert(id.clone(), work);
+        Captured { id, size: Size::default(), has_memory: true, stored_bytes: 0, _hold: None }
+    }
+
+    fn living(&mut self, vm: &str) -> Result<&mut Vm> {
+        self.vms
+            .get_mut(vm)
+            .filter(|vm| !vm.dead.is_cancelled())
+            .ok_or_else(|| Code::VmFailed.because("dead"))
+    }
+}
+
+impl World {
+    pub(super) fn facts(&self) -> MutexGuard<'_, Facts> {
+        self.0.lock()
+    }
+
+    /// Others run, and the server may die, both before an effect and before it is heard of.
+    async fn act<T>(&self, effect: impl FnOnce(&mut Facts) -> T) -> T {
+        self.dawdle().await;
+        let outcome = effect(&mut self.facts());
+        self.dawdle().await;
+        outcome
+    }
+
+    async fn attempt<T>(&self, effect: impl FnOnce(&mut Facts) -> Result<T>) -> Result<T> {
+        let failing = |facts: &mut Facts| facts.random(100) < facts.failure_percent;
+        self.act(|facts| {
+            if failing(facts) { Err(Code::HostDiskFull.because("injected")) } else { effect(facts) }
+        })
+        .await
+    }
+
+    async fn dawdle(&self) {
+        let turns = self.facts().random(3);
+        for _ in 0..turns {
+            tokio::task::yield_now().await;
+        }
+    }
+
+    fn machine(&self, id: String) -> Box<dyn Machine> {
+        let dead = self.facts().vms[&id].dead.clone();
+        Box::new(FakeMachine { world: self.clone(), id, dead, agent: Agent::new(Arc::new(NoWire)) })
+    }
+}
+
+#[async_trait]
+impl Ledger for World {
+    async fn read(&self, sandbox: &str) -> Result<Record> {
+        self.attempt(|facts| {
+            facts.records.get(sandbox).cloned().ok_or_else(|| Code::SandboxNotFound.because("gone"))
+        })
+        .await
+    }
+
+    async fn write(&self, entry: Entry<'_>) -> Result<()> {
+        self.attempt(|facts| {
+            let record =
+                facts.records.get_mut(entry.sandbox).expect("a deleted sandbox was written");
+            assert!(entry.standing.generation >= record.standing.generation);
+            assert!(facts.checkpoints.contains_key(&entry.standing.checkpoint));
+            record.standing = entry.standing.clone();
+            facts.completed.extend(entry.completes.map(str::to_owned));
+            Ok(())
+        })
+        .await
+    }
+
+    async fn remove(&self, sandbox: &str, _: Purge, completes: Option<&str>) -> Result<()> {
+        self.attempt(|facts| {
+            facts.records.remove(sandbox);
+            facts.completed.extend(completes.map(str::to_owned));
+            Ok(())
+        })
+        .await
+    }
+
+    async fn admit_checkpoint(&self, _: &str) -> Result<()> {
+        self.attempt(|_| Ok(())).await
+    }
+
+    async fn add_usage(&self, _: &str, _: Used) -> Result<()> {
+        self.attempt(|_| Ok(())).await
+    }
+}
+
+#[async_trait]
+impl Machines for World {
+    async fn launch(&self, launch: Launch<'_>) -> Result<Box<dyn Machine>> {
+        let launching = self.attempt(|facts| {
+            let (id, work) = (facts.id("vm"), facts.checkpoints[launch.checkpoint]);
+            facts
+                .vms
+                .insert(id.clone(), Vm { work, stopped: false, dead: CancellationToken::new() });
+            Ok(id)
+        });
+        Ok(self.machine(launching.await?))
+    }
+
+    async fn adopt(&self, vm: &str) -> Result<Option<Box<dyn Machine>>> {
+        Ok(self
+            .attempt(|facts| Ok(facts.living(vm).is_ok()))
+            .await?
+            .then(|| self.machine(vm.into())))
+    }
+
+    async fn salvage(&self, vm: &str, _: &str, _: Size) -> Result<Option<Captured>> {
+        self.attempt(|facts| {
+            assert!(facts.living(vm).is_err(), "a living VM's disk was salvaged");
+            let work = facts.vms.get(vm).expect("a crashed disk was discarded unsaved").work;
+            Ok(Some(facts.save(work)))
+        })
+        .await
+    }
+
+    async fn copy(&self, checkpoint: &str, _: Contents) -> Result<Captured> {
+        self.attempt(|facts| Ok(facts.save(facts.checkpoints[checkpoint]))).await
+    }
+
+    async fn created_at(&self, _: &str) -> Option<Timestamp> {
+        None
+    }
+
+    async fn discard(&self, vm: &str) {
+        self.act(|facts| facts.vms.remove(vm).map(|vm| vm.dead.cancel())).await;
+    }
+
+    fn expect_rollback(&self, _: &str, _: &str) {}
+
+    async fn expect_no_rollback(&self, _: &str) {}
+
+    async fn discard_all_but(&self, wanted: &HashSet<String>) {
+        self.facts().vms.retain(|id, _| wanted.contains(id));
+    }
+}
+
+struct FakeMachine {
+    world: World,
+    id: String,
+    dead: CancellationToken,
+    agent: Agent,
+}
+
+#[async_trait]
+impl Machine for FakeMachine {
+    fn id(&self) -> &str {
+        &self.id
+    }
+
+    fn size(&self) -> Size {
+        Size::default()
+    }
+
+    fn agent(&self) -> &Agent {
+        &self.agent
+    }
+
+    async fn status(&self) -> Result<Status> {
+        self.world.attempt(|facts| facts.living(&self.id).map(|_| Status::default())).await
+    }
+
+    async fn capture(&mut self, _: Contents, then: Then) -> Result<Captured> {
+        self.world.act(|facts| facts.living(&self.id).map(|vm| vm.stopped = true)).await?;
+        let saving = self
+            .world
+            .attempt(|facts| facts.living(&self.id).map(|vm| vm.work).map(|work| facts.save(work)));
+        let captured = saving.await;
+        if captured.is_err() || then != Then::End {
+            let _ = self.proceed().await;
+        }
+        captured
+    }
+
+    async fn halt(&self) -> Result<()> {
+        self.world.attempt(|facts| facts.living(&self.id).map(|vm| vm.stopped = true)).await
+    }
+
+    async fn proceed(&self) -> Result<()> {
+        self.world.act(|facts| facts.living(&self.id).map(|vm| vm.stopped = false)).await
+    }
+
+    async fn exited(&self) -> String {
+        self.dead.cancelled().await;
+        "killed".into()
+    }
+
+    async fn kill(&self) {
+        self.world.act(|_| self.dead.cancel()).await;
+    }
+}
+
+struct NoWire;
+
+#[async_trait]
+impl Wire for NoWire {
+    async fn connect(&self) -> std::io::Result<tokio::net::TcpStream> {
+        Err(std::io::ErrorKind::ConnectionRefused.into())
+    }
+
+    fn counters(&self) -> Counters {
+        Counters::default()
+    }
+}
