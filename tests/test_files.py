@@ -113,7 +113,7 @@ def test_a_tree_goes_in_and_out_as_an_archive(sandbox, compression):
         members = {member.name.removeprefix("./"): member for member in archive}
         regular = {name: member for name, member in members.items() if member.isfile()}
         assert {name: archive.extractfile(file).read() for name, file in regular.items()} == files
-    assert {file.mode for file in regular.values()} == {0o750}
+    assert {file.mode & 0o7777 for file in regular.values()} == {0o750}
     assert (members["link"].issym(), members["link"].linkname) == (True, "/etc/passwd")
 
 
