@@ -18,7 +18,7 @@ use warren_model::Size;
 use warren_store::{Image, Pages};
 
 use crate::network::TAP;
-use crate::spawn::{Confinement, spawn};
+use crate::spawn::{Confinement, spawn, spawn_bare};
 use crate::{
     Error, Jail, KERNEL_ARGUMENTS, MAX_MONITOR_REPLY_BYTES, Monitor, Plan, Process, Result, Since,
     Snapshot, Start, Step, Vmm, blocking, patiently,
@@ -45,6 +45,21 @@ impl Firecracker {
             jailer: jailer.canonicalize().step("find the jailer")?,
         })
     }
+
+    fn jailed(&self, jail: &Jail) -> Command {
+        let mut command = Command::new(&self.jailer);
+        let uid = jail.uid.to_string();
+        command.args(["--id", &jail.id, "--uid", &uid, "--gid", &uid]);
+        command.arg("--exec-file").arg(&self.binary).arg("--chroot-base-dir").arg(&jail.directory);
+        command.arg("--");
+        command
+    }
+
+    fn bare(&self, root: &Path) -> Command {
+        let mut command = Command::new(&self.binary);
+        command.current_dir(root).arg("--no-seccomp");
+        command
+    }
 }
 
 #[async_trait]
@@ -65,23 +80,23 @@ impl Vmm for Firecracker {
             .join(self.binary.file_name().unwrap_or_default())
             .join(&jail.id)
             .join("root");
-        let mut command = Command::new(&self.jailer);
-        let uid = jail.uid.to_string();
-        command.env_clear().args(["--id", &jail.id, "--uid", &uid, "--gid", &uid]);
-        command.arg("--exec-file").arg(&self.binary).arg("--chroot-base-dir").arg(&jail.directory);
-        command.args(["--", "--api-sock", SOCKET, "--level", "Error"]);
+        let mut command = if jail.is_bare() { self.bare(&root) } else { self.jailed(jail) };
+        command.env_clear().args(["--api-sock", SOCKET, "--level", "Error"]);
 
         let requests = requests(&plan);
         let (own_jail, own_root) = (jail.clone(), root.clone());
         let process = blocking(move || {
             furnish(&own_root, &plan)?;
-            spawn(&own_jail, command, Confinement::ByJailer, || {
-                mount_snapshots(&own_root.join(SNAPSHOTS))
-            })
+            let arrange = || mount_snapshots(&own_root.join(SNAPSHOTS));
+            if own_jail.is_bare() {
+                spawn_bare(&own_jail, command, Vec::new(), arrange)
+            } else {
+                spawn(&own_jail, command, Confinement::ByJailer, arrange)
+            }
         })
         .await?;
 
-        let api = Api::new(process.clone(), jail.size, jail.uid);
+        let api = Api { is_bare: jail.is_bare(), ..Api::new(process.clone(), jail.size, jail.uid) };
         let starting = async {
             while crate::connect(&root.join(SOCKET)).await.is_err() {
                 tokio::time::sleep(SOCKET_POLL).await;
@@ -181,16 +196,18 @@ pub(crate) struct Api {
     process: Process,
     size: Size,
     uid: u32,
+    is_bare: bool,
 }
 
 impl Api {
     pub(crate) fn new(process: Process, size: Size, uid: u32) -> Self {
-        Self { process, size, uid }
+        Self { process, size, uid, is_bare: false }
     }
 
     /// The jail as the VMM sees it, with the mounts that only it has.
     fn open_root(&self) -> Result<File> {
-        let root = File::open(format!("/proc/{}/root", self.process.pid()));
+        let link = if self.is_bare { "cwd" } else { "root" };
+        let root = File::open(format!("/proc/{}/{link}", self.process.pid()));
         // Checked after opening, so the id cannot have passed to another process.
         if self.process.has_exited() {
             Err(Error::Exited(String::new()))

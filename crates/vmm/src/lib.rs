@@ -7,6 +7,7 @@
 //! A guest may have taken over its VMM, so what a VMM says and writes is bounded and never followed
 //! out of its jail.
 
+mod bare;
 mod cgroup;
 mod firecracker;
 mod network;
@@ -23,6 +24,7 @@ use async_trait::async_trait;
 use warren_model::Size;
 use warren_store::{Checkpoint, Pages};
 
+pub use bare::{BareVm, Berth};
 pub use cgroup::Cgroups;
 pub use firecracker::Firecracker;
 pub use network::Network;
@@ -82,7 +84,7 @@ pub struct Snapshot {
 pub trait Vmm: Send + Sync {
     fn kind(&self) -> warren_model::Vmm;
     fn version(&self) -> &str;
-    /// Returns with the guest running, or about to.
+    /// Returns with the guest running, or about to. Packets that are sent any earlier may be lost.
     async fn start(&self, jail: &mut Jail, plan: Plan) -> Result<(Process, Box<dyn Monitor>)>;
 }
 

@@ -46,7 +46,7 @@ impl Network {
         })
     }
 
-    pub(crate) fn of_process(pid: i32) -> Result<Self> {
+    pub fn of_process(pid: i32) -> Result<Self> {
         Ok(Self {
             namespace: File::open(format!("/proc/{pid}/ns/net"))
                 .step("open a VM's network namespace")?,

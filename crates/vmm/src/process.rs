@@ -15,6 +15,15 @@ use crate::{Result, Step};
 pub struct Process {
     pid: i32,
     descriptor: Arc<AsyncFd<OwnedFd>>,
+    _killer: Option<Arc<KillOnDrop>>,
+}
+
+struct KillOnDrop(Arc<AsyncFd<OwnedFd>>);
+
+impl Drop for KillOnDrop {
+    fn drop(&mut self) {
+        let _ = process::pidfd_send_signal(self.0.get_ref(), Signal::KILL);
+    }
 }
 
 impl Process {
@@ -25,7 +34,7 @@ impl Process {
         #[allow(unsafe_code)]
         let descriptor =
             unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?;
-        Ok(Self { pid, descriptor: Arc::new(descriptor) })
+        Ok(Self { pid, descriptor: Arc::new(descriptor), _killer: None })
     }
 
     /// A child that cannot be watched is ended.
@@ -36,6 +45,11 @@ impl Process {
             let _ = process::waitid(WaitId::Pid(child), WaitIdOptions::EXITED);
         }
         opened.step("watch the VMM")
+    }
+
+    /// Once this and every later clone are dropped.
+    pub(crate) fn kill_on_drop(self) -> Self {
+        Self { _killer: Some(Arc::new(KillOnDrop(self.descriptor.clone()))), ..self }
     }
 
     pub fn pid(&self) -> i32 {

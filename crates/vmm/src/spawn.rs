@@ -33,27 +33,44 @@ pub(crate) fn spawn(
     confinement: Confinement,
     arrange: impl FnOnce() -> Result<()> + Send,
 ) -> Result<Process> {
-    let cgroups = jail.cgroup.create(jail.size)?;
-    let console = || jail.console.try_clone().step("open the VM's console");
-    command.current_dir("/").stdin(File::open("/dev/null").step("open /dev/null")?);
-    command.stdout(console()?).stderr(console()?);
-    let uid = jail.uid;
+    let cgroup = jail.cgroup.as_ref().ok_or(io::ErrorKind::NotFound).step("find the cgroup")?;
+    let (cgroups, uid) = (cgroup.create(jail.size)?, jail.uid);
+    command.current_dir("/");
     // SAFETY: the closure only makes system calls. It allocates nothing and takes no lock.
     unsafe { command.pre_exec(move || enter(&cgroups, &confinement, uid)) };
+    let namespaces = UnshareFlags::NEWPID | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS;
+    start(jail, command, namespaces, arrange)
+}
 
+/// As root, with only its network and mounts set apart. It ends when its handles are dropped.
+pub(crate) fn spawn_bare(
+    jail: &Jail,
+    mut command: Command,
+    inherit: Vec<OwnedFd>,
+    arrange: impl FnOnce() -> Result<()> + Send,
+) -> Result<Process> {
+    command.process_group(0);
+    // SAFETY: the closure only makes system calls. It allocates nothing and takes no lock.
+    unsafe { command.pre_exec(move || keep_open(&inherit)) };
+    start(jail, command, UnshareFlags::empty(), arrange).map(Process::kill_on_drop)
+}
+
+fn start(
+    jail: &Jail,
+    mut command: Command,
+    more_namespaces: UnshareFlags,
+    arrange: impl FnOnce() -> Result<()> + Send,
+) -> Result<Process> {
+    let console = || jail.console.try_clone().step("open the VM's console");
+    command.stdin(File::open("/dev/null").step("open /dev/null")?);
+    command.stdout(console()?).stderr(console()?);
     let pid = on_own_thread(|| {
         thread::move_into_link_name_space(
             jail.network.namespace(),
             Some(LinkNameSpaceType::Network),
         )
         .step("enter the VM's network")?;
-        unshare(
-            UnshareFlags::NEWNS
-                | UnshareFlags::NEWPID
-                | UnshareFlags::NEWIPC
-                | UnshareFlags::NEWUTS,
-        )
-        .step("create the VM's namespaces")?;
+        unshare(UnshareFlags::NEWNS | more_namespaces).step("create the VM's namespaces")?;
         rustix::mount::mount_change(
             "/",
             MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
@@ -73,7 +90,7 @@ fn enter(cgroups: &[File], confinement: &Confinement, uid: u32) -> io::Result<()
     ignore_sigterm();
     let Confinement::ByUs { inherit } = confinement else { return Ok(()) };
 
-    inherit.iter().try_for_each(|file| fcntl_setfd(file, FdFlags::empty()))?;
+    keep_open(inherit)?;
     let flags = MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
     rustix::mount::mount(c"proc", c"/proc", c"proc", flags, c"subset=pid")?;
     let (user, group) = (Uid::from_raw(uid), Gid::from_raw(uid));
@@ -81,6 +98,10 @@ fn enter(cgroups: &[File], confinement: &Confinement, uid: u32) -> io::Result<()
     thread::set_thread_res_gid(group, group, group)?;
     thread::set_thread_res_uid(user, user, user)?;
     Ok(thread::set_no_new_privs(true)?)
+}
+
+fn keep_open(files: &[OwnedFd]) -> io::Result<()> {
+    Ok(files.iter().try_for_each(|file| fcntl_setfd(file, FdFlags::empty()))?)
 }
 
 /// A host that shuts down sends SIGTERM to everything at once. A VM must last until the server has

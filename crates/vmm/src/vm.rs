@@ -30,10 +30,42 @@ pub struct Jail {
     pub(crate) directory: PathBuf,
     pub(crate) size: Size,
     pub(crate) uid: u32,
-    pub(crate) cgroup: Cgroup,
+    /// `None` for a bare VM, which is not confined at all.
+    pub(crate) cgroup: Option<Cgroup>,
     pub(crate) network: Arc<Network>,
     pub(crate) tap: Option<Arc<File>>,
     pub(crate) console: Arc<File>,
+}
+
+impl Jail {
+    pub(crate) async fn new(directory: &Path, size: Size, cgroup: Option<Cgroup>) -> Result<Self> {
+        let (network, tap, uid) = blocking(Network::create).await?;
+        Ok(Self {
+            id: id_of(directory),
+            directory: directory.into(),
+            size,
+            uid,
+            cgroup,
+            network: Arc::new(network),
+            tap: Some(Arc::new(tap)),
+            console: Arc::new(bounded_file().step("create the VM's console")?),
+        })
+    }
+
+    pub(crate) fn is_bare(&self) -> bool {
+        self.cgroup.is_none()
+    }
+
+    pub(crate) async fn start(
+        &mut self,
+        vmm: &dyn Vmm,
+        plan: Plan,
+    ) -> Result<(Process, Box<dyn Monitor>)> {
+        match vmm.start(self, plan).await {
+            Err(Error::Exited(_)) => Err(Error::Exited(last_words(&self.console))),
+            started => started,
+        }
+    }
 }
 
 pub struct Vm {
@@ -54,30 +86,17 @@ impl Vm {
         directory: &Path,
         plan: Plan,
     ) -> Result<Self> {
-        let id = id_of(directory);
-        let (network, tap, uid) = blocking(Network::create).await?;
-        std::os::unix::fs::chown(&plan.disk, Some(uid), Some(uid))
+        let cgroup = cgroups.of_vm(&id_of(directory));
+        let mut jail = Jail::new(directory, plan.size, Some(cgroup.clone())).await?;
+        std::os::unix::fs::chown(&plan.disk, Some(jail.uid), Some(jail.uid))
             .step("hand the disk to the VMM")?;
-        let mut jail = Jail {
-            cgroup: cgroups.of_vm(&id),
-            id,
-            directory: directory.into(),
-            size: plan.size,
-            uid,
-            network: Arc::new(network),
-            tap: Some(Arc::new(tap)),
-            console: Arc::new(bounded_file().step("create the VM's console")?),
-        };
-        let (process, monitor) = match vmm.start(&mut jail, plan).await {
-            Err(Error::Exited(_)) => return Err(Error::Exited(last_words(&jail.console))),
-            started => started?,
-        };
+        let (process, monitor) = jail.start(vmm, plan).await?;
         Ok(Self {
             process,
             network: jail.network,
             monitor,
-            uid,
-            cgroup: jail.cgroup,
+            uid: jail.uid,
+            cgroup,
             console: Some(jail.console),
         })
     }

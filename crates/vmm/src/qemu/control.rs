@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use serde_json::{Value, json};
@@ -16,6 +17,8 @@ use crate::{
     Error, MAX_MONITOR_REPLY_BYTES, Monitor, Process, Result, Since, Snapshot, Step, blocking,
     patiently,
 };
+
+const LOAD_POLL: Duration = Duration::from_millis(1);
 
 pub(crate) struct Control {
     directory: PathBuf,
@@ -40,8 +43,25 @@ impl Control {
         Self { directory: directory.into(), process, size, saved: None, _image: None }
     }
 
+    /// Loading changes the length of the tap's header, so a packet that QEMU has read by then
+    /// reaches the guest garbled, and TCP waits a second before it sends another.
+    pub(super) async fn wait_until_loaded(&self) -> Result<()> {
+        let loading = patiently(async {
+            while self.execute("query-status", json!({})).await?["status"] == "inmigrate" {
+                tokio::time::sleep(LOAD_POLL).await;
+            }
+            Ok(())
+        });
+        let loaded = loading.await;
+        if loaded.is_err() {
+            // Its socket closes as it dies, and its console says why.
+            self.process.kill().await;
+        }
+        loaded.map_err(|_| Error::Exited(String::new()))
+    }
+
     /// One connection for each command, so that there is nothing to restore after a failure.
-    async fn execute(&self, command: &str, arguments: Value) -> Result<()> {
+    async fn execute(&self, command: &str, arguments: Value) -> Result<Value> {
         let id = u64::from_le_bytes(warren_model::random_bytes()).to_string();
         let exchange = async {
             let mut stream = crate::connect(&self.directory.join(SOCKET)).await?;
@@ -62,11 +82,10 @@ impl Control {
             }
             Err(io::Error::from(io::ErrorKind::UnexpectedEof))
         };
-        match patiently(async { exchange.await.step("talk to QEMU") }).await?["error"]["desc"]
-            .as_str()
-        {
+        let reply = patiently(async { exchange.await.step("talk to QEMU") }).await?;
+        match reply["error"]["desc"].as_str() {
             Some(reason) => Err(Error::Refused { request: command.into(), reason: reason.into() }),
-            None => Ok(()),
+            None => Ok(reply["return"].clone()),
         }
     }
 }
@@ -74,11 +93,11 @@ impl Control {
 #[async_trait]
 impl Monitor for Control {
     async fn stop(&self) -> Result<()> {
-        self.execute("stop", json!({})).await
+        self.execute("stop", json!({})).await.map(drop)
     }
 
     async fn run(&self) -> Result<()> {
-        self.execute("cont", json!({})).await
+        self.execute("cont", json!({})).await.map(drop)
     }
 
     async fn snapshot(&mut self, since: Since) -> Result<Snapshot> {

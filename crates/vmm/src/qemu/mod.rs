@@ -21,7 +21,7 @@ use warren_store::{Image, Store};
 
 pub(crate) use self::control::Control;
 use self::root::Root;
-use crate::spawn::{Confinement, spawn};
+use crate::spawn::{Confinement, spawn, spawn_bare};
 use crate::{
     Jail, KERNEL_ARGUMENTS, MAX_DEVICE_STATE_BYTES, Monitor, Plan, Process, Result, Start, Step,
     Vmm, blocking,
@@ -38,13 +38,16 @@ const FIXED_ARGUMENTS: &[[&str; 2]] = &[
     ["-accel", "tcg,thread=single,tb-size=128"],
     // x86-64-v2, which many wheels need. Wider vectors are slower under emulation.
     ["-cpu", "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes,+pclmulqdq,+rdrand"],
-    ["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"],
     ["-display", "none"],
     ["-chardev", "stdio,id=console,signal=off"],
     ["-serial", "chardev:console"],
     // What `xen-save-devices-state` writes lacks the section that a migration starts with.
     ["-global", "migration.send-configuration=off"],
+    // There is no switch to tell of a migration, and the guest would be woken five times to do so.
+    ["-global", "migration.announce-rounds=0"],
 ];
+const SECCOMP: [&str; 2] =
+    ["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"];
 
 pub struct Qemu {
     root: Arc<Root>,
@@ -73,23 +76,32 @@ impl Vmm for Qemu {
 
     async fn start(&self, jail: &mut Jail, plan: Plan) -> Result<(Process, Box<dyn Monitor>)> {
         let (root, jail) = (self.root.clone(), jail.clone());
-        blocking(move || {
+        let loads = matches!(plan.start, Start::Load { .. });
+        let (process, control) = blocking(move || {
             let memory = match &plan.start {
                 Start::Boot { .. } => {
                     Arc::new(Store::sealed_blank(u64::from(plan.size.memory_mib) << 20)?)
                 }
                 Start::Load { checkpoint, .. } => checkpoint.sealed_memory()?,
             };
-            let mut invocation = Invocation { command: root.command(), inherit: Vec::new() };
+            let command = if jail.is_bare() { root.bare_command() } else { root.command() };
+            let mut invocation = Invocation { command, inherit: Vec::new() };
             invocation.describe_machine(&jail, &plan, &memory)?;
             invocation.describe_start(&plan.start)?;
-            let Invocation { command, inherit } = invocation;
-            let process = spawn(&jail, command, Confinement::ByUs { inherit }, || root.enter())?;
-            let control: Box<dyn Monitor> =
-                Box::new(Control::new(&jail.directory, process.clone(), plan.size, memory));
-            Ok((process, control))
+            let Invocation { mut command, inherit } = invocation;
+            let process = if jail.is_bare() {
+                spawn_bare(&jail, command, inherit, || Ok(()))?
+            } else {
+                command.args(SECCOMP);
+                spawn(&jail, command, Confinement::ByUs { inherit }, || root.enter())?
+            };
+            Ok((process.clone(), Control::new(&jail.directory, process, plan.size, memory)))
         })
-        .await
+        .await?;
+        if loads {
+            control.wait_until_loaded().await?;
+        }
+        Ok((process, Box::new(control)))
     }
 }
 

@@ -79,6 +79,13 @@ impl Root {
         command
     }
 
+    /// The same program, to run among the host's files.
+    pub(super) fn bare_command(&self) -> Command {
+        let mut command = Command::new(&self.binary);
+        command.env_clear();
+        command
+    }
+
     /// Makes it this thread's root, read-only, and lets go of every other mount.
     pub(super) fn enter(&self) -> Result<()> {
         let enter = || {

@@ -1,0 +1,32 @@
+//! A VM with no jail, uid or cgroup: the floor that benchmarks compare with.
+//!
+//! Its VMM runs as root, so it is only for guests that run nothing but our own commands.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use warren_model::Size;
+
+use crate::{Jail, Monitor, Network, Plan, Process, Result, Vmm};
+
+/// A network namespace and a console, made ahead so that only the VMM's start is timed.
+pub struct Berth(Jail);
+
+/// Its VMM is killed when this is dropped.
+pub struct BareVm {
+    pub process: Process,
+    pub network: Arc<Network>,
+    pub monitor: Box<dyn Monitor>,
+}
+
+impl Berth {
+    /// `directory` exists, and is the caller's to remove.
+    pub async fn new(directory: &Path, size: Size) -> Result<Self> {
+        Jail::new(directory, size, None).await.map(Self)
+    }
+
+    pub async fn start(mut self, vmm: &dyn Vmm, plan: Plan) -> Result<BareVm> {
+        let (process, monitor) = self.0.start(vmm, plan).await?;
+        Ok(BareVm { process, network: self.0.network, monitor })
+    }
+}
