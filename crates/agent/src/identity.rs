@@ -52,7 +52,7 @@ fn hosts(old: &[u8], hostname: &str) -> Vec<u8> {
     new
 }
 
-fn update(path: &str, change: impl FnOnce(&[u8]) -> Vec<u8>) -> Result<()> {
+pub(crate) fn update(path: &str, change: impl FnOnce(&[u8]) -> Vec<u8>) -> Result<()> {
     let attempt = || -> io::Result<()> {
         // Images often link these files to somewhere that only their own init would fill.
         if fs::symlink_metadata(path).is_ok_and(|found| !found.is_file()) {

@@ -17,6 +17,7 @@ mod network;
 mod process;
 mod relay;
 mod server;
+mod trust;
 mod users;
 mod workload;
 

@@ -17,7 +17,7 @@ use crate::connection::Connection;
 use crate::failure::{Context, Result, failure};
 use crate::machine::Machine;
 use crate::workload::Workload;
-use crate::{files, identity, log, network, relay, spawn_thread, tolerate};
+use crate::{files, identity, log, network, relay, spawn_thread, tolerate, trust};
 
 /// With more connections than this, only requests that steer the sandbox are served.
 const MAX_ORDINARY_CONNECTIONS: usize = 1024;
@@ -115,6 +115,10 @@ impl Server {
             }
             Request::Wake(wake) => self.wake(number, &wake).map(done),
             Request::Rehearse(spec) => return self.rehearsals.run_alone(host, spec),
+            Request::Trust { certificate } => {
+                trust::install(&certificate);
+                Ok(Reply::Done)
+            }
 
             Request::Start { spec, follow } => return commands.start(host, spec, follow),
             Request::Attach { id, offset } => return commands.find(&id)?.attach(host, offset),

@@ -2,9 +2,10 @@
 //!
 //! `serving` turns listeners into requests and knows no route. `native` is the `/v1` API: each of
 //! its handlers parses, authorises and calls [`Control`]. `telemetry` counts and logs what passes
-//! between the two.
+//! between the two. `ports` takes the requests that are for a server in a sandbox.
 
 mod native;
+mod ports;
 mod serving;
 mod telemetry;
 
@@ -15,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 use warren_control::Control;
 
 use crate::native::{Api, Origin};
+use crate::ports::{Domain, Ports};
 pub use crate::serving::Tls;
 use crate::telemetry::Telemetry;
 
@@ -24,6 +26,8 @@ pub struct Settings {
     pub public_url: Option<String>,
     /// Where clients reach the data listener.
     pub data_url: Option<String>,
+    /// Exposed ports are served at `PORT-ID.DOMAIN`; `localhost` by default.
+    pub domain: Option<String>,
     /// For both listeners.
     pub tls: Option<Tls>,
 }
@@ -42,12 +46,20 @@ pub async fn serve(
     stop: CancellationToken,
 ) -> anyhow::Result<()> {
     let origin = Origin::new(&settings, &listeners)?;
+    let domain = Domain::new(&settings, &listeners)?;
+    let ports = Ports { control: control.clone(), domain: domain.clone(), stop: stop.clone() };
     let telemetry = Arc::new(Telemetry::new(control.vmm()));
     let counting = telemetry.count_operations(control.ended_operations());
-    let routers = Api::new(control, origin, telemetry.clone(), stop.clone()).into_routers()?;
+    let routers =
+        Api::new(control, origin, domain, telemetry.clone(), stop.clone()).into_routers()?;
 
     let serve = |listener, router| {
-        serving::serve(listener, telemetry.observe(router), settings.tls.clone(), stop.clone())
+        serving::serve(
+            listener,
+            ports.before(telemetry.observe(router)),
+            settings.tls.clone(),
+            stop.clone(),
+        )
     };
     let data = listeners.data.map(|listener| serve(listener, routers.data));
     tokio::join!(

@@ -57,6 +57,14 @@ async fn copy(from: &DataDir, to: &DataDir) -> Result<()> {
     ] {
         copy_tree(&source, &target).with_context(|| format!("cannot copy {}", source.display()))?;
     }
+    // A data directory from before the gateway has neither.
+    for file in [DataDir::secrets_key, DataDir::authority] {
+        let source = file(from);
+        if source.try_exists()? {
+            fs::copy(&source, file(to))
+                .with_context(|| format!("cannot copy {}", source.display()))?;
+        }
+    }
     // Marked last, so that a copy that was cut short cannot pass for a whole one.
     rustix::fs::syncfs(File::open(to.path())?)?;
     to.mark_format()

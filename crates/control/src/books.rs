@@ -2,15 +2,18 @@
 
 use async_trait::async_trait;
 use tokio::sync::Notify;
+use warren_gateway::{NameMap, Secret, SecretError};
 use warren_model::{Cause, Result, Vmm};
 use warren_node::{Entry, Ledger, Purge, Record, Used};
 
 use crate::db::{Db, Sql, Transaction};
-use crate::quotas;
-use crate::tables::{checkpoints, operations, sandboxes, usage};
+use crate::tables::{checkpoints, name_maps, operations, sandboxes, usage};
+use crate::vault::Vault;
+use crate::{quotas, secrets};
 
 pub(crate) struct Books {
     pub db: Db,
+    pub vault: Vault,
     pub node: String,
     pub vmm: Vmm,
     pub capacity_mib: u64,
@@ -75,6 +78,24 @@ impl Ledger for Books {
         let project = sandboxes::get(&mut db, sandbox).await?.project;
         let quotas = quotas::of_project(&mut db, &project).await?;
         quotas::check_storage(&mut db, &project, quotas).await
+    }
+
+    async fn names(&self, sandbox: &str) -> Result<NameMap> {
+        name_maps::get(&mut *self.db.read().await?, sandbox).await
+    }
+
+    async fn save_names(&self, sandbox: &str, names: NameMap) -> Result<()> {
+        let mut tx = self.db.write().await?;
+        name_maps::put(&mut tx, sandbox, &names).await?;
+        tx.commit().await.sql()
+    }
+
+    async fn secret(&self, sandbox: &str, name: &str) -> Result<Secret, SecretError> {
+        let found =
+            async { secrets::open(&mut *self.db.read().await?, &self.vault, sandbox, name).await };
+        let found =
+            found.await.inspect_err(|error| tracing::warn!(name, %error, "cannot read a secret"));
+        found.map_err(|_| SecretError::Unavailable)?.ok_or(SecretError::NotFound)
     }
 
     async fn add_usage(&self, sandbox: &str, used: Used) -> Result<()> {

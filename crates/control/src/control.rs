@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use tokio::sync::{Mutex, Notify};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use warren_gateway::IpNet;
 use warren_model::{NodeInfo, Result, State, Vmm, random_bytes};
 use warren_node::{Host, HostConfig, Node, Progress, Survey, VmmChoice};
 
@@ -17,7 +18,8 @@ use crate::data_dir::read_or_make;
 use crate::db::Db;
 use crate::operations::Underway;
 use crate::tables::sandboxes;
-use crate::{DataDir, keys, quotas};
+use crate::vault::Vault;
+use crate::{DataDir, keys, network, quotas};
 
 /// Sandboxes share their template's memory and seldom touch all of their own, so their sizes may
 /// add up to this many times the host's.
@@ -35,6 +37,8 @@ pub struct Config {
     pub memory_capacity_mib: Option<u64>,
     /// The most that VMs launched ahead of need may take. 0 turns them off.
     pub standby_memory_mib: Option<u64>,
+    /// Internal addresses that policies may reach all the same.
+    pub allow_internal: Vec<IpNet>,
 }
 
 impl Config {
@@ -89,21 +93,24 @@ impl Control {
             installation_key.len() >= 64 && admin_key.len() >= 32,
             "admin.key or installation.key is too short to be safe; delete it, and a new one is made"
         );
+        let vault = Vault::load(&data_dir.secrets_key())?;
+        let gateway = network::gateway(&config)?;
         let db = Db::open(&data_dir.database()).await?;
         let mut tx = db.write().await?;
         keys::install_first(&mut tx, &admin_key).await?;
         tx.commit().await?;
 
-        let host = Host::open(config.host(), progress.clone()).await?;
+        let host = Host::open(config.host(), gateway.authority(), progress.clone()).await?;
         let books = Arc::new(Books {
             db,
+            vault,
             node: rustix::system::uname().nodename().to_string_lossy().into_owned(),
             vmm: host.vmm(),
             capacity_mib: memory_capacity_mib.unwrap_or(host.memory_mib() * DEFAULT_OVERCOMMIT),
             garbage: Notify::new(),
         });
         let control = Arc::new(Self {
-            node: Node::new(host.clone(), books.clone()),
+            node: Node::new(host.clone(), books.clone(), gateway),
             books,
             host,
             underway: Underway::default(),

@@ -36,6 +36,16 @@ impl DataDir {
         self.0.join("installation.key")
     }
 
+    /// Encrypts secrets.
+    pub(crate) fn secrets_key(&self) -> PathBuf {
+        self.0.join("secrets.key")
+    }
+
+    /// The certificate authority that guests trust, with its private key.
+    pub(crate) fn authority(&self) -> PathBuf {
+        self.0.join("authority.pem")
+    }
+
     pub(crate) fn database(&self) -> PathBuf {
         self.0.join("warren.db")
     }

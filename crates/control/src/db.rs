@@ -19,7 +19,10 @@ pub(crate) type Row = sqlx::sqlite::SqliteRow;
 pub(crate) type Transaction = sqlx::Transaction<'static, Sqlite>;
 
 /// A released migration is never edited: its checksum is stored.
-const MIGRATIONS: &[(&str, &str)] = &[("initial", include_str!("../migrations/0001_initial.sql"))];
+const MIGRATIONS: &[(&str, &str)] = &[
+    ("initial", include_str!("../migrations/0001_initial.sql")),
+    ("network", include_str!("../migrations/0002_network.sql")),
+];
 
 #[derive(Clone)]
 pub(crate) struct Db {

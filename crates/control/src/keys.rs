@@ -53,6 +53,12 @@ pub(crate) fn generate() -> String {
     format!("e2b_{}", hex::encode(random_bytes::<20>()))
 }
 
+/// Whether the text has something in it with the shape of a key.
+pub fn holds_key(text: &str) -> bool {
+    let digits = |rest: &str| rest.bytes().take_while(u8::is_ascii_hexdigit).count();
+    text.split("e2b_").skip(1).any(|rest| digits(rest) >= 40)
+}
+
 pub(crate) fn sha256(bytes: impl AsRef<[u8]>) -> String {
     hex::encode(digest(&SHA256, bytes.as_ref()))
 }

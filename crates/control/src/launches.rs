@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use warren_model::limits::{self, check_range};
 use warren_model::{
     Code, CreateSandbox, ForkSandbox, Forked, IdKind, Operation, OperationKind, Options, Outcome,
-    Result, Schedule, Size, State,
+    Policy, Result, Schedule, Size, State,
 };
 use warren_node::{Order, Purge, Record, Request, Standing};
 
@@ -17,7 +17,7 @@ use crate::db::Sql;
 use crate::tables::checkpoints::{self, Source};
 use crate::tables::operations::OperationRow;
 use crate::tables::sandboxes::{self, SandboxRow};
-use crate::{Caller, Control, Selected, quotas, templates};
+use crate::{Caller, Control, Selected, network, quotas, templates};
 
 /// What must happen before the new sandboxes can start.
 enum Preparation {
@@ -67,6 +67,8 @@ impl Control {
         drop(db);
         let mut sandbox = self.new_sandbox(caller, source, Schedule::default(), BTreeMap::new());
         sandbox.apply(&create.options())?;
+        sandbox.record.network =
+            network::check(create.network.unwrap_or_default())?.policy().clone();
         let operation = OperationRow::new(OperationKind::Create, &sandbox.project, &sandbox.id);
         self.launch(operation, vec![sandbox], preparation).await
     }
@@ -98,9 +100,11 @@ impl Control {
         };
 
         let options = fork.options();
+        let rules = network::check(fork.network.unwrap_or_else(|| record.network.clone()))?;
         let copies = (1..=count).map(|number| {
             let mut copy =
                 self.new_sandbox(&parent.caller, source.clone(), record.schedule, metadata.clone());
+            copy.record.network = rules.policy().clone();
             let name = options
                 .name
                 .as_ref()
@@ -141,7 +145,13 @@ impl Control {
             name: None,
             template: source.template,
             metadata,
-            record: Record { standing, schedule, timeout_set_at: now, defaults: source.defaults },
+            record: Record {
+                standing,
+                schedule,
+                timeout_set_at: now,
+                defaults: source.defaults,
+                network: Policy::default(),
+            },
             node: self.books.node.clone(),
             vmm: self.books.vmm,
             created_at: now,

@@ -13,23 +13,29 @@ mod db;
 mod idempotency;
 mod keys;
 mod launches;
+mod network;
 mod operations;
+mod ports;
 mod projects;
 mod quotas;
 mod sandboxes;
+mod secrets;
 mod tables;
 mod templates;
 mod thinning;
 mod upkeep;
+mod vault;
 mod visits;
 
 pub use backup::{backup, restore};
 pub use control::{Config, Control, Totals, survey};
 pub use data_dir::DataDir;
 pub use idempotency::Claim;
-pub use keys::Caller;
+pub use keys::{Caller, holds_key};
+pub use ports::{Exposed, PORT_TOKEN_PREFIX};
 pub use sandboxes::{Filter, Selected};
+pub use warren_gateway::IpNet;
 pub use warren_node::{
-    ByteStream, Event, Events, Finding, Guest, Progress, Purge, Survey, Target, Verdict, VmmChoice,
-    Waking,
+    ByteStream, Event, Events, Finding, Guest, Progress, Purge, Survey, Target, Tunnel, Verdict,
+    VmmChoice, Waking,
 };

@@ -11,7 +11,7 @@ use warren_model::{
 };
 use warren_node::{Contents, Ledger, Order, Purge, Request};
 
-use crate::db::{Cursor, Sql};
+use crate::db::{Cursor, Sql, Transaction};
 use crate::tables::checkpoints::{self, Among};
 use crate::tables::operations::OperationRow;
 use crate::tables::sandboxes::{self, SandboxRow};
@@ -103,14 +103,19 @@ impl Control {
         let mut row = sandboxes::get(&mut tx, selected.id()).await?;
         row.apply(&options)?;
         sandboxes::update_options(&mut tx, &row).await?;
-        let (node, id) = (self.node.clone(), row.id.clone());
+        self.commit_and_refresh(tx, &row.id).await?;
+        Ok(row.into())
+    }
+
+    /// Returns once the sandbox's task has taken up the settings that `tx` changed.
+    pub(crate) async fn commit_and_refresh(&self, tx: Transaction, sandbox: &str) -> Result<()> {
+        let (node, id) = (self.node.clone(), sandbox.to_owned());
         // In a task of its own, so that a caller who hangs up cannot leave the node unaware.
         let applying = self.tasks.spawn(async move {
             tx.commit().await.sql()?;
             node.submit(&id, Request::Refresh.into()).await
         });
-        applying.await.map_err(|error| Code::Internal.because(error))??;
-        Ok(row.into())
+        applying.await.map_err(|error| Code::Internal.because(error))?.map(drop)
     }
 
     pub async fn delete(self: &Arc<Self>, selected: &Selected, purge: Purge) -> Result<Operation> {

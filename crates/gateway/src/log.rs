@@ -4,45 +4,14 @@ use std::collections::VecDeque;
 use std::fmt;
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
-use utoipa::ToSchema;
+use warren_model::Decision;
+pub(crate) use warren_model::DecisionKind as Kind;
 
 use crate::limits;
-use crate::verdict::{Reason, Verdict};
+use crate::verdict::Verdict;
 
-/// What a decision was about.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "snake_case")]
-#[schema(as = NetworkDecisionKind)]
-pub enum Kind {
-    Dns,
-    Connection,
-    Request,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-#[schema(as = NetworkDecision)]
-pub struct Decision {
-    pub seq: u64,
-    #[schema(value_type = String, format = DateTime)]
-    pub time: Timestamp,
-    pub kind: Kind,
-    pub host: String,
-    /// Absent for DNS.
-    pub port: Option<u16>,
-    pub allowed: bool,
-    pub reason: Reason,
-    /// The entry of the policy that decided.
-    pub rule: Option<String>,
-    /// The `allow` entry that would permit what was refused.
-    pub allow: Option<String>,
-    /// For people. It may quote the guest, and has no control characters.
-    pub detail: String,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-#[schema(as = NetworkLogPage)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Page {
     pub decisions: Vec<Decision>,
     /// The cursor for the next page.

@@ -59,6 +59,11 @@ pub fn is_secret_name(name: &str) -> bool {
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
 }
 
+/// Whether this can go into a header.
+pub fn is_secret_value(text: &str) -> bool {
+    !text.trim().is_empty() && text.len() <= limits::VALUE_BYTES && !text.contains(char::is_control)
+}
+
 fn refusal(reason: Reason, name: &str, why: impl fmt::Display) -> Verdict {
     Verdict::new(reason, format!("secret {name} {why}"))
 }
@@ -68,9 +73,7 @@ pub(crate) async fn fetch(secrets: &dyn Secrets, name: &str) -> Result<Secret, V
         .await
         .unwrap_or(Err(SecretError::Unavailable))
         .map_err(|error| refusal(Reason::SecretUnavailable, name, error))?;
-    let text = secret.value.expose();
-    if text.trim().is_empty() || text.len() > limits::VALUE_BYTES || text.contains(char::is_control)
-    {
+    if !is_secret_value(secret.value.expose()) {
         let why = "is empty, is too long, or has a control character such as a newline";
         return Err(refusal(Reason::SecretUnavailable, name, why));
     }

@@ -3,63 +3,9 @@
 use std::fmt;
 
 use http::StatusCode;
-use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
+pub(crate) use warren_model::Reason;
 
 use crate::limits;
-
-/// The stable reason of a decision. All but the first two are refusals.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "snake_case")]
-#[schema(as = NetworkReason)]
-pub enum Reason {
-    Allowed,
-    Injected,
-    NotAllowed,
-    Denied,
-    Revoked,
-    InternalAddress,
-    UnknownAddress,
-    InvalidName,
-    SniMismatch,
-    HostMismatch,
-    UnsupportedProtocol,
-    UnsupportedRequest,
-    SecretUnavailable,
-    SecretHostMismatch,
-    Unscrubbable,
-    ConnectionLimit,
-    GuestHandshake,
-    UpstreamUnreachable,
-    UpstreamTls,
-    UpstreamFailed,
-    InternalError,
-}
-
-impl Reason {
-    pub fn is_allowed(self) -> bool {
-        matches!(self, Self::Allowed | Self::Injected)
-    }
-
-    /// 502 where the policy permits a request that could not be carried out, and otherwise 403.
-    pub(crate) fn status(self) -> StatusCode {
-        match self {
-            Self::SecretUnavailable
-            | Self::Unscrubbable
-            | Self::UpstreamUnreachable
-            | Self::UpstreamTls
-            | Self::UpstreamFailed
-            | Self::InternalError => StatusCode::BAD_GATEWAY,
-            _ => StatusCode::FORBIDDEN,
-        }
-    }
-}
-
-impl fmt::Display for Reason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
-    }
-}
 
 /// What is logged of a decision, and told to the guest if it is a refusal. Never holds a secret.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -82,6 +28,19 @@ impl Verdict {
     pub(crate) fn not_allowed(entry: String) -> Self {
         let verdict = Self::new(Reason::NotAllowed, "the network policy does not allow it");
         Self { allow: Some(entry), ..verdict }
+    }
+
+    /// 502 where the policy permits a request that could not be carried out, and otherwise 403.
+    pub(crate) fn status(&self) -> StatusCode {
+        match self.reason {
+            Reason::SecretUnavailable
+            | Reason::Unscrubbable
+            | Reason::UpstreamUnreachable
+            | Reason::UpstreamTls
+            | Reason::UpstreamFailed
+            | Reason::InternalError => StatusCode::BAD_GATEWAY,
+            _ => StatusCode::FORBIDDEN,
+        }
     }
 
     pub(crate) fn by(self, rule: impl fmt::Display) -> Self {

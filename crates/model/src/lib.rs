@@ -11,9 +11,12 @@ mod file;
 mod host;
 mod id;
 pub mod limits;
+mod network;
 mod operation;
 mod page;
+mod port;
 mod sandbox;
+mod secret;
 mod settings;
 
 pub use access::*;
@@ -23,9 +26,12 @@ pub use error::*;
 pub use file::*;
 pub use host::*;
 pub use id::*;
+pub use network::*;
 pub use operation::*;
 pub use page::*;
+pub use port::*;
 pub use sandbox::*;
+pub use secret::*;
 pub use settings::*;
 
 /// On every reply about a sandbox. A request that carries it is refused unless it matches.

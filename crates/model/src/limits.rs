@@ -23,6 +23,11 @@ pub const NAME_BYTES: usize = 63;
 pub const PATH_BYTES: usize = 4095;
 pub const USER_BYTES: usize = 128;
 pub const DIFF_ENTRIES: usize = 100_000;
+/// As JSON. It is read with every request about its sandbox.
+pub const POLICY_BYTES: usize = 256 << 10;
+pub const SECRETS_PER_PROJECT: usize = 1000;
+pub const SECRET_HOSTS: usize = 64;
+pub const PORTS_PER_SANDBOX: usize = 100;
 
 pub const VCPUS: RangeInclusive<u32> = 1..=32;
 pub const MEMORY_MIB: RangeInclusive<u32> = 256..=65_536;

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{Schedule, Size, Vmm};
+use crate::{Policy, Schedule, Size, Vmm};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
@@ -33,6 +33,7 @@ pub struct Sandbox {
     pub vmm: Vmm,
     pub node: String,
     pub metadata: BTreeMap<String, String>,
+    pub network: Policy,
     #[serde(flatten)]
     pub schedule: Schedule,
     /// The checkpoint that a resume or a recovery would start from. Null if that is the template.

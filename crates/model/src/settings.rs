@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::limits::{self, check_range, invalid};
-use crate::{IdKind, Result};
+use crate::{IdKind, Policy, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 pub struct Size {
@@ -160,6 +160,8 @@ with_options! {
         /// 8192 by default. Only what is written takes room on the host.
         #[schema(minimum = 1024, maximum = 262144)]
         pub disk_mib: Option<u32>,
+        /// What it may reach; nothing by default, also when it starts from a checkpoint.
+        pub network: Option<Policy>,
     }
 }
 
@@ -172,6 +174,8 @@ with_options! {
         pub count: Option<u32>,
         /// One of the sandbox's checkpoints, in place of its present state.
         pub checkpoint: Option<String>,
+        /// In place of the parent's present policy.
+        pub network: Option<Policy>,
     }
 }
 

@@ -6,7 +6,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
-use warren_model::{Cause, Result, Schedule, Size, State};
+use warren_gateway::{NameMap, Secret, SecretError};
+use warren_model::{Cause, Policy, Result, Schedule, Size, State};
 
 use crate::Purge;
 
@@ -24,6 +25,14 @@ pub trait Ledger: Send + Sync {
     async fn admit_checkpoint(&self, sandbox: &str) -> Result<()>;
 
     async fn add_usage(&self, sandbox: &str, used: Used) -> Result<()>;
+
+    /// What `save_names` last stored, or else an empty map.
+    async fn names(&self, sandbox: &str) -> Result<NameMap>;
+
+    async fn save_names(&self, sandbox: &str, names: NameMap) -> Result<()>;
+
+    /// A secret of the sandbox's project, as it is now.
+    async fn secret(&self, sandbox: &str, name: &str) -> Result<Secret, SecretError>;
 }
 
 #[derive(Clone, Debug)]
@@ -33,6 +42,7 @@ pub struct Record {
     /// When `schedule.timeout_s` was last set.
     pub timeout_set_at: Timestamp,
     pub defaults: Defaults,
+    pub network: Policy,
 }
 
 /// The part of a sandbox's record that only its task writes.

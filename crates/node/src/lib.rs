@@ -10,10 +10,11 @@ mod host;
 mod ledger;
 mod lifecycle;
 mod machines;
+mod networks;
 mod node;
 mod sandbox;
 
-pub use guest::{ByteStream, Event, Events, Guest, Target, diff};
+pub use guest::{ByteStream, Event, Events, Guest, Target, Tunnel, diff};
 pub use host::{
     Finding, Host, HostConfig, Progress, StandbyCounts, Survey, Verdict, VmmChoice, survey,
 };

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
+use warren_gateway::Network;
 use warren_model::{Cause, Result, Size};
 use warren_protocol::Status;
 
@@ -58,6 +59,12 @@ pub(crate) trait Machine: Send + Sync {
     /// Lets the guest and its workload run, however they were stopped.
     async fn proceed(&self) -> Result<()>;
 
+    /// Serves the guest's traffic, unless that is so already. A launch does it for a sandbox.
+    async fn go_online(&mut self, network: &Network) -> Result<()>;
+
+    /// Resets the guest's connections, and refuses new ones.
+    fn go_offline(&mut self);
+
     /// Yields, with whatever is known of why, when the VMM has gone.
     async fn exited(&self) -> String;
 
@@ -65,7 +72,7 @@ pub(crate) trait Machine: Send + Sync {
     async fn kill(&self);
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub(crate) struct Launch<'a> {
     pub checkpoint: &'a str,
     /// A checkpoint without memory boots its disk, whatever this says.
@@ -75,9 +82,10 @@ pub(crate) struct Launch<'a> {
     pub role: Role<'a>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub(crate) enum Role<'a> {
-    Sandbox(&'a str),
+    /// The only kind of VM that has a network.
+    Sandbox(&'a str, &'a Network),
     Template,
     /// Waits to be claimed, with its workload frozen.
     Standby,

@@ -8,10 +8,12 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 use tracing::Instrument;
+use warren_gateway::{Gateway, Network};
 use warren_model::{Code, Result};
 
 use crate::guest::Door;
 use crate::machines::Machines;
+use crate::networks::Networks;
 use crate::{Guest, Host, Ledger, Request, Standing, Waking, sandbox};
 
 /// Requests waiting for one sandbox. Deletion and shutdown are never turned away.
@@ -61,16 +63,22 @@ struct Tasks {
 pub struct Node {
     pub(crate) machines: Arc<dyn Machines>,
     pub(crate) ledger: Arc<dyn Ledger>,
+    pub(crate) networks: Networks,
     tasks: Mutex<Tasks>,
 }
 
 impl Node {
-    pub fn new(host: Arc<Host>, ledger: Arc<dyn Ledger>) -> Arc<Self> {
-        Self::with_machines(Arc::new(host), ledger)
+    pub fn new(host: Arc<Host>, ledger: Arc<dyn Ledger>, gateway: Gateway) -> Arc<Self> {
+        Self::with_machines(Arc::new(host), ledger, gateway)
     }
 
-    pub(crate) fn with_machines(machines: Arc<dyn Machines>, ledger: Arc<dyn Ledger>) -> Arc<Self> {
-        Arc::new(Self { machines, ledger, tasks: Mutex::default() })
+    pub(crate) fn with_machines(
+        machines: Arc<dyn Machines>,
+        ledger: Arc<dyn Ledger>,
+        gateway: Gateway,
+    ) -> Arc<Self> {
+        let networks = Networks::new(gateway, ledger.clone());
+        Arc::new(Self { machines, ledger, networks, tasks: Mutex::default() })
     }
 
     /// Queues the order at once. It is carried out whether or not the future is awaited, which
@@ -143,6 +151,11 @@ impl Node {
             self.submit(sandbox, Request::Visit(waking).into()).await?;
         }
         Err(Code::Interrupted.because("the sandbox keeps being paused or rolled back; try again"))
+    }
+
+    /// For its log. Only the sandbox's task sets its policy.
+    pub async fn network(&self, sandbox: &str) -> Result<Arc<Network>> {
+        self.networks.of(sandbox).await
     }
 
     /// Takes over from an earlier server, given each unsettled sandbox and its VM. Every other VM

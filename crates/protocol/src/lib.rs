@@ -20,7 +20,7 @@ pub use files::*;
 pub use messages::*;
 
 /// Raised whenever a request or field is added.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// Every guest and tap has the same addresses, so any checkpoint runs in any namespace. They are
 /// from the range reserved for benchmarks, which clashes with nobody's private network.

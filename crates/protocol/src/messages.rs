@@ -24,6 +24,11 @@ pub enum Request {
     /// As `Start` with `follow`, but outside the workload, even while that is frozen, and leaving no
     /// trace among its commands. It brings in the pages that a real command will need.
     Rehearse(CommandSpec),
+    /// Makes the guest's programs trust a certificate authority, given as PEM. Sent once after a
+    /// boot. A file that cannot be written is skipped, so that a full disk still boots.
+    Trust {
+        certificate: String,
+    },
 
     /// Answered with [`Reply::Command`]. With `follow`, the exchange goes on as for `Attach`, and
     /// the command is lossless for as long as this connection lasts.

@@ -20,6 +20,9 @@ pub struct Manifest {
     /// It is a template's boot, so its programs may be run to warm it.
     #[serde(default)]
     pub template: bool,
+    /// The gateway's map of the addresses that the guest was given for names, and may remember.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub names: Option<serde_json::Value>,
 }
 
 /// What must be the same wherever the memory is loaded.

@@ -19,6 +19,7 @@ fn manifest() -> Manifest {
         size: warren_model::Size::default(),
         machine: None,
         template: false,
+        names: None,
     }
 }
 

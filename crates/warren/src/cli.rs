@@ -7,7 +7,9 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 use warren_control::DataDir;
 
-use crate::commands::{Context, access, checkpoints, cp, exec, inventory, run, sandboxes};
+use crate::commands::{
+    Context, access, checkpoints, cp, exec, inventory, network, port, run, sandboxes, secrets,
+};
 use crate::host::{self, doctor, down, serve, setup, sudo};
 use crate::output::{self, Format};
 use crate::{SUCCESS, Status, local};
@@ -49,6 +51,7 @@ Examples:
   warren run -- uname -a
   warren run --in data.csv --in report.py --out summary.json -- python3 report.py data.csv
   warren run --in .:app -w app --timeout 600 -- python3 -m unittest
+  warren run --allow @python -- pip install requests
   warren run -- gzip < big.log > big.log.gz")]
     Run(run::Run),
     /// Create a sandbox, and print its id
@@ -110,6 +113,18 @@ Example:
     /// List the files added (A), changed (M) and removed (D) since a checkpoint
     #[command(after_help = "Example:\n  warren diff box before --path /home/user")]
     Diff(checkpoints::Diff),
+    /// Set what a sandbox may reach, and see what it tried
+    #[command(subcommand)]
+    Network(network::NetworkCommand),
+    /// Reach a server in a sandbox
+    #[command(after_help = "\
+Examples:
+  warren port box 15432:5432      # plain TCP, on 127.0.0.1:15432
+  warren port box 8000 --expose   # a URL, for HTTP and WebSockets")]
+    Port(port::Port),
+    /// Store credentials that sandboxes can use but never see
+    #[command(subcommand)]
+    Secret(secrets::SecretCommand),
     /// Create, list and delete API keys
     #[command(subcommand)]
     Key(access::KeyCommand),
@@ -207,6 +222,9 @@ impl Cli {
             Command::Rollback(rollback) => rollback.run(context).await?,
             Command::Fork(fork) => fork.run(context).await?,
             Command::Diff(diff) => diff.run(context).await?,
+            Command::Network(network) => network.run(context).await?,
+            Command::Port(port) => port.run(context).await?,
+            Command::Secret(secret) => secret.run(context).await?,
             Command::Key(key) => key.run(context).await?,
             Command::Project(project) => project.run(context).await?,
             Command::Usage(usage) => usage.run(context).await?,

@@ -85,8 +85,16 @@ pub(crate) fn escape(text: &str) -> String {
 }
 
 fn json(object: &impl Serialize) -> Result<String> {
+    escape_json(&serde_json::to_string_pretty(object)?)
+}
+
+pub(crate) fn json_line(object: &impl Serialize) -> Result<String> {
+    escape_json(&serde_json::to_string(object)?)
+}
+
+fn escape_json(json: &str) -> Result<String> {
     let mut escaped = String::new();
-    for character in serde_json::to_string_pretty(object)?.chars() {
+    for character in json.chars() {
         // A newline here is layout: those in strings are escaped already.
         if misleads(character) && character != '\n' {
             write!(escaped, "\\u{:04x}", u32::from(character))?;

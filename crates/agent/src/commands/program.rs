@@ -11,6 +11,7 @@ use warren_protocol::FailureKind::Invalid;
 
 use crate::failure::{Result, failure};
 use crate::process::Program;
+use crate::trust;
 use crate::users::User;
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -31,6 +32,7 @@ pub(super) fn prepare(spec: &CommandSpec, user: &User) -> Result<Program> {
         ("SHELL", &user.shell),
         ("LANG", "C.UTF-8"),
     ]);
+    env.extend(trust::VARIABLES);
     env.extend(spec.terminal.map(|_| ("TERM", "xterm-256color")));
     env.extend(spec.env.iter().map(|(key, value)| (key.as_str(), value.as_str())));
 

@@ -10,12 +10,15 @@ mod files;
 mod host;
 mod idempotency;
 mod keys;
+mod network;
 mod openapi;
 mod operations;
 mod parameters;
+mod ports;
 mod problem;
 mod projects;
 mod sandboxes;
+mod secrets;
 
 use std::sync::Arc;
 
@@ -28,17 +31,20 @@ use utoipa_axum::routes;
 use warren_control::Control;
 use warren_model::Code;
 
+pub(crate) use self::access::bearer;
 pub(crate) use self::attach::Origin;
 use self::attach::Tokens;
 use self::idempotency::Allowances;
 use self::openapi::Document;
 use self::parameters::Parameters;
-use self::problem::Refusal;
+pub(crate) use self::problem::Refusal;
+use crate::ports::Domain;
 use crate::telemetry::Telemetry;
 
 pub(crate) struct Api {
     control: Arc<Control>,
     origin: Origin,
+    domain: Domain,
     tokens: Tokens,
     allowances: Allowances,
     telemetry: Arc<Telemetry>,
@@ -59,11 +65,12 @@ impl Api {
     pub(crate) fn new(
         control: Arc<Control>,
         origin: Origin,
+        domain: Domain,
         telemetry: Arc<Telemetry>,
         stop: CancellationToken,
     ) -> Self {
         let tokens = Tokens::new(control.installation_key());
-        Self { control, origin, tokens, allowances: Allowances::default(), telemetry, stop }
+        Self { control, origin, domain, tokens, allowances: Allowances::default(), telemetry, stop }
     }
 
     pub(crate) fn into_routers(self) -> anyhow::Result<Routers> {
@@ -74,6 +81,9 @@ impl Api {
             .merge(checkpoints::routes())
             .merge(commands::routes())
             .merge(files::routes())
+            .merge(network::routes())
+            .merge(ports::routes())
+            .merge(secrets::routes())
             .merge(keys::routes())
             .merge(projects::routes())
             .merge(host::routes());

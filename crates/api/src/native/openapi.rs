@@ -180,9 +180,13 @@ fn settle_body(operation: &mut Value, schemas: &Value) {
 }
 
 fn path_parameter(name: &str, keyed: bool) -> Value {
+    if name == "port" {
+        let schema = json!({"type": "integer", "minimum": 1, "maximum": u16::MAX});
+        return json!({"name": name, "in": "path", "required": true, "description": "The port's number in the sandbox.", "schema": schema});
+    }
     let description = match name {
         "sandbox" | "checkpoint" | "project" if keyed => format!("The {name}'s id or name."),
-        "template" => format!("The {name}'s name."),
+        "template" | "secret" => format!("The {name}'s name."),
         _ => format!("The {name}'s id."),
     };
     json!({"name": name, "in": "path", "required": true, "description": description, "schema": {"type": "string", "minLength": 1}})

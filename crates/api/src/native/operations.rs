@@ -80,7 +80,7 @@ pub(super) async fn wait_if_preferred(
 }
 
 /// As RFC 7240 asks, other preferences are ignored and the first `wait` counts.
-fn preferred_wait(headers: &HeaderMap) -> Result<Option<Duration>> {
+pub(super) fn preferred_wait(headers: &HeaderMap) -> Result<Option<Duration>> {
     let lines = headers.get_all("prefer").into_iter().filter_map(|line| line.to_str().ok());
     let preferences =
         lines.flat_map(|line| line.split(',')).filter_map(|item| item.split(';').next());

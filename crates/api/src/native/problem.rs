@@ -16,7 +16,7 @@ pub(super) type Result<T, E = Refusal> = std::result::Result<T, E>;
 
 /// An [`Error`] on its way to the client. Layers further out find it in the reply's extensions.
 #[derive(Debug)]
-pub(super) struct Refusal(pub Error);
+pub(crate) struct Refusal(pub Error);
 
 pub(super) fn invalid(detail: impl Display) -> Refusal {
     Code::InvalidRequest.because(detail).into()

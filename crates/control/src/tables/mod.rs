@@ -2,6 +2,7 @@
 
 pub(crate) mod checkpoints;
 pub(crate) mod labels;
+pub(crate) mod name_maps;
 pub(crate) mod operations;
 pub(crate) mod sandboxes;
 pub(crate) mod usage;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use sqlx::{QueryBuilder, query};
-use warren_model::{Code, Error, Page, Result, Sandbox, State, Vmm, word};
+use warren_model::{Code, Error, Page, Policy, Result, Sandbox, State, Vmm, word};
 use warren_node::{Purge, Record, Standing};
 
 use super::{checkpoints, labels};
@@ -63,6 +63,7 @@ impl SandboxRow {
                 schedule: row.json("schedule")?,
                 timeout_set_at: row.time("timeout_set_at")?,
                 defaults: row.json("defaults")?,
+                network: row.json("network")?,
             },
             node: row.text("node")?,
             vmm: row.word("vmm")?,
@@ -98,6 +99,7 @@ impl From<SandboxRow> for Sandbox {
             vmm: row.vmm,
             node: row.node,
             metadata: row.metadata,
+            network: row.record.network,
             schedule: row.record.schedule,
             checkpoint_id: row.shown_checkpoint,
             kept_checkpoint_id: row.shown_kept,
@@ -166,8 +168,8 @@ pub(crate) async fn insert(
     query(
         "INSERT INTO sandboxes (id, project_id, name, template, metadata, defaults, schedule, operation_id,
              origin_id, checkpoint_id, created_at, since, timeout_set_at, size, node, vmm, reserved_mib,
-             generation, state, switching)
-         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $9, $10, $10, $10, $11, $12, $13, $14, $15, 'starting', 0)",
+             generation, network, state, switching)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $9, $10, $10, $10, $11, $12, $13, $14, $15, $16, 'starting', 0)",
     )
     .bind(&sandbox.id)
     .bind(&sandbox.project)
@@ -184,6 +186,7 @@ pub(crate) async fn insert(
     .bind(word(&sandbox.vmm))
     .bind(i64::from(sandbox.reserved_mib()))
     .bind(i64::from(record.standing.generation))
+    .bind(json(&record.network)?)
     .execute(&mut *db)
     .await
     .sql_named("sandbox", sandbox.name.as_deref())?;
@@ -208,6 +211,12 @@ pub(crate) async fn update_options(db: &mut Connection, sandbox: &SandboxRow) ->
     .await
     .sql_named("sandbox", sandbox.name.as_deref())?;
     labels::replace(db, &sandbox.id, &sandbox.metadata).await
+}
+
+pub(crate) async fn update_network(db: &mut Connection, id: &str, policy: &Policy) -> Result<()> {
+    let sql = "UPDATE sandboxes SET network = $2 WHERE id = $1";
+    query(sql).bind(id).bind(json(policy)?).execute(db).await.sql()?;
+    Ok(())
 }
 
 /// Writes what the sandbox's task decides.

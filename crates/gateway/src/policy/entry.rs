@@ -82,6 +82,27 @@ impl Entry {
         names && other.port.is_none_or(|port| self.covers_port(port))
     }
 
+    fn hosts_within(&self, wider: &Entry) -> bool {
+        match (&self.hosts, &wider.hosts) {
+            (_, Hosts::Any) => true,
+            (Hosts::Exact(name), _) => wider.covers_host(&Host::Name(name.clone())),
+            (Hosts::Below(own), Hosts::Below(parent)) => own == parent || own.is_below(parent),
+            (Hosts::Range(own), Hosts::Range(range)) => range.contains(own),
+            _ => false,
+        }
+    }
+
+    /// Whether `wider` covers every target that this does.
+    pub(super) fn covers_within(&self, wider: &Entry) -> bool {
+        self.hosts_within(wider) && wider.port.is_none_or(|port| self.port == Some(port))
+    }
+
+    /// The same, for `allow`, where a name without a port stands only for the web's ports.
+    pub(super) fn opens_within(&self, wider: &Entry) -> bool {
+        let only_web = wider.is_named() && wider.port.is_none();
+        self.covers_within(wider) && (!only_web || matches!(self.port, None | Some(80 | 443)))
+    }
+
     /// An exact name ranks above every wildcard, and a longer wildcard above a shorter.
     pub(super) fn specificity(&self) -> usize {
         match &self.hosts {

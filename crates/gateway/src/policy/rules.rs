@@ -55,21 +55,24 @@ impl Grant {
     }
 }
 
-impl Policy {
+impl Rules {
     /// Checks every entry. The error names the first one at fault.
-    pub fn check(self) -> Result<Rules, PolicyError> {
+    pub fn new(policy: Policy) -> Result<Self, PolicyError> {
         let entry = |text: &String| text.parse::<Entry>().map_err(|error| error.to_string());
-        let allow = check_list("allow", &self.allow, String::as_str, |text| match entry(text)? {
-            Entry { hosts: Hosts::Range(IpNet::V6(_)), .. } => Err("guests have no IPv6".into()),
-            entry => Ok(entry),
-        })?;
-        let deny = check_list("deny", &self.deny, String::as_str, entry)?;
-        let passthrough = check_list("passthrough", &self.passthrough, String::as_str, |text| {
+        let allow =
+            check_list("allow", &policy.allow, String::as_str, |text| match entry(text)? {
+                Entry { hosts: Hosts::Range(IpNet::V6(_)), .. } => {
+                    Err("guests have no IPv6".into())
+                }
+                entry => Ok(entry),
+            })?;
+        let deny = check_list("deny", &policy.deny, String::as_str, entry)?;
+        let passthrough = check_list("passthrough", &policy.passthrough, String::as_str, |text| {
             Some(entry(text)?).filter(Entry::is_named).ok_or("give a name or *.domain".into())
         })?;
         let mut inject = check_list(
             "inject",
-            &self.inject,
+            &policy.inject,
             |rule| &rule.host,
             |rule| {
                 let rule = Injection::check(rule)?;
@@ -82,7 +85,7 @@ impl Policy {
             },
         )?;
         inject.sort_by_key(|rule| Reverse(rule.host.specificity()));
-        Ok(Rules { policy: self, allow, deny, passthrough, inject })
+        Ok(Self { policy, allow, deny, passthrough, inject })
     }
 }
 
@@ -126,6 +129,20 @@ impl Rules {
     pub fn placeholders(&self) -> BTreeMap<String, String> {
         let variables = self.policy.inject.iter().filter_map(|rule| rule.env.clone());
         variables.map(|name| (name.clone(), format!("warren-placeholder-{name}"))).collect()
+    }
+
+    /// Whether this grants nothing that `old` does not. It may say no where several of the old
+    /// entries together would cover a new one.
+    pub fn narrows(&self, old: &Rules) -> bool {
+        let all_within = |inner: &[Entry], outer: &[Entry], within: fn(&Entry, &Entry) -> bool| {
+            inner.iter().all(|entry| outer.iter().any(|wider| within(entry, wider)))
+        };
+        // In the same order, which decides between rules for one header.
+        let mut old_rules = old.inject.iter();
+        all_within(&self.allow, &old.allow, Entry::opens_within)
+            && all_within(&old.deny, &self.deny, Entry::covers_within)
+            && all_within(&self.passthrough, &old.passthrough, Entry::covers_within)
+            && self.inject.iter().all(|rule| old_rules.any(|old| old == rule))
     }
 
     /// A name resolves if it is allowed on some port. Gives an entry that allows it.

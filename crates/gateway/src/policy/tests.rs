@@ -8,7 +8,7 @@ use crate::name::Target;
 use crate::verdict::Reason;
 
 fn check(policy: Value) -> Result<Rules, PolicyError> {
-    serde_json::from_value::<Policy>(policy).unwrap().check()
+    Rules::new(serde_json::from_value(policy).unwrap())
 }
 
 fn target(text: &str) -> Target {
@@ -134,5 +134,33 @@ proptest! {
         let (alone, denied) = (json!({"allow": [entry]}), json!({"allow": ["*", entry], "deny": [entry]}));
         prop_assert!(decide(&alone, &to).is_ok());
         prop_assert_eq!(decide(&denied, &to), Err(Reason::Denied));
+    }
+}
+
+#[test]
+fn a_policy_narrows_another_only_if_it_grants_nothing_new() {
+    let rule = json!({"host": "a.example.com", "value": "${secret:a}"});
+    let rules = |policy| Rules::new(serde_json::from_value(policy).unwrap()).unwrap();
+    let deny = json!(["x.example.com"]);
+    let old = rules(
+        json!({"allow": ["*.example.com", "203.0.113.0/24:22"], "deny": deny, "inject": [rule]}),
+    );
+    for narrower in [
+        json!({"deny": ["*"]}),
+        json!({"allow": ["a.example.com:443", "*.b.example.com"], "deny": deny, "inject": [rule]}),
+        json!({"allow": ["203.0.113.7:22"], "deny": ["*.example.com"]}),
+    ] {
+        assert!(rules(narrower.clone()).narrows(&old), "{narrower}");
+    }
+    for wider in [
+        json!({"allow": ["*.example.com"]}),
+        json!({"allow": ["*.example.com"], "deny": ["x.example.com:80"]}),
+        json!({"allow": ["example.com"], "deny": deny}),
+        json!({"allow": ["a.example.com:22"], "deny": deny}),
+        json!({"allow": ["203.0.113.7"], "deny": deny}),
+        json!({"passthrough": ["b.example.com"], "deny": deny}),
+        json!({"inject": [{"host": "b.example.com", "value": "${secret:a}"}], "deny": deny}),
+    ] {
+        assert!(!rules(wider.clone()).narrows(&old), "{wider}");
     }
 }

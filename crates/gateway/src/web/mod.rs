@@ -150,7 +150,7 @@ impl<F: Future + Send + 'static> hyper::rt::Executor<F> for Executor {
 fn refusal(target: &Target, verdict: &Verdict, version: Version) -> Reply {
     let text = format!("The sandbox's gateway stopped this request to {target}.\n{verdict}\n");
     let mut reply = Response::new(Either::Right(Full::from(text)));
-    *reply.status_mut() = verdict.reason.status();
+    *reply.status_mut() = verdict.status();
     let headers = reply.headers_mut();
     headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
     let facts = [

@@ -3,7 +3,7 @@
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpSocket, TcpStream};
-use warren_gateway::{NameMap, Policy, Reason, limits};
+use warren_gateway::{NameMap, Policy, Reason, Rules, limits};
 use warren_protocol::{AGENT_PORT, GUEST_ADDRESS};
 
 use crate::sites::{ECHO, GREETER, tls_client};
@@ -118,7 +118,8 @@ fn a_sandbox_at_its_connection_limit_stalls_no_other() {
         let _attachment = vm.attach(&network).await;
         assert_eq!(vm.resolve("api.example.com").await, None, "it has a policy of its own");
         network.set_policy(
-            Policy { allow: vec!["api.example.com".into()], ..Policy::default() }.check().unwrap(),
+            Rules::new(Policy { allow: vec!["api.example.com".into()], ..Policy::default() })
+                .unwrap(),
         );
         assert_eq!(vm.run("curl -sS https://api.example.com").await, "hello HTTP/2.0");
 

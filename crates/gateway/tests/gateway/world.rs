@@ -17,8 +17,8 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::process::Command;
 use warren_gateway::{
-    Attachment, Authority, Config, Decision, Gateway, NameMap, NameStore, Network, Policy, Proxy,
-    Reason, Secret, SecretError, SecretValue, Secrets,
+    Attachment, Authority, Config, Decision, Gateway, NameMap, NameStore, Network, Proxy, Reason,
+    Rules, Secret, SecretError, SecretValue, Secrets,
 };
 use warren_protocol::{GUEST_ADDRESS, HOST_ADDRESS};
 
@@ -140,7 +140,7 @@ impl World {
     }
 
     pub(crate) fn set_policy(&self, policy: Value) {
-        self.network.set_policy(serde_json::from_value::<Policy>(policy).unwrap().check().unwrap());
+        self.network.set_policy(Rules::new(serde_json::from_value(policy).unwrap()).unwrap());
     }
 
     pub(crate) fn set_secret(&self, name: &str, value: &str, host: Option<&str>) {

@@ -62,6 +62,11 @@ impl Agent {
         *self.interruption.borrow()
     }
 
+    pub(super) async fn interrupted(self) {
+        // This fails only once the sender is gone, and `self` has one.
+        let _ = self.interruption.subscribe().wait_for(Option::is_some).await;
+    }
+
     pub(crate) fn counters(&self) -> Counters {
         self.wire.counters()
     }

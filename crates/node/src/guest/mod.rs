@@ -10,6 +10,7 @@ mod door;
 mod files;
 #[cfg(test)]
 mod tests;
+mod tunnel;
 
 use std::sync::Arc;
 
@@ -24,6 +25,7 @@ pub use self::diff::diff;
 use self::door::Visit;
 pub(crate) use self::door::{Door, Line};
 pub use self::files::{ByteStream, Target};
+pub use self::tunnel::Tunnel;
 
 /// One caller's way into a VM. The sandbox is not idle while this, or a stream from it, exists.
 #[derive(Clone)]
@@ -53,16 +55,6 @@ impl Guest {
             network_received_bytes: counters.received_bytes,
             running_commands: status.running_commands,
         })
-    }
-
-    /// A connection to a TCP port on the guest's loopback. Keep `self` while it is in use.
-    pub async fn connect(
-        &self,
-        port: u16,
-    ) -> Result<impl tokio::io::AsyncRead + tokio::io::AsyncWrite + use<>> {
-        let mut exchange = self.ask(&Request::Connect { port }).await?;
-        exchange.ready().await?;
-        Ok(exchange.into_stream())
     }
 
     async fn ask(&self, request: &Request) -> Result<Exchange> {

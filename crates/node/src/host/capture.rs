@@ -111,7 +111,7 @@ async fn store(machine: &mut RealMachine, changes: Changes, then: Then) -> Resul
     let (store, disk) = (machine.host.store.clone(), machine.disk.clone());
     let (disk_base, memory_base) = (machine.disk_base.clone(), machine.memory_base.clone());
     let (size, identity) = (machine.notes.size, machine.notes.identity.clone());
-    let template = machine.notes.sandbox.is_none();
+    let (template, names) = (machine.notes.sandbox.is_none(), machine.uplink.names()?);
     let (captured, checkpoint, disk_changes) = blocking(move || {
         let mut draft = store.draft(&IdKind::Checkpoint.generate());
         draft
@@ -142,6 +142,7 @@ async fn store(machine: &mut RealMachine, changes: Changes, then: Then) -> Resul
         let (captured, checkpoint) = publish(
             draft,
             size,
+            Some(names),
             memory.map(|snapshot| Memory {
                 identity,
                 device_state: snapshot.device_state,
@@ -185,12 +186,22 @@ struct Memory {
     template: bool,
 }
 
-fn publish(draft: Draft, size: Size, memory: Option<Memory>) -> Result<(Captured, Checkpoint)> {
+fn publish(
+    draft: Draft,
+    size: Size,
+    names: Option<serde_json::Value>,
+    memory: Option<Memory>,
+) -> Result<(Captured, Checkpoint)> {
     let template = memory.as_ref().is_some_and(|memory| memory.template);
     let (machine, device_state) =
         memory.map(|memory| (memory.identity, memory.device_state)).unzip();
-    let manifest =
-        Manifest { created_unix_ms: Timestamp::now().as_millisecond(), size, machine, template };
+    let manifest = Manifest {
+        created_unix_ms: Timestamp::now().as_millisecond(),
+        size,
+        machine,
+        template,
+        names,
+    };
     let (checkpoint, stored_bytes) =
         draft.publish(&manifest, &device_state.unwrap_or_default()).explain()?;
     let has_memory = manifest.machine.is_some();
@@ -219,7 +230,7 @@ pub(super) fn salvage(
         metadata if metadata.as_ref().is_ok_and(|metadata| metadata.len() != bytes) => {
             return Ok(None);
         }
-        metadata => drop(metadata.explain()?),
+        metadata => metadata.map(drop).explain()?,
     }
     let disk = Disk::open(directory, bytes).explain()?;
     let base = match disk.reset_shadow(base.as_ref()) {
@@ -234,7 +245,7 @@ pub(super) fn salvage(
             Delta { parent: base.as_ref(), pages: &pages, compare_with: Some(disk.shadow()) },
         )
         .explain()?;
-    Ok(Some(publish(draft, size, None)?.0))
+    Ok(Some(publish(draft, size, None, None)?.0))
 }
 
 pub(super) fn copy(
@@ -252,6 +263,7 @@ pub(super) fn copy(
     Ok(publish(
         draft,
         manifest.size,
+        manifest.names,
         machine.map(|identity| Memory { identity, device_state, template: false }),
     )?
     .0)
@@ -263,5 +275,5 @@ pub(super) fn import(store: &Arc<Store>, id: &str, image: File) -> Result<Captur
     let pages = Pages::in_sparse(image, mib << 20).explain()?;
     let mut draft = store.draft(id);
     draft.add(Image::Disk, Delta { parent: None, pages: &pages, compare_with: None }).explain()?;
-    Ok(publish(draft, Size { disk_mib: mib as u32, ..Size::default() }, None)?.0)
+    Ok(publish(draft, Size { disk_mib: mib as u32, ..Size::default() }, None, None)?.0)
 }

@@ -12,8 +12,9 @@ use warren_vmm::{Plan, Start, Vm};
 use super::Host;
 use super::errors::{Explain, blocking};
 use super::machine::{Notes, RealMachine, unix_nanos};
+use super::uplink::{self, Uplink};
 use crate::Contents;
-use crate::machines::{Launch, Machines, Role};
+use crate::machines::{Launch, Machine, Machines, Role};
 
 /// Long enough for a busy host that emulates, or a journal that needs replaying.
 const BOOT_LIMIT: Duration = Duration::from_secs(300);
@@ -21,7 +22,7 @@ const BOOT_POLL: Duration = Duration::from_millis(50);
 const WAKE_LIMIT: Duration = Duration::from_secs(120);
 
 pub(super) async fn launch(host: &Arc<Host>, launch: Launch<'_>) -> Result<RealMachine> {
-    let (Role::Sandbox(_), Contents::DiskAndMemory) = (launch.role, launch.contents) else {
+    let (Role::Sandbox(..), Contents::DiskAndMemory) = (launch.role, launch.contents) else {
         return launch_afresh(host, launch).await;
     };
     let mut demand = host.standbys.demand(launch.checkpoint);
@@ -65,9 +66,13 @@ pub(super) async fn launch_afresh(host: &Arc<Host>, launch: Launch<'_>) -> Resul
     let woken = async {
         if machine.memory_base.is_none() {
             machine.while_alive(wait_for_boot(&machine)).await?;
+            if !matches!(launch.role, Role::Inspection) {
+                let trust = Request::Trust { certificate: host.authority.clone() };
+                machine.tell_within(WAKE_LIMIT, trust).await?;
+            }
         }
         let purpose = match launch.role {
-            Role::Sandbox(_) | Role::Template => Purpose::Run,
+            Role::Sandbox(..) | Role::Template => Purpose::Run,
             Role::Standby => Purpose::Standby,
             Role::Inspection => Purpose::Inspect,
         };
@@ -115,6 +120,10 @@ async fn start(host: &Arc<Host>, id: &str, launch: Launch<'_>) -> Result<RealMac
     let identity = host.identity(modules.id());
     let plan = Plan { size, disk: directory.join(Disk::LIVE), modules, start };
     let vm = Vm::start(&*host.vmm, host.cgroups, &directory, plan).await.explain()?;
+    let listeners = match launch.role {
+        Role::Sandbox(..) | Role::Standby => Some(uplink::listen(vm.network.namespace()).await?),
+        Role::Template | Role::Inspection => None,
+    };
     let notes = Notes {
         sandbox: None,
         standby: false,
@@ -129,6 +138,7 @@ async fn start(host: &Arc<Host>, id: &str, launch: Launch<'_>) -> Result<RealMac
     };
     let mut machine = RealMachine::new(host, id, vm, disk, notes);
     machine.of_template = manifest.template;
+    machine.uplink = Uplink::new(listeners, manifest.names)?;
     Ok(machine)
 }
 
@@ -156,9 +166,14 @@ async fn wait_for_boot(machine: &RealMachine) -> Result<()> {
 }
 
 async fn wake(machine: &mut RealMachine, role: Role<'_>, purpose: Purpose) -> Result<()> {
-    let sandbox = if let Role::Sandbox(sandbox) = role { Some(sandbox) } else { None };
+    let mut sandbox = None;
+    if let Role::Sandbox(id, network) = role {
+        // Before the workload thaws, so that its first packet is served.
+        machine.go_online(network).await?;
+        sandbox = Some(id);
+    }
     (machine.notes.sandbox, machine.notes.standby) =
-        (sandbox.map(str::to_owned), role == Role::Standby);
+        (sandbox.map(str::to_owned), matches!(role, Role::Standby));
     let hostname = sandbox.unwrap_or("warren");
     // The end of an id is random, and stays the same through pauses and rollbacks.
     let tail = &hostname.as_bytes()[hostname.len().saturating_sub(16)..];

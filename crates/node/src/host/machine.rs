@@ -14,6 +14,7 @@ use warren_store::{Checkpoint, Disk};
 use warren_vmm::{Network, Vm};
 
 use super::errors::Explain;
+use super::uplink::Uplink;
 use super::{Host, capture};
 use crate::guest::{Agent, Counters, Wire};
 use crate::machines::{Machine, Then};
@@ -55,6 +56,7 @@ pub(super) struct RealMachine {
     pub memory_base: Option<Checkpoint>,
     /// It was launched from a template's boot.
     pub of_template: bool,
+    pub uplink: Uplink,
     id: String,
     agent: Agent,
 }
@@ -65,6 +67,7 @@ impl RealMachine {
         Self {
             host: host.clone(),
             of_template: false,
+            uplink: Uplink::default(),
             id: id.into(),
             agent: Agent::new(Arc::new(wire)),
             disk_base: host.store.hold(&notes.disk_base).ok(),
@@ -185,6 +188,14 @@ impl Machine for RealMachine {
     async fn proceed(&self) -> Result<()> {
         self.vm.monitor.run().await.explain()?;
         self.tell_within(THAW_LIMIT, Request::Thaw { unix_nanos: unix_nanos() }).await
+    }
+
+    async fn go_online(&mut self, network: &warren_gateway::Network) -> Result<()> {
+        self.uplink.connect(network, self.vm.network.namespace()).await
+    }
+
+    fn go_offline(&mut self) {
+        self.uplink.disconnect();
     }
 
     async fn exited(&self) -> String {

@@ -6,9 +6,11 @@ mod facts;
 mod inspect;
 mod launch;
 mod machine;
+mod seccomp;
 mod setup;
 mod standbys;
 mod survey;
+mod uplink;
 
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
@@ -49,6 +51,8 @@ pub struct Host {
     modules: Checkpoint,
     cpu: String,
     memory_mib: u64,
+    /// The certificate of the gateway's authority, as PEM.
+    authority: String,
     fingerprint: String,
     /// A burst of launches would otherwise starve each other into timing out.
     launches: Semaphore,
@@ -77,7 +81,8 @@ impl Host {
         self.memory_mib
     }
 
-    /// Changes with the VMM, the CPU, the kernel or the agent, so that templates are booted afresh.
+    /// Changes with the VMM, the CPU, the kernel, the agent or the gateway's authority, so that
+    /// templates are booted afresh.
     pub fn fingerprint(&self) -> &str {
         &self.fingerprint
     }

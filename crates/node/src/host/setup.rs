@@ -6,11 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use warren_gateway::Authority;
 use warren_model::{IdKind, Size, word};
 use warren_store::{Checkpoint, Disk, Store, Volume};
 use warren_vmm::{Cgroups, Firecracker, Plan, Qemu, Start, Vm, Vmm};
@@ -78,7 +80,11 @@ struct Ground {
 }
 
 impl Host {
-    pub async fn open(config: HostConfig, progress: Progress) -> Result<Arc<Self>> {
+    pub async fn open(
+        config: HostConfig,
+        authority: &Authority,
+        progress: Progress,
+    ) -> Result<Arc<Self>> {
         ensure!(
             rustix::process::geteuid().is_root(),
             "the server needs root, to jail its VMs; run it with sudo"
@@ -92,11 +98,13 @@ impl Host {
         let cpus = std::thread::available_parallelism().map_or(1, usize::from);
         let host = Arc::new(Self {
             fingerprint: format!(
-                "{} {} {cpu} {}",
+                "{} {} {cpu} {} {}",
                 word(&vmm.kind()),
                 vmm.version(),
-                ground.guest.fingerprint
+                ground.guest.fingerprint,
+                hex::encode(digest(&SHA256, authority.certificate_pem().as_bytes()))
             ),
+            authority: authority.certificate_pem().into(),
             store: ground.store.clone(),
             vms: ground.vms.clone(),
             cgroups: ground.cgroups,

@@ -7,6 +7,7 @@ use warren_model::Vmm;
 use warren_store::Volume;
 use warren_vmm::Cgroups;
 
+use super::seccomp::{Filters, filters_in};
 use super::setup::Trial;
 use super::{HostConfig, VmmChoice, facts};
 
@@ -53,18 +54,10 @@ pub async fn survey(config: &HostConfig) -> Survey {
         (VmmChoice::Auto | VmmChoice::Qemu, _) => Some(Vmm::Qemu),
         (VmmChoice::Firecracker, _) => None,
     };
-    Survey {
-        vmm,
-        findings: vec![
-            root(),
-            kvm,
-            vmm_program(config, vmm),
-            cgroups(),
-            tap(),
-            reflinks(config),
-            programs(),
-        ],
-    }
+    let mut findings = vec![root(), kvm, vmm_program(config, vmm)];
+    findings.extend(vmm.filter(|vmm| *vmm == Vmm::Firecracker).and_then(|_| seccomp(config)));
+    findings.extend([cgroups(), tap(), reflinks(config), programs()]);
+    Survey { vmm, findings }
 }
 
 fn root() -> Finding {
@@ -121,6 +114,25 @@ fn vmm_program(config: &HostConfig, vmm: Option<Vmm>) -> Finding {
             }
         }
     }
+}
+
+/// `None` if there is no Firecracker to look at.
+fn seccomp(config: &HostConfig) -> Option<Finding> {
+    let binary =
+        warren_image::find_firecracker(&config.guest, config.firecracker.as_deref()).ok()??.binary;
+    let warning = |detail: &str| {
+        Verdict::Warning.on("seccomp", format!("{} {detail}", binary.display())).mended_by(
+            "use the official release: remove this one from PATH, and run `warren setup`",
+        )
+    };
+    Some(match std::fs::read(&binary).map(|program| filters_in(&program)) {
+        Ok(Filters::Enforcing) => {
+            Verdict::Good.on("seccomp", "Firecracker was built with its filters")
+        }
+        Ok(Filters::Empty) => warning("was built without a filter, so it may make any system call"),
+        Ok(Filters::NotFound) => warning("holds no filter that Warren recognises"),
+        Err(error) => warning(&format!("cannot be read: {error}")),
+    })
 }
 
 fn cgroups() -> Finding {

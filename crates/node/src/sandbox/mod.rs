@@ -4,6 +4,7 @@
 //! in the same entry that completes its operation; and whatever a crash leaves in the ledger and on
 //! the host, the next task settles.
 
+mod egress;
 mod recovery;
 #[cfg(test)]
 mod tests;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 use tokio::time::{Instant, sleep_until};
 use warren_model::{Code, Interruption, Result, State};
 
+use self::egress::Egress;
 use self::watch::Watch;
 use crate::guest::{Agent, Door, Line};
 use crate::lifecycle::{Decision, decide};
@@ -32,6 +34,8 @@ struct Task {
     /// The ledger refused an entry for something that has happened all the same.
     unsaved: bool,
     running: Option<Running>,
+    /// Present from the first launch or adoption.
+    egress: Option<Egress>,
     crashes: VecDeque<Instant>,
     deleted: bool,
 }
@@ -76,6 +80,7 @@ impl Task {
             record,
             unsaved: false,
             running: None,
+            egress: None,
             crashes: VecDeque::new(),
             deleted: false,
         }
@@ -192,8 +197,13 @@ impl Task {
 
     fn open_door(&self) {
         if let Some(Running { machine, visitors, .. }) = &self.running {
-            let (generation, defaults) =
+            let (generation, mut defaults) =
                 (self.record.standing.generation, self.record.defaults.clone());
+            if let Some(egress) = &self.egress {
+                // A variable that the user has set wins over a placeholder.
+                let placeholders = egress.network.policy().placeholders();
+                defaults.env = placeholders.into_iter().chain(defaults.env).collect();
+            }
             self.door.open(Line {
                 agent: visitors.clone(),
                 generation,

@@ -23,6 +23,7 @@ impl Task {
         if standing.switching {
             standing = undone(standing);
         }
+        self.network().await?;
         let Some(machine) = self.node.machines.adopt(&vm).await? else {
             self.record.standing = standing;
             return self.recover("its VM was gone, as after a reboot of the host").await;

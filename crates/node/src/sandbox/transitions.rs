@@ -183,6 +183,8 @@ impl Task {
         let launched = async {
             // Otherwise both would run at once, and act twice on the world outside.
             self.machine()?.halt().await?;
+            // It runs again to be captured, and must reach nothing then.
+            self.machine()?.go_offline();
             if keep.is_some() {
                 self.commit(Standing { switching: true, ..before.clone() }, None, None).await?;
             }
@@ -255,27 +257,33 @@ impl Task {
         self.report_usage().await;
         self.node.ledger.remove(&self.id, purge, operation).await?;
         self.deleted = true;
+        self.node.networks.forget(&self.id);
         self.stop_serving(Interruption::Deleted).await;
         self.discard(self.standing().vm).await;
         Ok(())
     }
 
     async fn launch(
-        &self,
+        &mut self,
         checkpoint: &str,
         contents: Contents,
         size: Size,
     ) -> Result<Box<dyn Machine>> {
+        let network = self.network().await?;
         self.node
             .machines
-            .launch(Launch { checkpoint, contents, size, role: Role::Sandbox(&self.id) })
+            .launch(Launch { checkpoint, contents, size, role: Role::Sandbox(&self.id, &network) })
             .await
     }
 
     /// If the guest does not come back, the watch tries again and in the end recovers it.
     pub(super) async fn run_on(&mut self) {
-        if let Some(running) = &mut self.running {
-            running.watch.owes_thaw = running.machine.proceed().await.is_err();
+        if let (Some(running), Some(egress)) = (&mut self.running, &self.egress) {
+            let online = running.machine.go_online(&egress.network).await;
+            if let Err(error) = &online {
+                tracing::warn!(%error, "the sandbox has no network yet");
+            }
+            running.watch.owes_thaw = running.machine.proceed().await.and(online).is_err();
         }
     }
 

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use tokio::time::Instant;
-use warren_model::{Cause, OnTimeout, Result, State};
+use warren_model::{Cause, OnTimeout, Policy, Result, State};
 use warren_protocol::Status;
 
-use super::Task;
+use super::{Egress, Task};
 use crate::guest::Counters;
 use crate::machines::Then;
 use crate::{Contents, Purge, Used};
@@ -95,8 +95,12 @@ impl Task {
 
     /// Reads the settings again.
     pub(super) async fn refresh(&mut self) -> Result<()> {
-        let stored = self.node.ledger.read(&self.id).await?;
-        self.record = crate::Record { standing: self.standing(), ..stored };
+        let stored = self.node.ledger.read(&self.id).await;
+        if let Some(egress) = &self.egress {
+            // A policy that cannot be read may have been tightened, so it counts as the empty one.
+            egress.enforce(stored.as_ref().map_or(&Policy::default(), |stored| &stored.network));
+        }
+        self.record = crate::Record { standing: self.standing(), ..stored? };
         self.open_door();
         if self.record.standing.state == State::Paused && self.record.has_expired() {
             self.delete(Purge::Automatic, None).await?;
@@ -218,11 +222,14 @@ impl Task {
         let used = Used {
             running: now - then,
             cpu: counters.cpu.saturating_sub(earlier.cpu),
-            egress_bytes: 0,
+            egress_bytes: self.egress.as_ref().map_or(0, Egress::unreported_bytes),
         };
         // What the ledger does not take now is part of the next report.
         if self.node.ledger.add_usage(&self.id, used).await.is_ok() {
             running.watch.reported = (now, counters);
+            if let Some(egress) = &mut self.egress {
+                egress.reported_bytes += used.egress_bytes;
+            }
         }
     }
 }

@@ -4,11 +4,15 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use reqwest::header::{AUTHORIZATION, HeaderValue};
 use reqwest::{Body, Method, RequestBuilder, Response, StatusCode, Url, redirect};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use warren_model::{Attach, Code, Problem};
+use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite::protocol::Role;
+use warren_model::{Attach, Code, Problem, random_bytes};
 
 use crate::host::record::Record;
 use crate::local::Grant;
@@ -168,6 +172,23 @@ impl Request {
             }
             Err(_) => anyhow!("{server} answered {status}; is that a Warren server?"),
         })
+    }
+
+    /// Upgraded by the HTTP client, so that proxies and TLS work as for every other request.
+    pub(crate) async fn websocket(self) -> Result<WebSocketStream<reqwest::Upgraded>> {
+        let response = self
+            .header("connection", "upgrade")
+            .header("upgrade", "websocket")
+            .header("sec-websocket-version", "13")
+            .header("sec-websocket-key", &STANDARD.encode(random_bytes::<16>()))
+            .send()
+            .await?;
+        anyhow::ensure!(
+            response.status() == StatusCode::SWITCHING_PROTOCOLS,
+            "this needs a WebSocket, which a proxy on the way does not pass"
+        );
+        let socket = response.upgrade().await.map_err(Unreached::from)?;
+        Ok(WebSocketStream::from_raw_socket(socket, Role::Client, None).await)
     }
 
     pub(crate) async fn read<T: DeserializeOwned>(self) -> Result<T> {

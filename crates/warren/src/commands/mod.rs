@@ -5,8 +5,12 @@ pub(crate) mod checkpoints;
 pub(crate) mod cp;
 pub(crate) mod exec;
 pub(crate) mod inventory;
+pub(crate) mod network;
+pub(crate) mod port;
+mod presets;
 pub(crate) mod run;
 pub(crate) mod sandboxes;
+pub(crate) mod secrets;
 
 use std::collections::BTreeMap;
 

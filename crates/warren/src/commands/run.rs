@@ -14,6 +14,8 @@ use tokio_util::task::AbortOnDropHandle;
 use warren_model::{Code, CreateSandbox, Operation, Options, StartCommand};
 
 use super::exec::Invocation;
+use super::network::{Access, suggest_flags};
+use super::presets::Mirrors;
 use super::sandboxes::Origin;
 use super::{Context, Pair, map, pair};
 use crate::client::{Client, code_of};
@@ -49,6 +51,8 @@ pub(crate) struct Run {
     #[command(flatten)]
     origin: Origin,
     #[command(flatten)]
+    access: Access,
+    #[command(flatten)]
     invocation: Invocation,
 }
 
@@ -59,7 +63,8 @@ impl Run {
             self.inputs.iter().map(|input| prepare_input(input)).collect::<Result<Vec<_>>>()?;
         let outputs =
             self.outputs.iter().map(|output| prepare_output(output)).collect::<Result<Vec<_>>>()?;
-        let create = self.sandbox();
+        let mut create = self.sandbox();
+        let mirrors = self.access.grant(&mut create)?;
         create.options().check()?;
         let client = context.connect().await?;
 
@@ -75,7 +80,11 @@ impl Run {
         let user = self.invocation.surroundings.user.as_deref();
         let files = Files { client: &client, sandbox: &id, user, checkpoint: None };
         let mut job = Job { files, signals, launched: false, holds_output: false };
-        let outcome = job.carry_out(creating, inputs, &command, &outputs).await;
+        let outcome = job.carry_out(creating, &mirrors, inputs, &command, &outputs).await;
+        if outcome.is_ok() {
+            // Only advice, so a failure here does not change how the run ends.
+            let _ = job.signals.interrupt(suggest_flags(&client, &id)).await;
+        }
 
         if let Some(lease) = lease {
             lease.abort();
@@ -154,6 +163,7 @@ impl Job<'_> {
     async fn carry_out(
         &mut self,
         creating: Operation,
+        mirrors: &Mirrors,
         inputs: Vec<Upload>,
         command: &StartCommand,
         outputs: &[Download],
@@ -163,6 +173,7 @@ impl Job<'_> {
             .interrupt(Progress::during("Starting a sandbox", client.finish(creating)))
             .await?;
         self.launched = true;
+        self.signals.interrupt(mirrors.apply(client, sandbox)).await?;
         for input in inputs {
             self.signals.interrupt(Progress::during("Copying in", input.send(self.files))).await?;
         }

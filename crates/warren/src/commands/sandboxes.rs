@@ -6,6 +6,7 @@ use warren_model::{
     word,
 };
 
+use super::network::Access;
 use super::{Context, Pair, api_word, map, metadata_filter, pair, variable};
 use crate::output::{self, escape, note, or_dash};
 use crate::progress::Progress;
@@ -106,17 +107,21 @@ pub(crate) struct Create {
     #[command(flatten)]
     origin: Origin,
     #[command(flatten)]
+    access: Access,
+    #[command(flatten)]
     settings: Settings,
 }
 
 impl Create {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let create = with_settings!(self.settings, CreateSandbox { ..self.origin.request() });
+        let mut create = with_settings!(self.settings, CreateSandbox { ..self.origin.request() });
+        let mirrors = self.access.grant(&mut create)?;
         create.options().check()?;
         let client = context.connect().await?;
         let sandbox =
             Progress::during("Starting a sandbox", client.change_sandbox(&["sandboxes"], &create))
                 .await?;
+        mirrors.apply(&client, &sandbox.id).await?;
         context.format.show(&sandbox, |sandbox| escape(&sandbox.id))
     }
 }
@@ -139,7 +144,7 @@ impl Fork {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
         let fork = with_settings!(
             self.settings,
-            ForkSandbox { count: self.count, checkpoint: self.checkpoint }
+            ForkSandbox { count: self.count, checkpoint: self.checkpoint, network: None }
         );
         let client = context.connect().await?;
         let request = client.post(&["sandboxes", &self.sandbox, "fork"], &fork).await?;

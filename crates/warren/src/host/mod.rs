@@ -56,6 +56,7 @@ impl Options {
         let absolute = |path: &Option<PathBuf>| path.as_ref().map(std::path::absolute).transpose();
         Ok(Config {
             data_dir,
+            allow_internal: Vec::new(),
             vmm: match self.vmm {
                 Vmm::Auto => VmmChoice::Auto,
                 Vmm::Firecracker => VmmChoice::Firecracker,

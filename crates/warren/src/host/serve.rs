@@ -1,7 +1,7 @@
 //! `warren serve`: the server's start and its stop.
 
 use std::io::{self, ErrorKind};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, IntoRawFd};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 use warren_api::{Listeners, Settings, Tls};
-use warren_control::{Control, DataDir, VmmChoice};
+use warren_control::{Config, Control, DataDir, IpNet, VmmChoice};
 use warren_model::{Vmm, word};
 
 use super::detached::{self, Report};
@@ -37,6 +37,13 @@ pub(crate) struct Serve {
     /// The URL by which clients reach --data-listen, if that is through a proxy
     #[arg(long, env = "WARREN_DATA_URL", value_name = "URL", value_parser = base_url)]
     data_url: Option<String>,
+    /// Exposed ports are served at PORT-ID.NAME [default: localhost]
+    #[arg(long, env = "WARREN_DOMAIN", value_name = "NAME")]
+    domain: Option<String>,
+    /// Internal addresses that sandboxes' policies may reach all the same
+    #[arg(long, env = "WARREN_ALLOW_INTERNAL", value_name = "CIDR", value_parser = range)]
+    #[arg(num_args = 1.., value_delimiter = ',')]
+    allow_internal: Vec<IpNet>,
     /// Serve HTTPS with this PEM certificate chain
     #[arg(long, env = "WARREN_TLS_CERT", value_name = "FILE", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
@@ -57,6 +64,11 @@ pub(crate) struct Serve {
 
 fn base_url(text: &str) -> Result<String> {
     Ok(crate::client::parse_url(text)?.as_str().trim_end_matches('/').to_owned())
+}
+
+fn range(text: &str) -> Result<IpNet> {
+    let single = |_| text.parse::<IpAddr>().map(IpNet::from);
+    text.parse().or_else(single).ok().context("give an address or a range, like 10.0.0.0/24")
 }
 
 impl Serve {
@@ -89,7 +101,10 @@ impl Serve {
             );
         }
         // Setting up may take minutes, so whatever else can fail comes first.
-        let config = self.host.config(data_dir.clone())?;
+        let config = Config {
+            allow_internal: self.allow_internal.clone(),
+            ..self.host.config(data_dir.clone())?
+        };
         let settings = self.settings()?;
         let listeners = self.bind().await?;
         if matches!(config.vmm, VmmChoice::Qemu) {
@@ -168,7 +183,12 @@ impl Serve {
     fn settings(&self) -> Result<Settings> {
         let files = self.tls_cert.as_ref().zip(self.tls_key.as_ref());
         let tls = files.map(|(cert, key)| Tls::load(cert, key)).transpose()?;
-        Ok(Settings { public_url: self.public_url.clone(), data_url: self.data_url.clone(), tls })
+        Ok(Settings {
+            public_url: self.public_url.clone(),
+            data_url: self.data_url.clone(),
+            domain: self.domain.clone(),
+            tls,
+        })
     }
 
     async fn bind(&self) -> Result<Listeners> {

@@ -1,22 +1,17 @@
 //! A command on a terminal: a WebSocket joins its terminal to ours.
 
-use anyhow::{Context, Result, ensure};
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
+use anyhow::{Context, Result};
 use futures_util::{SinkExt, StreamExt};
-use reqwest::StatusCode;
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{OptionalActions, Termios, isatty, tcgetattr, tcgetwinsize, tcsetattr};
 use serde::Deserialize;
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::Message;
-use tokio_tungstenite::tungstenite::protocol::Role;
-use warren_model::{Exit, Gap, Interrupted, Pty, random_bytes};
+use warren_model::{Exit, Gap, Interrupted, Pty};
 
 use super::stdio::{self, Stream};
 use super::{Channel, End};
-use crate::client::{Request, Unreached};
+use crate::client::Request;
 
 /// Ctrl-D, which is how a terminal's input ends.
 const END_OF_FILE: u8 = 4;
@@ -113,22 +108,8 @@ fn resize() -> Message {
 
 impl Channel for Terminal {
     async fn stream(&mut self, attach: Request) -> Result<End> {
-        // Upgraded by the HTTP client, so that proxies and TLS work as for every other request.
-        let response = attach
-            .query(&[("offset", self.offset)])
-            .header("connection", "upgrade")
-            .header("upgrade", "websocket")
-            .header("sec-websocket-version", "13")
-            .header("sec-websocket-key", &STANDARD.encode(random_bytes::<16>()))
-            .send()
-            .await?;
-        ensure!(
-            response.status() == StatusCode::SWITCHING_PROTOCOLS,
-            "a terminal needs a WebSocket, which a proxy on the way does not pass"
-        );
-        let socket = response.upgrade().await.map_err(Unreached::from)?;
         let (mut sink, mut messages) =
-            WebSocketStream::from_raw_socket(socket, Role::Client, None).await.split();
+            attach.query(&[("offset", self.offset)]).websocket().await?.split();
 
         let send = async {
             // The size may have changed while there was no connection.

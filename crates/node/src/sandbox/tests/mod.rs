@@ -11,7 +11,8 @@ use futures_util::future::join_all;
 use jiff::Timestamp;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use warren_model::{Code, Schedule, Size, State};
+use warren_gateway::{Authority, Config, Gateway};
+use warren_model::{Code, Policy, Schedule, Size, State};
 
 use self::world::World;
 use crate::{Contents, Defaults, Node, Order, Purge, Record, Request, Standing, Waking};
@@ -83,6 +84,7 @@ fn new_record() -> Record {
         schedule: Schedule::default(),
         timeout_set_at: Timestamp::now(),
         defaults: Defaults::default(),
+        network: Policy::default(),
     }
 }
 
@@ -90,7 +92,11 @@ fn new_record() -> Record {
 fn with_server(world: &World, work: impl AsyncFnOnce(Arc<Node>)) {
     world.facts().failure_percent = 0;
     let serving = async {
-        let node = Node::with_machines(Arc::new(world.clone()), Arc::new(world.clone()));
+        let authority = Authority::generate().unwrap();
+        let gateway =
+            Gateway::new(Config { authority, allow_internal: vec![], proxy: None, roots: vec![] })
+                .unwrap();
+        let node = Node::with_machines(Arc::new(world.clone()), Arc::new(world.clone()), gateway);
         let mut known: Vec<_> = world
             .facts()
             .records

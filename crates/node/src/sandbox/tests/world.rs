@@ -7,6 +7,7 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 use parking_lot::{Mutex, MutexGuard};
 use tokio_util::sync::CancellationToken;
+use warren_gateway::{NameMap, Network, Secret, SecretError};
 use warren_model::{Code, Result, Size};
 use warren_protocol::Status;
 
@@ -101,6 +102,18 @@ impl Ledger for World {
             facts.records.get(sandbox).cloned().ok_or_else(|| Code::SandboxNotFound.because("gone"))
         })
         .await
+    }
+
+    async fn names(&self, _: &str) -> Result<NameMap> {
+        self.attempt(|_| Ok(NameMap::default())).await
+    }
+
+    async fn save_names(&self, _: &str, _: NameMap) -> Result<()> {
+        Ok(())
+    }
+
+    async fn secret(&self, _: &str, _: &str) -> Result<Secret, SecretError> {
+        Err(SecretError::NotFound)
     }
 
     async fn write(&self, entry: Entry<'_>) -> Result<()> {
@@ -228,6 +241,12 @@ impl Machine for FakeMachine {
     async fn proceed(&self) -> Result<()> {
         self.world.act(|facts| facts.living(&self.id).map(|vm| vm.stopped = false)).await
     }
+
+    async fn go_online(&mut self, _: &Network) -> Result<()> {
+        Ok(())
+    }
+
+    fn go_offline(&mut self) {}
 
     async fn exited(&self) -> String {
         self.dead.cancelled().await;

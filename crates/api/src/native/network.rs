@@ -1,0 +1,56 @@
+//! A sandbox's network policy, and the log of the gateway's decisions.
+
+use axum::Json;
+use axum::http::HeaderMap;
+use utoipa_axum::routes;
+use warren_model::{NetworkLog, Paging, Policy};
+
+use super::access::Subject;
+use super::extract::{Input, Query};
+use super::openapi::GuestProblems;
+use super::operations::preferred_wait;
+use super::problem::Result;
+use super::{Shared, Table};
+
+pub(super) fn routes() -> Table {
+    Table::default().routes(routes!(get_network, set_network)).routes(routes!(get_network_log))
+}
+
+/// Get a sandbox's network policy
+#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/network", tag = "network", responses((status = 200, body = Policy)))]
+async fn get_network(subject: Subject) -> Json<Policy> {
+    Json(subject.selected.sandbox().network)
+}
+
+/// Replace a sandbox's network policy
+///
+/// The reply comes once it is in force, for open connections too. A key that is limited to one
+/// sandbox may only narrow it.
+#[utoipa::path(put, path = "/v1/sandboxes/{sandbox}/network", tag = "network", request_body = Policy, responses((status = 200, body = Policy), GuestProblems))]
+async fn set_network(
+    api: Shared,
+    subject: Subject,
+    Input(policy): Input<Policy>,
+) -> Result<Json<Policy>> {
+    Ok(Json(api.control.set_network(&subject.selected, policy).await?))
+}
+
+/// Read the gateway's decisions, oldest first
+///
+/// This does not wake a paused sandbox.
+#[utoipa::path(
+    get,
+    path = "/v1/sandboxes/{sandbox}/network/log",
+    tag = "network",
+    params(Paging, ("Prefer" = Option<String>, Header, nullable = false, description = "`wait=SECONDS` holds the reply until there is a decision after the cursor.")),
+    responses((status = 200, body = NetworkLog))
+)]
+async fn get_network_log(
+    api: Shared,
+    subject: Subject,
+    Query(paging): Query<Paging>,
+    headers: HeaderMap,
+) -> Result<Json<NetworkLog>> {
+    let wait = preferred_wait(&headers)?.unwrap_or_default();
+    Ok(Json(api.control.network_log(&subject.selected, &paging, wait).await?))
+}

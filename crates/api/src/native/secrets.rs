@@ -1,0 +1,49 @@
+//! Secrets. A value comes only in the body of a PUT, which is neither logged nor remembered.
+
+use axum::http::StatusCode;
+use axum::{Extension, Json};
+use utoipa_axum::routes;
+use warren_control::Caller;
+use warren_model::{Page, Paging, Secret, SetSecret};
+
+use super::extract::{Input, Path, Query};
+use super::problem::Result;
+use super::{Shared, Table};
+
+pub(super) fn routes() -> Table {
+    Table::default().routes(routes!(list_secrets)).routes(routes!(set_secret, delete_secret))
+}
+
+/// Set a secret
+///
+/// A new value applies to the next request that uses it.
+#[utoipa::path(put, path = "/v1/secrets/{secret}", tag = "secrets", request_body = SetSecret, responses((status = 200, body = Secret), (status = 403)))]
+async fn set_secret(
+    api: Shared,
+    Extension(caller): Extension<Caller>,
+    Path(name): Path<String>,
+    Input(set): Input<SetSecret>,
+) -> Result<Json<Secret>> {
+    Ok(Json(api.control.set_secret(&caller, &name, set).await?))
+}
+
+/// List secrets by name, without their values
+#[utoipa::path(get, path = "/v1/secrets", tag = "secrets", params(Paging), responses((status = 200, body = Page<Secret>), (status = 403)))]
+async fn list_secrets(
+    api: Shared,
+    Extension(caller): Extension<Caller>,
+    Query(paging): Query<Paging>,
+) -> Result<Json<Page<Secret>>> {
+    Ok(Json(api.control.secrets(&caller, &paging).await?))
+}
+
+/// Delete a secret
+#[utoipa::path(delete, path = "/v1/secrets/{secret}", tag = "secrets", responses((status = 204), (status = 403)))]
+async fn delete_secret(
+    api: Shared,
+    Extension(caller): Extension<Caller>,
+    Path(name): Path<String>,
+) -> Result<StatusCode> {
+    api.control.delete_secret(&caller, &name).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

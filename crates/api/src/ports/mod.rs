@@ -1,0 +1,112 @@
+//! Serves sandboxes' exposed ports, each on an origin of its own.
+//!
+//! This stands in front of a listener's routes. A request whose host looks like a port's is
+//! answered here, whatever its path, so a guest's page never shares an origin with the API.
+
+mod credentials;
+mod domain;
+mod forward;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::http::header::{AUTHORIZATION, CACHE_CONTROL, HOST, LOCATION, SET_COOKIE};
+use axum::http::uri::Authority;
+use axum::http::{HeaderValue, Method, StatusCode};
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::{IntoResponse, Response};
+use tokio_util::sync::CancellationToken;
+use warren_control::Control;
+use warren_model::{Code, Result};
+
+pub(crate) use self::domain::Domain;
+use crate::native::{Refusal, bearer};
+
+#[derive(Clone)]
+pub(crate) struct Ports {
+    pub control: Arc<Control>,
+    pub domain: Domain,
+    pub stop: CancellationToken,
+}
+
+impl Ports {
+    pub(crate) fn before(&self, routes: Router) -> Router {
+        Router::new()
+            .fallback_service(routes)
+            .layer(from_fn_with_state(Arc::new(self.clone()), divert))
+    }
+
+    async fn serve(
+        &self,
+        authority: &str,
+        port: &str,
+        sandbox: &str,
+        mut request: Request,
+    ) -> Result<Response> {
+        let port = port.parse().map_err(|_| Code::NotFound.because("there is no such port"))?;
+        let exposed = self.control.exposed(sandbox, port).await?;
+        let locked = || {
+            Code::Unauthenticated
+                .because("this port needs its token; open its link, or send `Warren-Port-Token`")
+        };
+        if let Some((token, location)) = credentials::in_link(request.uri()) {
+            if !exposed.opens_with(token) {
+                return Err(locked());
+            }
+            let cookie = credentials::cookie(token, &self.domain.scheme);
+            let headers =
+                [(LOCATION, location), (SET_COOKIE, cookie), (CACHE_CONTROL, "no-store".into())];
+            return Ok((StatusCode::SEE_OTHER, headers).into_response());
+        }
+        if !exposed.public
+            && !credentials::offered(request.headers(), authority)
+                .any(|token| exposed.opens_with(token))
+        {
+            return Err(locked());
+        }
+        if request.method() == Method::CONNECT {
+            return Err(Code::InvalidRequest
+                .because("a port does not take CONNECT; use `warren port` for plain TCP"));
+        }
+
+        let headers = request.headers_mut();
+        credentials::strip(headers);
+        // An operator may have put a key of any shape in admin.key.
+        if let Some(key) = bearer(headers)
+            && !self
+                .control
+                .authenticate(key)
+                .await
+                .is_err_and(|error| error.code == Code::Unauthenticated)
+        {
+            headers.remove(AUTHORIZATION);
+        }
+        for (name, value) in [("host", authority), ("x-forwarded-proto", &self.domain.scheme)] {
+            let value = HeaderValue::from_str(value)
+                .map_err(|error| Code::InvalidRequest.because(error))?;
+            headers.insert(name, value);
+        }
+        let tunnel = self.control.connect(&exposed).await?;
+        let mut response = forward::forward(request, tunnel, self.stop.clone()).await?;
+        credentials::confine(response.headers_mut());
+        Ok(response)
+    }
+}
+
+async fn divert(State(ports): State<Arc<Ports>>, request: Request, next: Next) -> Response {
+    let named = {
+        let hosts =
+            request.headers().get_all(HOST).into_iter().filter_map(|host| host.to_str().ok());
+        let mut authorities =
+            request.uri().authority().map(Authority::as_str).into_iter().chain(hosts);
+        authorities
+            .find_map(|authority| Some((authority.to_owned(), ports.domain.split(authority)?)))
+    };
+    match named {
+        Some((authority, (port, sandbox))) => {
+            ports.serve(&authority, &port, &sandbox, request).await.map_err(Refusal).into_response()
+        }
+        None => next.run(request).await,
+    }
+}

@@ -1,0 +1,118 @@
+//! Which ports of a sandbox are exposed, and the tokens that open them.
+
+use ring::hmac;
+use sqlx::query;
+use warren_model::limits::{PORTS_PER_SANDBOX, check_range};
+use warren_model::{Code, Error, ExposePort, Page, Paging, Result, random_bytes};
+use warren_node::{Tunnel, Waking};
+
+use crate::db::{Columns, Row, Sql};
+use crate::keys::sha256;
+use crate::{Control, Selected};
+
+/// Lets a token be recognised, and kept from a guest, whichever port it is for.
+pub const PORT_TOKEN_PREFIX: &str = "warrenport_";
+
+pub struct Exposed {
+    pub sandbox: String,
+    pub port: u16,
+    pub public: bool,
+    pub token: String,
+}
+
+impl Exposed {
+    /// Compares hashes, so that the time it takes says nothing of the token.
+    pub fn opens_with(&self, token: &str) -> bool {
+        sha256(token) == sha256(&self.token)
+    }
+}
+
+fn not_exposed(port: u16) -> Error {
+    Code::NotFound.because(format!("port {port} of the sandbox is not exposed"))
+}
+
+impl Control {
+    fn parse_port(&self, row: &Row) -> Result<Exposed> {
+        let (sandbox, port) = (row.text("sandbox_id")?, row.number("port")?);
+        let claim = format!("warren port 1\n{sandbox}\n{port}\n{}", row.text("salt")?);
+        let tag = hmac::sign(
+            &hmac::Key::new(hmac::HMAC_SHA256, self.installation_key()),
+            claim.as_bytes(),
+        );
+        let token = format!("{PORT_TOKEN_PREFIX}{}", hex::encode(tag));
+        Ok(Exposed { sandbox, port, public: row.flag("public")?, token })
+    }
+
+    /// A port that is exposed already keeps its token.
+    pub async fn expose(&self, selected: &Selected, expose: ExposePort) -> Result<Exposed> {
+        check_range("port", Some(expose.port.into()), 1..=u16::MAX.into())?;
+        let (port, public) = (i64::from(expose.port), expose.public.unwrap_or(false));
+        if public {
+            selected.caller.require_whole_project("make a port public")?;
+        }
+        let mut tx = self.books.db.write().await?;
+        let counting =
+            sqlx::query_scalar("SELECT COUNT(*) FROM ports WHERE sandbox_id = $1 AND port <> $2");
+        let others: i64 =
+            counting.bind(selected.id()).bind(port).fetch_one(&mut *tx).await.sql()?;
+        if others >= PORTS_PER_SANDBOX as i64 {
+            return Err(Code::QuotaExceeded.because(format!(
+                "the sandbox has {others} ports exposed, which is the limit; delete some"
+            )));
+        }
+        let row = query(
+            "INSERT INTO ports (sandbox_id, port, public, salt) VALUES ($1, $2, $3, $4)
+             ON CONFLICT (sandbox_id, port) DO UPDATE SET public = excluded.public RETURNING *",
+        )
+        .bind(selected.id())
+        .bind(port)
+        .bind(i64::from(public))
+        .bind(hex::encode(random_bytes::<16>()))
+        .fetch_one(&mut *tx)
+        .await
+        .sql()?;
+        tx.commit().await.sql()?;
+        self.parse_port(&row)
+    }
+
+    /// In order of number.
+    pub async fn ports(&self, selected: &Selected, paging: &Paging) -> Result<Page<Exposed>> {
+        let limit = paging.checked_limit()?;
+        let after: u16 = paging.cursor.as_deref().map_or(Ok(0), str::parse).map_err(|_| {
+            Code::InvalidRequest
+                .because("`cursor` is not one of this list's; pass a `next_cursor` unchanged")
+        })?;
+        let listing =
+            query("SELECT * FROM ports WHERE sandbox_id = $1 AND port > $2 ORDER BY port")
+                .bind(selected.id())
+                .bind(i64::from(after));
+        let rows = listing.fetch_all(&mut *self.books.db.read().await?).await.sql()?;
+        let ports = rows.iter().map(|row| self.parse_port(row)).collect::<Result<_>>()?;
+        Ok(Page::cut(ports, limit, |exposed| exposed.port.to_string()))
+    }
+
+    pub async fn unexpose(&self, selected: &Selected, port: u16) -> Result<()> {
+        let mut tx = self.books.db.write().await?;
+        let deleting = query("DELETE FROM ports WHERE sandbox_id = $1 AND port = $2")
+            .bind(selected.id())
+            .bind(i64::from(port));
+        if deleting.execute(&mut *tx).await.sql()?.rows_affected() == 0 {
+            return Err(not_exposed(port));
+        }
+        tx.commit().await.sql()
+    }
+
+    /// For anyone. The error does not say whether the sandbox exists.
+    pub async fn exposed(&self, sandbox: &str, port: u16) -> Result<Exposed> {
+        let lookup = query("SELECT * FROM ports WHERE sandbox_id = $1 AND port = $2")
+            .bind(sandbox)
+            .bind(i64::from(port));
+        let row = lookup.fetch_optional(&mut *self.books.db.read().await?).await.sql()?;
+        self.parse_port(&row.ok_or_else(|| not_exposed(port))?)
+    }
+
+    /// For a visitor whom the caller has let in. Wakes the sandbox if it has `auto_resume`.
+    pub async fn connect(&self, exposed: &Exposed) -> Result<Tunnel> {
+        self.node.guest(&exposed.sandbox, Waking::Allowed).await?.connect(exposed.port).await
+    }
+}

@@ -1,0 +1,87 @@
+//! Each sandbox's network. It outlives the sandbox's task, so that a pause does not lose its log.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+use std::time::Instant;
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use warren_gateway::{Gateway, NameMap, NameStore, Network, Secret, SecretError, Secrets};
+use warren_model::Result;
+
+use crate::Ledger;
+
+/// Networks kept though nobody holds them. Of one beyond these, only the log is lost.
+const IDLE_NETWORKS: usize = 256;
+
+pub(crate) struct Networks {
+    gateway: Gateway,
+    ledger: Arc<dyn Ledger>,
+    known: Mutex<HashMap<String, Known>>,
+}
+
+struct Known {
+    network: Arc<Network>,
+    last_held: Instant,
+}
+
+impl Networks {
+    pub(crate) fn new(gateway: Gateway, ledger: Arc<dyn Ledger>) -> Self {
+        Self { gateway, ledger, known: Mutex::default() }
+    }
+
+    /// The same one for as long as anybody holds it. A new one refuses everything.
+    pub(crate) async fn of(&self, sandbox: &str) -> Result<Arc<Network>> {
+        if let Some(known) = self.known.lock().get_mut(sandbox) {
+            known.last_held = Instant::now();
+            return Ok(known.network.clone());
+        }
+        let account = Arc::new(Account { ledger: self.ledger.clone(), sandbox: sandbox.into() });
+        let network =
+            self.gateway.network(account.clone(), self.ledger.names(sandbox).await?, account);
+        let new = Known { network: Arc::new(network), last_held: Instant::now() };
+        let mut known = self.known.lock();
+        let network = known.entry(sandbox.into()).or_insert(new).network.clone();
+        trim(&mut known);
+        Ok(network)
+    }
+
+    pub(crate) fn forget(&self, sandbox: &str) {
+        self.known.lock().remove(sandbox);
+    }
+}
+
+fn trim(networks: &mut HashMap<String, Known>) {
+    let (now, mut idle) = (Instant::now(), Vec::new());
+    for (sandbox, known) in networks.iter_mut() {
+        match Arc::strong_count(&known.network) {
+            1 => idle.push((known.last_held, sandbox.clone())),
+            _ => known.last_held = now,
+        }
+    }
+    idle.sort_unstable();
+    for (_, sandbox) in idle.iter().rev().skip(IDLE_NETWORKS) {
+        networks.remove(sandbox);
+    }
+}
+
+/// One sandbox's part of the ledger, as the gateway sees it.
+struct Account {
+    ledger: Arc<dyn Ledger>,
+    sandbox: String,
+}
+
+#[async_trait]
+impl Secrets for Account {
+    async fn get(&self, name: &str) -> Result<Secret, SecretError> {
+        self.ledger.secret(&self.sandbox, name).await
+    }
+}
+
+#[async_trait]
+impl NameStore for Account {
+    async fn save(&self, names: NameMap) -> io::Result<()> {
+        self.ledger.save_names(&self.sandbox, names).await.map_err(io::Error::other)
+    }
+}

@@ -1,0 +1,40 @@
+//! The task's hold on its sandbox's network.
+
+use std::sync::Arc;
+
+use warren_gateway::{Network, Rules};
+use warren_model::{Policy, Result};
+
+use super::Task;
+
+pub(super) struct Egress {
+    pub network: Arc<Network>,
+    /// How many of the bytes that the guest has sent are in the ledger.
+    pub reported_bytes: u64,
+}
+
+impl Egress {
+    pub(super) fn enforce(&self, policy: &Policy) {
+        self.network.set_policy(Rules::new(policy.clone()).unwrap_or_else(|error| {
+            tracing::error!(%error, "the stored network policy is not valid, so all is refused");
+            Rules::default()
+        }));
+    }
+
+    pub(super) fn unreported_bytes(&self) -> u64 {
+        self.network.traffic().sent - self.reported_bytes
+    }
+}
+
+impl Task {
+    /// With the record's policy in force.
+    pub(super) async fn network(&mut self) -> Result<Arc<Network>> {
+        if let Some(egress) = &self.egress {
+            return Ok(egress.network.clone());
+        }
+        let network = self.node.networks.of(&self.id).await?;
+        let egress = Egress { reported_bytes: network.traffic().sent, network: network.clone() };
+        self.egress.insert(egress).enforce(&self.record.network);
+        Ok(network)
+    }
+}

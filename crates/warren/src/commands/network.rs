@@ -1,0 +1,213 @@
+//! `warren network`, and the flags that give a new sandbox its policy.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use anyhow::{Context as _, Result};
+use reqwest::Method;
+use warren_model::{CreateSandbox, Decision, Inject, NetworkLog, Policy, limits, word};
+
+use super::presets::Mirrors;
+use super::{Context, Pair};
+use crate::client::{Client, patiently};
+use crate::output::{self, Format, escape, note};
+
+/// How many `--allow` flags are suggested at most.
+const SUGGESTIONS: usize = 10;
+
+#[derive(clap::Args)]
+pub(crate) struct Access {
+    /// Let the sandbox reach a name, *.domain or address, with an optional :PORT; or the package
+    /// sources that this machine uses: @python, @node or @debian
+    #[arg(long, value_name = "HOST")]
+    allow: Vec<String>,
+    /// Refuse a host that --allow covers
+    #[arg(long, value_name = "HOST")]
+    deny: Vec<String>,
+    /// Allow HOST, and send it a stored secret as a bearer token; the sandbox sees a placeholder
+    #[arg(long = "secret", value_name = "NAME@HOST", value_parser = secret_and_host)]
+    secrets: Vec<Pair>,
+}
+
+fn secret_and_host(text: &str) -> Result<Pair> {
+    let (name, host) = text.split_once('@').context("write it as NAME@HOST")?;
+    Ok((name.to_owned(), host.to_owned()))
+}
+
+impl Access {
+    fn resolve(&self) -> Result<(Policy, Mirrors)> {
+        let mut policy = Policy { deny: self.deny.clone(), ..Policy::default() };
+        let mut mirrors = Mirrors::default();
+        for entry in &self.allow {
+            match entry.strip_prefix('@') {
+                Some(preset) => {
+                    mirrors.add(preset).with_context(|| format!("cannot use {entry}"))?
+                }
+                None => policy.allow.push(entry.clone()),
+            }
+        }
+        policy.allow.extend(mirrors.hosts.iter().cloned());
+        for (name, host) in &self.secrets {
+            if !policy.allow.contains(host) {
+                policy.allow.push(host.clone());
+            }
+            policy.inject.push(Inject {
+                host: host.clone(),
+                value: Some(format!("Bearer ${{secret:{name}}}")),
+                env: Some(variable_for(name)),
+                ..Inject::default()
+            });
+        }
+        Ok((policy, mirrors))
+    }
+
+    /// The mirrors are to be applied once the sandbox runs.
+    pub(super) fn grant(&self, create: &mut CreateSandbox) -> Result<Mirrors> {
+        let (policy, mut mirrors) = self.resolve()?;
+        create.network = Some(policy);
+        let mut env = std::mem::take(&mut mirrors.env);
+        env.extend(create.env.take().unwrap_or_default());
+        create.env = Some(env).filter(|env| !BTreeMap::is_empty(env));
+        Ok(mirrors)
+    }
+}
+
+fn variable_for(secret: &str) -> String {
+    let name = secret.to_ascii_uppercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+    if name.starts_with(|c: char| c.is_ascii_digit()) { format!("_{name}") } else { name }
+}
+
+#[derive(clap::Subcommand)]
+pub(crate) enum NetworkCommand {
+    /// Replace what a sandbox may reach; with no flags, nothing
+    #[command(
+        after_help = "Example:\n  warren network set box --allow @python --secret example@api.example.com"
+    )]
+    Set {
+        /// An id or a name
+        sandbox: String,
+        #[command(flatten)]
+        access: Access,
+        /// A whole policy, as JSON
+        #[arg(long, value_name = "FILE", conflicts_with_all = ["allow", "deny", "secrets"])]
+        file: Option<PathBuf>,
+    },
+    /// Show what the gateway allowed and refused
+    Log {
+        /// An id or a name
+        sandbox: String,
+        /// Go on printing decisions as they are made; with --json, one to a line
+        #[arg(short, long)]
+        follow: bool,
+    },
+}
+
+impl NetworkCommand {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        match self {
+            Self::Set { sandbox, access, file } => {
+                let (mut policy, mirrors) = access.resolve()?;
+                if let Some(file) = file {
+                    let read = || anyhow::Ok(serde_json::from_slice(&std::fs::read(&file)?)?);
+                    policy = read().with_context(|| format!("cannot use {}", file.display()))?;
+                }
+                let client = context.connect().await?;
+                let request =
+                    client.request(Method::PUT, &["sandboxes", &sandbox, "network"]).await?;
+                let policy: Policy = request.json(&policy).read().await?;
+                mirrors.apply(&client, &sandbox).await?;
+                context.format.show_only_json(&policy)
+            }
+            Self::Log { sandbox, follow: true } => {
+                follow(&context.connect().await?, &sandbox, context.format).await
+            }
+            Self::Log { sandbox, follow: false } => {
+                let log = whole_log(&context.connect().await?, &sandbox).await?;
+                note_missed(&log);
+                context
+                    .format
+                    .show(&log, |log| log.items.iter().map(line).collect::<Vec<_>>().join("\n"))
+            }
+        }
+    }
+}
+
+async fn page(
+    client: &Client,
+    sandbox: &str,
+    cursor: Option<&str>,
+    wait: &str,
+) -> Result<NetworkLog> {
+    let request = client.request(Method::GET, &["sandboxes", sandbox, "network", "log"]).await?;
+    request
+        .query(&[("limit", limits::PAGE_ITEMS.end())])
+        .query(&[("cursor", cursor)])
+        .header("prefer", wait)
+        .read()
+        .await
+}
+
+/// The log holds less than two pages.
+async fn whole_log(client: &Client, sandbox: &str) -> Result<NetworkLog> {
+    let mut log = page(client, sandbox, None, "wait=0").await?;
+    if log.items.len() == *limits::PAGE_ITEMS.end() as usize {
+        let rest = page(client, sandbox, Some(&log.next_cursor), "wait=0").await?;
+        log.items.extend(rest.items);
+        (log.next_cursor, log.missed) = (rest.next_cursor, log.missed + rest.missed);
+    }
+    Ok(log)
+}
+
+async fn follow(client: &Client, sandbox: &str, format: Format) -> Result<()> {
+    let mut cursor = None;
+    loop {
+        let log = patiently(|| page(client, sandbox, cursor.as_deref(), "wait=25")).await?;
+        note_missed(&log);
+        for decision in &log.items {
+            output::print(&match format {
+                Format::Text => line(decision),
+                Format::Json => output::json_line(decision)?,
+            })?;
+        }
+        cursor = Some(log.next_cursor);
+    }
+}
+
+fn note_missed(log: &NetworkLog) {
+    if log.missed > 0 {
+        note(format_args!("{} decisions before these are no longer kept", log.missed));
+    }
+}
+
+fn line(decision: &Decision) -> String {
+    let Decision { time, kind, host, port, reason, detail, .. } = decision;
+    let port = port.map(|port| format!(":{port}")).unwrap_or_default();
+    let advice = decision
+        .allow
+        .as_ref()
+        .map(|entry| format!("; it needs --allow {entry}"))
+        .unwrap_or_default();
+    let line = format!(
+        "{}  {:10}  {:11}  {host}{port}  {detail}{advice}",
+        output::time(*time),
+        word(kind),
+        word(reason)
+    );
+    escape(line.trim_end())
+}
+
+/// Tells the user which flags would have permitted what the sandbox was refused.
+pub(super) async fn suggest_flags(client: &Client, sandbox: &str) -> Result<()> {
+    let log = whole_log(client, sandbox).await?;
+    let entries: BTreeSet<_> =
+        log.items.into_iter().filter_map(|decision| decision.allow).collect();
+    let flags: Vec<_> =
+        entries.iter().take(SUGGESTIONS).map(|entry| format!("--allow {entry}")).collect();
+    if !flags.is_empty() {
+        note(format_args!(
+            "the sandbox was refused network access; to permit it, add {}",
+            flags.join(" ")
+        ));
+    }
+    Ok(())
+}

@@ -1,0 +1,110 @@
+//! `warren port`: a sandbox's port on this machine's loopback, or at a URL.
+
+use std::net::Ipv4Addr;
+
+use anyhow::{Context as _, Result, bail};
+use bytes::Bytes;
+use futures_util::{SinkExt, StreamExt};
+use reqwest::Method;
+use tokio::io::AsyncWriteExt;
+use tokio::net::{TcpListener, TcpStream};
+use tokio_tungstenite::tungstenite::Message;
+use tokio_util::io::ReaderStream;
+use warren_model::{ExposePort, Sandbox};
+
+use super::Context;
+use crate::client::Client;
+use crate::output::{self, note};
+
+const READ_BYTES: usize = 64 << 10;
+
+#[derive(clap::Args)]
+pub(crate) struct Port {
+    /// An id or a name
+    sandbox: String,
+    /// The sandbox's port, after the one to listen on if that differs; a LOCAL of 0 picks one
+    #[arg(value_name = "[LOCAL:]PORT", value_parser = ports)]
+    ports: (u16, u16),
+    /// Give the port a URL for HTTP and WebSockets, and print it with its token and link
+    #[arg(long)]
+    expose: bool,
+    /// Let in anyone who has the URL
+    #[arg(long, requires = "expose")]
+    public: bool,
+    /// Take the port's URL away, and void its token
+    #[arg(long, conflicts_with = "expose")]
+    unexpose: bool,
+}
+
+fn ports(text: &str) -> Result<(u16, u16)> {
+    let (local, remote) = text.split_once(':').unwrap_or((text, text));
+    local
+        .parse()
+        .ok()
+        .zip(remote.parse().ok().filter(|port| *port > 0))
+        .context("a port is a number from 1 to 65535")
+}
+
+impl Port {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        let (client, (local, port)) = (context.connect().await?, self.ports);
+        if self.expose {
+            let expose = ExposePort { port, public: Some(self.public) };
+            let request = client.post(&["sandboxes", &self.sandbox, "ports"], &expose).await?;
+            return context
+                .format
+                .show(&request.read::<warren_model::Port>().await?, output::fields);
+        }
+        if self.unexpose {
+            return client.delete(&["sandboxes", &self.sandbox, "ports", &port.to_string()]).await;
+        }
+        let Sandbox { id, .. } = client.get(&["sandboxes", &self.sandbox]).await?;
+        let listener =
+            TcpListener::bind((Ipv4Addr::LOCALHOST, local)).await.with_context(|| {
+                format!("cannot listen on port {local}; choose another, as in 0:{port}")
+            })?;
+        output::print(&listener.local_addr()?.to_string())?;
+        loop {
+            let (mut socket, _) = listener.accept().await.context("cannot accept a connection")?;
+            let (client, id) = (client.clone(), id.clone());
+            tokio::spawn(async move {
+                if let Err(error) = carry(&client, &id, port, &mut socket).await {
+                    // A reset, so that what was cut off does not look complete.
+                    let _ =
+                        rustix::net::sockopt::set_socket_linger(&socket, Some(Default::default()));
+                    note(format_args!("a connection ended: {error:#}"));
+                }
+            });
+        }
+    }
+}
+
+/// An empty message says that its sender has no more.
+async fn carry(client: &Client, sandbox: &str, port: u16, socket: &mut TcpStream) -> Result<()> {
+    socket.set_nodelay(true)?;
+    let path = ["sandboxes", sandbox, "ports", &port.to_string(), "tunnel"];
+    let (mut to_guest, mut from_guest) =
+        client.request(Method::GET, &path).await?.websocket().await?.split();
+    let (from_local, mut to_local) = socket.split();
+    let inward = async {
+        let mut chunks = ReaderStream::with_capacity(from_local, READ_BYTES);
+        while let Some(chunk) = chunks.next().await {
+            to_guest.send(Message::Binary(chunk?)).await?;
+        }
+        Ok(to_guest.send(Message::Binary(Bytes::new())).await?)
+    };
+    let outward = async {
+        while let Some(Ok(message)) = from_guest.next().await {
+            match message {
+                Message::Binary(data) if data.is_empty() => return Ok(to_local.shutdown().await?),
+                Message::Binary(data) => to_local.write_all(&data).await?,
+                _ => {}
+            }
+        }
+        bail!("the sandbox was paused or rolled back, or its server broke off")
+    };
+    tokio::try_join!(inward, outward)?;
+    // All has been said, so the server need not answer.
+    let _ = to_guest.close().await;
+    Ok(())
+}

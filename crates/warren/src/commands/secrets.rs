@@ -1,0 +1,76 @@
+//! `warren secret`. A value never passes through the arguments, where `ps` would show it.
+
+use std::io::{self, IsTerminal, Read};
+
+use anyhow::{Context as _, Result};
+use reqwest::Method;
+use rustix::termios::{LocalModes, OptionalActions, tcgetattr, tcsetattr};
+use warren_model::{Secret, SetSecret};
+
+use super::Context;
+use crate::output::{self, note};
+use crate::signals::Signals;
+
+/// More than the server takes, so that it can name its limit.
+const READ_BYTES: u64 = 1 << 20;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum SecretCommand {
+    /// Store a secret, read from standard input or a prompt
+    #[command(
+        after_help = "Example:\n  warren secret set example --host api.example.com < token.txt"
+    )]
+    Set {
+        /// What policies call it
+        name: String,
+        /// Let it go only to this host [default: any that a policy names]
+        #[arg(long = "host", value_name = "HOST")]
+        hosts: Vec<String>,
+    },
+    /// List secrets, without their values
+    Ls,
+    /// Delete a secret
+    Rm { name: String },
+}
+
+impl SecretCommand {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        match self {
+            Self::Set { name, hosts } => {
+                let client = context.connect().await?;
+                let value = read_value(&name).await.context("cannot read the value")?;
+                let value = value.trim_end_matches(['\r', '\n']).to_owned();
+                let set = SetSecret { value, hosts: (!hosts.is_empty()).then_some(hosts) };
+                let request = client.request(Method::PUT, &["secrets", &name]).await?;
+                context.format.show_only_json(&request.json(&set).read::<Secret>().await?)
+            }
+            Self::Ls => {
+                let secrets: Vec<Secret> = context.connect().await?.list(&["secrets"], &[]).await?;
+                context.format.list(secrets, ["NAME", "HOSTS", "UPDATED"], |secret| {
+                    let hosts = secret.hosts.as_ref().map_or("any".into(), |hosts| hosts.join(" "));
+                    [secret.name.clone(), hosts, output::time(secret.updated_at)]
+                })
+            }
+            Self::Rm { name } => context.connect().await?.delete(&["secrets", &name]).await,
+        }
+    }
+}
+
+async fn read_value(name: &str) -> Result<String> {
+    let stdin = io::stdin();
+    if !stdin.is_terminal() {
+        return Ok(io::read_to_string(stdin.take(READ_BYTES))?);
+    }
+    // Caught, so that Ctrl-C does not leave the terminal without its echo.
+    let mut signals = Signals::catch()?;
+    let before = tcgetattr(&stdin)?;
+    let mut silent = before.clone();
+    silent.local_modes.remove(LocalModes::ECHO);
+    tcsetattr(&stdin, OptionalActions::Flush, &silent)?;
+    note(format_args!("type the value of {name}, then Enter; it is not shown"));
+    let (sender, line) = tokio::sync::oneshot::channel();
+    std::thread::spawn(move || sender.send(io::stdin().lines().next()));
+    let line = signals.interrupt(async { Ok(line.await?.transpose()?.unwrap_or_default()) }).await;
+    tcsetattr(&stdin, OptionalActions::Now, &before)?;
+    line
+}
