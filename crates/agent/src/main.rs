@@ -17,18 +17,20 @@ mod network;
 mod process;
 mod relay;
 mod server;
+mod threads;
 mod trust;
 mod users;
 mod workload;
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::panic;
 use std::process::ExitCode;
-use std::{panic, thread};
 
 use rustix::system::{RebootCommand, reboot};
 
 use crate::failure::{Context, Result};
+use crate::threads::spawn_thread;
 
 fn main() -> ExitCode {
     if !rustix::process::getpid().is_init() {
@@ -71,10 +73,4 @@ fn tolerate(result: Result<()>) {
     if let Err(failure) = result {
         log(failure.message);
     }
-}
-
-fn spawn_thread(work: impl FnOnce() + Send + 'static) -> Result<()> {
-    // Small enough that the C library keeps many stacks for reuse, and none takes a huge page.
-    const STACK_BYTES: usize = 512 << 10;
-    thread::Builder::new().stack_size(STACK_BYTES).spawn(work).map(drop).context("a new thread")
 }

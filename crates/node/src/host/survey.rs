@@ -75,6 +75,9 @@ fn kvm(config: &HostConfig) -> Finding {
         Verdict::Warning.on("kvm", detail).mended_by("use bare metal or turn on nested virtualisation; a PVM host needs its own kernel, given with --kernel")
     };
     match (facts::open_kvm(), Trial::read(config)) {
+        (Err(error), _) if error.kind() == std::io::ErrorKind::PermissionDenied => {
+            Verdict::Warning.on("kvm", "/dev/kvm is there, but this user may not open it")
+        }
         (Err(error), _) => unusable(format!("/dev/kvm cannot be opened: {error}")),
         (Ok(()), Some(Trial { failure: Some(failure), .. })) => {
             unusable(format!("/dev/kvm is there, but {failure}"))

@@ -32,12 +32,17 @@ const DEVICE_STATE: &str = "device-state";
 /// QEMU writes the device state by a path that must be the same for the server that adopts it.
 const DEVICE_STATE_PATH: &str = "device-state-path";
 
+/// An emulated CPU does not speculate, so there is nothing to mitigate. With random addresses, the
+/// emulator would translate the C library afresh for each process, which quadruples its start.
+const EMULATION_ARGUMENTS: &str = "reboot=t mitigations=off norandmaps";
+
 const FIXED_ARGUMENTS: &[[&str; 2]] = &[
     ["-machine", "microvm,acpi=on,rtc=on,memory-backend=memory"],
     // With a thread for each CPU, a guest's kernel panics when it patches itself.
     ["-accel", "tcg,thread=single,tb-size=128"],
-    // x86-64-v2, which many wheels need. Wider vectors are slower under emulation.
-    ["-cpu", "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes,+pclmulqdq,+rdrand"],
+    // x86-64-v2, which many wheels need. Wider vectors are slower under emulation. Without `arat`
+    // an idle guest's clock goes on ticking.
+    ["-cpu", "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes,+pclmulqdq,+rdrand,+arat"],
     ["-display", "none"],
     ["-chardev", "stdio,id=console,signal=off"],
     ["-serial", "chardev:console"],
@@ -186,13 +191,12 @@ impl Invocation {
                     let path = self.pass_path(File::open(file))?;
                     self.option(option, path);
                 }
-                // Left to calibrate its clock on a busy host, the kernel may hang. An emulated CPU
-                // does not speculate, so there is nothing to mitigate.
+                // Left to calibrate its clock on a busy host, the kernel may hang.
                 let clock =
                     format!("tsc_early_khz={} tsc=reliable no_timer_check", time_stamp_khz());
                 self.option(
                     "-append",
-                    format!("{KERNEL_ARGUMENTS} reboot=t mitigations=off {clock} {arguments}"),
+                    format!("{KERNEL_ARGUMENTS} {EMULATION_ARGUMENTS} {clock} {arguments}"),
                 );
             }
             Start::Load { device_state, .. } => {

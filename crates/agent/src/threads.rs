@@ -1,0 +1,42 @@
+//! Threads that are used again. Starting and ending one costs more than most requests do, since
+//! each changes the address space, and that is slow in a VM.
+
+use std::sync::mpsc::{self, SendError, Sender};
+use std::thread;
+
+use parking_lot::Mutex;
+
+use crate::failure::{Context, Result};
+
+/// Small enough that none takes a huge page.
+const STACK_BYTES: usize = 512 << 10;
+/// A command needs two. Each idle one makes a fork slower.
+const MAX_IDLE: usize = 4;
+
+type Work = Box<dyn FnOnce() + Send>;
+
+static IDLE: Mutex<Vec<Sender<Work>>> = Mutex::new(Vec::new());
+
+pub(crate) fn spawn_thread(work: impl FnOnce() + Send + 'static) -> Result<()> {
+    let idle = IDLE.lock().pop();
+    let work: Work = Box::new(work);
+    let unsent = match idle {
+        Some(thread) => thread.send(work).err().map(|SendError(work)| work),
+        None => Some(work),
+    };
+    let Some(work) = unsent else { return Ok(()) };
+    let thread = thread::Builder::new().stack_size(STACK_BYTES);
+    thread.spawn(|| serve(work)).map(drop).context("a new thread")
+}
+
+fn serve(first: Work) {
+    let (sender, later) = mpsc::channel();
+    for work in [first].into_iter().chain(later) {
+        work();
+        let mut idle = IDLE.lock();
+        if idle.len() == MAX_IDLE {
+            return;
+        }
+        idle.push(sender.clone());
+    }
+}
