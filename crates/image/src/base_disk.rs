@@ -12,7 +12,7 @@ use crate::staging::{Staging, make_once};
 /// The smallest disk that a sandbox can have. The agent grows it to the size that was asked for.
 const DISK_BYTES: u64 = 1 << 30;
 
-const PACKAGES: &str = "bash,ca-certificates,curl,git,iproute2,less,netbase,procps,\
+const PACKAGES: &str = "bash,ca-certificates,curl,git,iproute2,kmod,less,netbase,procps,\
                         python-is-python3,python3,python3-pip,python3-venv,sudo";
 
 const DPKG_OPTIONS: &[&str] = &[
