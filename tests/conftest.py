@@ -14,7 +14,7 @@ live_servers = []
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="run the long forms of the long tests")
+    parser.addoption("--full", action="store_true", help="run the long tests, and long forms")
     parser.addoption("--seed", type=int, default=1, help="of the crash test's random choices")
 
 
@@ -24,10 +24,13 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--full"):
-        for item in items:
-            if "full" in item.fixturenames:
-                item.add_marker(pytest.mark.timeout(patience(3600)))
+    for item in items:
+        long = item.get_closest_marker("long")
+        if not config.getoption("--full"):
+            if long:
+                item.add_marker(pytest.mark.skip(reason="long: run it with --full"))
+        elif long or "full" in item.fixturenames:
+            item.add_marker(pytest.mark.timeout(patience(3600)))
 
 
 @pytest.hookimpl(hookwrapper=True)
