@@ -91,7 +91,7 @@ impl Disk {
     /// not build it.
     pub fn cache_shadow_as(&self, checkpoint: &Checkpoint) -> Result<()> {
         let cache = &checkpoint.store().cache;
-        let image = tempfile::NamedTempFile::new_in(&cache.directory).step("create an image")?;
+        let image = crate::temporary_in(&cache.directory).step("create an image")?;
         clone_file(&self.shadow, image.as_file()).step("clone a disk's shadow")?;
         cache.put(&Image::Disk.layer_of(checkpoint.id()), image.path(), image.as_file())
     }

@@ -81,7 +81,7 @@ impl Draft {
     /// Returns the checkpoint, which would now survive a power cut, and the size of its layers.
     pub fn publish(self, manifest: &Manifest, device_state: &[u8]) -> Result<(Checkpoint, u64)> {
         let (store, id) = (self.checkpoint.store(), self.checkpoint.id());
-        let mut file = NamedTempFile::new_in(&store.manifests).step("create a manifest")?;
+        let mut file = crate::temporary_in(&store.manifests).step("create a manifest")?;
         file.write_all(&manifest::encode(id, manifest, device_state)?).step("write a manifest")?;
         file.as_file().sync_all().step("sync a manifest")?;
 

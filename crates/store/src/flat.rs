@@ -8,7 +8,6 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
-use tempfile::NamedTempFile;
 
 use crate::layer::Reader;
 use crate::pages::{PAGE, PageSet, ZERO_PAGE, clone_file};
@@ -62,7 +61,7 @@ impl Checkpoint {
         if let Some(file) = store.cache.get(&layer) {
             return Ok((file, path));
         }
-        let built = NamedTempFile::new_in(&store.cache.directory).step("create an image")?;
+        let built = crate::temporary_in(&store.cache.directory).step("create an image")?;
         let start = if image == Image::Disk { Start::NearestCached } else { Start::CachedRoot };
         store.build(&layer, start, built.as_file(), store.room_maker())?;
         let file = File::open(built.path()).step("open an image")?;

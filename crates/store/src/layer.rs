@@ -76,7 +76,7 @@ impl Writer {
         parent: Option<String>,
         image_bytes: u64,
     ) -> Result<Self> {
-        let mut file = BufWriter::new(NamedTempFile::new_in(directory).step("create a layer")?);
+        let mut file = BufWriter::new(crate::temporary_in(directory).step("create a layer")?);
         file.write_all(&[0; HEADER_BYTES]).step("write a layer")?;
         let summary = Summary { parent, image_bytes, pages: 0, file_bytes: HEADER_BYTES as u64 };
         Ok(Self {

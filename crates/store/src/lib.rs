@@ -23,6 +23,7 @@ mod tests;
 mod volume;
 
 use std::io;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 pub use disk::Disk;
@@ -83,6 +84,13 @@ fn names_in(directory: &Path) -> Result<Vec<String>> {
             .collect::<io::Result<_>>()
     };
     names().step("list the store")
+}
+
+/// `NamedTempFile::new_in` hides the kernel's error number, by which a lack of descriptors is known.
+fn temporary_in(directory: &Path) -> io::Result<tempfile::NamedTempFile> {
+    let mut options = std::fs::File::options();
+    options.read(true).write(true).create_new(true).mode(0o600);
+    tempfile::Builder::new().make_in(directory, |path| options.open(path))
 }
 
 fn sync_directory(directory: &Path) -> Result<()> {

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use warren_model::{Cause, OnTimeout, Policy, Result, State};
 use warren_protocol::Status;
 
-use super::{Egress, Task};
+use super::{Egress, Running, Task};
 use crate::guest::Counters;
 use crate::machines::Then;
 use crate::{Contents, Purge, Used};
@@ -17,6 +17,8 @@ const FIRST_PROBE: Duration = Duration::from_millis(500);
 const PROBE_INTERVAL: Duration = Duration::from_secs(10);
 /// A guest that stays silent for this long is taken to have crashed.
 const SILENCE_LIMIT: Duration = Duration::from_secs(180);
+/// A freeze and a thaw wake every sleeping process, which is no reason for another checkpoint.
+const THAW_CPU_MICROS: u64 = 10_000;
 const USAGE_INTERVAL: Duration = Duration::from_secs(60);
 /// The wait before trying again what failed, such as a pause on a full disk.
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
@@ -29,6 +31,8 @@ pub(super) struct Watch {
     had_commands: bool,
     /// When the need for an automatic checkpoint was last weighed, and the workload's CPU time then.
     weighed: (Instant, Option<u64>),
+    /// It has not been probed since an automatic checkpoint.
+    just_thawed: bool,
     unsaved_changes: bool,
     reported: (Instant, Counters),
     /// What is wrong with the running sandbox, and the reason that this has displaced.
@@ -45,6 +49,7 @@ impl Watch {
             silent_since: None,
             had_commands: false,
             weighed: (now, None),
+            just_thawed: false,
             unsaved_changes: false,
             reported: (now, counters),
             trouble: None,
@@ -171,7 +176,12 @@ impl Task {
         {
             self.door.note_activity();
         }
-        watch.weighed.1.get_or_insert(status.workload_cpu_micros);
+        let cpu_micros = status.workload_cpu_micros;
+        let weighed = watch.weighed.1.get_or_insert(cpu_micros);
+        if std::mem::take(&mut watch.just_thawed) && cpu_micros.abs_diff(*weighed) < THAW_CPU_MICROS
+        {
+            *weighed = cpu_micros;
+        }
         Ok(status)
     }
 
@@ -190,9 +200,12 @@ impl Task {
             let captured = self.machine()?.capture(Contents::DiskAndMemory, Then::Run).await?;
             self.stand_on(captured, Cause::Interval, None, None).await?;
         }
-        if let Some(running) = &mut self.running {
-            (running.watch.weighed, running.watch.unsaved_changes) =
-                ((Instant::now(), Some(cpu_micros)), false);
+        if let Some(Running { watch, .. }) = &mut self.running {
+            watch.weighed = (Instant::now(), Some(cpu_micros));
+            watch.just_thawed = std::mem::take(&mut watch.unsaved_changes);
+            if watch.just_thawed {
+                watch.next_probe = Instant::now() + FIRST_PROBE;
+            }
         }
         Ok(())
     }
