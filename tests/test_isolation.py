@@ -95,12 +95,9 @@ def test_sandboxes_come_from_one_boot_and_share_no_writes(api):
     first.sh("touch on-disk /dev/shm/in-memory")
     second = api.create()
 
-    # Each boot lays out process 1 at random. The kernel's boot id is only drawn when first read.
-    assert first.read("/proc/sys/kernel/randomize_va_space") == b"2\n"
-    [stack] = {
-        re.search(rb"(.*) rw-p.*\[stack]", each.read("/proc/1/maps"))[1] for each in (first, second)
-    }
-    assert int(stack.split(b"-")[0], 16) > 0
+    # No two boots log the same times. The kernel's boot id is only drawn when first read.
+    [log] = {each.sh("dmesg | sed '/Run .init/q'", user="root") for each in (first, second)}
+    assert len(set(re.findall(r"(?m)^\[ *([\d.]+)]", log))) > 50
     assert "on-disk" not in second.names_in("/home/user")
     assert second.names_in("/dev/shm") == []
 

@@ -1,0 +1,1 @@
+"""The HTTP API itself, apart from what it does to sandboxes."""

@@ -1,0 +1,78 @@
+"""VMs that are launched ahead of need are used once, and are only ever a cache."""
+
+import time
+
+import pytest
+from harness import host, wait_until, witness
+
+
+@pytest.fixture
+def node(server, api):
+    """Turns standbys on, and reads their counts."""
+    server.stop()
+    server.start("--standby-memory-mib", "2048")
+
+    def counts():
+        [node] = server.admin.items("/v1/nodes")
+        return node
+
+    yield counts
+    server.stop()
+    assert not server.vmm_processes(), "a standby outlived its server"
+
+
+def wait_for_standbys(node, count):
+    def ready():
+        counts = node()
+        return counts["standbys"] >= count and not counts["standbys_starting"]
+
+    wait_until(ready, f"{count} standbys are ready")
+
+
+def standbys(server):
+    return [vm for vm in server.vms() if vm.sandbox is None]
+
+
+@pytest.mark.smoke
+def test_a_create_claims_a_standby_which_becomes_a_sandbox_of_its_own(server, api, node):
+    first = api.create()
+    first.sh("touch mine")
+    wait_for_standbys(node, 1)
+    [standby] = standbys(server)
+
+    began = time.time()
+    second = api.create()
+    assert server.vm_of(second).pid == standby.pid
+    assert (node()["standby_hits"], node()["standby_misses"]) == (1, 1)
+    assert began - 1 <= int(second.run("date", "+%s")) <= time.time() + 1
+    assert second.run("hostname") == second.id
+    assert "mine" not in second.names_in(".")
+    assert len(api.items(f"{second.path}/commands")) == 2, "the warm-up shows among its commands"
+
+
+def test_a_rollback_claims_a_standby_in_which_the_workload_has_not_run(server, api, node):
+    sandbox = witness.start(api.create(checkpoint_interval_s=0), 1)
+    saved = sandbox.checkpoint()["id"]
+    for hits, step in enumerate((2, 3), start=1):
+        witness.step(sandbox, step)
+        wait_for_standbys(node, 2)
+        sandbox.rollback(saved)
+        assert node()["standby_hits"] == hits
+        assert witness.verified_steps(sandbox) == (1,)
+
+    sandbox.pause()
+    assert len(server.vmm_processes()) == 1, "only the template's standby should be left"
+
+
+def test_a_dead_standby_is_only_a_miss_and_a_killed_server_leaves_none(server, api, node):
+    api.create().delete()
+    wait_for_standbys(node, 1)
+    host.kill(*(vm.pid for vm in standbys(server)))
+    sandbox = api.create()
+    assert sandbox.run("echo", "well") == "well"
+    assert node()["standby_hits"] == 0
+
+    wait_for_standbys(node, 1)
+    server.kill()
+    server.start()
+    assert server.vmm_processes() == [server.vm_of(sandbox).pid]
