@@ -19,6 +19,10 @@ CHECKS = [
 ]
 # These may pause or delete the sandbox, so they are fuzzed after those that need it.
 DISRUPTIVE = "^(update|pause|resume|delete)_(sandbox|checkpoint)$"
+# It would invent the names of images, and the server would look for them on the internet.
+UNFUZZED = "^build_template$"
+# These have no reply to check.
+WEBSOCKETS = {"GET /v1/sandboxes/{sandbox}/ports/{port}/tunnel"}
 
 
 @pytest.fixture
@@ -83,6 +87,15 @@ def test_every_route_succeeds_as_documented(api, sandbox):
     for part in ["", "/commands", "/checkpoints", "/metrics"]:
         api.get(sandbox.path + part)
 
+    api.request("PUT", "/v1/secrets/token", json={"value": "hush"})
+    api.request("PUT", f"{sandbox.path}/network", json={"allow": ["example.com"]})
+    api.post(f"{sandbox.path}/ports", port=8000)
+    for part in ["/network", "/network/log", "/ports"]:
+        api.get(sandbox.path + part)
+    api.get("/v1/secrets")
+    api.delete("/v1/secrets/token")
+    api.delete(f"{sandbox.path}/ports/8000")
+
     api.post("/v1/projects", name="spare")
     api.patch("/v1/projects/spare", quotas={"sandboxes": 1})
     key = api.post("/v1/keys", expires_in_s=60)["id"]
@@ -94,7 +107,7 @@ def test_every_route_succeeds_as_documented(api, sandbox):
         api.request("GET", route)
     for route in [f"/v1/keys/{key}", "/v1/projects/spare", f"/v1/checkpoints/{checkpoint}"]:
         api.delete(route)
-    assert not unseen
+    assert unseen == WEBSOCKETS
 
 
 def test_schemathesis_finds_no_server_error_or_mismatch(api, sandbox, tmp_path):
@@ -137,7 +150,7 @@ def test_schemathesis_finds_no_server_error_or_mismatch(api, sandbox, tmp_path):
         done = subprocess.run([*command, *selection], cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
 
-    fuzz("--exclude-operation-id-regex", DISRUPTIVE)
+    fuzz("--exclude-operation-id-regex", f"{DISRUPTIVE}|{UNFUZZED}")
     assert len(api.items(f"{sandbox.path}/commands")) > 2, "the fuzzer never ran a command"
     fuzz("--include-operation-id-regex", DISRUPTIVE)
     assert not sandbox.exists(), "the fuzzer never reached the delete"

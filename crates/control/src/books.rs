@@ -91,8 +91,11 @@ impl Ledger for Books {
     }
 
     async fn secret(&self, sandbox: &str, name: &str) -> Result<Secret, SecretError> {
-        let found =
-            async { secrets::open(&mut *self.db.read().await?, &self.vault, sandbox, name).await };
+        let found = async {
+            let mut db = self.db.read().await?;
+            let project = sandboxes::get(&mut db, sandbox).await?.project;
+            secrets::open(&mut db, &self.vault, &project, name).await
+        };
         let found =
             found.await.inspect_err(|error| tracing::warn!(name, %error, "cannot read a secret"));
         found.map_err(|_| SecretError::Unavailable)?.ok_or(SecretError::NotFound)

@@ -33,19 +33,18 @@ fn entries(hosts: &[String]) -> Result<Vec<Entry>> {
     hosts.iter().enumerate().map(entry).collect()
 }
 
-/// A secret of the sandbox's project.
 pub(crate) async fn open(
     db: &mut Connection,
     vault: &Vault,
-    sandbox: &str,
+    project: &str,
     name: &str,
 ) -> Result<Option<warren_gateway::Secret>> {
-    let sql = "SELECT * FROM secrets WHERE name = $2 AND project_id = (SELECT project_id FROM sandboxes WHERE id = $1)";
-    let Some(row) = query(sql).bind(sandbox).bind(name).fetch_optional(db).await.sql()? else {
+    let sql = "SELECT * FROM secrets WHERE project_id = $1 AND name = $2";
+    let Some(row) = query(sql).bind(project).bind(name).fetch_optional(db).await.sql()? else {
         return Ok(None);
     };
-    let (project, hosts) = (row.text("project_id")?, row.maybe_text("hosts")?);
-    let label = Label { project: &project, name, hosts: hosts.as_deref() };
+    let hosts = row.maybe_text("hosts")?;
+    let label = Label { project, name, hosts: hosts.as_deref() };
     let value = vault.open(label, row.try_get("sealed").sql()?).ok_or_else(|| {
         Code::Internal.because("it does not decrypt with secrets.key; set it again")
     })?;

@@ -1,10 +1,12 @@
 //! What all sandboxes share: the operator's settings.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use ipnet::IpNet;
 use rustls::pki_types::CertificateDer;
 
+use crate::address;
 use crate::authority::Authority;
 use crate::network::Network;
 use crate::proxy::Proxy;
@@ -67,6 +69,17 @@ impl Gateway {
 
     pub fn authority(&self) -> &Authority {
         &self.0.tls.authority
+    }
+
+    /// Whether `address` is not on the public internet. In doubt, it is not.
+    pub fn is_internal(&self, address: IpAddr) -> bool {
+        let Ok(own) = if_addrs::get_if_addrs() else { return true };
+        address::is_internal(address, &own.iter().map(|it| it.ip()).collect::<Vec<_>>())
+    }
+
+    /// Whether the operator has opened `address` with `allow_internal`.
+    pub fn is_opened(&self, address: IpAddr) -> bool {
+        self.0.allow_internal.iter().any(|range| address::within(range, address))
     }
 
     /// A sandbox's network, which refuses everything until it is given a policy. `names` is the

@@ -2,8 +2,8 @@
 //!
 //! A [`Node`] hands each [`Request`] to the one task that owns the sandbox (`sandbox`). That task
 //! asks `lifecycle` what to do, does it with the two primitives of `machines`, launch and
-//! capture, which `host` implements, and records the result in a [`Ledger`]. Commands and files bypass the task: they go
-//! through a [`Guest`].
+//! capture, which `host` implements, and records the result in a [`Ledger`]. Commands and files
+//! bypass the task: they go through a [`Guest`].
 
 mod guest;
 mod host;
@@ -15,9 +15,7 @@ mod node;
 mod sandbox;
 
 pub use guest::{ByteStream, Event, Events, Guest, Target, Tunnel, diff};
-pub use host::{
-    Finding, Host, HostConfig, Progress, StandbyCounts, Survey, Verdict, VmmChoice, survey,
-};
+pub use host::*;
 pub use ledger::{Defaults, Entry, Ledger, NewCheckpoint, Record, Standing, Used};
 pub use lifecycle::{Contents, Purge, Request, Waking};
 pub use machines::Captured;

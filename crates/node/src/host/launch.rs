@@ -26,11 +26,13 @@ pub(super) async fn launch(host: &Arc<Host>, launch: Launch<'_>) -> Result<RealM
         return launch_afresh(host, launch).await;
     };
     let mut demand = host.standbys.demand(launch.checkpoint);
-    let machine = match claim(host, demand.standby.take(), launch.role).await {
+    let claimed = claim(host, demand.standby.take(), launch.role).await;
+    let hit = claimed.is_some();
+    let machine = match claimed {
         Some(machine) => machine,
         None => launch_afresh(host, launch).await?,
     };
-    host.meet(demand, &machine);
+    host.meet(demand, hit, &machine);
     Ok(machine)
 }
 

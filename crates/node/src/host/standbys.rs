@@ -77,7 +77,6 @@ pub(super) struct Pool {
 pub(super) struct Demand {
     pub standby: Option<RealMachine>,
     checkpoint: String,
-    hit: bool,
     repeated: bool,
     _launching: Arc<()>,
 }
@@ -118,9 +117,7 @@ impl Standbys {
         pool.last_used = Instant::now();
         let repeated = known && Arc::strong_count(&pool.launching) == 1;
         let (standby, _launching) = (pool.ready.pop(), pool.launching.clone());
-        let hit = standby.is_some();
-        *if hit { &mut state.hits } else { &mut state.misses } += 1;
-        Demand { standby, checkpoint: checkpoint.into(), hit, repeated, _launching }
+        Demand { standby, checkpoint: checkpoint.into(), repeated, _launching }
     }
 }
 
@@ -138,15 +135,16 @@ impl Host {
     }
 
     /// Refills the pool after a launch, and deepens it if it was found empty.
-    pub(super) fn meet(self: &Arc<Self>, demand: Demand, launched: &RealMachine) {
+    pub(super) fn meet(self: &Arc<Self>, demand: Demand, hit: bool, launched: &RealMachine) {
         let mut state = self.standbys.state.lock();
+        *if hit { &mut state.hits } else { &mut state.misses } += 1;
         let Some(pool) =
             state.pools.get_mut(&demand.checkpoint).filter(|_| launched.memory_base.is_some())
         else {
             return;
         };
         // One sandbox cannot be rolled back twice at once.
-        if !demand.hit && pool.owner.is_none() && (demand.repeated || launched.of_template) {
+        if !hit && pool.owner.is_none() && (demand.repeated || launched.of_template) {
             pool.depth = (pool.depth + 1).min(self.standbys.max_depth);
             pool.each_mib =
                 if launched.of_template { STANDBY_MIB } else { self.standby_mib(launched.size()) };

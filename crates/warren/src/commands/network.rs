@@ -35,7 +35,7 @@ fn secret_and_host(text: &str) -> Result<Pair> {
 }
 
 impl Access {
-    fn resolve(&self) -> Result<(Policy, Mirrors)> {
+    pub(super) fn resolve(&self) -> Result<(Policy, Mirrors)> {
         let mut policy = Policy { deny: self.deny.clone(), ..Policy::default() };
         let mut mirrors = Mirrors::default();
         for entry in &self.allow {
