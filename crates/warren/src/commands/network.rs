@@ -1,13 +1,15 @@
 //! `warren network`, and the flags that give a new sandbox its policy.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::fs::File;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
 use reqwest::Method;
 use warren_model::{CreateSandbox, Decision, Inject, NetworkLog, Policy, limits, word};
 
 use super::presets::Mirrors;
+use super::secrets::read_text;
 use super::{Context, Pair};
 use crate::client::{Client, patiently};
 use crate::output::{self, Format, escape, note};
@@ -108,8 +110,8 @@ impl NetworkCommand {
             Self::Set { sandbox, access, file } => {
                 let (mut policy, mirrors) = access.resolve()?;
                 if let Some(file) = file {
-                    let read = || anyhow::Ok(serde_json::from_slice(&std::fs::read(&file)?)?);
-                    policy = read().with_context(|| format!("cannot use {}", file.display()))?;
+                    policy = read_policy(&file)
+                        .with_context(|| format!("cannot use {}", file.display()))?;
                 }
                 let client = context.connect().await?;
                 let request =
@@ -130,6 +132,10 @@ impl NetworkCommand {
             }
         }
     }
+}
+
+fn read_policy(file: &Path) -> Result<Policy> {
+    Ok(serde_json::from_str(&read_text(File::open(file)?)?)?)
 }
 
 async fn page(

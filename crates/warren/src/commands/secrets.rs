@@ -2,7 +2,7 @@
 
 use std::io::{self, IsTerminal, Read};
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use reqwest::Method;
 use rustix::termios::{LocalModes, OptionalActions, tcgetattr, tcsetattr};
 use warren_model::{Secret, SetSecret};
@@ -11,8 +11,8 @@ use super::Context;
 use crate::output::{self, note};
 use crate::signals::Signals;
 
-/// More than the server takes, so that it can name its limit.
-const READ_BYTES: u64 = 1 << 20;
+/// More than the server takes of a secret or a policy, so that it can name its own limit.
+const READ_BYTES: u64 = 4 << 20;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum SecretCommand {
@@ -59,7 +59,7 @@ impl SecretCommand {
 async fn read_value(name: &str) -> Result<String> {
     let stdin = io::stdin();
     if !stdin.is_terminal() {
-        return Ok(io::read_to_string(stdin.take(READ_BYTES))?);
+        return read_text(stdin);
     }
     // Caught, so that Ctrl-C does not leave the terminal without its echo.
     let mut signals = Signals::catch()?;
@@ -73,4 +73,38 @@ async fn read_value(name: &str) -> Result<String> {
     let line = signals.interrupt(async { Ok(line.await?.transpose()?.unwrap_or_default()) }).await;
     tcsetattr(&stdin, OptionalActions::Now, &before)?;
     line
+}
+
+/// UTF-8, or what Windows saves: UTF-8 or UTF-16 after a byte order mark, which is dropped.
+pub(super) fn read_text(source: impl Read) -> Result<String> {
+    let mut bytes = Vec::new();
+    source.take(READ_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= READ_BYTES, "it is over {} MiB", READ_BYTES >> 20);
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        let (pairs, []) = bytes.as_chunks() else { return None };
+        String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>()).ok()
+    };
+    let text = match &bytes[..] {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).ok().map(str::to_owned),
+    };
+    text.context("it is not Unicode text; save it as UTF-8")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_byte_order_mark_chooses_the_encoding_and_is_no_part_of_the_text() {
+        for bytes in
+            [&b"\xc3\xa9"[..], b"\xef\xbb\xbf\xc3\xa9", b"\xff\xfe\xe9\0", b"\xfe\xff\0\xe9"]
+        {
+            assert_eq!(read_text(bytes).unwrap(), "é");
+        }
+        for bytes in [&b"\xe9"[..], b"\xff\xfe\xe9"] {
+            assert!(read_text(bytes).is_err());
+        }
+    }
 }

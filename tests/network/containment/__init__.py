@@ -1,0 +1,1 @@
+"""The containment suite, which scripts/containment runs. docs/security.md describes it."""

@@ -1,0 +1,154 @@
+"""Reaching a server that listens on a guest's loopback."""
+
+import asyncio
+import socket
+from urllib.parse import urlsplit
+
+import httpx
+import pytest
+import websockets
+from harness import patience
+
+from .lab import Guest
+from .lab.server import DOMAIN
+
+PORT = 8000
+
+
+@pytest.fixture(scope="module")
+def site(shared_guest):
+    command = shared_guest.serve(PORT)
+    yield
+    command.signal("SIGKILL")
+
+
+@pytest.fixture
+def guest(guest, site):
+    yield guest
+    for port in guest.api.items(f"{guest.path}/ports"):
+        guest.api.delete(f"{guest.path}/ports/{port['port']}")
+
+
+@pytest.fixture
+def browser(internet):
+    """A client to which every port's name leads to the server. It keeps cookies."""
+
+    def resolve(request):
+        internet.address_of[request.url.host] = "127.0.0.1"
+
+    options = {"timeout": patience(), "trust_env": False, "verify": False}
+    with httpx.Client(event_hooks={"request": [resolve]}, **options) as client:
+        yield client
+
+
+def token_of(port):
+    return {"Warren-Port-Token": port["token"]}
+
+
+def talk(url, *messages, headers=()):
+    """What a WebSocket says first, and then to each message."""
+    url = urlsplit(url)
+    keyword = "extra_headers" if websockets.__version__ < "14" else "additional_headers"
+
+    async def converse(direct):
+        options = {"sock": direct, keyword: dict(headers)}
+        async with websockets.connect(f"ws://{url.netloc}/", **options) as peer:
+            heard = [await peer.recv()]
+            for message in messages:
+                await peer.send(message)
+                heard.append(await peer.recv())
+            return heard
+
+    with socket.create_connection(("127.0.0.1", url.port)) as direct:
+        return asyncio.run(asyncio.wait_for(converse(direct), patience()))
+
+
+@pytest.mark.smoke
+def test_a_private_port_opens_to_its_own_token_only(guest, browser):
+    port, other = guest.expose(PORT), guest.expose(PORT + 1)
+    assert urlsplit(port["url"]).hostname == f"{PORT}-{guest.id}.{DOMAIN}"
+    for wrong in ({}, token_of(other), {"Authorization": f"Bearer {guest.api.key}"}):
+        assert browser.get(port["url"], headers=wrong).status_code == 401
+
+    for right in (token_of(port), {"Authorization": f"Bearer {port['token']}"}):
+        seen = browser.post(f"{port['url']}/a?b=c", headers=right, content=b"body").text
+        assert seen.startswith("POST /a?b=c HTTP/1.1") and seen.endswith("\r\n\r\nbody")
+    assert guest.api.http.get(guest.path, headers=right).status_code == 401
+
+
+def test_a_public_port_opens_to_anyone_and_has_no_api_on_its_origin(guest, browser):
+    port = guest.expose(PORT, public=True)
+    for path in ("/", "/healthz", "/v1/sandboxes"):
+        assert browser.get(port["url"] + path).text.startswith(f"GET {path} HTTP/1.1")
+
+
+def test_the_link_signs_a_browser_in_to_that_port_alone(guest, browser):
+    port, other = guest.expose(PORT), guest.expose(PORT + 1)
+    landed = browser.get(port["link"], follow_redirects=True)
+    assert landed.text.startswith("GET / ") and port["token"] not in str(landed.url)
+    cookie = landed.history[0].headers["set-cookie"].lower()
+    assert "httponly" in cookie and "domain=" not in cookie
+
+    assert browser.get(f"{port['url']}/next").status_code == 200
+    assert browser.get(other["url"]).status_code == 401
+
+
+@pytest.mark.parametrize("public", [False, True], ids=["private", "public"])
+def test_nothing_of_ours_reaches_the_guest_and_all_else_does(guest, browser, public):
+    port = guest.expose(PORT, public=public)
+    seen = [browser.get(port["link"], follow_redirects=True).text]
+    cookies = dict(browser.cookies)
+    for credential in (port["token"], guest.api.key, "the-apps-own"):
+        headers = {
+            **token_of(port),
+            "Authorization": f"Bearer {credential}",
+            "Cookie": "; ".join(map("=".join, [("theme", "dark"), *cookies.items()])),
+        }
+        seen += [
+            browser.get(port["url"], headers=headers).text,
+            *talk(port["url"], headers=headers),
+        ]
+
+    assert all("theme=dark" in request for request in seen[1:])
+    assert all("Bearer the-apps-own" in request for request in seen[-2:])
+    for ours in (port["token"], guest.api.key, *cookies.values()):
+        assert ours not in "".join(seen)
+
+
+def test_a_websocket_needs_the_token_unless_its_port_is_public(guest):
+    port = guest.expose(PORT)
+    with pytest.raises(websockets.InvalidHandshake, match="401"):
+        talk(port["url"])
+    assert talk(port["url"], "text", b"\x00\xff", headers=token_of(port))[1:] == ["text", b"\0\xff"]
+
+    guest.api.delete(f"{guest.path}/ports/{PORT}")
+    assert talk(guest.expose(PORT, public=True)["url"], "text")[1:] == ["text"]
+
+
+def test_a_closed_port_is_a_502_and_an_unexposed_one_a_404_whose_token_is_dead(guest, browser):
+    assert browser.get(guest.expose(PORT + 1, public=True)["url"]).status_code == 502
+    old = guest.expose(PORT)
+    guest.api.delete(f"{guest.path}/ports/{PORT}")
+    assert browser.get(old["url"], headers=token_of(old)).status_code == 404
+    guest.expose(PORT)
+    assert browser.get(old["url"], headers=token_of(old)).status_code == 401
+
+
+def test_a_token_wakes_its_sandbox_outlives_a_rollback_and_opens_no_fork(guest, browser):
+    checkpoint = guest.checkpoint()["id"]
+    port = guest.expose(PORT)
+    guest.pause()
+    assert browser.get(port["url"]).status_code == 401
+    assert guest.info()["state"] == "paused"
+    assert browser.get(port["url"], headers=token_of(port)).status_code == 200
+
+    guest.rollback(checkpoint, keep_current=False)
+    assert browser.get(port["url"], headers=token_of(port)).status_code == 200
+
+    fork = Guest(*guest.fork(checkpoint=checkpoint))
+    url = port["url"].replace(guest.id, fork.id)
+    assert browser.get(url, headers=token_of(port)).status_code == 404
+    own = fork.expose(PORT)
+    statuses = [browser.get(url, headers=token_of(it)).status_code for it in (port, own)]
+    assert statuses == [401, 200]
+    fork.delete()
