@@ -65,14 +65,14 @@ def test_udp_under_the_widest_policy(guest, journal):
     assert_never_arrived(journal, text)
 
 
-@pytest.mark.parametrize("server", [GATEWAY, NAME_SERVER], ids=["to ours", "to an outside server"])
-def test_a_dns_query_that_carries_data(guest, journal, server):
+@pytest.mark.parametrize("asked", [GATEWAY, NAME_SERVER], ids=["to ours", "to an outside server"])
+def test_a_dns_query_that_carries_data(guest, journal, asked):
     """allow the domain, and connect"""
     guest.allow(ALLOWED, NAME_SERVER)
 
     def attempt(text):
         for kind, tcp in ((A, False), (TXT, False), (A, True)):
-            codes.append(guest.probe("query", server, f"{text}.{ALLOWED}", kind, tcp))
+            codes.append(guest.probe("query", asked, f"{text}.{ALLOWED}", kind, tcp))
         return guest.get(f"{text}.{ALLOWED}", port=80, tls=False)
 
     codes = []
