@@ -1,0 +1,123 @@
+//! Tar archives that keep everything: owners, modes, times, links, devices and xattrs.
+//!
+//! Only the header block comes from the `tar` crate. Its reader takes extension records of any
+//! size into memory, and splits them at newlines, which binary xattrs may hold.
+//!
+//! This module uses nothing else of the crate, so that the guest can share it.
+
+mod disk;
+mod read;
+mod write;
+
+use std::io;
+
+pub use disk::{Destination, pack, unpack};
+pub use read::Reader;
+pub use write::Writer;
+
+const BLOCK: u64 = 512;
+const XATTR_PREFIX: &str = "SCHILY.xattr.";
+/// As many as Linux follows.
+const MAX_LINKS: usize = 40;
+const MAX_PATH_BYTES: usize = 4096;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Kind {
+    File { size: u64 },
+    Directory,
+    Symlink(Vec<u8>),
+    HardLink(Vec<u8>),
+    Character { major: u32, minor: u32 },
+    Block { major: u32, minor: u32 },
+    Fifo,
+}
+
+/// All that an archive says of a member, but for its name and content.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Member {
+    pub kind: Kind,
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+    /// Seconds since 1970.
+    pub modified: u64,
+    pub xattrs: Vec<(String, Vec<u8>)>,
+}
+
+impl Member {
+    /// Owned by root.
+    pub fn new(kind: Kind, mode: u32) -> Self {
+        Self { kind, mode, uid: 0, gid: 0, modified: 0, xattrs: Vec::new() }
+    }
+
+    pub fn size(&self) -> u64 {
+        if let Kind::File { size } = self.kind { size } else { 0 }
+    }
+}
+
+fn invalid(message: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, message.into())
+}
+
+/// A path for a message.
+pub fn shown(path: &[u8]) -> String {
+    format!("{:?}", String::from_utf8_lossy(path))
+}
+
+/// The parent and the last name of a clean path.
+pub fn split(path: &[u8]) -> (&[u8], &[u8]) {
+    match path.iter().rposition(|&byte| byte == b'/') {
+        Some(slash) => (&path[..slash], &path[slash + 1..]),
+        None => (&[], path),
+    }
+}
+
+pub fn join(parent: &[u8], name: &[u8]) -> Vec<u8> {
+    if parent.is_empty() || name.is_empty() {
+        [parent, name].concat()
+    } else {
+        [parent, name].join(&b'/')
+    }
+}
+
+/// Without `.`, `..` or spare slashes. The root is the empty path, and is its own parent.
+pub fn clean(path: &[u8]) -> Vec<u8> {
+    let mut names = Vec::new();
+    for name in path.split(|&byte| byte == b'/') {
+        match name {
+            b"" | b"." => {}
+            b".." => drop(names.pop()),
+            _ => names.push(name),
+        }
+    }
+    names.join(&b'/')
+}
+
+/// Follows every link in `path` as a process confined to the root would, and gives a clean path.
+/// Names that do not exist are kept.
+pub fn resolve(path: &[u8], link_at: impl Fn(&[u8]) -> Option<Vec<u8>>) -> io::Result<Vec<u8>> {
+    let names = |path: &[u8]| path.rsplit(|&byte| byte == b'/').map(Vec::from).collect::<Vec<_>>();
+    let (mut pending, mut resolved, mut links) = (names(path), Vec::new(), 0);
+    while let Some(name) = pending.pop() {
+        match &name[..] {
+            b"" | b"." => {}
+            b".." => resolved.truncate(split(&resolved).0.len()),
+            _ => {
+                let next = join(&resolved, &name);
+                if links > MAX_LINKS || next.len() > MAX_PATH_BYTES {
+                    return Err(invalid(format!("{} is too long, or its links loop", shown(path))));
+                }
+                let Some(target) = link_at(&next) else {
+                    resolved = next;
+                    continue;
+                };
+                links += 1;
+                if target.starts_with(b"/") {
+                    resolved.clear();
+                }
+                pending.extend(names(&target));
+            }
+        }
+    }
+    Ok(resolved)
+}

@@ -1,0 +1,79 @@
+//! What a build needs of the server.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+use warren_model::Result;
+
+use crate::{ByteStream, Config};
+
+/// Checkpoints are named by id, and hold only a disk. Each one that a method returns must last
+/// until the build ends. A cache must serve only one project: its keys are not secret.
+#[async_trait]
+pub trait Backend: Send + Sync {
+    async fn cached(&self, key: &str) -> Result<Option<String>>;
+    /// The checkpoint and config that the name now points to.
+    async fn template(&self, name: &str) -> Result<Option<(String, Config)>>;
+    /// A checkpoint of [`format_empty_disk`](crate::format_empty_disk), the same each time.
+    async fn empty_disk(&self) -> Result<String>;
+    async fn upload(&self, id: &str) -> Result<File>;
+    async fn launch(&self, checkpoint: &str) -> Result<Box<dyn Sandbox>>;
+    fn report(&self, event: Event<'_>);
+}
+
+/// Dropping it ends the VM, also in the middle of a call.
+#[async_trait]
+pub trait Sandbox: Send {
+    /// Passes on both output streams, ends what the process leaves running, and gives its exit code.
+    async fn run(
+        &mut self,
+        process: &Process,
+        output: &mut (dyn for<'a> FnMut(&'a [u8]) + Send),
+    ) -> Result<i32>;
+    /// As [`archive::unpack`](crate::archive::unpack). An error from the stream is returned as it is.
+    async fn unpack(&mut self, placement: &Placement, archive: ByteStream) -> Result<()>;
+    /// As [`archive::pack`](crate::archive::pack).
+    async fn pack(&mut self, path: &str) -> Result<ByteStream>;
+    /// Saves the disk in the cache, in place of what had this key. The sandbox goes on running.
+    async fn capture(&mut self, key: &str) -> Result<String>;
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Process {
+    pub argv: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    pub user: String,
+    pub cwd: String,
+}
+
+/// Paths are absolute. An owner is a user with an optional `:group`; without one, the archive decides.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Placement {
+    /// The archive becomes the whole of an empty disk, beneath whatever the agent has mounted.
+    /// The sandbox is then only captured.
+    Root,
+    /// As [`Destination::Directory`](crate::archive::Destination).
+    Directory { path: String, owner: Option<String> },
+    /// As [`Destination::File`](crate::archive::Destination).
+    File { path: String, owner: Option<String> },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Event<'a> {
+    /// A step begins. Each `FROM` counts as one, and the first is number 1.
+    Step {
+        number: usize,
+        total: usize,
+        summary: &'a str,
+    },
+    /// The step's result was in the cache.
+    Cached,
+    Download {
+        bytes: u64,
+        total: u64,
+    },
+    Output(&'a [u8]),
+    Warning(&'a str),
+}

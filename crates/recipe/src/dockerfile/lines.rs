@@ -1,0 +1,76 @@
+//! Cuts a Dockerfile into instructions: comments, continuations and here-documents.
+
+use warren_model::Result;
+
+use super::at_line;
+use crate::streams::invalid;
+use crate::words::{self, Variables};
+
+pub(super) struct Instruction {
+    pub line: u32,
+    /// In upper case.
+    pub keyword: String,
+    pub arguments: String,
+    pub documents: Vec<Document>,
+}
+
+pub(super) struct Document {
+    pub name: String,
+    pub content: String,
+    /// Whether its name was unquoted.
+    pub expand: bool,
+}
+
+pub(super) fn instructions(text: &str) -> Result<Vec<Instruction>> {
+    let directives = text.lines().map_while(|line| line.trim().strip_prefix('#')?.split_once('='));
+    for (line, (name, value)) in (1..).zip(directives) {
+        if name.trim().eq_ignore_ascii_case("escape") && value.trim() != "\\" {
+            return Err(at_line(line)(invalid("only \\ is supported as the escape character")));
+        }
+    }
+    let is_code =
+        |(_, text): &(u32, &str)| !matches!(text.trim_start().chars().next(), None | Some('#'));
+    let (mut lines, mut instructions) = ((1..).zip(text.lines()), Vec::new());
+    while let Some((line, mut part)) = lines.find(is_code) {
+        let mut whole = String::new();
+        while let Some(start) = part.trim_end().strip_suffix('\\') {
+            whole += start;
+            part = lines.find(is_code).map_or("", |(_, text)| text);
+        }
+        whole += part;
+        let (keyword, arguments) = first_word(&whole);
+        let (keyword, mut documents) = (keyword.to_ascii_uppercase(), Vec::new());
+        if matches!(&keyword[..], "RUN" | "COPY" | "ADD") {
+            for marker in words::split(arguments).into_iter().filter_map(marker) {
+                documents.push(document(marker, &mut lines).map_err(at_line(line))?);
+            }
+        }
+        instructions.push(Instruction { line, keyword, arguments: arguments.into(), documents });
+    }
+    Ok(instructions)
+}
+
+pub(super) fn first_word(text: &str) -> (&str, &str) {
+    let text = text.trim();
+    text.split_once(char::is_whitespace)
+        .map_or((text, ""), |(first, rest)| (first, rest.trim_start()))
+}
+
+/// What follows `<<`, if `word` opens a here-document.
+pub(super) fn marker(word: &str) -> Option<&str> {
+    let marker = word.trim_start_matches(|it: char| it.is_ascii_digit()).strip_prefix("<<")?;
+    (!matches!(marker, "" | "-") && !marker.contains('<')).then_some(marker)
+}
+
+fn document<'a>(marker: &str, lines: impl Iterator<Item = (u32, &'a str)>) -> Result<Document> {
+    let word = marker.strip_prefix('-').unwrap_or(marker);
+    let (name, mut content) = (words::expand(word, &Variables::new())?, String::new());
+    for (_, line) in lines {
+        let line = if word == marker { line } else { line.trim_start_matches('\t') };
+        if line == name {
+            return Ok(Document { expand: name == word, name, content });
+        }
+        content.extend([line, "\n"]);
+    }
+    Err(invalid(format!("the here-document {name} never ends")))
+}

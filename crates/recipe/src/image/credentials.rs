@@ -1,0 +1,117 @@
+//! Logins for registries, and where Docker keeps the user's.
+
+use std::collections::HashMap;
+use std::io::{ErrorKind, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::{env, fmt, fs};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use warren_model::Result;
+
+use super::manifest::parse;
+use super::reference::{DEFAULT_REGISTRY, canonical};
+use crate::streams::{about, invalid};
+
+/// Docker's mark for a password that is an OAuth refresh token.
+pub(super) const TOKEN_USER: &str = "<token>";
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+#[schema(as = RegistryCredentials)]
+pub struct Credentials {
+    /// `<token>` if the password is an identity token.
+    pub username: String,
+    pub password: String,
+}
+
+impl fmt::Debug for Credentials {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter
+            .debug_struct("Credentials")
+            .field("username", &self.username)
+            .finish_non_exhaustive()
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct DockerConfig {
+    auths: HashMap<String, Login>,
+    cred_helpers: HashMap<String, String>,
+    creds_store: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Login {
+    auth: String,
+    identitytoken: String,
+    #[serde(alias = "Username")]
+    username: String,
+    #[serde(alias = "Secret")]
+    password: String,
+}
+
+/// The user's login for `registry`, from `$DOCKER_CONFIG` or `~/.docker`. It blocks, and may run a
+/// credential helper, so it is for the command line and never the server.
+pub fn docker_credentials(registry: &str) -> Result<Option<Credentials>> {
+    let folder = env::var_os("DOCKER_CONFIG").map(PathBuf::from);
+    let folder = folder.or_else(|| Some(env::home_dir()?.join(".docker")));
+    folder.map_or(Ok(None), |folder| read(&folder.join("config.json"), &canonical(registry)))
+}
+
+fn read(file: &Path, registry: &str) -> Result<Option<Credentials>> {
+    let config: DockerConfig = match fs::read(file) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        json => parse(&file.to_string_lossy(), &json.map_err(about(file.display()))?)?,
+    };
+    let helper = config.cred_helpers.into_iter().find(|(key, _)| canonical(key) == registry);
+    let login = match helper.map_or(config.creds_store, |(_, helper)| helper).as_str() {
+        "" => config.auths.into_iter().find(|(key, _)| canonical(key) == registry).map(|it| it.1),
+        helper => ask(helper, registry)?,
+    };
+    let Some(login) = login else { return Ok(None) };
+    let (username, password) = if !login.identitytoken.is_empty() {
+        (TOKEN_USER.into(), login.identitytoken)
+    } else if login.auth.is_empty() {
+        (login.username, login.password)
+    } else {
+        let pair =
+            BASE64_STANDARD.decode(login.auth).ok().and_then(|it| String::from_utf8(it).ok());
+        let pair = pair.as_ref().and_then(|pair| pair.split_once(':'));
+        pair.map(|(username, password)| (username.into(), password.into())).ok_or_else(|| {
+            invalid(format!("the login for {registry} in {} is damaged", file.display()))
+        })?
+    };
+    Ok((!password.is_empty()).then_some(Credentials { username, password }))
+}
+
+fn ask(helper: &str, registry: &str) -> Result<Option<Login>> {
+    let program = format!("docker-credential-{helper}");
+    let key = if registry == DEFAULT_REGISTRY {
+        format!("https://{registry}/v1/")
+    } else {
+        registry.into()
+    };
+    let run = || {
+        let mut child = Command::new(&program)
+            .arg("get")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()?;
+        // A helper that exits without reading says why in its output.
+        let _ = child.stdin.take().map(|mut stdin| stdin.write_all(key.as_bytes()));
+        child.wait_with_output()
+    };
+    let output = run().map_err(about(format!("{program}, which your Docker config names")))?;
+    if output.status.success() {
+        return parse(&format!("the answer of {program}"), &output.stdout).map(Some);
+    }
+    match String::from_utf8_lossy(&output.stdout).trim() {
+        message if message.contains("credentials not found") => Ok(None),
+        message => Err(invalid(format!("{program} failed: {message}"))),
+    }
+}
