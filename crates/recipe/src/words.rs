@@ -64,7 +64,10 @@ impl Expander<'_> {
             match self.rest.next() {
                 next if next == end => return Ok(out),
                 None => {
-                    return Err(invalid(format!("a closing {} is missing", String::from_iter(end))));
+                    return Err(invalid(format!(
+                        "a closing {} is missing",
+                        String::from_iter(end)
+                    )));
                 }
                 Some('$') => out += &self.variable(depth)?,
                 Some('\\') if quoting == Quoting::Bare => out.extend(self.rest.next()),

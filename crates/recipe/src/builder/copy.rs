@@ -112,6 +112,7 @@ impl Builder<'_> {
         let (mut items, mut bytes, failed) = (Vec::new(), 0, about("what is copied"));
         for source in sources {
             let plain = source.split('/').take_while(|name| !name.contains(WILDCARDS));
+            let plain = plain.filter(|name| !name.is_empty());
             let mut archive =
                 sandbox.pack(&format!("/{}", Vec::from_iter(plain).join("/"))).await?;
             let mut file = tokio::fs::File::from_std(

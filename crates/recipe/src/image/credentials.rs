@@ -115,3 +115,29 @@ fn ask(helper: &str, registry: &str) -> Result<Option<Login>> {
         message => Err(invalid(format!("{program} failed: {message}"))),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_login_is_found_under_any_spelling_of_its_registry_and_a_helper_comes_first() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let config = serde_json::json!({
+            "auths": {
+                "https://Example.com/v1/": {"auth": BASE64_STANDARD.encode("ada:a:b")},
+                "token.example.com": {"identitytoken": "t"},
+                "helped.example.com": {"auth": BASE64_STANDARD.encode("stale:login")},
+            },
+            "credHelpers": {"helped.example.com": "absent"},
+        });
+        fs::write(&file, config.to_string()).unwrap();
+        let login =
+            |registry| read(file.path(), registry).unwrap().map(|it| [it.username, it.password]);
+        assert_eq!(login("example.com").unwrap(), ["ada", "a:b"]);
+        assert_eq!(login("token.example.com").unwrap(), [TOKEN_USER, "t"]);
+        assert_eq!(login("other.example.com"), None);
+        let error = read(file.path(), "helped.example.com").unwrap_err();
+        assert!(error.detail.starts_with("docker-credential-absent"));
+    }
+}

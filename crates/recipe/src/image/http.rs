@@ -101,6 +101,7 @@ impl Http {
                 format!("the server may not connect to {origin}; see its --allow-internal");
             return Err(Code::Forbidden.because(detail).into());
         }
+        #[allow(deprecated, reason = "ring is the provider that the workspace builds")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let builder = Client::builder()
             .no_proxy()

@@ -1,0 +1,110 @@
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::time::{Duration, SystemTime};
+
+use warren_model::Code;
+use warren_recipe::{Backend, Command, Recipe, Start};
+
+use crate::recorder::{Recorder, names, parse};
+
+#[tokio::test]
+async fn a_rebuild_runs_only_what_changed() {
+    let mut recorder = Recorder::new();
+    let first = recorder.build("FROM base\nRUN a\nRUN b").await.unwrap();
+    assert_eq!(recorder.record().calls, ["launch base", "run a", "run b"]);
+    assert_eq!(recorder.build("FROM base\n\nRUN a\nRUN b").await.unwrap(), first);
+    assert_eq!(recorder.record().calls, [""; 0]);
+    for last in ["RUN c", "ENV A=1\nRUN c", "ARG A=2\nRUN c", "USER ada\nRUN c"] {
+        recorder.build(&format!("FROM base\nRUN a\n{last}")).await.unwrap();
+        assert_eq!(recorder.record().calls, ["launch c1", "run c"]);
+    }
+    recorder.options.force = true;
+    recorder.build("FROM base\nRUN a").await.unwrap();
+    recorder.options.force = false;
+    recorder.build("FROM base\nRUN a\nRUN b").await.unwrap();
+    assert_eq!(recorder.record().calls, ["launch c7", "run b"]);
+}
+
+#[tokio::test]
+async fn a_copy_is_keyed_by_content_mode_and_names_but_not_times() {
+    let recorder = Recorder::new();
+    let copies = async || {
+        recorder.build("FROM scratch\nCOPY src /app").await.unwrap();
+        !recorder.record().calls.is_empty()
+    };
+    let file = recorder.write("src/a", "1");
+    assert!(copies().await);
+    File::open(&file).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
+    recorder.write("unrelated", "");
+    assert!(!copies().await);
+    recorder.write("src/a", "2");
+    assert!(copies().await);
+    fs::set_permissions(&file, Permissions::from_mode(0o700)).unwrap();
+    assert!(copies().await);
+    fs::rename(&file, file.with_file_name("b")).unwrap();
+    assert!(copies().await);
+}
+
+#[tokio::test]
+async fn only_needed_stages_are_built_and_a_cached_copy_launches_none() {
+    let recorder = Recorder::new();
+    recorder.write("out/a.so", "");
+    recorder.write("out/a.txt", "");
+    let text = "FROM base AS Make\nRUN make\nFROM base\nRUN fail\nFROM scratch\nCOPY --from=make /out/*.so /lib/";
+    recorder.build(text).await.unwrap();
+    assert_eq!(
+        recorder.record().calls,
+        ["launch base", "run make", "launch c1", "pack /out", "launch empty", "unpack"]
+    );
+    assert_eq!(names(&recorder.record().archives[0].1), ["a.so"]);
+    recorder.build(text).await.unwrap();
+    assert_eq!(recorder.record().calls, [""; 0]);
+}
+
+#[tokio::test]
+async fn a_failed_step_names_its_line_and_shows_the_end_of_its_output() {
+    let error = Recorder::new().build("FROM base\n\nRUN fail").await.unwrap_err().detail;
+    assert!(error.starts_with("line 3: RUN fail: it exited with 1\n"), "{error}");
+    assert!(error.ends_with("last words") && error.len() < 3000);
+}
+
+#[tokio::test]
+async fn cancelling_ends_the_sandbox() {
+    let recorder = Recorder::new();
+    assert_eq!(recorder.build("FROM base\nRUN hang").await.unwrap_err().code, Code::Interrupted);
+    assert_eq!(recorder.record().running, 0);
+}
+
+#[tokio::test]
+async fn variables_expand_as_in_docker() {
+    let recorder = Recorder::new();
+    let text = r#"ARG IMAGE=base G=global
+        FROM $IMAGE
+        ARG G
+        ENV A=1 SPACED="x y" OLD=$A
+        ENV B=${A}2 C='$A' D=\$A E=${NONE:-"$FROM_BASE c"} F=${A:+set} H="\"\n" I=$IMAGE$G
+        ENV LEGACY two  words
+        WORKDIR /srv
+        WORKDIR ../$B
+        RUN x"#;
+    let config = recorder.build(text).await.unwrap().config;
+    let found = ["SPACED", "OLD", "B", "C", "D", "E", "F", "H", "I", "LEGACY"]
+        .map(|name| &config.env[name]);
+    assert_eq!(found, ["x y", "", "12", "$A", "$A", "b c", "set", "\"\\n", "global", "two  words"]);
+    assert!(!config.env.contains_key("G"));
+    let process = &recorder.record().processes[0];
+    assert_eq!((&process.env["G"][..], &process.cwd[..]), ("global", "/12"));
+}
+
+#[tokio::test]
+async fn the_start_command_defaults_to_entrypoint_and_cmd_and_a_failing_check_is_an_error() {
+    let recorder = Recorder::new();
+    let start = Some(Start { command: None, ready: Some(Command::Shell("fail".into())) });
+    let recipe =
+        Recipe { start, ..parse("FROM base\nCMD [\"80\"]\nENTRYPOINT [\"serve\"]").unwrap() };
+    let startup = recorder.run(recipe).await.unwrap().startup.unwrap();
+    assert_eq!(startup.command.argv, ["serve", "80"]);
+    let mut sandbox = recorder.launch("base").await.unwrap();
+    let error = startup.wait_until_ready(sandbox.as_mut(), Duration::ZERO).await.unwrap_err();
+    assert!(error.detail.ends_with("last words"));
+}

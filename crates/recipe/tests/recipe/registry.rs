@@ -1,0 +1,111 @@
+//! What a real registry does not do on request: tokens, redirects and broken connections.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::{Ipv4Addr, TcpListener};
+use std::sync::{Arc, Mutex};
+
+use serde_json::json;
+use warren_model::Code;
+use warren_recipe::archive::{Kind, Member, Writer};
+use warren_recipe::{Access, Credentials};
+
+use crate::recorder::{Recorder, names};
+
+type Requests = Arc<Mutex<Vec<String>>>;
+
+fn serve(
+    host: &str,
+    mut answer: impl FnMut(&str) -> Vec<u8> + Send + 'static,
+) -> (String, Requests) {
+    let (listener, requests) = (TcpListener::bind((host, 0)).unwrap(), Requests::default());
+    let result = (listener.local_addr().unwrap().to_string(), requests.clone());
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().map(|stream| BufReader::new(stream.unwrap())) {
+            if stream.fill_buf().unwrap().starts_with(b"GET") {
+                let lines = (&mut stream).lines().map(Result::unwrap);
+                let head = Vec::from_iter(lines.take_while(|line| !line.is_empty())).join("\n");
+                requests.lock().unwrap().push(head.clone());
+                stream.get_mut().write_all(&answer(&head)).unwrap();
+            }
+        }
+    });
+    result
+}
+
+fn response(head: &str, body: &[u8]) -> Vec<u8> {
+    let head =
+        format!("HTTP/1.1 {head}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n", body.len());
+    [head.as_bytes(), body].concat()
+}
+
+/// Gives the registry's address, and the requests to its token server and its blob store.
+fn registry(token_host: &str, store_host: &str) -> (String, Requests, Requests) {
+    let digest = |bytes: &[u8]| {
+        format!("sha256:{}", hex::encode(ring::digest::digest(&ring::digest::SHA256, bytes)))
+    };
+    let mut layer = Writer::new(Vec::new());
+    layer.append(b"file", &Member::new(Kind::File { size: 1 }, 0o644), &b"x"[..]).unwrap();
+    let layer = layer.finish().unwrap();
+    let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
+    let config = json!({"os": "linux", "architecture": architecture, "rootfs": {"diff_ids": [digest(&layer)]}}).to_string();
+    let describe = |bytes: &[u8]| json!({"digest": digest(bytes), "size": bytes.len()});
+    let manifest =
+        json!({"config": describe(config.as_bytes()), "layers": [describe(&layer)]}).to_string();
+    let (tokens, token_requests) = serve(token_host, |_| response("200 OK", br#"{"token": "t"}"#));
+    let (store, store_requests) =
+        serve(store_host, move |head| match head.contains("range: bytes=1048-") {
+            true => response("206 Partial Content", &layer[1048..]),
+            false => {
+                let mut cut = response("200 OK", &layer);
+                cut.truncate(cut.len() - layer.len() + 1048);
+                cut
+            }
+        });
+    let mut is_busy = true;
+    let (address, _) = serve("127.0.0.1", move |head| match () {
+        () if !head.contains("Bearer t") => response(
+            &format!("401 No\r\nwww-authenticate: Bearer realm=\"http://{tokens}/\",service=\"s\""),
+            b"",
+        ),
+        () if std::mem::take(&mut is_busy) => response("503 Busy", b""),
+        () if head.contains("/manifests/") => response("200 OK", manifest.as_bytes()),
+        () if head.contains(&digest(config.as_bytes())) => response("200 OK", config.as_bytes()),
+        () => response(&format!("307 Elsewhere\r\nlocation: http://{store}/"), b""),
+    });
+    (address, token_requests, store_requests)
+}
+
+#[tokio::test]
+async fn a_pull_gets_a_token_retries_resumes_and_keeps_its_login_from_redirects() {
+    let (address, tokens, store) = registry("127.0.0.1", "127.0.0.1");
+    let mut recorder = Recorder::new();
+    let login = Credentials { username: "a".into(), password: "b".into() };
+    recorder.options.credentials.insert(address.clone(), login);
+    recorder.build(&format!("FROM {address}/x")).await.unwrap();
+    assert_eq!(names(&recorder.record().archives[0].1), ["", "file"]);
+    assert!(tokens.lock().unwrap()[0].contains("Basic YTpi"));
+    let store = store.lock().unwrap();
+    assert!(store.len() == 2 && !store.concat().contains("authorization"));
+    assert!(store[1].contains("range"));
+}
+
+#[tokio::test]
+async fn the_address_rule_covers_token_servers_and_redirects() {
+    for access in [Access::Refused, Access::Https] {
+        let mut recorder = Recorder::new();
+        recorder.options.addresses =
+            Arc::new(
+                move |ip| if ip == Ipv4Addr::LOCALHOST { Access::HttpsOrHttp } else { access },
+            );
+        let (first, tokens, _) = registry("127.0.0.2", "127.0.0.1");
+        let (second, _, store) = registry("127.0.0.1", "127.0.0.2");
+        for (address, requests) in [(first, tokens), (second, store)] {
+            let error = recorder.build(&format!("FROM {address}/x")).await.unwrap_err();
+            assert_eq!(
+                (error.code, requests.lock().unwrap().len()),
+                (Code::Forbidden, 0),
+                "{error}"
+            );
+        }
+    }
+}

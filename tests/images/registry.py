@@ -1,0 +1,57 @@
+"""Debian's docker-registry on loopback."""
+
+import json
+import re
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from .layouts import Layout
+
+USERNAME = "ada"
+PASSWORD = "correct-horse"
+PASSWORD_BCRYPT = "$2y$04$lyOJ8XvDY7deEsCWPfWuo.CozOS2tJoxzzOwAqGFx25pc0zDMFad2"
+
+
+@dataclass
+class Registry:
+    address: str
+
+    def push(self, layout: Layout, tag: str, *options: str) -> str:
+        """Returns the image's name."""
+        name = f"{self.address}/test/{tag}:latest"
+        login = f"--dest-creds={USERNAME}:{PASSWORD}"
+        layout.copy(tag, f"docker://{name}", "--all", "--dest-tls-verify=false", login, *options)
+        return name
+
+
+@contextmanager
+def registry(folder: Path, *, authenticated: bool = False) -> Iterator[Registry]:
+    """Registries that are given the same folder serve the same images."""
+    folder.mkdir(exist_ok=True)
+    config: dict[str, object] = {
+        "version": "0.1",
+        "storage": {"filesystem": {"rootdirectory": str(folder / "storage")}},
+        "http": {"addr": "127.0.0.1:0"},
+    }
+    if authenticated:
+        (folder / "htpasswd").write_text(f"{USERNAME}:{PASSWORD_BCRYPT}\n")
+        config["auth"] = {"htpasswd": {"realm": "test", "path": str(folder / "htpasswd")}}
+    file = folder / ("private.yml" if authenticated else "public.yml")
+    file.write_text(json.dumps(config))
+    log = file.with_suffix(".log")
+    with log.open("w") as output:
+        process = subprocess.Popen(["docker-registry", "serve", file], stdout=output, stderr=output)
+    try:
+        deadline = time.monotonic() + 60
+        while not (found := re.search(r'listening on ([\d.:]+)"', log.read_text())):
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"the registry did not start: {log.read_text()}")
+            time.sleep(0.02)
+        yield Registry(found[1])
+    finally:
+        process.kill()
+        process.wait()
