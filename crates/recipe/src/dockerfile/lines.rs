@@ -72,5 +72,5 @@ fn document<'a>(marker: &str, lines: impl Iterator<Item = (u32, &'a str)>) -> Re
         }
         content.extend([line, "\n"]);
     }
-    Err(invalid(format!("the here-document {name} never ends")))
+    Err(invalid(format!("the here-document needs a last line of exactly {name:?}, with no spaces")))
 }
