@@ -144,6 +144,8 @@ impl Server {
             Request::Remove { file, recursive } => files::remove(&file, recursive).map(done),
             Request::Pack { directory } => return files::pack(host, &directory),
             Request::Unpack { directory } => files::unpack(host, &directory).map(Reply::Entry),
+            Request::Import { placement } => files::import(host, &placement).map(Reply::Entry),
+            Request::Export { path } => return files::export(host, &path),
 
             Request::Connect { port } => return relay::connect(host, port),
         };
@@ -152,7 +154,7 @@ impl Server {
 
     fn status(&self) -> Result<Status> {
         Ok(Status {
-            running_commands: self.commands.running() as u32,
+            running_commands: self.commands.busy() as u32,
             workload_cpu_micros: self.workload.cpu_micros(),
             ..self.machine.status()?
         })

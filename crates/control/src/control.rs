@@ -6,14 +6,16 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use jiff::Timestamp;
-use tokio::sync::{Mutex, Notify};
+use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
-use warren_gateway::IpNet;
+use warren_gateway::{Gateway, IpNet};
 use warren_model::{NodeInfo, Result, State, Vmm, random_bytes};
 use warren_node::{Host, HostConfig, Node, Progress, Survey, VmmChoice};
 
 use crate::books::Books;
+use crate::boots::Booting;
+use crate::builds::{Builds, Uploads};
 use crate::data_dir::read_or_make;
 use crate::db::Db;
 use crate::operations::Underway;
@@ -71,7 +73,10 @@ pub struct Control {
     pub(crate) host: Arc<Host>,
     pub(crate) node: Arc<Node>,
     pub(crate) underway: Underway,
-    pub(crate) booting: Mutex<()>,
+    pub(crate) gateway: Gateway,
+    pub(crate) booting: Booting,
+    pub(crate) builds: Builds,
+    pub(crate) uploads: Uploads,
     pub(crate) tasks: TaskTracker,
     pub(crate) stopping: CancellationToken,
     pub(crate) started_at: Timestamp,
@@ -110,11 +115,14 @@ impl Control {
             garbage: Notify::new(),
         });
         let control = Arc::new(Self {
-            node: Node::new(host.clone(), books.clone(), gateway),
+            node: Node::new(host.clone(), books.clone(), gateway.clone()),
             books,
             host,
             underway: Underway::default(),
-            booting: Mutex::new(()),
+            gateway,
+            booting: Booting::default(),
+            builds: Builds::new(),
+            uploads: Uploads::new(data_dir.path().into()),
             tasks: TaskTracker::new(),
             stopping: CancellationToken::new(),
             started_at: Timestamp::now(),

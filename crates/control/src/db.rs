@@ -22,6 +22,7 @@ pub(crate) type Transaction = sqlx::Transaction<'static, Sqlite>;
 const MIGRATIONS: &[(&str, &str)] = &[
     ("initial", include_str!("../migrations/0001_initial.sql")),
     ("network", include_str!("../migrations/0002_network.sql")),
+    ("templates", include_str!("../migrations/0003_templates.sql")),
 ];
 
 #[derive(Clone)]

@@ -14,16 +14,28 @@ use warren_model::{
 use warren_node::{Order, Purge, Record, Request, Standing};
 
 use crate::db::Sql;
+use crate::tables::boots;
 use crate::tables::checkpoints::{self, Source};
 use crate::tables::operations::OperationRow;
 use crate::tables::sandboxes::{self, SandboxRow};
-use crate::{Caller, Control, Selected, network, quotas, templates};
+use crate::tables::templates::{self, Version};
+use crate::templates::BASE;
+use crate::{Caller, Control, Selected, network, quotas};
 
 /// What must happen before the new sandboxes can start.
 enum Preparation {
     None,
-    Boot { template: Source, size: Size },
+    Boot { version: Box<Version>, size: Size },
     Capture { parent: String, order: Order },
+}
+
+impl Source {
+    fn check_size(&self, size: Size) -> Result<Size> {
+        if self.has_memory && size != self.size {
+            return Err(Code::InvalidRequest.because("a checkpoint with memory fixes the size; leave out `vcpus`, `memory_mib` and `disk_mib`"));
+        }
+        size.check_holds(self.size).map(|()| size)
+    }
 }
 
 impl Control {
@@ -44,23 +56,22 @@ impl Control {
             (None, Some(checkpoint)) => {
                 let (_, source) =
                     checkpoints::find(&mut db, caller.checkpoints(), checkpoint).await?;
-                let size = resized(source.size)?;
-                if source.has_memory && size != source.size {
-                    return Err(Code::InvalidRequest.because("a checkpoint with memory fixes the size; leave out `vcpus`, `memory_mib` and `disk_mib`"));
-                }
-                size.check_holds(source.size)?;
+                let size = source.check_size(resized(source.size)?)?;
                 (Source { size, ..source }, Preparation::None)
             }
             (name, None) => {
-                let template =
-                    templates::find(&mut db, name.as_deref().unwrap_or(templates::BASE)).await?;
-                let size = resized(Size::default())?;
-                size.check_holds(template.size)?;
-                match self.booted(&mut db, &template, size).await? {
-                    Some(id) => (Source { id, size, ..template }, Preparation::None),
-                    None => {
-                        (Source { size, ..template.clone() }, Preparation::Boot { template, size })
-                    }
+                let version =
+                    templates::find(&mut db, caller.templates(), name.as_deref().unwrap_or(BASE))
+                        .await?;
+                let saved = version.source();
+                let size = saved.check_size(resized(version.spec.size)?)?;
+                match boots::find(&mut db, &version, size, self.host.fingerprint()).await? {
+                    Some(id) => (Source { id, size, ..saved }, Preparation::None),
+                    None if saved.has_memory => (saved, Preparation::None),
+                    None => (
+                        Source { size, ..saved },
+                        Preparation::Boot { version: version.into(), size },
+                    ),
                 }
             }
         };
@@ -195,17 +206,17 @@ impl Control {
         ids: &[String],
         preparation: Preparation,
     ) -> Result<Option<Outcome>> {
-        let origin = match preparation {
-            Preparation::None => None,
-            Preparation::Boot { template, size } => Some(self.boot(&template, size).await?),
-            Preparation::Capture { parent, order } => {
-                Some(self.node.submit(&parent, order).await?.checkpoint)
+        match preparation {
+            Preparation::None => {}
+            Preparation::Boot { version, size } => {
+                self.boot(&version, size, Some(&operation.id)).await?
             }
-        };
-        if let Some(origin) = origin {
-            let mut tx = self.books.db.write().await?;
-            sandboxes::set_origin(&mut tx, &operation.id, &origin).await?;
-            tx.commit().await.sql()?;
+            Preparation::Capture { parent, order } => {
+                let origin = self.node.submit(&parent, order).await?.checkpoint;
+                let mut tx = self.books.db.write().await?;
+                sandboxes::set_origin(&mut tx, &operation.id, &origin).await?;
+                tx.commit().await.sql()?;
+            }
         }
 
         let creating = operation.kind == OperationKind::Create;

@@ -6,6 +6,8 @@
 
 mod backup;
 mod books;
+mod boots;
+mod builds;
 mod checkpoints;
 mod control;
 mod data_dir;

@@ -103,7 +103,8 @@ impl Control {
         Ok(Project { quotas: update.quotas, ..project })
     }
 
-    /// Takes the project's keys and usage with it, but never a sandbox or a checkpoint.
+    /// Takes the project's keys, usage and build cache with it, but never a sandbox, a checkpoint
+    /// or a template.
     pub async fn delete_project(&self, caller: &Caller, reference: &str) -> Result<()> {
         let mut tx = self.books.db.write().await?;
         let project = find(&mut tx, caller, reference).await?;
@@ -112,14 +113,17 @@ impl Control {
             return Err(Code::InUse
                 .because("the default project holds the admin key, and cannot be deleted"));
         }
+        crate::tables::steps::clear(&mut tx, &project.id).await?;
+        crate::tables::checkpoints::prune(&mut tx).await?;
         let sql = "SELECT (SELECT COUNT(*) FROM sandboxes WHERE project_id = $1)
+            + (SELECT COUNT(*) FROM template_versions WHERE project_id = $1)
             + (SELECT COUNT(*) FROM checkpoints WHERE project_id = $1)
             + (SELECT COUNT(*) FROM operations WHERE project_id = $1 AND state IN ('pending', 'running'))";
         let held: i64 = query_scalar(sql).bind(&project.id).fetch_one(&mut *tx).await.sql()?;
         if held > 0 {
-            return Err(
-                Code::InUse.because("the project has sandboxes or checkpoints; delete them first")
-            );
+            return Err(Code::InUse.because(
+                "the project has sandboxes, checkpoints or templates; delete them first",
+            ));
         }
         query("DELETE FROM projects WHERE id = $1")
             .bind(&project.id)

@@ -33,7 +33,14 @@ pub(crate) async fn check_storage(
     quotas: Quotas,
 ) -> Result<()> {
     let sql = "SELECT (COALESCE(SUM(stored_bytes), 0) + 1048575) / 1048576 FROM checkpoints WHERE project_id = $1";
-    check(db, project, quotas.storage_mib, sql, "MiB of checkpoints; delete some").await
+    check(
+        db,
+        project,
+        quotas.storage_mib,
+        sql,
+        "MiB of checkpoints, templates and cached build steps; delete some",
+    )
+    .await
 }
 
 pub(crate) async fn check_memory(

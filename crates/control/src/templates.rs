@@ -1,135 +1,95 @@
-//! Templates: a named disk, and a booted checkpoint of it for each size, made on first use.
+//! Templates: names that point to versions. `builds` makes the versions, and `boots` readies them.
 
-use sqlx::{query, query_scalar};
-use warren_model::{Cause, Code, Page, Paging, Result, Size, Template};
-use warren_node::Defaults;
+use warren_model::{Cause, Code, Page, Paging, Result, Template, template_name};
+use warren_recipe::Config;
 
-use crate::db::{Columns, Connection, Row, Sql, json, now};
-use crate::tables::checkpoints::{self, Source};
-use crate::{Control, Progress};
+use crate::db::Sql;
+use crate::tables::templates::{self, Spec, Version};
+use crate::tables::{checkpoints, steps};
+use crate::{Caller, Control, Progress};
 
 pub(crate) const BASE: &str = "base";
-/// Beyond this many sizes of one template, the one that was booted first is dropped.
-const BOOTS_KEPT: i64 = 32;
 
-async fn row(db: &mut Connection, name: &str) -> Result<Row> {
-    let sql = "SELECT c.* FROM templates t JOIN checkpoints c ON c.id = t.checkpoint_id WHERE t.name = $1";
-    let row = query(sql).bind(name).fetch_optional(db).await.sql()?;
-    row.ok_or_else(|| {
-        Code::TemplateNotFound
-            .because(format!("there is no template {name:?}; `{BASE}` is the default"))
-    })
+/// A name that a project may point at a version of its own.
+pub(crate) fn own_name(name: &str) -> Result<&str> {
+    match template_name(name)? {
+        BASE => Err(Code::NameTaken.because("`base` is built in; choose another name")),
+        name => Ok(name),
+    }
 }
 
-pub(crate) async fn find(db: &mut Connection, name: &str) -> Result<Source> {
-    Source::parse(&row(db, name).await?)
-}
-
-fn describe(row: &Row) -> Result<Template> {
-    Ok(Template {
-        name: row.text("template")?,
-        user: row.json::<Defaults>("defaults")?.user,
-        stored_bytes: row.number("stored_bytes")?,
-        created_at: row.time("created_at")?,
-    })
+impl Caller {
+    /// A key that is limited to one sandbox sees only the base template.
+    pub(crate) fn templates(&self) -> Option<&str> {
+        self.key.sandbox_id.is_none().then_some(&self.key.project_id)
+    }
 }
 
 impl Control {
     /// In order of name.
-    pub async fn templates(&self, paging: &Paging) -> Result<Page<Template>> {
-        let limit = paging.checked_limit()?;
-        let sql = "SELECT c.* FROM templates t JOIN checkpoints c ON c.id = t.checkpoint_id
-            WHERE t.name > $1 ORDER BY t.name LIMIT $2";
-        let after = paging.cursor.as_deref().unwrap_or_default();
-        let rows = query(sql)
-            .bind(after)
-            .bind(i64::from(limit) + 1)
-            .fetch_all(&mut *self.books.db.read().await?)
-            .await
-            .sql()?;
-        Ok(Page::cut(rows.iter().map(describe).collect::<Result<_>>()?, limit, |template| {
-            template.name.clone()
-        }))
+    pub async fn templates(&self, caller: &Caller, paging: &Paging) -> Result<Page<Template>> {
+        templates::list(&mut *self.books.db.read().await?, caller.templates(), paging).await
     }
 
-    pub async fn template(&self, name: &str) -> Result<Template> {
-        describe(&row(&mut *self.books.db.read().await?, name).await?)
+    pub async fn template(&self, caller: &Caller, reference: &str) -> Result<Template> {
+        Ok(templates::find(&mut *self.books.db.read().await?, caller.templates(), reference)
+            .await?
+            .into())
     }
 
-    /// Boots the base template at the default size, so that the first create is quick too.
-    pub async fn boot_base(&self) -> Result<()> {
-        let base = find(&mut *self.books.db.read().await?, BASE).await?;
-        self.boot(&base, Size::default()).await.map(drop)
-    }
-
-    pub(crate) async fn booted(
+    /// Points `name` at the version that `reference` means now.
+    pub async fn tag_template(
         &self,
-        db: &mut Connection,
-        template: &Source,
-        size: Size,
-    ) -> Result<Option<String>> {
-        let sql =
-            "SELECT checkpoint_id FROM boots WHERE disk_id = $1 AND size = $2 AND fingerprint = $3";
-        query_scalar(sql)
-            .bind(&template.id)
-            .bind(json(&size)?)
-            .bind(self.host.fingerprint())
-            .fetch_optional(db)
-            .await
-            .sql()
+        caller: &Caller,
+        name: &str,
+        reference: &str,
+    ) -> Result<Template> {
+        caller.require_whole_project("tag templates")?;
+        let name = own_name(name)?.to_owned();
+        let mut tx = self.books.db.write().await?;
+        let version =
+            Version { name, ..templates::find(&mut tx, caller.templates(), reference).await? };
+        if version.project.is_none() {
+            return Err(
+                Code::InvalidRequest.because("`base` has no other names; build a template from it")
+            );
+        }
+        templates::put(&mut tx, &version).await?;
+        self.books.prune_and_commit(tx).await?;
+        Ok(version.into())
     }
 
-    /// The template's booted checkpoint for `size`.
-    pub(crate) async fn boot(&self, template: &Source, size: Size) -> Result<String> {
-        // One boot at a time, so that creates which arrive together share it.
-        let _turn = self.booting.lock().await;
-        if let Some(id) = self.booted(&mut *self.books.db.read().await?, template, size).await? {
-            return Ok(id);
-        }
-        let captured = self.host.boot_template(&template.id, size).await?;
-        let checkpoint = captured.describe(Cause::Template, None);
-
+    /// Harms no sandbox, checkpoint or template that came from it: what they need of it stays.
+    pub async fn delete_template(&self, caller: &Caller, reference: &str) -> Result<()> {
+        caller.require_whole_project("delete templates")?;
         let mut tx = self.books.db.write().await?;
-        checkpoints::insert_for_template(
-            &mut tx,
-            &checkpoint,
-            &template.template,
-            &template.defaults,
-        )
-        .await?;
-        query("INSERT INTO boots (checkpoint_id, disk_id, size, fingerprint, created_at) VALUES ($1, $2, $3, $4, $5)")
-            .bind(&checkpoint.id)
-            .bind(&template.id)
-            .bind(json(&size)?)
-            .bind(self.host.fingerprint())
-            .bind(now())
-            .execute(&mut *tx)
-            .await
-            .sql()?;
-        let sql = "DELETE FROM boots WHERE disk_id = $1 AND checkpoint_id NOT IN (SELECT checkpoint_id FROM boots
-            WHERE disk_id = $1 AND fingerprint = $2 ORDER BY created_at DESC LIMIT $3) RETURNING checkpoint_id";
-        let outdated =
-            query_scalar(sql).bind(&template.id).bind(self.host.fingerprint()).bind(BOOTS_KEPT);
-        let outdated: Vec<String> = outdated.fetch_all(&mut *tx).await.sql()?;
-        for id in &outdated {
-            checkpoints::release(&mut tx, id).await?;
-        }
-        self.books.prune_and_commit(tx).await?;
-        Ok(checkpoint.id)
+        let Some(project) = templates::find(&mut tx, caller.templates(), reference).await?.project
+        else {
+            return Err(Code::InUse.because("`base` is built in, and cannot be deleted"));
+        };
+        templates::remove(&mut tx, &project, reference).await?;
+        self.books.prune_and_commit(tx).await
+    }
+
+    pub async fn clear_build_cache(&self, caller: &Caller) -> Result<()> {
+        caller.require_whole_project("clear the build cache")?;
+        let mut tx = self.books.db.write().await?;
+        steps::clear(&mut tx, &caller.key.project_id).await?;
+        self.books.prune_and_commit(tx).await
     }
 
     pub(crate) async fn ensure_base(&self, progress: Progress) -> anyhow::Result<()> {
-        match find(&mut *self.books.db.read().await?, BASE).await {
-            Err(error) if error.code == Code::TemplateNotFound => {}
-            found => return Ok(found.map(drop)?),
+        if templates::lookup(&mut *self.books.db.read().await?, None, BASE).await?.is_some() {
+            return Ok(());
         }
         let captured = self.host.build_base(progress).await?;
         let checkpoint = captured.describe(Cause::Template, None);
-        let defaults = Defaults { user: "user".into(), ..Defaults::default() };
+        let spec =
+            Spec { config: Config { user: "user".into(), ..Config::default() }, ..Spec::default() };
         let mut tx = self.books.db.write().await?;
-        checkpoints::insert_for_template(&mut tx, &checkpoint, BASE, &defaults).await?;
-        let sql = "INSERT INTO templates (name, checkpoint_id) VALUES ($1, $2)";
-        query(sql).bind(BASE).bind(&checkpoint.id).execute(&mut *tx).await?;
-        Ok(tx.commit().await?)
+        checkpoints::insert_for_template(&mut tx, &checkpoint, None).await?;
+        let version = Version::new(BASE, None, &checkpoint, spec, checkpoint.stored_bytes);
+        templates::put(&mut tx, &version).await?;
+        Ok(tx.commit().await.sql()?)
     }
 }

@@ -9,7 +9,7 @@ use warren_model::Result;
 use warren_node::Request;
 
 use crate::db::{Sql, now};
-use crate::tables::{checkpoints, labels, operations, sandboxes, usage};
+use crate::tables::{checkpoints, labels, operations, sandboxes, steps, usage};
 use crate::{Control, idempotency, keys};
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -75,6 +75,7 @@ impl Control {
     }
 
     async fn forget(&self) -> Result<()> {
+        self.uploads.forget_unused();
         let before = now() - MEMORY_MS;
         let mut tx = self.books.db.write().await?;
         operations::forget_before(&mut tx, before).await?;
@@ -82,7 +83,8 @@ impl Control {
         keys::forget_expired_before(&mut tx, before).await?;
         usage::condense(&mut tx).await?;
         labels::forget_unused(&mut tx).await?;
-        tx.commit().await.sql()
+        steps::trim(&mut tx).await?;
+        self.books.prune_and_commit(tx).await
     }
 }
 

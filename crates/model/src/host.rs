@@ -1,6 +1,5 @@
-//! What sandboxes run on, and start from.
+//! What sandboxes run on.
 
-use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -29,15 +28,6 @@ pub struct NodeInfo {
     /// Sandboxes' launches that found a standby, and those that did not, since the server started.
     pub standby_hits: u64,
     pub standby_misses: u64,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
-pub struct Template {
-    pub name: String,
-    /// Whom commands run as by default.
-    pub user: String,
-    pub stored_bytes: u64,
-    pub created_at: Timestamp,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

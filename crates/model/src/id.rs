@@ -13,6 +13,7 @@ pub enum IdKind {
     Command,
     Project,
     Key,
+    Template,
     Vm,
 }
 
@@ -25,6 +26,7 @@ impl IdKind {
             Self::Command => "cm",
             Self::Project => "pr",
             Self::Key => "ky",
+            Self::Template => "tp",
             Self::Vm => "vm",
         }
     }

@@ -18,6 +18,7 @@ mod port;
 mod sandbox;
 mod secret;
 mod settings;
+mod template;
 
 pub use access::*;
 pub use checkpoint::*;
@@ -33,6 +34,7 @@ pub use port::*;
 pub use sandbox::*;
 pub use secret::*;
 pub use settings::*;
+pub use template::*;
 
 /// On every reply about a sandbox. A request that carries it is refused unless it matches.
 pub const GENERATION_HEADER: &str = "warren-generation";

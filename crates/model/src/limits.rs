@@ -20,6 +20,8 @@ pub const METADATA_ENTRIES: usize = 128;
 pub const METADATA_KEY_BYTES: usize = 256;
 /// A name is also a host name.
 pub const NAME_BYTES: usize = 63;
+/// Room for an image's name and digest.
+pub const TEMPLATE_NAME_BYTES: usize = 512;
 pub const PATH_BYTES: usize = 4095;
 pub const USER_BYTES: usize = 128;
 pub const DIFF_ENTRIES: usize = 100_000;
@@ -34,6 +36,7 @@ pub const MEMORY_MIB: RangeInclusive<u32> = 256..=65_536;
 pub const DISK_MIB: RangeInclusive<u32> = 1024..=262_144;
 pub const FORK_COUNT: RangeInclusive<u32> = 1..=100;
 pub const PAGE_ITEMS: RangeInclusive<u32> = 1..=1000;
+pub const READY_SECONDS: RangeInclusive<u32> = 1..=3600;
 /// Ten years.
 pub const SECONDS: RangeInclusive<u32> = 0..=315_360_000;
 

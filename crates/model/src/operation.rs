@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{Checkpoint, Forked, Problem, Sandbox};
+use crate::{Checkpoint, Forked, Problem, Sandbox, Template};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
@@ -16,6 +16,7 @@ pub enum OperationKind {
     Checkpoint,
     Rollback,
     Fork,
+    Build,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -39,6 +40,7 @@ pub enum Outcome {
     Sandbox(Box<Sandbox>),
     Checkpoint(Checkpoint),
     Forked(Forked),
+    Template(Box<Template>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -46,6 +48,8 @@ pub struct Operation {
     pub id: String,
     pub kind: OperationKind,
     pub state: OperationState,
+    /// Absent for a build.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
     pub sandbox_id: String,
     /// Set once it has succeeded, but for a delete.
     pub result: Option<Outcome>,

@@ -72,6 +72,16 @@ pub struct Defaults {
     pub env: BTreeMap<String, String>,
 }
 
+impl Defaults {
+    /// Starts a relative path at `cwd`. Without one, the agent starts it at the user's home.
+    pub(crate) fn locate(&self, path: String) -> String {
+        match (&self.cwd, path.split('/').next()) {
+            (None, _) | (_, Some("" | "~")) => path,
+            (Some(cwd), _) => format!("{cwd}/{path}"),
+        }
+    }
+}
+
 #[derive(Debug)]
 pub struct Entry<'a> {
     pub sandbox: &'a str,

@@ -84,7 +84,7 @@ pub(crate) struct Launch<'a> {
 
 #[derive(Clone, Copy)]
 pub(crate) enum Role<'a> {
-    /// The only kind of VM that has a network.
+    /// The only kind of VM that has a network from its launch.
     Sandbox(&'a str, &'a Network),
     Template,
     /// Waits to be claimed, with its workload frozen.
@@ -113,6 +113,10 @@ pub struct Captured {
 }
 
 impl Captured {
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
     pub fn describe(&self, cause: Cause, name: Option<String>) -> NewCheckpoint {
         let Self { size, has_memory, stored_bytes, .. } = *self;
         NewCheckpoint { id: self.id.clone(), name, cause, size, has_memory, stored_bytes }

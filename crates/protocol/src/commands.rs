@@ -32,6 +32,9 @@ pub struct CommandSpec {
     pub timeout_ms: Option<u64>,
     /// Slows the command rather than drop output that no reader has been sent.
     pub lossless: bool,
+    /// A template's start command. It is not counted as running, so that the sandbox can be idle.
+    #[serde(default)]
+    pub service: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -35,3 +35,16 @@ pub enum EntryKind {
     Symlink,
     Other,
 }
+
+/// Where an imported archive goes. Paths are absolute. An owner is a user with an optional
+/// `:group`; without one, the archive decides.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Placement {
+    /// The archive becomes the whole of an empty disk, beneath whatever the agent has mounted.
+    Root,
+    /// Into a directory, which is made if it is missing.
+    Directory { path: String, owner: Option<String> },
+    /// For an archive of one member: inside this path if it is a directory, and else at it.
+    File { path: String, owner: Option<String> },
+}

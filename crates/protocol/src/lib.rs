@@ -8,6 +8,7 @@
 //! fields have defaults, and an agent answers a request that it does not know with
 //! [`FailureKind::Unsupported`].
 
+pub mod archive;
 mod commands;
 mod files;
 pub mod frame;
@@ -20,7 +21,7 @@ pub use files::*;
 pub use messages::*;
 
 /// Raised whenever a request or field is added.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// Every guest and tap has the same addresses, so any checkpoint runs in any namespace. They are
 /// from the range reserved for benchmarks, which clashes with nobody's private network.

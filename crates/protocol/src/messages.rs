@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{CommandInfo, CommandSpec, Entry, Exit, Place, Stream, TerminalSize};
+use crate::{CommandInfo, CommandSpec, Entry, Exit, Place, Placement, Stream, TerminalSize};
 
 /// Unless it says otherwise, a request is answered with [`Reply::Done`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -115,6 +115,15 @@ pub enum Request {
     /// As `Write`, for a tar archive, plain or gzipped, to unpack into the directory.
     Unpack {
         directory: Place,
+    },
+    /// As `Unpack`, for a plain archive, keeping its owners, special bits, devices and xattrs.
+    Import {
+        placement: Placement,
+    },
+    /// As `Pack`, keeping what `Import` does, for whatever `path` leads to and under that name. The
+    /// archive is empty if that is nothing.
+    Export {
+        path: String,
     },
 
     /// Connects to a TCP port on the guest's loopback. After [`Reply::Ready`] there are no more

@@ -4,22 +4,24 @@
 //! a [`Backend`], which supplies sandboxes and the cache. Images and build contexts are read in
 //! place and sent to the guest as tar streams: none of their paths is used on the host.
 
-pub mod archive;
 mod builder;
 mod context;
 mod dockerfile;
 mod empty_disk;
 mod image;
 mod recipe;
+mod request;
 mod streams;
 mod tree;
 mod words;
 
-pub use builder::{Backend, Built, Event, Options, Placement, Process, Sandbox, Startup, build};
+pub use builder::{Backend, Built, Event, Options, Process, Sandbox, Startup, Tail, build};
 pub use context::pack_context;
 pub use dockerfile::parse_dockerfile;
 pub use empty_disk::format_empty_disk;
 pub use image::{Access, AddressRule, Credentials, Reference, docker_credentials};
 pub use recipe::{Action, Base, Command, Config, CopyFiles, Recipe, Source, Stage, Start, Step};
+pub use request::BuildTemplate;
 pub use streams::ByteStream;
+pub use warren_protocol::Placement;
 pub use words::literal;

@@ -8,8 +8,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Recipe {
     /// The last is the result. Others are built only if it needs them.
     pub stages: Vec<Stage>,
@@ -131,6 +130,9 @@ pub struct Start {
     pub command: Option<Command>,
     /// Repeated until it succeeds.
     pub ready: Option<Command>,
+    /// How long that may take; 120 by default.
+    #[schema(minimum = 1, maximum = 3600)]
+    pub ready_timeout_s: Option<u32>,
 }
 
 /// What an image or template holds besides files.
@@ -170,18 +172,25 @@ impl Config {
 }
 
 impl Recipe {
-    /// The images that a build may pull, so that a client can send their registries' logins.
-    pub fn images(&self) -> impl Iterator<Item = crate::Reference> {
-        self.stages.iter().flat_map(Stage::bases).filter_map(|base| match base {
-            Base::Name(name) | Base::Image(name) => name.parse().ok(),
-            _ => None,
+    /// Whether any step copies from the build context.
+    pub fn needs_context(&self) -> bool {
+        self.stages.iter().flat_map(|stage| &stage.steps).any(|step| match &step.action {
+            Action::Copy(CopyFiles { sources, from: None, context: None, .. }) => {
+                sources.iter().any(|source| matches!(source, Source::Path(_)))
+            }
+            _ => false,
         })
     }
 }
 
 impl Stage {
+    /// With no steps.
+    pub fn only(from: Base) -> Self {
+        Self { line: None, from, steps: Vec::new() }
+    }
+
     /// All that it starts or copies from.
-    pub(crate) fn bases(&self) -> impl Iterator<Item = &Base> {
+    pub fn bases(&self) -> impl Iterator<Item = &Base> {
         let copied = self.steps.iter().filter_map(|step| match &step.action {
             Action::Copy(copy) => copy.from.as_ref(),
             _ => None,

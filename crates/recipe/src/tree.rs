@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
-use crate::archive::{Kind, Member, join, resolve, shown, split};
+use warren_protocol::archive::{Kind, Member, join, resolve, shown, split};
 
 /// Room for about 400,000 files. Replaced and deleted ones count too, which also bounds the time.
 const MAX_BYTES: usize = 128 << 20;

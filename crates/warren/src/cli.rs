@@ -9,6 +9,7 @@ use warren_control::DataDir;
 
 use crate::commands::{
     Context, access, checkpoints, cp, exec, inventory, network, port, run, sandboxes, secrets,
+    templates,
 };
 use crate::host::{self, doctor, down, serve, setup, sudo};
 use crate::output::{self, Format};
@@ -52,6 +53,7 @@ Examples:
   warren run --in data.csv --in report.py --out summary.json -- python3 report.py data.csv
   warren run --in .:app -w app --timeout 600 -- python3 -m unittest
   warren run --allow @python -- pip install requests
+  warren run --template python:3.12-slim -- python3 -V
   warren run -- gzip < big.log > big.log.gz")]
     Run(run::Run),
     /// Create a sandbox, and print its id
@@ -134,9 +136,9 @@ Examples:
     /// Show what the project has used
     #[command(after_help = "Example:\n  warren usage --from 2026-01-01 --metadata team=data")]
     Usage(inventory::Usage),
-    /// List the templates that sandboxes start from
+    /// Build, list and delete the templates that sandboxes start from
     #[command(subcommand)]
-    Template(inventory::TemplateCommand),
+    Template(templates::TemplateCommand),
     /// List the machines that sandboxes run on
     #[command(subcommand)]
     Node(inventory::NodeCommand),

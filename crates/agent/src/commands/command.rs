@@ -26,6 +26,7 @@ const READER_SOCKET_BYTES: usize = 128 << 10;
 pub(crate) struct Command {
     /// What never changes; the rest is in `state`.
     info: CommandInfo,
+    pub(super) is_service: bool,
     /// Lives for as long as any of the command's processes.
     cgroup: Weak<Cgroup>,
     pub(super) input: Mutex<Input>,
@@ -95,6 +96,7 @@ impl Command {
                 started_unix_ms: now.as_millis() as i64,
                 exit: None,
             },
+            is_service: spec.service,
             cgroup: Arc::downgrade(cgroup),
             input: Mutex::new(Input::new(input)),
             state: Mutex::new(State {

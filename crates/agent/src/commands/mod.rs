@@ -37,6 +37,8 @@ pub(crate) struct Commands {
     /// The memory that all kept output takes.
     output_bytes: Arc<AtomicUsize>,
     running: AtomicUsize,
+    /// Those that run, but for services.
+    busy: AtomicUsize,
 }
 
 #[derive(Default)]
@@ -49,8 +51,8 @@ struct Table {
 
 impl Commands {
     pub(crate) fn new(workload: Arc<Workload>) -> Arc<Self> {
-        let (table, output_bytes, running) = Default::default();
-        Arc::new(Self { workload, table, output_bytes, running })
+        let (table, output_bytes, running, busy) = Default::default();
+        Arc::new(Self { workload, table, output_bytes, running, busy })
     }
 
     pub(crate) fn start(
@@ -130,6 +132,7 @@ impl Commands {
         spawn_thread(move || supervisor.run()).inspect_err(|_| drop(cgroup.kill()))?;
         table.all.push(command.clone());
         self.running.fetch_add(1, Relaxed);
+        self.busy.fetch_add((!command.is_service).into(), Relaxed);
         Ok((command, child.launch))
     }
 
@@ -149,13 +152,18 @@ impl Commands {
         batch.finish(&Reply::Done)
     }
 
-    pub(crate) fn running(&self) -> usize {
+    pub(crate) fn busy(&self) -> usize {
+        self.busy.load(Relaxed)
+    }
+
+    fn running(&self) -> usize {
         self.running.load(Relaxed)
     }
 
     fn retire(&self, command: &Arc<Command>) {
         let mut table = self.table.lock();
         self.running.fetch_sub(1, Relaxed);
+        self.busy.fetch_sub((!command.is_service).into(), Relaxed);
         table.ended.push_back(command.clone());
         if table.ended.len() > MAX_ENDED_COMMANDS
             && let Some(oldest) = table.ended.pop_front()

@@ -1,15 +1,18 @@
-//! Directories as tar archives. Both ways, devices, FIFOs and sockets are left out.
+//! Directories as tar archives, for users. Both ways, devices, FIFOs and sockets are left out.
 
-use std::error::Error;
 use std::fs::{self, Metadata};
 use std::io::{self, BufReader, BufWriter, ErrorKind, Read, Write};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use flate2::read::MultiGzDecoder;
-use tar::{Archive, Builder, EntryType, Header};
+use rustix::fs::FileType;
+use warren_protocol::archive::{Kind, Member, Writer};
 use warren_protocol::{Entry, Failure, FailureKind, Place, Reply};
 
 use super::listing::{unless_gone, visit};
+use super::unpack::{Destination, Fidelity};
 use super::{become_owner, directory_entry, locate, open_without_waiting};
 use crate::connection::{BATCH_BYTES, Connection};
 use crate::failure::{Context, Result, failure};
@@ -20,81 +23,73 @@ pub(crate) fn pack(host: &Connection, directory: &Place) -> Result<()> {
     let root = locate(directory)?;
     host.reply(&Reply::Entry(directory_entry(&root)?))?;
     let mut batch = host.batch();
-    let mut archive = Builder::new(BufWriter::with_capacity(BATCH_BYTES, &mut batch));
-    visit(&root, |path, metadata| match path.strip_prefix(&root) {
-        Ok(name) if path != root => {
-            unless_gone(append(&mut archive, name, path, metadata), path).map(drop)
-        }
-        _ => Ok(()),
+    let mut archive = Writer::new(BufWriter::with_capacity(BATCH_BYTES, &mut batch));
+    visit(&root, |path, metadata| {
+        let name = path.strip_prefix(&root).unwrap_or(path).as_os_str().as_bytes();
+        let appended = member(path, metadata).and_then(|member| match member {
+            Some(
+                member @ Member {
+                    kind: Kind::File { .. } | Kind::Directory | Kind::Symlink(_), ..
+                },
+            ) if !name.is_empty() => append(&mut archive, name, path, &member),
+            _ => Ok(()),
+        });
+        unless_gone(appended, path).map(drop)
     })?;
-    archive.into_inner().and_then(|mut buffered| buffered.flush()).context("the archive")?;
+    archive.finish().map(drop).context("the archive")?;
     batch.finish_run()
 }
 
-fn append(
-    archive: &mut Builder<impl Write>,
-    name: &Path,
+/// Without xattrs. `None` for a socket.
+pub(super) fn member(path: &Path, metadata: &Metadata) -> io::Result<Option<Member>> {
+    let (major, minor) = (rustix::fs::major(metadata.rdev()), rustix::fs::minor(metadata.rdev()));
+    let kind = match FileType::from_raw_mode(metadata.mode()) {
+        FileType::RegularFile => Kind::File { size: metadata.len() },
+        FileType::Directory => Kind::Directory,
+        FileType::Symlink => Kind::Symlink(fs::read_link(path)?.into_os_string().into_vec()),
+        FileType::CharacterDevice => Kind::Character { major, minor },
+        FileType::BlockDevice => Kind::Block { major, minor },
+        FileType::Fifo => Kind::Fifo,
+        FileType::Socket | FileType::Unknown => return Ok(None),
+    };
+    let (uid, gid, modified) = (metadata.uid(), metadata.gid(), metadata.mtime().max(0) as u64);
+    Ok(Some(Member { uid, gid, modified, ..Member::new(kind, metadata.mode() & 0o7777) }))
+}
+
+pub(super) fn append(
+    archive: &mut Writer<impl Write>,
+    name: &[u8],
     path: &Path,
-    metadata: &Metadata,
+    member: &Member,
 ) -> io::Result<()> {
-    let mut header = Header::new_gnu();
-    header.set_metadata(metadata);
-    if metadata.is_file() {
-        // The file may change size while it is read, and the archive must match its header.
-        let contents = open_without_waiting(path)?.chain(io::repeat(0)).take(metadata.len());
-        archive.append_data(&mut header, name, contents)
-    } else if metadata.is_dir() {
-        archive.append_data(&mut header, name, io::empty())
-    } else if metadata.is_symlink() {
-        archive.append_link(&mut header, name, fs::read_link(path)?)
-    } else {
-        Ok(())
+    match member.kind {
+        // The file may shrink while it is read, and the archive must match its header.
+        Kind::File { .. } => {
+            archive.append(name, member, open_without_waiting(path)?.chain(io::repeat(0)))
+        }
+        _ => archive.append(name, member, io::empty()),
     }
 }
 
 /// What was unpacked before a failure stays.
 pub(crate) fn unpack(host: &Connection, directory: &Place) -> Result<Entry> {
-    let root = become_owner(directory)?.resolve(&directory.path)?;
-    fs::create_dir_all(&root).context(root.display())?;
+    let path = become_owner(directory)?.resolve(&directory.path)?;
+    fs::create_dir_all(&path).context(path.display())?;
     let mut run = BufReader::with_capacity(BATCH_BYTES, host.receive()?);
     let mut magic = Vec::new();
     run.by_ref().take(2).read_to_end(&mut magic).context("the archive")?;
     let whole = magic.as_slice().chain(&mut run);
-    if magic == GZIP_MAGIC {
-        extract(MultiGzDecoder::new(whole), &root)
-    } else {
-        extract(whole, &root)
-    }
-    .map_err(explain)?;
-    directory_entry(&root)
+    let plain: Box<dyn Read> =
+        if magic == GZIP_MAGIC { Box::new(MultiGzDecoder::new(whole)) } else { Box::new(whole) };
+    super::unpack::unpack(Path::new("/"), Destination::Directory(&path), Fidelity::Plain, plain)
+        .map_err(explain)?;
+    directory_entry(&path)
 }
 
-fn extract(source: impl Read, root: &Path) -> io::Result<()> {
-    let mut archive = Archive::new(source);
-    for member in archive.entries()? {
-        let mut member = member?;
-        if matches!(
-            member.header().entry_type(),
-            EntryType::Fifo | EntryType::Char | EntryType::Block
-        ) {
-            continue;
-        }
-        if !member.unpack_in(root)? {
-            let name = member.path()?;
-            return Err(io::Error::other(format!("{} leads out of the directory", name.display())));
-        }
-    }
-    // The run must be read to its end, and gzip's checksum comes last.
-    io::copy(&mut archive.into_inner(), &mut io::sink()).map(drop)
-}
-
-/// The `tar` crate names the member first, and the cause further down the chain.
-fn explain(error: io::Error) -> Failure {
-    let chain = std::iter::successors(Some(&error as &dyn Error), |&error| error.source());
-    let message = chain.map(ToString::to_string).collect::<Vec<_>>().join(": ");
+pub(super) fn explain(error: io::Error) -> Failure {
     let kind = match error.kind() {
         ErrorKind::Other | ErrorKind::UnexpectedEof | ErrorKind::NotFound => FailureKind::Invalid,
         _ => crate::failure::kind_of(&error),
     };
-    failure(kind, format_args!("the archive cannot be unpacked: {message}"))
+    failure(kind, format_args!("the archive cannot be unpacked: {error}"))
 }

@@ -3,7 +3,9 @@
 //! Only regular files are read and written: a FIFO or a device could hold a thread for ever.
 
 mod archive;
+mod build;
 mod listing;
+mod unpack;
 mod write;
 
 use std::fs::{self, File, Metadata};
@@ -14,6 +16,7 @@ use std::path::{Path, PathBuf};
 use warren_protocol::{Entry, EntryKind, FailureKind, Place, Reply};
 
 pub(crate) use self::archive::{pack, unpack};
+pub(crate) use self::build::{export, import};
 pub(crate) use self::listing::{list, walk};
 pub(crate) use self::write::write;
 use crate::connection::{BATCH_BYTES, Connection};

@@ -5,31 +5,15 @@ use axum::response::IntoResponse;
 use axum::{Extension, Json};
 use utoipa_axum::routes;
 use warren_control::Caller;
-use warren_model::{Health, NodeInfo, Page, Paging, Template};
+use warren_model::{Health, NodeInfo, Page, Paging};
 
-use super::extract::{Path, Query};
+use super::extract::Query;
 use super::problem::Result;
 use super::{Shared, Table};
 
 /// Those that need a key.
 pub(super) fn routes() -> Table {
-    Table::default()
-        .routes(routes!(list_templates))
-        .routes(routes!(get_template))
-        .routes(routes!(list_nodes))
-        .routes(routes!(get_metrics))
-}
-
-/// List templates, by name
-#[utoipa::path(get, path = "/v1/templates", tag = "host", params(Paging), responses((status = 200, body = Page<Template>)))]
-async fn list_templates(api: Shared, Query(paging): Query<Paging>) -> Result<Json<Page<Template>>> {
-    Ok(Json(api.control.templates(&paging).await?))
-}
-
-/// Get a template
-#[utoipa::path(get, path = "/v1/templates/{template}", tag = "host", responses((status = 200, body = Template)))]
-async fn get_template(api: Shared, Path(name): Path<String>) -> Result<Json<Template>> {
-    Ok(Json(api.control.template(&name).await?))
+    Table::default().routes(routes!(list_nodes)).routes(routes!(get_metrics))
 }
 
 /// List nodes, by name (admin)

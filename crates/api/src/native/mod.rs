@@ -19,6 +19,7 @@ mod problem;
 mod projects;
 mod sandboxes;
 mod secrets;
+mod templates;
 
 use std::sync::Arc;
 
@@ -84,6 +85,7 @@ impl Api {
             .merge(network::routes())
             .merge(ports::routes())
             .merge(secrets::routes())
+            .merge(templates::routes())
             .merge(keys::routes())
             .merge(projects::routes())
             .merge(host::routes());

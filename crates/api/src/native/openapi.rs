@@ -186,7 +186,8 @@ fn path_parameter(name: &str, keyed: bool) -> Value {
     }
     let description = match name {
         "sandbox" | "checkpoint" | "project" if keyed => format!("The {name}'s id or name."),
-        "template" | "secret" => format!("The {name}'s name."),
+        "template" => "The template's name, with any `/` as `%2F`, or its version's id.".into(),
+        "secret" => format!("The {name}'s name."),
         _ => format!("The {name}'s id."),
     };
     json!({"name": name, "in": "path", "required": true, "description": description, "schema": {"type": "string", "minLength": 1}})

@@ -127,6 +127,22 @@ pub(crate) async fn get(db: &mut Connection, id: &str) -> Result<Checkpoint> {
     parse(&query("SELECT * FROM checkpoints WHERE id = $1").bind(id).fetch_one(db).await.sql()?)
 }
 
+pub(crate) async fn exists(db: &mut Connection, id: &str) -> Result<bool> {
+    Ok(query("SELECT id FROM checkpoints WHERE id = $1")
+        .bind(id)
+        .fetch_optional(db)
+        .await
+        .sql()?
+        .is_some())
+}
+
+/// What a checkpoint and its ancestors add to their template.
+pub(crate) async fn bytes_in_line(db: &mut Connection, id: &str) -> Result<u64> {
+    let sql = "WITH RECURSIVE line (id) AS (SELECT $1 UNION SELECT c.parent_id FROM checkpoints c JOIN line l ON c.id = l.id)
+        SELECT COALESCE(SUM(stored_bytes), 0) FROM checkpoints WHERE id IN (SELECT id FROM line)";
+    sqlx::query_scalar(sql).bind(id).fetch_one(db).await.sql().map(i64::cast_unsigned)
+}
+
 /// Lets a taken name be refused before the work of a capture.
 pub(crate) async fn check_name_free(db: &mut Connection, sandbox: &str, name: &str) -> Result<()> {
     let sql = "SELECT id FROM checkpoints WHERE name = $1 AND sandbox_id = $2 AND hidden = 0";
@@ -144,24 +160,23 @@ pub(crate) async fn insert(
     new: &NewCheckpoint,
     sandbox: &SandboxRow,
 ) -> Result<()> {
-    insert_row(db, new, Some(sandbox), &sandbox.template, &sandbox.record.defaults).await
+    insert_row(db, new, Some(&sandbox.project), Some(sandbox)).await
 }
 
+/// A template's, a boot's or a cached step's. Users never see it.
 pub(crate) async fn insert_for_template(
     db: &mut Connection,
     new: &NewCheckpoint,
-    template: &str,
-    defaults: &Defaults,
+    project: Option<&str>,
 ) -> Result<()> {
-    insert_row(db, new, None, template, defaults).await
+    insert_row(db, new, project, None).await
 }
 
 async fn insert_row(
     db: &mut Connection,
     new: &NewCheckpoint,
+    project: Option<&str>,
     owner: Option<&SandboxRow>,
-    template: &str,
-    defaults: &Defaults,
 ) -> Result<()> {
     query(
         "INSERT INTO checkpoints (id, project_id, sandbox_id, parent_id, name, cause, has_memory, stored_bytes,
@@ -170,16 +185,16 @@ async fn insert_row(
              $5, $6, $7, $8, $9, $10, $11, $12, $13, 0)",
     )
     .bind(&new.id)
-    .bind(owner.map(|sandbox| &sandbox.project))
+    .bind(project)
     .bind(owner.map(|sandbox| &sandbox.id))
     .bind(owner.map(|sandbox| &sandbox.record.standing.checkpoint))
     .bind(&new.name)
     .bind(word(&new.cause))
     .bind(i64::from(new.has_memory))
     .bind(new.stored_bytes.cast_signed())
-    .bind(template)
+    .bind(owner.map_or("", |sandbox| &sandbox.template))
     .bind(json(&new.size)?)
-    .bind(json(defaults)?)
+    .bind(json(owner.map_or(&Defaults::default(), |sandbox| &sandbox.record.defaults))?)
     .bind(i64::from(owner.is_none()))
     .bind(now())
     .execute(db)
@@ -207,6 +222,13 @@ pub(crate) async fn release(db: &mut Connection, id: &str) -> Result<()> {
     Ok(())
 }
 
+pub(super) async fn release_all(db: &mut Connection, ids: Vec<String>) -> Result<()> {
+    for id in &ids {
+        release(db, id).await?;
+    }
+    Ok(())
+}
+
 pub(super) async fn release_of_sandbox(
     db: &mut Connection,
     sandbox: &str,
@@ -229,11 +251,13 @@ pub(crate) async fn thin(db: &mut Connection, sandbox: &str) -> Result<()> {
     Ok(())
 }
 
-/// Removes the expendable rows that no sandbox needs. True if there are now files to collect.
+/// Removes the expendable rows that nothing needs. True if there are now files to collect.
 pub(crate) async fn prune(db: &mut Connection) -> Result<bool> {
     let sql = "SELECT id FROM checkpoints c WHERE expendable = 1
         AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE checkpoint_id = c.id)
-        AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE origin_id = c.id)";
+        AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE origin_id = c.id)
+        AND NOT EXISTS (SELECT 1 FROM template_versions WHERE checkpoint_id = c.id)
+        AND NOT EXISTS (SELECT 1 FROM build_steps WHERE checkpoint_id = c.id)";
     let unneeded: Vec<String> = sqlx::query_scalar(sql).fetch_all(&mut *db).await.sql()?;
     for id in &unneeded {
         hand_on_children(db, id).await?;

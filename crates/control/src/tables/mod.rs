@@ -1,8 +1,11 @@
 //! The SQL, one module for each table. Callers choose the transaction.
 
+pub(crate) mod boots;
 pub(crate) mod checkpoints;
 pub(crate) mod labels;
 pub(crate) mod name_maps;
 pub(crate) mod operations;
 pub(crate) mod sandboxes;
+pub(crate) mod steps;
+pub(crate) mod templates;
 pub(crate) mod usage;

@@ -54,10 +54,10 @@ pub(crate) async fn add(db: &mut Connection, sandbox: &SandboxRow, used: Used) -
     Ok(())
 }
 
-/// Charges every checkpoint to the sandbox that made it, for `elapsed`.
+/// Charges every checkpoint to the sandbox that made it, for `elapsed`. Templates have none.
 pub(crate) async fn add_storage(db: &mut Connection, elapsed: Duration) -> Result<()> {
     let sql = add_rows!(
-        "SELECT project_id, $1, sandbox_id, 0, 0, 0, SUM(stored_bytes) / 1024 * $2, 0 FROM checkpoints
+        "SELECT project_id, $1, COALESCE(sandbox_id, ''), 0, 0, 0, SUM(stored_bytes) / 1024 * $2, 0 FROM checkpoints
          WHERE project_id IS NOT NULL GROUP BY project_id, sandbox_id"
     );
     query(sql)
@@ -93,7 +93,7 @@ pub(crate) async fn total(
     let start = floor(from.as_millisecond(), HOUR_MS);
     let end = floor(to.as_millisecond() + HOUR_MS - 1, HOUR_MS);
     let mut sql = QueryBuilder::new(
-        "SELECT COUNT(DISTINCT sandbox_id) AS sandboxes, SUM(running_ms) AS running_ms, SUM(cpu_ms) AS cpu_ms,
+        "SELECT COUNT(DISTINCT NULLIF(sandbox_id, '')) AS sandboxes, SUM(running_ms) AS running_ms, SUM(cpu_ms) AS cpu_ms,
              SUM(memory_mib_ms) AS memory_mib_ms, SUM(storage_kib_s) AS storage_kib_s,
              SUM(egress_bytes) AS egress_bytes FROM usage WHERE project_id = ",
     );

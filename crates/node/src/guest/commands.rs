@@ -11,7 +11,7 @@ use warren_protocol::{
 };
 
 use super::Guest;
-use super::agent::{Agent, Exchange, out_of_turn};
+use super::agent::{Agent, Exchange, PATIENCE, out_of_turn};
 
 /// A list longer than this, or with more text in it, cannot have come from an honest agent.
 const MAX_LISTED: usize = protocol::MAX_RUNNING_COMMANDS + protocol::MAX_ENDED_COMMANDS;
@@ -95,6 +95,37 @@ impl Guest {
         Ok(Command { id, ..described(&mut exchange).await? })
     }
 
+    /// Starts a command that does not keep the sandbox from being idle, and attaches to it.
+    pub async fn start_service(&self, command: StartCommand) -> Result<Events> {
+        let spec = CommandSpec { service: true, ..self.spec(command)? };
+        let id = spec.id.clone();
+        described(&mut self.change(&Request::Start { spec, follow: false }).await?).await?;
+        self.attach(&id, 0).await
+    }
+
+    /// Runs a command that leaves no process behind, and no trace among the sandbox's commands.
+    pub async fn run_alone(
+        &self,
+        command: StartCommand,
+        output: &mut (dyn for<'a> FnMut(&'a [u8]) + Send),
+    ) -> Result<Exit> {
+        let mut exchange = self.change(&Request::Rehearse(self.spec(command)?)).await?;
+        described(&mut exchange).await?;
+        exchange.patience = None;
+        loop {
+            match next_event(&mut exchange).await? {
+                Event::Stdout { data, .. } | Event::Stderr { data, .. } => output(&data),
+                Event::Gap { .. } | Event::Interrupted(_) => {}
+                Event::Exit(exit) => {
+                    // The agent hangs up once it has killed what was left.
+                    exchange.patience = Some(PATIENCE);
+                    let _ = exchange.frame().await;
+                    return Ok(exit);
+                }
+            }
+        }
+    }
+
     /// The output after `offset`; 0 is its beginning.
     pub async fn attach(&self, id: &str, offset: u64) -> Result<Events> {
         let mut exchange = self.ask(&Request::Attach { id: id.into(), offset }).await?;
@@ -162,12 +193,13 @@ impl Guest {
             argv: command.cmd,
             env,
             user: command.user.unwrap_or_else(|| defaults.user.clone()),
-            cwd: command.cwd.or_else(|| defaults.cwd.clone()),
+            cwd: command.cwd.map(|cwd| defaults.locate(cwd)).or_else(|| defaults.cwd.clone()),
             stdin: command.stdin,
             open_stdin: command.open_stdin.unwrap_or(false),
             terminal: command.pty.map(terminal),
             timeout_ms: command.timeout_s.map(|seconds| (seconds * 1000.0).ceil() as u64),
             lossless: command.lossless.unwrap_or(false),
+            service: false,
         })
     }
 }

@@ -10,7 +10,7 @@ use futures_util::{Stream, StreamExt};
 use jiff::Timestamp;
 use warren_model::{FileInfo, FileType, Page, Paging, Result, limits};
 use warren_protocol::frame::Kind;
-use warren_protocol::{Entry, EntryKind, Place, Reply, Request};
+use warren_protocol::{Entry, EntryKind, Place, Placement, Reply, Request};
 
 use super::Guest;
 use super::agent::{Exchange, out_of_turn};
@@ -23,7 +23,8 @@ const MAX_ENTRY_TEXT_BYTES: usize = 32 << 10;
 /// Ends with an error unless it is complete.
 pub type ByteStream = BoxStream<'static, Result<Bytes>>;
 
-/// A relative path starts at the user's home, and the user owns whatever is made.
+/// A relative path starts at the template's working directory, or else at the user's home. The user
+/// owns whatever is made.
 #[derive(Clone, Debug)]
 pub struct Target {
     pub path: String,
@@ -66,6 +67,16 @@ impl Guest {
         self.upload(Request::Unpack { directory: self.place(directory)? }, archive).await
     }
 
+    /// As `unpack`, keeping owners, special bits, devices and xattrs.
+    pub async fn import(&self, placement: Placement, archive: ByteStream) -> Result<()> {
+        self.upload(Request::Import { placement }, archive).await.map(drop)
+    }
+
+    /// What `path` leads to, for `import`. The archive is empty if that is nothing.
+    pub async fn export(&self, path: &str) -> Result<ByteStream> {
+        Ok(self.download(Request::Export { path: path.into() }).await?.1)
+    }
+
     /// Describes a final link, not its target.
     pub async fn stat(&self, file: Target) -> Result<FileInfo> {
         described(&mut self.ask(&Request::Stat { file: self.place(file)? }).await?).await
@@ -99,6 +110,7 @@ impl Guest {
 
     pub async fn rename(&self, from: Target, to: String) -> Result<FileInfo> {
         limits::check_path("to", &to)?;
+        let to = self.line.defaults.locate(to);
         described(&mut self.change_tree(Request::Move { from: self.place(from)?, to }).await?).await
     }
 
@@ -121,7 +133,7 @@ impl Guest {
         limits::check_path("path", &path)?;
         let user = user.unwrap_or_else(|| self.line.defaults.user.clone());
         limits::check_text("user", &user, limits::USER_BYTES)?;
-        Ok(Place { path, user })
+        Ok(Place { path: self.line.defaults.locate(path), user })
     }
 
     async fn change_tree(&self, request: Request) -> Result<Exchange> {

@@ -11,6 +11,7 @@ mod setup;
 mod standbys;
 mod survey;
 mod uplink;
+mod workshop;
 
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
@@ -26,12 +27,13 @@ use warren_store::{Checkpoint, Store};
 use warren_vmm::{Cgroups, Vm, Vmm};
 
 use self::errors::{Explain, blocking};
-use self::machine::{COMMON_PROGRAMS, RealMachine};
+use self::machine::RealMachine;
 pub use self::setup::{HostConfig, Progress, VmmChoice};
 pub use self::standbys::StandbyCounts;
 use self::standbys::Standbys;
 pub use self::survey::{Finding, Survey, Verdict, survey};
-use crate::machines::{Launch, Machine, Machines, Role, Then};
+pub use self::workshop::Workshop;
+use crate::machines::{Launch, Machine, Machines};
 use crate::{Captured, Contents};
 
 /// Starts the id of each checkpoint that holds a kernel's modules. These are never collected:
@@ -117,19 +119,6 @@ impl Host {
                 .because(format!("the host has only {available} MiB of memory free; try again when some sandboxes have paused or ended"))),
             _ => self.store.volume().check_room(0).explain(),
         }
-    }
-
-    /// Boots a template's disk, warms it, and captures it.
-    pub async fn boot_template(self: &Arc<Self>, disk: &str, size: Size) -> Result<Captured> {
-        let launch =
-            Launch { checkpoint: disk, contents: Contents::DiskOnly, size, role: Role::Template };
-        let mut machine = launch::launch(self, launch).await?;
-        let captured = match machine.warm(COMMON_PROGRAMS).await {
-            Ok(()) => machine.capture(Contents::DiskAndMemory, Then::End).await,
-            Err(error) => Err(error),
-        };
-        self.end(machine).await;
-        captured
     }
 
     /// The checkpoints that could be collected, and those that could once they are let go.

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use warren_model::Result;
 
-use crate::{ByteStream, Config};
+use crate::{ByteStream, Config, Placement};
 
 /// Checkpoints are named by id, and hold only a disk. Each one that a method returns must last
 /// until the build ends. A cache must serve only one project: its keys are not secret.
@@ -32,9 +32,9 @@ pub trait Sandbox: Send {
         process: &Process,
         output: &mut (dyn for<'a> FnMut(&'a [u8]) + Send),
     ) -> Result<i32>;
-    /// As [`archive::unpack`](crate::archive::unpack). An error from the stream is returned as it is.
+    /// An error from the stream is returned as it is.
     async fn unpack(&mut self, placement: &Placement, archive: ByteStream) -> Result<()>;
-    /// As [`archive::pack`](crate::archive::pack).
+    /// Archives what `path` leads to, under that name. The archive is empty if that is nothing.
     async fn pack(&mut self, path: &str) -> Result<ByteStream>;
     /// Saves the disk in the cache, in place of what had this key. The sandbox goes on running.
     async fn capture(&mut self, key: &str) -> Result<String>;
@@ -46,18 +46,6 @@ pub struct Process {
     pub env: BTreeMap<String, String>,
     pub user: String,
     pub cwd: String,
-}
-
-/// Paths are absolute. An owner is a user with an optional `:group`; without one, the archive decides.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Placement {
-    /// The archive becomes the whole of an empty disk, beneath whatever the agent has mounted.
-    /// The sandbox is then only captured.
-    Root,
-    /// As [`Destination::Directory`](crate::archive::Destination).
-    Directory { path: String, owner: Option<String> },
-    /// As [`Destination::File`](crate::archive::Destination).
-    File { path: String, owner: Option<String> },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -6,13 +6,13 @@ use futures_util::TryStreamExt;
 use tokio::io::AsyncWriteExt;
 use warren_model::Result;
 
+use super::Builder;
 use super::stage::State;
-use super::{Builder, Placement};
-use crate::archive::{Kind, Member, Writer, clean};
 use crate::context::{Context, Item, WILDCARDS};
 use crate::streams::{Sha256, about, blocking, invalid, produce, too_large};
 use crate::words::{expand, expand_text};
-use crate::{CopyFiles, Source};
+use crate::{CopyFiles, Placement, Source};
+use warren_protocol::archive::{Kind, Member, Writer, clean};
 
 struct Payload {
     items: Vec<Item>,

@@ -10,16 +10,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::path::PathBuf;
 
-pub use backend::{Backend, Event, Placement, Process, Sandbox};
+pub use backend::{Backend, Event, Process, Sandbox};
 use stage::State;
+pub use stage::Tail;
 pub use start::Startup;
-use tokio_util::sync::CancellationToken;
 use warren_model::{Code, Error, Result};
 
 use crate::context::Context;
 use crate::image::Image;
 use crate::streams::invalid;
-use crate::{Action, AddressRule, Base, Command, Config, Credentials, Recipe, Reference};
+use crate::{
+    Action, AddressRule, Base, Command, Config, Credentials, Placement, Recipe, Reference,
+};
 
 const MAX_STEPS: usize = 1000;
 const SUMMARY_CHARACTERS: usize = 100;
@@ -44,16 +46,9 @@ pub struct Built {
     pub startup: Option<Startup>,
 }
 
-/// Dropping the future cancels the build too. Steps that had finished stay in the cache.
-pub async fn build(
-    recipe: &Recipe,
-    backend: &dyn Backend,
-    options: &Options,
-    cancel: &CancellationToken,
-) -> Result<Built> {
-    let builder = Builder { recipe, backend, options, stages: BTreeMap::new(), context: None };
-    let built = cancel.run_until_cancelled(builder.build()).await;
-    built.unwrap_or_else(|| Err(Code::Interrupted.because("the build was cancelled")))
+/// Dropping the future cancels the build. Steps that had finished stay in the cache.
+pub async fn build(recipe: &Recipe, backend: &dyn Backend, options: &Options) -> Result<Built> {
+    Builder { recipe, backend, options, stages: BTreeMap::new(), context: None }.build().await
 }
 
 struct Builder<'a> {
@@ -142,7 +137,8 @@ impl Builder<'_> {
         if image.has_triggers {
             self.backend.report(Event::Warning("the image's ONBUILD instructions are not run"));
         }
-        let key = stage::key(("image", &image.diff_ids))?;
+        let workdir = image.config.workdir.clone();
+        let key = stage::key(("image", &image.diff_ids, &workdir))?;
         if let Some(checkpoint) = self.backend.cached(&key).await? {
             self.backend.report(Event::Cached);
             return Ok(checkpoint);
@@ -152,6 +148,10 @@ impl Builder<'_> {
             image.flatten(scratch, *disk_bytes, &|event| self.backend.report(event)).await?;
         let mut sandbox = self.backend.launch(&self.backend.empty_disk().await?).await?;
         sandbox.unpack(&Placement::Root, files).await?;
+        if let Some(path) = workdir {
+            // Images may lack it, since container runtimes make it.
+            sandbox.unpack(&Placement::Directory { path, owner: None }, stage::no_files()).await?;
+        }
         sandbox.capture(&key).await
     }
 

@@ -2,13 +2,13 @@
 //! config, which reaches the cache keys of the steps that use it.
 
 use serde::Serialize;
-use warren_model::{Code, Result};
+use warren_model::{Code, Error, Result};
 
-use super::{Backend, Builder, Event, Placement, Process, Sandbox};
-use crate::archive::{Writer, clean};
+use super::{Backend, Builder, Event, Process, Sandbox};
 use crate::streams::{Sha256, invalid, produce};
 use crate::words::{MAX_EXPANDED_BYTES, Variables, expand};
-use crate::{Action, Config};
+use crate::{Action, ByteStream, Config, Placement};
+use warren_protocol::archive::{Writer, clean};
 
 /// Changing it makes every cached step stale.
 const KEY_VERSION: u32 = 1;
@@ -77,6 +77,10 @@ pub(super) fn key(inputs: impl Serialize) -> Result<String> {
     Ok(Sha256::of(&json.map_err(|error| Code::Internal.because(error))?))
 }
 
+pub(super) fn no_files() -> ByteStream {
+    produce(|out| Writer::new(out).finish().map(drop))
+}
+
 impl Builder<'_> {
     pub(super) async fn step(&mut self, state: &mut State, action: &Action) -> Result<()> {
         let variables = state.variables();
@@ -115,9 +119,7 @@ impl Builder<'_> {
                 let key = state.key(("workdir", &placement))?;
                 if !self.reuse(state, &key).await? {
                     let sandbox = state.sandbox(self.backend).await?;
-                    sandbox
-                        .unpack(&placement, produce(|out| Writer::new(out).finish().map(drop)))
-                        .await?;
+                    sandbox.unpack(&placement, no_files()).await?;
                     state.checkpoint = sandbox.capture(&key).await?;
                 }
             }
@@ -156,29 +158,31 @@ impl Builder<'_> {
         }
         let backend = self.backend;
         let sandbox = state.sandbox(backend).await?;
-        run_to_success(sandbox.as_mut(), &process, &|bytes| backend.report(Event::Output(bytes)))
-            .await??;
-        state.checkpoint = sandbox.capture(&key).await?;
+        let mut tail = Tail::default();
+        let mut output = |bytes: &[u8]| {
+            backend.report(Event::Output(bytes));
+            tail.push(bytes);
+        };
+        match sandbox.run(&process, &mut output).await? {
+            0 => state.checkpoint = sandbox.capture(&key).await?,
+            code => return Err(tail.failure("it", code)),
+        }
         Ok(())
     }
 }
 
-/// The inner error is the process's own failure, with the end of its output.
-pub(super) async fn run_to_success(
-    sandbox: &mut dyn Sandbox,
-    process: &Process,
-    output: &(dyn Fn(&[u8]) + Sync),
-) -> Result<Result<()>> {
-    let mut tail = Vec::new();
-    let mut keep = |bytes: &[u8]| {
-        output(bytes);
-        tail.extend_from_slice(bytes);
-        tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
-    };
-    Ok(match sandbox.run(process, &mut keep).await? {
-        0 => Ok(()),
-        code => Err(invalid(
-            format!("it exited with {code}\n{}", String::from_utf8_lossy(&tail)).trim_end(),
-        )),
-    })
+/// The end of a command's output.
+#[derive(Default)]
+pub struct Tail(Vec<u8>);
+
+impl Tail {
+    pub fn push(&mut self, bytes: &[u8]) {
+        self.0.extend_from_slice(bytes);
+        self.0.drain(..self.0.len().saturating_sub(TAIL_BYTES));
+    }
+
+    pub fn failure(&self, subject: &str, exit_code: i32) -> Error {
+        let output = String::from_utf8_lossy(&self.0);
+        Code::BuildFailed.because(format!("{subject} exited with {exit_code}\n{output}").trim_end())
+    }
 }

@@ -1,22 +1,20 @@
-//! The start command and its readiness check. They run when a template is booted, not when it is
-//! built, since a template has a booted checkpoint for each size.
-
-use std::time::Duration;
+//! The start command and its readiness check. They run whenever a template is booted, which is
+//! once for each size.
 
 use serde::{Deserialize, Serialize};
 use warren_model::Result;
 
-use super::stage::run_to_success;
-use super::{Process, Sandbox};
+use super::Process;
 use crate::streams::invalid;
 use crate::{Command, Config, Start};
 
-const CHECK_INTERVAL: Duration = Duration::from_millis(250);
+const READY_TIMEOUT_S: u32 = 120;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Startup {
     pub command: Process,
     pub ready: Option<Process>,
+    pub ready_timeout_s: u32,
 }
 
 impl Process {
@@ -33,24 +31,10 @@ impl Startup {
         if command.argv.is_empty() {
             return Err(invalid("there is nothing to start: give a command, or set CMD"));
         }
-        Ok(Self { command, ready: start.ready.as_ref().map(|ready| Process::of(ready, config)) })
-    }
-
-    /// Repeats the check until it succeeds. The caller has started `command`, and this sandbox's
-    /// `run` must leave that alone.
-    pub async fn wait_until_ready(&self, sandbox: &mut dyn Sandbox, limit: Duration) -> Result<()> {
-        let Some(ready) = &self.ready else { return Ok(()) };
-        let mut last = invalid("it never ended");
-        let checks = async {
-            while let Err(failure) = run_to_success(sandbox, ready, &|_| ()).await? {
-                last = failure;
-                tokio::time::sleep(CHECK_INTERVAL).await;
-            }
-            Ok(())
-        };
-        let outcome = tokio::time::timeout(limit, checks).await;
-        outcome.map_err(|_| {
-            invalid(format!("the readiness check did not pass in {} s: {last}", limit.as_secs()))
-        })?
+        Ok(Self {
+            command,
+            ready: start.ready.as_ref().map(|ready| Process::of(ready, config)),
+            ready_timeout_s: start.ready_timeout_s.unwrap_or(READY_TIMEOUT_S),
+        })
     }
 }

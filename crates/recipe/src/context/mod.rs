@@ -14,9 +14,9 @@ use pattern::Pattern;
 pub(crate) use pattern::WILDCARDS;
 use warren_model::Result;
 
-use crate::archive::{Kind, Member, Reader, Writer, clean, shown, split};
 use crate::streams::{Compression, Slice, about, blocking, decompressed, invalid};
 use crate::tree::{Inode, Tree};
+use warren_protocol::archive::{Kind, Member, Reader, Writer, clean, shown, split};
 
 #[derive(Clone)]
 pub(crate) struct Context {

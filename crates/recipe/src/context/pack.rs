@@ -9,8 +9,8 @@ use std::path::Path;
 use warren_model::Result;
 
 use super::pattern::{Pattern, WILDCARDS};
-use crate::archive::{Kind, Member, Writer, clean, join, split};
 use crate::streams::about;
+use warren_protocol::archive::{Kind, Member, Writer, clean, join, split};
 
 struct Rule {
     pattern: Pattern,

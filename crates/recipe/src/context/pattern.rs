@@ -3,8 +3,8 @@
 use regex_lite::{Regex, escape};
 use warren_model::Result;
 
-use crate::archive::clean;
 use crate::streams::invalid;
+use warren_protocol::archive::clean;
 
 pub(crate) const WILDCARDS: [char; 3] = ['*', '?', '['];
 

@@ -8,9 +8,9 @@ use std::io::{self, Write};
 use warren_model::Result;
 
 use super::manifest::verify;
-use crate::archive::{Kind, Member, Reader, Writer, join, shown, split};
 use crate::streams::{Allowance, Sha256, Slice, Watched, about, decompressed};
 use crate::tree::Tree;
+use warren_protocol::archive::{Kind, Member, Reader, Writer, join, shown, split};
 
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";

@@ -1,12 +1,17 @@
 //! The one place that connects to registries, their token servers and wherever they redirect.
 //! It resolves each name itself, and connects only to addresses that the caller's rule passed.
+//!
+//! Behind `HTTPS_PROXY`, the proxy resolves the name. As in the gateway, our own resolver's answer,
+//! if it has one, must then be acceptable in full. Addresses that the rule opens for plain HTTP
+//! are near by, and are reached directly.
 
 use std::collections::HashMap;
 use std::error::Error as _;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use hyper_util::client::proxy::matcher::Matcher;
 use reqwest::header::LOCATION;
 use reqwest::{Client, RequestBuilder, Response, StatusCode, Url, redirect};
 use warren_model::{Code, Error};
@@ -51,13 +56,14 @@ impl From<reqwest::Error> for Failure {
 
 pub(super) struct Http {
     rule: AddressRule,
+    proxy: Matcher,
     /// By origin. Each is tied to the addresses that were judged for it.
     clients: HashMap<String, Client>,
 }
 
 impl Http {
     pub(super) fn new(rule: AddressRule) -> Self {
-        Self { rule, clients: HashMap::new() }
+        Self { rule, proxy: Matcher::from_env(), clients: HashMap::new() }
     }
 
     /// Follows redirects. Credentials go only to the origin of `url`.
@@ -93,23 +99,30 @@ impl Http {
             ("http", Some(host), Some(port)) => (Access::HttpsOrHttp, host, port),
             _ => return Err(invalid("the registry refers to a URL that is not HTTP").into()),
         };
-        let found = tokio::net::lookup_host((host.trim_matches(['[', ']']), port)).await;
-        let found = found.map_err(|error| Failure::Passing(format!("{host}: {error}")))?;
-        let addresses: Vec<_> = found.filter(|it| (self.rule)(it.ip()) >= needed).collect();
-        if addresses.is_empty() {
-            let detail =
-                format!("the server may not connect to {origin}; see its --allow-internal");
-            return Err(Code::Forbidden.because(detail).into());
-        }
+        let proxied = needed == Access::Https
+            && origin.parse().is_ok_and(|uri| self.proxy.intercept(&uri).is_some());
+        let found = match tokio::net::lookup_host((host.trim_matches(['[', ']']), port)).await {
+            Ok(found) => found.map(|address| (address, (self.rule)(address.ip()))).collect(),
+            Err(_) if proxied => Vec::new(),
+            Err(error) => return Err(Failure::Passing(format!("{host}: {error}"))),
+        };
+        let route = route(found, needed, proxied).ok_or_else(|| {
+            Code::Forbidden.because(format!(
+                "the server may not connect to {origin}; see its --allow-internal"
+            ))
+        })?;
         #[allow(deprecated, reason = "ring is the provider that the workspace builds")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let builder = Client::builder()
-            .no_proxy()
-            .resolve_to_addrs(host, &addresses)
             .redirect(redirect::Policy::none())
             .connect_timeout(CONNECT_LIMIT)
             .read_timeout(SILENCE_LIMIT)
             .user_agent(concat!("warren/", env!("CARGO_PKG_VERSION")));
+        let builder = match route {
+            Route::Direct(addresses) => builder.no_proxy().resolve_to_addrs(host, &addresses),
+            // It reads the same variables.
+            Route::Proxy => builder,
+        };
         let client =
             if needed == Access::Https { builder } else { builder.tls_certs_only([]) }.build()?;
         if self.clients.len() == MAX_CLIENTS {
@@ -118,6 +131,22 @@ impl Http {
         self.clients.insert(origin, client.clone());
         Ok(client)
     }
+}
+
+#[derive(Debug, PartialEq)]
+enum Route {
+    Direct(Vec<SocketAddr>),
+    Proxy,
+}
+
+/// `None` if the rule leaves no way to a host with the addresses `found`.
+fn route(found: Vec<(SocketAddr, Access)>, needed: Access, proxied: bool) -> Option<Route> {
+    if proxied && found.iter().all(|&(_, access)| access == Access::Https) {
+        return Some(Route::Proxy);
+    }
+    let needed = if proxied { Access::HttpsOrHttp } else { needed };
+    let passed = found.into_iter().filter(|&(_, access)| access >= needed).map(|it| it.0);
+    Some(passed.collect::<Vec<_>>()).filter(|passed| !passed.is_empty()).map(Route::Direct)
 }
 
 /// Turns any status but success into a failure.
@@ -154,4 +183,21 @@ pub(super) async fn small_body(mut response: Response) -> Result<Vec<u8>, Failur
         }
     }
     Ok(body)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Access::*;
+    use super::*;
+
+    #[test]
+    fn a_proxy_is_given_no_name_with_an_internal_address() {
+        let address = SocketAddr::from(([192, 0, 2, 1], 443));
+        let proxied = |found: &[Access]| {
+            route(found.iter().map(|&access| (address, access)).collect(), Https, true)
+        };
+        assert_eq!([proxied(&[]), proxied(&[Https])], [Some(Route::Proxy), Some(Route::Proxy)]);
+        assert_eq!([proxied(&[Refused]), proxied(&[Https, Refused])], [None, None]);
+        assert_eq!(proxied(&[HttpsOrHttp, Refused]), Some(Route::Direct(vec![address])));
+    }
 }

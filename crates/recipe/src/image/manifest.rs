@@ -83,7 +83,8 @@ impl Configuration {
         Ok(Config {
             env: pairs.map(|(name, value)| (name.into(), value.into())).collect(),
             user: settings.user.filter(|user| !user.is_empty()).unwrap_or(default.user),
-            workdir: settings.working_dir.filter(|path| !path.is_empty()),
+            workdir: (settings.working_dir.filter(|path| !path.is_empty()))
+                .map(|path| format!("/{}", path.trim_start_matches('/'))),
             shell: settings.shell.filter(|shell| !shell.is_empty()).unwrap_or(default.shell),
             entrypoint: settings.entrypoint.unwrap_or_default(),
             cmd: settings.cmd.unwrap_or_default(),

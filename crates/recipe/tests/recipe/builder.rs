@@ -1,9 +1,8 @@
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
-use warren_model::Code;
-use warren_recipe::{Backend, Command, Recipe, Start};
+use warren_recipe::{Recipe, Start};
 
 use crate::recorder::{Recorder, names, parse};
 
@@ -69,13 +68,6 @@ async fn a_failed_step_names_its_line_and_shows_the_end_of_its_output() {
 }
 
 #[tokio::test]
-async fn cancelling_ends_the_sandbox() {
-    let recorder = Recorder::new();
-    assert_eq!(recorder.build("FROM base\nRUN hang").await.unwrap_err().code, Code::Interrupted);
-    assert_eq!(recorder.record().running, 0);
-}
-
-#[tokio::test]
 async fn variables_expand_as_in_docker() {
     let recorder = Recorder::new();
     let text = r#"ARG IMAGE=base G=global
@@ -97,14 +89,11 @@ async fn variables_expand_as_in_docker() {
 }
 
 #[tokio::test]
-async fn the_start_command_defaults_to_entrypoint_and_cmd_and_a_failing_check_is_an_error() {
+async fn the_start_command_defaults_to_entrypoint_and_cmd() {
     let recorder = Recorder::new();
-    let start = Some(Start { command: None, ready: Some(Command::Shell("fail".into())) });
+    let start = Some(Start::default());
     let recipe =
         Recipe { start, ..parse("FROM base\nCMD [\"80\"]\nENTRYPOINT [\"serve\"]").unwrap() };
     let startup = recorder.run(recipe).await.unwrap().startup.unwrap();
     assert_eq!(startup.command.argv, ["serve", "80"]);
-    let mut sandbox = recorder.launch("base").await.unwrap();
-    let error = startup.wait_until_ready(sandbox.as_mut(), Duration::ZERO).await.unwrap_err();
-    assert!(error.detail.ends_with("last words"));
 }

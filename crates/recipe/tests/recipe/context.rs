@@ -1,10 +1,6 @@
-use std::fs;
-use std::io::Write;
-use std::os::unix::fs::{MetadataExt, symlink};
-use std::process::Command;
+use std::os::unix::fs::symlink;
 
-use warren_recipe::archive::{Destination, unpack};
-use warren_recipe::{Placement, format_empty_disk, pack_context};
+use warren_recipe::pack_context;
 
 use crate::recorder::{Recorder, names};
 
@@ -35,39 +31,4 @@ async fn links_and_dots_in_a_context_never_reach_the_host() {
         let error = recorder.build(&format!("FROM scratch\nCOPY {source} /")).await.unwrap_err();
         assert!(error.detail.contains("there is no"), "{error}");
     }
-}
-
-#[tokio::test]
-async fn copy_and_add_put_files_where_docker_does() {
-    let (recorder, root) = (Recorder::new(), tempfile::tempdir().unwrap());
-    recorder.write("src/deep/a", "a");
-    let mut packed = flate2::write::GzEncoder::new(Vec::new(), Default::default());
-    pack_context(recorder.folder.path(), &mut packed).unwrap();
-    packed.flush().unwrap();
-    recorder.write("src.tgz", packed.finish().unwrap());
-    let text = "FROM scratch\nENV V=a\nWORKDIR /w\nCOPY src tree\nCOPY src/deep/a tree\nADD src.tgz /added\n\
-        COPY --chmod=700 s*/deep/? renamed\nCOPY <<E /text\n$V\nE";
-    recorder.build(text).await.unwrap();
-    let me = root.path().metadata().unwrap();
-    for (placement, bytes) in &recorder.record().archives {
-        let to = match placement {
-            Placement::Directory { path, .. } => Destination::Directory(path),
-            Placement::File { path, .. } => Destination::File(path),
-            Placement::Root => panic!("scratch needs no import"),
-        };
-        unpack(root.path(), to, Some((me.uid(), me.gid())), &bytes[..]).unwrap();
-    }
-    for name in ["w/tree/deep/a", "w/tree/a", "added/src/deep/a", "w/renamed", "text"] {
-        assert_eq!(fs::read_to_string(root.path().join(name)).unwrap().trim(), "a", "{name}");
-    }
-    assert_eq!(root.path().join("w/renamed").metadata().unwrap().mode() & 0o777, 0o700);
-}
-
-#[test]
-fn the_empty_disk_is_a_sound_file_system() {
-    let disk = tempfile::NamedTempFile::new().unwrap();
-    format_empty_disk(disk.path()).unwrap();
-    assert!(
-        Command::new("/sbin/e2fsck").arg("-fn").arg(disk.path()).output().unwrap().status.success()
-    );
 }

@@ -4,6 +4,5 @@
 mod builder;
 mod context;
 mod dockerfile;
-mod images;
 mod recorder;
 mod registry;

@@ -1,4 +1,4 @@
-//! A backend without VMs. A command that holds `fail` fails, and one that holds `hang` never ends.
+//! A backend without VMs. A command that holds `fail` fails.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
@@ -8,9 +8,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use async_trait::async_trait;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tempfile::TempDir;
-use tokio_util::sync::CancellationToken;
 use warren_model::Result;
-use warren_recipe::archive::{self, Reader};
+use warren_protocol::archive::Reader;
 use warren_recipe::*;
 
 #[derive(Default)]
@@ -27,11 +26,10 @@ pub(crate) struct Recorder {
     /// The build context, and also the files of every sandbox.
     pub folder: TempDir,
     pub options: Options,
-    pub cancel: CancellationToken,
     record: Arc<Mutex<Record>>,
 }
 
-struct Fake(Arc<Mutex<Record>>, PathBuf, CancellationToken);
+struct Fake(Arc<Mutex<Record>>, PathBuf);
 
 pub(crate) fn parse(text: &str) -> Result<Recipe> {
     parse_dockerfile(text.as_bytes(), &BTreeMap::new(), None)
@@ -55,12 +53,7 @@ impl Recorder {
             credentials: BTreeMap::new(),
             force: false,
         };
-        Self {
-            folder: TempDir::new().unwrap(),
-            options,
-            cancel: CancellationToken::new(),
-            record: Arc::default(),
-        }
+        Self { folder: TempDir::new().unwrap(), options, record: Arc::default() }
     }
 
     pub(crate) fn record(&self) -> MutexGuard<'_, Record> {
@@ -78,18 +71,9 @@ impl Recorder {
         self.run(Recipe { context: Some("context".into()), ..parse(dockerfile)? }).await
     }
 
-    pub(crate) async fn import(&self, archive: &Path) -> Result<Built> {
-        let from = Base::Archive(archive.to_str().unwrap().into());
-        self.run(Recipe {
-            stages: vec![Stage { line: None, from, steps: vec![] }],
-            ..Recipe::default()
-        })
-        .await
-    }
-
     pub(crate) fn run(&self, recipe: Recipe) -> impl Future<Output = Result<Built>> + Send {
         self.record().calls.clear();
-        async move { build(&recipe, self, &self.options, &self.cancel).await }
+        async move { build(&recipe, self, &self.options).await }
     }
 }
 
@@ -108,10 +92,7 @@ impl Backend for Recorder {
         Ok("empty".into())
     }
 
-    async fn upload(&self, id: &str) -> Result<File> {
-        if id != "context" {
-            return Ok(File::open(id).unwrap());
-        }
+    async fn upload(&self, _: &str) -> Result<File> {
         let file = tempfile::tempfile().unwrap();
         pack_context(self.folder.path(), &file).map(|()| file)
     }
@@ -121,7 +102,7 @@ impl Backend for Recorder {
         record.calls.push(format!("launch {checkpoint}"));
         record.running += 1;
         assert_eq!(record.running, 1);
-        Ok(Box::new(Fake(self.record.clone(), self.folder.path().into(), self.cancel.clone())))
+        Ok(Box::new(Fake(self.record.clone(), self.folder.path().into())))
     }
 
     fn report(&self, _: Event<'_>) {}
@@ -137,10 +118,6 @@ impl Sandbox for Fake {
         let text = process.argv.last().unwrap();
         self.0.lock().unwrap().calls.push(format!("run {text}"));
         self.0.lock().unwrap().processes.push(process.clone());
-        if text.contains("hang") {
-            self.2.cancel();
-            std::future::pending::<()>().await;
-        }
         output(&[b'.'; 100_000]);
         output(b"last words\n");
         Ok(text.contains("fail").into())
@@ -156,7 +133,7 @@ impl Sandbox for Fake {
 
     async fn pack(&mut self, path: &str) -> Result<ByteStream> {
         let mut bytes = Vec::new();
-        archive::pack(&self.1, path, &mut bytes).unwrap();
+        pack_context(&self.1, &mut bytes).unwrap();
         self.0.lock().unwrap().calls.push(format!("pack {path}"));
         Ok(stream::iter([Ok(bytes.into())]).boxed())
     }

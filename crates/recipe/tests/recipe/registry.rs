@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use serde_json::json;
 use warren_model::Code;
-use warren_recipe::archive::{Kind, Member, Writer};
+use warren_protocol::archive::{Kind, Member, Writer};
 use warren_recipe::{Access, Credentials};
 
 use crate::recorder::{Recorder, names};

@@ -1,38 +1,14 @@
-//! What a server has, and what has been used of it: `warren template`, `node` and `usage`.
+//! What a server has, and what has been used of it: `warren node` and `usage`.
 
 use anyhow::{Context as _, Result};
 use jiff::Timestamp;
 use jiff::civil::Date;
 use jiff::tz::TimeZone;
 use reqwest::Method;
-use warren_model::{NodeInfo, Template, word};
+use warren_model::{NodeInfo, word};
 
 use super::{Context, Pair, metadata_filter, pair};
 use crate::output;
-
-#[derive(clap::Subcommand)]
-pub(crate) enum TemplateCommand {
-    /// List templates
-    Ls,
-}
-
-impl TemplateCommand {
-    pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let templates = context.connect().await?.list(&["templates"], &[]).await?;
-        context.format.list(
-            templates,
-            ["NAME", "USER", "STORED", "CREATED"],
-            |template: &Template| {
-                [
-                    template.name.clone(),
-                    template.user.clone(),
-                    output::size(template.stored_bytes),
-                    output::time(template.created_at),
-                ]
-            },
-        )
-    }
-}
 
 #[derive(clap::Subcommand)]
 pub(crate) enum NodeCommand {

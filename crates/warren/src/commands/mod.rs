@@ -11,6 +11,7 @@ mod presets;
 pub(crate) mod run;
 pub(crate) mod sandboxes;
 pub(crate) mod secrets;
+pub(crate) mod templates;
 
 use std::collections::BTreeMap;
 

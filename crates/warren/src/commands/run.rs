@@ -17,6 +17,7 @@ use super::exec::Invocation;
 use super::network::{Access, suggest_flags};
 use super::presets::Mirrors;
 use super::sandboxes::Origin;
+use super::templates::build_on_first_use;
 use super::{Context, Pair, map, pair};
 use crate::client::{Client, code_of};
 use crate::output::note;
@@ -33,7 +34,7 @@ const PAUSED_RETENTION_S: u32 = 600;
 
 #[derive(clap::Args)]
 pub(crate) struct Run {
-    /// Copy a file or folder in first [default REMOTE: its name, in the user's home]
+    /// Copy a file or folder in first [default REMOTE: its name, in the working directory]
     #[arg(long = "in", value_name = "LOCAL[:REMOTE]")]
     inputs: Vec<String>,
     /// Copy a file or folder out afterwards, even if the command fails [default LOCAL: its name]
@@ -67,9 +68,10 @@ impl Run {
         let mirrors = self.access.grant(&mut create)?;
         create.options().check()?;
         let client = context.connect().await?;
+        let mut signals = Signals::catch()?;
+        build_on_first_use(&client, &create, &mut signals).await?;
 
         // The request does not wait for the launch, so that we soon know what there is to delete.
-        let mut signals = Signals::catch()?;
         let creating: Operation = signals
             .defer(async { client.post(&["sandboxes"], &create).await?.read().await })
             .await?;

@@ -7,28 +7,30 @@ use warren_model::{
 };
 
 use super::network::Access;
+use super::templates::build_on_first_use;
 use super::{Context, Pair, api_word, map, metadata_filter, pair, variable};
 use crate::output::{self, escape, note, or_dash};
 use crate::progress::Progress;
+use crate::signals::Signals;
 use crate::{FAILURE, SUCCESS, Status};
 
 #[derive(clap::Args)]
-struct Size {
+pub(super) struct Size {
     /// Processors [default for a new sandbox: 1]
     #[arg(long, value_name = "N")]
-    vcpus: Option<u32>,
+    pub vcpus: Option<u32>,
     /// Memory [default for a new sandbox: 1024]
     #[arg(long, value_name = "MIB")]
-    memory_mib: Option<u32>,
+    pub memory_mib: Option<u32>,
     /// Disk; only what is written takes room [default for a new sandbox: 8192]
     #[arg(long, value_name = "MIB")]
-    disk_mib: Option<u32>,
+    pub disk_mib: Option<u32>,
 }
 
 /// What a new sandbox starts from.
 #[derive(clap::Args)]
 pub(super) struct Origin {
-    /// Start from this template [default: base]
+    /// Start from this template, or from an image such as python:3.12-slim [default: base]
     #[arg(long)]
     template: Option<String>,
     /// Start from this checkpoint
@@ -118,10 +120,11 @@ impl Create {
         let mirrors = self.access.grant(&mut create)?;
         create.options().check()?;
         let client = context.connect().await?;
-        let sandbox =
-            Progress::during("Starting a sandbox", client.change_sandbox(&["sandboxes"], &create))
-                .await?;
-        mirrors.apply(&client, &sandbox.id).await?;
+        let mut signals = Signals::catch()?;
+        build_on_first_use(&client, &create, &mut signals).await?;
+        let creating = client.change_sandbox(&["sandboxes"], &create);
+        let sandbox = signals.interrupt(Progress::during("Starting a sandbox", creating)).await?;
+        signals.interrupt(mirrors.apply(&client, &sandbox.id)).await?;
         context.format.show(&sandbox, |sandbox| escape(&sandbox.id))
     }
 }

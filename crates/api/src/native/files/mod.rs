@@ -125,7 +125,7 @@ fn parse_mode(octal: &str) -> Result<u32> {
     mode.ok_or_else(|| invalid(format!("`mode` is {octal:?}; give it in octal, like 644")))
 }
 
-fn upload(body: Body) -> impl Stream<Item = warren_model::Result<Bytes>> {
+pub(super) fn upload(body: Body) -> impl Stream<Item = warren_model::Result<Bytes>> {
     body.into_data_stream()
         .map_err(|error| Code::InvalidRequest.because(format!("the upload broke off: {error}")))
 }

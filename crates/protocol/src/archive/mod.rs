@@ -2,16 +2,12 @@
 //!
 //! Only the header block comes from the `tar` crate. Its reader takes extension records of any
 //! size into memory, and splits them at newlines, which binary xattrs may hold.
-//!
-//! This module uses nothing else of the crate, so that the guest can share it.
 
-mod disk;
 mod read;
 mod write;
 
 use std::io;
 
-pub use disk::{Destination, pack, unpack};
 pub use read::Reader;
 pub use write::Writer;
 

@@ -1,4 +1,5 @@
-//! Writes PAX archives. The same members always give the same bytes.
+//! Writes GNU archives, with PAX records only for xattrs: some readers cut a PAX name short at a
+//! newline. The same members always give the same bytes.
 
 use std::io::{self, Read, Write};
 
@@ -24,24 +25,24 @@ impl<W: Write> Writer<W> {
             Kind::Block { major, minor } => (EntryType::Block, &[][..], (*major, *minor)),
             Kind::Fifo => (EntryType::Fifo, &[][..], (0, 0)),
         };
-        let mut header = Header::new_ustar();
-        let mut records = Vec::new();
+        let xattr =
+            |(name, value): &(String, Vec<u8>)| record(&format!("{XATTR_PREFIX}{name}"), value);
+        let records: Vec<_> = member.xattrs.iter().flat_map(xattr).collect();
+        if !records.is_empty() {
+            self.extend(Header::new_ustar(), EntryType::XHeader, &records)?;
+        }
+        let mut header = Header::new_gnu();
         let fields = header.as_old_mut();
         let name = if path.is_empty() { b"." } else { path };
-        for (key, text, field) in
-            [("path", name, &mut fields.name), ("linkpath", link, &mut fields.linkname)]
-        {
+        for (long, text, field) in [
+            (EntryType::GNULongName, name, &mut fields.name),
+            (EntryType::GNULongLink, link, &mut fields.linkname),
+        ] {
             let length = text.len().min(field.len());
             field[..length].copy_from_slice(&text[..length]);
             if length < text.len() {
-                records.extend(record(key, text));
+                self.extend(Header::new_gnu(), long, &[text, b"\0"].concat())?;
             }
-        }
-        for (name, value) in &member.xattrs {
-            records.extend(record(&format!("{XATTR_PREFIX}{name}"), value));
-        }
-        if !records.is_empty() {
-            self.put(Header::new_ustar(), EntryType::XHeader, records.len() as u64, &records[..])?;
         }
         header.set_mode(member.mode);
         header.set_uid(member.uid.into());
@@ -59,6 +60,12 @@ impl<W: Write> Writer<W> {
         self.0.write_all(&[0; 2 * BLOCK as usize])?;
         self.0.flush()?;
         Ok(self.0)
+    }
+
+    /// Writes something about the member that follows.
+    fn extend(&mut self, mut header: Header, kind: EntryType, data: &[u8]) -> io::Result<()> {
+        header.set_path("@extension")?;
+        self.put(header, kind, data.len() as u64, data).map(drop)
     }
 
     fn put(

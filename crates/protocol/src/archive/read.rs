@@ -14,6 +14,7 @@ pub struct Reader<R> {
     source: R,
     position: u64,
     unread: u64,
+    name_climbs: bool,
 }
 
 #[derive(Default)]
@@ -33,12 +34,17 @@ fn cut_off() -> io::Error {
 
 impl<R: Read> Reader<R> {
     pub fn new(source: R) -> Self {
-        Self { source, position: 0, unread: 0 }
+        Self { source, position: 0, unread: 0, name_climbs: false }
     }
 
     /// Right after [`Self::next_member`], where that member's content starts.
     pub fn position(&self) -> u64 {
         self.position
+    }
+
+    /// Whether the current member's name had a `..` in it, before it was cleaned.
+    pub fn name_climbs(&self) -> bool {
+        self.name_climbs
     }
 
     /// Reads what follows the last member, where checksums are.
@@ -55,7 +61,8 @@ impl<R: Read> Reader<R> {
             if !matches!(kind.as_byte(), b'x' | b'g' | b'L' | b'K') {
                 let (path, member) = describe(&header, extensions)?;
                 self.unread = member.size();
-                return Ok(Some((path, member)));
+                self.name_climbs = path.split(|&byte| byte == b'/').any(|name| name == b"..");
+                return Ok(Some((clean(&path), member)));
             }
             self.unread = header.entry_size()?;
             allowance = allowance
@@ -160,7 +167,7 @@ fn describe(header: &Header, extensions: Extensions) -> io::Result<(Vec<u8>, Mem
         modified: extensions.modified.or(header.mtime().ok()).unwrap_or(0),
         xattrs: extensions.xattrs,
     };
-    Ok((clean(&path), member))
+    Ok((path, member))
 }
 
 impl Extensions {

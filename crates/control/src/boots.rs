@@ -1,0 +1,174 @@
+//! A template's booted checkpoints: one for each size, made on first use, with the start command
+//! running in it.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::{sleep, timeout};
+use warren_model::{Cause, Code, Result, Size};
+use warren_node::{Captured, Event, Events, Guest};
+use warren_recipe::{Process, Startup, Tail};
+
+use crate::builds::{Environment, Log, command};
+use crate::db::Transaction;
+use crate::tables::boots;
+use crate::tables::templates::{self, Version};
+use crate::templates::BASE;
+use crate::{Control, network};
+
+const CHECK_INTERVAL: Duration = Duration::from_millis(250);
+/// Without a readiness check, this is how long the start command has in which to fail.
+const UNCHECKED_START: Duration = Duration::from_secs(1);
+
+/// A lock for each version that is being booted, so that creates which arrive together share a
+/// boot, and a slow start command holds up no other template.
+#[derive(Default)]
+pub(crate) struct Booting(Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>);
+
+impl Booting {
+    fn lock_for(&self, version: &str) -> Arc<tokio::sync::Mutex<()>> {
+        let mut locks = self.0.lock();
+        locks.retain(|_, lock| lock.strong_count() > 0);
+        let lock = locks.get(version).and_then(Weak::upgrade).unwrap_or_default();
+        locks.insert(version.into(), Arc::downgrade(&lock));
+        lock
+    }
+}
+
+impl Control {
+    /// Boots the base template at the default size, so that the first create is quick too.
+    pub async fn boot_base(&self) -> Result<()> {
+        let base = templates::find(&mut *self.books.db.read().await?, None, BASE).await?;
+        self.boot(&base, Size::default(), None).await
+    }
+
+    /// Sees that the version has a booted checkpoint for `size`, and makes that the origin of the
+    /// operation's sandboxes. One commit does both, so a rebuild cannot come between.
+    pub(crate) async fn boot(
+        &self,
+        version: &Version,
+        size: Size,
+        operation: Option<&str>,
+    ) -> Result<()> {
+        let (lock, fingerprint) = (self.booting.lock_for(&version.id), self.host.fingerprint());
+        let _turn = lock.lock().await;
+        let mut tx = self.books.db.write().await?;
+        if let Some(checkpoint) = boots::find(&mut tx, version, size, fingerprint).await? {
+            return self.start_from(tx, &checkpoint, operation).await;
+        }
+        drop(tx);
+        let captured = self.boot_afresh(version, size, None).await?;
+        let mut tx = self.books.db.write().await?;
+        boots::insert(&mut tx, version, &captured.describe(Cause::Template, None), fingerprint)
+            .await?;
+        self.start_from(tx, captured.id(), operation).await
+    }
+
+    async fn start_from(
+        &self,
+        mut tx: Transaction,
+        checkpoint: &str,
+        operation: Option<&str>,
+    ) -> Result<()> {
+        if let Some(operation) = operation {
+            crate::tables::sandboxes::set_origin(&mut tx, operation, checkpoint).await?;
+        }
+        self.books.prune_and_commit(tx).await
+    }
+
+    pub(crate) async fn boot_afresh(
+        &self,
+        version: &Version,
+        size: Size,
+        log: Option<&Log>,
+    ) -> Result<Captured> {
+        let (Some(startup), Some(project)) = (&version.spec.startup, &version.project) else {
+            return self.host.workshop(&version.checkpoint, size, None).await?.finish().await;
+        };
+        let network =
+            self.network_for_build(project, network::check(version.spec.network.clone())?);
+        let workshop = self.host.workshop(&version.checkpoint, size, Some(network.clone())).await?;
+        let placeholders = network.policy().placeholders();
+        let starting = start(&workshop.guest, startup, &placeholders, log);
+        let started = self.stopping.run_until_cancelled(starting).await;
+        if let Some(log) = log {
+            log.note_refusals(&network);
+        }
+        started.ok_or_else(|| {
+            Code::Interrupted.because("the server is stopping; try again when it is back")
+        })??;
+        workshop.finish().await
+    }
+}
+
+async fn start(
+    guest: &Guest,
+    startup: &Startup,
+    env: &Environment,
+    log: Option<&Log>,
+) -> Result<()> {
+    let events = guest.start_service(command(&startup.command, env)).await?;
+    let ready = async {
+        let Some(check) = &startup.ready else {
+            sleep(UNCHECKED_START).await;
+            return Ok(());
+        };
+        wait_until_ready(guest, check, env, startup.ready_timeout_s).await
+    };
+    tokio::select! {
+        biased;
+        Err(error) = watch(events, log) => Err(error),
+        outcome = ready => outcome,
+    }
+}
+
+/// A start command may well exit with 0, and leave a daemon behind.
+async fn watch(mut events: Events, log: Option<&Log>) -> Result<()> {
+    let mut tail = Tail::default();
+    loop {
+        match events.next().await {
+            Some(Event::Stdout { data, .. } | Event::Stderr { data, .. }) => {
+                tail.push(&data);
+                log.inspect(|log| log.output(&data));
+            }
+            Some(Event::Gap { .. }) => {}
+            Some(Event::Exit(exit)) if exit.exit_code == 0 => return Ok(()),
+            Some(Event::Exit(exit)) => {
+                return Err(tail.failure("the start command", exit.exit_code));
+            }
+            Some(Event::Interrupted(_)) | None => {
+                return Err(Code::VmFailed.because("the VM was lost while the start command ran"));
+            }
+        }
+    }
+}
+
+async fn wait_until_ready(
+    guest: &Guest,
+    check: &Process,
+    env: &Environment,
+    seconds: u32,
+) -> Result<()> {
+    let mut last = "it never ended".to_owned();
+    let checks = async {
+        loop {
+            let mut tail = Tail::default();
+            match guest
+                .run_alone(command(check, env), &mut |bytes| tail.push(bytes))
+                .await?
+                .exit_code
+            {
+                0 => return Ok(()),
+                code => last = tail.failure("it", code).detail,
+            }
+            sleep(CHECK_INTERVAL).await;
+        }
+    };
+    let outcome = timeout(Duration::from_secs(seconds.into()), checks).await;
+    outcome.map_err(|_| {
+        Code::BuildFailed
+            .because(format!("the readiness check did not pass in {seconds} s: {last}"))
+    })?
+}

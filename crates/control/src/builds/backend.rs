@@ -1,0 +1,175 @@
+//! What the builder gets of the server: the project's cache, templates and uploads, and real VMs.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use warren_gateway::Network;
+use warren_model::{Cause, Code, Result, Size, StartCommand};
+use warren_node::{ByteStream, Captured, Contents, Workshop};
+use warren_recipe::{Backend, Config, Event, Placement, Process, Sandbox, format_empty_disk};
+
+use super::Build;
+use crate::db::Sql;
+use crate::tables::{steps, templates};
+use crate::{Control, quotas};
+
+/// In the cache, beside the builder's keys.
+const EMPTY_DISK: &str = "empty";
+
+pub(crate) type Environment = BTreeMap<String, String>;
+
+/// The process's own variables win over `env`.
+pub(crate) fn command(process: &Process, env: &Environment) -> StartCommand {
+    let Process { argv, env: own, user, cwd } = process.clone();
+    let env = Some(env.clone().into_iter().chain(own).collect());
+    StartCommand { cmd: argv, cwd: Some(cwd), env, user: Some(user), ..StartCommand::default() }
+}
+
+#[derive(Clone)]
+pub(super) struct Site {
+    control: Arc<Control>,
+    build: Arc<Build>,
+    size: Size,
+    network: Network,
+    env: Arc<Environment>,
+    /// Each checkpoint that the builder has been told of, and its bytes with those beneath it.
+    held: Arc<Mutex<HashMap<String, (Captured, u64)>>>,
+}
+
+impl Site {
+    pub(super) fn new(
+        control: Arc<Control>,
+        build: Arc<Build>,
+        size: Size,
+        network: Network,
+        env: Environment,
+    ) -> Self {
+        Self { control, build, size, network, env: Arc::new(env), held: Arc::default() }
+    }
+
+    /// A checkpoint of the builder's, without any memory, and its bytes with those beneath it.
+    pub(super) async fn disk_of(&self, checkpoint: &str) -> Result<(Captured, u64)> {
+        let host = &self.control.host;
+        let held = host.hold(checkpoint).await?;
+        let disk = match held.describe(Cause::Template, None).has_memory {
+            true => host.duplicate(checkpoint, Contents::DiskOnly).await?,
+            false => held,
+        };
+        Ok((disk, self.total_bytes(checkpoint)))
+    }
+
+    fn total_bytes(&self, checkpoint: &str) -> u64 {
+        self.held.lock().get(checkpoint).map_or(0, |(_, bytes)| *bytes)
+    }
+
+    fn keep(&self, checkpoint: Captured, total_bytes: u64) -> String {
+        let id = checkpoint.id().to_owned();
+        self.held.lock().insert(id.clone(), (checkpoint, total_bytes));
+        id
+    }
+
+    /// A disk cannot shrink, so a step that ran on one size is of no use for another.
+    fn key(&self, key: &str) -> String {
+        format!("{} {key}", self.size.disk_mib)
+    }
+
+    async fn cache(&self, key: &str, captured: Captured, bytes_beneath: u64) -> Result<String> {
+        let (books, project) = (&self.control.books, &self.build.project);
+        let new = captured.describe(Cause::Template, None);
+        let total_bytes = bytes_beneath + new.stored_bytes;
+        let mut tx = books.db.write().await?;
+        steps::put(&mut tx, project, &self.key(key), &new, total_bytes).await?;
+        let quotas = quotas::of_project(&mut tx, project).await?;
+        quotas::check_storage(&mut tx, project, quotas).await?;
+        books.prune_and_commit(tx).await?;
+        Ok(self.keep(captured, total_bytes))
+    }
+}
+
+#[async_trait]
+impl Backend for Site {
+    async fn cached(&self, key: &str) -> Result<Option<String>> {
+        let mut tx = self.control.books.db.write().await?;
+        let found = steps::take(&mut tx, &self.build.project, &self.key(key)).await?;
+        tx.commit().await.sql()?;
+        let Some((checkpoint, bytes)) = found else { return Ok(None) };
+        // One that is damaged, or has just been collected, is only a miss.
+        let held = self.control.host.hold(&checkpoint).await.ok();
+        Ok(held.map(|held| self.keep(held, bytes.cast_unsigned())))
+    }
+
+    async fn template(&self, name: &str) -> Result<Option<(String, Config)>> {
+        let project = Some(self.build.project.as_str());
+        let found =
+            templates::lookup(&mut *self.control.books.db.read().await?, project, name).await?;
+        let Some(version) = found else { return Ok(None) };
+        let held = self.control.host.hold(&version.checkpoint).await?;
+        Ok(Some((self.keep(held, version.total_bytes), version.spec.config)))
+    }
+
+    async fn empty_disk(&self) -> Result<String> {
+        if let Some(checkpoint) = self.cached(EMPTY_DISK).await? {
+            return Ok(checkpoint);
+        }
+        let scratch = self.control.uploads.scratch.clone();
+        let formatting = tokio::task::spawn_blocking(move || format_empty_disk(&scratch));
+        let image = formatting.await.map_err(std::io::Error::other).flatten();
+        let image = image.map_err(super::uploads::unwritable)?;
+        self.cache(EMPTY_DISK, self.control.host.import_disk(image).await?, 0).await
+    }
+
+    async fn upload(&self, id: &str) -> Result<File> {
+        let file = self.control.uploads.find(&self.build.project, id)?.file.try_clone();
+        file.map_err(|error| Code::NoCapacity.because(format!("cannot open the upload: {error}")))
+    }
+
+    async fn launch(&self, checkpoint: &str) -> Result<Box<dyn Sandbox>> {
+        let workshop =
+            self.control.host.workshop(checkpoint, self.size, Some(self.network.clone())).await?;
+        Ok(Box::new(StepVm { site: self.clone(), workshop, checkpoint: checkpoint.into() }))
+    }
+
+    fn report(&self, event: Event<'_>) {
+        self.build.log.report(event);
+    }
+}
+
+struct StepVm {
+    site: Site,
+    workshop: Workshop,
+    /// The one that it started from, or last made.
+    checkpoint: String,
+}
+
+#[async_trait]
+impl Sandbox for StepVm {
+    async fn run(
+        &mut self,
+        process: &Process,
+        output: &mut (dyn for<'a> FnMut(&'a [u8]) + Send),
+    ) -> Result<i32> {
+        let exit = self.workshop.guest.run_alone(command(process, &self.site.env), output).await?;
+        if exit.out_of_memory {
+            output(b"\n[a process was killed for want of memory; raise `memory_mib`]\n");
+        }
+        Ok(exit.exit_code)
+    }
+
+    async fn unpack(&mut self, placement: &Placement, archive: ByteStream) -> Result<()> {
+        self.workshop.guest.import(placement.clone(), archive).await
+    }
+
+    async fn pack(&mut self, path: &str) -> Result<ByteStream> {
+        self.workshop.guest.export(path).await
+    }
+
+    async fn capture(&mut self, key: &str) -> Result<String> {
+        let captured = self.workshop.capture_disk().await?;
+        self.checkpoint =
+            self.site.cache(key, captured, self.site.total_bytes(&self.checkpoint)).await?;
+        Ok(self.checkpoint.clone())
+    }
+}

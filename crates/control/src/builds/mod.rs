@@ -1,0 +1,309 @@
+//! Builds, as operations. A build changes nothing but the cache until its last commit, which moves
+//! the name and ends the operation. One that fails, is cancelled or is cut off by a crash thus
+//! leaves the previous version in place, and its finished steps for the next try.
+
+mod backend;
+mod egress;
+mod log;
+mod uploads;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+use warren_gateway::Rules;
+use warren_model::limits::{self, check_range};
+use warren_model::{
+    BuildLog, Cause, Code, Operation, OperationKind, Outcome, Paging, Result, Size,
+};
+use warren_node::{Captured, Contents, Defaults};
+use warren_recipe::{BuildTemplate, Config, Options, Recipe};
+
+use self::backend::Site;
+pub(crate) use self::backend::{Environment, command};
+pub(crate) use self::log::Log;
+pub(crate) use self::uploads::Uploads;
+use crate::tables::operations::{self, OperationRow};
+use crate::tables::templates::{self, Spec, Version};
+use crate::tables::{boots, checkpoints};
+use crate::templates::own_name;
+use crate::{Caller, Control, network, quotas};
+
+/// On the host. Each has one VM at a time, and the others wait.
+const RUNNING: usize = 4;
+const UNFINISHED_PER_PROJECT: usize = 8;
+const ENDED_LOGS_KEPT: usize = 64;
+/// With the wait for a turn.
+const TIME_LIMIT: Duration = Duration::from_secs(3 * 3600);
+
+pub(crate) struct Builds {
+    /// Oldest first.
+    known: Mutex<VecDeque<Arc<Build>>>,
+    turns: Semaphore,
+}
+
+struct Build {
+    operation: String,
+    project: String,
+    cancel: CancellationToken,
+    log: Log,
+}
+
+/// Ends the log, however the build ends.
+struct Unfinished(Arc<Build>);
+
+impl Drop for Unfinished {
+    fn drop(&mut self) {
+        self.0.log.end();
+    }
+}
+
+impl Builds {
+    pub(crate) fn new() -> Self {
+        Self { known: Mutex::default(), turns: Semaphore::new(RUNNING) }
+    }
+
+    fn admit(&self, row: &OperationRow) -> Result<Unfinished> {
+        let mut known = self.known.lock();
+        let own =
+            known.iter().filter(|build| build.project == row.project && !build.log.has_ended());
+        if own.count() >= UNFINISHED_PER_PROJECT {
+            return Err(Code::TooManyRequests.because(format!(
+                "the project has {UNFINISHED_PER_PROJECT} builds under way; let some end first"
+            )));
+        }
+        let ended = known.iter().filter(|build| build.log.has_ended()).count();
+        let mut surplus = 0..ended.saturating_sub(ENDED_LOGS_KEPT);
+        known.retain(|build| !build.log.has_ended() || surplus.next().is_none());
+        let build = Arc::new(Build {
+            operation: row.operation.id.clone(),
+            project: row.project.clone(),
+            cancel: CancellationToken::new(),
+            log: Log::default(),
+        });
+        known.push_back(build.clone());
+        Ok(Unfinished(build))
+    }
+
+    fn find(&self, caller: &Caller, operation: &str) -> Option<Arc<Build>> {
+        let is_it = |build: &&Arc<Build>| {
+            build.operation == operation && caller.may_see(&build.project, "")
+        };
+        self.known.lock().iter().find(is_it).cloned()
+    }
+}
+
+/// A request that has been checked.
+struct Plan {
+    name: String,
+    source: Source,
+    size: Size,
+    rules: Rules,
+    env: Environment,
+    options: Options,
+}
+
+enum Source {
+    Recipe(Recipe),
+    Checkpoint(checkpoints::Source),
+}
+
+/// A version that is not stored yet, with the holds on its checkpoints.
+struct Made {
+    version: Version,
+    checkpoint: Captured,
+    boot: Option<Captured>,
+}
+
+impl Control {
+    /// Every front end comes in here: with `stages`, the request is a plain list of steps, each of
+    /// which may copy from an upload of its own.
+    pub async fn build_template(
+        self: &Arc<Self>,
+        caller: &Caller,
+        request: BuildTemplate,
+    ) -> Result<Operation> {
+        caller.require_whole_project("build templates")?;
+        let plan = self.plan(caller, request).await?;
+        let row = OperationRow::new(OperationKind::Build, &caller.key.project_id, "");
+        let mut tx = self.books.db.write().await?;
+        let quotas = quotas::of_project(&mut tx, &row.project).await?;
+        quotas::check_storage(&mut tx, &row.project, quotas).await?;
+        if let (Source::Recipe(_), Some(quota)) = (&plan.source, quotas.memory_mib)
+            && plan.size.memory_mib > quota
+        {
+            return Err(Code::QuotaExceeded.because(format!(
+                "the project's quota is {quota} MiB of memory; lower `memory_mib`"
+            )));
+        }
+        let (control, build) = (self.clone(), self.builds.admit(&row)?);
+        self.begin(tx, row, move || control.carry_out(build, plan)).await
+    }
+
+    /// Does nothing to a build that has ended.
+    pub async fn cancel_build(&self, caller: &Caller, id: &str) -> Result<Operation> {
+        let operation = self.operation(caller, id, Duration::ZERO).await?;
+        if operation.kind != OperationKind::Build {
+            return Err(Code::InvalidRequest.because("only a build can be cancelled"));
+        }
+        self.builds.find(caller, id).inspect(|build| build.cancel.cancel());
+        Ok(operation)
+    }
+
+    /// Waits up to `wait` for there to be an event after the cursor.
+    pub async fn build_log(
+        &self,
+        caller: &Caller,
+        id: &str,
+        paging: &Paging,
+        wait: Duration,
+    ) -> Result<BuildLog> {
+        let build = self.builds.find(caller, id).ok_or_else(|| {
+            Code::NotFound.because(format!(
+                "there is no log of a build {id:?}; the last {ENDED_LOGS_KEPT} are kept, until the server stops"
+            ))
+        })?;
+        build.log.page(paging, wait).await
+    }
+
+    async fn plan(&self, caller: &Caller, request: BuildTemplate) -> Result<Plan> {
+        let name = own_name(&request.name)?.to_owned();
+        let size = Size::default().with(request.vcpus, request.memory_mib, request.disk_mib)?;
+        let ready_timeout_s = request.start.as_ref().and_then(|start| start.ready_timeout_s);
+        check_range("start.ready_timeout_s", ready_timeout_s, limits::READY_SECONDS)?;
+        let source = match request.recipe()? {
+            Some(recipe) => self.host.check_fits(size).map(|()| Source::Recipe(recipe))?,
+            None => {
+                let (mut db, reference) =
+                    (self.books.db.read().await?, request.checkpoint.unwrap_or_default());
+                Source::Checkpoint(
+                    checkpoints::find(&mut db, caller.checkpoints(), &reference).await?.1,
+                )
+            }
+        };
+        let rules = network::check(request.network.unwrap_or_default())?;
+        let mut env = rules.placeholders();
+        env.extend(request.env.unwrap_or_default());
+        limits::check_env(&env)?;
+        let options = Options {
+            scratch: self.uploads.scratch.clone(),
+            disk_bytes: u64::from(size.disk_mib) << 20,
+            addresses: self.address_rule(),
+            credentials: request.credentials.unwrap_or_default(),
+            force: request.force.unwrap_or(false),
+        };
+        Ok(Plan { name, source, size, rules, env, options })
+    }
+
+    async fn carry_out(
+        self: Arc<Self>,
+        unfinished: Unfinished,
+        plan: Plan,
+    ) -> Result<Option<Outcome>> {
+        let build = &unfinished.0;
+        let made = tokio::select! {
+            made = self.make(build, plan) => made?,
+            () = build.cancel.cancelled() => return Err(Code::Cancelled.because("the build was cancelled")),
+            () = self.stopping.cancelled() => {
+                return Err(Code::Interrupted.because("the server stopped during the build; try again"));
+            }
+            () = tokio::time::sleep(TIME_LIMIT) => {
+                let hours = TIME_LIMIT.as_secs() / 3600;
+                return Err(Code::BuildFailed.because(format!("the build did not end in {hours} hours")));
+            }
+        };
+        self.publish(build, made).await.map(Some)
+    }
+
+    async fn make(self: &Arc<Self>, build: &Arc<Build>, plan: Plan) -> Result<Made> {
+        let Plan { name, source, size, rules, env, options } = plan;
+        let new_version = |captured: &Captured, spec, bytes| {
+            Version::new(
+                &name,
+                Some(&build.project),
+                &captured.describe(Cause::Template, None),
+                spec,
+                bytes,
+            )
+        };
+        let recipe = match source {
+            Source::Recipe(recipe) => recipe,
+            Source::Checkpoint(source) => {
+                let checkpoint = self.host.duplicate(&source.id, Contents::DiskAndMemory).await?;
+                let Defaults { user, cwd, env } = source.defaults;
+                let config = Config { user, workdir: cwd, env, ..Config::default() };
+                let spec = Spec { config, size: source.size, ..Spec::default() };
+                let bytes =
+                    checkpoints::bytes_in_line(&mut *self.books.db.read().await?, &source.id)
+                        .await?;
+                return Ok(Made {
+                    version: new_version(&checkpoint, spec, bytes),
+                    checkpoint,
+                    boot: None,
+                });
+            }
+        };
+
+        if self.builds.turns.available_permits() == 0 {
+            build.log.note("waiting for other builds to end");
+        }
+        let _turn = self.builds.turns.acquire().await;
+        let policy = rules.policy().clone();
+        let network = self.network_for_build(&build.project, rules);
+        let site = Site::new(self.clone(), build.clone(), size, network.clone(), env);
+        let built = warren_recipe::build(&recipe, &site, &options).await;
+        build.log.note_refusals(&network);
+        let built = built?;
+        limits::check_env(&built.config.env)?;
+
+        // A template with memory gives only its disk to those that are built on it.
+        let (checkpoint, bytes) = site.disk_of(&built.checkpoint).await?;
+        let saved = checkpoint.describe(Cause::Template, None).size;
+        let spec = Spec {
+            config: built.config,
+            size: Size { disk_mib: size.disk_mib.max(saved.disk_mib), ..size },
+            network: built.startup.as_ref().map(|_| policy).unwrap_or_default(),
+            startup: built.startup,
+        };
+        let version = new_version(&checkpoint, spec, bytes);
+        let twin = templates::twin(&mut *self.books.db.read().await?, &version).await?;
+        if let Some(twin) = twin.filter(|_| !options.force) {
+            return Ok(Made {
+                version: Version { name: version.name, ..twin },
+                checkpoint,
+                boot: None,
+            });
+        }
+        // Others are booted on first use, but a start command must be seen to work.
+        let mut boot = None;
+        if version.spec.startup.is_some() {
+            build.log.note("running the start command");
+            boot = Some(self.boot_afresh(&version, version.spec.size, Some(&build.log)).await?);
+        }
+        Ok(Made { version, checkpoint, boot })
+    }
+
+    async fn publish(
+        &self,
+        build: &Build,
+        Made { version, checkpoint, boot }: Made,
+    ) -> Result<Outcome> {
+        let mut tx = self.books.db.write().await?;
+        // Its row may have gone meanwhile, with a cached step or another template.
+        if !checkpoints::exists(&mut tx, checkpoint.id()).await? {
+            let new = checkpoint.describe(Cause::Template, None);
+            checkpoints::insert_for_template(&mut tx, &new, Some(&build.project)).await?;
+        }
+        templates::put(&mut tx, &version).await?;
+        if let Some(boot) = &boot {
+            let new = boot.describe(Cause::Template, None);
+            boots::insert(&mut tx, &version, &new, self.host.fingerprint()).await?;
+        }
+        let outcome = Outcome::Template(Box::new(version.into()));
+        operations::succeed_with(&mut tx, &build.operation, Some(outcome.clone())).await?;
+        self.books.prune_and_commit(tx).await.map(|()| outcome)
+    }
+}

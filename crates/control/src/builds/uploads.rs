@@ -1,0 +1,143 @@
+//! Build contexts and image archives. Each is a file with no name, so none outlives the server.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use futures_util::TryStreamExt;
+use parking_lot::Mutex;
+use tokio::io::{AsyncWriteExt, BufWriter};
+use warren_model::{Code, Error, Result, Upload};
+use warren_node::ByteStream;
+
+use crate::{Caller, Control};
+
+const ID_BYTES: usize = 128;
+/// Both count uploads that are still arriving.
+const PER_PROJECT: usize = 200;
+const BYTES_PER_PROJECT: u64 = 32 << 30;
+/// Longer than a build may take.
+const KEPT: Duration = Duration::from_secs(6 * 3600);
+/// Left free on the host, for the database.
+const RESERVE_BYTES: u64 = 256 << 20;
+/// How much is written between two looks at the room that is left.
+const STRETCH_BYTES: u64 = 4 << 20;
+
+pub(crate) struct Uploads {
+    /// The directory whose file system holds nameless files.
+    pub scratch: PathBuf,
+    /// By project and id, with when each was last asked for.
+    whole: Mutex<HashMap<(String, String), (Arc<Stored>, Instant)>>,
+    open: Mutex<Vec<Weak<Stored>>>,
+}
+
+pub(super) struct Stored {
+    pub file: File,
+    project: String,
+    bytes: AtomicU64,
+}
+
+pub(super) fn unwritable(error: io::Error) -> Error {
+    let code =
+        if error.kind() == ErrorKind::StorageFull { Code::HostDiskFull } else { Code::Internal };
+    code.because(format!("cannot write in the server's data directory: {error}"))
+}
+
+impl Uploads {
+    pub(crate) fn new(scratch: PathBuf) -> Self {
+        Self { scratch, whole: Mutex::default(), open: Mutex::default() }
+    }
+
+    pub(crate) fn forget_unused(&self) {
+        self.whole.lock().retain(|_, (_, used)| used.elapsed() < KEPT);
+    }
+
+    pub(super) fn find(&self, project: &str, id: &str) -> Result<Arc<Stored>> {
+        let mut whole = self.whole.lock();
+        let (stored, used) = whole.get_mut(&(project.into(), id.into())).ok_or_else(|| {
+            Code::NotFound
+                .because(format!("there is no upload {id:?}; it may have lapsed, so send it again"))
+        })?;
+        *used = Instant::now();
+        Ok(stored.clone())
+    }
+
+    async fn receive(&self, project: &str, mut content: ByteStream) -> Result<Arc<Stored>> {
+        let file = tempfile::tempfile_in(&self.scratch).map_err(unwritable)?;
+        let writer = tokio::fs::File::from_std(file.try_clone().map_err(unwritable)?);
+        let mut writer = BufWriter::with_capacity(256 << 10, writer);
+        let stored = Arc::new(Stored { file, project: project.into(), bytes: AtomicU64::new(0) });
+        self.open.lock().push(Arc::downgrade(&stored));
+        self.check_room(project)?;
+        while let Some(chunk) = content.try_next().await? {
+            let before = stored.bytes.fetch_add(chunk.len() as u64, Relaxed);
+            if before % STRETCH_BYTES + chunk.len() as u64 >= STRETCH_BYTES {
+                self.check_room(project)?;
+            }
+            writer.write_all(&chunk).await.map_err(unwritable)?;
+        }
+        writer.flush().await.map_err(unwritable).map(|()| stored)
+    }
+
+    fn check_room(&self, project: &str) -> Result<()> {
+        let sizes: Vec<_> = {
+            let mut open = self.open.lock();
+            open.retain(|stored| stored.strong_count() > 0);
+            let own =
+                open.iter().filter_map(Weak::upgrade).filter(|stored| stored.project == project);
+            own.map(|stored| stored.bytes.load(Relaxed)).collect()
+        };
+        if sizes.len() > PER_PROJECT || sizes.iter().sum::<u64>() > BYTES_PER_PROJECT {
+            return Err(Code::QuotaExceeded.because(format!(
+                "a project may have {PER_PROJECT} uploads, of {} GiB in all; delete some",
+                BYTES_PER_PROJECT >> 30
+            )));
+        }
+        let disk = rustix::fs::statvfs(&self.scratch).map_err(|error| unwritable(error.into()))?;
+        if disk.f_bavail * disk.f_frsize < RESERVE_BYTES {
+            return Err(unwritable(ErrorKind::StorageFull.into()));
+        }
+        Ok(())
+    }
+}
+
+impl Control {
+    /// The caller chooses the id. An earlier upload of that id stays until this one is whole.
+    pub async fn put_upload(
+        &self,
+        caller: &Caller,
+        id: &str,
+        content: ByteStream,
+    ) -> Result<Upload> {
+        caller.require_whole_project("upload for builds")?;
+        let is_letter = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
+        if !(1..=ID_BYTES).contains(&id.len()) || !id.chars().all(is_letter) {
+            return Err(Code::InvalidRequest.because(format!(
+                "an upload's id is 1 to {ID_BYTES} letters, digits, `-` and `_`"
+            )));
+        }
+        let stored = self.uploads.receive(&caller.key.project_id, content).await?;
+        let upload = Upload { id: id.into(), bytes: stored.bytes.load(Relaxed) };
+        self.uploads
+            .whole
+            .lock()
+            .insert((stored.project.clone(), id.into()), (stored, Instant::now()));
+        Ok(upload)
+    }
+
+    pub fn upload(&self, caller: &Caller, id: &str) -> Result<Upload> {
+        caller.require_whole_project("read uploads")?;
+        let stored = self.uploads.find(&caller.key.project_id, id)?;
+        Ok(Upload { id: id.into(), bytes: stored.bytes.load(Relaxed) })
+    }
+
+    pub fn delete_upload(&self, caller: &Caller, id: &str) -> Result<()> {
+        self.upload(caller, id)?;
+        self.uploads.whole.lock().remove(&(caller.key.project_id.clone(), id.into()));
+        Ok(())
+    }
+}

@@ -1,0 +1,218 @@
+//! The `template_versions` and `template_names` tables.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use sqlx::{query, query_scalar};
+use warren_model::{Code, Page, Paging, Policy, Result, Size, Template};
+use warren_node::{Defaults, NewCheckpoint};
+use warren_recipe::{Config, Startup};
+
+use super::{boots, checkpoints};
+use crate::db::{Columns, Connection, Row, Sql, json, now};
+
+const NAMES_PER_PROJECT: i64 = 1000;
+
+/// All that a version holds besides its checkpoint.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Spec {
+    pub config: Config,
+    pub size: Size,
+    pub startup: Option<Startup>,
+    /// What the start command may reach until it is ready.
+    pub network: Policy,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Version {
+    pub id: String,
+    /// The one that it was found by.
+    pub name: String,
+    /// `None` for the base template.
+    pub project: Option<String>,
+    pub checkpoint: String,
+    /// The checkpoint's. With memory, it is launched as it is.
+    pub has_memory: bool,
+    pub saved_size: Size,
+    pub spec: Spec,
+    pub total_bytes: u64,
+    pub created_at: Timestamp,
+}
+
+impl Version {
+    pub(crate) fn new(
+        name: &str,
+        project: Option<&str>,
+        checkpoint: &NewCheckpoint,
+        spec: Spec,
+        total_bytes: u64,
+    ) -> Self {
+        Self {
+            id: warren_model::IdKind::Template.generate(),
+            name: name.into(),
+            project: project.map(Into::into),
+            checkpoint: checkpoint.id.clone(),
+            has_memory: checkpoint.has_memory,
+            saved_size: checkpoint.size,
+            spec,
+            total_bytes,
+            created_at: Timestamp::from_millisecond(now()).unwrap_or_default(),
+        }
+    }
+
+    pub(crate) fn source(&self) -> checkpoints::Source {
+        let Config { user, workdir, env, .. } = self.spec.config.clone();
+        checkpoints::Source {
+            id: self.checkpoint.clone(),
+            has_memory: self.has_memory,
+            template: self.name.clone(),
+            size: self.saved_size,
+            defaults: Defaults { user, cwd: workdir, env },
+        }
+    }
+
+    fn parse(row: &Row) -> Result<Self> {
+        Ok(Self {
+            id: row.text("id")?,
+            name: row.text("name")?,
+            project: row.maybe_text("project_id")?,
+            checkpoint: row.text("checkpoint_id")?,
+            has_memory: row.flag("has_memory")?,
+            saved_size: row.json("size")?,
+            spec: row.json("spec")?,
+            total_bytes: row.number("total_bytes")?,
+            created_at: row.time("created_at")?,
+        })
+    }
+}
+
+impl From<Version> for Template {
+    fn from(Version { id, name, spec, total_bytes, created_at, .. }: Version) -> Self {
+        let Size { vcpus, memory_mib, disk_mib } = spec.size;
+        Self {
+            name,
+            id,
+            user: spec.config.user,
+            workdir: spec.config.workdir,
+            start_command: spec.startup.map(|startup| startup.command.argv),
+            vcpus,
+            memory_mib,
+            disk_mib,
+            stored_bytes: total_bytes,
+            created_at,
+        }
+    }
+}
+
+/// Of the base template, and the templates of the project `$1`.
+macro_rules! select {
+    ($rest:literal) => {
+        concat!(
+            "SELECT n.name, v.*, c.has_memory, c.size FROM template_names n
+             JOIN template_versions v ON v.id = n.version_id JOIN checkpoints c ON c.id = v.checkpoint_id
+             WHERE (n.project_id = $1 OR n.project_id IS NULL) AND ",
+            $rest
+        )
+    };
+}
+
+/// By name or id.
+pub(crate) async fn lookup(
+    db: &mut Connection,
+    project: Option<&str>,
+    reference: &str,
+) -> Result<Option<Version>> {
+    let name = warren_model::template_name(reference).unwrap_or(reference);
+    let sql = select!("(n.name = $2 OR v.id = $2) ORDER BY n.name LIMIT 1");
+    let row = query(sql).bind(project).bind(name).fetch_optional(db).await.sql()?;
+    row.as_ref().map(Version::parse).transpose()
+}
+
+pub(crate) async fn find(
+    db: &mut Connection,
+    project: Option<&str>,
+    reference: &str,
+) -> Result<Version> {
+    lookup(db, project, reference).await?.ok_or_else(|| {
+        Code::TemplateNotFound
+            .because(format!("there is no template {reference:?}; build it, or use `base`"))
+    })
+}
+
+/// A version that differs from `new` in nothing that a sandbox gets.
+pub(crate) async fn twin(db: &mut Connection, new: &Version) -> Result<Option<Version>> {
+    let sql = select!(
+        "v.project_id = $1 AND v.checkpoint_id = $2 AND v.spec = $3 ORDER BY v.created_at DESC LIMIT 1"
+    );
+    let finding = query(sql).bind(&new.project).bind(&new.checkpoint).bind(json(&new.spec)?);
+    finding.fetch_optional(db).await.sql()?.as_ref().map(Version::parse).transpose()
+}
+
+pub(crate) async fn list(
+    db: &mut Connection,
+    project: Option<&str>,
+    paging: &Paging,
+) -> Result<Page<Template>> {
+    let limit = paging.checked_limit()?;
+    let rows = query(select!("n.name > $2 ORDER BY n.name LIMIT $3"))
+        .bind(project)
+        .bind(paging.cursor.as_deref().unwrap_or_default())
+        .bind(i64::from(limit) + 1)
+        .fetch_all(db)
+        .await
+        .sql()?;
+    let templates = rows.iter().map(|row| Version::parse(row).map(Template::from));
+    Ok(Page::cut(templates.collect::<Result<_>>()?, limit, |template| template.name.clone()))
+}
+
+/// Stores the version if it is new, and points its name at it.
+pub(crate) async fn put(db: &mut Connection, version: &Version) -> Result<()> {
+    query(
+        "INSERT INTO template_versions (id, project_id, checkpoint_id, spec, total_bytes, created_at)
+         VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (id) DO NOTHING",
+    )
+    .bind(&version.id)
+    .bind(&version.project)
+    .bind(&version.checkpoint)
+    .bind(json(&version.spec)?)
+    .bind(version.total_bytes.cast_signed())
+    .bind(version.created_at.as_millisecond())
+    .execute(&mut *db)
+    .await
+    .sql()?;
+    let sql = "INSERT INTO template_names (project_id, name, version_id) VALUES ($1, $2, $3)
+               ON CONFLICT (project_id, name) DO UPDATE SET version_id = excluded.version_id";
+    query(sql)
+        .bind(&version.project)
+        .bind(&version.name)
+        .bind(&version.id)
+        .execute(&mut *db)
+        .await
+        .sql()?;
+
+    let counting = query_scalar("SELECT COUNT(*) FROM template_names WHERE project_id = $1");
+    let names: i64 = counting.bind(&version.project).fetch_one(&mut *db).await.sql()?;
+    if names > NAMES_PER_PROJECT {
+        return Err(Code::QuotaExceeded.because(format!(
+            "the project has {NAMES_PER_PROJECT} templates, which is the limit; delete some"
+        )));
+    }
+    remove_nameless(db).await
+}
+
+/// Removes one name or, given an id, all that point to that version.
+pub(crate) async fn remove(db: &mut Connection, project: &str, reference: &str) -> Result<()> {
+    let name = warren_model::template_name(reference).unwrap_or(reference);
+    let sql = "DELETE FROM template_names WHERE project_id = $1 AND (name = $2 OR version_id = $2)";
+    query(sql).bind(project).bind(name).execute(&mut *db).await.sql()?;
+    remove_nameless(db).await
+}
+
+async fn remove_nameless(db: &mut Connection) -> Result<()> {
+    let sql =
+        "DELETE FROM template_versions WHERE id NOT IN (SELECT version_id FROM template_names)
+               RETURNING checkpoint_id";
+    let unneeded = query_scalar(sql).fetch_all(&mut *db).await.sql()?;
+    checkpoints::release_all(db, unneeded).await?;
+    boots::remove_orphans(db).await
+}

@@ -1,0 +1,85 @@
+//! `warren template`.
+
+mod build;
+mod follow;
+
+use anyhow::Result;
+use reqwest::Method;
+use warren_model::{TagTemplate, Template};
+
+pub(super) use self::build::build_on_first_use;
+use super::Context;
+use crate::output::{self, escape};
+
+#[derive(clap::Subcommand)]
+pub(crate) enum TemplateCommand {
+    /// Build a template from an image, a Dockerfile or a checkpoint, and print its version's id
+    #[command(after_help = "\
+Steps have no network but what --allow and --secret give. Ctrl-C cancels the build.
+
+Examples:
+  warren template build py --from python:3.12-slim
+  warren template build app:v1 . --allow @python
+  warren template build web . --start 'python3 -m http.server' --ready 'curl -f localhost:8000'
+  warren template build loaded --checkpoint after-import")]
+    Build(Box<build::Build>),
+    /// List templates
+    Ls,
+    /// Point another name at a template's present version
+    #[command(after_help = "Example:\n  warren template tag app:v1 app:stable")]
+    Tag {
+        /// A name, or a version's id
+        template: String,
+        /// NAME or NAME:TAG
+        name: String,
+    },
+    /// Delete templates; what came from them is not harmed
+    Rm {
+        /// A name, or a version's id for all its names
+        #[arg(required = true)]
+        templates: Vec<String>,
+    },
+    /// Empty the cache of build steps
+    Prune,
+}
+
+impl TemplateCommand {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        match self {
+            Self::Build(build) => {
+                let template = build.run(context).await?;
+                context.format.show(&template, |template| escape(&template.id))
+            }
+            Self::Ls => list(context).await,
+            Self::Tag { template, name } => {
+                let request =
+                    context.connect().await?.request(Method::PUT, &["templates", &name]).await?;
+                let tagged: Template = request.json(&TagTemplate { template }).read().await?;
+                context.format.show_only_json(&tagged)
+            }
+            Self::Rm { templates } => {
+                let client = context.connect().await?;
+                for template in &templates {
+                    client.delete(&["templates", template]).await?;
+                }
+                Ok(())
+            }
+            Self::Prune => context.connect().await?.delete(&["templates", "builds", "cache"]).await,
+        }
+    }
+}
+
+async fn list(context: &Context) -> Result<()> {
+    let templates = context.connect().await?.list(&["templates"], &[]).await?;
+    let headings = ["NAME", "ID", "USER", "STORED", "CREATED", "START"];
+    context.format.list(templates, headings, |template: &Template| {
+        [
+            template.name.clone(),
+            template.id.clone(),
+            template.user.clone(),
+            output::size(template.stored_bytes),
+            output::time(template.created_at),
+            output::or_dash(template.start_command.as_ref().map(|argv| argv.join(" "))),
+        ]
+    })
+}
