@@ -119,22 +119,28 @@ impl Store {
         if let Some(newest) = chain.first() {
             target.set_len(newest.summary.image_bytes).step("size an image")?;
         }
-        let mut seen = PageSet::default();
+        let (mut seen, mut zeroed) = (PageSet::default(), Vec::new());
         for reader in chain {
             reader.visit(&mut seen, |number, bytes| {
                 let offset = u64::from(number) * PAGE as u64;
                 if bytes != ZERO_PAGE {
                     make_room(bytes.len())?;
                     target.write_all_at(bytes, offset).step("write an image")
-                } else if base.is_some() {
-                    let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-                    rustix::fs::fallocate(target, punch, offset, PAGE as u64)
-                        .or_else(|_| target.write_all_at(bytes, offset))
-                        .step("write an image")
                 } else {
+                    zeroed.extend(base.is_some().then_some(number));
                     Ok(())
                 }
             })?;
+        }
+        // A run at a time, since a guest that has freed its heap leaves very many.
+        zeroed.sort_unstable();
+        for run in zeroed.chunk_by(|page, next| next - page == 1) {
+            let offset = |page: u32| u64::from(page) * PAGE as u64;
+            let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            let write = |page: &u32| target.write_all_at(&ZERO_PAGE, offset(*page));
+            rustix::fs::fallocate(target, punch, offset(run[0]), (run.len() * PAGE) as u64)
+                .or_else(|_| run.iter().try_for_each(write))
+                .step("write an image")?;
         }
         Ok(())
     }

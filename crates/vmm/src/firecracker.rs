@@ -1,5 +1,7 @@
 //! Firecracker, under its jailer.
 
+mod balloon;
+
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
@@ -17,6 +19,7 @@ use serde_json::{Value, json};
 use warren_model::Size;
 use warren_store::{Image, Pages};
 
+use self::balloon::UsedBlocks;
 use crate::network::TAP;
 use crate::spawn::{Confinement, spawn, spawn_bare};
 use crate::{
@@ -85,18 +88,20 @@ impl Vmm for Firecracker {
 
         let requests = requests(&plan);
         let (own_jail, own_root) = (jail.clone(), root.clone());
-        let process = blocking(move || {
-            furnish(&own_root, &plan)?;
+        let (process, used) = blocking(move || {
+            let used = furnish(&own_root, &plan)?;
             let arrange = || mount_snapshots(&own_root.join(SNAPSHOTS));
-            if own_jail.is_bare() {
+            let process = if own_jail.is_bare() {
                 spawn_bare(&own_jail, command, Vec::new(), arrange)
             } else {
                 spawn(&own_jail, command, Confinement::ByJailer, arrange)
-            }
+            };
+            Ok((process?, used))
         })
         .await?;
 
-        let api = Api { is_bare: jail.is_bare(), ..Api::new(process.clone(), jail.size, jail.uid) };
+        let api =
+            Api { is_bare: jail.is_bare(), used, ..Api::new(process.clone(), jail.size, jail.uid) };
         let starting = async {
             while crate::connect(&root.join(SOCKET)).await.is_err() {
                 tokio::time::sleep(SOCKET_POLL).await;
@@ -123,7 +128,7 @@ impl Vmm for Firecracker {
 }
 
 /// Only the disk is the VMM's own. The rest is root's, and read-only to it.
-fn furnish(root: &Path, plan: &Plan) -> Result<()> {
+fn furnish(root: &Path, plan: &Plan) -> Result<UsedBlocks> {
     let link =
         |file: &Path, name| fs::hard_link(file, root.join(name)).step("link a file into the jail");
     fs::create_dir_all(root.join(SNAPSHOTS)).step("create the jail")?;
@@ -134,14 +139,17 @@ fn furnish(root: &Path, plan: &Plan) -> Result<()> {
             let copy = |file, name| fs::copy(file, root.join(name)).map(drop);
             copy(kernel, "kernel")
                 .and_then(|()| copy(initramfs, "initramfs"))
-                .step("copy the kernel into the jail")
+                .step("copy the kernel into the jail")?;
+            Ok(UsedBlocks::default())
         }
         Start::Load { checkpoint, device_state } => {
-            link(&checkpoint.flat(Image::Memory)?.1, "memory")?;
+            let (image, path) = checkpoint.flat(Image::Memory)?;
+            link(&path, "memory")?;
             let state = root.join("state");
             fs::write(&state, device_state)
                 .and_then(|()| fs::set_permissions(&state, fs::Permissions::from_mode(0o444)))
-                .step("write the device state")
+                .step("write the device state")?;
+            Ok(UsedBlocks::of_image(&image))
         }
     }
 }
@@ -188,6 +196,11 @@ fn requests(plan: &Plan) -> Vec<(&'static str, Value)> {
             "/network-interfaces/eth0",
             json!({"iface_id": "eth0", "host_dev_name": TAP, "guest_mac": crate::mac_text(warren_protocol::GUEST_MAC)}),
         ),
+        // It never inflates. It is only how the guest gives back memory that it has freed.
+        (
+            "/balloon",
+            json!({"amount_mib": 0, "deflate_on_oom": false, "free_page_reporting": true}),
+        ),
         ("/actions", json!({"action_type": "InstanceStart"})),
     ]
 }
@@ -197,11 +210,12 @@ pub(crate) struct Api {
     size: Size,
     uid: u32,
     is_bare: bool,
+    used: UsedBlocks,
 }
 
 impl Api {
     pub(crate) fn new(process: Process, size: Size, uid: u32) -> Self {
-        Self { process, size, uid, is_bare: false }
+        Self { process, size, uid, is_bare: false, used: UsedBlocks::default() }
     }
 
     /// The jail as the VMM sees it, with the mounts that only it has.
@@ -280,18 +294,24 @@ impl Monitor for Api {
         // Writing a diff clears the record of dirty pages, so a lost one leaves only a full snapshot.
         let kind = if since == Since::Launch { "Full" } else { "Diff" };
         let request = json!({"snapshot_type": kind, "mem_file_path": format!("{SNAPSHOTS}/memory"), "snapshot_path": format!("{SNAPSHOTS}/state")});
+        // First, since writing the snapshot touches its pages. Had the VMM died and so seemed empty,
+        // the snapshot would fail.
+        let emptied = self.used.emptied(&self.process).unwrap_or_default();
         let created = self.call(Method::PUT, "/snapshot/create", request).await;
         ["memory", "state"].into_iter().for_each(remove);
         created?;
 
         let image_bytes = u64::from(self.size.memory_mib) << 20;
-        blocking(move || {
+        let mut snapshot = blocking(move || {
             Ok(Snapshot {
                 memory: Pages::in_sparse(memory, image_bytes)?,
                 repeats_pages: since == Since::Launch,
                 device_state: crate::read_device_state(&state)?,
             })
         })
-        .await
+        .await?;
+        // The file has a hole wherever Firecracker wrote nothing, which reads as zeros.
+        snapshot.memory.ranges = self.used.advance(&emptied, snapshot.memory.ranges);
+        Ok(snapshot)
     }
 }

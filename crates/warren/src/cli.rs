@@ -173,6 +173,8 @@ Example:
         /// A folder that `warren backup` made
         backup: PathBuf,
     },
+    /// Time this host against runc, gVisor and the bare VMM, on a server of its own
+    Bench(warren_bench::Bench),
     /// Print a script that completes commands in your shell
     #[command(after_help = "Example:\n  source <(warren completions bash)")]
     Completions { shell: clap_complete::Shell },
@@ -192,7 +194,7 @@ impl Cli {
     pub(crate) fn prepare_process(&self) -> Result<()> {
         use Command::*;
         match &self.command {
-            Setup(_) | Down(_) | Backup { .. } | Restore { .. } => sudo::become_root()?,
+            Setup(_) | Down(_) | Bench(_) | Backup { .. } | Restore { .. } => sudo::become_root()?,
             Doctor(_) if !sudo::is_root() && sudo::needs_no_password() => sudo::become_root()?,
             Serve(serve) => return serve.prepare_process(),
             _ => {}
@@ -237,6 +239,7 @@ impl Cli {
             Command::Down(options) => down::run(options.config(data_dir)?).await?,
             Command::Backup { destination } => host::backup(&data_dir, &destination).await?,
             Command::Restore { backup } => host::restore(&backup, &data_dir).await?,
+            Command::Bench(bench) => bench.run(data_dir, self.json).await?,
             Command::Completions { shell } => completions(shell)?,
             Command::LocalGrant { if_absent } => local::print_grant(&data_dir, if_absent).await?,
             Command::Elevated { arguments } => match sudo::continue_elevated(&arguments)? {},

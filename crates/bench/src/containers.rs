@@ -1,0 +1,85 @@
+//! The references that are containers: `runc run` and gVisor's `runsc run`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use warren_model::IdKind;
+
+use crate::api::TRUE;
+use crate::floor::Floor;
+use crate::host::{find_program, run};
+use crate::report::{Row, Target, millis};
+use crate::server::Server;
+
+pub(crate) struct Runtime {
+    name: &'static str,
+    /// Or why it is skipped.
+    program: Result<PathBuf>,
+    scratch: PathBuf,
+    samples: Vec<f64>,
+}
+
+impl Runtime {
+    /// Runs one container as a warm-up. A runtime that is absent, or that fails then, is skipped.
+    pub(crate) async fn new(name: &'static str, server: &Server, scratch: &Path) -> Result<Self> {
+        let (program, samples) = (find_program(name), Vec::new());
+        let mut runtime = Self { name, program, scratch: scratch.into(), samples };
+        if runtime.program.is_ok() && !scratch.join("rootfs").exists() {
+            let floor = Floor::of(server, &server.template_boot().await?).await?;
+            copy_root(&floor.disk()?, &scratch.join("rootfs"))?;
+        }
+        if let Err(error) = runtime.make_bundle().and_then(|()| runtime.sample()) {
+            runtime.program = Err(error);
+        }
+        runtime.samples.clear();
+        Ok(runtime)
+    }
+
+    fn bundle(&self) -> PathBuf {
+        self.scratch.join(self.name)
+    }
+
+    /// The runtime's own default configuration, but for the root and the command.
+    fn make_bundle(&self) -> Result<()> {
+        let (Ok(program), false) = (&self.program, self.bundle().exists()) else { return Ok(()) };
+        fs::create_dir(self.bundle())?;
+        run(Command::new(program).arg("spec").current_dir(self.bundle()))?;
+        let file = self.bundle().join("config.json");
+        let mut config: Value = serde_json::from_slice(&fs::read(&file)?)?;
+        config["root"]["path"] = serde_json::to_value(self.scratch.join("rootfs"))?;
+        config["process"]["args"] = json!([TRUE]);
+        config["process"]["terminal"] = false.into();
+        Ok(fs::write(file, config.to_string())?)
+    }
+
+    pub(crate) fn sample(&mut self) -> Result<()> {
+        let Ok(program) = &self.program else { return Ok(()) };
+        let mut command = Command::new(program);
+        command.current_dir(self.bundle()).args(["--root"]).arg(self.bundle().join("state"));
+        command.args(["run", &format!("warren-bench-{}", IdKind::Vm.generate())]);
+        let began = Instant::now();
+        run(&mut command)?;
+        self.samples.push(millis(began.elapsed()));
+        Ok(())
+    }
+
+    pub(crate) fn compare(&self, row: Row, target: Target) -> Row {
+        match &self.program {
+            Ok(_) => row.against(self.name, &self.samples, target),
+            Err(why) => row.not_against(self.name, &format!("{why:#}"), target),
+        }
+    }
+}
+
+/// With `debugfs`, since the host mounts no guest's disk.
+fn copy_root(disk: &Path, root: &Path) -> Result<()> {
+    fs::create_dir(root)?;
+    let debugfs = find_program("debugfs")?;
+    run(Command::new(debugfs).args(["-R", "rdump / ."]).arg(disk).current_dir(root))?;
+    // Or it would be written out during somebody's sample.
+    Ok(rustix::fs::syncfs(fs::File::open(root)?)?)
+}

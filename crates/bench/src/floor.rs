@@ -1,0 +1,142 @@
+//! The floor: the server's VMM restoring one of its checkpoints, with no jail, database or API.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use tempfile::TempDir;
+use warren_model::Size;
+use warren_store::{Checkpoint, Disk, Export, Image, Store, Volume};
+use warren_vmm::{BareVm, Berth, Firecracker, Plan, Qemu, Start, Vmm};
+
+use crate::agent;
+use crate::report::millis;
+use crate::scratch::entries;
+use crate::server::Server;
+
+pub(crate) struct Floor {
+    vmm: Box<dyn Vmm>,
+    checkpoint: Checkpoint,
+    modules: Checkpoint,
+    device_state: Vec<u8>,
+    size: Size,
+    user: String,
+    /// QEMU's memory image lasts only for as long as it is held.
+    _memory: Option<Arc<File>>,
+    /// Only one process may open a store, so this is another, made of links to the server's files.
+    store: TempDir,
+}
+
+/// All that a floor's start does not count: a network namespace and a clone of the disk.
+pub(crate) struct Prepared {
+    berth: Berth,
+    plan: Plan,
+    directory: TempDir,
+}
+
+pub(crate) struct FloorVm {
+    pub vm: BareVm,
+    _directory: TempDir,
+}
+
+impl Floor {
+    /// Builds whichever of the checkpoint's flat images the server has not.
+    pub(crate) async fn of(server: &Server, checkpoint: &str) -> Result<Self> {
+        let directory = tempfile::Builder::new().prefix("floor-").tempdir_in(server.store())?;
+        let no_collection = Export::begin(&server.store())?;
+        for folder in ["checkpoints", "layers", "cache"] {
+            link_tree(&server.store().join(folder), &directory.path().join(folder))?;
+        }
+        drop(no_collection);
+
+        let store = Store::open(Volume::open(directory.path())?)?;
+        let checkpoint = store.hold(checkpoint)?;
+        let (manifest, device_state) = checkpoint.read()?;
+        let machine = manifest.machine.context("the checkpoint has no memory")?;
+        let modules = store.hold(&machine.modules)?;
+        modules.flat(Image::Disk)?;
+        let (vmm, memory): (Box<dyn Vmm>, _) = match machine.vmm {
+            warren_model::Vmm::Qemu => {
+                let binary = warren_image::find_qemu().context("QEMU is not installed")?;
+                let qemu = Qemu::new(&binary, &server.store().join("qemu"))?;
+                (Box::new(qemu), Some(checkpoint.sealed_memory()?))
+            }
+            warren_model::Vmm::Firecracker => {
+                let named = server.machinery.firecracker.as_deref();
+                let found = warren_image::find_firecracker(&server.path().join("guest"), named)?
+                    .context("Firecracker is not installed")?;
+                // Or it would be written out during somebody's sample.
+                checkpoint.flat(Image::Memory)?.0.sync_all()?;
+                (Box::new(Firecracker::new(&found.binary, &found.jailer)?), None)
+            }
+        };
+        Ok(Self {
+            vmm,
+            checkpoint,
+            modules,
+            device_state,
+            size: manifest.size,
+            user: server.api.default_user().await?,
+            _memory: memory,
+            store: directory,
+        })
+    }
+
+    /// The checkpoint's root file system, as an ext4 image.
+    pub(crate) fn disk(&self) -> Result<PathBuf> {
+        Ok(self.checkpoint.flat(Image::Disk)?.1)
+    }
+
+    pub(crate) async fn prepare(&self) -> Result<Prepared> {
+        let directory = tempfile::Builder::new().prefix("vm").tempdir_in(self.store.path())?;
+        Disk::create(directory.path(), &self.checkpoint, u64::from(self.size.disk_mib) << 20)?;
+        let (checkpoint, device_state) = (self.checkpoint.clone(), self.device_state.clone());
+        let plan = Plan {
+            size: self.size,
+            disk: directory.path().join(Disk::LIVE),
+            modules: self.modules.clone(),
+            start: Start::Load { checkpoint, device_state },
+        };
+        Ok(Prepared { berth: Berth::new(directory.path(), self.size).await?, plan, directory })
+    }
+
+    /// Returns once the guest has been woken and has run its first command.
+    pub(crate) async fn start(&self, prepared: Prepared) -> Result<FloorVm> {
+        let vm = prepared.berth.start(&*self.vmm, prepared.plan).await?;
+        agent::wake(&vm.network).await?;
+        agent::run_true(&vm.network, &self.user).await?;
+        Ok(FloorVm { vm, _directory: prepared.directory })
+    }
+
+    /// The milliseconds that one start takes.
+    pub(crate) async fn sample(&self) -> Result<f64> {
+        let prepared = self.prepare().await?;
+        let began = Instant::now();
+        let vm = self.start(prepared).await?;
+        let took = millis(began.elapsed());
+        vm.end().await;
+        Ok(took)
+    }
+}
+
+impl FloorVm {
+    pub(crate) async fn end(self) {
+        self.vm.process.kill().await;
+    }
+}
+
+fn link_tree(from: &Path, to: &Path) -> std::io::Result<()> {
+    fs::create_dir(to)?;
+    for file in entries(from) {
+        let link = to.join(file.file_name().unwrap_or_default());
+        match if file.is_dir() { link_tree(&file, &link) } else { fs::hard_link(&file, link) } {
+            // A cached image or a temporary file may go at any time.
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            linked => linked?,
+        }
+    }
+    Ok(())
+}
