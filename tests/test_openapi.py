@@ -96,6 +96,16 @@ def test_every_route_succeeds_as_documented(api, sandbox):
     api.delete("/v1/secrets/token")
     api.delete(f"{sandbox.path}/ports/8000")
 
+    api.request("PUT", "/v1/templates/uploads/context", content=b"")
+    build = api.post("/v1/templates", name="app", dockerfile="FROM base\nENV A=b")
+    api.finish(build)
+    api.post(f"/v1/templates/builds/{build['id']}/cancel")
+    api.request("PUT", "/v1/templates/app:v1", json={"template": "app"})
+    for part in ["uploads/context", f"builds/{build['id']}/log"]:
+        api.get(f"/v1/templates/{part}")
+    for part in ["uploads/context", "builds/cache", "app"]:
+        api.delete(f"/v1/templates/{part}")
+
     api.post("/v1/projects", name="spare")
     api.patch("/v1/projects/spare", quotas={"sandboxes": 1})
     key = api.post("/v1/keys", expires_in_s=60)["id"]

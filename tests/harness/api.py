@@ -114,11 +114,19 @@ class Api:
             options.setdefault("memory_mib", MEMORY_MIB)
         return Sandbox(self, self.operate("POST", "/v1/sandboxes", json=options)["id"])
 
+    def build(self, name: str, **request: Any) -> Any:
+        """Returns the template, however long its build takes."""
+        operation = self.post("/v1/templates", name=name, memory_mib=MEMORY_MIB, **request)
+        while operation["state"] in ("pending", "running"):
+            path = f"/v1/operations/{operation['id']}"
+            operation = self.request("GET", path, headers=self._waiting()).json()
+        return self.finish(operation)
+
     def sandboxes(self, **query: Any) -> list["Sandbox"]:
         return [Sandbox(self, item["id"]) for item in self.items("/v1/sandboxes", **query)]
 
     def delete_everything(self) -> None:
-        """The project's sandboxes and checkpoints."""
+        """The project's sandboxes, checkpoints and templates."""
         for sandbox in self.sandboxes():
             try:
                 sandbox.delete(purge=True)
@@ -128,6 +136,9 @@ class Api:
                     raise
         for checkpoint in self.items("/v1/checkpoints"):
             self.delete(f"/v1/checkpoints/{checkpoint['id']}")
+        for version in {it["id"] for it in self.items("/v1/templates") if it["name"] != "base"}:
+            self.delete(f"/v1/templates/{version}")
+        self.delete("/v1/templates/builds/cache")
 
 
 class Sandbox:

@@ -208,9 +208,10 @@ class Server:
         return [cgroup for id in self._vm_ids.union(logged) for cgroup in host.cgroups_of(id)]
 
     def _stray_files(self) -> list[str]:
-        """What is in the store's folders, and belongs to no template or kernel."""
+        """What is in the store's folders, and belongs to neither `base` nor a kernel."""
         with closing(sqlite3.connect(f"file:{self.data_dir}/warren.db?mode=ro", uri=True)) as db:
-            rows = db.execute("SELECT id FROM checkpoints WHERE cause = 'template'").fetchall()
+            of_base = "SELECT id FROM checkpoints WHERE cause = 'template' AND project_id IS NULL"
+            rows = db.execute(of_base).fetchall()
         needed = ("modules", *(id for (id,) in rows))
         files = [file for pattern in STORE_ENTRIES for file in self.store.glob(pattern)]
         return [str(file) for file in files if not file.name.startswith(needed)]
@@ -234,7 +235,7 @@ class Server:
         assert not leaks, f"left on the host: {leaks}"
 
     def delete_everything(self) -> None:
-        """The sandboxes and checkpoints of every project."""
+        """In every project."""
         for project in self.admin.items("/v1/projects"):
             self._enter(project).delete_everything()
 

@@ -9,14 +9,9 @@ import tarfile
 from pathlib import Path
 from tarfile import BLKTYPE, CHRTYPE, DIRTYPE, FIFOTYPE, LNKTYPE, SYMTYPE
 
-TOOLS = ["busybox", "docker-registry", "skopeo", "umoci"]
 INDEX = "application/vnd.oci.image.index.v1+json"
 TAG = "org.opencontainers.image.ref.name"
 Member = tuple[tarfile.TarInfo, bytes]
-
-
-def missing_tools() -> list[str]:
-    return [tool for tool in TOOLS if not shutil.which(tool)]
 
 
 def run(*argv: object) -> str:

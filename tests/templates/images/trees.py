@@ -6,10 +6,12 @@ import stat
 from pathlib import Path
 
 
-def describe_tree(root: Path) -> list[str]:
+def describe_tree(root: Path, except_under: set[str]) -> list[str]:
     """A line for each path. Directories are described by mode, owner and xattrs alone."""
     lines = []
     for path in sorted(root.rglob("*")):
+        if any(path.is_relative_to(root / excepted) for excepted in except_under):
+            continue
         info = path.lstat()
         names = sorted(os.listxattr(path, follow_symlinks=False))
         xattrs = [(name, os.getxattr(path, name, follow_symlinks=False)) for name in names]

@@ -19,6 +19,7 @@ PASSWORD_BCRYPT = "$2y$04$lyOJ8XvDY7deEsCWPfWuo.CozOS2tJoxzzOwAqGFx25pc0zDMFad2"
 @dataclass
 class Registry:
     address: str
+    log: Path
 
     def push(self, layout: Layout, tag: str, *options: str) -> str:
         """Returns the image's name."""
@@ -51,7 +52,7 @@ def registry(folder: Path, *, authenticated: bool = False) -> Iterator[Registry]
             if process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"the registry did not start: {log.read_text()}")
             time.sleep(0.02)
-        yield Registry(found[1])
+        yield Registry(found[1], log)
     finally:
         process.kill()
         process.wait()

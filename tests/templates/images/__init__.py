@@ -1,6 +1,6 @@
 """Container images and registries for tests, made with umoci, skopeo and docker-registry."""
 
-from .layouts import Layout, missing_tools
+from .layouts import Layout, member
 from .registry import PASSWORD, USERNAME, Registry, registry
 from .trees import describe_tree
 
@@ -10,6 +10,6 @@ __all__ = [
     "Layout",
     "Registry",
     "describe_tree",
-    "missing_tools",
+    "member",
     "registry",
 ]

@@ -1,0 +1,1 @@
+"""Templates from images, Dockerfiles and checkpoints."""

@@ -1,0 +1,46 @@
+"""Fixtures. These tests have a server of their own, which may pull from registries on loopback."""
+
+import pytest
+from cli.conftest import cleanup, warren  # noqa: F401
+from conftest import live_servers
+from harness import Server
+
+from .images import Layout, registry
+
+
+class PullingServer(Server):
+    def environment(self, **variables):
+        # No test may find a login of whoever runs it.
+        own = {"WARREN_ALLOW_INTERNAL": "127.0.0.1/32", "DOCKER_CONFIG": str(self.home)}
+        return super().environment(**own | variables)
+
+
+@pytest.fixture(scope="package")
+def server():
+    """Fails the run if a build, however it ended, has left anything."""
+    server = PullingServer()
+    live_servers.append(server)
+    try:
+        yield server.restore().start()
+        server.delete_everything()
+        server.assert_no_leaks()
+    finally:
+        live_servers.remove(server)
+        server.destroy()
+
+
+@pytest.fixture(scope="package")
+def layout(tmp_path_factory):
+    return Layout(tmp_path_factory.mktemp("images") / "layout")
+
+
+@pytest.fixture(scope="package")
+def public(layout):
+    with registry(layout.path.with_name("registry")) as running:
+        yield running
+
+
+@pytest.fixture(scope="package")
+def private(layout):
+    with registry(layout.path.with_name("registry"), authenticated=True) as running:
+        yield running

@@ -1,0 +1,133 @@
+"""Dockerfiles, built by the command line in real sandboxes."""
+
+import re
+import signal
+import tarfile
+
+import pytest
+from cli.program import finish
+from harness import MEMORY_MIB, wait_until
+
+BUILD = ("template", "build", "--memory-mib", MEMORY_MIB)
+
+EVERY_INSTRUCTION = """\
+ARG FLAVOUR=plain
+FROM {image} AS maker
+USER root
+RUN <<END
+mkdir /out
+echo made >/out/artefact
+END
+
+FROM base
+ARG FLAVOUR
+ENV GREETING="hello world" FLAVOURED=$FLAVOUR
+USER root
+WORKDIR /app
+COPY --from=maker /out/artefact .
+COPY --chown=user:user --chmod=640 src/ src/
+ADD bundle.tar.gz bundle/
+SHELL ["/bin/bash", "-c"]
+RUN [[ -n $BASH ]] && echo "$FLAVOUR $(id -un) $PWD" >seen
+USER user
+"""
+
+THREE_STEPS = """\
+FROM base
+RUN echo ran-first; \\
+    date +%N >first
+RUN echo ran-second
+RUN echo ran-{last}; echo {last} >last
+"""
+
+
+@pytest.fixture
+def build(warren, tmp_path):
+    """Returns the version's id and the log."""
+
+    def build(name, dockerfile, *flags, **options):
+        (tmp_path / "Dockerfile").write_bytes(dockerfile.encode())
+        out, log = warren(*BUILD, name, ".", *flags, **options)
+        return out.strip(), log
+
+    return build
+
+
+def steps_run(log):
+    return re.findall(r"^ +ran-(\w+)$", log, re.MULTILINE)
+
+
+def test_every_instruction_does_what_dockers_does(build, api, layout, public, tmp_path):
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src/kept").write_text("kept")
+    (tmp_path / "src/ignored.log").write_text("ignored")
+    (tmp_path / "src/link").symlink_to("/etc/machine-id")
+    (tmp_path / ".dockerignore").write_text("**/*.log\n")
+    with tarfile.open(tmp_path / "bundle.tar.gz", "w:gz") as bundle:
+        bundle.add(tmp_path / "src/kept", "inner/file")
+    dockerfile = EVERY_INSTRUCTION.format(image=public.push(layout, "busybox"))
+    build("app:v1", dockerfile, "--build-arg", "FLAVOUR=spicy")
+
+    sandbox = api.create(template="app:v1")
+    assert sandbox.sh('echo "$GREETING,$FLAVOURED,${FLAVOUR-unset},$(id -un),$PWD"') == (
+        "hello world,spicy,unset,user,/app"
+    )
+    assert sandbox.run("cat", "seen", "artefact", "bundle/inner/file") == "spicy root /app\nmade\nkept"
+    assert sandbox.names_in("src") == ["kept", "link"]
+    assert sandbox.run("stat", "-c", "%U:%G %a", "src/kept") == "user:user 640"
+    assert sandbox.run("readlink", "src/link") == "/etc/machine-id"
+
+
+@pytest.mark.smoke
+def test_a_rebuild_runs_only_what_changed_and_touches_no_sandbox(build, api):
+    dockerfile = THREE_STEPS.format(last="old")
+    old, log = build("app", dockerfile)
+    assert steps_run(log) == ["first", "second", "old"]
+    sandbox = api.create(template="app")
+
+    as_saved = dockerfile.replace("RUN", "run").replace("\\\n", "\\\n# a comment\n")
+    for same in [dockerfile, "\ufeff" + as_saved.replace("\n", "\r\n").removesuffix("\r\n")]:
+        version, log = build("app", same)
+        assert (version, steps_run(log)) == (old, [])
+
+    new, log = build("app", THREE_STEPS.format(last="new"))
+    assert steps_run(log) == ["new"] and new != old
+    assert api.get("/v1/templates/app")["id"] == new
+    assert sandbox.read("last") == b"old\n"
+
+
+def test_a_failed_step_shows_its_output_and_leaves_the_previous_version(build, api):
+    good, _ = build("app", "FROM base\nENV A=b\n")
+    _, log = build("app", "FROM base\n\nRUN echo the-reason >&2; exit 3\n", status=1)
+    error = log[log.rindex("line 3") :]
+    assert "status 3" in error and "the-reason" in error
+    assert api.get("/v1/templates/app")["id"] == good
+
+
+@pytest.mark.parametrize(
+    "instruction",
+    ["VOLUME /data", "HEALTHCHECK NONE", "RUN --mount=type=cache,target=/a true", "FORM base"],
+)
+def test_an_unsupported_instruction_is_refused_with_its_line(build, instruction):
+    _, log = build("app", f"FROM base\n# a comment\n{instruction}\n", status=1)
+    assert "line 3" in log
+
+
+def test_a_context_cannot_copy_the_hosts_files(build, tmp_path):
+    (tmp_path / "link").symlink_to("/etc")
+    for source in ["link/passwd", "../" * 20 + "etc/passwd"]:
+        _, log = build("app", f"FROM base\nCOPY {source} /stolen\n", status=1)
+        assert "line 2" in log and "passwd" in log
+
+
+def test_ctrl_c_cancels_a_build_and_ends_its_vm(warren, server, api, tmp_path):
+    (tmp_path / "Dockerfile").write_text("FROM base\nRUN echo waiting; sleep 1000\n")
+    process = warren.start(*BUILD, "app", ".", bufsize=0)
+    while (line := process.stderr.readline()).strip() != b"waiting":
+        assert line, "the build ended before its step ran"
+    assert server.vms()
+
+    process.send_signal(signal.SIGINT)
+    finish(process, status=130)
+    wait_until(lambda: not server.vms(), "the build's VM has gone")
+    assert api.http.get("/v1/templates/app").status_code == 404
