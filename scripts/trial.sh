@@ -28,6 +28,9 @@ remove_data_dir() {
 # back_up_new_data_dir FOLDER VMM
 back_up_new_data_dir() {
     as_root "$warren" setup --data-dir "$work/data" --vmm "$2"
+    # At the tests' size, which spares each of their servers a boot.
+    as_root WARREN_VMM="$2" WARREN_LISTEN=127.0.0.1:0 \
+        "$warren" run --data-dir "$work/data" --memory-mib 512 -- true </dev/null
     as_root "$warren" backup --data-dir "$work/data" "$1"
 }
 

@@ -1,7 +1,9 @@
 """Reaching a server that listens on a guest's loopback."""
 
 import asyncio
+import selectors
 import socket
+from contextlib import ExitStack
 from urllib.parse import urlsplit
 
 import httpx
@@ -13,6 +15,7 @@ from .lab import Guest
 from .lab.server import DOMAIN
 
 PORT = 8000
+PORT_CONNECTIONS = 384
 
 
 @pytest.fixture(scope="module")
@@ -123,6 +126,24 @@ def test_a_websocket_needs_the_token_unless_its_port_is_public(guest):
 
     guest.api.delete(f"{guest.path}/ports/{PORT}")
     assert talk(guest.expose(PORT, public=True)["url"], "text")[1:] == ["text"]
+
+
+def test_strangers_who_crowd_a_public_port_do_not_shut_its_owner_out(guest):
+    quiet = (
+        "import socket, time; s = socket.create_server(('', 9000), backlog=1024); print('ready')"
+    )
+    listener = guest.start("python3", "-uc", f"{quiet}; time.sleep(1000)")
+    listener.wait_for_output(b"ready")
+    url = urlsplit(guest.expose(9000, public=True)["url"])
+    with ExitStack() as crowd, selectors.DefaultSelector() as answered:
+        crowd.callback(listener.signal, "SIGKILL")
+        for _ in range(PORT_CONNECTIONS + 1):
+            stranger = crowd.enter_context(socket.create_connection(("127.0.0.1", url.port)))
+            stranger.sendall(f"GET / HTTP/1.1\r\nHost: {url.netloc}\r\n\r\n".encode())
+            answered.register(stranger, selectors.EVENT_READ)
+        [(turned_away, _)] = answered.select(patience())
+        assert turned_away.fileobj.recv(12) == b"HTTP/1.1 429"
+        assert guest.run("echo", "served") == "served"
 
 
 def test_a_closed_port_is_a_502_and_an_unexposed_one_a_404_whose_token_is_dead(guest, browser):

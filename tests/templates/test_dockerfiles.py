@@ -72,7 +72,9 @@ def test_every_instruction_does_what_dockers_does(build, api, layout, public, tm
     assert sandbox.sh('echo "$GREETING,$FLAVOURED,${FLAVOUR-unset},$(id -un),$PWD"') == (
         "hello world,spicy,unset,user,/app"
     )
-    assert sandbox.run("cat", "seen", "artefact", "bundle/inner/file") == "spicy root /app\nmade\nkept"
+    assert (
+        sandbox.run("cat", "seen", "artefact", "bundle/inner/file") == "spicy root /app\nmade\nkept"
+    )
     assert sandbox.names_in("src") == ["kept", "link"]
     assert sandbox.run("stat", "-c", "%U:%G %a", "src/kept") == "user:user 640"
     assert sandbox.run("readlink", "src/link") == "/etc/machine-id"
@@ -100,7 +102,7 @@ def test_a_failed_step_shows_its_output_and_leaves_the_previous_version(build, a
     good, _ = build("app", "FROM base\nENV A=b\n")
     _, log = build("app", "FROM base\n\nRUN echo the-reason >&2; exit 3\n", status=1)
     error = log[log.rindex("line 3") :]
-    assert "status 3" in error and "the-reason" in error
+    assert "exited with 3" in error and "the-reason" in error
     assert api.get("/v1/templates/app")["id"] == good
 
 

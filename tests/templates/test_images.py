@@ -32,7 +32,7 @@ def mounted_disk(server, sandbox, folder):
     subprocess.run(["cp", "--reflink=auto", disk, copy], check=True)
     folder.mkdir()
     try:
-        subprocess.run(["mount", "-o", "loop,ro,nodev,noexec", copy, folder], check=True)
+        subprocess.run(["mount", "-o", "loop,nodev,noexec", copy, folder], check=True)
         yield folder
     finally:
         host.release(folder)
@@ -52,7 +52,9 @@ def add_large_image(layout, tag, folder, mib, write):
 
 
 @pytest.mark.smoke
-def test_a_private_images_tree_is_what_umoci_unpacks(warren, server, api, layout, private, tmp_path):
+def test_a_private_images_tree_is_what_umoci_unpacks(
+    warren, server, api, layout, private, tmp_path
+):
     image = private.push(layout, "nasty")
     assert "401" in warren(*BUILD, "nasty", "--from", image, status=1)[1]
 
@@ -95,14 +97,18 @@ def test_a_zstd_layer_from_a_file_is_unpacked(warren, api, layout, tmp_path):
     assert b"tar+zstd" in (tmp_path / "zstd.tar").read_bytes()
     check = [{"action": {"run": {"command": {"shell": "test $(id -un) = app"}}}}]
     api.request("PUT", "/v1/templates/uploads/image", content=(tmp_path / "zstd.tar").read_bytes())
-    assert api.build("zstd", stages=[{"from": {"archive": "image"}, "steps": check}])["user"] == "app"
+    assert (
+        api.build("zstd", stages=[{"from": {"archive": "image"}, "steps": check}])["user"] == "app"
+    )
 
 
 def test_a_bad_image_is_refused_by_its_cause(warren, api, layout, public, tmp_path):
     layout.copy("nasty", f"docker-archive:{tmp_path}/good.tar")
     good = (tmp_path / "good.tar").read_bytes()
     middle = len(good) // 2
-    (tmp_path / "flipped.tar").write_bytes(good[:middle] + bytes([good[middle] ^ 1]) + good[middle + 1 :])
+    (tmp_path / "flipped.tar").write_bytes(
+        good[:middle] + bytes([good[middle] ^ 1]) + good[middle + 1 :]
+    )
     (tmp_path / "short.tar").write_bytes(good[:middle])
     for source, cause in [
         ("flipped.tar", "wrong digest"),

@@ -36,7 +36,9 @@ def test_a_template_of_a_checkpoint_outlives_it_and_its_own_descendants_outlive_
     origin.start("sh", "-c", SERVER)
     origin.sh("until curl -fs localhost:8000; do sleep 0.2; done")
     started = origin.read("starts").decode()
-    api.operate("POST", "/v1/templates", json={"name": "live", "checkpoint": origin.checkpoint()["id"]})
+    api.operate(
+        "POST", "/v1/templates", json={"name": "live", "checkpoint": origin.checkpoint()["id"]}
+    )
     origin.delete(purge=True)
 
     sandbox = api.create(template="live")
@@ -54,7 +56,7 @@ def test_a_tag_keeps_its_version_when_the_name_moves_on(warren, api):
     warren("template", "tag", "app", "app:stable")
     second = api.build("app:latest", dockerfile="FROM base\nENV VERSION=2")["id"]
 
-    listed = {item["name"]: item["id"] for item in warren.json("template", "ls")}
+    listed = {item["name"]: item["id"] for item in warren.json("template", "ls")["items"]}
     assert first != second and (listed["app"], listed["app:stable"]) == (second, first)
     warren("template", "rm", first)
     assert [item["name"] for item in api.items("/v1/templates")] == ["app", "base"]

@@ -9,6 +9,7 @@ use crate::tables::{checkpoints, steps};
 use crate::{Caller, Control, Progress};
 
 pub(crate) const BASE: &str = "base";
+pub(crate) const BASE_HOME: &str = "/home/user";
 
 /// A name that a project may point at a version of its own.
 pub(crate) fn own_name(name: &str) -> Result<&str> {

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::{CancellationToken, DropGuard};
-use warren_protocol::HOST_ADDRESS;
 
 use crate::log::Kind;
 use crate::name::{Host, Target};
@@ -83,7 +82,8 @@ fn dispatch(
         // The tasks that a connection starts end with it.
         let _held = (slot, closing.clone().drop_guard());
         match target.host {
-            Host::Address(HOST_ADDRESS) if target.port == dns::PORT => {
+            // Whichever server was meant, as over UDP.
+            Host::Address(_) if target.port == dns::PORT => {
                 // An error only means that the guest has finished or gone.
                 let _ = dns::serve_tcp(&sandbox, guest).await;
             }

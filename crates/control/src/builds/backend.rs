@@ -14,6 +14,7 @@ use warren_recipe::{Backend, Config, Event, Placement, Process, Sandbox, format_
 use super::Build;
 use crate::db::Sql;
 use crate::tables::{steps, templates};
+use crate::templates::BASE_HOME;
 use crate::{Control, quotas};
 
 /// In the cache, beside the builder's keys.
@@ -107,7 +108,12 @@ impl Backend for Site {
             templates::lookup(&mut *self.control.books.db.read().await?, project, name).await?;
         let Some(version) = found else { return Ok(None) };
         let held = self.control.host.hold(&version.checkpoint).await?;
-        Ok(Some((self.keep(held, version.total_bytes), version.spec.config)))
+        let mut config = version.spec.config;
+        // Steps would otherwise start in `/`, where the base's user cannot write.
+        if version.project.is_none() {
+            config.workdir = Some(BASE_HOME.into());
+        }
+        Ok(Some((self.keep(held, version.total_bytes), config)))
     }
 
     async fn empty_disk(&self) -> Result<String> {

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 use warren_model::{Code, Result, Size};
 
@@ -15,6 +16,8 @@ use crate::Defaults;
 
 /// Open requests and streams for one sandbox.
 const VISITOR_LIMIT: usize = 512;
+/// Of those. Strangers on a public port must not shut the sandbox's owner out.
+const TUNNEL_LIMIT: usize = 384;
 
 /// One VM, serving one generation of a sandbox.
 pub(crate) struct Line {
@@ -22,6 +25,21 @@ pub(crate) struct Line {
     pub generation: u32,
     pub size: Size,
     pub defaults: Defaults,
+    tunnels: Arc<Semaphore>,
+}
+
+impl Line {
+    pub(crate) fn new(agent: Agent, generation: u32, size: Size, defaults: Defaults) -> Self {
+        Self { agent, generation, size, defaults, tunnels: Arc::new(Semaphore::new(TUNNEL_LIMIT)) }
+    }
+
+    pub(super) fn admit_tunnel(&self) -> Result<OwnedSemaphorePermit> {
+        self.tunnels.clone().try_acquire_owned().map_err(|_| {
+            Code::TooManyRequests.because(format!(
+                "the sandbox's ports have {TUNNEL_LIMIT} connections open; close some"
+            ))
+        })
+    }
 }
 
 #[derive(Default)]

@@ -38,10 +38,7 @@ async fn guest_that_says(bytes: Vec<u8>) -> Guest {
             let _ = host.read_to_end(&mut Vec::new()).await;
         }
     });
-    Guest::throwaway(
-        Line { agent, generation: 1, size: Size::default(), defaults: Defaults::default() },
-        (),
-    )
+    Guest::throwaway(Line::new(agent, 1, Size::default(), Defaults::default()), ())
 }
 
 fn frame(kind: Kind, payload: &[u8]) -> Vec<u8> {

@@ -8,6 +8,7 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Fuse, FusedFuture};
 use tokio::io::{AsyncRead, AsyncWrite, BufReader, ReadBuf};
 use tokio::net::TcpStream;
+use tokio::sync::OwnedSemaphorePermit;
 use warren_model::Result;
 use warren_protocol::Request;
 
@@ -20,6 +21,7 @@ pub struct Tunnel {
     reading: Alarm,
     writing: Alarm,
     guest: Guest,
+    _seat: OwnedSemaphorePermit,
 }
 
 struct Alarm(Fuse<BoxFuture<'static, ()>>);
@@ -39,6 +41,7 @@ impl Alarm {
 impl Guest {
     /// Connects to a TCP port on the guest's loopback.
     pub async fn connect(&self, port: u16) -> Result<Tunnel> {
+        let _seat = self.line.admit_tunnel()?;
         let mut exchange = self.ask(&Request::Connect { port }).await?;
         exchange.ready().await?;
         let alarm = || Alarm(self.line.agent.clone().interrupted().boxed().fuse());
@@ -47,6 +50,7 @@ impl Guest {
             reading: alarm(),
             writing: alarm(),
             guest: self.clone(),
+            _seat,
         })
     }
 }

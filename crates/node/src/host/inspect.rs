@@ -65,7 +65,7 @@ impl Host {
         };
         let agent = machine.agent().fresh();
         let finished = self.closing.child_token();
-        let line = Line { agent: agent.clone(), generation: 0, size: machine.size(), defaults };
+        let line = Line::new(agent.clone(), 0, machine.size(), defaults);
         let _ = reply.send(Ok(Guest::throwaway(line, finished.clone().drop_guard())));
         finished.run_until_cancelled(machine.exited()).await;
         agent.interrupt(warren_model::Interruption::Lost);

@@ -69,7 +69,7 @@ impl Host {
             Err(error) => return drop(reply.send(Err(error))),
         };
         let (agent, defaults) = (machine.agent().fresh(), Defaults::default());
-        let line = Line { agent: agent.clone(), generation: 0, size: machine.size(), defaults };
+        let line = Line::new(agent.clone(), 0, machine.size(), defaults);
         let (orders, mut queue) = mpsc::channel(1);
         let _ = reply.send(Ok(Workshop { guest: Guest::throwaway(line, ()), orders }));
         let last = loop {

@@ -204,12 +204,7 @@ impl Task {
                 let placeholders = egress.network.policy().placeholders();
                 defaults.env = placeholders.into_iter().chain(defaults.env).collect();
             }
-            self.door.open(Line {
-                agent: visitors.clone(),
-                generation,
-                size: machine.size(),
-                defaults,
-            });
+            self.door.open(Line::new(visitors.clone(), generation, machine.size(), defaults));
         }
     }
 

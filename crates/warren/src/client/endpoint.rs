@@ -22,8 +22,13 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(15);
 
 /// The server said no. Its words may quote a guest.
 #[derive(Debug, thiserror::Error)]
-#[error("{}", escape(&.0.detail))]
+#[error("{}", indented(&.0.detail))]
 pub(crate) struct Refused(pub warren_model::Error);
+
+/// So that no quoted line can pass for one of ours.
+fn indented(detail: &str) -> String {
+    detail.split('\n').map(escape).collect::<Vec<_>>().join("\n    ")
+}
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Unreached {
