@@ -17,10 +17,16 @@ from .images import PASSWORD, USERNAME, describe_tree
 
 BUILD = ("template", "build", "--memory-mib", MEMORY_MIB)
 # What every sandbox mounts or writes, as docs/templates.md lists it.
-SANDBOXES_OWN = {
-    *("dev", "proc", "run", "sys", "usr/lib/modules", "etc/ssl"),
+SANDBOXES_OWN = [
+    *("dev", "proc", "run", "sys", "usr/lib/modules"),
     *("etc/hostname", "etc/hosts", "etc/machine-id", "etc/resolv.conf"),
-}
+    *("etc/ssl/certs/ca-certificates.crt", "usr/local/share/ca-certificates/warren.crt"),
+    *("etc/profile.d/warren-trust.sh", "etc/sudoers.d/warren", "etc/chromium", "etc/opt"),
+]
+
+
+def is_sandboxes_own(path):
+    return any(path.is_relative_to(own) or Path(own).is_relative_to(path) for own in SANDBOXES_OWN)
 
 
 @contextmanager
@@ -63,10 +69,12 @@ def test_a_private_images_tree_is_what_umoci_unpacks(
     warren(*BUILD, "nasty", "--from", image, env={"DOCKER_CONFIG": str(tmp_path)})
     assert PASSWORD not in server.log.read_text()
 
-    expected = describe_tree(layout.unpack("nasty", tmp_path / "umoci"), SANDBOXES_OWN)
-    assert any("security.capability" in line for line in expected)
+    expected = describe_tree(layout.unpack("nasty", tmp_path / "umoci"))
+    assert "security.capability" in expected[Path("setuid")][3]
     with mounted_disk(server, api.create(template="nasty"), tmp_path / "guest") as root:
-        assert describe_tree(root, SANDBOXES_OWN) == expected
+        found = describe_tree(root)
+    added = [path for path in found if path not in expected and is_sandboxes_own(path)]
+    assert {path: facts for path, facts in found.items() if path not in added} == expected
     assert not Path("/outside").exists()
 
 
