@@ -60,6 +60,8 @@ impl Runtime {
         let Ok(program) = &self.program else { return Ok(()) };
         let mut command = Command::new(program);
         command.current_dir(self.bundle()).args(["--root"]).arg(self.bundle().join("state"));
+        // Loopback alone, as runc has. Debian's runsc cannot tell a new kernel's namespaces apart.
+        command.args((self.name == "runsc").then_some("--network=none"));
         command.args(["run", &format!("warren-bench-{}", IdKind::Vm.generate())]);
         let began = Instant::now();
         run(&mut command)?;

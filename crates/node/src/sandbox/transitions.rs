@@ -185,10 +185,17 @@ impl Task {
             self.machine()?.halt().await?;
             // It runs again to be captured, and must reach nothing then.
             self.machine()?.go_offline();
-            if keep.is_some() {
-                self.commit(Standing { switching: true, ..before.clone() }, None, None).await?;
+            let machine =
+                self.launch(&wanted.checkpoint, Contents::DiskAndMemory, wanted.size).await?;
+            // Only requests need this on record, so the workload does not wait for it.
+            let switching = Standing { switching: true, ..before.clone() };
+            if keep.is_some()
+                && let Err(error) = self.commit(switching, None, None).await
+            {
+                self.end(machine).await;
+                return Err(error);
             }
-            self.launch(&wanted.checkpoint, Contents::DiskAndMemory, wanted.size).await
+            Ok(machine)
         };
         let machine = match launched.await {
             Ok(machine) => machine,
