@@ -22,6 +22,7 @@ mod log;
 mod name;
 mod namespace;
 mod network;
+mod nftables;
 mod opening;
 mod policy;
 mod postgres;

@@ -3,10 +3,9 @@
 //! The namespace has no route out, so containment does not rest on these rules. They bring the
 //! guest's traffic to our sockets, and make the rest fail at once.
 
-use std::io::{self, Write};
+use std::io;
 use std::net::SocketAddrV4;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::process::{Command, Stdio};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
@@ -14,6 +13,12 @@ use tokio::net::{TcpListener, UdpSocket};
 use tokio::sync::oneshot;
 use warren_protocol::{GUEST_ADDRESS, HOST_ADDRESS};
 
+use crate::nftables::Chain::{Divert, Screen};
+use crate::nftables::Condition::{Has, Lacks};
+use crate::nftables::Trait::{
+    Destination, DestinationPort, Interface, Opening, Protocol, Redirected, Source,
+};
+use crate::nftables::{Action, Netfilter};
 use crate::{dns, limits};
 
 /// The gateway's sockets in one namespace, which belong to no sandbox yet.
@@ -36,15 +41,19 @@ fn failed<E: Into<io::Error>>(step: &'static str) -> impl FnOnce(E) -> AttachErr
 impl Listeners {
     /// Opens the sockets and replaces any earlier rules. `tap0` must have its address.
     ///
-    /// This is the slow half of attaching, since it runs `nft`. For a VM that is launched ahead
-    /// of need, call it then, and [`Network::serve`](crate::Network::serve) when the VM is claimed.
+    /// This is the slow half of attaching. For a VM that is launched ahead of need, call it then,
+    /// and [`Network::serve`](crate::Network::serve) when the VM is claimed.
     pub async fn open(namespace: BorrowedFd<'_>) -> Result<Self, AttachError> {
         let namespace = namespace.try_clone_to_owned().map_err(failed("hold the namespace"))?;
         let (sender, receiver) = oneshot::channel();
         // A thread that then ends, so that no pooled thread is ever left in a guest's namespace.
         std::thread::Builder::new()
             .name("gateway-attach".into())
-            .spawn(move || sender.send(set_up(&namespace)))
+            .spawn(move || match enter(&namespace) {
+                // Nobody waits for `netfilter` to close.
+                Ok(netfilter) => sender.send(set_up(&netfilter)),
+                Err(error) => sender.send(Err(error)),
+            })
             .map_err(failed("start a thread"))?;
         let (tcp, dns) = receiver.await.map_err(io::Error::other).map_err(failed("attach"))??;
         Ok(Self {
@@ -54,14 +63,18 @@ impl Listeners {
     }
 }
 
-fn set_up(
-    namespace: &OwnedFd,
-) -> Result<(std::net::TcpListener, std::net::UdpSocket), AttachError> {
+fn enter(namespace: &OwnedFd) -> Result<Netfilter, AttachError> {
     move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))
         .map_err(failed("enter the network namespace"))?;
+    Netfilter::open().map_err(failed("reach the kernel's nftables"))
+}
+
+fn set_up(
+    netfilter: &Netfilter,
+) -> Result<(std::net::TcpListener, std::net::UdpSocket), AttachError> {
     let (tcp, port) = listen().map_err(failed("listen for connections on tap0"))?;
     let dns = bind(SocketType::DGRAM, dns::PORT).map_err(failed("listen for DNS on tap0"))?;
-    install(&ruleset(port)).map_err(failed("install the gateway's rules with nft"))?;
+    install_rules(netfilter, port).map_err(failed("install the gateway's nftables rules"))?;
     // Otherwise only one rejection a second is sent, and the other senders hang.
     if let Err(error) = std::fs::write("/proc/sys/net/ipv4/icmp_ratemask", "0") {
         tracing::debug!(%error, "cannot lift the rate limit on rejections");
@@ -86,52 +99,23 @@ fn bind(kind: SocketType, port: u16) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
-/// One transaction. Declaring the table first lets the deletion succeed in a fresh namespace.
-///
 /// The server's own connections to the guest may be older than connection tracking here, so they
 /// are told apart without it: a segment for the host that opens nothing is let in.
-fn ruleset(port: u16) -> String {
-    let dns = dns::PORT;
-    let opens = "tcp flags & (syn | ack) == syn";
-    format!(
-        r#"table inet warren
-        delete table inet warren
-        table inet warren {{
-            chain screen {{
-                type filter hook prerouting priority mangle; policy drop;
-                iifname != "tap0" accept
-                meta nfproto ipv6 reject
-                ip saddr != {GUEST_ADDRESS} drop
-                udp dport {dns} accept
-                meta l4proto != tcp reject
-                ip daddr {HOST_ADDRESS} tcp dport != {dns} {opens} reject with tcp reset
-                ip daddr {HOST_ADDRESS} accept
-                {opens} accept
-                ct status dnat accept
-                meta l4proto tcp reject with tcp reset
-            }}
-            chain divert {{
-                type nat hook prerouting priority dstnat;
-                iifname "tap0" {opens} redirect to :{port}
-                iifname "tap0" udp dport {dns} redirect to :{dns}
-            }}
-        }}
-        "#
-    )
-}
-
-fn install(ruleset: &str) -> io::Result<()> {
-    let mut nft = Command::new("nft")
-        .args(["-f", "-"])
-        .stdin(Stdio::piped())
-        .stdout(Stdio::null())
-        .stderr(Stdio::piped())
-        .spawn()?;
-    let written = nft.stdin.take().map_or(Ok(()), |mut stdin| stdin.write_all(ruleset.as_bytes()));
-    let output = nft.wait_with_output()?;
-    if !output.status.success() {
-        let message = String::from_utf8_lossy(&output.stderr);
-        return Err(io::Error::other(format!("{}: {}", output.status, message.trim())));
-    }
-    written
+fn install_rules(netfilter: &Netfilter, port: u16) -> io::Result<()> {
+    let (tcp, udp) = (Protocol(libc::IPPROTO_TCP), Protocol(libc::IPPROTO_UDP));
+    let (tap, host, dns) =
+        (Interface("tap0"), Destination(HOST_ADDRESS), DestinationPort(dns::PORT));
+    netfilter.replace_rules(&[
+        (Screen, &[Lacks(tap)], Action::Accept),
+        (Screen, &[Lacks(Source(GUEST_ADDRESS))], Action::Drop),
+        (Screen, &[Has(udp), Has(dns)], Action::Accept),
+        (Screen, &[Lacks(tcp)], Action::Reject),
+        (Screen, &[Has(host), Has(tcp), Lacks(dns), Has(Opening)], Action::Reset),
+        (Screen, &[Has(host)], Action::Accept),
+        (Screen, &[Has(tcp), Has(Opening)], Action::Accept),
+        (Screen, &[Has(Redirected)], Action::Accept),
+        (Screen, &[Has(tcp)], Action::Reset),
+        (Divert, &[Has(tap), Has(tcp), Has(Opening)], Action::Redirect(port)),
+        (Divert, &[Has(tap), Has(udp), Has(dns)], Action::Redirect(dns::PORT)),
+    ])
 }

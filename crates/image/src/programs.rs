@@ -46,7 +46,6 @@ const REQUIRED: &[Program] = &[
     program("xfs_growfs", "xfsprogs", "grows the store"),
     program("mount", "mount", "mounts the store"),
     program("losetup", "mount", "attaches the store's image"),
-    program("nft", "nftables", "confines each sandbox's network"),
 ];
 
 const QEMU: Program =
