@@ -35,8 +35,9 @@ pub(crate) struct Server {
     machine: Arc<Machine>,
     workload: Arc<Workload>,
     commands: Arc<Commands>,
-    /// In a cgroup of their own, which is never frozen.
+    /// In a cgroup of their own, `stage`, which runs while the workload is frozen.
     rehearsals: Arc<Commands>,
+    stage: Arc<Workload>,
     /// Numbered in order of arrival.
     connections: Mutex<BTreeMap<u64, Arc<Connection>>>,
 }
@@ -59,11 +60,11 @@ impl Server {
         let Status { memory_total_bytes: total, memory_used_bytes: used, .. } = machine.status()?;
         let root_cgroup = Cgroup::root().context("the root cgroup")?;
         let workload = Arc::new(Workload::new(&root_cgroup, "workload", total - used)?);
-        let stage = Workload::new(&root_cgroup, "rehearsals", total - used)?;
-        let rehearsals = Commands::new(Arc::new(stage));
+        let stage = Arc::new(Workload::new(&root_cgroup, "rehearsals", total - used)?);
+        let rehearsals = Commands::new(stage.clone());
         let commands = Commands::new(workload.clone());
         let connections = Mutex::default();
-        Ok(Arc::new(Self { machine, workload, commands, rehearsals, connections }))
+        Ok(Arc::new(Self { machine, workload, commands, rehearsals, stage, connections }))
     }
 
     pub(crate) fn serve(self: Arc<Self>, listener: &TcpListener) {
@@ -162,9 +163,13 @@ impl Server {
 
     fn freeze(&self, limit: Duration) -> Result<()> {
         let began = Instant::now();
+        // So that the workload waits only for what it has written since.
+        let early = self.machine.flush(limit / 2);
         self.workload.freeze()?;
         self.workload.wait_until_frozen(began.checked_add(limit))?;
-        self.machine.flush(limit.saturating_sub(began.elapsed()))
+        self.machine.flush(limit.saturating_sub(began.elapsed()))?;
+        // The kernel reports a failed write only once.
+        early.or_else(|why| if why.kind == FailureKind::TimedOut { Ok(()) } else { Err(why) })
     }
 
     fn wake(&self, number: u64, wake: &Wake) -> Result<()> {
@@ -179,7 +184,11 @@ impl Server {
         identity::assume(wake)?;
         match wake.purpose {
             Purpose::Run | Purpose::Claim => self.workload.thaw(),
-            Purpose::Standby | Purpose::Inspect => self.workload.freeze(),
+            // Thawing is rehearsed too.
+            Purpose::Standby => {
+                self.workload.freeze().and(self.stage.freeze()).and(self.stage.thaw())
+            }
+            Purpose::Inspect => self.workload.freeze(),
         }
     }
 }

@@ -87,8 +87,8 @@ pub(crate) enum Role<'a> {
     /// The only kind of VM that has a network from its launch.
     Sandbox(&'a str, &'a Network),
     Template,
-    /// Waits to be claimed, with its workload frozen.
-    Standby,
+    /// Waits to be claimed, with its workload frozen, and has this name until then.
+    Standby(&'a str),
     /// Serves files, with its workload frozen.
     Inspection,
 }

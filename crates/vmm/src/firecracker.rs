@@ -7,7 +7,7 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use http::Method;
@@ -103,8 +103,10 @@ impl Vmm for Firecracker {
         let api =
             Api { is_bare: jail.is_bare(), used, ..Api::new(process.clone(), jail.size, jail.uid) };
         let starting = async {
+            let began = Instant::now();
             while crate::connect(&root.join(SOCKET)).await.is_err() {
-                tokio::time::sleep(SOCKET_POLL).await;
+                // On a slow or busy host, steady polling would take the CPU that the VMM needs.
+                tokio::time::sleep(SOCKET_POLL.max(began.elapsed() / 8)).await;
             }
             for (path, body) in requests {
                 api.call(Method::PUT, path, body).await?;

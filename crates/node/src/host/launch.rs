@@ -75,7 +75,7 @@ pub(super) async fn launch_afresh(host: &Arc<Host>, launch: Launch<'_>) -> Resul
         }
         let purpose = match launch.role {
             Role::Sandbox(..) | Role::Template => Purpose::Run,
-            Role::Standby => Purpose::Standby,
+            Role::Standby(_) => Purpose::Standby,
             Role::Inspection => Purpose::Inspect,
         };
         wake(&mut machine, launch.role, purpose).await
@@ -123,7 +123,7 @@ async fn start(host: &Arc<Host>, id: &str, launch: Launch<'_>) -> Result<RealMac
     let plan = Plan { size, disk: directory.join(Disk::LIVE), modules, start };
     let vm = Vm::start(&*host.vmm, host.cgroups, &directory, plan).await.explain()?;
     let listeners = match launch.role {
-        Role::Sandbox(..) | Role::Standby => Some(uplink::listen(vm.network.namespace()).await?),
+        Role::Sandbox(..) | Role::Standby(_) => Some(uplink::listen(vm.network.namespace()).await?),
         Role::Template | Role::Inspection => None,
     };
     let notes = Notes {
@@ -175,8 +175,11 @@ async fn wake(machine: &mut RealMachine, role: Role<'_>, purpose: Purpose) -> Re
         sandbox = Some(id);
     }
     (machine.notes.sandbox, machine.notes.standby) =
-        (sandbox.map(str::to_owned), matches!(role, Role::Standby));
-    let hostname = sandbox.unwrap_or("warren");
+        (sandbox.map(str::to_owned), matches!(role, Role::Standby(_)));
+    let hostname = match role {
+        Role::Sandbox(name, _) | Role::Standby(name) => name,
+        Role::Template | Role::Inspection => "warren",
+    };
     // The end of an id is random, and stays the same through pauses and rollbacks.
     let tail = &hostname.as_bytes()[hostname.len().saturating_sub(16)..];
     let wake = Wake {

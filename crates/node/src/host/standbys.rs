@@ -14,7 +14,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
-use warren_model::{Result, Size, Vmm};
+use warren_model::{IdKind, Result, Size, Vmm};
 
 use super::Host;
 use super::launch::launch_afresh;
@@ -218,8 +218,11 @@ impl Host {
             self.background.spawn(self.clone().end_pool(evicted));
         }
         for _ in pool.ready.len() + pool.starting.len()..pool.depth {
+            // Its owner will find its name right. For others, this rehearses the renaming.
+            let name = pool.owner.clone().unwrap_or_else(|| IdKind::Sandbox.generate());
             pool.starting.spawn(self.clone().add_standby(
                 checkpoint.into(),
+                name,
                 pool.closed.clone(),
                 delay,
             ));
@@ -230,6 +233,7 @@ impl Host {
     async fn add_standby(
         self: Arc<Self>,
         checkpoint: String,
+        name: String,
         closed: CancellationToken,
         delay: Duration,
     ) {
@@ -246,7 +250,7 @@ impl Host {
             checkpoint: &checkpoint,
             contents: Contents::DiskAndMemory,
             size: Size::default(),
-            role: Role::Standby,
+            role: Role::Standby(&name),
         };
         let machine = match launch_afresh(&self, launch).await {
             Ok(machine) => machine,
