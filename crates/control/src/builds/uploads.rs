@@ -27,11 +27,14 @@ const RESERVE_BYTES: u64 = 256 << 20;
 /// How much is written between two looks at the room that is left.
 const STRETCH_BYTES: u64 = 4 << 20;
 
+/// With when it was last asked for.
+type Kept = (Arc<Stored>, Instant);
+
 pub(crate) struct Uploads {
     /// The directory whose file system holds nameless files.
     pub scratch: PathBuf,
-    /// By project and id, with when each was last asked for.
-    whole: Mutex<HashMap<(String, String), (Arc<Stored>, Instant)>>,
+    /// By project and id.
+    whole: Mutex<HashMap<(String, String), Kept>>,
     open: Mutex<Vec<Weak<Stored>>>,
 }
 
