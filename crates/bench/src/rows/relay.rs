@@ -34,7 +34,7 @@ pub(super) async fn measure(samples: u32) -> Result<Vec<Row>> {
         return Ok(vec![Row::skipped("relay", &why.to_string())]);
     }
     let (sender, receiver) = tokio::sync::oneshot::channel();
-    thread::spawn(move || sender.send(measure_apart(samples)));
+    thread::spawn(move || drop(sender.send(measure_apart(samples))));
     Ok(vec![receiver.await??])
 }
 
