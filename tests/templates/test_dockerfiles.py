@@ -28,6 +28,7 @@ COPY --from=maker /out/artefact .
 COPY --chown=user:user --chmod=640 src/ src/
 ADD bundle.tar.gz bundle/
 SHELL ["/bin/bash", "-c"]
+RUN mkdir /run/app
 RUN [[ -n $BASH ]] && echo "$FLAVOUR $(id -un) $PWD" >seen
 USER user
 """
@@ -75,6 +76,7 @@ def test_every_instruction_does_what_dockers_does(build, api, layout, public, tm
     assert (
         sandbox.run("cat", "seen", "artefact", "bundle/inner/file") == "spicy root /app\nmade\nkept"
     )
+    assert "app" in sandbox.names_in("/run")
     assert sandbox.names_in("src") == ["kept", "link"]
     assert sandbox.run("stat", "-c", "%U:%G %a", "src/kept") == "user:user 640"
     assert sandbox.run("readlink", "src/link") == "/etc/machine-id"

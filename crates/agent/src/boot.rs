@@ -97,7 +97,8 @@ fn mount_kernel_file_systems() -> Result<()> {
     mount("cgroup2", cgroup::MOUNT_POINT, "cgroup2", NO_PROGRAMS, c"")?;
     mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID, c"gid=5,mode=620,ptmxmode=666")?;
     mount("tmpfs", "/dev/shm", "tmpfs", NO_DEVICES, c"mode=1777")?;
-    tolerate(mount("tmpfs", "/run", "tmpfs", NO_DEVICES, c"mode=755,size=20%"));
+    // `/run` stays on the disk, as in a container: images and build steps leave folders there.
+    tolerate(fs::create_dir_all("/run").context("/run"));
     for shared in ["/tmp", "/run/lock"] {
         if fs::create_dir(shared).is_ok() {
             tolerate(rustix::fs::chmod(shared, Mode::from_raw_mode(0o1777)).context(shared));

@@ -96,7 +96,7 @@ impl Tree {
             if path.is_empty() {
                 return Err(io::Error::other("the root is not a directory"));
             }
-            self.remove_beneath(&path, usize::MAX);
+            self.remove_beneath(&path, usize::MAX)?;
         }
         self.touch_parents(&path, archive)?;
         self.names.insert(path, Name { inode, archive });
@@ -104,20 +104,24 @@ impl Tree {
     }
 
     /// Removes `path` and all beneath it, except what `archive` or a later one wrote.
-    pub(crate) fn remove(&mut self, path: &[u8], archive: usize) {
-        self.remove_beneath(path, archive);
+    pub(crate) fn remove(&mut self, path: &[u8], archive: usize) -> io::Result<()> {
+        self.remove_beneath(path, archive)?;
         if self.names.get(path).is_some_and(|name| name.archive < archive) {
             self.names.remove(path);
         }
+        Ok(())
     }
 
-    pub(crate) fn remove_beneath(&mut self, path: &[u8], archive: usize) {
+    pub(crate) fn remove_beneath(&mut self, path: &[u8], archive: usize) -> io::Result<()> {
+        // A byte for each name that is looked at, or repeating a whiteout would cost it nothing.
+        self.spend(self.beneath(path).count())?;
         let old = |path: &&[u8]| self.names.get(*path).is_some_and(|name| name.archive < archive);
         let doomed: Vec<_> =
             self.beneath(path).map(|(path, _)| path).filter(old).map(Vec::from).collect();
         for path in doomed {
             self.names.remove(&path);
         }
+        Ok(())
     }
 
     fn touch_parents(&mut self, mut path: &[u8], archive: usize) -> io::Result<()> {
@@ -143,7 +147,11 @@ impl Tree {
     }
 
     fn charge(&mut self, bytes: usize) -> io::Result<()> {
-        self.bytes += NAME_BYTES + bytes;
+        self.spend(NAME_BYTES + bytes)
+    }
+
+    fn spend(&mut self, bytes: usize) -> io::Result<()> {
+        self.bytes += bytes;
         if self.bytes > MAX_BYTES {
             let message = "it has too many files; the limit is about 400,000";
             return Err(io::Error::new(io::ErrorKind::FileTooLarge, message));

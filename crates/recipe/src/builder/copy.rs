@@ -10,9 +10,14 @@ use super::Builder;
 use super::stage::State;
 use crate::context::{Context, Item, WILDCARDS};
 use crate::streams::{Sha256, about, blocking, invalid, produce, too_large};
-use crate::words::{expand, expand_text};
+use crate::words::{MAX_EXPANDED_BYTES, expand, expand_text};
 use crate::{CopyFiles, Placement, Source};
 use warren_protocol::archive::{Kind, Member, Writer, clean};
+
+/// Each may be matched against every file of the context.
+const MAX_SOURCES: usize = 1000;
+/// Several sources may match the same files.
+const MAX_MATCHES: usize = 500_000;
 
 struct Payload {
     items: Vec<Item>,
@@ -30,14 +35,26 @@ impl Builder<'_> {
         let destination = expand(&copy.destination, &variables)?;
         let path = state.absolute(&destination)?;
         let into_directory = matches!(destination.rsplit('/').next(), Some("" | "." | ".."));
-        let (mut items, mut paths) = (Vec::new(), Vec::new());
+        if copy.sources.len() > MAX_SOURCES {
+            return Err(invalid(format!("it has more than {MAX_SOURCES} sources")));
+        }
+        let (mut items, mut paths, mut bytes) = (Vec::new(), Vec::new(), 0);
+        let mut counted = |text: String| {
+            bytes += text.len();
+            (bytes <= MAX_EXPANDED_BYTES)
+                .then_some(text)
+                .ok_or_else(|| invalid("its paths and here-documents are over 1 MiB in all"))
+        };
         for source in &copy.sources {
             match source {
-                Source::Path(word) => paths.push(expand(word, &variables)?),
+                Source::Path(word) => paths.push(counted(expand(word, &variables)?)?),
                 Source::Text { name, content, expand } => {
                     let content =
                         if *expand { expand_text(content, &variables)? } else { content.clone() };
-                    items.push(Item::Text { name: clean(name.as_bytes()), content });
+                    items.push(Item::Text {
+                        name: clean(name.as_bytes()),
+                        content: counted(content)?,
+                    });
                 }
             }
         }
@@ -51,7 +68,7 @@ impl Builder<'_> {
             None => {
                 let context = self.context(copy.context.as_ref()).await?;
                 for path in paths.drain(..) {
-                    items.extend(context.select(&path, copy.extract)?);
+                    add_matches(&mut items, context.select(&path, copy.extract)?)?;
                 }
                 None
             }
@@ -126,7 +143,10 @@ impl Builder<'_> {
                 file.write_all(&chunk).await.map_err(&failed)?;
             }
             file.flush().await.map_err(&failed)?;
-            items.extend(self.open(file.into_std().await).await?.select(source, extract)?);
+            add_matches(
+                &mut items,
+                self.open(file.into_std().await).await?.select(source, extract)?,
+            )?;
         }
         Ok(items)
     }
@@ -153,6 +173,14 @@ impl Payload {
         }
         archive.finish().map(drop)
     }
+}
+
+fn add_matches(items: &mut Vec<Item>, matches: Vec<Item>) -> Result<()> {
+    if items.len() + matches.len() > MAX_MATCHES {
+        return Err(invalid(format!("its sources match more than {MAX_MATCHES} names")));
+    }
+    items.extend(matches);
+    Ok(())
 }
 
 fn octal(text: &str) -> Result<u32> {

@@ -24,6 +24,8 @@ use crate::{
 };
 
 const MAX_STEPS: usize = 1000;
+/// Each keeps its variables to the end of the build.
+const MAX_STAGES: usize = 50;
 const SUMMARY_CHARACTERS: usize = 100;
 
 pub struct Options {
@@ -65,10 +67,12 @@ impl Builder<'_> {
         let (recipe, backend) = (self.recipe, self.backend);
         let needed = needed_stages(recipe);
         let total = needed.iter().map(|&index| recipe.stages[index].steps.len() + 1).sum();
-        if total > MAX_STEPS {
-            return Err(invalid(format!("the build has more than {MAX_STEPS} steps")));
+        if total > MAX_STEPS || needed.len() > MAX_STAGES {
+            return Err(invalid(format!(
+                "the build has more than {MAX_STEPS} steps or {MAX_STAGES} stages"
+            )));
         }
-        let mut number = 0;
+        let (mut number, mut arguments) = (0, BTreeMap::new());
         let mut begin = |line: Option<u32>, summary: String| {
             number += 1;
             let summary: String =
@@ -83,11 +87,15 @@ impl Builder<'_> {
             let failed = begin(stage.line, format!("FROM {}", name(&stage.from)));
             let mut state =
                 State::new(self.base(&stage.from).await.map_err(failed)?, self.options.force);
+            if let Base::Stage(parent) = &stage.from {
+                state.arguments = arguments.get(parent).cloned().unwrap_or_default();
+            }
             for step in &stage.steps {
                 let failed = begin(step.line, summary(&step.action));
                 state.force |= step.force;
                 self.step(&mut state, &step.action).await.map_err(failed)?;
             }
+            arguments.insert(index, state.arguments);
             self.stages.insert(index, (state.checkpoint, state.config));
         }
         let (_, (checkpoint, config)) =

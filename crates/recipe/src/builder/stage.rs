@@ -23,7 +23,7 @@ pub(super) struct State {
     /// If present, its disk is that of `checkpoint`.
     pub sandbox: Option<Box<dyn Sandbox>>,
     pub force: bool,
-    arguments: Variables,
+    pub arguments: Variables,
     has_own_cmd: bool,
 }
 
@@ -84,7 +84,9 @@ pub(super) fn no_files() -> ByteStream {
 impl Builder<'_> {
     pub(super) async fn step(&mut self, state: &mut State, action: &Action) -> Result<()> {
         let variables = state.variables();
-        if variables.values().map(String::len).sum::<usize>() > MAX_EXPANDED_BYTES {
+        if variables.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>()
+            > MAX_EXPANDED_BYTES
+        {
             return Err(invalid("the variables are over 1 MiB"));
         }
         match action {

@@ -15,6 +15,10 @@ impl Pattern {
         let cleaned = String::from_utf8_lossy(&clean(text.as_bytes())).into_owned();
         let (mut rest, mut regex, mut in_class) =
             (cleaned.chars().peekable(), String::new(), false);
+        // Docker reads `**.env` as an ending, which may follow part of a name.
+        let is_ending = cleaned.strip_prefix("**").is_some_and(|ending| {
+            !ending.starts_with('/') && !ending.contains(WILDCARDS) && !ending.contains('\\')
+        });
         while let Some(character) = rest.next() {
             match character {
                 '\\' => regex += &escape(&String::from_iter(rest.next())),
@@ -25,7 +29,7 @@ impl Pattern {
                 '^' | '-' if in_class => regex.push(character),
                 '*' if !in_class && rest.next_if_eq(&'*').is_some() => {
                     rest.next_if_eq(&'/');
-                    regex += if rest.peek().is_some() { "(?:.*/)?" } else { ".*" };
+                    regex += if rest.peek().is_some() && !is_ending { "(?:.*/)?" } else { ".*" };
                 }
                 '*' if !in_class => regex += "[^/]*",
                 '?' if !in_class => regex += "[^/]",

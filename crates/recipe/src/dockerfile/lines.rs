@@ -41,7 +41,7 @@ pub(super) fn instructions(text: &str) -> Result<Vec<Instruction>> {
         let (keyword, arguments) = first_word(&whole);
         let (keyword, mut documents) = (keyword.to_ascii_uppercase(), Vec::new());
         if matches!(&keyword[..], "RUN" | "COPY" | "ADD") {
-            for marker in words::split(arguments).into_iter().filter_map(marker) {
+            for marker in shell_words(arguments).iter().filter_map(|word| marker(word)) {
                 documents.push(document(marker, &mut lines).map_err(at_line(line))?);
             }
         }
@@ -56,9 +56,27 @@ pub(super) fn first_word(text: &str) -> (&str, &str) {
         .map_or((text, ""), |(first, rest)| (first, rest.trim_start()))
 }
 
+/// As [`words::split`], but `<< END` is one word, and so is `$((1 << 2))`.
+pub(super) fn shell_words(text: &str) -> Vec<String> {
+    let (mut words, mut in_arithmetic) = (Vec::<String>::new(), false);
+    for word in words::split(text) {
+        match words.last_mut() {
+            Some(last) if in_arithmetic => last.extend([" ", word]),
+            Some(last) if matches!(after_arrows(last), Some("" | "-")) => *last += word,
+            _ => words.push(word.into()),
+        }
+        in_arithmetic = (in_arithmetic || word.contains("$((")) && !word.contains("))");
+    }
+    words
+}
+
+fn after_arrows(word: &str) -> Option<&str> {
+    word.trim_start_matches(|it: char| it.is_ascii_digit()).strip_prefix("<<")
+}
+
 /// What follows `<<`, if `word` opens a here-document.
 pub(super) fn marker(word: &str) -> Option<&str> {
-    let marker = word.trim_start_matches(|it: char| it.is_ascii_digit()).strip_prefix("<<")?;
+    let marker = after_arrows(word)?.split(['>', '|', ';', '&']).next()?;
     (!matches!(marker, "" | "-") && !marker.contains('<')).then_some(marker)
 }
 

@@ -4,7 +4,7 @@ mod lines;
 
 use std::collections::BTreeMap;
 
-use lines::{Document, Instruction, first_word, marker};
+use lines::{Document, Instruction, first_word, marker, shell_words};
 use warren_model::{Error, Result};
 
 use crate::streams::invalid;
@@ -12,6 +12,8 @@ use crate::words::{self, MAX_EXPANDED_BYTES, Variables, expand, literal};
 use crate::{Action, Base, Command, CopyFiles, Recipe, Source, Stage, Step};
 
 const MAX_BYTES: usize = 1 << 20;
+/// Of an image, once it is expanded.
+const MAX_NAME_BYTES: usize = 512;
 const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 
 /// `arguments` override the values of `ARG`s. The recipe ends with the stage `target`, if given.
@@ -36,7 +38,13 @@ pub fn parse_dockerfile(
         ["BUILD", "TARGET"].map(|side| (format!("{side}{name}"), value.to_owned()))
     });
     let globals = platform.into_iter().flatten().collect();
-    let mut parser = Parser { arguments, globals, names: BTreeMap::new(), stages: Vec::new() };
+    let mut parser = Parser {
+        arguments,
+        globals,
+        declared_bytes: 0,
+        names: BTreeMap::new(),
+        stages: Vec::new(),
+    };
     for instruction in lines::instructions(&text)? {
         let line = instruction.line;
         parser.read(instruction).map_err(at_line(line))?;
@@ -60,6 +68,8 @@ struct Parser<'a> {
     arguments: &'a Variables,
     /// The `ARG`s before the first `FROM`.
     globals: Variables,
+    /// The values of all `ARG`s so far. A word of two bytes can copy a large one.
+    declared_bytes: usize,
     names: BTreeMap<String, usize>,
     stages: Vec<Stage>,
 }
@@ -142,6 +152,7 @@ impl Parser<'_> {
             Some(&stage) => Base::Stage(stage),
             None if name == "scratch" => Base::Scratch,
             None if name.is_empty() => return Err(invalid(format!("{word} is empty"))),
+            None if name.len() > MAX_NAME_BYTES => return Err(invalid("the name is too long")),
             None => Base::Name(name),
         })
     }
@@ -156,12 +167,16 @@ impl Parser<'_> {
                 .or_else(|| self.globals.get(name).map(|value| literal(value)));
             let Some(value) = value else { continue };
             if self.stages.is_empty() {
-                self.globals.insert(name.into(), expand(&value, &self.globals)?);
-                if self.globals.values().map(String::len).sum::<usize>() > MAX_EXPANDED_BYTES {
-                    return Err(invalid("the variables are over 1 MiB"));
-                }
+                let value = expand(&value, &self.globals)?;
+                self.declared_bytes += value.len();
+                self.globals.insert(name.into(), value);
+            } else {
+                self.declared_bytes += value.len();
+                actions.push(Action::Arg { name: name.into(), value });
             }
-            actions.push(Action::Arg { name: name.into(), value });
+            if self.declared_bytes > MAX_EXPANDED_BYTES {
+                return Err(invalid("the values of the ARGs are over 1 MiB in all"));
+            }
         }
         Ok(actions)
     }
@@ -173,8 +188,7 @@ impl Parser<'_> {
         documents: Vec<Document>,
         extract: bool,
     ) -> Result<CopyFiles> {
-        let mut paths = json_list(text)
-            .unwrap_or_else(|| words::split(text).into_iter().map(String::from).collect());
+        let mut paths = json_list(text).unwrap_or_else(|| shell_words(text));
         let destination = paths.pop().filter(|last| !paths.is_empty() && marker(last).is_none());
         let destination =
             destination.ok_or_else(|| invalid("it needs a source and a destination"))?;
@@ -228,7 +242,9 @@ fn json_list(text: &str) -> Option<Vec<String>> {
 fn command(text: &str, documents: Vec<Document>) -> Command {
     match (json_list(text), &documents[..]) {
         (Some(argv), _) => Command::Exec(argv),
-        (None, [Document { content, .. }]) if words::split(text).len() == 1 => {
+        (None, [Document { content, .. }])
+            if shell_words(text).len() == 1 && !text.contains('>') =>
+        {
             if content.starts_with("#!") {
                 Command::Script(content.clone())
             } else {

@@ -82,7 +82,7 @@ fn apply(
     while let Some((path, mut member)) = archive.next_member()? {
         let (parent, name) = split(&path);
         if name == OPAQUE {
-            tree.remove_beneath(&tree.resolve(parent)?, index);
+            tree.remove_beneath(&tree.resolve(parent)?, index)?;
         } else if let Some(hidden) = name.strip_prefix(WHITEOUT) {
             if matches!(hidden, b"" | b"." | b"..") {
                 return Err(io::Error::other(format!(
@@ -90,7 +90,7 @@ fn apply(
                     shown(&path)
                 )));
             }
-            tree.remove(&join(&tree.resolve(parent)?, hidden), index);
+            tree.remove(&join(&tree.resolve(parent)?, hidden), index)?;
         } else {
             // These describe the machine that made the image.
             member.xattrs.retain(|(name, _)| {

@@ -97,3 +97,23 @@ async fn the_start_command_defaults_to_entrypoint_and_cmd() {
     let startup = recorder.run(recipe).await.unwrap().startup.unwrap();
     assert_eq!(startup.command.argv, ["serve", "80"]);
 }
+
+#[tokio::test]
+async fn a_stage_inherits_the_args_of_the_stage_that_it_starts_from() {
+    let recorder = Recorder::new();
+    recorder.build("FROM base AS one\nARG V=7\nFROM one\nRUN x").await.unwrap();
+    assert_eq!(recorder.record().processes[0].env["V"], "7");
+}
+
+#[tokio::test]
+async fn a_small_dockerfile_cannot_expand_into_much_memory() {
+    let large = |keyword| {
+        format!("{keyword} A={}\n{}", "x".repeat(256), format!("{keyword} A=$A$A\n").repeat(9))
+    };
+    let error = parse(&format!("{}FROM base\nARG{}", large("ARG"), " A".repeat(50))).unwrap_err();
+    assert!(error.detail.contains("over 1 MiB"), "{error}");
+    let (markers, documents) = ("<<E ".repeat(50), "$A\nE\n".repeat(50));
+    let text = format!("FROM base\n{}COPY {markers} /d/\n{documents}", large("ENV"));
+    let error = Recorder::new().build(&text).await.unwrap_err();
+    assert!(error.detail.contains("over 1 MiB"), "{error}");
+}

@@ -7,12 +7,14 @@ use crate::recorder::{Recorder, names};
 #[test]
 fn dockerignore_is_read_as_docker_reads_it() {
     let recorder = Recorder::new();
-    for name in "a.md keep.md sub/b.md sub/c.pyc out/x out/y/keep out/z/drop v1 va".split(' ') {
+    for name in
+        "a.md keep.md sub/b.md sub/c.pyc out/x out/y/keep out/z/drop v1 va sub/a.env".split(' ')
+    {
         recorder.write(name, "");
     }
     recorder.write(
         ".dockerignore",
-        "\u{feff}*.md\r\n!keep.md\n#va\n **/*.pyc\n/out/\n!out/*/keep\nv[0-9]\n.*",
+        "\u{feff}*.md\r\n!keep.md\n#va\n **/*.pyc\n/out/\n!out/*/keep\nv[0-9]\n.*\n**.env",
     );
     let mut bytes = Vec::new();
     pack_context(recorder.folder.path(), &mut bytes).unwrap();

@@ -36,6 +36,9 @@ fn here_documents_reach_the_shell() {
         ("<<-E\n\ta\n\tE", shell("a\n")),
         ("cat <<'A' >a && cat <<B\n1\nA\n2\nB", shell("cat <<'A' >a && cat <<B\n1\nA\n2\nB")),
         ("echo 'a <<E' <<<x", shell("echo 'a <<E' <<<x")),
+        ("cat << E >a\n1\nE", shell("cat << E >a\n1\nE")),
+        ("cat <<E>a\n1\nE", shell("cat <<E>a\n1\nE")),
+        ("echo $((1 <<2)) $(( a << b ))", shell("echo $((1 <<2)) $(( a << b ))")),
         ("<<E\n#!/bin/awk\nE", Command::Script("#!/bin/awk\n".into())),
     ] {
         let recipe = parse(&format!("FROM base\nRUN {text}")).unwrap();
