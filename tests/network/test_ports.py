@@ -94,6 +94,9 @@ def test_the_link_signs_a_browser_in_to_that_port_alone(guest, browser):
 
     assert browser.get(f"{port['url']}/next").status_code == 200
     assert browser.get(other["url"]).status_code == 401
+    for kind, status in (("script", 401), ("iframe", 401), ("document", 200)):
+        from_neighbour = {"Sec-Fetch-Site": "same-site", "Sec-Fetch-Dest": kind}
+        assert browser.get(port["url"], headers=from_neighbour).status_code == status
 
 
 @pytest.mark.parametrize("public", [False, True], ids=["private", "public"])

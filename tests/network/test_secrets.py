@@ -40,6 +40,15 @@ def test_a_secret_with_hosts_goes_to_no_other_whatever_the_policy_says(guest, jo
     assert [arrival.sni for arrival in journal.holding(value)] == [API]
 
 
+def test_a_new_value_keeps_the_hosts_until_others_are_given(guest):
+    guest.set_secret(name := marker(), marker(), hosts=[API])
+    guest.set_policy(allow=[OTHER], inject=[bearer(OTHER, name)])
+    assert guest.set_secret(name, marker())["hosts"] == [API]
+    assert "secret_host_mismatch" in guest.get(OTHER)
+    guest.set_secret(name, marker(), hosts=["*"])
+    assert "served" in guest.get(OTHER)
+
+
 def test_a_project_cannot_use_anothers_secret(guest, api, journal):
     guest.set_secret("token", value := marker())
     stranger = Guest(api.create(network={"allow": [API], "inject": [bearer(API)]}))

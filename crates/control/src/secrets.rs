@@ -22,7 +22,7 @@ fn parse(row: &Row) -> Result<Secret> {
 fn entries(hosts: &[String]) -> Result<Vec<Entry>> {
     if !(1..=SECRET_HOSTS).contains(&hosts.len()) {
         return Err(Code::InvalidRequest.because(format!(
-            "`hosts` must have 1 to {SECRET_HOSTS} entries; leave it out for any host"
+            "`hosts` must have 1 to {SECRET_HOSTS} entries; give `*` for any host"
         )));
     }
     let entry = |(index, host): (usize, &String)| {
@@ -53,7 +53,7 @@ pub(crate) async fn open(
 }
 
 impl Control {
-    /// Replaces both the value and the hosts of one that exists.
+    /// One that exists keeps its hosts unless others are given, so a new value never widens them.
     pub async fn set_secret(&self, caller: &Caller, name: &str, set: SetSecret) -> Result<Secret> {
         caller.require_whole_project("set secrets")?;
         if !is_secret_name(name) {
@@ -66,11 +66,18 @@ impl Control {
             ));
         }
         set.hosts.as_deref().map(entries).transpose()?;
-        let (project, hosts) = (&caller.key.project_id, set.hosts.as_ref().map(json).transpose()?);
+
+        let (project, mut tx) = (&caller.key.project_id, self.books.db.write().await?);
+        let hosts = match &set.hosts {
+            Some(hosts) => Some(json(hosts)?),
+            None => {
+                let sql = "SELECT hosts FROM secrets WHERE project_id = $1 AND name = $2";
+                let finding = sqlx::query_scalar(sql).bind(project).bind(name);
+                finding.fetch_optional(&mut *tx).await.sql()?.flatten()
+            }
+        };
         let sealed =
             self.books.vault.seal(Label { project, name, hosts: hosts.as_deref() }, set.value)?;
-
-        let mut tx = self.books.db.write().await?;
         let counting =
             sqlx::query_scalar("SELECT COUNT(*) FROM secrets WHERE project_id = $1 AND name <> $2");
         let others: i64 = counting.bind(project).bind(name).fetch_one(&mut *tx).await.sql()?;

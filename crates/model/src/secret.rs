@@ -22,7 +22,8 @@ pub struct SetSecret {
     #[serde(deserialize_with = "unquoted")]
     #[schema(min_length = 1, max_length = 16384)]
     pub value: String,
-    /// The only hosts that it may go to, written as in a policy. Absent for any.
+    /// The only hosts that it may go to, written as in a policy: `*` is any. If absent, a secret
+    /// that exists keeps its own, and a new one may go to any.
     pub hosts: Option<Vec<String>>,
 }
 

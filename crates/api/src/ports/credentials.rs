@@ -20,7 +20,10 @@ pub(super) fn offered<'a>(
         let host = origin.to_str().ok().and_then(|origin| origin.split_once("://"));
         host.is_some_and(|(_, host)| host.eq_ignore_ascii_case(authority))
     };
-    let from_own_page = headers.get(ORIGIN).is_none_or(is_own);
+    // A script, image or frame is fetched with no `Origin`. Following a link to the port is fine.
+    let is = |name, value| headers.get(name).is_some_and(|found| found == value);
+    let embedded = is("sec-fetch-site", "same-site") && !is("sec-fetch-dest", "document");
+    let from_own_page = !embedded && headers.get(ORIGIN).is_none_or(is_own);
     let cookies = cookies(headers).filter(move |_| from_own_page).filter_map(|cookie| {
         str::from_utf8(cookie).ok()?.strip_prefix(COOKIE_NAME)?.strip_prefix('=')
     });

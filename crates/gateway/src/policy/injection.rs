@@ -129,7 +129,9 @@ impl HeaderRule {
         };
         require(!RESERVED_HEADERS.contains(&name.as_str()), &format!("{name} cannot be injected"))?;
         let method = |text: &String| {
-            text.to_ascii_uppercase().parse().map_err(|_| format!("{text:?} is not a method"))
+            let is_word = text.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'-');
+            let parsed = text.to_ascii_uppercase().parse().ok().filter(|_| is_word);
+            parsed.ok_or_else(|| format!("{text:?} is not a method"))
         };
         let methods: Option<Vec<Method>> =
             rule.methods.as_ref().map(|list| list.iter().map(method).collect()).transpose()?;
@@ -174,7 +176,7 @@ fn is_plain_path(path: &str) -> bool {
 
 fn template(value: &str) -> Result<Credential, String> {
     let is_header = value.len() <= limits::VALUE_BYTES && HeaderValue::from_str(value).is_ok();
-    require(is_header, "value is too long or has control characters")?;
+    require(is_header, "value is too long, or has a character that is not printable ASCII")?;
     let (mut parts, mut rest) = (Vec::new(), value);
     while let Some((text, reference)) = rest.split_once("${") {
         let (name, after) = reference

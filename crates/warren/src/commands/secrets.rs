@@ -23,7 +23,7 @@ pub(crate) enum SecretCommand {
     Set {
         /// What policies call it
         name: String,
-        /// Let it go only to this host [default: any that a policy names]
+        /// Let it go only to this host; '*' is any [default: as before, or any for a new secret]
         #[arg(long = "host", value_name = "HOST")]
         hosts: Vec<String>,
     },
