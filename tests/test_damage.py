@@ -49,6 +49,14 @@ def victims(server):
     server.assert_no_leaks()
 
 
+def test_a_backup_copies_everything_but_names_the_damage_and_fails(server, victims, tmp_path):
+    done = server.cli("backup", tmp_path / "backup", check=False)
+    assert done.returncode == 1
+    for victim in victims.values():
+        assert victim.file.name in done.stderr
+        assert (tmp_path / "backup/store" / victim.file.relative_to(server.store)).exists()
+
+
 @pytest.mark.parametrize("part", FILES)
 def test_a_damaged_checkpoint_says_so_changes_nothing_and_can_be_deleted(server, victims, part):
     victim = victims[part]

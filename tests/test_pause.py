@@ -142,3 +142,9 @@ def test_a_commands_timeout_does_not_count_a_pause(sandbox):
 
     assert command.output().last.data["timed_out"]
     assert time.monotonic() - began >= 2 * timeout_s
+
+
+def test_a_checkpoint_without_memory_takes_none_from_a_paused_sandbox(sandbox):
+    witness.start(sandbox, 1).pause()
+    assert not sandbox.checkpoint(memory=False)["has_memory"]
+    assert witness.verified_steps(sandbox) == (1,)

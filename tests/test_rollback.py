@@ -25,6 +25,18 @@ def test_a_rollback_can_discard_the_state_that_it_leaves(sandbox):
     assert [kept["id"] for kept in sandbox.checkpoints()] == [checkpoint["id"]]
 
 
+def test_the_pause_that_a_rollback_leaves_is_not_thinned(sandbox):
+    sandbox.checkpoint(name="early")
+    sandbox.write("gold", b"")
+    sandbox.pause()
+    kept = sandbox.rollback("early")["kept_checkpoint_id"]
+    for _ in range(11):
+        sandbox.pause()
+        sandbox.resume()
+    sandbox.rollback(kept)
+    assert "gold" in sandbox.names_in(".")
+
+
 def test_tokens_outlive_a_rollback(sandbox):
     command = sandbox.start("cat", open_stdin=True)
     command.send(b"kept ")

@@ -47,9 +47,6 @@ async fn copy(from: &DataDir, to: &DataDir) -> Result<()> {
     let export = Export::begin(&from.store())?;
     copy_database(&from.database(), &to.database()).await.context("cannot copy the database")?;
     let damaged = export.copy_to(&to.store())?;
-    for file in &damaged {
-        tracing::warn!(file = %file.display(), "copied as it is, but damaged: its checkpoints will not launch");
-    }
     for (source, target) in [
         (from.admin_key(), to.admin_key()),
         (from.installation_key(), to.installation_key()),
@@ -67,7 +64,14 @@ async fn copy(from: &DataDir, to: &DataDir) -> Result<()> {
     }
     // Marked last, so that a copy that was cut short cannot pass for a whole one.
     rustix::fs::syncfs(File::open(to.path())?)?;
-    to.mark_format()
+    to.mark_format()?;
+    let names: Vec<_> = damaged.iter().filter_map(|file| file.file_name()?.to_str()).collect();
+    ensure!(
+        damaged.is_empty(),
+        "everything was copied, but these files are damaged, so their checkpoints and any that build on them will not launch: {}",
+        names.join(", ")
+    );
+    Ok(())
 }
 
 async fn copy_database(from: &Path, to: &Path) -> Result<()> {

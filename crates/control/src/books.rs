@@ -3,7 +3,7 @@
 use async_trait::async_trait;
 use tokio::sync::Notify;
 use warren_gateway::{NameMap, Secret, SecretError};
-use warren_model::{Cause, Result, Vmm};
+use warren_model::{Cause, Outcome, Result, Vmm};
 use warren_node::{Entry, Ledger, Purge, Record, Used};
 
 use crate::db::{Db, Sql, Transaction};
@@ -49,6 +49,10 @@ impl Ledger for Books {
             }
         }
 
+        if let Some(kept) = &entry.standing.kept_checkpoint {
+            checkpoints::count_as_left_behind(&mut tx, kept, entry.sandbox).await?;
+        }
+
         let reserved_before = sandbox.reserved_mib();
         sandbox.record.standing = entry.standing.clone();
         (sandbox.node, sandbox.vmm) = (self.node.clone(), self.vmm);
@@ -58,8 +62,13 @@ impl Ledger for Books {
             quotas::check_memory(&mut tx, &sandbox.project, quotas, self.capacity_mib).await?;
         }
 
-        if let Some(operation) = entry.completes {
-            operations::succeed(&mut tx, operation).await?;
+        match (entry.completes, &entry.checkpoint) {
+            (Some(operation), Some(asked_for)) if asked_for.cause == Cause::Request => {
+                let result = Outcome::Checkpoint(checkpoints::get(&mut tx, &asked_for.id).await?);
+                operations::succeed_with(&mut tx, operation, Some(result)).await?;
+            }
+            (Some(operation), _) => operations::succeed(&mut tx, operation).await?,
+            (None, _) => {}
         }
         self.prune_and_commit(tx).await
     }

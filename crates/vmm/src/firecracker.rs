@@ -4,6 +4,7 @@ mod balloon;
 
 use std::fs::{self, File};
 use std::io;
+use std::io::ErrorKind::{ConnectionRefused, NotFound};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -104,7 +105,10 @@ impl Vmm for Firecracker {
             Api { is_bare: jail.is_bare(), used, ..Api::new(process.clone(), jail.size, jail.uid) };
         let starting = async {
             let began = Instant::now();
-            while crate::connect(&root.join(SOCKET)).await.is_err() {
+            while let Err(error) = crate::connect(&root.join(SOCKET)).await {
+                if !matches!(error.kind(), NotFound | ConnectionRefused) {
+                    return Err(error).step("talk to Firecracker");
+                }
                 // On a slow or busy host, steady polling would take the CPU that the VMM needs.
                 tokio::time::sleep(SOCKET_POLL.max(began.elapsed() / 8)).await;
             }
@@ -234,8 +238,9 @@ impl Api {
 
     async fn call(&self, method: Method, path: &str, body: Value) -> Result<()> {
         let root = self.open_root()?;
+        let socket = crate::path_of(&root).join(SOCKET);
+        let stream = crate::connect(&socket).await.step("talk to Firecracker")?;
         let exchange = async {
-            let stream = crate::connect(&crate::path_of(&root).join(SOCKET)).await?;
             let (mut sender, connection) =
                 hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
             tokio::spawn(connection);

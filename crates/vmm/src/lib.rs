@@ -98,7 +98,7 @@ pub trait Monitor: Send + Sync {
 }
 
 /// What both VMMs tell the kernel. A panic or a reboot ends the VMM, which the host then sees.
-const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 pci=off random.trust_cpu=on";
+const KERNEL_ARGUMENTS: &str = "console=ttyS0 loglevel=3 panic=-1 pci=off random.trust_cpu=on";
 
 trait Step<T> {
     /// Names the step that failed, in words that follow "cannot".

@@ -239,6 +239,18 @@ pub(super) async fn release_of_sandbox(
     Ok(())
 }
 
+/// What the rollback of a paused sandbox leaves is a routine checkpoint, which thinning would take.
+pub(crate) async fn count_as_left_behind(
+    db: &mut Connection,
+    id: &str,
+    sandbox: &str,
+) -> Result<()> {
+    let sql = "UPDATE checkpoints SET cause = 'rollback', expendable = hidden
+        WHERE id = $1 AND sandbox_id = $2 AND cause IN ('interval', 'pause', 'fork')";
+    query(sql).bind(id).bind(sandbox).execute(db).await.sql()?;
+    Ok(())
+}
+
 /// Releases the sandbox's automatic checkpoints that have had their time.
 pub(crate) async fn thin(db: &mut Connection, sandbox: &str) -> Result<()> {
     let sql =

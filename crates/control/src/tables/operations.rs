@@ -6,7 +6,7 @@ use warren_model::{
 };
 use warren_node::Purge;
 
-use super::{checkpoints, sandboxes};
+use super::sandboxes;
 use crate::db::{Columns, Connection, Row, Sql, json};
 
 /// An operation, with what only the server knows of it.
@@ -71,12 +71,7 @@ pub(crate) async fn succeed(db: &mut Connection, id: &str) -> Result<()> {
     let result = if operation.kind == OperationKind::Delete {
         None
     } else {
-        let sandbox = sandboxes::get(db, &operation.sandbox_id).await?;
-        Some(if operation.kind == OperationKind::Checkpoint {
-            Outcome::Checkpoint(checkpoints::get(db, &sandbox.record.standing.checkpoint).await?)
-        } else {
-            Outcome::Sandbox(Box::new(sandbox.into()))
-        })
+        Some(Outcome::Sandbox(Box::new(sandboxes::get(db, &operation.sandbox_id).await?.into())))
     };
     succeed_with(db, id, result).await
 }

@@ -71,20 +71,27 @@ impl Task {
         self.discard(dead.vm).await;
 
         let wanted = self.standing();
-        let failure = if self.crashes.len() >= CRASH_LIMIT {
-            format!(
-                "it crashed {CRASH_LIMIT} times in {} minutes, and the last time {why}",
-                CRASH_WINDOW.as_secs() / 60
+        let (state, reason) = if self.crashes.len() >= CRASH_LIMIT {
+            let minutes = CRASH_WINDOW.as_secs() / 60;
+            (
+                State::Failed,
+                format!(
+                    "it crashed {CRASH_LIMIT} times in {minutes} minutes, and the last time {why}"
+                ),
             )
         } else {
             match self.launch_as(wanted, Contents::DiskAndMemory, None).await {
                 Ok(()) => return Ok(()),
-                Err(error) => format!("{why}, and its newest checkpoint did not launch: {error}"),
+                Err(error) => (
+                    // A shortage passes, and the next request then wakes it.
+                    if error.code == Code::NoCapacity { State::Paused } else { State::Failed },
+                    format!("{why}, and its newest checkpoint did not launch: {error}"),
+                ),
             }
         };
         self.declare(Standing {
-            state: State::Failed,
-            reason: Some(failure),
+            state,
+            reason: Some(reason),
             since: Timestamp::now(),
             ..self.standing()
         })

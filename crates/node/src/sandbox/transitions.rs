@@ -108,15 +108,22 @@ impl Task {
         contents: Contents,
         operation: Option<&str>,
     ) -> Result<()> {
-        let captured = match self.record.standing.state {
-            State::Paused => {
-                self.node.machines.copy(&self.record.standing.checkpoint, contents).await?
-            }
-            _ => self.machine()?.capture(contents, Then::Run).await?,
-        };
+        if self.record.standing.state == State::Paused {
+            // It still resumes from its pause, since the copy may lack memory or be deleted.
+            let copy = self.node.machines.copy(&self.record.standing.checkpoint, contents).await?;
+            let described = copy.describe(Cause::Request, name);
+            return self.commit(self.standing(), Some(described), operation).await;
+        }
+        let captured = self.machine()?.capture(contents, Then::Run).await?;
         self.stand_on(captured, Cause::Request, name, operation).await?;
-        if self.running.is_some() && contents == Contents::DiskAndMemory {
-            self.node.machines.expect_rollback(&self.id, &self.record.standing.checkpoint);
+        match contents {
+            Contents::DiskAndMemory => {
+                self.node.machines.expect_rollback(&self.id, &self.record.standing.checkpoint);
+            }
+            // Until the next automatic checkpoint, a recovery would have no memory.
+            Contents::DiskOnly => {
+                self.running.iter_mut().for_each(|running| running.watch.assume_changed());
+            }
         }
         Ok(())
     }

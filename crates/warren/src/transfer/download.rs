@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Read};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -103,10 +104,17 @@ impl Destination {
                 .save(&name, mode, body)
                 .with_context(|| format!("cannot write {:?}", folder.join(&name))),
             Self::Stream(path) => {
-                let written = File::options()
-                    .append(true)
-                    .open(&path)
-                    .and_then(|mut stream| io::copy(&mut body, &mut stream));
+                // Opened anew, a redirected file would not share the shell's position in it.
+                let stream = match path.to_str() {
+                    Some("/dev/stdout") => {
+                        io::stdout().as_fd().try_clone_to_owned().map(File::from)
+                    }
+                    Some("/dev/stderr") => {
+                        io::stderr().as_fd().try_clone_to_owned().map(File::from)
+                    }
+                    _ => File::options().append(true).open(&path),
+                };
+                let written = stream.and_then(|mut stream| io::copy(&mut body, &mut stream));
                 written.map(drop).with_context(|| format!("cannot write {path:?}"))
             }
             Self::Contents(_) => bail!("it is not a folder"),
