@@ -1,6 +1,7 @@
 //! Safe forms of the system calls that `rustix` lacks, or leaves awkward.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
@@ -45,9 +46,13 @@ pub(crate) fn reseed(random: &File, entropy: [u8; 32]) -> io::Result<()> {
     check(unsafe { libc::ioctl(random.as_raw_fd(), RNDRESEEDCRNG, 0) })
 }
 
-/// Makes this user the owner of all that the calling thread creates, for the rest of its life.
-/// The thread keeps root's access.
+/// Makes this user the owner of all that the calling thread creates from now on. The thread keeps
+/// root's access.
 pub(crate) fn create_files_as(uid: u32, gid: u32) -> io::Result<()> {
+    thread_local!(static OWNER: Cell<(u32, u32)> = const { Cell::new((0, 0)) });
+    if OWNER.replace((uid, gid)) == (uid, gid) {
+        return Ok(());
+    }
     let powers = capabilities(None)?;
     // SAFETY: both calls take plain numbers, and change only this thread's credentials.
     unsafe {

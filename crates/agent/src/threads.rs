@@ -7,6 +7,7 @@ use std::thread;
 use parking_lot::Mutex;
 
 use crate::failure::{Context, Result};
+use crate::kernel;
 
 /// Small enough that none takes a huge page.
 const STACK_BYTES: usize = 512 << 10;
@@ -34,7 +35,8 @@ fn serve(first: Work) {
     for work in [first].into_iter().chain(later) {
         work();
         let mut idle = IDLE.lock();
-        if idle.len() == MAX_IDLE {
+        // Or the next request would make its files as this one's user.
+        if idle.len() == MAX_IDLE || kernel::create_files_as(0, 0).is_err() {
             return;
         }
         idle.push(sender.clone());

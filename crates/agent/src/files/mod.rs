@@ -97,7 +97,7 @@ fn locate(place: &Place) -> Result<PathBuf> {
     User::find(&place.user)?.resolve(&place.path)
 }
 
-/// Has the place's user own what this request makes. A thread serves only one request.
+/// Has the place's user own what this request makes.
 fn become_owner(place: &Place) -> Result<User> {
     let user = User::find(&place.user)?;
     kernel::create_files_as(user.uid, user.gid).context(&place.user)?;
