@@ -29,8 +29,8 @@ pub(crate) trait Machines: Send + Sync {
 
     async fn created_at(&self, checkpoint: &str) -> Option<Timestamp>;
 
-    /// Ends a VM, alive or not, and removes all that it had. What cannot be removed now is removed
-    /// when the server next starts.
+    /// Ends a VM, alive or not, and removes all that it had. What cannot be removed now is tried
+    /// again, also by the next server.
     async fn discard(&self, vm: &str);
 
     /// Says which checkpoint a sandbox is likely to be rolled back to, in place of any before.

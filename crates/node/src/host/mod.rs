@@ -16,6 +16,7 @@ mod workshop;
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
@@ -41,6 +42,8 @@ use crate::{Captured, Contents};
 const MODULES_PREFIX: &str = "modules";
 /// No VM is launched when the host has less memory available than this.
 const MEMORY_FLOOR_MIB: u64 = 256;
+/// A VM cannot be removed while the host is out of descriptors.
+const DISCARD_RETRY: Duration = Duration::from_secs(2);
 
 pub struct Host {
     store: Arc<Store>,
@@ -186,8 +189,14 @@ impl Machines for Arc<Host> {
     }
 
     async fn discard(&self, vm: &str) {
-        if let Err(error) = Vm::destroy(self.cgroups, &self.vms.join(vm)).await {
-            tracing::error!(vm, %error, "a VM is not wholly gone; the next start of the server tries again");
+        let (cgroups, directory) = (self.cgroups, self.vms.join(vm));
+        if let Err(error) = Vm::destroy(cgroups, &directory).await {
+            tracing::error!(vm, %error, "a VM is not wholly gone yet");
+            self.background.spawn(self.closing.clone().run_until_cancelled_owned(async move {
+                while Vm::destroy(cgroups, &directory).await.is_err() {
+                    tokio::time::sleep(DISCARD_RETRY).await;
+                }
+            }));
         }
     }
 

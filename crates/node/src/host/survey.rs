@@ -74,17 +74,21 @@ fn kvm(config: &HostConfig) -> Finding {
     let unusable = |detail| {
         Verdict::Warning.on("kvm", detail).mended_by("use bare metal or turn on nested virtualisation; a PVM host needs its own kernel, given with --kernel")
     };
-    match (facts::open_kvm(), Trial::read(config)) {
-        (Err(error), _) if error.kind() == std::io::ErrorKind::PermissionDenied => {
-            Verdict::Warning.on("kvm", "/dev/kvm is there, but this user may not open it")
-        }
+    // It is root that runs the server.
+    let is_only_ours = |error: &std::io::Error| {
+        error.kind() == std::io::ErrorKind::PermissionDenied
+            && !rustix::process::geteuid().is_root()
+    };
+    let opened = facts::open_kvm().or_else(|error| is_only_ours(&error).then_some(()).ok_or(error));
+    match (opened, Trial::read(config)) {
         (Err(error), _) => unusable(format!("/dev/kvm cannot be opened: {error}")),
         (Ok(()), Some(Trial { failure: Some(failure), .. })) => {
             unusable(format!("/dev/kvm is there, but {failure}"))
         }
         (Ok(()), Some(_)) => Verdict::Good.on("kvm", "a trial guest ran in Firecracker"),
         (Ok(()), None) if config.kernel.is_some() || facts::has_virtualisation_extensions() => {
-            Verdict::Good.on("kvm", "/dev/kvm opens; `warren setup` confirms it with a trial guest")
+            Verdict::Good
+                .on("kvm", "/dev/kvm is there; `warren setup` confirms it with a trial guest")
         }
         (Ok(()), None) => {
             unusable("/dev/kvm is there, but the CPU offers no virtualisation extensions".into())
