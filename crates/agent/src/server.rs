@@ -38,6 +38,7 @@ pub(crate) struct Server {
     /// In a cgroup of their own, `stage`, which runs while the workload is frozen.
     rehearsals: Arc<Commands>,
     stage: Arc<Workload>,
+    watchers: files::Watchers,
     /// Numbered in order of arrival.
     connections: Mutex<BTreeMap<u64, Arc<Connection>>>,
 }
@@ -63,8 +64,8 @@ impl Server {
         let stage = Arc::new(Workload::new(&root_cgroup, "rehearsals", total - used)?);
         let rehearsals = Commands::new(stage.clone());
         let commands = Commands::new(workload.clone());
-        let connections = Mutex::default();
-        Ok(Arc::new(Self { machine, workload, commands, rehearsals, stage, connections }))
+        let (watchers, connections) = Default::default();
+        Ok(Arc::new(Self { machine, workload, commands, rehearsals, stage, watchers, connections }))
     }
 
     pub(crate) fn serve(self: Arc<Self>, listener: &TcpListener) {
@@ -125,6 +126,7 @@ impl Server {
             Request::Attach { id, offset } => return commands.find(&id)?.attach(host, offset),
             Request::Commands => return commands.list(host),
             Request::Command { id } => Ok(Reply::Command(commands.find(&id)?.info())),
+            Request::Process { pid } => commands.find_running(pid).map(Reply::Command),
             Request::Stdin { id, close } => commands.find(&id)?.feed(host, close).map(done),
             Request::Signal { id, signal } => commands.find(&id)?.signal(signal).map(done),
             Request::Resize { id, size } => commands.find(&id)?.resize(size).map(done),
@@ -133,6 +135,14 @@ impl Server {
                 return files::read(host, &file, offset, length);
             }
             Request::Write { file, mode } => files::write(host, &file, mode).map(Reply::Entry),
+            Request::Overwrite { file, attributes } => {
+                files::overwrite(host, &file, &attributes).map(Reply::Entry)
+            }
+            Request::Describe { file, depth } => return files::describe_fully(host, &file, depth),
+            Request::Watch(watch) => return files::follow(host, &watch),
+            Request::AddWatcher { id, watch } => self.watchers.add(id, &watch).map(done),
+            Request::Changes { id } => return self.watchers.report(host, &id),
+            Request::RemoveWatcher { id } => self.watchers.remove(&id).map(done),
             Request::Stat { file } => files::stat(&file).map(Reply::Entry),
             Request::List { directory, after, limit } => {
                 return files::list(host, &directory, after.as_deref(), limit);

@@ -1,5 +1,6 @@
 //! Accounts, read straight from `/etc/passwd` and `/etc/group`: a static program has no NSS.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
@@ -78,6 +79,33 @@ impl User {
         }
         let path = Path::new(path);
         Ok(self.home.join(path.strip_prefix("~").unwrap_or(path)).components().collect())
+    }
+}
+
+/// The names of all accounts and groups, read once for many files.
+pub(crate) struct Names {
+    users: BTreeMap<u32, String>,
+    groups: BTreeMap<u32, String>,
+}
+
+impl Names {
+    pub(crate) fn read() -> Self {
+        let (passwd, group) = (read_database("/etc/passwd"), read_database("/etc/group"));
+        // Backwards, so that the first line with a number names it.
+        let users = passwd.lines().rev().filter_map(User::parse);
+        let groups = group.lines().rev().filter_map(Group::parse);
+        Self {
+            users: users.map(|user| (user.uid, user.name)).collect(),
+            groups: groups.map(|group| (group.gid, group.name.into())).collect(),
+        }
+    }
+
+    pub(crate) fn user(&self, uid: u32) -> String {
+        self.users.get(&uid).cloned().unwrap_or_else(|| uid.to_string())
+    }
+
+    pub(crate) fn group(&self, gid: u32) -> String {
+        self.groups.get(&gid).cloned().unwrap_or_else(|| gid.to_string())
     }
 }
 

@@ -21,7 +21,7 @@ pub use files::*;
 pub use messages::*;
 
 /// Raised whenever a request or field is added.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 /// Every guest and tap has the same addresses, so any checkpoint runs in any namespace. They are
 /// from the range reserved for benchmarks, which clashes with nobody's private network.

@@ -2,7 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{CommandInfo, CommandSpec, Entry, Exit, Place, Placement, Stream, TerminalSize};
+use crate::{
+    Attributes, Change, CommandInfo, CommandSpec, Details, Entry, Exit, Place, Placement, Stream,
+    TerminalSize, Watch,
+};
 
 /// Unless it says otherwise, a request is answered with [`Reply::Done`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -48,6 +51,10 @@ pub enum Request {
     Command {
         id: String,
     },
+    /// As `Command`, for the running one that has this process id.
+    Process {
+        pid: u32,
+    },
     /// Answered with [`Reply::Ready`]. The host then sends a run of data frames, and
     /// [`Reply::Done`] follows once the command has taken them.
     Stdin {
@@ -77,6 +84,32 @@ pub enum Request {
     Write {
         file: Place,
         mode: Option<u32>,
+    },
+    /// As `Write`, but in place, as most programs write: watchers see no other name, and a run that
+    /// breaks off leaves its start. The place's user becomes the owner.
+    Overwrite {
+        file: Place,
+        attributes: Attributes,
+    },
+    /// Answered with [`Reply::Details`], then [`Reply::Done`]: of the file itself at depth 0, and
+    /// else of all that is up to `depth` levels beneath it, depth first and in order of name.
+    Describe {
+        file: Place,
+        depth: u32,
+    },
+    /// Answered with [`Reply::Ready`], then a [`Reply::Change`] for each until the host hangs up.
+    Watch(Watch),
+    /// Keeps a watch's changes until they are asked for. The host chooses the id.
+    AddWatcher {
+        id: String,
+        watch: Watch,
+    },
+    /// Answered with a [`Reply::Change`] for each since the last time, then [`Reply::Done`].
+    Changes {
+        id: String,
+    },
+    RemoveWatcher {
+        id: String,
     },
     /// Answered with [`Reply::Entry`]. A final link is described, not followed.
     Stat {
@@ -178,6 +211,8 @@ pub enum Reply {
     },
     Exit(Exit),
     Entry(Entry),
+    Details(Box<Details>),
+    Change(Box<Change>),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

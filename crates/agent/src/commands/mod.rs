@@ -14,8 +14,8 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use warren_protocol::{
-    CommandSpec, FailureKind, KEPT_OUTPUT_TOTAL_BYTES, MAX_ENDED_COMMANDS, MAX_RUNNING_COMMANDS,
-    Reply,
+    CommandInfo, CommandSpec, FailureKind, KEPT_OUTPUT_TOTAL_BYTES, MAX_ENDED_COMMANDS,
+    MAX_RUNNING_COMMANDS, Reply,
 };
 
 use self::command::Command;
@@ -140,6 +140,14 @@ impl Commands {
         let found = self.table.lock().all.iter().find(|command| command.id() == id).cloned();
         found.ok_or_else(|| {
             failure(FailureKind::CommandNotFound, format!("there is no command {id}"))
+        })
+    }
+
+    pub(crate) fn find_running(&self, pid: u32) -> Result<CommandInfo> {
+        let all = self.table.lock().all.clone();
+        let mut newest_first = all.iter().rev().map(|command| command.info());
+        newest_first.find(|info| info.pid == pid && info.exit.is_none()).ok_or_else(|| {
+            failure(FailureKind::CommandNotFound, format!("no command runs as process {pid}"))
         })
     }
 

@@ -4,8 +4,10 @@
 
 mod archive;
 mod build;
+mod details;
 mod listing;
 mod unpack;
+mod watch;
 mod write;
 
 use std::fs::{self, File, Metadata};
@@ -17,8 +19,10 @@ use warren_protocol::{Entry, EntryKind, FailureKind, Place, Reply};
 
 pub(crate) use self::archive::{pack, unpack};
 pub(crate) use self::build::{export, import};
+pub(crate) use self::details::describe_fully;
 pub(crate) use self::listing::{list, walk};
-pub(crate) use self::write::write;
+pub(crate) use self::watch::{Watchers, follow};
+pub(crate) use self::write::{overwrite, write};
 use crate::connection::{BATCH_BYTES, Connection};
 use crate::failure::{Context, Result, failure};
 use crate::kernel;

@@ -1,15 +1,16 @@
-//! Writes a file so that it is either whole or as it was.
+//! Writes a file: so that it is either whole or as it was, or else in place.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, linkat};
+use rustix::fs::{AtFlags, CWD, XattrFlags, fremovexattr, fsetxattr, linkat};
 use rustix::io::Errno;
-use warren_protocol::{Entry, FailureKind, Place};
+use warren_protocol::{Attributes, Entry, FailureKind, Place};
 
+use super::details::attribute_names;
 use super::{become_owner, copy, describe, is_synthetic, make_parents, require_regular};
 use crate::connection::Connection;
 use crate::failure::{Context, Result, failure};
@@ -20,18 +21,7 @@ const MAX_LINKS: usize = 40;
 pub(crate) fn write(host: &Connection, file: &Place, mode: Option<u32>) -> Result<Entry> {
     let path = become_owner(file)?.resolve(&file.path)?;
     let name = path.display();
-    if file.path.ends_with('/') {
-        return Err(failure(FailureKind::FileConflict, format!("{name}/ names a directory")));
-    }
-    let target = follow_links(&path).context(&name)?;
-    let old = match fs::metadata(&target) {
-        Err(error) if error.kind() == ErrorKind::NotFound => None,
-        found => Some(found.context(&name)?),
-    };
-    match &old {
-        Some(old) => require_regular(&path, old)?,
-        None => make_parents(&target)?,
-    }
+    let (target, old) = prepare(file, &path)?;
 
     if old.is_some() && is_synthetic(&target) {
         let setting = File::options().write(true).custom_flags(libc::O_NONBLOCK).open(&target);
@@ -49,6 +39,48 @@ pub(crate) fn write(host: &Connection, file: &Place, mode: Option<u32>) -> Resul
     draft.file.set_permissions(Permissions::from_mode(mode)).context(&name)?;
     draft.replace(&target).context(&name)?;
     Ok(describe(&path, &draft.file.metadata().context(&name)?))
+}
+
+pub(crate) fn overwrite(host: &Connection, file: &Place, attributes: &Attributes) -> Result<Entry> {
+    let user = become_owner(file)?;
+    let path = user.resolve(&file.path)?;
+    let name = path.display();
+    let (target, _) = prepare(file, &path)?;
+    let mut options = File::options();
+    options.write(true).create(true).truncate(true).custom_flags(libc::O_NONBLOCK);
+    let file = options.open(&target).context(&name)?;
+    if !is_synthetic(&target) {
+        fchown(&file, Some(user.uid), Some(user.gid)).context(&name)?;
+    }
+    copy(host.receive()?, &file).context(&name)?;
+
+    let Attributes { prefix, values } = attributes;
+    for stale in attribute_names(&target).iter().filter(|stale| stale.starts_with(prefix)) {
+        fremovexattr(&file, stale).context(&name)?;
+    }
+    for (key, value) in values {
+        fsetxattr(&file, format!("{prefix}{key}"), value.as_bytes(), XattrFlags::empty())
+            .context(format_args!("{name}: the attribute {key:?}"))?;
+    }
+    Ok(describe(&path, &file.metadata().context(&name)?))
+}
+
+/// Returns where `path` leads, and the regular file that is there. If none is, makes its parents.
+fn prepare(file: &Place, path: &Path) -> Result<(PathBuf, Option<Metadata>)> {
+    let name = path.display();
+    if file.path.ends_with('/') {
+        return Err(failure(FailureKind::FileConflict, format!("{name}/ names a directory")));
+    }
+    let target = follow_links(path).context(&name)?;
+    let old = match fs::metadata(&target) {
+        Err(error) if error.kind() == ErrorKind::NotFound => None,
+        found => Some(found.context(&name)?),
+    };
+    match &old {
+        Some(old) => require_regular(path, old)?,
+        None => make_parents(&target)?,
+    }
+    Ok((target, old))
 }
 
 /// Where a chain of links ends, whether or not anything is there.

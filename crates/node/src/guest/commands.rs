@@ -95,6 +95,12 @@ impl Guest {
         Ok(Command { id, ..described(&mut exchange).await? })
     }
 
+    /// Starts a command that is slowed, and loses no output, for as long as the events are held.
+    pub async fn start_and_follow(&self, command: StartCommand) -> Result<Events> {
+        self.follow(self.change(&Request::Start { spec: self.spec(command)?, follow: true }).await?)
+            .await
+    }
+
     /// Starts a command that does not keep the sandbox from being idle, and attaches to it.
     pub async fn start_service(&self, command: StartCommand) -> Result<Events> {
         let spec = CommandSpec { service: true, ..self.spec(command)? };
@@ -128,7 +134,10 @@ impl Guest {
 
     /// The output after `offset`; 0 is its beginning.
     pub async fn attach(&self, id: &str, offset: u64) -> Result<Events> {
-        let mut exchange = self.ask(&Request::Attach { id: id.into(), offset }).await?;
+        self.follow(self.ask(&Request::Attach { id: id.into(), offset }).await?).await
+    }
+
+    async fn follow(&self, mut exchange: Exchange) -> Result<Events> {
         let command = described(&mut exchange).await?;
         exchange.patience = None;
         Ok(Events { command, exchange: Some(exchange), guest: self.clone() })
@@ -136,6 +145,11 @@ impl Guest {
 
     pub async fn command(&self, id: &str) -> Result<Command> {
         described(&mut self.ask(&Request::Command { id: id.into() }).await?).await
+    }
+
+    /// The running command that has this process id.
+    pub async fn process(&self, pid: u32) -> Result<Command> {
+        described(&mut self.ask(&Request::Process { pid }).await?).await
     }
 
     /// Oldest first.

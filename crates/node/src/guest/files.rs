@@ -10,7 +10,7 @@ use futures_util::{Stream, StreamExt};
 use jiff::Timestamp;
 use warren_model::{FileInfo, FileType, Page, Paging, Result, limits};
 use warren_protocol::frame::Kind;
-use warren_protocol::{Entry, EntryKind, Place, Placement, Reply, Request};
+use warren_protocol::{Attributes, Entry, EntryKind, Place, Placement, Reply, Request};
 
 use super::Guest;
 use super::agent::{Exchange, out_of_turn};
@@ -56,6 +56,16 @@ impl Guest {
         content: impl Stream<Item = Result<Bytes>>,
     ) -> Result<FileInfo> {
         self.upload(Request::Write { file: self.place(file)?, mode }, content).await
+    }
+
+    /// Writes in place, as most programs do, so a failure leaves part of the file.
+    pub async fn overwrite(
+        &self,
+        file: Target,
+        attributes: Attributes,
+        content: impl Stream<Item = Result<Bytes>>,
+    ) -> Result<FileInfo> {
+        self.upload(Request::Overwrite { file: self.place(file)?, attributes }, content).await
     }
 
     /// Takes a tar archive, plain or gzipped.

@@ -5,6 +5,7 @@
 
 mod agent;
 mod commands;
+mod details;
 mod diff;
 mod door;
 mod files;
@@ -12,6 +13,7 @@ mod files;
 mod tests;
 mod tunnel;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -37,6 +39,11 @@ pub struct Guest {
 impl Guest {
     pub fn generation(&self) -> u32 {
         self.line.generation
+    }
+
+    /// The variables that every command gets.
+    pub fn env(&self) -> &BTreeMap<String, String> {
+        &self.line.defaults.env
     }
 
     pub async fn metrics(&self) -> Result<SandboxMetrics> {
