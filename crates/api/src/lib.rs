@@ -1,9 +1,12 @@
 //! Warren's HTTP API.
 //!
 //! `serving` turns listeners into requests and knows no route. `native` is the `/v1` API: each of
-//! its handlers parses, authorises and calls [`Control`]. `telemetry` counts and logs what passes
-//! between the two. `ports` takes the requests that are for a server in a sandbox.
+//! its handlers parses, authorises and calls [`Control`]. `e2b` does the same for E2B's SDKs.
+//! `telemetry` counts and logs what passes between them. `ports` takes the requests that are for a
+//! server in a sandbox, and `interpreter` speaks to the one that runs code.
 
+mod e2b;
+mod interpreter;
 mod native;
 mod ports;
 mod serving;
@@ -15,6 +18,7 @@ use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use warren_control::Control;
 
+use crate::e2b::E2b;
 use crate::native::{Api, Origin};
 use crate::ports::{Domain, Ports};
 pub use crate::serving::Tls;
@@ -47,23 +51,31 @@ pub async fn serve(
 ) -> anyhow::Result<()> {
     let origin = Origin::new(&settings, &listeners)?;
     let domain = Domain::new(&settings, &listeners)?;
-    let ports = Ports { control: control.clone(), domain: domain.clone(), stop: stop.clone() };
     let telemetry = Arc::new(Telemetry::new(control.vmm()));
+    let e2b = E2b::new(control.clone(), origin.clone(), domain.clone());
+    let ports = Ports {
+        control: control.clone(),
+        domain: domain.clone(),
+        e2b: telemetry.observe(e2b.sandbox_routes()),
+        stop: stop.clone(),
+    };
     let counting = telemetry.count_operations(control.ended_operations());
     let routers =
         Api::new(control, origin, domain, telemetry.clone(), stop.clone()).into_routers()?;
 
-    let serve = |listener, router| {
+    let serve = |listener, router: axum::Router| {
         serving::serve(
             listener,
-            ports.before(telemetry.observe(router)),
+            ports.before(
+                telemetry.observe(router.merge(e2b.sandbox_routes()).merge(e2b.upload_route())),
+            ),
             settings.tls.clone(),
             stop.clone(),
         )
     };
     let data = listeners.data.map(|listener| serve(listener, routers.data));
     tokio::join!(
-        serve(listeners.api, routers.api),
+        serve(listeners.api, routers.api.merge(e2b.control_routes())),
         futures_util::future::OptionFuture::from(data),
         stop.run_until_cancelled(counting),
     );

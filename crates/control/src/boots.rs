@@ -15,8 +15,7 @@ use crate::builds::{Environment, Log, command};
 use crate::db::Transaction;
 use crate::tables::boots;
 use crate::tables::templates::{self, Version};
-use crate::templates::BASE;
-use crate::{Control, network};
+use crate::{BASE, Control, network};
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 /// Without a readiness check, this is how long the start command has in which to fail.
@@ -28,7 +27,7 @@ const UNCHECKED_START: Duration = Duration::from_secs(1);
 pub(crate) struct Booting(Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>);
 
 impl Booting {
-    fn lock_for(&self, version: &str) -> Arc<tokio::sync::Mutex<()>> {
+    pub(crate) fn lock_for(&self, version: &str) -> Arc<tokio::sync::Mutex<()>> {
         let mut locks = self.0.lock();
         locks.retain(|_, lock| lock.strong_count() > 0);
         let lock = locks.get(version).and_then(Weak::upgrade).unwrap_or_default();
@@ -84,9 +83,11 @@ impl Control {
         size: Size,
         log: Option<&Log>,
     ) -> Result<Captured> {
-        let (Some(startup), Some(project)) = (&version.spec.startup, &version.project) else {
+        let Some(startup) = &version.spec.startup else {
             return self.host.workshop(&version.checkpoint, size, None).await?.finish().await;
         };
+        // A built-in template has no project, and no network either.
+        let project = version.project.as_deref().unwrap_or_default();
         let network =
             self.network_for_build(project, network::check(version.spec.network.clone())?);
         let workshop = self.host.workshop(&version.checkpoint, size, Some(network.clone())).await?;

@@ -1,8 +1,8 @@
 //! Listing and deleting checkpoints. Making one is an operation on its sandbox.
 
-use warren_model::{Checkpoint, Page, Paging, Result};
+use warren_model::{Checkpoint, IdKind, Page, Paging, Result, limits};
 
-use crate::db::Cursor;
+use crate::db::{Cursor, Sql};
 use crate::tables::checkpoints::{self, Source};
 use crate::{Caller, Control, Selected};
 
@@ -29,6 +29,26 @@ impl Control {
             Cursor::parse(paging)?,
         )
         .await
+    }
+
+    /// The project's that were asked for, newest first. `name` may be an id too.
+    pub async fn explicit_checkpoints(
+        &self,
+        caller: &Caller,
+        sandbox: Option<&str>,
+        name: Option<&str>,
+        paging: &Paging,
+    ) -> Result<Page<Checkpoint>> {
+        let (mut db, cursor) = (self.books.db.read().await?, Cursor::parse(paging)?);
+        checkpoints::list_explicit(&mut db, caller.checkpoints(), sandbox, name, cursor).await
+    }
+
+    /// Names one of the sandbox's own checkpoints. Another that had the name keeps only its id.
+    pub async fn name_checkpoint(&self, selected: &Selected, id: &str, name: &str) -> Result<()> {
+        limits::check_name(Some(name), IdKind::Checkpoint)?;
+        let mut tx = self.books.db.write().await?;
+        checkpoints::move_name(&mut tx, selected.id(), name, id).await?;
+        tx.commit().await.sql()
     }
 
     /// By id, or by a name that only one checkpoint has.

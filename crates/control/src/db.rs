@@ -23,6 +23,7 @@ const MIGRATIONS: &[(&str, &str)] = &[
     ("initial", include_str!("../migrations/0001_initial.sql")),
     ("network", include_str!("../migrations/0002_network.sql")),
     ("templates", include_str!("../migrations/0003_templates.sql")),
+    ("secret versions", include_str!("../migrations/0004_secret_versions.sql")),
 ];
 
 #[derive(Clone)]

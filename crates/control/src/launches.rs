@@ -19,8 +19,7 @@ use crate::tables::checkpoints::{self, Source};
 use crate::tables::operations::OperationRow;
 use crate::tables::sandboxes::{self, SandboxRow};
 use crate::tables::templates::{self, Version};
-use crate::templates::BASE;
-use crate::{Caller, Control, Selected, network, quotas};
+use crate::{BASE, Caller, Control, Selected, network, quotas};
 
 /// What must happen before the new sandboxes can start.
 enum Preparation {
@@ -45,6 +44,7 @@ impl Control {
         create: CreateSandbox,
     ) -> Result<Operation> {
         caller.require_whole_project("create sandboxes")?;
+        self.ensure_built_in(create.template.as_deref().unwrap_or(BASE)).await?;
         let resized = |size: Size| size.with(create.vcpus, create.memory_mib, create.disk_mib);
         let mut db = self.books.db.read().await?;
         let (source, preparation) = match (&create.template, &create.checkpoint) {

@@ -8,6 +8,7 @@ mod backup;
 mod books;
 mod boots;
 mod builds;
+mod built_in;
 mod checkpoints;
 mod control;
 mod data_dir;
@@ -30,6 +31,7 @@ mod vault;
 mod visits;
 
 pub use backup::{backup, restore};
+pub use built_in::{BASE, INTERPRETER};
 pub use control::{Config, Control, Totals, survey};
 pub use data_dir::DataDir;
 pub use idempotency::Claim;
@@ -38,6 +40,6 @@ pub use ports::{Exposed, PORT_TOKEN_PREFIX};
 pub use sandboxes::{Filter, Selected};
 pub use warren_gateway::IpNet;
 pub use warren_node::{
-    ByteStream, Event, Events, Finding, Guest, Progress, Purge, Survey, Target, Tunnel, Verdict,
-    VmmChoice, Waking,
+    Attributes, ByteStream, Change, ChangeKind, Details, EntryKind, Event, Events, Finding, Guest,
+    Progress, Purge, Survey, Target, Tunnel, Verdict, VmmChoice, Waking,
 };

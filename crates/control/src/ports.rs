@@ -3,7 +3,9 @@
 use ring::hmac;
 use sqlx::query;
 use warren_model::limits::{PORTS_PER_SANDBOX, check_range};
-use warren_model::{Code, Error, ExposePort, Page, Paging, Result, random_bytes};
+use warren_model::{
+    Code, E2B_PORTS, EVERY_PORT, Error, ExposePort, Page, Paging, Result, random_bytes,
+};
 use warren_node::{Tunnel, Waking};
 
 use crate::db::{Columns, Row, Sql};
@@ -46,7 +48,28 @@ impl Control {
     /// A port that is exposed already keeps its token.
     pub async fn expose(&self, selected: &Selected, expose: ExposePort) -> Result<Exposed> {
         check_range("port", Some(expose.port.into()), 1..=u16::MAX.into())?;
-        let (port, public) = (i64::from(expose.port), expose.public.unwrap_or(false));
+        if E2B_PORTS.contains(&expose.port) {
+            return Err(
+                Code::InvalidRequest.because("that port is kept for E2B's SDKs; use another")
+            );
+        }
+        self.put_port(selected, expose.port, expose.public.unwrap_or(false)).await
+    }
+
+    /// With one token for all. A port that is exposed by its number keeps its own setting.
+    pub async fn expose_every_port(&self, selected: &Selected, public: bool) -> Result<Exposed> {
+        self.put_port(selected, EVERY_PORT, public).await
+    }
+
+    /// The ids of the sandboxes, in any project, that have every port exposed.
+    pub async fn sandboxes_with_every_port(&self) -> Result<Vec<String>> {
+        let sql = "SELECT sandbox_id FROM ports WHERE port = $1";
+        let listing = sqlx::query_scalar(sql).bind(i64::from(EVERY_PORT));
+        listing.fetch_all(&mut *self.books.db.read().await?).await.sql()
+    }
+
+    async fn put_port(&self, selected: &Selected, port: u16, public: bool) -> Result<Exposed> {
+        let port = i64::from(port);
         if public {
             selected.caller.require_whole_project("make a port public")?;
         }
@@ -78,7 +101,7 @@ impl Control {
     /// In order of number.
     pub async fn ports(&self, selected: &Selected, paging: &Paging) -> Result<Page<Exposed>> {
         let limit = paging.checked_limit()?;
-        let after: u16 = paging.cursor.as_deref().map_or(Ok(0), str::parse).map_err(|_| {
+        let after: i32 = paging.cursor.as_deref().map_or(Ok(-1), str::parse).map_err(|_| {
             Code::InvalidRequest
                 .because("`cursor` is not one of this list's; pass a `next_cursor` unchanged")
         })?;
@@ -102,17 +125,20 @@ impl Control {
         tx.commit().await.sql()
     }
 
-    /// For anyone. The error does not say whether the sandbox exists.
+    /// For anyone. The error does not say whether the sandbox exists. The result may be
+    /// [`EVERY_PORT`].
     pub async fn exposed(&self, sandbox: &str, port: u16) -> Result<Exposed> {
-        let lookup = query("SELECT * FROM ports WHERE sandbox_id = $1 AND port = $2")
-            .bind(sandbox)
-            .bind(i64::from(port));
+        let lookup = query(
+            "SELECT * FROM ports WHERE sandbox_id = $1 AND port IN ($2, 0) ORDER BY port DESC",
+        )
+        .bind(sandbox)
+        .bind(i64::from(port));
         let row = lookup.fetch_optional(&mut *self.books.db.read().await?).await.sql()?;
         self.parse_port(&row.ok_or_else(|| not_exposed(port))?)
     }
 
     /// For a visitor whom the caller has let in. Wakes the sandbox if it has `auto_resume`.
-    pub async fn connect(&self, exposed: &Exposed) -> Result<Tunnel> {
-        self.node.guest(&exposed.sandbox, Waking::Allowed).await?.connect(exposed.port).await
+    pub async fn connect(&self, exposed: &Exposed, port: u16) -> Result<Tunnel> {
+        self.node.guest(&exposed.sandbox, Waking::Allowed).await?.connect(port).await
     }
 }

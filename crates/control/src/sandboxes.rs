@@ -19,8 +19,12 @@ use crate::{Caller, Control, quotas};
 
 #[derive(Clone, Debug, Default)]
 pub struct Filter {
-    pub state: Option<State>,
+    /// Any, if there are none.
+    pub states: Vec<State>,
     pub metadata: BTreeMap<String, String>,
+    pub template: Option<String>,
+    pub created_since: Option<Timestamp>,
+    pub oldest_first: bool,
 }
 
 /// A sandbox that a caller may use, as it stood when it was selected.
@@ -79,7 +83,7 @@ impl Control {
         Ok(Selected { row, caller: caller.clone(), demanded_generation })
     }
 
-    /// Newest first.
+    /// Newest first, unless the filter says otherwise.
     pub async fn sandboxes(
         &self,
         caller: &Caller,

@@ -3,8 +3,8 @@
 
 use sqlx::{Row as _, query};
 use warren_gateway::{Entry, SecretValue, is_secret_name, is_secret_value};
-use warren_model::limits::{SECRET_HOSTS, SECRETS_PER_PROJECT};
-use warren_model::{Code, Page, Paging, Result, Secret, SetSecret};
+use warren_model::limits::{SECRET_HOSTS, SECRETS_PER_PROJECT, check_metadata};
+use warren_model::{Code, Error, Page, Paging, Result, Secret, SetSecret};
 
 use crate::db::{Columns, Connection, Row, Sql, json, now};
 use crate::vault::{Label, Vault};
@@ -14,9 +14,15 @@ fn parse(row: &Row) -> Result<Secret> {
     Ok(Secret {
         name: row.text("name")?,
         hosts: row.maybe_json("hosts")?,
+        version: row.number("version")?,
+        metadata: row.json("metadata")?,
         created_at: row.time("created_at")?,
         updated_at: row.time("updated_at")?,
     })
+}
+
+fn missing(name: &str) -> Error {
+    Code::NotFound.because(format!("there is no secret {name:?}"))
 }
 
 fn entries(hosts: &[String]) -> Result<Vec<Entry>> {
@@ -66,6 +72,7 @@ impl Control {
             ));
         }
         set.hosts.as_deref().map(entries).transpose()?;
+        set.metadata.as_ref().map_or(Ok(()), check_metadata)?;
 
         let (project, mut tx) = (&caller.key.project_id, self.books.db.write().await?);
         let hosts = match &set.hosts {
@@ -87,9 +94,10 @@ impl Control {
             )));
         }
         let row = query(
-            "INSERT INTO secrets (project_id, name, sealed, hosts, created_at, updated_at)
-             VALUES ($1, $2, $3, $4, $5, $5) ON CONFLICT (project_id, name)
-             DO UPDATE SET sealed = excluded.sealed, hosts = excluded.hosts, updated_at = excluded.updated_at
+            "INSERT INTO secrets (project_id, name, sealed, hosts, created_at, updated_at, metadata)
+             VALUES ($1, $2, $3, $4, $5, $5, COALESCE($6, '{}')) ON CONFLICT (project_id, name)
+             DO UPDATE SET sealed = excluded.sealed, hosts = excluded.hosts, updated_at = excluded.updated_at,
+                 version = secrets.version + 1, metadata = COALESCE($6, secrets.metadata)
              RETURNING *",
         )
         .bind(project)
@@ -97,6 +105,7 @@ impl Control {
         .bind(sealed)
         .bind(hosts)
         .bind(now())
+        .bind(set.metadata.as_ref().map(json).transpose()?)
         .fetch_one(&mut *tx)
         .await
         .sql()?;
@@ -104,12 +113,20 @@ impl Control {
         parse(&row)
     }
 
+    pub async fn secret(&self, caller: &Caller, name: &str) -> Result<Secret> {
+        caller.require_whole_project("list secrets")?;
+        let sql = "SELECT * FROM secrets WHERE project_id = $1 AND name = $2";
+        let finding = query(sql).bind(&caller.key.project_id).bind(name);
+        let row = finding.fetch_optional(&mut *self.books.db.read().await?).await.sql()?;
+        parse(&row.ok_or_else(|| missing(name))?)
+    }
+
     /// In order of name.
     pub async fn secrets(&self, caller: &Caller, paging: &Paging) -> Result<Page<Secret>> {
         caller.require_whole_project("list secrets")?;
         let limit = paging.checked_limit()?;
         let rows = query(
-            "SELECT name, hosts, created_at, updated_at FROM secrets WHERE project_id = $1 AND name > $2
+            "SELECT * FROM secrets WHERE project_id = $1 AND name > $2
              ORDER BY name LIMIT $3",
         )
         .bind(&caller.key.project_id)
@@ -130,7 +147,7 @@ impl Control {
             .bind(&caller.key.project_id)
             .bind(name);
         if deleting.execute(&mut *tx).await.sql()?.rows_affected() == 0 {
-            return Err(Code::NotFound.because(format!("there is no secret {name:?}")));
+            return Err(missing(name));
         }
         tx.commit().await.sql()
     }

@@ -1,26 +1,23 @@
 //! Templates: names that point to versions. `builds` makes the versions, and `boots` readies them.
 
-use warren_model::{Cause, Code, Page, Paging, Result, Template, template_name};
-use warren_recipe::Config;
+use warren_model::{Code, Page, Paging, Result, Template, template_name};
 
-use crate::db::Sql;
-use crate::tables::templates::{self, Spec, Version};
-use crate::tables::{checkpoints, steps};
-use crate::{Caller, Control, Progress};
-
-pub(crate) const BASE: &str = "base";
-pub(crate) const BASE_HOME: &str = "/home/user";
+use crate::tables::steps;
+use crate::tables::templates::{self, Version};
+use crate::{BASE, Caller, Control, INTERPRETER};
 
 /// A name that a project may point at a version of its own.
 pub(crate) fn own_name(name: &str) -> Result<&str> {
     match template_name(name)? {
-        BASE => Err(Code::NameTaken.because("`base` is built in; choose another name")),
+        name @ (BASE | INTERPRETER) => {
+            Err(Code::NameTaken.because(format!("`{name}` is built in; choose another name")))
+        }
         name => Ok(name),
     }
 }
 
 impl Caller {
-    /// A key that is limited to one sandbox sees only the base template.
+    /// A key that is limited to one sandbox sees only the built-in templates.
     pub(crate) fn templates(&self) -> Option<&str> {
         self.key.sandbox_id.is_none().then_some(&self.key.project_id)
     }
@@ -51,9 +48,8 @@ impl Control {
         let version =
             Version { name, ..templates::find(&mut tx, caller.templates(), reference).await? };
         if version.project.is_none() {
-            return Err(
-                Code::InvalidRequest.because("`base` has no other names; build a template from it")
-            );
+            return Err(Code::InvalidRequest
+                .because("a built-in template has no other names; build a template from it"));
         }
         templates::put(&mut tx, &version).await?;
         self.books.prune_and_commit(tx).await?;
@@ -66,7 +62,7 @@ impl Control {
         let mut tx = self.books.db.write().await?;
         let Some(project) = templates::find(&mut tx, caller.templates(), reference).await?.project
         else {
-            return Err(Code::InUse.because("`base` is built in, and cannot be deleted"));
+            return Err(Code::InUse.because("a built-in template cannot be deleted"));
         };
         templates::remove(&mut tx, &project, reference).await?;
         self.books.prune_and_commit(tx).await
@@ -77,20 +73,5 @@ impl Control {
         let mut tx = self.books.db.write().await?;
         steps::clear(&mut tx, &caller.key.project_id).await?;
         self.books.prune_and_commit(tx).await
-    }
-
-    pub(crate) async fn ensure_base(&self, progress: Progress) -> anyhow::Result<()> {
-        if templates::lookup(&mut *self.books.db.read().await?, None, BASE).await?.is_some() {
-            return Ok(());
-        }
-        let captured = self.host.build_base(progress).await?;
-        let checkpoint = captured.describe(Cause::Template, None);
-        let spec =
-            Spec { config: Config { user: "user".into(), ..Config::default() }, ..Spec::default() };
-        let mut tx = self.books.db.write().await?;
-        checkpoints::insert_for_template(&mut tx, &checkpoint, None).await?;
-        let version = Version::new(BASE, None, &checkpoint, spec, checkpoint.stored_bytes);
-        templates::put(&mut tx, &version).await?;
-        Ok(tx.commit().await.sql()?)
     }
 }

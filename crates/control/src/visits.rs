@@ -13,10 +13,10 @@ impl Control {
         Ok(guest)
     }
 
-    /// For the holder of a token, whom the caller has checked. It wakes nothing, and needs no
-    /// database while the sandbox runs.
-    pub async fn guest_by_id(&self, sandbox: &str) -> Result<Guest> {
-        self.node.guest(sandbox, Waking::Never).await
+    /// For the holder of a token, whom the caller has checked. It needs no database while the
+    /// sandbox runs.
+    pub async fn guest_by_id(&self, sandbox: &str, waking: Waking) -> Result<Guest> {
+        self.node.guest(sandbox, waking).await
     }
 
     /// A throwaway VM with the files of one of the sandbox's checkpoints, and nothing running.

@@ -9,5 +9,5 @@ fn main() -> Result<()> {
     let progress = |step: &str| eprintln!("{step}");
     warren_image::install_programs(&progress)?;
     println!("{:#?}", warren_image::prepare_guest(&dir.join("guest"), None, &progress)?);
-    warren_image::build_base_disk(&dir.join("base.ext4"), &progress)
+    warren_image::build_debian_disk(warren_image::Flavour::Base, &dir.join("base.ext4"), &progress)
 }

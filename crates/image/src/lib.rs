@@ -5,9 +5,9 @@
 //! interrupted or run twice at once. When its work is already done it returns quickly and uses no
 //! network, so the server calls them at every start.
 
-mod base_disk;
 mod bzimage;
 mod cpio;
+mod debian;
 mod firecracker;
 mod guest;
 mod kernel;
@@ -15,7 +15,7 @@ mod process;
 mod programs;
 mod staging;
 
-pub use base_disk::build_base_disk;
+pub use debian::{Flavour, build_debian_disk};
 pub use firecracker::{Firecracker, find_firecracker, install_firecracker};
 pub use guest::{Guest, prepare_guest};
 pub use programs::{Program, find_qemu, install_programs, install_qemu, missing_programs};

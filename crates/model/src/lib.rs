@@ -5,6 +5,7 @@
 
 mod access;
 mod checkpoint;
+mod code;
 mod command;
 mod error;
 mod file;
@@ -22,6 +23,7 @@ mod template;
 
 pub use access::*;
 pub use checkpoint::*;
+pub use code::*;
 pub use command::*;
 pub use error::*;
 pub use file::*;

@@ -70,7 +70,7 @@ pub fn check_path(field: &str, path: &str) -> Result<()> {
     check_text(field, path, PATH_BYTES)
 }
 
-pub(crate) fn check_total(field: &str, total: usize, limit: usize, unit: &str) -> Result<()> {
+pub fn check_total(field: &str, total: usize, limit: usize, unit: &str) -> Result<()> {
     if total > limit {
         return invalid(format!("`{field}` has {total} {unit}; the limit is {limit}"));
     }

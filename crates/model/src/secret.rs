@@ -1,5 +1,6 @@
 //! Secrets, whose values go in and never come out.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use jiff::Timestamp;
@@ -11,6 +12,9 @@ pub struct Secret {
     pub name: String,
     /// The only hosts that it may go to. Null for any that a policy names.
     pub hosts: Option<Vec<String>>,
+    /// Rises each time that it is set.
+    pub version: u32,
+    pub metadata: BTreeMap<String, String>,
     pub created_at: Timestamp,
     pub updated_at: Timestamp,
 }
@@ -25,6 +29,8 @@ pub struct SetSecret {
     /// The only hosts that it may go to, written as in a policy: `*` is any. If absent, a secret
     /// that exists keeps its own, and a new one may go to any.
     pub hosts: Option<Vec<String>>,
+    /// Labels, which are not secret. If absent, a secret that exists keeps its own.
+    pub metadata: Option<BTreeMap<String, String>>,
 }
 
 impl fmt::Debug for SetSecret {

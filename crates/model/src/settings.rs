@@ -55,6 +55,8 @@ impl Size {
 #[serde(rename_all = "snake_case")]
 pub enum OnTimeout {
     Pause,
+    /// The sandbox boots its disk when it resumes.
+    PauseWithoutMemory,
     Delete,
 }
 

@@ -20,3 +20,5 @@ pub use ledger::{Defaults, Entry, Ledger, NewCheckpoint, Record, Standing, Used}
 pub use lifecycle::{Contents, Purge, Request, Waking};
 pub use machines::Captured;
 pub use node::{Node, Order};
+pub use warren_image::Flavour;
+pub use warren_protocol::{Attributes, Change, ChangeKind, Details, EntryKind};

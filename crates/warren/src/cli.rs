@@ -8,7 +8,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use warren_control::DataDir;
 
 use crate::commands::{
-    Context, access, checkpoints, cp, exec, inventory, network, port, run, sandboxes, secrets,
+    Context, access, checkpoints, cp, e2b, exec, inventory, network, port, run, sandboxes, secrets,
     templates,
 };
 use crate::host::{self, doctor, down, serve, setup, sudo};
@@ -139,6 +139,9 @@ Examples:
     /// Build, list and delete the templates that sandboxes start from
     #[command(subcommand)]
     Template(templates::TemplateCommand),
+    /// Use this server from E2B's SDKs
+    #[command(subcommand)]
+    E2b(e2b::E2bCommand),
     /// List the machines that sandboxes run on
     #[command(subcommand)]
     Node(inventory::NodeCommand),
@@ -233,6 +236,7 @@ impl Cli {
             Command::Project(project) => project.run(context).await?,
             Command::Usage(usage) => usage.run(context).await?,
             Command::Template(template) => template.run(context).await?,
+            Command::E2b(e2b) => e2b.run(context).await?,
             Command::Node(node) => node.run(context).await?,
             Command::Setup(options) => setup::run(options.config(data_dir)?).await?,
             Command::Serve(serve) => serve.run(data_dir).await?,

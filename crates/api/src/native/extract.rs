@@ -20,7 +20,7 @@ use warren_model::limits::JSON_BODY_BYTES;
 use super::problem::{Refusal, Result, invalid};
 
 /// A JSON object, whatever its `Content-Type`. No body is an empty object.
-pub(super) struct Input<T>(pub T);
+pub(crate) struct Input<T>(pub T);
 
 impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Input<T> {
     type Rejection = Refusal;
@@ -30,7 +30,7 @@ impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Input<T> {
     }
 }
 
-pub(super) async fn whole_body(body: Body) -> Result<Bytes> {
+pub(crate) async fn whole_body(body: Body) -> Result<Bytes> {
     let too_large = || {
         Code::TooLarge
             .because(format!(
@@ -47,7 +47,7 @@ pub(super) async fn whole_body(body: Body) -> Result<Bytes> {
     })
 }
 
-fn parse_object<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
+pub(crate) fn parse_object<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
     let body = match body.trim_ascii_start().first() {
         None => b"{}",
         Some(b'{') => body,
@@ -73,7 +73,7 @@ fn misfit(whole: &str, error: &serde_path_to_error::Error<impl Display>) -> Refu
 }
 
 /// Some of the query's parameters. Unknown ones were refused by [`super::parameters`].
-pub(super) struct Query<T>(pub T);
+pub(crate) struct Query<T>(pub T);
 
 impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
     type Rejection = Refusal;
@@ -86,12 +86,12 @@ impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
 }
 
 /// The query's `metadata.KEY=VALUE` pairs.
-pub(super) struct MetadataFilter(pub BTreeMap<String, String>);
+pub(crate) struct MetadataFilter(pub BTreeMap<String, String>);
 
 impl MetadataFilter {
-    pub(super) const PREFIX: &str = "metadata.";
+    pub(crate) const PREFIX: &str = "metadata.";
     /// Stands for them all in the OpenAPI document.
-    pub(super) const NAME: &str = "metadata.KEY";
+    pub(crate) const NAME: &str = "metadata.KEY";
 }
 
 impl<S: Sync> FromRequestParts<S> for MetadataFilter {
@@ -115,7 +115,7 @@ impl IntoParams for MetadataFilter {
 }
 
 /// The variable parts of the path.
-pub(super) struct Path<T>(pub T);
+pub(crate) struct Path<T>(pub T);
 
 impl<S: Send + Sync, T: DeserializeOwned + Send> FromRequestParts<S> for Path<T> {
     type Rejection = Refusal;
@@ -130,7 +130,7 @@ impl<S: Send + Sync, T: DeserializeOwned + Send> FromRequestParts<S> for Path<T>
 }
 
 /// A header that may come once at most.
-pub(super) fn header<'a>(headers: &'a HeaderMap, name: &str) -> Result<Option<&'a str>> {
+pub(crate) fn header<'a>(headers: &'a HeaderMap, name: &str) -> Result<Option<&'a str>> {
     let mut values = headers.get_all(name).into_iter();
     match (values.next(), values.next()) {
         (None, _) => Ok(None),
@@ -142,7 +142,7 @@ pub(super) fn header<'a>(headers: &'a HeaderMap, name: &str) -> Result<Option<&'
     }
 }
 
-pub(super) fn number_header<T: std::str::FromStr>(
+pub(crate) fn number_header<T: std::str::FromStr>(
     headers: &HeaderMap,
     name: &str,
 ) -> Result<Option<T>> {

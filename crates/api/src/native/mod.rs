@@ -4,8 +4,9 @@
 mod access;
 mod attach;
 mod checkpoints;
+mod code;
 mod commands;
-mod extract;
+pub(crate) mod extract;
 mod files;
 mod host;
 mod idempotency;
@@ -15,7 +16,7 @@ mod openapi;
 mod operations;
 mod parameters;
 mod ports;
-mod problem;
+pub(crate) mod problem;
 mod projects;
 mod sandboxes;
 mod secrets;
@@ -35,6 +36,7 @@ use warren_model::Code;
 pub(crate) use self::access::bearer;
 pub(crate) use self::attach::Origin;
 use self::attach::Tokens;
+pub(crate) use self::files::{download, upload};
 use self::idempotency::Allowances;
 use self::openapi::Document;
 use self::parameters::Parameters;
@@ -81,6 +83,7 @@ impl Api {
             .merge(operations::routes())
             .merge(checkpoints::routes())
             .merge(commands::routes())
+            .merge(code::routes())
             .merge(files::routes())
             .merge(network::routes())
             .merge(ports::routes())

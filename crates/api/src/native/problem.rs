@@ -8,17 +8,17 @@ use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use warren_model::{Code, Error, Problem};
 
-pub(super) const MEDIA_TYPE: &str = "application/problem+json";
+pub(crate) const MEDIA_TYPE: &str = "application/problem+json";
 /// A detail may quote the request, which can be megabytes long.
 const DETAIL_BYTES: usize = 8 << 10;
 
-pub(super) type Result<T, E = Refusal> = std::result::Result<T, E>;
+pub(crate) type Result<T, E = Refusal> = std::result::Result<T, E>;
 
 /// An [`Error`] on its way to the client. Layers further out find it in the reply's extensions.
 #[derive(Debug)]
 pub(crate) struct Refusal(pub Error);
 
-pub(super) fn invalid(detail: impl Display) -> Refusal {
+pub(crate) fn invalid(detail: impl Display) -> Refusal {
     Code::InvalidRequest.because(detail).into()
 }
 

@@ -55,7 +55,8 @@ async fn list_sandboxes(
     MetadataFilter(metadata): MetadataFilter,
     Query(paging): Query<Paging>,
 ) -> Result<Json<Page<Sandbox>>> {
-    Ok(Json(api.control.sandboxes(&caller, &Filter { state, metadata }, &paging).await?))
+    let filter = Filter { states: Vec::from_iter(state), metadata, ..Filter::default() };
+    Ok(Json(api.control.sandboxes(&caller, &filter, &paging).await?))
 }
 
 /// Get a sandbox

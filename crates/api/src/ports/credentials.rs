@@ -4,10 +4,12 @@ use axum::http::header::{AUTHORIZATION, COOKIE, ORIGIN, SET_COOKIE};
 use axum::http::{HeaderMap, HeaderValue, Uri};
 use warren_control::{PORT_TOKEN_PREFIX, holds_key};
 
+use crate::e2b::ACCESS_TOKEN_PREFIX;
 use crate::native::bearer;
 
 pub(super) const LINK_PARAMETER: &str = "warren_port_token";
-const TOKEN_HEADER: &str = "warren-port-token";
+pub(crate) const E2B_TOKEN_HEADER: &str = "e2b-traffic-access-token";
+const TOKEN_HEADERS: [&str; 2] = ["warren-port-token", E2B_TOKEN_HEADER];
 const COOKIE_NAME: &str = "warren_port";
 
 /// Every token that the request offers.
@@ -27,8 +29,8 @@ pub(super) fn offered<'a>(
     let cookies = cookies(headers).filter(move |_| from_own_page).filter_map(|cookie| {
         str::from_utf8(cookie).ok()?.strip_prefix(COOKIE_NAME)?.strip_prefix('=')
     });
-    let header = headers.get(TOKEN_HEADER).and_then(|token| token.to_str().ok());
-    header.into_iter().chain(bearer(headers)).chain(cookies)
+    let named = TOKEN_HEADERS.into_iter().filter_map(|name| headers.get(name)?.to_str().ok());
+    named.chain(bearer(headers)).chain(cookies)
 }
 
 fn cookies(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
@@ -72,17 +74,17 @@ pub(super) fn cookie(token: &str, scheme: &str) -> String {
     format!("{COOKIE_NAME}={token}; Path=/; HttpOnly; SameSite=Lax{secure}")
 }
 
-/// Removes every header and cookie that holds a port's token or has the shape of an API key.
+/// Removes every header and cookie that holds one of our tokens or has the shape of an API key.
 pub(super) fn strip(headers: &mut HeaderMap) {
     let is_ours = |bytes: &[u8]| {
         let text = String::from_utf8_lossy(bytes);
-        text.contains(PORT_TOKEN_PREFIX) || holds_key(&text)
+        text.contains(PORT_TOKEN_PREFIX) || text.contains(ACCESS_TOKEN_PREFIX) || holds_key(&text)
     };
     // Joined, since HTTP/2 sends them apart and HTTP/1 allows only one header.
     let kept =
         join(cookies(headers).filter(|cookie| !is_named(cookie, COOKIE_NAME) && !is_ours(cookie)));
     headers.remove(COOKIE);
-    headers.remove(TOKEN_HEADER);
+    TOKEN_HEADERS.into_iter().for_each(|name| drop(headers.remove(name)));
     let tainted = headers.iter().filter(|(_, value)| is_ours(value.as_bytes()));
     for name in tainted.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
         headers.remove(name);

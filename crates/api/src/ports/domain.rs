@@ -47,8 +47,13 @@ impl Domain {
         Ok(Self { name, scheme, port: port.map(|port| format!(":{port}")).unwrap_or_default() })
     }
 
+    /// What follows `PORT-ID.` in a URL.
+    pub(crate) fn suffix(&self) -> String {
+        format!("{}{}", self.name, self.port)
+    }
+
     pub(crate) fn describe(&self, Exposed { sandbox, port, public, token }: Exposed) -> Port {
-        let url = format!("{}://{port}-{sandbox}.{}{}", self.scheme, self.name, self.port);
+        let url = format!("{}://{port}-{sandbox}.{}", self.scheme, self.suffix());
         Port { link: format!("{url}/?{LINK_PARAMETER}={token}"), port, public, url, token }
     }
 

@@ -24,7 +24,7 @@ const HOP_BY_HOP: [&str; 8] = [
     "upgrade",
 ];
 
-pub(super) async fn forward(
+pub(crate) async fn forward(
     mut request: Request,
     tunnel: Tunnel,
     stop: CancellationToken,

@@ -16,17 +16,24 @@ use axum::http::uri::Authority;
 use axum::http::{HeaderValue, Method, StatusCode};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
+use hyper::service::Service;
+use hyper_util::service::TowerToHyperService;
 use tokio_util::sync::CancellationToken;
 use warren_control::Control;
-use warren_model::{Code, Result};
+use warren_model::{Code, E2B_PORTS, EVERY_PORT, Result};
 
+pub(crate) use self::credentials::E2B_TOKEN_HEADER;
 pub(crate) use self::domain::Domain;
+pub(crate) use self::forward::forward;
+use crate::e2b::Addressed;
 use crate::native::{Refusal, bearer};
 
 #[derive(Clone)]
 pub(crate) struct Ports {
     pub control: Arc<Control>,
     pub domain: Domain,
+    /// Answers for [`E2B_PORTS`].
+    pub e2b: Router,
     pub stop: CancellationToken,
 }
 
@@ -45,10 +52,17 @@ impl Ports {
         mut request: Request,
     ) -> Result<Response> {
         let port = port.parse().map_err(|_| Code::NotFound.because("there is no such port"))?;
+        if E2B_PORTS.contains(&port) {
+            request.extensions_mut().insert(Addressed(sandbox.into()));
+            let Ok(response) = TowerToHyperService::new(self.e2b.clone()).call(request).await;
+            return Ok(response);
+        }
         let exposed = self.control.exposed(sandbox, port).await?;
         let locked = || {
-            Code::Unauthenticated
-                .because("this port needs its token; open its link, or send `Warren-Port-Token`")
+            // As E2B answers.
+            let code =
+                if exposed.port == EVERY_PORT { Code::Forbidden } else { Code::Unauthenticated };
+            code.because("this port needs its token; open its link, or send `Warren-Port-Token`")
         };
         if let Some((token, location)) = credentials::in_link(request.uri()) {
             if !exposed.opens_with(token) {
@@ -87,8 +101,8 @@ impl Ports {
                 .map_err(|error| Code::InvalidRequest.because(error))?;
             headers.insert(name, value);
         }
-        let tunnel = self.control.connect(&exposed).await?;
-        let mut response = forward::forward(request, tunnel, self.stop.clone()).await?;
+        let tunnel = self.control.connect(&exposed, port).await?;
+        let mut response = forward(request, tunnel, self.stop.clone()).await?;
         credentials::confine(response.headers_mut());
         Ok(response)
     }

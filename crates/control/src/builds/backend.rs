@@ -12,9 +12,9 @@ use warren_node::{ByteStream, Captured, Contents, Workshop};
 use warren_recipe::{Backend, Config, Event, Placement, Process, Sandbox, format_empty_disk};
 
 use super::Build;
+use crate::built_in::HOME;
 use crate::db::Sql;
 use crate::tables::{steps, templates};
-use crate::templates::BASE_HOME;
 use crate::{Control, quotas};
 
 /// In the cache, beside the builder's keys.
@@ -103,15 +103,16 @@ impl Backend for Site {
     }
 
     async fn template(&self, name: &str) -> Result<Option<(String, Config)>> {
+        self.control.ensure_built_in(name).await?;
         let project = Some(self.build.project.as_str());
         let found =
             templates::lookup(&mut *self.control.books.db.read().await?, project, name).await?;
         let Some(version) = found else { return Ok(None) };
         let held = self.control.host.hold(&version.checkpoint).await?;
         let mut config = version.spec.config;
-        // Steps would otherwise start in `/`, where the base's user cannot write.
+        // Steps would otherwise start in `/`, where a built-in template's user cannot write.
         if version.project.is_none() {
-            config.workdir = Some(BASE_HOME.into());
+            config.workdir = Some(HOME.into());
         }
         Ok(Some((self.keep(held, version.total_bytes), config)))
     }

@@ -88,7 +88,33 @@ pub(crate) async fn list(
     among: Among<'_>,
     cursor: Cursor,
 ) -> Result<Page<Checkpoint>> {
+    page(db, select(among), cursor).await
+}
+
+/// Only those that were asked for.
+pub(crate) async fn list_explicit(
+    db: &mut Connection,
+    among: Among<'_>,
+    sandbox: Option<&str>,
+    name: Option<&str>,
+    cursor: Cursor,
+) -> Result<Page<Checkpoint>> {
     let mut sql = select(among);
+    sql.push(" AND cause = 'request'");
+    if let Some(sandbox) = sandbox {
+        sql.push(" AND sandbox_id = ").push_bind(sandbox);
+    }
+    if let Some(name) = name {
+        sql.push(" AND (name = ").push_bind(name).push(" OR id = ").push_bind(name).push(")");
+    }
+    page(db, sql, cursor).await
+}
+
+async fn page(
+    db: &mut Connection,
+    mut sql: QueryBuilder<Sqlite>,
+    cursor: Cursor,
+) -> Result<Page<Checkpoint>> {
     sql.push(" AND (created_at, id) < (")
         .push_bind(cursor.created_at)
         .push(", ")
@@ -152,6 +178,20 @@ pub(crate) async fn check_name_free(db: &mut Connection, sandbox: &str, name: &s
         ))),
         None => Ok(()),
     }
+}
+
+/// Takes the name from the sandbox's checkpoint that has it, if any, and gives it to `id`.
+pub(crate) async fn move_name(
+    db: &mut Connection,
+    sandbox: &str,
+    name: &str,
+    id: &str,
+) -> Result<()> {
+    let sql = "UPDATE checkpoints SET name = NULL WHERE sandbox_id = $1 AND name = $2";
+    query(sql).bind(sandbox).bind(name).execute(&mut *db).await.sql()?;
+    let sql = "UPDATE checkpoints SET name = $2 WHERE sandbox_id = $1 AND id = $3";
+    query(sql).bind(sandbox).bind(name).bind(id).execute(db).await.sql()?;
+    Ok(())
 }
 
 /// As a child of the checkpoint that `sandbox` stands on.

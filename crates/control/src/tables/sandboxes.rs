@@ -140,19 +140,29 @@ pub(crate) async fn list(
 ) -> Result<Page<Sandbox>> {
     let mut sql = QueryBuilder::new(select!("WHERE s.project_id = "));
     sql.push_bind(project);
-    sql.push(" AND (s.created_at, s.id) < (")
-        .push_bind(cursor.created_at)
-        .push(", ")
-        .push_bind(&cursor.id)
-        .push(")");
+    let (beyond, order) = match filter.oldest_first {
+        true => (" AND (s.created_at, s.id) > (", " ORDER BY s.created_at, s.id"),
+        false => (" AND (s.created_at, s.id) < (", " ORDER BY s.created_at DESC, s.id DESC"),
+    };
+    if !cursor.id.is_empty() {
+        sql.push(beyond).push_bind(cursor.created_at).push(", ").push_bind(&cursor.id).push(")");
+    }
     if let Some(id) = only {
         sql.push(" AND s.id = ").push_bind(id);
     }
-    if let Some(state) = filter.state {
-        sql.push(" AND s.state = ").push_bind(word(&state));
+    if !filter.states.is_empty() {
+        let mut states = sql.push(" AND s.state IN (").separated(", ");
+        filter.states.iter().for_each(|state| _ = states.push_bind(word(state)));
+        sql.push(")");
+    }
+    if let Some(template) = &filter.template {
+        sql.push(" AND s.template = ").push_bind(template);
+    }
+    if let Some(time) = filter.created_since {
+        sql.push(" AND s.created_at >= ").push_bind(time.as_millisecond());
     }
     labels::require(&mut sql, "s.id", &filter.metadata)?;
-    sql.push(" ORDER BY s.created_at DESC, s.id DESC LIMIT ").push_bind(cursor.rows());
+    sql.push(order).push(" LIMIT ").push_bind(cursor.rows());
     let rows = sql.build().fetch_all(db).await.sql()?;
     let sandboxes =
         rows.iter().map(|row| SandboxRow::parse(row).map(Sandbox::from)).collect::<Result<_>>()?;

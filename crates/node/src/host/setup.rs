@@ -13,6 +13,7 @@ use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use warren_gateway::Authority;
+use warren_image::Flavour;
 use warren_model::{IdKind, Size, word};
 use warren_store::{Checkpoint, Disk, Store, Volume};
 use warren_vmm::{Cgroups, Firecracker, Plan, Qemu, Start, Vm, Vmm};
@@ -131,13 +132,14 @@ impl Host {
     }
 
     /// Builds the disk of the `base` template.
-    pub async fn build_base(&self, progress: Progress) -> Result<Captured> {
+    pub async fn build_debian(&self, flavour: Flavour, progress: Progress) -> Result<Captured> {
         // Not in the store, where no program may be setuid, and not in the guest's folder, which
         // backups take.
-        let (store, file) = (self.store.clone(), self.guest_directory.with_file_name("base.ext4"));
+        let (store, file) =
+            (self.store.clone(), self.guest_directory.with_file_name(format!("{flavour}.ext4")));
         spawn_blocking(move || {
-            warren_image::build_base_disk(&file, &*progress)?;
-            progress("Storing the base template");
+            warren_image::build_debian_disk(flavour, &file, &*progress)?;
+            progress(&format!("Storing the {flavour} template"));
             let captured =
                 capture::import(&store, &IdKind::Checkpoint.generate(), File::open(&file)?)?;
             fs::remove_file(&file)?;

@@ -121,6 +121,9 @@ impl Task {
             let ended = match schedule.on_timeout {
                 OnTimeout::Delete => self.delete(Purge::Automatic, None).await,
                 OnTimeout::Pause => self.pause(Contents::DiskAndMemory, Some(reason), None).await,
+                OnTimeout::PauseWithoutMemory => {
+                    self.pause(Contents::DiskOnly, Some(reason), None).await
+                }
             };
             return ended
                 .map(|()| None)

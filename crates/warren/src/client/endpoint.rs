@@ -82,6 +82,10 @@ impl Endpoint {
         })
     }
 
+    pub(crate) fn url_and_key(&self) -> Result<(&Url, &str)> {
+        Ok((&self.base, self.authorization.to_str()?.trim_start_matches("Bearer ")))
+    }
+
     /// Whether this was a local server, whose port anyone may have by now.
     pub(super) fn has_gone(&self) -> bool {
         self.local.as_ref().is_some_and(|server| !server.is_live())

@@ -3,6 +3,7 @@
 pub(crate) mod access;
 pub(crate) mod checkpoints;
 pub(crate) mod cp;
+pub(crate) mod e2b;
 pub(crate) mod exec;
 pub(crate) mod inventory;
 pub(crate) mod network;

@@ -69,7 +69,7 @@ struct Settings {
     /// Limit running time, counted again from each resume [default: 0, no limit]
     #[arg(long, value_name = "SECONDS")]
     timeout: Option<u32>,
-    /// What --timeout does: pause or delete [default: pause]
+    /// What --timeout does: pause, pause_without_memory or delete [default: pause]
     #[arg(long, value_name = "ACTION", value_parser = api_word::<OnTimeout>)]
     on_timeout: Option<OnTimeout>,
     /// Pause after this long with no request and no command; 0 for never [default: 900]

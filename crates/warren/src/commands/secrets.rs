@@ -40,7 +40,11 @@ impl SecretCommand {
                 let client = context.connect().await?;
                 let value = read_value(&name).await.context("cannot read the value")?;
                 let value = value.trim_end_matches(['\r', '\n']).to_owned();
-                let set = SetSecret { value, hosts: (!hosts.is_empty()).then_some(hosts) };
+                let set = SetSecret {
+                    value,
+                    hosts: (!hosts.is_empty()).then_some(hosts),
+                    metadata: None,
+                };
                 let request = client.request(Method::PUT, &["secrets", &name]).await?;
                 context.format.show_only_json(&request.json(&set).read::<Secret>().await?)
             }

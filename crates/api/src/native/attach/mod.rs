@@ -27,7 +27,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::routes;
-use warren_control::{Caller, Event, Events};
+use warren_control::{Caller, Event, Events, Waking};
 use warren_model::{Attach, Code, GENERATION_HEADER, Interruption};
 
 pub(crate) use self::origin::Origin;
@@ -121,7 +121,11 @@ async fn attach(
         .transpose()
         .map_err(|rejection| invalid(rejection.body_text()))?;
 
-    let (generation, output, keyboard) = match api.control.guest_by_id(&sandbox).await {
+    let (generation, output, keyboard) = match api
+        .control
+        .guest_by_id(&sandbox, Waking::Never)
+        .await
+    {
         Ok(guest) => {
             let events = guest.attach(&command, offset).await?;
             if upgrade.is_some() && !events.command.pty {

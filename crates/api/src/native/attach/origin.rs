@@ -11,6 +11,7 @@ use crate::native::extract::header;
 use crate::native::problem::{Result, invalid};
 use crate::{Listeners, Settings};
 
+#[derive(Clone)]
 pub(crate) enum Origin {
     Fixed(String),
     /// The host that each request named, and its port too unless one is given here.
@@ -51,7 +52,7 @@ impl Origin {
     }
 
     /// With no final slash.
-    pub(super) fn base_url(&self, request: &Parts) -> Result<String> {
+    pub(crate) fn base_url(&self, request: &Parts) -> Result<String> {
         let (scheme, port) = match self {
             Self::Fixed(url) => return Ok(url.clone()),
             Self::AsAsked { scheme, port } => (scheme, *port),

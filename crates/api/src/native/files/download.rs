@@ -20,7 +20,7 @@ use crate::native::problem::{Refusal, Result};
 /// A size up to this may be made up: files in `/proc` claim 0 bytes, and those in `/sys` a page.
 const DOUBTFUL_SIZE: u64 = 4096;
 
-pub(super) async fn whole(guest: &Guest, file: Target) -> Result<Response> {
+pub(crate) async fn whole(guest: &Guest, file: Target) -> Result<Response> {
     let (info, mut content) = guest.read(file, 0, None).await?;
     if info.size > DOUBTFUL_SIZE {
         return Ok(sized(content, info.size));

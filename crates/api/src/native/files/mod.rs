@@ -15,6 +15,7 @@ use utoipa_axum::routes;
 use warren_control::{Guest, Target};
 use warren_model::{Code, FileInfo, MakeDirectory, MoveFile, Page, Paging, limits};
 
+pub(crate) use self::download::whole as download;
 use self::range::Range;
 use super::access::Subject;
 use super::extract::{Input, Query};
@@ -125,7 +126,7 @@ fn parse_mode(octal: &str) -> Result<u32> {
     mode.ok_or_else(|| invalid(format!("`mode` is {octal:?}; give it in octal, like 644")))
 }
 
-pub(super) fn upload(body: Body) -> impl Stream<Item = warren_model::Result<Bytes>> {
+pub(crate) fn upload(body: Body) -> impl Stream<Item = warren_model::Result<Bytes>> {
     body.into_data_stream()
         .map_err(|error| Code::InvalidRequest.because(format!("the upload broke off: {error}")))
 }

@@ -1,0 +1,86 @@
+//! Errors, in the three forms that the SDKs parse.
+
+use axum::Json;
+use axum::extract::Request;
+use axum::http::StatusCode;
+use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value, json};
+use warren_model::{Code, Error};
+
+use super::connect;
+
+pub(super) async fn for_control(request: Request, next: Next) -> Response {
+    rewrite(next.run(request).await, |error| plain(error.code.status(), &error.detail))
+}
+
+pub(super) async fn for_sandbox(request: Request, next: Next) -> Response {
+    rewrite(next.run(request).await, |error| {
+        let status = match error.code {
+            Code::FileConflict => 400,
+            _ if is_unknown_user(error) => 401,
+            code => code.status(),
+        };
+        stopped(error).unwrap_or_else(|| plain(status, &error.detail))
+    })
+}
+
+pub(super) async fn for_connect(request: Request, next: Next) -> Response {
+    let streams = connect::is_stream(request.headers());
+    rewrite(next.run(request).await, |error| {
+        let (status, body) = in_connect(error);
+        stopped(error).unwrap_or_else(|| match streams {
+            true => {
+                ([(CONTENT_TYPE, connect::STREAM_TYPE)], connect::end(Some(error))).into_response()
+            }
+            false => (status, Json(body)).into_response(),
+        })
+    })
+}
+
+/// Keeps the refusal's other headers, and what it tells the log.
+fn rewrite(response: Response, form: impl FnOnce(&Error) -> Response) -> Response {
+    let Some(error) = response.extensions().get() else { return response };
+    let mut rewritten = form(error);
+    let (mut old, _) = response.into_parts();
+    old.headers.remove(CONTENT_TYPE);
+    old.headers.remove(CONTENT_LENGTH);
+    rewritten.headers_mut().extend(old.headers);
+    *rewritten.extensions_mut() = old.extensions;
+    rewritten
+}
+
+fn plain(code: u16, message: &str) -> Response {
+    let status = StatusCode::from_u16(code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+    (status, Json(json!({"code": code, "message": message}))).into_response()
+}
+
+/// The SDKs know a sandbox that does not run by this status, and by the words "was not found".
+fn stopped(error: &Error) -> Option<Response> {
+    matches!(error.code, Code::SandboxNotFound | Code::SandboxPaused | Code::SandboxFailed)
+        .then(|| plain(502, &format!("a running sandbox was not found: {error}")))
+}
+
+fn is_unknown_user(error: &Error) -> bool {
+    error.code == Code::InvalidRequest && error.detail.starts_with("there is no user ")
+}
+
+pub(super) fn in_connect(error: &Error) -> (StatusCode, Value) {
+    let (status, code) = match error.code {
+        _ if is_unknown_user(error) => (StatusCode::UNAUTHORIZED, "unauthenticated"),
+        Code::Unauthenticated => (StatusCode::UNAUTHORIZED, "unauthenticated"),
+        Code::InvalidRequest | Code::FileConflict => (StatusCode::BAD_REQUEST, "invalid_argument"),
+        Code::CommandConflict => (StatusCode::BAD_REQUEST, "failed_precondition"),
+        Code::Forbidden => (StatusCode::FORBIDDEN, "permission_denied"),
+        Code::FileNotFound | Code::CommandNotFound => (StatusCode::NOT_FOUND, "not_found"),
+        Code::NameTaken => (StatusCode::CONFLICT, "already_exists"),
+        Code::TooManyRequests | Code::TooLarge | Code::GuestDiskFull => {
+            (StatusCode::TOO_MANY_REQUESTS, "resource_exhausted")
+        }
+        Code::GuestUnresponsive => (StatusCode::GATEWAY_TIMEOUT, "deadline_exceeded"),
+        Code::Interrupted | Code::NoCapacity => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
+        _ => (StatusCode::INTERNAL_SERVER_ERROR, "internal"),
+    };
+    (status, json!({"code": code, "message": error.detail}))
+}

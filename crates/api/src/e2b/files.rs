@@ -1,0 +1,179 @@
+//! Files' contents, streamed both ways, for the holder of a token or of a signed URL.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use async_compression::tokio::bufread::GzipDecoder;
+use axum::Json;
+use axum::body::Body;
+use axum::extract::FromRequestParts;
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, Method};
+use axum::response::Response;
+use axum::routing::get;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio_util::io::{ReaderStream, StreamReader};
+use warren_control::{Attributes, ByteStream};
+use warren_model::{Code, Error, FileInfo, limits};
+
+use super::access::{Inside, Signed, addressed};
+use super::filesystem::METADATA_PREFIX;
+use super::{E2b, Routes};
+use crate::native::extract::{Query, header};
+use crate::native::problem::{Refusal, Result, invalid};
+use crate::native::{download, upload};
+
+const FILES_PER_UPLOAD: usize = 10_000;
+/// The parser of a form holds all that lies between two pieces of content.
+const FORM_BUFFER_BYTES: usize = 4 << 20;
+/// ext4 keeps a file's attributes in one block.
+const METADATA_BYTES: usize = 4000;
+const ATTRIBUTE_OVERHEAD: usize = 28;
+const UNPACKED_PIECE_BYTES: usize = 256 << 10;
+
+pub(super) fn routes() -> Routes {
+    Routes::new().route("/files", get(read).post(write))
+}
+
+/// A request that has been let in, and the path in its query.
+struct Transfer(Inside, Option<String>);
+
+impl FromRequestParts<Arc<E2b>> for Transfer {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, e2b: &Arc<E2b>) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Asked {
+            path: Option<String>,
+            username: Option<String>,
+            signature: Option<String>,
+            signature_expiration: Option<i64>,
+        }
+        let Query::<Asked>(asked) = Query::from_request_parts(parts, e2b).await?;
+        let (path, user) = (asked.path.filter(|path| !path.is_empty()), asked.username);
+        let Some(signature) = &asked.signature else {
+            let inside = Inside::from_request_parts(parts, e2b).await?;
+            return Ok(Self(Inside { user: user.or(inside.user), ..inside }, path));
+        };
+        let signed = Signed {
+            path: path.as_deref().unwrap_or_default(),
+            operation: if parts.method == Method::POST { "write" } else { "read" },
+            user: user.as_deref().unwrap_or_default(),
+            expiry: asked.signature_expiration,
+            signature,
+        };
+        let sandbox = e2b.signer(addressed(parts)?, signed).await?;
+        Ok(Self(Inside::of(e2b, &sandbox, user).await?, path))
+    }
+}
+
+fn no_path() -> Refusal {
+    invalid("give the file's `path`")
+}
+
+async fn read(Transfer(inside, path): Transfer) -> Result<Response> {
+    download(&inside.guest, inside.target(path.ok_or_else(no_path)?)).await
+}
+
+async fn write(
+    Transfer(inside, path): Transfer,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Json<Value>> {
+    let (content, metadata) = (decoded(&headers, body)?, metadata(&headers)?);
+    let attributes = Attributes { prefix: METADATA_PREFIX.into(), values: metadata.clone() };
+    let save = async |path, content: ByteStream| {
+        let file = inside.guest.overwrite(inside.target(path), attributes.clone(), content).await?;
+        let FileInfo { name, path, .. } = file;
+        let metadata = Some(&metadata).filter(|metadata| !metadata.is_empty());
+        let mut saved = json!({"name": name, "type": "file", "path": path});
+        metadata.inspect(|metadata| saved["metadata"] = json!(metadata));
+        Ok::<_, Error>(saved)
+    };
+    let media_type = header(&headers, "Content-Type")?.unwrap_or_default();
+    if !media_type.starts_with("multipart/") {
+        return Ok(Json(json!([save(path.ok_or_else(no_path)?, content).await?])));
+    }
+
+    let held = Arc::new(AtomicUsize::new(0));
+    let boundary = multer::parse_boundary(media_type).map_err(malformed)?;
+    let mut form = multer::Multipart::new(paced(content, held.clone()), boundary);
+    let mut saved = Vec::new();
+    while let Some(part) = form.next_field().await.map_err(malformed)? {
+        if part.name() != Some("file") {
+            continue;
+        } else if saved.len() == FILES_PER_UPLOAD {
+            return Err(invalid(format!(
+                "an upload takes {FILES_PER_UPLOAD} files; those were saved"
+            )));
+        }
+        let path = path.clone().or(part.file_name().map(unescaped)).ok_or_else(no_path)?;
+        let held = held.clone();
+        held.store(0, Relaxed);
+        let content = part.inspect(move |_| held.store(0, Relaxed)).map_err(malformed);
+        saved.push(save(path, content.boxed()).await?);
+    }
+    Ok(Json(saved.into()))
+}
+
+fn malformed(error: multer::Error) -> Error {
+    match error {
+        multer::Error::StreamReadFailed(cause) => Code::InvalidRequest.because(cause),
+        error => Code::InvalidRequest.because(format!("the form is malformed: {error}")),
+    }
+}
+
+/// As browsers and the SDKs escape a part's file name.
+fn unescaped(name: &str) -> String {
+    let escaped = (1..b' ').chain([b'"']);
+    escaped.fold(name.replace(r"\\", r"\"), |name, byte| {
+        name.replace(&format!("%{byte:02X}"), &char::from(byte).to_string())
+    })
+}
+
+/// The parser takes all that is ready, so this is never ready twice running. `held` counts what it
+/// has taken since it last gave anything out.
+fn paced(content: ByteStream, held: Arc<AtomicUsize>) -> ByteStream {
+    let pace = move |piece: bytes::Bytes| {
+        let before = held.fetch_add(piece.len(), Relaxed);
+        async move {
+            tokio::task::yield_now().await;
+            let fits = (before < FORM_BUFFER_BYTES).then_some(piece);
+            fits.ok_or_else(|| Code::TooLarge.because("the form has over 4 MiB that is in no file"))
+        }
+    };
+    // The end waits a turn too. The parser takes a form for cut off if its start comes with it.
+    let end = stream::once(tokio::task::yield_now()).filter_map(async |()| None);
+    content.and_then(pace).chain(end).boxed()
+}
+
+fn decoded(headers: &HeaderMap, body: Body) -> Result<ByteStream> {
+    match header(headers, "Content-Encoding")? {
+        None | Some("identity") => Ok(upload(body).boxed()),
+        Some("gzip") => {
+            let packed = StreamReader::new(upload(body).map_err(io::Error::other));
+            let mut unpacked = GzipDecoder::new(packed);
+            unpacked.multiple_members(true);
+            let broken =
+                |error| Code::InvalidRequest.because(format!("the gzip data is bad: {error}"));
+            Ok(ReaderStream::with_capacity(unpacked, UNPACKED_PIECE_BYTES).map_err(broken).boxed())
+        }
+        Some(other) => Err(invalid(format!("the Content-Encoding {other:?} is not gzip"))),
+    }
+}
+
+fn metadata(headers: &HeaderMap) -> Result<BTreeMap<String, String>> {
+    let named = |name: &axum::http::HeaderName| {
+        let key = name.as_str().strip_prefix("x-metadata-")?.to_owned();
+        Some(header(headers, name.as_str()).map(|value| (key, value.unwrap_or_default().into())))
+    };
+    let metadata: BTreeMap<_, String> = headers.keys().filter_map(named).collect::<Result<_>>()?;
+    // Checked before the file is touched.
+    let bytes = metadata.iter().map(|(key, value)| key.len() + value.len() + ATTRIBUTE_OVERHEAD);
+    limits::check_total("metadata", bytes.sum(), METADATA_BYTES, "bytes")?;
+    Ok(metadata)
+}

@@ -1,0 +1,158 @@
+//! Describing, arranging and watching files. Their contents go through [`super::files`].
+
+use std::collections::BTreeMap;
+
+use axum::Json;
+use axum::response::Response;
+use axum::routing::post;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use warren_control::{Change, ChangeKind, Details, EntryKind};
+use warren_model::Code;
+
+use super::Routes;
+use super::access::Inside;
+use super::connect::{self, Framed};
+use crate::native::extract::Input;
+use crate::native::problem::Result;
+
+/// A file's metadata is in the extended attributes whose names start with this.
+pub(super) const METADATA_PREFIX: &str = "user.e2b.";
+
+pub(super) fn routes() -> Routes {
+    Routes::new()
+        .route("/filesystem.Filesystem/Stat", post(stat))
+        .route("/filesystem.Filesystem/MakeDir", post(make_directory))
+        .route("/filesystem.Filesystem/Move", post(rename))
+        .route("/filesystem.Filesystem/Remove", post(remove))
+        .route("/filesystem.Filesystem/ListDir", post(list))
+        .route("/filesystem.Filesystem/WatchDir", post(watch))
+        .route("/filesystem.Filesystem/CreateWatcher", post(add_watcher))
+        .route("/filesystem.Filesystem/GetWatcherEvents", post(changes))
+        .route("/filesystem.Filesystem/RemoveWatcher", post(remove_watcher))
+}
+
+/// Each call reads the fields that it needs. Protobuf leaves out those that are empty.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Call {
+    path: String,
+    source: String,
+    destination: String,
+    depth: u32,
+    recursive: bool,
+    include_entry: bool,
+    watcher_id: String,
+}
+
+async fn described(inside: &Inside, path: String) -> Result<Json<Value>> {
+    Ok(Json(json!({"entry": entry(inside.guest.describe(inside.target(path)).await?)})))
+}
+
+async fn stat(inside: Inside, Input(call): Input<Call>) -> Result<Json<Value>> {
+    described(&inside, call.path).await
+}
+
+async fn make_directory(inside: Inside, Input(call): Input<Call>) -> Result<Json<Value>> {
+    let target = inside.target(call.path);
+    if let Ok(Details { entry, target: end, .. }) = inside.guest.describe(target.clone()).await
+        && end.as_ref().unwrap_or(&entry).kind == EntryKind::Directory
+    {
+        return Err(Code::NameTaken.because(format!("{:?} exists already", target.path)).into());
+    }
+    described(&inside, inside.guest.make_directory(target).await?.path).await
+}
+
+async fn rename(inside: Inside, Input(call): Input<Call>) -> Result<Json<Value>> {
+    let from = warren_control::Target { path: call.source, user: inside.user.clone() };
+    described(&inside, inside.guest.rename(from, call.destination).await?.path).await
+}
+
+async fn remove(inside: Inside, Input(call): Input<Call>) -> Result<Json<Value>> {
+    // An empty path must not mean the user's home here.
+    let file = warren_control::Target { path: call.path, user: inside.user };
+    match inside.guest.remove_all(file).await {
+        Err(error) if error.code != Code::FileNotFound => Err(error.into()),
+        _ => Ok(Json(json!({}))),
+    }
+}
+
+async fn list(inside: Inside, Input(call): Input<Call>) -> Result<Json<Value>> {
+    let found = inside.guest.describe_beneath(inside.target(call.path), call.depth.max(1)).await?;
+    Ok(Json(json!({"entries": Vec::from_iter(found.into_iter().map(entry))})))
+}
+
+async fn watch(inside: Inside, Framed(call): Framed<Call>) -> Result<Response> {
+    let directory = inside.target(call.path);
+    let changes = inside.guest.watch(directory, call.recursive, call.include_entry).await?;
+    let changes = changes.map_ok(|change| json!({"filesystem": event(change)}));
+    let messages = stream::iter([Ok(json!({"start": {}}))]).chain(changes);
+    Ok(connect::reply(messages, json!({"keepalive": {}})))
+}
+
+async fn add_watcher(inside: Inside, Input(call): Input<Call>) -> Result<Json<Value>> {
+    let directory = inside.target(call.path);
+    let id = inside.guest.add_watcher(directory, call.recursive, call.include_entry).await?;
+    Ok(Json(json!({"watcherId": id})))
+}
+
+async fn changes(inside: Inside, Input(call): Input<Call>) -> Result<Json<Value>> {
+    let changes = inside.guest.changes(call.watcher_id).await?;
+    Ok(Json(json!({"events": Vec::from_iter(changes.into_iter().map(event))})))
+}
+
+async fn remove_watcher(inside: Inside, Input(call): Input<Call>) -> Result<Json<Value>> {
+    inside.guest.remove_watcher(call.watcher_id).await?;
+    Ok(Json(json!({})))
+}
+
+fn event(Change { path, kind, details }: Change) -> Value {
+    let kind = match kind {
+        ChangeKind::Created => "EVENT_TYPE_CREATE",
+        ChangeKind::Written => "EVENT_TYPE_WRITE",
+        ChangeKind::Removed => "EVENT_TYPE_REMOVE",
+        ChangeKind::MovedAway => "EVENT_TYPE_RENAME",
+        ChangeKind::Described => "EVENT_TYPE_CHMOD",
+    };
+    json!({"name": path, "type": kind, "entry": details.map(entry)})
+}
+
+/// A link has the type and mode of what it leads to.
+fn entry(Details { entry, owner, group, target, attributes }: Details) -> Value {
+    let end = target.as_ref().unwrap_or(&entry);
+    let kind = match end.kind {
+        EntryKind::Directory => "FILE_TYPE_DIRECTORY",
+        EntryKind::Symlink => "FILE_TYPE_SYMLINK",
+        EntryKind::File | EntryKind::Other => "FILE_TYPE_FILE",
+    };
+    let metadata: BTreeMap<_, _> = (attributes.iter())
+        .filter_map(|(name, value)| Some((name.strip_prefix(METADATA_PREFIX)?, value)))
+        .collect();
+    json!({
+        "name": entry.path.rsplit('/').next(),
+        "path": entry.path,
+        "type": kind,
+        "size": entry.size.to_string(),
+        "mode": end.mode & 0o777,
+        "permissions": permissions(entry.kind, entry.mode),
+        "owner": owner,
+        "group": group,
+        "modifiedTime": Timestamp::from_nanosecond(entry.modified_unix_nanos.into()).ok(),
+        "symlinkTarget": target.as_ref().map(|target| &target.path).or(entry.link_target.as_ref()),
+        "isSymlink": entry.kind == EntryKind::Symlink,
+        "metadata": metadata,
+    })
+}
+
+fn permissions(kind: EntryKind, mode: u32) -> String {
+    let first = match kind {
+        EntryKind::Directory => 'd',
+        EntryKind::Symlink => 'L',
+        EntryKind::File | EntryKind::Other => '-',
+    };
+    let letters = "rwxrwxrwx".chars().zip((0..9).rev());
+    let letters = letters.map(|(letter, bit)| if mode >> bit & 1 == 1 { letter } else { '-' });
+    [first].into_iter().chain(letters).collect()
+}

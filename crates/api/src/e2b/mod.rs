@@ -1,0 +1,139 @@
+//! What E2B's SDKs call, in terms of the same [`Control`] as the native API.
+//!
+//! The control routes take an API key: `sandboxes`, `snapshots`, `secrets`, `templates` and
+//! `builds`. The sandbox routes take a sandbox's token: `process`, `filesystem`, `files` and `code`.
+//! Handlers fail with a [`Refusal`], and `errors` rewrites it as each surface must have it.
+
+mod access;
+mod builds;
+mod code;
+mod connect;
+mod errors;
+mod files;
+mod filesystem;
+mod network;
+mod process;
+mod sandboxes;
+mod secrets;
+mod snapshots;
+mod steps;
+mod templates;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::http::StatusCode;
+use axum::middleware::{from_fn, from_fn_with_state};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{any, get};
+use axum::{Json, Router};
+use serde::Deserialize;
+use serde_json::Value;
+use warren_control::{Caller, Control};
+use warren_model::{Code, Error, Operation, Outcome, Page, Paging};
+
+pub(crate) use self::access::{ACCESS_TOKEN_PREFIX, Addressed};
+use self::access::{Inside, Tokens};
+use self::builds::Builds;
+use crate::native::problem::{Result, invalid};
+use crate::native::{Origin, Refusal};
+use crate::ports::Domain;
+
+/// The SDKs give up after a minute, and would then say nothing of the cause.
+const BUILT_IN_WAIT: Duration = Duration::from_secs(20);
+
+pub(crate) struct E2b {
+    control: Arc<Control>,
+    origin: Origin,
+    domain: Domain,
+    tokens: Tokens,
+    builds: Builds,
+}
+
+type Shared = axum::extract::State<Arc<E2b>>;
+type Routes = Router<Arc<E2b>>;
+
+impl E2b {
+    pub(crate) fn new(control: Arc<Control>, origin: Origin, domain: Domain) -> Arc<Self> {
+        let tokens = Tokens::new(control.installation_key());
+        Arc::new(Self { control, origin, domain, tokens, builds: Builds::default() })
+    }
+
+    pub(crate) fn control_routes(self: &Arc<Self>) -> Router {
+        let no_volumes = any(async || unsupported("volumes"));
+        Routes::new()
+            .merge(sandboxes::routes())
+            .merge(snapshots::routes())
+            .merge(secrets::routes())
+            .merge(templates::routes())
+            .merge(builds::routes())
+            .route_layer(from_fn_with_state(self.clone(), access::authenticate))
+            .route("/volumes", no_volumes.clone())
+            .route("/volumes/{*rest}", no_volumes.clone())
+            .route("/volumecontent/{*rest}", no_volumes)
+            .route_layer(from_fn(errors::for_control))
+            .with_state(self.clone())
+    }
+
+    pub(crate) fn sandbox_routes(self: &Arc<Self>) -> Router {
+        let calls = process::routes().merge(filesystem::routes());
+        Routes::new()
+            .route("/health", get(async |_: Inside| StatusCode::NO_CONTENT))
+            .merge(files::routes())
+            .merge(code::routes())
+            .route_layer(from_fn(errors::for_sandbox))
+            .merge(calls.route_layer(from_fn(errors::for_connect)))
+            .with_state(self.clone())
+    }
+
+    pub(crate) fn upload_route(self: &Arc<Self>) -> Router {
+        builds::upload_route().route_layer(from_fn(errors::for_control)).with_state(self.clone())
+    }
+
+    /// E2B's calls answer only once their work is done.
+    async fn outcome(&self, caller: &Caller, mut operation: Operation) -> Result<Option<Outcome>> {
+        while !operation.state.has_ended() {
+            operation = self.control.operation(caller, &operation.id, Duration::MAX).await?;
+        }
+        match operation.error {
+            Some(problem) => Err(Error::from(problem).into()),
+            None => Ok(operation.result),
+        }
+    }
+
+    async fn ensure_built_in(&self, template: &str) -> Result<()> {
+        let building = tokio::time::timeout(BUILT_IN_WAIT, self.control.ensure_built_in(template));
+        Ok(building.await.map_err(|_| {
+            Code::NoCapacity.because(format!(
+                "`{template}` is being built for its first use, which takes minutes; try again"
+            ))
+        })??)
+    }
+}
+
+fn unsupported(what: impl std::fmt::Display) -> Refusal {
+    invalid(format!("Warren does not support {what}"))
+}
+
+fn unexpected_outcome() -> Refusal {
+    Code::Internal.because("an operation ended with the wrong kind of result").into()
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Pages {
+    limit: Option<u32>,
+    next_token: Option<String>,
+}
+
+impl From<Pages> for Paging {
+    fn from(Pages { limit, next_token }: Pages) -> Self {
+        Self { limit, cursor: next_token }
+    }
+}
+
+/// A bare array, with a header if there is more.
+fn listed<T>(Page { items, next_cursor }: Page<T>, show: impl Fn(T) -> Value) -> Response {
+    let next = next_cursor.map(|cursor| [("x-next-token", cursor)]);
+    (next, Json(Vec::from_iter(items.into_iter().map(show)))).into_response()
+}

@@ -1,0 +1,425 @@
+//! Sandboxes, from create to kill.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use axum::http::StatusCode;
+use axum::response::Response;
+use axum::routing::{get, post, put};
+use axum::{Extension, Json};
+use jiff::{SignedDuration, Timestamp};
+use percent_encoding::percent_decode_str;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use warren_control::{Caller, Filter, Purge, Selected, Waking};
+use warren_model::{
+    Code, CreateSandbox, EVERY_PORT, ForkSandbox, OnTimeout, Options, Outcome, PauseSandbox,
+    ResumeSandbox, Sandbox, State, limits,
+};
+
+use super::access::Subject;
+use super::network::{self, Network};
+use super::{E2b, Pages, Routes, Shared, listed, templates, unexpected_outcome, unsupported};
+use crate::native::extract::{Input, Query};
+use crate::native::problem::{Result, invalid};
+
+/// The SDKs switch features on by it, and this is the first that has them all.
+const ENVD_VERSION: &str = "0.6.4";
+const CLIENT_ID: &str = "warren";
+const DEFAULT_TIMEOUT_S: u32 = 300;
+/// The `endAt` of a sandbox that has no timeout.
+const NEVER: &str = "9000-01-01T00:00:00Z";
+const RUNNING: [State; 3] = [State::Starting, State::Running, State::Pausing];
+const PAUSED: [State; 2] = [State::Paused, State::Failed];
+/// CPU use is measured over this long.
+const METRICS_SPAN: Duration = Duration::from_millis(250);
+/// E2B samples this often, so a period that ends within it counts as reaching now.
+const METRICS_STEP_S: i64 = 5;
+
+pub(super) fn routes() -> Routes {
+    Routes::new()
+        .route("/sandboxes", post(create))
+        .route("/v2/sandboxes", post(create).get(list))
+        .route("/sandboxes/{id}", get(inspect).delete(kill))
+        .route("/sandboxes/{id}/connect", post(connect))
+        .route("/v2/sandboxes/{id}/connect", post(connect))
+        .route("/sandboxes/{id}/timeout", post(set_timeout))
+        .route("/sandboxes/{id}/pause", post(pause))
+        .route("/sandboxes/{id}/paused-retention", put(set_retention))
+        .route("/sandboxes/{id}/network", put(set_network))
+        .route("/sandboxes/{id}/metrics", get(metrics))
+        .route("/sandboxes/{id}/fork", post(fork))
+}
+
+/// At E2B 0 means now, and here never.
+fn seconds(timeout: Option<u32>) -> u32 {
+    timeout.unwrap_or(DEFAULT_TIMEOUT_S).max(1)
+}
+
+/// E2B's lower bound also keeps a 0 that was meant as "for ever" from deleting anything.
+fn retention_s(asked: Option<u32>) -> Result<u32> {
+    limits::check_range("pausedRetentionSeconds", asked, 3600..=*limits::SECONDS.end())?;
+    Ok(asked.unwrap_or(0))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Create {
+    #[serde(rename = "templateID")]
+    template: String,
+    timeout: Option<u32>,
+    metadata: Option<BTreeMap<String, String>>,
+    env_vars: Option<BTreeMap<String, String>>,
+    cpu_count: Option<u32>,
+    #[serde(rename = "memoryMB")]
+    memory_mb: Option<u32>,
+    auto_pause: Option<bool>,
+    auto_pause_memory: Option<bool>,
+    auto_resume: Option<Switch>,
+    paused_retention_seconds: Option<u32>,
+    #[serde(rename = "allow_internet_access")]
+    allow_internet_access: Option<bool>,
+    network: Option<Network>,
+    volume_mounts: Option<Vec<Value>>,
+    iam: Option<Value>,
+    /// Every sandbox has a token.
+    #[serde(rename = "secure")]
+    _secure: Option<bool>,
+    /// The SDK itself starts the gateway, if the template has one.
+    #[serde(rename = "mcp")]
+    _mcp: Option<Value>,
+}
+
+#[derive(Deserialize)]
+struct Switch {
+    enabled: bool,
+}
+
+async fn create(
+    e2b: Shared,
+    Extension(caller): Extension<Caller>,
+    Input(create): Input<Create>,
+) -> Result<(StatusCode, Json<Value>)> {
+    if create.volume_mounts.is_some_and(|mounts| !mounts.is_empty()) {
+        return Err(unsupported("volumes"));
+    } else if create.iam.is_some() {
+        return Err(unsupported("`iam`"));
+    }
+    let mut network = create.network.unwrap_or_default();
+    network.allow_internet_access = create.allow_internet_access;
+    let policy = network.policy()?;
+    e2b.ensure_built_in(templates::native_name(&create.template)).await?;
+    let (template, checkpoint) = e2b.origin_of(&caller, &create.template).await?;
+    let request = CreateSandbox {
+        template,
+        checkpoint,
+        vcpus: create.cpu_count,
+        memory_mib: create.memory_mb,
+        network: Some(policy),
+        env: create.env_vars,
+        metadata: create.metadata,
+        timeout_s: Some(seconds(create.timeout)),
+        on_timeout: Some(match (create.auto_pause, create.auto_pause_memory) {
+            (Some(true), Some(false)) => OnTimeout::PauseWithoutMemory,
+            (Some(true), _) => OnTimeout::Pause,
+            _ => OnTimeout::Delete,
+        }),
+        idle_timeout_s: Some(0),
+        auto_resume: Some(create.auto_resume.is_some_and(|switch| switch.enabled)),
+        paused_retention_s: Some(retention_s(create.paused_retention_seconds)?),
+        ..CreateSandbox::default()
+    };
+    let creating = e2b.control.create(&caller, request).await?;
+    let sandbox = creating.sandbox_id.clone();
+    e2b.outcome(&caller, creating).await?;
+    let selected = e2b.control.select(&caller, &sandbox, None).await?;
+    let public = network.allow_public_traffic.unwrap_or(true);
+    Ok((StatusCode::CREATED, Json(e2b.hand_over(&selected, public).await?)))
+}
+
+impl E2b {
+    /// A template, or else a snapshot.
+    pub(super) async fn origin_of(
+        &self,
+        caller: &Caller,
+        id: &str,
+    ) -> Result<(Option<String>, Option<String>)> {
+        let name = templates::native_name(id);
+        match self.control.template(caller, name).await {
+            Err(error) if error.code == Code::TemplateNotFound => {
+                match self.snapshot(caller, name).await? {
+                    Some(snapshot) => Ok((None, Some(snapshot.id))),
+                    None if name == "mcp-gateway" => Err(unsupported("the `mcp-gateway` template")),
+                    None => Err(error.into()),
+                }
+            }
+            found => Ok((Some(found?.name), None)),
+        }
+    }
+
+    /// Whether every port is exposed and, if so, to anyone.
+    async fn ports_are_public(&self, sandbox: &str) -> Result<Option<bool>> {
+        match self.control.exposed(sandbox, EVERY_PORT).await {
+            Err(error) if error.code == Code::NotFound => Ok(None),
+            found => Ok(Some(found?.public)),
+        }
+    }
+
+    /// Exposes the sandbox's ports, and gives what an SDK needs in order to use it.
+    async fn hand_over(&self, selected: &Selected, public: bool) -> Result<Value> {
+        let ports = self.control.expose_every_port(selected, public).await?;
+        Ok(json!({
+            "sandboxID": selected.id(),
+            "templateID": selected.sandbox().template,
+            "clientID": CLIENT_ID,
+            "envdVersion": ENVD_VERSION,
+            "envdAccessToken": self.tokens.of(selected.id()),
+            "trafficAccessToken": ports.token,
+            "domain": self.domain.suffix(),
+        }))
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Connect {
+    timeout: Option<u32>,
+    memory: Option<bool>,
+    cpu_count: Option<u32>,
+    #[serde(rename = "memoryMB")]
+    memory_mb: Option<u32>,
+}
+
+/// Resumes a paused sandbox. It can only lengthen the life of one that runs.
+async fn connect(
+    e2b: Shared,
+    Subject(selected, caller): Subject,
+    Input(connect): Input<Connect>,
+) -> Result<(StatusCode, Json<Value>)> {
+    let (sandbox, timeout_s) = (selected.sandbox(), seconds(connect.timeout));
+    let runs = sandbox.state == State::Running;
+    let wanted_end = Timestamp::now() + SignedDuration::from_secs(timeout_s.into());
+    if !runs || sandbox.expires_at.is_some_and(|end| end < wanted_end) {
+        e2b.control
+            .update(&selected, Options { timeout_s: Some(timeout_s), ..Options::default() })
+            .await?;
+    }
+    if !runs {
+        let Connect { memory, cpu_count: vcpus, memory_mb: memory_mib, .. } = connect;
+        let resume = ResumeSandbox { memory, vcpus, memory_mib, disk_mib: None };
+        e2b.outcome(&caller, e2b.control.resume(&selected, resume).await?).await?;
+    }
+    let public = e2b.ports_are_public(selected.id()).await?.unwrap_or(false);
+    let status = if runs { StatusCode::OK } else { StatusCode::CREATED };
+    Ok((status, Json(e2b.hand_over(&selected, public).await?)))
+}
+
+fn detail(sandbox: Sandbox) -> Value {
+    let (paused, schedule) = (PAUSED.contains(&sandbox.state), sandbox.schedule);
+    let end = if paused { Some(Timestamp::now()) } else { sandbox.expires_at };
+    json!({
+        "sandboxID": sandbox.id,
+        "templateID": sandbox.template,
+        "alias": sandbox.template,
+        "clientID": CLIENT_ID,
+        "envdVersion": ENVD_VERSION,
+        "state": if paused { "paused" } else { "running" },
+        "startedAt": sandbox.created_at,
+        "endAt": end.map_or(NEVER.into(), |end| format!("{end:.3}")),
+        "cpuCount": sandbox.size.vcpus,
+        "memoryMB": sandbox.size.memory_mib,
+        "diskSizeMB": sandbox.size.disk_mib,
+        "metadata": sandbox.metadata,
+        "pausedRetentionSeconds": Some(schedule.paused_retention_s).filter(|seconds| *seconds > 0),
+        "expiresAt": sandbox.expires_at.filter(|_| paused),
+        "allowInternetAccess": !sandbox.network.allow.is_empty(),
+        "network": network::describe(&sandbox.network),
+        "lifecycle": {
+            "onTimeout": if schedule.on_timeout == OnTimeout::Delete { "kill" } else { "pause" },
+            "autoResume": schedule.auto_resume,
+        },
+    })
+}
+
+async fn inspect(e2b: Shared, Subject(selected, _): Subject) -> Result<Json<Value>> {
+    let public = e2b.ports_are_public(selected.id()).await?.unwrap_or(false);
+    let mut detail = detail(selected.sandbox());
+    detail["network"]["allowPublicTraffic"] = public.into();
+    Ok(Json(detail))
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Search {
+    metadata: Option<String>,
+    state: Option<String>,
+    template: Option<String>,
+    started_after: Option<Timestamp>,
+    order: Option<String>,
+}
+
+async fn list(
+    e2b: Shared,
+    Extension(caller): Extension<Caller>,
+    Query(search): Query<Search>,
+    Query(pages): Query<Pages>,
+) -> Result<Response> {
+    let mut states = Vec::new();
+    for state in search.state.iter().flat_map(|states| states.split(',')) {
+        match state {
+            "running" => states.extend(RUNNING),
+            "paused" => states.extend(PAUSED),
+            _ => return Err(invalid("a `state` is `running` or `paused`")),
+        }
+    }
+    // The SDKs escape each side, then make a query of the pairs, and that is one value of this query.
+    let pairs = form_urlencoded::parse(search.metadata.as_deref().unwrap_or_default().as_bytes());
+    let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
+    let filter = Filter {
+        states,
+        metadata: pairs.map(|(key, value)| (decode(&key), decode(&value))).collect(),
+        template: search.template.map(|name| templates::native_name(&name).into()),
+        created_since: search.started_after,
+        oldest_first: search.order.as_deref() == Some("asc"),
+    };
+    Ok(listed(e2b.control.sandboxes(&caller, &filter, &pages.into()).await?, detail))
+}
+
+async fn kill(e2b: Shared, Subject(selected, caller): Subject) -> Result<StatusCode> {
+    e2b.outcome(&caller, e2b.control.delete(&selected, Purge::Automatic).await?).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize)]
+struct Timeout {
+    timeout: u32,
+}
+
+async fn set_timeout(
+    e2b: Shared,
+    Subject(selected, _): Subject,
+    Input(Timeout { timeout }): Input<Timeout>,
+) -> Result<StatusCode> {
+    let options = Options { timeout_s: Some(seconds(Some(timeout))), ..Options::default() };
+    e2b.control.update(&selected, options).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Retention {
+    paused_retention_seconds: Option<u32>,
+}
+
+async fn set_retention(
+    e2b: Shared,
+    Subject(selected, _): Subject,
+    Input(retention): Input<Retention>,
+) -> Result<StatusCode> {
+    let seconds = retention_s(retention.paused_retention_seconds)?;
+    e2b.control
+        .update(&selected, Options { paused_retention_s: Some(seconds), ..Options::default() })
+        .await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+async fn set_network(
+    e2b: Shared,
+    Subject(selected, _): Subject,
+    Input(network): Input<Network>,
+) -> Result<StatusCode> {
+    e2b.control.set_network(&selected, network.policy()?).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Pause {
+    memory: Option<bool>,
+    require_healthy_guest: Option<bool>,
+}
+
+async fn pause(
+    e2b: Shared,
+    Subject(selected, caller): Subject,
+    Input(pause): Input<Pause>,
+) -> Result<StatusCode> {
+    if selected.sandbox().state == State::Paused {
+        return Err(Code::SandboxPaused.because("the sandbox is paused already").into());
+    }
+    let pausing = async {
+        if pause.require_healthy_guest == Some(true) {
+            e2b.control.guest(&selected, Waking::Never).await?.metrics().await?;
+        }
+        let operation = e2b.control.pause(&selected, PauseSandbox { memory: pause.memory }).await?;
+        e2b.outcome(&caller, operation).await
+    };
+    match pausing.await {
+        // The SDKs take this status to mean that it was paused already.
+        Err(refusal) if refusal.0.code.status() == 409 => Err(Code::Internal.because(refusal.0))?,
+        paused => paused.map(|_| StatusCode::NO_CONTENT),
+    }
+}
+
+#[derive(Deserialize)]
+struct Period {
+    start: Option<i64>,
+    end: Option<i64>,
+}
+
+/// No history is kept, so this has the present, if the period reaches it.
+async fn metrics(
+    e2b: Shared,
+    Subject(selected, _): Subject,
+    Query(Period { start, end }): Query<Period>,
+) -> Result<Json<Value>> {
+    let now = Timestamp::now().as_second();
+    if selected.sandbox().state != State::Running
+        || start.is_some_and(|start| start > now)
+        || end.is_some_and(|end| end < now - METRICS_STEP_S)
+    {
+        return Ok(Json(json!([])));
+    }
+    let guest = e2b.control.guest(&selected, Waking::Never).await?;
+    let earlier = guest.metrics().await?;
+    tokio::time::sleep(METRICS_SPAN).await;
+    let now = guest.metrics().await?;
+    let span = now.measured_at.duration_since(earlier.measured_at).as_secs_f64();
+    let busy = (now.cpu_seconds - earlier.cpu_seconds) / span / f64::from(now.vcpus);
+    Ok(Json(json!([{
+        "timestamp": now.measured_at,
+        "timestampUnix": now.measured_at.as_second(),
+        "cpuCount": now.vcpus,
+        "cpuUsedPct": (100.0 * busy).clamp(0.0, 100.0),
+        "memUsed": now.memory_used_bytes,
+        "memTotal": now.memory_total_bytes,
+        "memCache": now.memory_cache_bytes,
+        "diskUsed": now.disk_used_bytes,
+        "diskTotal": now.disk_total_bytes,
+    }])))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Fork {
+    count: Option<u32>,
+    timeout: Option<u32>,
+}
+
+async fn fork(
+    e2b: Shared,
+    Subject(parent, caller): Subject,
+    Input(Fork { count, timeout }): Input<Fork>,
+) -> Result<(StatusCode, Json<Value>)> {
+    let public = e2b.ports_are_public(parent.id()).await?.unwrap_or(false);
+    let request =
+        ForkSandbox { count, timeout_s: Some(seconds(timeout)), ..ForkSandbox::default() };
+    let outcome = e2b.outcome(&caller, e2b.control.fork(&parent, request).await?).await?;
+    let Some(Outcome::Forked(forked)) = outcome else { return Err(unexpected_outcome()) };
+    let mut copies = Vec::new();
+    for copy in forked.sandboxes {
+        let copy = e2b.control.select(&caller, &copy.id, None).await?;
+        copies.push(json!({"sandbox": e2b.hand_over(&copy, public).await?}));
+    }
+    Ok((StatusCode::CREATED, Json(copies.into())))
+}

@@ -1,0 +1,146 @@
+//! From E2B's description of a build to ours. Pure.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use warren_control::{BASE, INTERPRETER};
+use warren_model::Policy;
+use warren_recipe::{
+    Action, Base, BuildTemplate, Command, CopyFiles, Credentials, Reference, Source, Stage, Start,
+    Step, literal,
+};
+
+use super::templates::native_name;
+use super::unsupported;
+use crate::native::problem::{Result, invalid};
+
+const USER: &str = "user";
+const READY_TIMEOUT_S: u32 = 600;
+/// E2B gives every image this account. Its commands need bash.
+const ADD_USER: &str = r#"
+[ -x /bin/bash ] || { echo "the image needs /bin/bash" >&2; exit 1; }
+id user >/dev/null 2>&1 || useradd -m -s /bin/bash user || adduser -D -s /bin/bash user || exit
+mkdir -p /etc/sudoers.d && echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' >/etc/sudoers.d/user"#;
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub(super) struct Plan {
+    from_image: Option<String>,
+    from_template: Option<String>,
+    from_image_registry: Option<Registry>,
+    force: bool,
+    steps: Vec<Instruction>,
+    start_cmd: Option<String>,
+    ready_cmd: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Registry {
+    r#type: String,
+    username: String,
+    password: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Instruction {
+    r#type: String,
+    args: Vec<String>,
+    files_hash: Option<String>,
+    force: bool,
+}
+
+impl Plan {
+    /// All but the name and the size. As at E2B, steps may reach the internet.
+    pub(super) fn into_request(self) -> Result<BuildTemplate> {
+        let from = match (self.from_template, self.from_image.as_deref()) {
+            (Some(template), _) => Base::Template(native_name(&template).into()),
+            (None, image) => match image.map(|image| image.trim_end_matches(":latest")) {
+                None | Some("e2bdev/base") => Base::Template(BASE.into()),
+                Some("e2bdev/code-interpreter") => Base::Template(INTERPRETER.into()),
+                Some(image) => Base::Image(image.into()),
+            },
+        };
+        let mut setting_up = vec![Action::Shell(vec!["/bin/bash".into(), "-c".into()])];
+        let mut credentials = BTreeMap::new();
+        if let Base::Image(image) = &from {
+            let command = Command::Exec(["/bin/sh", "-c", ADD_USER].map(String::from).into());
+            setting_up.extend([
+                Action::Run { command, user: Some("0".into()) },
+                Action::User(USER.into()),
+                Action::Workdir("/home/user".into()),
+            ]);
+            if let Some(Registry { r#type, username, password }) = self.from_image_registry {
+                if r#type != "registry" {
+                    return Err(unsupported(format!(
+                        "logins of the type {type:?}; give a user name and a password"
+                    )));
+                }
+                credentials.insert(
+                    image.parse::<Reference>()?.registry,
+                    Credentials { username, password },
+                );
+            }
+        }
+        let step = |action, force| Step { line: None, action, force };
+        let mut steps = Vec::from_iter(setting_up.into_iter().map(|action| step(action, false)));
+        let mut user = USER.to_owned();
+        for instruction in &self.steps {
+            steps.push(step(instruction.action(&mut user)?, instruction.force));
+        }
+        let starts = self.start_cmd.is_some() || self.ready_cmd.is_some();
+        let start = Start {
+            command: Some(Command::Shell(self.start_cmd.unwrap_or("true".into()))),
+            ready: self.ready_cmd.map(Command::Shell),
+            ready_timeout_s: Some(READY_TIMEOUT_S),
+        };
+        Ok(BuildTemplate {
+            stages: Some(vec![Stage { line: None, from, steps }]),
+            start: starts.then_some(start),
+            network: Some(Policy { allow: vec!["*".into()], ..Policy::default() }),
+            credentials: Some(credentials),
+            force: Some(self.force),
+            ..BuildTemplate::default()
+        })
+    }
+}
+
+impl Instruction {
+    /// `user` is the current one, who owns what is copied.
+    fn action(&self, user: &mut String) -> Result<Action> {
+        let optional = |index: usize| self.args.get(index).filter(|word| !word.is_empty());
+        Ok(match (&self.r#type[..], &self.args[..]) {
+            ("RUN", [command, ..]) => {
+                Action::Run { command: Command::Shell(command.clone()), user: optional(1).cloned() }
+            }
+            ("COPY", [source, destination, ..]) => Action::Copy(CopyFiles {
+                sources: vec![Source::Path(literal(source))],
+                destination: literal(destination),
+                context: self.files_hash.clone(),
+                owner: Some(literal(optional(2).unwrap_or(user))),
+                mode: optional(3).map(|mode| literal(mode)),
+                ..CopyFiles::default()
+            }),
+            ("ENV", pairs) if pairs.len() % 2 == 0 => {
+                // Variables in a value are expanded, and nothing else is special.
+                let quoted = |value: &str| {
+                    format!("\"{}\"", value.replace('\\', "\\\\").replace('"', "\\\""))
+                };
+                Action::Env(
+                    pairs.chunks(2).map(|pair| (literal(&pair[0]), quoted(&pair[1]))).collect(),
+                )
+            }
+            ("WORKDIR", [path]) => Action::Workdir(literal(path)),
+            ("USER", [name]) => {
+                user.clone_from(name);
+                Action::User(literal(name))
+            }
+            (kind, _) => {
+                return Err(invalid(format!(
+                    "a step of the type {kind:?} is not supported with those arguments"
+                )));
+            }
+        })
+    }
+}

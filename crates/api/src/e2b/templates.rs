@@ -1,0 +1,139 @@
+//! Templates and their tags. A template's id is its name, and the tag `default` is no tag.
+
+use std::collections::BTreeSet;
+
+use axum::http::StatusCode;
+use axum::routing::{any, delete, get, post};
+use axum::{Extension, Json};
+use ring::digest::{SHA256, digest};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use warren_control::{Caller, INTERPRETER};
+use warren_model::{Code, Paging, Template};
+
+use super::{E2b, Routes, Shared, unsupported};
+use crate::native::extract::{Input, Path};
+use crate::native::problem::Result;
+
+const DEFAULT_TAG: &str = "default";
+
+pub(super) fn routes() -> Routes {
+    let no_listing =
+        any(async || unsupported("listing templates or builds here; use `warren template ls`"));
+    Routes::new()
+        .route("/templates/aliases/{name}", get(exists))
+        .route("/templates/tags", post(tag).delete(untag))
+        .route("/templates/{id}/tags", get(tags))
+        .route("/templates/{id}", delete(remove))
+        .route("/templates/{id}/builds", no_listing.clone())
+        .route("/v2/templates", no_listing.clone())
+        .route("/v2/templates/{id}", no_listing)
+}
+
+pub(super) fn native_name(name: &str) -> &str {
+    name.strip_suffix(DEFAULT_TAG).and_then(|name| name.strip_suffix(':')).unwrap_or(name)
+}
+
+fn split(name: &str) -> (&str, &str) {
+    name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((name, DEFAULT_TAG))
+}
+
+/// `name`, with `tag` in place of its own. That may be written `NAME:TAG` too.
+pub(super) fn with_tag(name: &str, tag: &str) -> String {
+    let tag = tag.rsplit(':').next().unwrap_or(tag);
+    native_name(&format!("{}:{tag}", split(name).0)).into()
+}
+
+/// The SDKs parse the id of a build as a UUID.
+pub(super) fn uuid_of(text: &[u8]) -> String {
+    let digits = hex::encode(digest(&SHA256, text));
+    [0..8, 8..12, 12..16, 16..20, 20..32].map(|part| &digits[part]).join("-")
+}
+
+impl E2b {
+    /// Those that differ from `name` only in their tag.
+    async fn family(&self, caller: &Caller, name: &str) -> Result<Vec<Template>> {
+        let (mut found, mut cursor) = (Vec::new(), None);
+        loop {
+            let page =
+                self.control.templates(caller, &Paging { limit: Some(1000), cursor }).await?;
+            found.extend(page.items.into_iter().filter(|it| split(&it.name).0 == split(name).0));
+            cursor = page.next_cursor;
+            if cursor.is_none() {
+                let missing =
+                    || Code::TemplateNotFound.because(format!("there is no template {name:?}"));
+                return Ok(Some(found).filter(|found| !found.is_empty()).ok_or_else(missing)?);
+            }
+        }
+    }
+}
+
+async fn exists(
+    e2b: Shared,
+    Extension(caller): Extension<Caller>,
+    Path(name): Path<String>,
+) -> Result<Json<Value>> {
+    if name.contains(':') {
+        e2b.control.template(&caller, native_name(&name)).await?;
+    } else if name != INTERPRETER {
+        e2b.family(&caller, &name).await?;
+    }
+    Ok(Json(json!({"templateID": name, "public": false})))
+}
+
+#[derive(Deserialize)]
+struct Tags {
+    #[serde(alias = "target")]
+    name: String,
+    tags: Vec<String>,
+}
+
+async fn tag(
+    e2b: Shared,
+    Extension(caller): Extension<Caller>,
+    Input(Tags { name, tags }): Input<Tags>,
+) -> Result<(StatusCode, Json<Value>)> {
+    let version = e2b.control.template(&caller, native_name(&name)).await?.id;
+    for tag in &tags {
+        e2b.control.tag_template(&caller, &with_tag(&name, tag), &version).await?;
+    }
+    Ok((StatusCode::CREATED, Json(json!({"buildID": uuid_of(version.as_bytes()), "tags": tags}))))
+}
+
+async fn untag(
+    e2b: Shared,
+    Extension(caller): Extension<Caller>,
+    Input(Tags { name, tags }): Input<Tags>,
+) -> Result<StatusCode> {
+    let names: BTreeSet<_> = tags.iter().map(|tag| with_tag(&name, tag)).collect();
+    // So that one wrong tag removes none.
+    for name in &names {
+        e2b.control.template(&caller, name).await?;
+    }
+    for name in &names {
+        e2b.control.delete_template(&caller, name).await?;
+    }
+    Ok(StatusCode::NO_CONTENT)
+}
+
+async fn tags(
+    e2b: Shared,
+    Extension(caller): Extension<Caller>,
+    Path(name): Path<String>,
+) -> Result<Json<Value>> {
+    let show = |Template { name, id, created_at, .. }| json!({"tag": split(&name).1, "buildID": uuid_of(id.as_bytes()), "createdAt": created_at});
+    Ok(Json(e2b.family(&caller, &name).await?.into_iter().map(show).collect()))
+}
+
+/// Snapshots are deleted here too.
+async fn remove(
+    e2b: Shared,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<String>,
+) -> Result<StatusCode> {
+    match e2b.origin_of(&caller, &id).await? {
+        (_, Some(snapshot)) => e2b.control.delete_checkpoint(&caller, &snapshot).await?,
+        _ => e2b.control.delete_template(&caller, native_name(&id)).await?,
+    }
+    Ok(StatusCode::NO_CONTENT)
+}

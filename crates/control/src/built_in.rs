@@ -1,0 +1,79 @@
+//! The templates that every project has. Their disks are made on the host, from Debian's packages.
+
+use std::sync::Arc;
+
+use warren_model::{Cause, Code, Result};
+use warren_node::Flavour;
+use warren_recipe::{Config, Process, Startup};
+
+use crate::tables::checkpoints;
+use crate::tables::templates::{self, Spec, Version};
+use crate::{Control, Progress};
+
+pub const BASE: &str = "base";
+/// Named as E2B's SDKs ask for it.
+pub const INTERPRETER: &str = "code-interpreter-v1";
+pub(crate) const HOME: &str = "/home/user";
+const USER: &str = "user";
+/// An emulated CPU takes minutes to import pandas on a busy host.
+const INTERPRETER_READY_S: u32 = 600;
+
+impl Control {
+    pub(crate) async fn ensure_base(&self, progress: Progress) -> anyhow::Result<()> {
+        self.ensure(BASE, Flavour::Base, None, progress).await
+    }
+
+    /// Builds the interpreter's template if `reference` means it, and it is not there yet. That
+    /// takes minutes, and goes on if the caller gives up.
+    pub async fn ensure_built_in(self: &Arc<Self>, reference: &str) -> Result<()> {
+        if warren_model::template_name(reference) != Ok(INTERPRETER) {
+            return Ok(());
+        }
+        let run = |argv: &[&str]| Process {
+            argv: argv.iter().map(|&word| word.into()).collect(),
+            env: Default::default(),
+            user: USER.into(),
+            cwd: HOME.into(),
+        };
+        let startup = Startup {
+            command: run(&["warren-interpreter"]),
+            ready: Some(run(&["warren-interpreter", "--wait"])),
+            ready_timeout_s: INTERPRETER_READY_S,
+        };
+        let control = self.clone();
+        let building = self.stopping.clone().run_until_cancelled_owned(async move {
+            let progress = Arc::new(|step: &str| tracing::info!(template = INTERPRETER, "{step}"));
+            control.ensure(INTERPRETER, Flavour::Interpreter, Some(startup), progress).await
+        });
+        let built =
+            self.tasks.spawn(building).await.map_err(|error| Code::Internal.because(error))?;
+        built
+            .ok_or_else(|| {
+                Code::Interrupted.because("the server is stopping; try again when it is back")
+            })?
+            .map_err(|error| Code::BuildFailed.because(format!("{error:#}")))
+    }
+
+    async fn ensure(
+        &self,
+        name: &str,
+        flavour: Flavour,
+        startup: Option<Startup>,
+        progress: Progress,
+    ) -> anyhow::Result<()> {
+        let lock = self.booting.lock_for(name);
+        let _turn = lock.lock().await;
+        if templates::lookup(&mut *self.books.db.read().await?, None, name).await?.is_some() {
+            return Ok(());
+        }
+        let captured = self.host.build_debian(flavour, progress).await?;
+        let checkpoint = captured.describe(Cause::Template, None);
+        let config = Config { user: USER.into(), ..Config::default() };
+        let spec = Spec { config, startup, ..Spec::default() };
+        let mut tx = self.books.db.write().await?;
+        checkpoints::insert_for_template(&mut tx, &checkpoint, None).await?;
+        let version = Version::new(name, None, &checkpoint, spec, checkpoint.stored_bytes);
+        templates::put(&mut tx, &version).await?;
+        Ok(tx.commit().await?)
+    }
+}

@@ -1,0 +1,19 @@
+#!/bin/sh
+# Runs as root inside the interpreter's template, after base.sh.
+set -eu
+
+chmod -R a+rX /opt/interpreter
+install /opt/interpreter/start.sh /usr/local/bin/warren-interpreter
+
+for language in bash javascript; do
+    mkdir -p "/usr/local/share/jupyter/kernels/$language"
+    cat > "/usr/local/share/jupyter/kernels/$language/kernel.json" <<END
+{"argv": ["python3", "/opt/interpreter/repl_kernel.py", "$language", "-f", "{connection_file}"],
+ "display_name": "$language", "language": "$language"}
+END
+done
+
+# Or each boot would compile these, and list the fonts.
+python3 -m compileall -q /opt/interpreter
+setpriv --reuid user --regid user --clear-groups env HOME=/home/user \
+    python3 -c 'import matplotlib.font_manager'
