@@ -23,6 +23,8 @@ DISRUPTIVE = "^(update|pause|resume|delete)_(sandbox|checkpoint)$"
 UNFUZZED = "^build_template$"
 # These have no reply to check.
 WEBSOCKETS = {"GET /v1/sandboxes/{sandbox}/ports/{port}/tunnel"}
+# Its template takes minutes to build.
+NEEDS_INTERPRETER = {"POST /v1/sandboxes/{sandbox}/code"}
 
 
 @pytest.fixture
@@ -117,7 +119,7 @@ def test_every_route_succeeds_as_documented(api, sandbox):
         api.request("GET", route)
     for route in [f"/v1/keys/{key}", "/v1/projects/spare", f"/v1/checkpoints/{checkpoint}"]:
         api.delete(route)
-    assert unseen == WEBSOCKETS
+    assert unseen == WEBSOCKETS | NEEDS_INTERPRETER
 
 
 def test_schemathesis_finds_no_server_error_or_mismatch(api, sandbox, tmp_path):

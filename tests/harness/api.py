@@ -13,6 +13,8 @@ from .environment import patience, wait_until
 # Each other size costs a boot.
 MEMORY_MIB = 512
 
+BUILT_IN = ("base", "code-interpreter-v1")
+
 
 class Refused(Exception):
     """A problem document, from a reply or from a failed operation."""
@@ -136,7 +138,9 @@ class Api:
                     raise
         for checkpoint in self.items("/v1/checkpoints"):
             self.delete(f"/v1/checkpoints/{checkpoint['id']}")
-        for version in {it["id"] for it in self.items("/v1/templates") if it["name"] != "base"}:
+        for version in {
+            it["id"] for it in self.items("/v1/templates") if it["name"] not in BUILT_IN
+        }:
             self.delete(f"/v1/templates/{version}")
         self.delete("/v1/templates/builds/cache")
 

@@ -23,7 +23,7 @@ def test_a_new_value_applies_to_the_next_request_on_an_open_connection(guest, jo
 
 def test_a_value_cannot_be_read_back(guest):
     stored = guest.set_secret(name := marker(), value := marker(), hosts=[API])
-    assert stored.keys() == {"name", "hosts", "created_at", "updated_at"}
+    assert stored.keys() == {"name", "hosts", "version", "metadata", "created_at", "updated_at"}
     assert stored in guest.api.items("/v1/secrets")
     for route in ("/v1/secrets", f"/v1/secrets/{name}", guest.path, f"{guest.path}/network"):
         assert value not in guest.api.http.get(route).text

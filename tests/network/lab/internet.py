@@ -78,10 +78,11 @@ class Internet:
             finally:
                 process.terminate()
 
-    def on_real_host(self, *command: str | Path) -> None:
-        """Runs a command outside the lab, to fetch a client from the host's package mirror."""
+    def on_real_host(self, *command: str | Path, env: dict[str, str] | None = None) -> None:
+        """Runs a command outside the lab, to fetch something from the host's package mirror."""
         net, mount = (namespace.path for namespace in self._real)
-        subprocess.run(["nsenter", f"--net={net}", f"--mount={mount}", *command], check=True)
+        entering = ["nsenter", f"--net={net}", f"--mount={mount}"]
+        subprocess.run([*entering, *command], check=True, env=env, stdin=subprocess.DEVNULL)
 
     def _make_certificates(self) -> ssl.SSLContext:
         issue = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"

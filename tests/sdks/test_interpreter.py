@@ -1,0 +1,128 @@
+"""The code interpreter, through E2B's SDKs and the native API."""
+
+import base64
+
+import pytest
+from harness import Sandbox as NativeSandbox
+from harness import Server, patience, refused
+
+from .conftest import PROXIES, both_ways
+
+interpreter = pytest.importorskip("e2b_code_interpreter")
+pytestmark = [pytest.mark.host_only, pytest.mark.timeout(patience(900))]
+
+TEMPLATE = "code-interpreter-v1"
+CHART = """
+import matplotlib.pyplot as plt, pandas
+frame = pandas.read_csv("sales.csv")
+frame.plot.bar(x="city")
+plt.show()
+frame
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def template(server, internet):
+    """Built on first use, by a server that is outside the lab and so can reach Debian's mirror."""
+    server.serve_by("plain")
+    server.cli("down")
+    environment = Server.environment(server, WARREN_LISTEN="127.0.0.1:0") | PROXIES
+    for arguments in (["run", "--template", TEMPLATE, "--", "true"], ["down"]):
+        internet.on_real_host(*server.command_line(*arguments), env=environment)
+    server.start()
+
+
+@pytest.fixture
+def sandbox(api):
+    return interpreter.Sandbox.create(envs={"GIVEN": "at create"})
+
+
+def test_pandas_draws_a_chart_and_the_frame_survives_a_fork_a_pause_and_a_rollback(api, sandbox):
+    imported = "import sys; {'pandas', 'matplotlib.pyplot'} <= sys.modules.keys()"
+    assert sandbox.run_code(imported).text == "True"
+    sandbox.files.write("sales.csv", "city,total\nOslo,3\nLima,4\n")
+    chart, table = sandbox.run_code(CHART).results
+    assert base64.b64decode(chart.png).startswith(b"\x89PNG") and not chart.is_main_result
+    assert "<td>Lima</td>" in table.html and table.is_main_result
+
+    total = "int(frame.total.sum())"
+    [fork] = sandbox.fork()
+    assert fork.run_code(total).text == "7"
+    snapshot = sandbox.create_snapshot()
+    sandbox.run_code("del frame")
+    sandbox.pause()
+    assert sandbox.connect().run_code(total).error.name == "NameError"
+    NativeSandbox(api, sandbox.sandbox_id).rollback(snapshot.snapshot_id)
+    assert sandbox.run_code(total).text == "7"
+
+
+@both_ways
+def test_output_errors_variables_and_an_interrupt(sandbox):
+    code = "import os, sys; print(os.getenv('GIVEN'), os.getenv('ONCE')); print(1, file=sys.stderr)"
+    logs = sandbox.run_code(code, envs={"ONCE": "it's"}).logs
+    assert ("".join(logs.stdout), "".join(logs.stderr)) == ("at create it's\n", "1\n")
+    assert "".join(sandbox.run_code(code).logs.stdout) == "at create None\n"
+    error = sandbox.run_code("def divide(): return 1 / 0\ndivide()").error
+    assert error.name == "ZeroDivisionError" and "in divide" in error.traceback
+
+    class Enough(Exception):
+        pass
+
+    def hang_up(_):
+        raise Enough
+
+    with pytest.raises(Enough):
+        sandbox.run_code("kept = 5; print(flush=True)\nwhile True: pass", on_stdout=hang_up)
+    assert sandbox.run_code("kept").text == "5"
+
+
+def test_fresh_sandboxes_share_no_random_numbers(api):
+    draw = "import numpy, random; print(random.random(), numpy.random.random())"
+    first, second = ("".join(interpreter.Sandbox.create().run_code(draw).logs.stdout) for _ in "12")
+    assert len({*first.split(), *second.split()}) == 4
+
+
+def test_bash_and_javascript_keep_their_variables_through_an_interrupt(api, sandbox):
+    def run(code, language, **options):
+        path = f"/v1/sandboxes/{sandbox.sandbox_id}/code"
+        return api.post(path, code=code, language=language, **options)
+
+    assert run("kept=4; cd /tmp; (exit 3)", "bash")["error"]["value"] == "3"
+    assert run("continue", "bash", timeout_s=int(patience(30)))["timed_out"] is False
+    assert run("sleep 1000; kept=lost", "bash", timeout_s=2)["timed_out"]
+    assert run('echo "$kept $PWD $GIVEN"', "bash")["stdout"] == "4 /tmp at create\n"
+
+    assert run("const kept = await Promise.resolve({a: 1}); 2", "js")["results"][0]["text"] == "2"
+    assert run("while (true);", "js", timeout_s=2)["timed_out"]
+    result = run("console.log(process.env.GIVEN); kept", "js")
+    assert (result["stdout"], result["results"][0]["text"]) == ("at create\n", "{ a: 1 }")
+    assert run("missing()", "js")["error"]["name"] == "ReferenceError"
+    with refused("invalid_request") as refusal:
+        run("1", "cobol")
+    assert "cobol" in refusal.value.detail
+
+
+def test_a_context_has_its_own_variables_until_it_is_restarted(sandbox):
+    context = sandbox.create_code_context(cwd="/tmp")
+    assert sandbox.run_code("import os; own = os.getcwd(); own", context=context).text == "'/tmp'"
+    assert sandbox.run_code("own").error.name == "NameError"
+    sandbox.restart_code_context(context)
+    assert sandbox.run_code("own", context=context).error.name == "NameError"
+    assert sandbox.run_code("import os; os._exit(1)", context=context).error.name == "KernelDied"
+    sandbox.remove_code_context(context)
+    assert [it.language for it in sandbox.list_code_contexts()] == ["python"]
+
+
+def test_the_native_reply_is_bounded_and_needs_an_interpreter(api, sandbox):
+    flood = "print('start', flush=True)\nfor _ in range(9): print('x' * 2**20, flush=True)\n1 / 0"
+    result = api.post(f"/v1/sandboxes/{sandbox.sandbox_id}/code", code=flood)
+    assert result["truncated"] and result["stdout"].startswith("start")
+    assert len(result["stdout"]) <= 8 << 20 and result["error"]["name"] == "ZeroDivisionError"
+    with refused("invalid_request") as refusal:
+        api.post(f"{api.create().path}/code", code="1")
+    assert TEMPLATE in refusal.value.detail
+
+
+@both_ways
+def test_the_javascript_sdk(node):
+    assert node("interpreter.mjs") == "done"
