@@ -41,6 +41,8 @@ pub(crate) struct Server {
     watchers: files::Watchers,
     /// Numbered in order of arrival.
     connections: Mutex<BTreeMap<u64, Arc<Connection>>>,
+    /// The number of the newest connection that asked for one.
+    last_thaw: Mutex<u64>,
 }
 
 /// A connection's place in the table, given up when its thread ends, even by a panic.
@@ -64,8 +66,17 @@ impl Server {
         let stage = Arc::new(Workload::new(&root_cgroup, "rehearsals", total - used)?);
         let rehearsals = Commands::new(stage.clone());
         let commands = Commands::new(workload.clone());
-        let (watchers, connections) = Default::default();
-        Ok(Arc::new(Self { machine, workload, commands, rehearsals, stage, watchers, connections }))
+        let (watchers, connections, last_thaw) = Default::default();
+        Ok(Arc::new(Self {
+            machine,
+            workload,
+            commands,
+            rehearsals,
+            stage,
+            watchers,
+            connections,
+            last_thaw,
+        }))
     }
 
     pub(crate) fn serve(self: Arc<Self>, listener: &TcpListener) {
@@ -111,9 +122,11 @@ impl Server {
         let done = |()| Reply::Done;
         let reply = match request {
             Request::Status => self.status().map(Reply::Status),
-            Request::Freeze { limit_ms } => self.freeze(Duration::from_millis(limit_ms)).map(done),
+            Request::Freeze { limit_ms } => {
+                self.freeze(number, Duration::from_millis(limit_ms)).map(done)
+            }
             Request::Thaw { unix_nanos } => {
-                self.machine.set_clock(unix_nanos).and(self.workload.thaw()).map(done)
+                self.machine.set_clock(unix_nanos).and(self.thaw(number)).map(done)
             }
             Request::Wake(wake) => self.wake(number, &wake).map(done),
             Request::Rehearse(spec) => return self.rehearsals.run_alone(host, spec),
@@ -171,15 +184,27 @@ impl Server {
         })
     }
 
-    fn freeze(&self, limit: Duration) -> Result<()> {
+    fn freeze(&self, number: u64, limit: Duration) -> Result<()> {
         let began = Instant::now();
         // So that the workload waits only for what it has written since.
         let early = self.machine.flush(limit / 2);
+        let last_thaw = self.last_thaw.lock();
+        // Its sender has died or given up, so nobody would thaw the workload again.
+        if number < *last_thaw {
+            return Err(failure(FailureKind::TimedOut, "a later request has thawed the workload"));
+        }
         self.workload.freeze()?;
+        drop(last_thaw);
         self.workload.wait_until_frozen(began.checked_add(limit))?;
         self.machine.flush(limit.saturating_sub(began.elapsed()))?;
         // The kernel reports a failed write only once.
         early.or_else(|why| if why.kind == FailureKind::TimedOut { Ok(()) } else { Err(why) })
+    }
+
+    fn thaw(&self, number: u64) -> Result<()> {
+        let mut last_thaw = self.last_thaw.lock();
+        *last_thaw = number.max(*last_thaw);
+        self.workload.thaw()
     }
 
     fn wake(&self, number: u64, wake: &Wake) -> Result<()> {
@@ -193,7 +218,7 @@ impl Server {
         }
         identity::assume(wake)?;
         match wake.purpose {
-            Purpose::Run | Purpose::Claim => self.workload.thaw(),
+            Purpose::Run | Purpose::Claim => self.thaw(number),
             // Thawing is rehearsed too.
             Purpose::Standby => {
                 self.workload.freeze().and(self.stage.freeze()).and(self.stage.thaw())
