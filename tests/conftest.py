@@ -56,29 +56,31 @@ def full(pytestconfig):
     return pytestconfig.getoption("--full")
 
 
-def make_server(cleanup):
-    server = Server()
+def register(server, cleanup):
     live_servers.append(server)
     cleanup.callback(server.destroy)
     cleanup.callback(live_servers.remove, server)
     return server
 
 
-@pytest.fixture(scope="session")
-def server():
-    """The shared server. The run fails if it leaks anything."""
+def shared(server):
+    """The body of a fixture whose server many tests use. The run fails if it leaks anything."""
     with ExitStack() as cleanup:
-        server = make_server(cleanup).restore().start()
-        yield server
+        yield register(server, cleanup).restore().start()
         server.delete_everything()
         server.assert_no_leaks()
+
+
+@pytest.fixture(scope="session")
+def server():
+    yield from shared(Server())
 
 
 @pytest.fixture(scope="session")
 def small_server():
     """A second shared server, whose data directory is a small file system that tests may fill."""
     with ExitStack() as cleanup:
-        server = make_server(cleanup)
+        server = register(Server(), cleanup)
         host.mount_new_xfs(server.data_dir, 6144 * MIB)
         yield server.restore().start()
 
@@ -87,7 +89,7 @@ def small_server():
 def new_server():
     """Makes servers of the test's own: `new_server().restore().start(*flags)`."""
     with ExitStack() as cleanup:
-        yield lambda: make_server(cleanup)
+        yield lambda: register(Server(), cleanup)
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 
 import pytest
-from conftest import live_servers
+from conftest import shared
 
 from .lab import Guest, Internet, LabServer
 
@@ -24,15 +24,7 @@ def journal(internet):
 @pytest.fixture(scope="package")
 def server(internet):
     """Takes the place of the other tests' server, also for `api` and `sandbox`."""
-    server = LabServer(internet)
-    live_servers.append(server)
-    try:
-        yield server.restore().start()
-        server.delete_everything()
-        server.assert_no_leaks()
-    finally:
-        live_servers.remove(server)
-        server.destroy()
+    yield from shared(LabServer(internet))
 
 
 @pytest.fixture(scope="package")

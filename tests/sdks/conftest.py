@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from conftest import live_servers
+from conftest import shared
 from harness import MEMORY_MIB, patience
 from network.lab import Internet, LabServer
 
@@ -53,15 +53,7 @@ def internet():
 
 @pytest.fixture(scope="package")
 def server(internet):
-    server = SdkServer(internet)
-    live_servers.append(server)
-    try:
-        yield server.restore().start()
-        server.delete_everything()
-        server.assert_no_leaks()
-    finally:
-        live_servers.remove(server)
-        server.destroy()
+    yield from shared(SdkServer(internet))
 
 
 @pytest.fixture

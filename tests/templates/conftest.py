@@ -2,7 +2,7 @@
 
 import pytest
 from cli.conftest import cleanup, warren  # noqa: F401
-from conftest import live_servers
+from conftest import shared
 from harness import Server
 
 from .images import Layout, registry
@@ -18,15 +18,7 @@ class PullingServer(Server):
 @pytest.fixture(scope="package")
 def server():
     """Fails the run if a build, however it ended, has left anything."""
-    server = PullingServer()
-    live_servers.append(server)
-    try:
-        yield server.restore().start()
-        server.delete_everything()
-        server.assert_no_leaks()
-    finally:
-        live_servers.remove(server)
-        server.destroy()
+    yield from shared(PullingServer())
 
 
 @pytest.fixture(scope="package")
