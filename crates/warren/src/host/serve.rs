@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, IntoRawFd};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::BoolishValueParser;
@@ -22,6 +23,7 @@ use super::record::Record;
 use super::{EMULATION_WARNING, log, sudo};
 
 const DEFAULT_PORT: u16 = 7420;
+const PORT_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub(crate) struct Serve {
@@ -192,15 +194,12 @@ impl Serve {
     }
 
     async fn bind(&self) -> Result<Listeners> {
-        let named = async |address: &str| {
-            TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
-        };
         let api = match &self.listen {
-            Some(address) => named(address).await?,
+            Some(address) => listen(address).await?,
             None => match TcpListener::bind((Ipv4Addr::LOCALHOST, DEFAULT_PORT)).await {
                 // Its clients find it by its record, so any port will do.
                 Err(error) if error.kind() == ErrorKind::AddrInUse && self.detached => {
-                    named("127.0.0.1:0").await?
+                    listen("127.0.0.1:0").await?
                 }
                 bound => bound.with_context(|| {
                     format!("cannot listen on port {DEFAULT_PORT}; choose another with --listen")
@@ -208,7 +207,7 @@ impl Serve {
             },
         };
         let data = match &self.data_listen {
-            Some(address) => Some(named(address).await?),
+            Some(address) => Some(listen(address).await?),
             None => None,
         };
         Ok(Listeners { api, data })
@@ -223,6 +222,19 @@ impl Serve {
             );
         }
         Ok(())
+    }
+}
+
+/// A server that was just killed may have a child between fork and exec, still holding its port.
+async fn listen(address: &str) -> Result<TcpListener> {
+    let deadline = Instant::now() + PORT_WAIT;
+    loop {
+        match TcpListener::bind(address).await {
+            Err(error) if error.kind() == ErrorKind::AddrInUse && Instant::now() < deadline => {
+                tokio::time::sleep(Duration::from_millis(25)).await;
+            }
+            bound => return bound.with_context(|| format!("cannot listen on {address}")),
+        }
     }
 }
 
