@@ -51,7 +51,7 @@ pub async fn serve(
 ) -> anyhow::Result<()> {
     let origin = Origin::new(&settings, &listeners)?;
     let domain = Domain::new(&settings, &listeners)?;
-    let telemetry = Arc::new(Telemetry::new(control.vmm()));
+    let telemetry = Arc::new(Telemetry::new());
     let e2b = E2b::new(control.clone(), origin.clone(), domain.clone());
     let ports = Ports {
         control: control.clone(),

@@ -20,7 +20,7 @@ use prometheus_client::registry::{Metric, Registry};
 use tokio::sync::broadcast::Receiver;
 use tokio::sync::broadcast::error::RecvError;
 use warren_control::Control;
-use warren_model::{Code, Error, NodeInfo, Operation, Result, State, Vmm, word};
+use warren_model::{Code, Error, NodeInfo, NodeState, Operation, Result, State, word};
 
 use crate::serving::Peer;
 
@@ -42,6 +42,8 @@ pub(crate) struct Telemetry {
     operations: Family<Labels<2>, Counter>,
     operation_seconds: Family<Labels<2>, Histogram>,
     sandboxes: Family<Labels<1>, Gauge>,
+    vmm: Family<Labels<1>, Gauge>,
+    nodes: Family<Labels<1>, Gauge>,
     vms: Gauge,
     memory_reserved: Gauge,
     memory_capacity: Gauge,
@@ -49,7 +51,7 @@ pub(crate) struct Telemetry {
 }
 
 impl Telemetry {
-    pub(crate) fn new(vmm: Vmm) -> Self {
+    pub(crate) fn new() -> Self {
         fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
             registry.register(name, help, metric.clone());
             metric
@@ -60,9 +62,9 @@ impl Telemetry {
         }
         let mut registry = Registry::with_prefix("warren");
         let to = &mut registry;
-        let in_use = add(to, "vmm", "The VMM in use", Family::<Labels<1>, Gauge>::default());
-        in_use.get_or_create(&[("vmm", word(&vmm))]).set(1);
         Self {
+            vmm: add(to, "vmm", "The VMMs in use", Family::default()),
+            nodes: add(to, "nodes", "Nodes in each state", Family::default()),
             requests: add(to, "http_requests", "Requests answered", Family::default()),
             request_seconds: add(
                 to,
@@ -125,13 +127,22 @@ impl Telemetry {
 
     /// All metrics as they are now, as OpenMetrics text.
     pub(crate) async fn report(&self, control: &Control) -> Result<String> {
-        let (totals, nodes) = (control.totals().await?, control.nodes().await?);
+        let (totals, mut nodes) = (control.totals().await?, control.nodes().await?);
         for state in [State::Starting, State::Running, State::Pausing, State::Paused, State::Failed]
         {
             let count = totals.sandboxes.iter().find(|(counted, _)| *counted == state);
             self.sandboxes
                 .get_or_create(&[("state", word(&state))])
                 .set(count.map_or(0, |(_, count)| *count));
+        }
+        for state in [NodeState::Ready, NodeState::Draining, NodeState::Drained, NodeState::Lost] {
+            let count = nodes.iter().filter(|node| node.state == state).count();
+            self.nodes.get_or_create(&[("state", word(&state))]).set(count as u64);
+        }
+        nodes.retain(|node| node.state != NodeState::Lost);
+        self.vmm.clear();
+        for node in &nodes {
+            self.vmm.get_or_create(&[("vmm", word(&node.vmm))]).set(1);
         }
         let sum = |part: fn(&NodeInfo) -> u64| nodes.iter().map(part).sum::<u64>();
         self.vms.set(sum(|node| node.vms.into()));

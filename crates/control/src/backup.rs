@@ -14,6 +14,10 @@ use crate::DataDir;
 /// Works while the server runs. A running sandbox is saved as of its newest checkpoint.
 pub async fn backup(data_dir: &DataDir, destination: &Path) -> Result<()> {
     data_dir.check_format()?;
+    ensure!(
+        data_dir.role()? == crate::Role::Alone,
+        "a cluster's data is in its database and its object store; back those up"
+    );
     let destination = DataDir::new(destination)?;
     let _destination_lock = destination.lock()?;
     destination.check_empty()?;

@@ -8,11 +8,12 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 use warren_model::{Cause, Code, Result, Size};
-use warren_node::{Captured, Event, Events, Guest};
+use warren_node::{Captured, Contents, Event, Events, Guest};
 use warren_recipe::{Process, Startup, Tail};
 
 use crate::builds::{Environment, Log, command};
-use crate::db::Transaction;
+use crate::db::{Connection, Transaction};
+use crate::fleet::{Place, Wish};
 use crate::tables::boots;
 use crate::tables::templates::{self, Version};
 use crate::{BASE, Control, network};
@@ -40,29 +41,54 @@ impl Control {
     /// Boots the base template at the default size, so that the first create is quick too.
     pub async fn boot_base(&self) -> Result<()> {
         let base = templates::find(&mut *self.books.db.read().await?, None, BASE).await?;
-        self.boot(&base, Size::default(), None).await
+        self.boot(&self.place(&Wish::default()).await?, &base, Size::default(), None).await
     }
 
     /// Sees that the version has a booted checkpoint for `size`, and makes that the origin of the
     /// operation's sandboxes. One commit does both, so a rebuild cannot come between.
     pub(crate) async fn boot(
         &self,
+        place: &Place,
         version: &Version,
         size: Size,
         operation: Option<&str>,
     ) -> Result<()> {
-        let (lock, fingerprint) = (self.booting.lock_for(&version.id), self.host.fingerprint());
+        let lock = self.booting.lock_for(&version.id);
         let _turn = lock.lock().await;
-        let mut tx = self.books.db.write().await?;
-        if let Some(checkpoint) = boots::find(&mut tx, version, size, fingerprint).await? {
-            return self.start_from(tx, &checkpoint, operation).await;
+        let mut captured: Option<Captured> = None;
+        loop {
+            // Looked up again after the boot, since another replica may have made one too.
+            let mut tx = self.books.db.write().await?;
+            if let Some(checkpoint) =
+                boots::find(&mut tx, version, size).await?.get(&place.fingerprint)
+            {
+                return self.start_from(tx, checkpoint, operation).await;
+            }
+            if let Some(captured) = &captured {
+                self.store_boot(&mut tx, place, version, captured).await?;
+                return self.start_from(tx, captured.id(), operation).await;
+            }
+            drop(tx);
+            captured = Some(self.boot_afresh(place, version, size, None).await?);
         }
-        drop(tx);
-        let captured = self.boot_afresh(version, size, None).await?;
-        let mut tx = self.books.db.write().await?;
-        boots::insert(&mut tx, version, &captured.describe(Cause::Template, None), fingerprint)
-            .await?;
-        self.start_from(tx, captured.id(), operation).await
+    }
+
+    pub(crate) async fn store_boot(
+        &self,
+        db: &mut Connection,
+        place: &Place,
+        version: &Version,
+        boot: &Captured,
+    ) -> Result<()> {
+        let in_use: Vec<_> = self.reports().into_iter().map(|report| report.fingerprint).collect();
+        boots::insert(
+            db,
+            version,
+            &boot.describe(Cause::Template, None),
+            &place.fingerprint,
+            &in_use,
+        )
+        .await
     }
 
     async fn start_from(
@@ -79,28 +105,30 @@ impl Control {
 
     pub(crate) async fn boot_afresh(
         &self,
+        place: &Place,
         version: &Version,
         size: Size,
         log: Option<&Log>,
     ) -> Result<Captured> {
         let Some(startup) = &version.spec.startup else {
-            return self.host.workshop(&version.checkpoint, size, None).await?.finish().await;
+            let workshop = place.runner.workshop(&version.checkpoint, size, None).await?;
+            return workshop.capture(Contents::DiskAndMemory).await;
         };
         // A built-in template has no project, and no network either.
         let project = version.project.as_deref().unwrap_or_default();
-        let network =
-            self.network_for_build(project, network::check(version.spec.network.clone())?);
-        let workshop = self.host.workshop(&version.checkpoint, size, Some(network.clone())).await?;
-        let placeholders = network.policy().placeholders();
-        let starting = start(&workshop.guest, startup, &placeholders, log);
+        let rules = network::check(version.spec.network.clone())?;
+        let allowance = self.allowance(place, project, &rules);
+        let workshop = place.runner.workshop(&version.checkpoint, size, Some(allowance)).await?;
+        let placeholders = rules.placeholders();
+        let starting = start(workshop.guest(), startup, &placeholders, log);
         let started = self.stopping.run_until_cancelled(starting).await;
         if let Some(log) = log {
-            log.note_refusals(&network);
+            log.note_refusals(&*workshop).await;
         }
         started.ok_or_else(|| {
             Code::Interrupted.because("the server is stopping; try again when it is back")
         })??;
-        workshop.finish().await
+        workshop.capture(Contents::DiskAndMemory).await
     }
 }
 

@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use warren_model::{Cause, Code, Result};
-use warren_node::Flavour;
+use warren_node::{Flavour, Wanted};
 use warren_recipe::{Config, Process, Startup};
 
+use crate::db::Sql;
+use crate::fleet::Wish;
 use crate::tables::checkpoints;
 use crate::tables::templates::{self, Spec, Version};
 use crate::{Control, Progress};
@@ -19,7 +21,7 @@ const USER: &str = "user";
 const INTERPRETER_READY_S: u32 = 600;
 
 impl Control {
-    pub(crate) async fn ensure_base(&self, progress: Progress) -> anyhow::Result<()> {
+    pub(crate) async fn ensure_base(&self, progress: Option<Progress>) -> Result<()> {
         self.ensure(BASE, Flavour::Base, None, progress).await
     }
 
@@ -42,16 +44,13 @@ impl Control {
         };
         let control = self.clone();
         let building = self.stopping.clone().run_until_cancelled_owned(async move {
-            let progress = Arc::new(|step: &str| tracing::info!(template = INTERPRETER, "{step}"));
-            control.ensure(INTERPRETER, Flavour::Interpreter, Some(startup), progress).await
+            control.ensure(INTERPRETER, Flavour::Interpreter, Some(startup), None).await
         });
         let built =
             self.tasks.spawn(building).await.map_err(|error| Code::Internal.because(error))?;
-        built
-            .ok_or_else(|| {
-                Code::Interrupted.because("the server is stopping; try again when it is back")
-            })?
-            .map_err(|error| Code::BuildFailed.because(format!("{error:#}")))
+        built.ok_or_else(|| {
+            Code::Interrupted.because("the server is stopping; try again when it is back")
+        })?
     }
 
     async fn ensure(
@@ -59,21 +58,26 @@ impl Control {
         name: &str,
         flavour: Flavour,
         startup: Option<Startup>,
-        progress: Progress,
-    ) -> anyhow::Result<()> {
+        progress: Option<Progress>,
+    ) -> Result<()> {
         let lock = self.booting.lock_for(name);
         let _turn = lock.lock().await;
         if templates::lookup(&mut *self.books.db.read().await?, None, name).await?.is_some() {
             return Ok(());
         }
-        let captured = self.host.build_debian(flavour, progress).await?;
+        let runner = self.place(&Wish::default()).await?.runner;
+        let captured = runner.checkpoint(Wanted::Debian(flavour), progress).await?;
         let checkpoint = captured.describe(Cause::Template, None);
         let config = Config { user: USER.into(), ..Config::default() };
         let spec = Spec { config, startup, ..Spec::default() };
         let mut tx = self.books.db.write().await?;
+        // Another replica may have built it meanwhile.
+        if templates::lookup(&mut tx, None, name).await?.is_some() {
+            return Ok(());
+        }
         checkpoints::insert_for_template(&mut tx, &checkpoint, None).await?;
         let version = Version::new(name, None, &checkpoint, spec, checkpoint.stored_bytes);
         templates::put(&mut tx, &version).await?;
-        Ok(tx.commit().await?)
+        tx.commit().await.sql()
     }
 }

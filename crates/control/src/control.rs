@@ -1,31 +1,29 @@
 //! Starting and stopping the server's core.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Context;
-use jiff::Timestamp;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use warren_gateway::{Gateway, IpNet};
-use warren_model::{NodeInfo, Result, State, Vmm, random_bytes};
-use warren_node::{Host, HostConfig, Node, Progress, Survey, VmmChoice};
+use warren_model::{IdKind, Result, State};
+use warren_node::{Host, HostConfig, Local, Progress, Request, Survey, VmmChoice};
 
 use crate::books::Books;
 use crate::boots::Booting;
 use crate::builds::{Builds, Uploads};
-use crate::data_dir::read_or_make;
-use crate::db::Db;
+use crate::db::{Connection, Db};
+use crate::fleet::{Fleet, Place};
+use crate::installation::Installation;
+use crate::ledger::{Keeper, NodeLedger, Seat};
 use crate::operations::Underway;
-use crate::tables::sandboxes;
-use crate::vault::Vault;
-use crate::{DataDir, keys, network, quotas};
-
-/// Sandboxes share their template's memory and seldom touch all of their own, so their sizes may
-/// add up to this many times the host's.
-const DEFAULT_OVERCOMMIT: u64 = 5;
+use crate::tables::{replicas, sandboxes};
+use crate::tickets::Tickets;
+use crate::{DataDir, Role, keys};
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -44,7 +42,7 @@ pub struct Config {
 }
 
 impl Config {
-    fn host(&self) -> HostConfig {
+    pub fn host(&self) -> HostConfig {
         let Self { data_dir, vmm, kernel, firecracker, standby_memory_mib, .. } = self.clone();
         HostConfig {
             store: data_dir.store(),
@@ -70,85 +68,130 @@ pub struct Totals {
 
 pub struct Control {
     pub(crate) books: Arc<Books>,
-    pub(crate) host: Arc<Host>,
-    pub(crate) node: Arc<Node>,
+    pub(crate) fleet: Fleet,
+    /// New at each start.
+    pub(crate) replica: String,
     pub(crate) underway: Underway,
+    /// Its rule for addresses is that for images' registries too.
     pub(crate) gateway: Gateway,
     pub(crate) booting: Booting,
     pub(crate) builds: Builds,
     pub(crate) uploads: Uploads,
     pub(crate) tasks: TaskTracker,
     pub(crate) stopping: CancellationToken,
-    pub(crate) started_at: Timestamp,
     installation_key: String,
     _lock: File,
 }
 
-impl Control {
-    /// Sets up whatever the data directory lacks, and takes over the VMs and operations that an
-    /// earlier server left. It is safe to interrupt. Dropping the result leaves all VMs running.
-    pub async fn open(config: Config, progress: Progress) -> anyhow::Result<Arc<Self>> {
-        let Config { data_dir, memory_capacity_mib, .. } = &config;
-        let lock = data_dir.lock()?;
-        data_dir.adopt()?;
-        let installation_key =
-            read_or_make(&data_dir.installation_key(), || hex::encode(random_bytes::<32>()))?;
-        let admin_key = read_or_make(&data_dir.admin_key(), keys::generate)?;
-        anyhow::ensure!(
-            installation_key.len() >= 64 && admin_key.len() >= 32,
-            "admin.key or installation.key is too short to be safe; delete it, and a new one is made"
-        );
-        let vault = Vault::load(&data_dir.secrets_key())?;
-        let gateway = network::gateway(&config)?;
-        let db = Db::open(&data_dir.database()).await?;
-        let mut tx = db.write().await?;
-        keys::install_first(&mut tx, &admin_key).await?;
-        tx.commit().await?;
+/// All that control needs but nodes.
+pub(crate) struct Ground {
+    pub books: Arc<Books>,
+    gateway: Gateway,
+    data_dir: DataDir,
+    installation_key: String,
+    lock: File,
+}
 
-        let host = Host::open(config.host(), gateway.authority(), progress.clone()).await?;
-        let books = Arc::new(Books {
-            db,
-            vault,
-            node: rustix::system::uname().nodename().to_string_lossy().into_owned(),
-            vmm: host.vmm(),
-            capacity_mib: memory_capacity_mib.unwrap_or(host.memory_mib() * DEFAULT_OVERCOMMIT),
-            garbage: Notify::new(),
-        });
-        let control = Arc::new(Self {
-            node: Node::new(host.clone(), books.clone(), gateway.clone()),
-            books,
-            host,
+impl Ground {
+    pub(crate) async fn prepare(
+        (data_dir, lock): (DataDir, File),
+        db: Db,
+        installation: &Installation,
+        allow_internal: Vec<IpNet>,
+    ) -> anyhow::Result<Self> {
+        let (vault, tickets) = (installation.vault()?, Tickets::new(&installation.key));
+        let gateway = warren_gateway::Config::from_env(installation.authority()?, allow_internal)?;
+        let mut tx = db.write().await?;
+        keys::install_first(&mut tx, &installation.admin_key).await?;
+        tx.commit().await?;
+        let books = Arc::new(Books { db, vault, tickets, garbage: Notify::new() });
+        let (gateway, installation_key) = (Gateway::new(gateway)?, installation.key.clone());
+        Ok(Self { books, gateway, data_dir, installation_key, lock })
+    }
+
+    pub(crate) fn with(self, fleet: Fleet) -> Arc<Control> {
+        Arc::new(Control {
+            books: self.books,
+            fleet,
+            replica: IdKind::Replica.generate(),
             underway: Underway::default(),
-            gateway,
+            gateway: self.gateway,
             booting: Booting::default(),
             builds: Builds::new(),
-            uploads: Uploads::new(data_dir.path().into()),
+            uploads: Uploads::new(self.data_dir.path().into()),
             tasks: TaskTracker::new(),
             stopping: CancellationToken::new(),
-            started_at: Timestamp::now(),
-            installation_key,
-            _lock: lock,
-        });
+            installation_key: self.installation_key,
+            _lock: self.lock,
+        })
+    }
+}
 
-        control.ensure_base(progress).await.context("cannot build the base template")?;
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+impl Control {
+    /// For one machine. Sets up whatever the data directory lacks, and takes over the VMs and
+    /// operations that an earlier server left. It is safe to interrupt. Dropping the result leaves
+    /// all VMs running.
+    pub async fn open(config: Config, progress: Progress) -> anyhow::Result<Arc<Self>> {
+        let (host_config, data_dir) = (config.host(), config.data_dir);
+        let lock = data_dir.lock()?;
+        data_dir.adopt(Role::Alone)?;
+        let installation = Installation::from_files(&data_dir)?;
+        let db = Db::open(&data_dir.database()).await?;
+        let ground =
+            Ground::prepare((data_dir, lock), db, &installation, config.allow_internal).await?;
+
+        let host = Host::open(host_config, ground.gateway.authority(), progress.clone()).await?;
+        let (name, capacity_mib) =
+            (host_name(), Local::capacity_mib(&host, config.memory_capacity_mib));
+        let seat =
+            Seat { name: name.clone(), vmm: host.vmm(), capacity_mib, takes_sandboxes: true };
+        let ledger =
+            Arc::new(NodeLedger { books: ground.books.clone(), keeper: Keeper::Local(seat) });
+        let local = Local::new(host, ledger, ground.gateway.clone(), capacity_mib);
+        let place = Place::new(&name, &local.report(), local.clone());
+        let control = ground.with(Fleet::One(local.clone(), place));
+
+        control.ensure_base(Some(progress)).await.context("cannot build the base template")?;
         control.end_interrupted_operations().await?;
-        let unsettled = sandboxes::unsettled(&mut *control.books.db.read().await?).await?;
-        let reconciled = control.node.reconcile(unsettled).await;
-        control.tasks.spawn(
-            control.stopping.clone().run_until_cancelled_owned(control.clone().keep_up(reconciled)),
-        );
+        let mut tx = control.books.db.write().await?;
+        sandboxes::give_all_to(&mut tx, &name).await?;
+        let unsettled = sandboxes::unsettled(&mut tx, &name).await?;
+        tx.commit().await?;
+        let reconciled = local.node.reconcile(unsettled).await;
+        let upkeep = control.clone();
+        control.in_background(async move {
+            tokio::join!(upkeep.keep_up(), upkeep.keep_collecting(&local.host, reconciled));
+        });
         Ok(control)
     }
 
-    /// Pauses every sandbox and lets operations end. Streams end as their sandboxes pause.
+    pub(crate) fn in_background(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.spawn(self.stopping.clone().run_until_cancelled_owned(work));
+    }
+
+    /// Lets operations end. One machine pauses every sandbox too, which ends their streams.
     pub async fn shut_down(&self) -> Result<()> {
-        let paused = self.node.pause_all().await;
+        let stopped = match &self.fleet {
+            Fleet::One(local, _) => {
+                let paused = local.node.pause_all(Request::Shutdown).await;
+                self.end_tasks().await;
+                local.host.close().await;
+                paused
+            }
+            Fleet::Many(_) => return self.leave_cluster().await,
+        };
+        self.books.db.close().await;
+        stopped
+    }
+
+    pub(crate) async fn end_tasks(&self) {
         self.stopping.cancel();
         self.tasks.close();
         self.tasks.wait().await;
-        self.host.close().await;
-        self.books.db.close().await;
-        paused
     }
 
     /// A secret of this installation, to derive keys for signing from.
@@ -156,30 +199,14 @@ impl Control {
         self.installation_key.as_bytes()
     }
 
-    pub fn vmm(&self) -> Vmm {
-        self.books.vmm
-    }
-
-    pub async fn nodes(&self) -> Result<Vec<NodeInfo>> {
-        let standbys = self.host.standby_counts();
-        Ok(vec![NodeInfo {
-            name: self.books.node.clone(),
-            vmm: self.books.vmm,
-            vmm_version: self.host.vmm_version().to_owned(),
-            cpu: self.host.cpu().to_owned(),
-            vms: self.host.vm_count(),
-            memory_reserved_mib: quotas::reserved_mib(&mut *self.books.db.read().await?).await?,
-            memory_capacity_mib: self.books.capacity_mib,
-            reflinks: self.host.has_reflinks(),
-            standbys: standbys.ready,
-            standbys_starting: standbys.starting,
-            standby_hits: standbys.hits,
-            standby_misses: standbys.misses,
-        }])
+    pub(crate) async fn living_replicas(&self, db: &mut Connection) -> Result<HashSet<String>> {
+        let others = replicas::all(db).await?.into_iter().map(|(id, _)| id);
+        Ok(others.chain([self.replica.clone()]).collect())
     }
 
     pub async fn totals(&self) -> Result<Totals> {
         let sandboxes = sandboxes::count_by_state(&mut *self.books.db.read().await?).await?;
-        Ok(Totals { sandboxes, store_free_bytes: self.host.store_free_bytes() })
+        let store_free_bytes = self.reports().iter().map(|report| report.store_free_bytes).sum();
+        Ok(Totals { sandboxes, store_free_bytes })
     }
 }

@@ -7,13 +7,24 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use warren_gateway::Authority;
+use warren_model::random_bytes;
 
 const FORMAT: &str = "1";
 /// What may be there before the first start.
 const HARMLESS: [&str; 4] = ["lock", "lost+found", "server.log", "start.lock"];
 /// A server that was just killed may have a child between fork and exec, still holding the lock.
 const LOCK_TRIES: u32 = 20;
+
+/// What a data directory is for. Taken for another role's, its store would be collected as garbage.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Control and a node in one process.
+    Alone,
+    Control,
+    Node,
+}
 
 #[derive(Clone, Debug)]
 pub struct DataDir(PathBuf);
@@ -31,17 +42,14 @@ impl DataDir {
         self.0.join("admin.key")
     }
 
-    /// Signs tokens.
     pub(crate) fn installation_key(&self) -> PathBuf {
         self.0.join("installation.key")
     }
 
-    /// Encrypts secrets.
     pub(crate) fn secrets_key(&self) -> PathBuf {
         self.0.join("secrets.key")
     }
 
-    /// The certificate authority that guests trust, with its private key.
     pub(crate) fn authority(&self) -> PathBuf {
         self.0.join("authority.pem")
     }
@@ -95,12 +103,54 @@ impl DataDir {
     }
 
     /// Accepts a directory of our format, or an empty one, which it marks.
-    pub(crate) fn adopt(&self) -> Result<()> {
-        if self.format().exists() {
-            return self.check_format();
+    pub fn adopt(&self, role: Role) -> Result<()> {
+        if !self.format().exists() {
+            self.check_empty()?;
+            self.mark_format()?;
         }
-        self.check_empty()?;
-        self.mark_format()
+        self.check_format()?;
+        let path = self.0.display();
+        match self.role()? {
+            found if found == role => Ok(()),
+            Role::Alone if !self.database().exists() => self.mark_role(role),
+            Role::Alone => bail!(
+                "{path} is that of a single machine; name another directory, or bring it into the cluster with `warren import`"
+            ),
+            Role::Control => {
+                bail!("{path} is a control replica's; use it with `warren serve --role control`")
+            }
+            Role::Node => bail!("{path} is a node's; use it with `warren serve --role node`"),
+        }
+    }
+
+    pub fn role(&self) -> Result<Role> {
+        match fs::read_to_string(self.0.join("role")) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Role::Alone),
+            text => Ok(if text?.trim() == "control" { Role::Control } else { Role::Node }),
+        }
+    }
+
+    pub(crate) fn mark_role(&self, role: Role) -> Result<()> {
+        write_private(
+            &self.0.join("role"),
+            if role == Role::Control { "control\n" } else { "node\n" },
+        )
+    }
+
+    /// By which control knows a node again. It is made if there is none.
+    pub fn node_pass(&self) -> Result<String> {
+        read_or_make(&self.0.join("node.key"), || hex::encode(random_bytes::<32>()))
+    }
+
+    /// Ties a node to the first cluster that it joins, which is known by its authority.
+    pub fn belong_to(&self, authority: &Authority) -> Result<()> {
+        let certificate = authority.certificate_pem().trim();
+        ensure!(
+            read_or_make(&self.0.join("cluster.pem"), || certificate.into())? == certificate,
+            "{} holds the checkpoints of another cluster; name a new directory",
+            self.0.display()
+        );
+        Ok(())
     }
 
     pub(crate) fn check_format(&self) -> Result<()> {
@@ -150,7 +200,7 @@ pub(crate) fn read_or_make(path: &Path, make: impl FnOnce() -> String) -> Result
 }
 
 /// Durably, all at once, and with mode 0600.
-fn write_private(path: &Path, text: &str) -> Result<()> {
+pub(crate) fn write_private(path: &Path, text: &str) -> Result<()> {
     let write = || {
         let directory = path.parent().unwrap_or(path);
         let mut file = tempfile::NamedTempFile::new_in(directory)?;

@@ -4,7 +4,7 @@
 use sqlx::{Row, query};
 use warren_model::{Code, Result};
 
-use crate::db::{Columns, Connection, Sql, now};
+use crate::db::{Columns, Connection, Sql, lock, now};
 use crate::keys::sha256;
 use crate::{Caller, Control};
 
@@ -19,17 +19,19 @@ impl Control {
     /// `request` is whatever makes two requests the same.
     pub async fn claim(&self, caller: &Caller, name: &str, request: &[u8]) -> Result<Claim> {
         let (name, request) = (sha256(name), sha256(request));
-        let mut tx = self.books.db.write().await?;
+        let mut tx = self.books.db.write_rows().await?;
+        lock(&mut tx, &name).await?;
         let finding = query("SELECT * FROM idempotency WHERE key_id = $1 AND name_sha256 = $2")
             .bind(&caller.key.id)
             .bind(&name);
         let Some(earlier) = finding.fetch_optional(&mut *tx).await.sql()? else {
-            let sql = "INSERT INTO idempotency (key_id, name_sha256, request_sha256, created_at) VALUES ($1, $2, $3, $4)";
+            let sql = "INSERT INTO idempotency (key_id, name_sha256, request_sha256, created_at, replica) VALUES ($1, $2, $3, $4, $5)";
             query(sql)
                 .bind(&caller.key.id)
                 .bind(&name)
                 .bind(&request)
                 .bind(now())
+                .bind(&self.replica)
                 .execute(&mut *tx)
                 .await
                 .sql()?;
@@ -41,15 +43,16 @@ impl Control {
                 .because("this Idempotency-Key was sent with another request; use a new one"));
         }
         let reply: Option<Vec<u8>> = earlier.try_get("reply").sql()?;
-        reply.map(Claim::Replay).ok_or_else(|| match earlier.time("created_at") {
-            Ok(claimed) if claimed < self.started_at => Code::IdempotencyKeyReused
+        let is_alive = self.living_replicas(&mut tx).await?.contains(&earlier.text("replica")?);
+        reply.map(Claim::Replay).ok_or_else(|| match is_alive {
+            false => Code::IdempotencyKeyReused
                 .because("the server stopped during the first request with this Idempotency-Key; check whether it took effect, then use a new key"),
-            _ => Code::IdempotencyKeyBusy.because("the first request with this Idempotency-Key has not been answered yet; try again"),
+            true => Code::IdempotencyKeyBusy.because("the first request with this Idempotency-Key has not been answered yet; try again"),
         })
     }
 
     pub async fn remember_reply(&self, caller: &Caller, name: &str, reply: &[u8]) -> Result<()> {
-        let mut tx = self.books.db.write().await?;
+        let mut tx = self.books.db.write_rows().await?;
         let sql = "UPDATE idempotency SET reply = $3 WHERE key_id = $1 AND name_sha256 = $2";
         query(sql)
             .bind(&caller.key.id)
@@ -63,7 +66,7 @@ impl Control {
 
     /// For a request that was refused before it did anything, and so may be tried again.
     pub async fn release_claim(&self, caller: &Caller, name: &str) -> Result<()> {
-        let mut tx = self.books.db.write().await?;
+        let mut tx = self.books.db.write_rows().await?;
         let sql = "DELETE FROM idempotency WHERE key_id = $1 AND name_sha256 = $2";
         query(sql).bind(&caller.key.id).bind(sha256(name)).execute(&mut *tx).await.sql()?;
         tx.commit().await.sql()

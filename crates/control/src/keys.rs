@@ -3,6 +3,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 use ring::digest::{SHA256, digest};
+use serde::{Deserialize, Serialize};
 use sqlx::query;
 use warren_model::limits::{self, check_name, check_range};
 use warren_model::{Code, CreateKey, CreatedKey, IdKind, Key, Page, Paging, Result, random_bytes};
@@ -17,7 +18,7 @@ const KEYS_PER_PROJECT: i64 = 10_000;
 const FIRST_KEY_ID: &str = "admin";
 
 /// The holder of a valid key.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Caller {
     pub key: Key,
 }

@@ -11,9 +11,12 @@ use warren_model::{
     Code, CreateSandbox, ForkSandbox, Forked, IdKind, Operation, OperationKind, Options, Outcome,
     Policy, Result, Schedule, Size, State,
 };
-use warren_node::{Order, Purge, Record, Request, Standing};
+use warren_node::{Order, Purge, Record, Request, Runner, Standing};
 
+use crate::cluster::Intent;
 use crate::db::Sql;
+use crate::fleet::{Place, Wish};
+use crate::operations::is_in_doubt;
 use crate::tables::boots;
 use crate::tables::checkpoints::{self, Source};
 use crate::tables::operations::OperationRow;
@@ -24,7 +27,7 @@ use crate::{BASE, Caller, Control, Selected, network, quotas};
 /// What must happen before the new sandboxes can start.
 enum Preparation {
     None,
-    Boot { version: Box<Version>, size: Size },
+    Boot { version: Box<Version>, size: Size, place: Place },
     Capture { parent: String, order: Order },
 }
 
@@ -47,7 +50,7 @@ impl Control {
         self.ensure_built_in(create.template.as_deref().unwrap_or(BASE)).await?;
         let resized = |size: Size| size.with(create.vcpus, create.memory_mib, create.disk_mib);
         let mut db = self.books.db.read().await?;
-        let (source, preparation) = match (&create.template, &create.checkpoint) {
+        let (source, wish, unbooted) = match (&create.template, &create.checkpoint) {
             (Some(_), Some(_)) => {
                 return Err(
                     Code::InvalidRequest.because("give `template` or `checkpoint`, not both")
@@ -57,7 +60,7 @@ impl Control {
                 let (_, source) =
                     checkpoints::find(&mut db, caller.checkpoints(), checkpoint).await?;
                 let size = source.check_size(resized(source.size)?)?;
-                (Source { size, ..source }, Preparation::None)
+                (Source { size, ..source }, Wish::default(), None)
             }
             (name, None) => {
                 let version =
@@ -65,23 +68,32 @@ impl Control {
                         .await?;
                 let saved = version.source();
                 let size = saved.check_size(resized(version.spec.size)?)?;
-                match boots::find(&mut db, &version, size, self.host.fingerprint()).await? {
-                    Some(id) => (Source { id, size, ..saved }, Preparation::None),
-                    None if saved.has_memory => (saved, Preparation::None),
-                    None => (
-                        Source { size, ..saved },
-                        Preparation::Boot { version: version.into(), size },
-                    ),
-                }
+                let boots = boots::find(&mut db, &version, size).await?;
+                let wish = Wish { reads: boots.values().cloned().collect(), ..Wish::default() };
+                let unbooted = (!saved.has_memory).then_some((version, boots));
+                (Source { size, ..saved }, wish, unbooted)
             }
         };
         drop(db);
-        let mut sandbox = self.new_sandbox(caller, source, Schedule::default(), BTreeMap::new());
+        let size = source.size;
+        let place =
+            self.place(&Wish { size: Some(size), loads: Some(source.id.clone()), ..wish }).await?;
+        let (source, preparation) = match unbooted {
+            None => (source, Preparation::None),
+            Some((version, mut boots)) => match boots.remove(&place.fingerprint) {
+                Some(id) => (Source { id, ..source }, Preparation::None),
+                None => (
+                    source,
+                    Preparation::Boot { version: version.into(), size, place: place.clone() },
+                ),
+            },
+        };
+        let mut sandbox = new_sandbox(caller, source, Schedule::default(), BTreeMap::new(), &place);
         sandbox.apply(&create.options())?;
         sandbox.record.network =
             network::check(create.network.unwrap_or_default())?.policy().clone();
         let operation = OperationRow::new(OperationKind::Create, &sandbox.project, &sandbox.id);
-        self.launch(operation, vec![sandbox], preparation).await
+        self.launch(operation, vec![sandbox], vec![place], preparation).await
     }
 
     pub async fn fork(self: &Arc<Self>, parent: &Selected, fork: ForkSandbox) -> Result<Operation> {
@@ -102,6 +114,9 @@ impl Control {
                 (record.standing.checkpoint.clone(), record.standing.size, capture)
             }
         };
+        let will_capture = fork.checkpoint.is_none() && record.standing.vm.is_some();
+        let beside = will_capture.then(|| parent.row.node.clone());
+        let wish = Wish { size: Some(size), loads: Some(id.clone()), beside, ..Wish::default() };
         let source = Source {
             id,
             size,
@@ -112,9 +127,15 @@ impl Control {
 
         let options = fork.options();
         let rules = network::check(fork.network.unwrap_or_else(|| record.network.clone()))?;
-        let copies = (1..=count).map(|number| {
-            let mut copy =
-                self.new_sandbox(&parent.caller, source.clone(), record.schedule, metadata.clone());
+        let places = self.place_many(&wish, count as usize).await?;
+        let copies = places.iter().zip(1..).map(|(place, number): (_, u32)| {
+            let mut copy = new_sandbox(
+                &parent.caller,
+                source.clone(),
+                record.schedule,
+                metadata.clone(),
+                place,
+            );
             copy.record.network = rules.policy().clone();
             let name = options
                 .name
@@ -126,74 +147,40 @@ impl Control {
         self.launch(
             OperationRow::new(OperationKind::Fork, project, parent.id()),
             copies,
+            places,
             preparation,
         )
         .await
-    }
-
-    fn new_sandbox(
-        &self,
-        caller: &Caller,
-        source: Source,
-        schedule: Schedule,
-        metadata: BTreeMap<String, String>,
-    ) -> SandboxRow {
-        let now = Timestamp::now();
-        let standing = Standing {
-            state: State::Starting,
-            reason: None,
-            since: now,
-            generation: 1,
-            size: source.size,
-            checkpoint: source.id,
-            kept_checkpoint: None,
-            vm: None,
-            switching: false,
-        };
-        SandboxRow {
-            id: IdKind::Sandbox.generate(),
-            project: caller.key.project_id.clone(),
-            name: None,
-            template: source.template,
-            metadata,
-            record: Record {
-                standing,
-                schedule,
-                timeout_set_at: now,
-                defaults: source.defaults,
-                network: Policy::default(),
-            },
-            node: self.books.node.clone(),
-            vmm: self.books.vmm,
-            created_at: now,
-            shown_checkpoint: None,
-            shown_kept: None,
-        }
     }
 
     async fn launch(
         self: &Arc<Self>,
         row: OperationRow,
         new: Vec<SandboxRow>,
+        places: Vec<Place>,
         preparation: Preparation,
     ) -> Result<Operation> {
-        new.iter().try_for_each(|sandbox| self.host.check_fits(sandbox.record.standing.size))?;
-        self.host.check_room()?;
-        let mut tx = self.books.db.write().await?;
+        let mut tx = self.books.db.write_rows().await?;
         for sandbox in &new {
             sandboxes::insert(&mut tx, sandbox, &row.operation.id).await?;
         }
         let quotas = quotas::of_project(&mut tx, &row.project).await?;
         quotas::check_sandboxes(&mut tx, &row.project, quotas).await?;
         quotas::check_storage(&mut tx, &row.project, quotas).await?;
-        quotas::check_memory(&mut tx, &row.project, quotas, self.books.capacity_mib).await?;
+        quotas::check_memory(&mut tx, &row.project, quotas).await?;
+        for (node, capacity_mib) in
+            BTreeMap::from_iter(places.iter().map(|it| (&it.name, it.capacity_mib)))
+        {
+            quotas::check_capacity(&mut tx, node, capacity_mib).await?;
+        }
 
         let (control, operation) = (self.clone(), row.operation.clone());
         let ids: Vec<_> = new.into_iter().map(|sandbox| sandbox.id).collect();
         self.begin(tx, row, move || async move {
             let outcome = control.start_all(&operation, &ids, preparation).await;
-            if outcome.is_err() {
-                join_all(ids.iter().map(|id| control.undo_launch(id))).await;
+            // One that is in doubt may have succeeded. If not, upkeep deletes its sandboxes.
+            if outcome.as_ref().is_err_and(|error| !is_in_doubt(error)) {
+                control.delete_stillborn(&ids).await;
             }
             outcome
         })
@@ -208,11 +195,16 @@ impl Control {
     ) -> Result<Option<Outcome>> {
         match preparation {
             Preparation::None => {}
-            Preparation::Boot { version, size } => {
-                self.boot(&version, size, Some(&operation.id)).await?
+            Preparation::Boot { version, size, place } => {
+                self.boot(&place, &version, size, Some(&operation.id)).await?
             }
             Preparation::Capture { parent, order } => {
-                let origin = self.node.submit(&parent, order).await?.checkpoint;
+                let (parent, order) = (&parent, &order);
+                let capture = |runner: Arc<dyn Runner>| async move {
+                    runner.submit(parent, order.clone()).await?.await
+                };
+                let origin =
+                    self.reach(parent, Intent::Order(&order.request), capture).await?.checkpoint;
                 let mut tx = self.books.db.write().await?;
                 sandboxes::set_origin(&mut tx, &operation.id, &origin).await?;
                 tx.commit().await.sql()?;
@@ -222,8 +214,8 @@ impl Control {
         let creating = operation.kind == OperationKind::Create;
         let order =
             Order { operation: creating.then(|| operation.id.clone()), ..Request::Start.into() };
-        let starts = join_all(ids.iter().map(|id| self.node.submit(id, order.clone()))).await;
-        starts.into_iter().collect::<Result<Vec<_>>>()?;
+        let starts = join_all(ids.iter().map(|id| self.submit(id, order.clone()))).await;
+        starts.into_iter().collect::<Result<()>>()?;
         if creating {
             return Ok(None);
         }
@@ -235,19 +227,50 @@ impl Control {
         Ok(Some(Outcome::Forked(forked)))
     }
 
-    /// Keeps trying: the sandbox of a failed launch must not stay, even if the disk is full now.
-    async fn undo_launch(&self, sandbox: &str) {
-        let (node, stopping, id) = (self.node.clone(), self.stopping.clone(), sandbox.to_owned());
-        let delete = move || node.submit(&id, Request::Delete(Purge::All).into());
-        let remains = |outcome: Result<Standing>| {
-            outcome.is_err_and(|error| error.code != Code::SandboxNotFound)
-        };
-        if remains(delete().await) {
-            self.tasks.spawn(stopping.run_until_cancelled_owned(async move {
-                while remains(delete().await) {
-                    tokio::time::sleep(std::time::Duration::from_secs(5)).await;
-                }
-            }));
-        }
+    /// Those of a launch that has failed. What cannot be deleted now, upkeep finds again.
+    pub(crate) async fn delete_stillborn(&self, ids: &[String]) {
+        join_all(ids.iter().map(|id| self.submit(id, Request::Delete(Purge::All).into()))).await;
+    }
+}
+
+fn new_sandbox(
+    caller: &Caller,
+    source: Source,
+    schedule: Schedule,
+    metadata: BTreeMap<String, String>,
+    place: &Place,
+) -> SandboxRow {
+    let now = Timestamp::now();
+    let standing = Standing {
+        state: State::Starting,
+        reason: None,
+        since: now,
+        generation: 1,
+        size: source.size,
+        checkpoint: source.id,
+        kept_checkpoint: None,
+        vm: None,
+        switching: false,
+        displaced: false,
+    };
+    SandboxRow {
+        id: IdKind::Sandbox.generate(),
+        project: caller.key.project_id.clone(),
+        name: None,
+        template: source.template,
+        metadata,
+        record: Record {
+            standing,
+            revision: 0,
+            schedule,
+            timeout_set_at: now,
+            defaults: source.defaults,
+            network: Policy::default(),
+        },
+        node: place.name.clone(),
+        vmm: place.vmm,
+        created_at: now,
+        shown_checkpoint: None,
+        shown_kept: None,
     }
 }

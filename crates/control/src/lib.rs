@@ -2,7 +2,8 @@
 //!
 //! [`Control`] is all that an API needs: each method takes the caller, or a sandbox that the
 //! caller was found to own, and returns one of the API's objects. Intent is stored before it is
-//! acted on. The SQL lives in `tables`, and suits both SQLite and PostgreSQL.
+//! acted on. The SQL lives in `tables`, and suits both SQLite and PostgreSQL. Nodes are reached
+//! through `fleet`, whether there is one in this process or a `cluster` of them.
 
 mod backup;
 mod books;
@@ -10,13 +11,18 @@ mod boots;
 mod builds;
 mod built_in;
 mod checkpoints;
+mod cluster;
 mod control;
 mod data_dir;
 mod db;
+mod fleet;
 mod idempotency;
+mod installation;
 mod keys;
 mod launches;
+mod ledger;
 mod network;
+mod notes;
 mod operations;
 mod ports;
 mod projects;
@@ -26,14 +32,16 @@ mod secrets;
 mod tables;
 mod templates;
 mod thinning;
+mod tickets;
 mod upkeep;
 mod vault;
 mod visits;
 
 pub use backup::{backup, restore};
 pub use built_in::{BASE, INTERPRETER};
-pub use control::{Config, Control, Totals, survey};
-pub use data_dir::DataDir;
+pub use cluster::{ReplicaConfig, import};
+pub use control::{Config, Control, Totals, host_name, survey};
+pub use data_dir::{DataDir, Role};
 pub use idempotency::Claim;
 pub use keys::{Caller, holds_key};
 pub use ports::{Exposed, PORT_TOKEN_PREFIX};

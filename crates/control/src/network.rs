@@ -1,24 +1,17 @@
 //! A sandbox's network policy, and the log of what the gateway made of it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
-use warren_gateway::{Authority, Gateway, Rules};
+use warren_gateway::Rules;
 use warren_model::limits::POLICY_BYTES;
 use warren_model::{Code, NetworkLog, Paging, Policy, Result};
+use warren_node::Runner;
 
-use crate::data_dir::read_or_make;
+use crate::cluster::Intent;
 use crate::db::json;
 use crate::tables::sandboxes;
-use crate::{Config, Control, Selected};
-
-/// Makes the installation's certificate authority if it has none.
-pub(crate) fn gateway(config: &Config) -> anyhow::Result<Gateway> {
-    let (path, fresh) = (config.data_dir.authority(), Authority::generate()?);
-    let authority = Authority::from_pem(&read_or_make(&path, || fresh.to_pem())?)
-        .with_context(|| format!("cannot use {}; restore it from a backup", path.display()))?;
-    Ok(Gateway::new(warren_gateway::Config::from_env(authority, config.allow_internal.clone())?)?)
-}
+use crate::{Control, Selected};
 
 pub(crate) fn check(policy: Policy) -> Result<Rules> {
     let invalid =
@@ -32,9 +25,13 @@ pub(crate) fn check(policy: Policy) -> Result<Rules> {
 
 impl Control {
     /// Returns once the policy is in force, for open connections too. It wakes nothing.
-    pub async fn set_network(&self, selected: &Selected, policy: Policy) -> Result<Policy> {
+    pub async fn set_network(
+        self: &Arc<Self>,
+        selected: &Selected,
+        policy: Policy,
+    ) -> Result<Policy> {
         let rules = check(policy)?;
-        let mut tx = self.books.db.write().await?;
+        let mut tx = self.books.db.write_sandbox(selected.id()).await?;
         let old = sandboxes::get(&mut tx, selected.id()).await?.record.network;
         if let Err(refusal) = selected.caller.require_whole_project("widen its network policy")
             && !rules.narrows(&check(old)?)
@@ -62,16 +59,16 @@ impl Control {
             Code::InvalidRequest
                 .because("`cursor` is not one of this log's; pass a `next_cursor` unchanged")
         })?;
-        let network = self.node.network(selected.id()).await?;
-        let following = tokio::time::timeout(wait, network.log().follow(after, limit));
-        let page = match self.stopping.run_until_cancelled(following).await {
-            Some(Ok(page)) => page,
-            _ => network.log().page(after, limit),
+        let id = selected.id();
+        let read = |wait| {
+            let call = move |runner: Arc<dyn Runner>| async move {
+                runner.network_log(id, after, limit, wait).await
+            };
+            self.reach(id, Intent::Look, call)
         };
-        Ok(NetworkLog {
-            items: page.decisions,
-            next_cursor: page.next.to_string(),
-            missed: page.missed,
-        })
+        match self.stopping.run_until_cancelled(read(wait)).await {
+            Some(log) => log,
+            None => read(Duration::ZERO).await,
+        }
     }
 }

@@ -4,18 +4,24 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
 use tokio::sync::{broadcast, watch};
 use warren_model::{
     Code, Error, IdKind, Operation, OperationKind, OperationState, Outcome, Result,
 };
-use warren_node::Purge;
+use warren_node::{Order, Purge, Request};
 
 use crate::db::{Sql, Transaction};
 use crate::tables::operations::{self, OperationRow};
 use crate::tables::sandboxes;
 use crate::{Caller, Control};
+
+/// How often an operation that another replica sees through is looked up, at first and at most.
+const FIRST_POLL: Duration = Duration::from_millis(10);
+const LONGEST_POLL: Duration = Duration::from_millis(250);
+/// Far longer than from the commit of an operation to its start.
+const START_TIME: SignedDuration = SignedDuration::from_secs(20);
 
 /// Operations under way. Their rows may say "succeeded" a moment before the last of the work,
 /// such as ending a paused sandbox's VM, so until they end they are answered from here.
@@ -41,7 +47,12 @@ impl OperationRow {
             error: None,
             created_at: Timestamp::from_millisecond(crate::db::now()).unwrap_or_default(),
         };
-        Self { operation, project: project.to_owned(), purge: Purge::Automatic }
+        Self {
+            operation,
+            project: project.to_owned(),
+            purge: Purge::Automatic,
+            replica: String::new(),
+        }
     }
 }
 
@@ -56,11 +67,29 @@ impl Control {
         if !caller.may_see(&row.project, &row.operation.sandbox_id) {
             return Err(operations::missing(id));
         }
-        let Some(mut progress) = underway else { return Ok(row.operation) };
+        let Some(mut progress) = underway else { return Ok(self.poll(row.operation, wait).await) };
         let _ =
             tokio::time::timeout(wait, progress.wait_for(|row| row.operation.state.has_ended()))
                 .await;
         Ok(progress.borrow().operation.clone())
+    }
+
+    async fn poll(&self, mut operation: Operation, wait: Duration) -> Operation {
+        let polling = async {
+            let mut interval = FIRST_POLL;
+            while !operation.state.has_ended() {
+                tokio::time::sleep(interval).await;
+                interval = LONGEST_POLL.min(interval * 2);
+                let reading = async {
+                    operations::get(&mut *self.books.db.read().await?, &operation.id).await
+                };
+                if let Ok(row) = reading.await {
+                    operation = row.operation;
+                }
+            }
+        };
+        let _ = tokio::time::timeout(wait, polling).await;
+        operation
     }
 
     /// Each operation as it ends, with how long it took.
@@ -73,24 +102,32 @@ impl Control {
     pub(crate) async fn begin<F>(
         self: &Arc<Self>,
         mut tx: Transaction,
-        row: OperationRow,
+        mut row: OperationRow,
         start: impl FnOnce() -> F + Send + 'static,
     ) -> Result<Operation>
     where
         F: Future<Output = Result<Option<Outcome>>> + Send + 'static,
     {
         let control = self.clone();
+        row.replica.clone_from(&self.replica);
         // In a task of its own, so that a caller who hangs up cannot leave it stored but not run.
         let beginning = self.tasks.spawn(async move {
             operations::insert(&mut tx, &row).await?;
             tx.commit().await.sql()?;
-            let operation = row.operation.clone();
-            let progress = watch::Sender::new(row);
-            control.underway.operations.lock().insert(operation.id.clone(), progress.subscribe());
-            control.tasks.spawn(control.clone().see_through(progress, start()));
-            Ok(operation)
+            Ok(control.take_up(row, start()))
         });
         beginning.await.map_err(|error| Code::Internal.because(error))?
+    }
+
+    fn take_up(
+        self: &Arc<Self>,
+        row: OperationRow,
+        work: impl Future<Output = Result<Option<Outcome>>> + Send + 'static,
+    ) -> Operation {
+        let (operation, progress) = (row.operation.clone(), watch::Sender::new(row));
+        self.underway.operations.lock().insert(operation.id.clone(), progress.subscribe());
+        self.tasks.spawn(self.clone().see_through(progress, work));
+        operation
     }
 
     async fn see_through(
@@ -105,11 +142,11 @@ impl Control {
             match (self.record_end(&id, &outcome).await, &outcome) {
                 (Ok(ended), _) => break ended,
                 // Waiters hear of a failure at once, even if a full disk delays its record.
-                (Err(_), Err(error)) => progress.send_modify(|row| {
+                (Err(_), Err(error)) if !is_in_doubt(error) => progress.send_modify(|row| {
                     row.operation.state = OperationState::Failed;
                     row.operation.error = Some(error.clone().into());
                 }),
-                (Err(_), Ok(_)) => {}
+                (Err(_), _) => {}
             }
             if self
                 .stopping
@@ -135,7 +172,7 @@ impl Control {
         self.underway.operations.lock().remove(&id);
     }
 
-    async fn record_end(
+    pub(crate) async fn record_end(
         &self,
         id: &str,
         outcome: &Result<Option<Outcome>>,
@@ -144,7 +181,7 @@ impl Control {
         if stored.operation.state.has_ended() {
             return Ok(stored);
         }
-        let mut tx = self.books.db.write().await?;
+        let mut tx = self.books.db.write_rows().await?;
         let recorded = match outcome {
             Ok(None) => operations::succeed(&mut tx, id).await,
             Ok(result) => operations::succeed_with(&mut tx, id, result.clone()).await,
@@ -174,10 +211,45 @@ impl Control {
             for sandbox in sandboxes::made_by(&mut tx, &operation.id).await? {
                 sandboxes::remove(&mut tx, &sandbox, Purge::All).await?;
             }
-            let error: Error = Code::Interrupted
-                .because("the server stopped before the operation took effect; try again");
-            operations::fail(&mut tx, &operation.id, &error).await?;
+            operations::fail(&mut tx, &operation.id, &cut_short()).await?;
         }
         self.books.prune_and_commit(tx).await
     }
+
+    /// The same for a cluster's replicas that have died. A node may still be carrying one out, and
+    /// whichever commits first decides: the ledger refuses the effect of one that has failed.
+    pub(crate) async fn end_orphaned_operations(self: &Arc<Self>) -> Result<()> {
+        let mut db = self.books.db.write_at_once().await?;
+        let unfinished = operations::unfinished(&mut db).await?;
+        let living = self.living_replicas(&mut db).await?;
+        for row in unfinished {
+            let Operation { id, kind, sandbox_id, created_at, .. } = row.operation.clone();
+            // Its commit may have seemed to fail, and taken effect all the same.
+            let never_started = row.replica == self.replica
+                && Timestamp::now().duration_since(created_at) > START_TIME
+                && !self.underway.operations.lock().contains_key(&id);
+            if living.contains(&row.replica) && !never_started {
+                continue;
+            }
+            if kind != OperationKind::Delete {
+                operations::fail(&mut db, &id, &cut_short()).await?;
+            } else if operations::take_over(&mut db, &row, &self.replica).await? {
+                let order = Order { operation: Some(id), ..Request::Delete(row.purge).into() };
+                let control = self.clone();
+                self.take_up(row, async move {
+                    control.submit(&sandbox_id, order).await.map(|()| None)
+                });
+            }
+        }
+        Ok(())
+    }
+}
+
+fn cut_short() -> Error {
+    Code::Interrupted.because("the server stopped before the operation took effect; try again")
+}
+
+/// Whether the node may have carried the order out, and only its answer was lost.
+pub(crate) fn is_in_doubt(error: &Error) -> bool {
+    error.code == Code::Interrupted
 }

@@ -73,7 +73,7 @@ impl Control {
         if public {
             selected.caller.require_whole_project("make a port public")?;
         }
-        let mut tx = self.books.db.write().await?;
+        let mut tx = self.books.db.write_sandbox(selected.id()).await?;
         let counting =
             sqlx::query_scalar("SELECT COUNT(*) FROM ports WHERE sandbox_id = $1 AND port <> $2");
         let others: i64 =
@@ -139,6 +139,6 @@ impl Control {
 
     /// For a visitor whom the caller has let in. Wakes the sandbox if it has `auto_resume`.
     pub async fn connect(&self, exposed: &Exposed, port: u16) -> Result<Tunnel> {
-        self.node.guest(&exposed.sandbox, Waking::Allowed).await?.connect(port).await
+        self.guest_by_id(&exposed.sandbox, Waking::Allowed).await?.connect(port).await
     }
 }

@@ -4,7 +4,7 @@
 use sqlx::query_scalar;
 use warren_model::{Code, Quotas, Result};
 
-use crate::db::{Columns, Connection, Sql};
+use crate::db::{Columns, Connection, Sql, lock};
 
 /// Each one lengthens the chain that a launch has to read.
 const EXPLICIT_CHECKPOINTS_PER_SANDBOX: i64 = 1000;
@@ -32,7 +32,7 @@ pub(crate) async fn check_storage(
     project: &str,
     quotas: Quotas,
 ) -> Result<()> {
-    let sql = "SELECT (COALESCE(SUM(stored_bytes), 0) + 1048575) / 1048576 FROM checkpoints WHERE project_id = $1";
+    let sql = "SELECT (CAST(COALESCE(SUM(stored_bytes), 0) AS BIGINT) + 1048575) / 1048576 FROM checkpoints WHERE project_id = $1";
     check(
         db,
         project,
@@ -43,15 +43,18 @@ pub(crate) async fn check_storage(
     .await
 }
 
-pub(crate) async fn check_memory(
+pub(crate) async fn check_memory(db: &mut Connection, project: &str, quotas: Quotas) -> Result<()> {
+    let sql = "SELECT CAST(COALESCE(SUM(reserved_mib), 0) AS BIGINT) FROM sandboxes WHERE reserved_mib > 0 AND project_id = $1";
+    check(db, project, quotas.memory_mib, sql, "MiB of memory; pause or delete a sandbox").await
+}
+
+pub(crate) async fn check_capacity(
     db: &mut Connection,
-    project: &str,
-    quotas: Quotas,
+    node: &str,
     capacity_mib: u64,
 ) -> Result<()> {
-    let sql = "SELECT COALESCE(SUM(reserved_mib), 0) FROM sandboxes WHERE reserved_mib > 0 AND project_id = $1";
-    check(db, project, quotas.memory_mib, sql, "MiB of memory; pause or delete a sandbox").await?;
-    if reserved_mib(db).await? > capacity_mib {
+    lock(db, node).await?;
+    if reserved_mib(db, node).await? > capacity_mib {
         return Err(Code::NoCapacity.because(format!(
             "this would take the host past its {capacity_mib} MiB for sandboxes; try again when some have paused or ended"
         )));
@@ -59,9 +62,9 @@ pub(crate) async fn check_memory(
     Ok(())
 }
 
-pub(crate) async fn reserved_mib(db: &mut Connection) -> Result<u64> {
-    let sql = "SELECT COALESCE(SUM(reserved_mib), 0) FROM sandboxes WHERE reserved_mib > 0";
-    query_scalar(sql).fetch_one(db).await.sql().map(i64::cast_unsigned)
+pub(crate) async fn reserved_mib(db: &mut Connection, node: &str) -> Result<u64> {
+    let sql = "SELECT CAST(COALESCE(SUM(reserved_mib), 0) AS BIGINT) FROM sandboxes WHERE reserved_mib > 0 AND node = $1";
+    query_scalar(sql).bind(node).fetch_one(db).await.sql().map(i64::cast_unsigned)
 }
 
 pub(crate) async fn check_room_for_checkpoint(db: &mut Connection, sandbox: &str) -> Result<()> {
@@ -83,6 +86,7 @@ async fn check(
     what: &str,
 ) -> Result<()> {
     let Some(quota) = quota else { return Ok(()) };
+    lock(db, project).await?;
     let used: i64 = query_scalar(sql).bind(project).fetch_one(db).await.sql()?;
     if used > quota.into() {
         return Err(Code::QuotaExceeded

@@ -2,20 +2,25 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
-use futures_util::TryFutureExt;
 use jiff::Timestamp;
 use warren_model::{
     Code, CreateCheckpoint, IdKind, Operation, OperationKind, Options, Page, Paging, PauseSandbox,
     Result, ResumeSandbox, RollbackSandbox, Sandbox, State, limits,
 };
-use warren_node::{Contents, Ledger, Order, Purge, Request};
+use warren_node::{Contents, Order, Purge, Request};
 
 use crate::db::{Cursor, Sql, Transaction};
+use crate::fleet::Fleet;
 use crate::tables::checkpoints::{self, Among};
 use crate::tables::operations::OperationRow;
 use crate::tables::sandboxes::{self, SandboxRow};
 use crate::{Caller, Control, quotas};
+
+/// An operation is answered once it is queued, so that a client's next one comes after it. A node
+/// that cannot be reached holds the answer up for only this long.
+const QUEUEING_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, Default)]
 pub struct Filter {
@@ -101,9 +106,13 @@ impl Control {
         .await
     }
 
-    pub async fn update(&self, selected: &Selected, options: Options) -> Result<Sandbox> {
+    pub async fn update(
+        self: &Arc<Self>,
+        selected: &Selected,
+        options: Options,
+    ) -> Result<Sandbox> {
         selected.caller.require_whole_project("change its options")?;
-        let mut tx = self.books.db.write().await?;
+        let mut tx = self.books.db.write_sandbox(selected.id()).await?;
         let mut row = sandboxes::get(&mut tx, selected.id()).await?;
         row.apply(&options)?;
         sandboxes::update_options(&mut tx, &row).await?;
@@ -112,14 +121,18 @@ impl Control {
     }
 
     /// Returns once the sandbox's task has taken up the settings that `tx` changed.
-    pub(crate) async fn commit_and_refresh(&self, tx: Transaction, sandbox: &str) -> Result<()> {
-        let (node, id) = (self.node.clone(), sandbox.to_owned());
+    pub(crate) async fn commit_and_refresh(
+        self: &Arc<Self>,
+        tx: Transaction,
+        sandbox: &str,
+    ) -> Result<()> {
+        let (control, id) = (self.clone(), sandbox.to_owned());
         // In a task of its own, so that a caller who hangs up cannot leave the node unaware.
         let applying = self.tasks.spawn(async move {
             tx.commit().await.sql()?;
-            node.submit(&id, Request::Refresh.into()).await
+            control.submit(&id, Request::Refresh.into()).await
         });
-        applying.await.map_err(|error| Code::Internal.because(error))?.map(drop)
+        applying.await.map_err(|error| Code::Internal.because(error))?
     }
 
     pub async fn delete(self: &Arc<Self>, selected: &Selected, purge: Purge) -> Result<Operation> {
@@ -155,7 +168,9 @@ impl Control {
                     .because("memory cannot be loaded at another size; add `\"memory\": false`"));
             }
             size.check_holds(old)?;
-            self.host.check_fits(size)?;
+            if let Fleet::One(local, _) = &self.fleet {
+                local.host.check_fits(size)?;
+            }
         }
         self.ask_node(selected, OperationKind::Resume, Request::Resume { contents, size }).await
     }
@@ -167,7 +182,7 @@ impl Control {
     ) -> Result<Operation> {
         let CreateCheckpoint { name, memory } = checkpoint;
         limits::check_name(name.as_deref(), IdKind::Checkpoint)?;
-        self.books.admit_checkpoint(selected.id()).await?;
+        self.books.admit_checkpoint(&selected.row.project).await?;
         quotas::check_room_for_checkpoint(&mut *self.books.db.read().await?, selected.id()).await?;
         if let Some(name) = &name {
             checkpoints::check_name_free(&mut *self.books.db.read().await?, selected.id(), name)
@@ -199,11 +214,13 @@ impl Control {
             row.purge = purge;
         }
         let order = Order { operation: Some(row.operation.id.clone()), ..selected.order(request) };
-        let (node, id) = (self.node.clone(), selected.id().to_owned());
-        self.begin(self.books.db.write().await?, row, move || {
-            node.submit(&id, order).map_ok(|_| None)
-        })
-        .await
+        let (control, id) = (self.clone(), selected.id().to_owned());
+        let (queued, until_queued) = tokio::sync::oneshot::channel();
+        let work =
+            || async move { control.submit_and_tell(&id, order, queued).await.map(|()| None) };
+        let operation = self.begin(self.books.db.write_rows().await?, row, work).await?;
+        let _ = tokio::time::timeout(QUEUEING_TIME, until_queued).await;
+        Ok(operation)
     }
 }
 

@@ -2,9 +2,10 @@
 //! gets it back.
 
 use sqlx::{Row as _, query};
-use warren_gateway::{Entry, SecretValue, is_secret_name, is_secret_value};
+use warren_gateway::{Entry, is_secret_name, is_secret_value};
 use warren_model::limits::{SECRET_HOSTS, SECRETS_PER_PROJECT, check_metadata};
 use warren_model::{Code, Error, Page, Paging, Result, Secret, SetSecret};
+use warren_node::PlainSecret;
 
 use crate::db::{Columns, Connection, Row, Sql, json, now};
 use crate::vault::{Label, Vault};
@@ -44,7 +45,7 @@ pub(crate) async fn open(
     vault: &Vault,
     project: &str,
     name: &str,
-) -> Result<Option<warren_gateway::Secret>> {
+) -> Result<Option<PlainSecret>> {
     let sql = "SELECT * FROM secrets WHERE project_id = $1 AND name = $2";
     let Some(row) = query(sql).bind(project).bind(name).fetch_optional(db).await.sql()? else {
         return Ok(None);
@@ -54,8 +55,7 @@ pub(crate) async fn open(
     let value = vault.open(label, row.try_get("sealed").sql()?).ok_or_else(|| {
         Code::Internal.because("it does not decrypt with secrets.key; set it again")
     })?;
-    let hosts = parse(&row)?.hosts.as_deref().map(entries).transpose()?;
-    Ok(Some(warren_gateway::Secret { value: SecretValue::new(value), hosts }))
+    Ok(Some(PlainSecret { value, hosts: parse(&row)?.hosts }))
 }
 
 impl Control {

@@ -51,6 +51,7 @@ mod tests {
             cause,
             has_memory: true,
             stored_bytes: 0,
+            replicated: None,
             created_at: Timestamp::from_second(second).unwrap(),
         }
     }

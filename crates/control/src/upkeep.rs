@@ -4,13 +4,15 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::FutureExt;
+use futures_util::future::{OptionFuture, join_all};
 use warren_model::Result;
-use warren_node::Request;
+use warren_node::{Host, Request};
 
+use crate::builds::UPLOADS_KEPT;
 use crate::db::{Sql, now};
-use crate::tables::{checkpoints, labels, operations, sandboxes, steps, usage};
-use crate::{Control, idempotency, keys};
+use crate::tables::{checkpoints, labels, nodes, operations, sandboxes, steps, uploads, usage};
+use crate::{Control, idempotency, keys, notes};
 
 const SECOND: Duration = Duration::from_secs(1);
 const MINUTE: Duration = Duration::from_secs(60);
@@ -19,38 +21,46 @@ const HOUR: Duration = Duration::from_secs(3600);
 const MEMORY_MS: i64 = 24 * 3_600_000;
 
 impl Control {
-    /// Nothing is collected until `reconciled`: by then, each adopted VM holds what it needs.
-    pub(crate) async fn keep_up(self: Arc<Self>, reconciled: impl Future<Output = ()>) {
-        let collecting = async {
-            reconciled.await;
-            loop {
-                report("collection", self.collect().await);
-                tokio::time::sleep(SECOND).await;
-                // A checkpoint that a VM still held is freed with no word to us, hence the timeout.
-                let _ = tokio::time::timeout(MINUTE, self.books.garbage.notified()).await;
-            }
-        };
+    pub(crate) async fn keep_up(&self) {
+        let forgetting_here = || async { self.uploads.forget_unused() }.map(Ok);
         tokio::join!(
-            collecting,
-            every(SECOND, "retention", || self.delete_past_retention()),
-            every(MINUTE, "metering", || self.meter_storage()),
-            every(HOUR, "forgetting", || self.forget()),
+            self.every(SECOND, "retention", || self.delete_past_retention()),
+            self.every(SECOND, "undoing launches", || self.undo_failed_launches()),
+            self.every(MINUTE, "metering", || self.meter_storage()),
+            self.every(HOUR, "forgetting", || self.forget()),
+            self.each_replica_every(HOUR, "forgetting uploads", forgetting_here),
         );
     }
 
-    async fn collect(&self) -> Result<()> {
+    /// On one machine. Nothing is collected until `reconciled`: by then, each adopted VM holds what
+    /// it needs.
+    pub(crate) async fn keep_collecting(
+        &self,
+        host: &Arc<Host>,
+        reconciled: impl Future<Output = ()>,
+    ) {
+        reconciled.await;
+        loop {
+            report("collection", self.collect(host).await);
+            tokio::time::sleep(SECOND).await;
+            // A checkpoint that a VM still held is freed with no word to us, hence the timeout.
+            let _ = tokio::time::timeout(MINUTE, self.books.garbage.notified()).await;
+        }
+    }
+
+    async fn collect(&self, host: &Arc<Host>) -> Result<()> {
         // Listed before the rows are read: a checkpoint is held from before it has files until
         // after it has a row, so one that is neither held now nor in a row then is garbage.
-        let (mut garbage, mut held) = self.host.unheld_checkpoints();
+        let (mut garbage, mut held) = host.unheld_checkpoints();
         let stored: HashMap<_, _> =
             checkpoints::sizes(&mut *self.books.db.read().await?).await?.into_iter().collect();
         garbage.retain(|id| !stored.contains_key(id));
         held.retain(|id| !stored.contains_key(id));
         if !held.is_empty() {
-            self.host.end_standbys_of(&held).await;
+            host.end_standbys_of(&held).await;
             self.books.garbage.notify_one();
         }
-        let sizes = self.host.collect(garbage).await?;
+        let sizes = host.collect(garbage).await?;
 
         let mut tx = self.books.db.write().await?;
         for (id, bytes) in sizes {
@@ -64,39 +74,62 @@ impl Control {
     async fn delete_past_retention(&self) -> Result<()> {
         let due = sandboxes::past_retention(&mut *self.books.db.read().await?, now()).await?;
         // Each task checks its deadline again, in case the sandbox has been woken meanwhile.
-        join_all(due.iter().map(|id| self.node.submit(id, Request::Refresh.into()))).await;
+        join_all(due.iter().map(|id| self.submit(id, Request::Refresh.into()))).await;
+        Ok(())
+    }
+
+    async fn undo_failed_launches(&self) -> Result<()> {
+        let stillborn = sandboxes::stillborn(&mut *self.books.db.read().await?).await?;
+        self.delete_stillborn(&stillborn).await;
         Ok(())
     }
 
     async fn meter_storage(&self) -> Result<()> {
-        let mut tx = self.books.db.write().await?;
-        usage::add_storage(&mut tx, MINUTE).await?;
-        tx.commit().await.sql()
+        usage::add_storage(&mut *self.books.db.write_at_once().await?, MINUTE).await
     }
 
     async fn forget(&self) -> Result<()> {
-        self.uploads.forget_unused();
-        let before = now() - MEMORY_MS;
-        let mut tx = self.books.db.write().await?;
-        operations::forget_before(&mut tx, before).await?;
-        idempotency::forget_before(&mut tx, before).await?;
+        let (before, db) = (now() - MEMORY_MS, &self.books.db);
+        // These can be long, and so shut nobody out.
+        operations::forget_before(&mut *db.write_at_once().await?, before).await?;
+        idempotency::forget_before(&mut *db.write_at_once().await?, before).await?;
+        labels::forget_unused(&mut *db.write_at_once().await?).await?;
+        let mut tx = db.write().await?;
         keys::forget_expired_before(&mut tx, before).await?;
         usage::condense(&mut tx).await?;
-        labels::forget_unused(&mut tx).await?;
+        notes::forget_expired(&mut tx).await?;
+        nodes::forget_lost_before(&mut tx, before).await?;
+        uploads::forget_before(&mut tx, now() - UPLOADS_KEPT.as_millis() as i64).await?;
         steps::trim(&mut tx).await?;
         self.books.prune_and_commit(tx).await
     }
-}
 
-async fn every<F: Future<Output = Result<()>>>(
-    period: Duration,
-    chore: &str,
-    work: impl Fn() -> F,
-) {
-    let mut ticks = tokio::time::interval_at(tokio::time::Instant::now() + period, period);
-    loop {
-        ticks.tick().await;
-        report(chore, work().await);
+    /// In a cluster, only one replica does the work.
+    pub(crate) async fn every<F: Future<Output = Result<()>>>(
+        &self,
+        period: Duration,
+        chore: &str,
+        work: impl Fn() -> F,
+    ) {
+        let if_ours = || {
+            let work = self.cluster().is_none_or(|cluster| cluster.does_chores()).then(&work);
+            OptionFuture::from(work).map(|outcome| outcome.unwrap_or(Ok(())))
+        };
+        self.each_replica_every(period, chore, if_ours).await;
+    }
+
+    pub(crate) async fn each_replica_every<F: Future<Output = Result<()>>>(
+        &self,
+        period: Duration,
+        chore: &str,
+        work: impl Fn() -> F,
+    ) {
+        let mut ticks = tokio::time::interval_at(tokio::time::Instant::now() + period, period);
+        ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        loop {
+            ticks.tick().await;
+            report(chore, work().await);
+        }
     }
 }
 

@@ -1,12 +1,7 @@
 //! Encrypts secrets, with a key that is kept apart from the database.
 
-use std::path::Path;
-
-use anyhow::Context;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use warren_model::{Code, Result, random_bytes};
-
-use crate::data_dir::read_or_make;
 
 pub(crate) struct Vault(LessSafeKey);
 
@@ -25,16 +20,9 @@ impl Label<'_> {
 }
 
 impl Vault {
-    /// Makes the key if there is none.
-    pub(crate) fn load(path: &Path) -> anyhow::Result<Self> {
-        let key = hex::decode(read_or_make(path, || hex::encode(random_bytes::<32>()))?);
-        let key = key.ok().and_then(|key| UnboundKey::new(&CHACHA20_POLY1305, &key).ok());
-        key.map(LessSafeKey::new).map(Self).with_context(|| {
-            format!(
-                "{} is damaged; restore it, or delete it and set every secret again",
-                path.display()
-            )
-        })
+    /// `None` unless the key has 32 bytes.
+    pub(crate) fn new(key: &[u8]) -> Option<Self> {
+        UnboundKey::new(&CHACHA20_POLY1305, key).ok().map(LessSafeKey::new).map(Self)
     }
 
     pub(crate) fn seal(&self, label: Label<'_>, value: String) -> Result<Vec<u8>> {
@@ -64,8 +52,7 @@ mod tests {
 
     #[test]
     fn a_value_opens_only_with_its_key_and_its_label() {
-        let folder = tempfile::tempdir().unwrap();
-        let vault = |file| Vault::load(&folder.path().join(file)).unwrap();
+        let vault = |name| Vault::new(&warren_cluster::derive_key(b"", name)).unwrap();
         let label = Label { project: "p", name: "n", hosts: Some("[]") };
         let sealed = vault("key").seal(label, "value".into()).unwrap();
         assert_eq!(vault("key").open(label, sealed.clone()).as_deref(), Some("value"));

@@ -1,14 +1,18 @@
 //! Ways into a sandbox, as it is or as it was, for commands and files.
 
-use warren_model::{Diff, Result, State};
-use warren_node::{Guest, Target, Waking};
+use std::sync::Arc;
 
+use warren_model::{Code, Diff, Result, State};
+use warren_node::{Guest, Runner, Target, Waking};
+
+use crate::cluster::Intent;
+use crate::fleet::Wish;
 use crate::{Control, Selected};
 
 impl Control {
     /// Wakes the sandbox if it is paused, `waking` allows it, and it has `auto_resume`.
     pub async fn guest(&self, selected: &Selected, waking: Waking) -> Result<Guest> {
-        let guest = self.node.guest(selected.id(), waking).await?;
+        let guest = self.guest_by_id(selected.id(), waking).await?;
         selected.check_generation(guest.generation())?;
         Ok(guest)
     }
@@ -16,13 +20,14 @@ impl Control {
     /// For the holder of a token, whom the caller has checked. It needs no database while the
     /// sandbox runs.
     pub async fn guest_by_id(&self, sandbox: &str, waking: Waking) -> Result<Guest> {
-        self.node.guest(sandbox, waking).await
+        let visit = |runner: Arc<dyn Runner>| async move { runner.guest(sandbox, waking).await };
+        self.reach(sandbox, Intent::Visit, visit).await
     }
 
     /// A throwaway VM with the files of one of the sandbox's checkpoints, and nothing running.
     pub async fn guest_at(&self, selected: &Selected, checkpoint: &str) -> Result<Guest> {
         let checkpoint = self.checkpoint_in_tree(selected, checkpoint).await?.id;
-        let [guest] = self.host.inspect([&checkpoint], &selected.row.record.defaults).await?;
+        let [guest] = self.inspect(selected, [checkpoint]).await?;
         Ok(guest)
     }
 
@@ -34,22 +39,30 @@ impl Control {
         to: Option<&str>,
         root: Target,
     ) -> Result<Diff> {
-        let record = &selected.row.record;
+        let standing = &selected.row.record.standing;
         let from = self.checkpoint_in_tree(selected, from).await?.id;
         let to = match to {
             Some(to) => Some(self.checkpoint_in_tree(selected, to).await?.id),
-            None => {
-                (record.standing.state == State::Paused).then(|| record.standing.checkpoint.clone())
-            }
+            None => (standing.state == State::Paused).then(|| standing.checkpoint.clone()),
         };
         let [before, after] = match to {
-            Some(to) => self.host.inspect([&from, &to], &record.defaults).await?,
+            Some(to) => self.inspect(selected, [from, to]).await?,
             None => {
                 let after = self.guest(selected, Waking::Allowed).await?;
-                let [before] = self.host.inspect([&from], &record.defaults).await?;
+                let [before] = self.inspect(selected, [from]).await?;
                 [before, after]
             }
         };
         warren_node::diff(&before, &after, root).await
+    }
+
+    async fn inspect<const N: usize>(
+        &self,
+        selected: &Selected,
+        checkpoints: [String; N],
+    ) -> Result<[Guest; N]> {
+        let runner = self.place(&Wish::to_read(&checkpoints)).await?.runner;
+        let guests = runner.inspect(&checkpoints, &selected.row.record.defaults).await?;
+        guests.try_into().map_err(|_| Code::Internal.because("a throwaway VM went missing"))
     }
 }

@@ -38,7 +38,7 @@ const DPKG_OPTIONS: &[&str] = &[
     "force-unsafe-io",
 ];
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub enum Flavour {
     Base,
     /// The base, with Jupyter's kernels behind a server, pandas, matplotlib and Node.

@@ -8,6 +8,7 @@
 mod bzimage;
 mod cpio;
 mod debian;
+mod empty_disk;
 mod firecracker;
 mod guest;
 mod kernel;
@@ -16,6 +17,7 @@ mod programs;
 mod staging;
 
 pub use debian::{Flavour, build_debian_disk};
+pub use empty_disk::format_empty_disk;
 pub use firecracker::{Firecracker, find_firecracker, install_firecracker};
 pub use guest::{Guest, prepare_guest};
 pub use programs::{Program, find_qemu, install_programs, install_qemu, missing_programs};

@@ -30,6 +30,9 @@ pub struct Checkpoint {
     pub has_memory: bool,
     /// What it adds to the checkpoints before it.
     pub stored_bytes: u64,
+    /// Only in a cluster: whether it is in the object store yet, and so would outlive its node.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replicated: Option<bool>,
     pub created_at: Timestamp,
 }
 

@@ -66,6 +66,8 @@ codes! {
     PortClosed 502 true,
     VmFailed 502 true,
     NoCapacity 503 true,
+    NodeUnavailable 503 true,
+    StorageUnavailable 503 true,
     GuestUnresponsive 504 true,
     GuestDiskFull 507 false,
     HostDiskFull 507 true,

@@ -11,9 +11,24 @@ pub enum Vmm {
     Qemu,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum NodeState {
+    #[default]
+    Ready,
+    /// It takes no sandboxes, and is handing on those that it has.
+    Draining,
+    /// It runs no sandbox, and holds the only copy of no checkpoint.
+    Drained,
+    /// Its lease has ended.
+    Lost,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct NodeInfo {
     pub name: String,
+    #[serde(default)]
+    pub state: NodeState,
     pub vmm: Vmm,
     pub vmm_version: String,
     pub cpu: String,

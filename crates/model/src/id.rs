@@ -15,6 +15,7 @@ pub enum IdKind {
     Key,
     Template,
     Vm,
+    Replica,
 }
 
 impl IdKind {
@@ -28,6 +29,7 @@ impl IdKind {
             Self::Key => "ky",
             Self::Template => "tp",
             Self::Vm => "vm",
+            Self::Replica => "rp",
         }
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
-use warren_gateway::{NameMap, Secret, SecretError};
+use warren_gateway::NameMap;
 use warren_model::{Cause, Policy, Result, Schedule, Size, State};
 
 use crate::Purge;
@@ -17,7 +17,7 @@ pub trait Ledger: Send + Sync {
 
     /// Stores all of the entry durably, or none of it. Refuses a sandbox more memory than its
     /// project or the node has left.
-    async fn write(&self, entry: Entry<'_>) -> Result<()>;
+    async fn write(&self, entry: Entry) -> Result<()>;
 
     async fn remove(&self, sandbox: &str, purge: Purge, completes: Option<&str>) -> Result<()>;
 
@@ -31,13 +31,30 @@ pub trait Ledger: Send + Sync {
 
     async fn save_names(&self, sandbox: &str, names: NameMap) -> Result<()>;
 
-    /// A secret of the sandbox's project, as it is now.
-    async fn secret(&self, sandbox: &str, name: &str) -> Result<Secret, SecretError>;
+    /// A secret of the owner's project, as it is now.
+    async fn secret(&self, owner: &Owner, name: &str) -> Result<Option<PlainSecret>>;
 }
 
-#[derive(Clone, Debug)]
+/// Whose VM it is.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Owner {
+    Sandbox(String),
+    /// By the ticket that control gave for it.
+    Build(String),
+}
+
+/// On its way to the gateway. It cannot be printed.
+#[derive(Serialize, Deserialize)]
+pub struct PlainSecret {
+    pub value: String,
+    pub hosts: Option<Vec<String>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Record {
     pub standing: Standing,
+    /// That of the last entry.
+    pub revision: u64,
     pub schedule: Schedule,
     /// When `schedule.timeout_s` was last set.
     pub timeout_set_at: Timestamp,
@@ -46,7 +63,7 @@ pub struct Record {
 }
 
 /// The part of a sandbox's record that only its task writes.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Standing {
     pub state: State,
     pub reason: Option<String>,
@@ -62,6 +79,8 @@ pub struct Standing {
     pub vm: Option<String>,
     /// A rollback is serving requests from another VM, and has yet to save this one.
     pub switching: bool,
+    /// It stopped only because it had to leave a node, and is to run again as soon as it can.
+    pub displaced: bool,
 }
 
 /// What commands and file calls get unless they say otherwise.
@@ -82,27 +101,32 @@ impl Defaults {
     }
 }
 
-#[derive(Debug)]
-pub struct Entry<'a> {
-    pub sandbox: &'a str,
-    pub standing: &'a Standing,
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Entry {
+    pub sandbox: String,
+    /// Rises with each entry, so that one which is delivered twice, or late, changes nothing.
+    pub revision: u64,
+    pub standing: Standing,
     /// Its parent is the checkpoint that the sandbox had before this entry.
     pub checkpoint: Option<NewCheckpoint>,
     /// An operation that has now taken effect. A crash cannot then make it look failed.
-    pub completes: Option<&'a str>,
+    pub completes: Option<String>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct NewCheckpoint {
     pub id: String,
     pub name: Option<String>,
     pub cause: Cause,
     pub size: Size,
-    pub has_memory: bool,
+    /// With memory, what a node must have in order to load it.
+    pub series: Option<String>,
     pub stored_bytes: u64,
+    /// In a cluster, the node that has it.
+    pub holder: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Used {
     pub running: Duration,
     pub cpu: Duration,

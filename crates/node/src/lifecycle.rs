@@ -3,9 +3,10 @@
 //! A sandbox's task takes one request at a time, so the states seen here are settled ones:
 //! `Starting` means that the sandbox has never been launched.
 
+use serde::{Deserialize, Serialize};
 use warren_model::{Code, Error, Size, State};
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Request {
     /// Launches a new sandbox.
     Start,
@@ -33,10 +34,19 @@ pub enum Request {
     Reconcile,
     /// Pauses the sandbox, since the server is stopping.
     Shutdown,
+    /// Pauses the sandbox, so that it can go on at another node.
+    Evict,
+}
+
+impl Request {
+    /// Whether it is meant to leave the sandbox without a VM.
+    pub fn stops(&self) -> bool {
+        matches!(self, Self::Pause(_) | Self::Delete(_) | Self::Shutdown | Self::Evict)
+    }
 }
 
 /// How much of a VM is saved or loaded.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Contents {
     DiskAndMemory,
     DiskOnly,
@@ -50,14 +60,14 @@ impl Contents {
 }
 
 /// Which checkpoints go with a deleted sandbox.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Purge {
     Automatic,
     All,
 }
 
 /// Whether a visit may resume a paused sandbox.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Waking {
     Allowed,
     Never,
@@ -78,8 +88,8 @@ pub(crate) fn decide(state: State, request: &Request) -> Decision {
 
     match (state, request) {
         (_, R::Delete(_) | R::Refresh | R::Reconcile) | (Starting, R::Start) => Accept,
-        (Running | Pausing, R::Shutdown) => Accept,
-        (_, R::Start | R::Shutdown) => NoOp,
+        (Running | Pausing, R::Shutdown | R::Evict) => Accept,
+        (_, R::Start | R::Shutdown | R::Evict) => NoOp,
         (Starting, _) => refuse(
             Code::SandboxStarting,
             "the sandbox is still being created; wait for that operation",

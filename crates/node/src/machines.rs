@@ -1,13 +1,16 @@
 //! The two primitives, launch and capture, as a sandbox's task sees them. They are traits so that
 //! the lifecycle can be tested against failures that real VMs do not produce on demand.
 
+use std::any::Any;
 use std::collections::HashSet;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 use warren_gateway::Network;
 use warren_model::{Cause, Result, Size};
 use warren_protocol::Status;
+use warren_store::{Checkpoint, Manifest};
 
 use crate::guest::Agent;
 use crate::{Contents, NewCheckpoint};
@@ -40,6 +43,9 @@ pub(crate) trait Machines: Send + Sync {
     async fn expect_no_rollback(&self, sandbox: &str);
 
     async fn discard_all_but(&self, wanted: &HashSet<String>);
+
+    /// Returns once VMs may run, which they may not while the node is without a lease.
+    async fn thawed(&self) {}
 }
 
 #[async_trait]
@@ -104,21 +110,53 @@ pub(crate) enum Then {
 }
 
 /// A durable checkpoint, safe from the collector until this is dropped.
+#[derive(Serialize, Deserialize)]
 pub struct Captured {
     pub(crate) id: String,
     pub(crate) size: Size,
-    pub(crate) has_memory: bool,
+    /// Present if it has memory.
+    pub(crate) series: Option<String>,
     pub(crate) stored_bytes: u64,
-    pub(crate) _hold: Option<warren_store::Checkpoint>,
+    #[serde(skip)]
+    pub(crate) holder: Option<String>,
+    #[serde(skip)]
+    pub(crate) _hold: Option<Box<dyn Any + Send + Sync>>,
 }
 
 impl Captured {
+    pub(crate) fn new(checkpoint: Checkpoint, manifest: &Manifest, stored_bytes: u64) -> Self {
+        Self {
+            id: checkpoint.id().into(),
+            size: manifest.size,
+            series: manifest.machine.as_ref().map(warren_store::Machine::series),
+            stored_bytes,
+            holder: None,
+            _hold: Some(Box::new(checkpoint)),
+        }
+    }
+
+    /// For one that another machine holds for as long as `hold` exists.
+    pub fn held_by(self, node: &str, hold: impl Any + Send + Sync) -> Self {
+        Self { holder: Some(node.into()), _hold: Some(Box::new(hold)), ..self }
+    }
+
     pub fn id(&self) -> &str {
         &self.id
     }
 
+    pub fn has_memory(&self) -> bool {
+        self.series.is_some()
+    }
+
     pub fn describe(&self, cause: Cause, name: Option<String>) -> NewCheckpoint {
-        let Self { size, has_memory, stored_bytes, .. } = *self;
-        NewCheckpoint { id: self.id.clone(), name, cause, size, has_memory, stored_bytes }
+        NewCheckpoint {
+            id: self.id.clone(),
+            name,
+            cause,
+            size: self.size,
+            series: self.series.clone(),
+            stored_bytes: self.stored_bytes,
+            holder: self.holder.clone(),
+        }
     }
 }

@@ -7,10 +7,12 @@ use std::time::Instant;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
-use warren_gateway::{Gateway, NameMap, NameStore, Network, Secret, SecretError, Secrets};
+use warren_gateway::{
+    Gateway, NameMap, NameStore, Network, Secret, SecretError, SecretValue, Secrets,
+};
 use warren_model::Result;
 
-use crate::Ledger;
+use crate::{Ledger, Owner};
 
 /// Networks kept though nobody holds them. Of one beyond these, only the log is lost.
 const IDLE_NETWORKS: usize = 256;
@@ -37,7 +39,7 @@ impl Networks {
             known.last_held = Instant::now();
             return Ok(known.network.clone());
         }
-        let account = Arc::new(Account { ledger: self.ledger.clone(), sandbox: sandbox.into() });
+        let account = self.account(Owner::Sandbox(sandbox.into()));
         let network =
             self.gateway.network(account.clone(), self.ledger.names(sandbox).await?, account);
         let new = Known { network: Arc::new(network), last_held: Instant::now() };
@@ -45,6 +47,16 @@ impl Networks {
         let network = known.entry(sandbox.into()).or_insert(new).network.clone();
         trim(&mut known);
         Ok(network)
+    }
+
+    /// For one VM of a build. It refuses everything until it is given a policy.
+    pub(crate) fn for_build(&self, ticket: String) -> Network {
+        let account = self.account(Owner::Build(ticket));
+        self.gateway.network(account.clone(), NameMap::default(), account)
+    }
+
+    fn account(&self, owner: Owner) -> Arc<Account> {
+        Arc::new(Account { ledger: self.ledger.clone(), owner })
     }
 
     pub(crate) fn forget(&self, sandbox: &str) {
@@ -66,22 +78,33 @@ fn trim(networks: &mut HashMap<String, Known>) {
     }
 }
 
-/// One sandbox's part of the ledger, as the gateway sees it.
+/// One owner's part of the ledger, as the gateway sees it.
 struct Account {
     ledger: Arc<dyn Ledger>,
-    sandbox: String,
+    owner: Owner,
 }
 
 #[async_trait]
 impl Secrets for Account {
     async fn get(&self, name: &str) -> Result<Secret, SecretError> {
-        self.ledger.secret(&self.sandbox, name).await
+        let found = self.ledger.secret(&self.owner, name).await.map_err(|error| {
+            tracing::warn!(name, %error, "cannot read a secret");
+            SecretError::Unavailable
+        })?;
+        let secret = found.ok_or(SecretError::NotFound)?;
+        let hosts = secret.hosts.map(|hosts| hosts.iter().map(|host| host.parse()).collect());
+        let hosts = hosts.transpose().map_err(|_| SecretError::Unavailable)?;
+        Ok(Secret { value: SecretValue::new(secret.value), hosts })
     }
 }
 
 #[async_trait]
 impl NameStore for Account {
     async fn save(&self, names: NameMap) -> io::Result<()> {
-        self.ledger.save_names(&self.sandbox, names).await.map_err(io::Error::other)
+        match &self.owner {
+            Owner::Sandbox(id) => self.ledger.save_names(id, names).await.map_err(io::Error::other),
+            // Its VM is never adopted, and its checkpoints carry their own names.
+            Owner::Build(_) => Ok(()),
+        }
     }
 }

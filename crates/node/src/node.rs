@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
 use tracing::Instrument;
-use warren_gateway::{Gateway, Network};
+use warren_gateway::Gateway;
 use warren_model::{Code, Result};
 
 use crate::guest::Door;
@@ -19,7 +20,7 @@ use crate::{Guest, Host, Ledger, Request, Standing, Waking, sandbox};
 /// Requests waiting for one sandbox. Deletion and shutdown are never turned away.
 const QUEUE_LIMIT: usize = 256;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Order {
     pub request: Request,
     /// The operation to complete, in the entry that makes the request take effect.
@@ -104,7 +105,8 @@ impl Node {
         order: Order,
         reply: oneshot::Sender<Result<Standing>>,
     ) -> Result<Arc<()>> {
-        let urgent = matches!(order.request, Request::Delete(_) | Request::Shutdown);
+        let urgent =
+            matches!(order.request, Request::Delete(_) | Request::Shutdown | Request::Evict);
         let mut tasks = self.tasks.lock();
         if tasks.stopping && !urgent {
             return Err(
@@ -153,11 +155,6 @@ impl Node {
         Err(Code::Interrupted.because("the sandbox keeps being paused or rolled back; try again"))
     }
 
-    /// For its log. Only the sandbox's task sets its policy.
-    pub async fn network(&self, sandbox: &str) -> Result<Arc<Network>> {
-        self.networks.of(sandbox).await
-    }
-
     /// Takes over from an earlier server, given each unsettled sandbox and its VM. Every other VM
     /// is ended. The future yields once all are adopted or recovered; requests need not wait.
     pub async fn reconcile(
@@ -171,16 +168,16 @@ impl Node {
         async { drop(settled.await) }
     }
 
-    /// Refuses further work and pauses every sandbox. One that cannot be paused is left running,
-    /// and the first such error is returned.
-    pub async fn pause_all(self: &Arc<Self>) -> Result<()> {
+    /// Refuses further work and pauses every sandbox, by `Shutdown` or `Evict`. One that cannot be
+    /// paused is left running, and the first such error is returned.
+    pub async fn pause_all(self: &Arc<Self>, how: Request) -> Result<()> {
         let sandboxes: Vec<_> = {
             let mut tasks = self.tasks.lock();
             tasks.stopping = true;
             tasks.handles.keys().cloned().collect()
         };
         let outcomes =
-            join_all(sandboxes.iter().map(|id| self.submit(id, Request::Shutdown.into()))).await;
+            join_all(sandboxes.iter().map(|id| self.submit(id, how.clone().into()))).await;
         let mut errors = outcomes.into_iter().filter_map(Result::err);
         errors.find(|error| error.code != Code::SandboxNotFound).map_or(Ok(()), Err)
     }

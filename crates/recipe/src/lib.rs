@@ -7,7 +7,6 @@
 mod builder;
 mod context;
 mod dockerfile;
-mod empty_disk;
 mod image;
 mod recipe;
 mod request;
@@ -18,7 +17,6 @@ mod words;
 pub use builder::{Backend, Built, Event, Options, Process, Sandbox, Startup, Tail, build};
 pub use context::pack_context;
 pub use dockerfile::parse_dockerfile;
-pub use empty_disk::format_empty_disk;
 pub use image::{Access, AddressRule, Credentials, Reference, docker_credentials};
 pub use recipe::{Action, Base, Command, Config, CopyFiles, Recipe, Source, Stage, Start, Step};
 pub use request::BuildTemplate;

@@ -29,7 +29,7 @@ pub enum Image {
 }
 
 impl Image {
-    pub(crate) fn layer_of(self, checkpoint: &str) -> String {
+    pub fn layer_of(self, checkpoint: &str) -> String {
         match self {
             Self::Disk => format!("{checkpoint}.disk"),
             Self::Memory => format!("{checkpoint}.memory"),
@@ -37,7 +37,8 @@ impl Image {
     }
 }
 
-pub(crate) fn checkpoint_of(layer: &str) -> &str {
+/// The checkpoint that a layer or a manifest was made for.
+pub fn checkpoint_of(layer: &str) -> &str {
     layer.split('.').next().unwrap_or(layer)
 }
 

@@ -20,6 +20,7 @@ mod pages;
 mod store;
 #[cfg(test)]
 mod tests;
+mod transfer;
 mod volume;
 
 use std::io;
@@ -29,10 +30,11 @@ use std::path::{Path, PathBuf};
 pub use disk::Disk;
 pub use draft::{Delta, Draft};
 pub use export::Export;
-pub use layer::Image;
+pub use layer::{Image, checkpoint_of};
 pub use manifest::{Machine, Manifest};
 pub use pages::{Pages, data_ranges};
 pub use store::{Checkpoint, Store};
+pub use transfer::{Intake, Part};
 pub use volume::Volume;
 
 pub type Result<T> = std::result::Result<T, Error>;

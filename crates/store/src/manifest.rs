@@ -35,6 +35,15 @@ pub struct Machine {
     pub modules: String,
 }
 
+impl Machine {
+    /// Memory loads wherever this is the same. Neither VMM changes its format in a patch release,
+    /// or promises anything beyond one.
+    pub fn series(&self) -> String {
+        let series: Vec<_> = self.vmm_version.split('.').take(2).collect();
+        format!("{} {} on {}", warren_model::word(&self.vmm), series.join("."), self.cpu)
+    }
+}
+
 fn checksum(id: &str, body: &[u8]) -> [u8; 8] {
     xxh3_64_with_seed(body, xxh3_64(id.as_bytes())).to_le_bytes()
 }

@@ -119,7 +119,7 @@ impl Volume {
     }
 
     /// The size of the file system that holds the data directory.
-    pub(crate) fn host_bytes(&self) -> u64 {
+    pub fn host_bytes(&self) -> u64 {
         statvfs(self.path.parent().unwrap_or(&self.path))
             .map_or(0, |stats| stats.f_blocks * stats.f_frsize)
     }

@@ -76,9 +76,13 @@ impl Process {
         );
     }
 
-    pub async fn kill(&self) {
+    pub(crate) fn signal(&self, signal: Signal) {
         // Fails only if it has exited already.
-        let _ = process::pidfd_send_signal(self.descriptor.get_ref(), Signal::KILL);
+        let _ = process::pidfd_send_signal(self.descriptor.get_ref(), signal);
+    }
+
+    pub async fn kill(&self) {
+        self.signal(Signal::KILL);
         self.exited().await;
     }
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::process::Signal;
 use warren_model::Size;
 
 use crate::cgroup::Cgroup;
@@ -150,6 +151,15 @@ impl Vm {
         tokio::fs::remove_dir_all(directory).await.step("remove the VM's directory")
     }
 
+    /// Stops the VMM of `directory` where it stands, without its help, until [`Vm::thaw`].
+    pub fn freeze(cgroups: Cgroups, directory: &Path) -> Result<()> {
+        signal(cgroups, directory, Signal::STOP)
+    }
+
+    pub fn thaw(cgroups: Cgroups, directory: &Path) -> Result<()> {
+        signal(cgroups, directory, Signal::CONT)
+    }
+
     /// Gives the CPU time that the VMM has used so far.
     pub fn cpu_meter(&self) -> impl Fn() -> Option<Duration> + Send + Sync + use<> {
         let cgroup = self.cgroup.clone();
@@ -164,6 +174,12 @@ impl Vm {
 
 fn id_of(directory: &Path) -> String {
     directory.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+fn signal(cgroups: Cgroups, directory: &Path, signal: Signal) -> Result<()> {
+    let processes = processes(&cgroups.of_vm(&id_of(directory)))?;
+    processes.iter().for_each(|process| process.signal(signal));
+    Ok(())
 }
 
 fn processes(cgroup: &Cgroup) -> Result<Vec<Process>> {

@@ -8,10 +8,10 @@ use clap::{CommandFactory, Parser, Subcommand};
 use warren_control::DataDir;
 
 use crate::commands::{
-    Context, access, checkpoints, cp, e2b, exec, inventory, network, port, run, sandboxes, secrets,
-    templates,
+    Context, access, checkpoints, cp, e2b, exec, network, nodes, port, run, sandboxes, secrets,
+    templates, usage,
 };
-use crate::host::{self, doctor, down, serve, setup, sudo};
+use crate::host::{self, cluster, doctor, down, serve, setup, sudo};
 use crate::output::{self, Format};
 use crate::{SUCCESS, Status, local};
 
@@ -135,16 +135,16 @@ Examples:
     Project(access::ProjectCommand),
     /// Show what the project has used
     #[command(after_help = "Example:\n  warren usage --from 2026-01-01 --metadata team=data")]
-    Usage(inventory::Usage),
+    Usage(usage::Usage),
     /// Build, list and delete the templates that sandboxes start from
     #[command(subcommand)]
     Template(templates::TemplateCommand),
     /// Use this server from E2B's SDKs
     #[command(subcommand)]
     E2b(e2b::E2bCommand),
-    /// List the machines that sandboxes run on
+    /// List and drain the machines that sandboxes run on
     #[command(subcommand)]
-    Node(inventory::NodeCommand),
+    Node(nodes::NodeCommand),
     /// Get the kernel, the VMM and the base template; safe to repeat or interrupt
     Setup(host::Options),
     /// Say what this host can do, and how to mend what it cannot
@@ -153,10 +153,12 @@ Examples:
     #[command(after_help = "\
 SIGTERM and SIGINT pause every sandbox, then exit. SIGQUIT exits at once and leaves sandboxes \
 running, for the next server to take over. The first start writes an admin key to admin.key in the \
-data directory.
+data directory. In a cluster, SIGTERM drains a node.
 
-Example:
-  warren serve --listen 0.0.0.0:7420 --tls-cert cert.pem --tls-key key.pem")]
+Examples:
+  warren serve --listen 0.0.0.0:7420 --tls-cert cert.pem --tls-key key.pem
+  warren serve --role control --database-url postgres://db.example.com/warren --object-store s3://warren
+  warren serve --role node --join control.example.com:7421")]
     Serve(serve::Serve),
     /// Pause every sandbox, stop the local server, and unmount its store
     Down(host::Options),
@@ -176,6 +178,13 @@ Example:
         /// A folder that `warren backup` made
         backup: PathBuf,
     },
+    /// Make this machine, with all that it has, the first node of a new cluster
+    #[command(after_help = "\
+Stop the server first. The database must be new, and no control replica may have started on it.
+
+Example:
+  warren import --database-url postgres://warren@db.example.com/warren")]
+    Import(cluster::Import),
     /// Time this host against runc, gVisor and the bare VMM, on a server of its own
     Bench(warren_bench::Bench),
     /// Print a script that completes commands in your shell
@@ -197,7 +206,9 @@ impl Cli {
     pub(crate) fn prepare_process(&self) -> Result<()> {
         use Command::*;
         match &self.command {
-            Setup(_) | Down(_) | Bench(_) | Backup { .. } | Restore { .. } => sudo::become_root()?,
+            Setup(_) | Down(_) | Import(_) | Bench(_) | Backup { .. } | Restore { .. } => {
+                sudo::become_root()?
+            }
             Doctor(_) if !sudo::is_root() && sudo::needs_no_password() => sudo::become_root()?,
             Serve(serve) => return serve.prepare_process(),
             _ => {}
@@ -243,6 +254,7 @@ impl Cli {
             Command::Down(options) => down::run(options.config(data_dir)?).await?,
             Command::Backup { destination } => host::backup(&data_dir, &destination).await?,
             Command::Restore { backup } => host::restore(&backup, &data_dir).await?,
+            Command::Import(import) => import.run(&data_dir).await?,
             Command::Bench(bench) => bench.run(data_dir, self.json).await?,
             Command::Completions { shell } => completions(shell)?,
             Command::LocalGrant { if_absent } => local::print_grant(&data_dir, if_absent).await?,

@@ -15,7 +15,7 @@ use anyhow::{Context, Result, ensure};
 use reqwest::Method;
 use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
-use warren_control::DataDir;
+use warren_control::{DataDir, Role};
 use warren_model::{CreateKey, CreatedKey};
 
 use crate::client::Endpoint;
@@ -59,6 +59,10 @@ impl Grant {
     }
 
     async fn for_root(data_dir: &DataDir, if_absent: IfAbsent) -> Result<Self> {
+        ensure!(
+            data_dir.role()? != Role::Node,
+            "this machine is a node, and has no API; set WARREN_URL and WARREN_API_KEY"
+        );
         let server = match Record::live(data_dir) {
             Some(server) => server,
             None => {

@@ -1,8 +1,6 @@
 //! `Template.build`. An SDK announces a build, uploads its files, starts it, and polls its log.
 
-use std::collections::VecDeque;
-use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::StatusCode;
@@ -11,8 +9,7 @@ use axum::routing::{get, post, put};
 use axum::{Extension, Json};
 use futures_util::StreamExt;
 use jiff::Timestamp;
-use parking_lot::Mutex;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use warren_control::Caller;
 use warren_model::{BuildEvent, Code, Operation, Outcome, Paging, random_bytes, template_name};
@@ -23,10 +20,10 @@ use super::templates::{native_name, uuid_of, with_tag};
 use super::{E2b, Routes, Shared, unexpected_outcome};
 use crate::native::extract::{Input, Path, Query};
 use crate::native::problem::{Result, invalid};
-use crate::native::upload;
+use crate::native::{Refusal, upload};
 
-/// Of each project. The oldest is forgotten, though it goes on if it has started.
-const BUILDS_KEPT: usize = 64;
+/// Longer than a build may take.
+const BUILD_KEPT: Duration = Duration::from_secs(6 * 3600);
 const MAX_TAGS: usize = 100;
 const UPLOAD_TIME: Duration = Duration::from_secs(3600);
 const LOG_PAGE: usize = 100;
@@ -44,42 +41,38 @@ pub(super) fn upload_route() -> Routes {
     Routes::new().route("/templates/uploads/{hash}", put(receive))
 }
 
-/// Oldest first. They last until the server stops, as builds and uploads do.
-#[derive(Default)]
-pub(super) struct Builds(Mutex<VecDeque<Arc<Build>>>);
-
+/// Kept as a note of its project's, so that any replica can go on with it.
+#[derive(Serialize, Deserialize)]
 struct Build {
     id: String,
-    caller: Caller,
     request: Announcement,
-    announced: Instant,
-    upload_secret: String,
-    operation: OnceLock<String>,
+    operation: Option<String>,
     /// Set once it has ended, and has its tags.
-    outcome: OnceLock<warren_model::Result<()>>,
+    outcome: Option<warren_model::Result<()>>,
 }
 
-impl Builds {
-    fn add(&self, build: Build) {
-        let (mut builds, project) = (self.0.lock(), build.caller.key.project_id.clone());
-        builds.push_back(Arc::new(build));
-        let is_own = |build: &Arc<Build>| build.caller.key.project_id == project;
-        let mut surplus =
-            0..builds.iter().filter(|it| is_own(it)).count().saturating_sub(BUILDS_KEPT);
-        builds.retain(|build| !is_own(build) || surplus.next().is_none());
+impl E2b {
+    async fn save(&self, caller: &Caller, build: &Build) -> Result<()> {
+        let name = format!("e2b build {}", build.id);
+        Ok(self.control.put_note(&caller.key.project_id, &name, build, BUILD_KEPT).await?)
     }
 
-    fn newest(&self, is_it: impl Fn(&Build) -> bool) -> Result<Arc<Build>> {
-        let found = self.0.lock().iter().rev().find(|build| is_it(build)).cloned();
-        Ok(found.ok_or_else(|| Code::NotFound.because("there is no such build; start it again"))?)
-    }
-
-    fn of(&self, caller: &Caller, is_it: impl Fn(&Build) -> bool) -> Result<Arc<Build>> {
-        self.newest(|build| build.caller.key.project_id == caller.key.project_id && is_it(build))
+    async fn build(&self, caller: &Caller, id: &str) -> Result<Build> {
+        let found = self.control.note(&caller.key.project_id, &format!("e2b build {id}")).await?;
+        found.ok_or_else(no_build)
     }
 }
 
-#[derive(Deserialize)]
+fn no_build() -> Refusal {
+    Code::NotFound.because("there is no such build; start it again").into()
+}
+
+/// Hashed, so that neither the database nor the time that a lookup takes gives the secret away.
+fn permit_name(secret: &str) -> String {
+    format!("e2b upload {}", uuid_of(secret.as_bytes()))
+}
+
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Announcement {
     #[serde(alias = "alias")]
@@ -108,51 +101,41 @@ async fn announce(
         "templateID": name, "buildID": id, "public": false,
         "names": [name], "aliases": [name], "tags": tags,
     });
-    e2b.builds.add(Build {
-        id,
-        caller,
-        request,
-        announced: Instant::now(),
-        upload_secret: hex::encode(random_bytes::<32>()),
-        operation: OnceLock::new(),
-        outcome: OnceLock::new(),
-    });
+    e2b.save(&caller, &Build { id, request, operation: None, outcome: None }).await?;
     Ok((StatusCode::ACCEPTED, Json(reply)))
 }
 
 async fn ask_to_upload(
     e2b: Shared,
     Extension(caller): Extension<Caller>,
-    Path((name, hash)): Path<(String, String)>,
+    Path((_, hash)): Path<(String, String)>,
     request: Parts,
 ) -> Result<(StatusCode, Json<Value>)> {
     if !hash.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
         return Err(invalid("a hash is made of letters and digits"));
     }
-    let secret = &e2b.builds.of(&caller, |build| build.request.name == name)?.upload_secret;
-    let url =
-        format!("{}/templates/uploads/{hash}?secret={secret}", e2b.origin.base_url(&request)?);
-    let present = e2b.control.upload(&caller, &hash).is_ok();
+    let (project, secret) = (&caller.key.project_id, hex::encode(random_bytes::<32>()));
+    e2b.control.put_note(project, &permit_name(&secret), &caller, UPLOAD_TIME).await?;
+    let base = e2b.origin.base_url(&request)?;
+    let url = format!("{base}/templates/uploads/{hash}?project={project}&secret={secret}");
+    let present = e2b.control.upload(&caller, &hash).await.is_ok();
     Ok((StatusCode::CREATED, Json(json!({"present": present, "url": url}))))
 }
 
 #[derive(Deserialize)]
 struct Permit {
+    project: String,
     secret: String,
 }
 
 async fn receive(
     e2b: Shared,
     Path(hash): Path<String>,
-    Query(Permit { secret }): Query<Permit>,
+    Query(Permit { project, secret }): Query<Permit>,
     body: Body,
 ) -> Result<StatusCode> {
-    // Hashed, so that the time that comparing takes says nothing.
-    let given = uuid_of(secret.as_bytes());
-    let build = e2b.builds.newest(|build| {
-        build.announced.elapsed() < UPLOAD_TIME && uuid_of(build.upload_secret.as_bytes()) == given
-    })?;
-    e2b.control.put_upload(&build.caller, &hash, upload(body).boxed()).await?;
+    let caller = e2b.control.note(&project, &permit_name(&secret)).await?.ok_or_else(no_build)?;
+    e2b.control.put_upload(&caller, &hash, upload(body).boxed()).await?;
     Ok(StatusCode::OK)
 }
 
@@ -162,8 +145,8 @@ async fn start(
     Path((_, id)): Path<(String, String)>,
     Input(plan): Input<Plan>,
 ) -> Result<StatusCode> {
-    let build = e2b.builds.of(&caller, |build| build.id == id)?;
-    if build.operation.get().is_none() {
+    let mut build = e2b.build(&caller, &id).await?;
+    if build.operation.is_none() {
         let Announcement { name, cpu_count: vcpus, memory_mb: memory_mib, .. } = &build.request;
         let request = BuildTemplate {
             name: name.clone(),
@@ -172,28 +155,28 @@ async fn start(
             ..plan.into_request()?
         };
         let operation = e2b.control.build_template(&caller, request).await?;
-        build.operation.get_or_init(|| operation.id.clone());
-        tokio::spawn(async move {
-            let outcome = e2b.finish(&build, operation).await;
-            build.outcome.get_or_init(|| outcome.map_err(|refusal| refusal.0));
-        });
+        build.operation = Some(operation.id.clone());
+        e2b.save(&caller, &build).await?;
+        // If this is cut short, the next look at the status does it.
+        tokio::spawn(async move { e2b.finish(&caller, build, operation).await.is_ok() });
     }
     Ok(StatusCode::ACCEPTED)
 }
 
 impl E2b {
-    async fn finish(
-        &self,
-        Build { caller, request, .. }: &Build,
-        operation: Operation,
-    ) -> Result<()> {
-        let Some(Outcome::Template(template)) = self.outcome(caller, operation).await? else {
-            return Err(unexpected_outcome());
+    async fn finish(&self, caller: &Caller, build: Build, operation: Operation) -> Result<Build> {
+        let tagging = async {
+            let Some(Outcome::Template(template)) = self.outcome(caller, operation).await? else {
+                return Err(unexpected_outcome());
+            };
+            let Announcement { name, tags, .. } = &build.request;
+            for tag in tags {
+                self.control.tag_template(caller, &with_tag(name, tag), &template.id).await?;
+            }
+            Ok(())
         };
-        for tag in &request.tags {
-            self.control.tag_template(caller, &with_tag(&request.name, tag), &template.id).await?;
-        }
-        Ok(())
+        let build = Build { outcome: Some(tagging.await.map_err(|refusal| refusal.0)), ..build };
+        self.save(caller, &build).await.map(|()| build)
     }
 }
 
@@ -209,10 +192,16 @@ async fn status(
     Path((_, id)): Path<(String, String)>,
     Query(position): Query<Position>,
 ) -> Result<Json<Value>> {
-    let build = e2b.builds.of(&caller, |build| build.id == id)?;
+    let mut build = e2b.build(&caller, &id).await?;
+    if let (Some(id), None) = (&build.operation, &build.outcome) {
+        let operation = e2b.control.operation(&caller, id, Duration::ZERO).await?;
+        if operation.state.has_ended() {
+            build = e2b.finish(&caller, build, operation).await?;
+        }
+    }
     let mut reply = json!({"templateID": build.request.name, "buildID": id, "logs": []});
     // Read before the log, so that one which has ended is whole.
-    reply["status"] = json!(match (build.operation.get(), build.outcome.get()) {
+    reply["status"] = json!(match (&build.operation, &build.outcome) {
         (None, _) => "waiting",
         (_, None) => "building",
         (_, Some(Ok(()))) => "ready",
@@ -222,7 +211,7 @@ async fn status(
         }
     });
     let mut entries = Vec::new();
-    if let Some(operation) = build.operation.get() {
+    if let Some(operation) = &build.operation {
         let paging = Paging { limit: None, cursor: position.logs_offset.map(|it| it.to_string()) };
         let log = e2b.control.build_log(&caller, operation, &paging, Duration::ZERO).await?;
         // The SDK counts entries to find its place, so each that was dropped needs one too.

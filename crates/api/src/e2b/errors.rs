@@ -79,7 +79,9 @@ pub(super) fn in_connect(error: &Error) -> (StatusCode, Value) {
             (StatusCode::TOO_MANY_REQUESTS, "resource_exhausted")
         }
         Code::GuestUnresponsive => (StatusCode::GATEWAY_TIMEOUT, "deadline_exceeded"),
-        Code::Interrupted | Code::NoCapacity => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
+        Code::Interrupted | Code::NoCapacity | Code::NodeUnavailable | Code::StorageUnavailable => {
+            (StatusCode::SERVICE_UNAVAILABLE, "unavailable")
+        }
         _ => (StatusCode::INTERNAL_SERVER_ERROR, "internal"),
     };
     (status, json!({"code": code, "message": error.detail}))

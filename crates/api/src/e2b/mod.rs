@@ -34,7 +34,6 @@ use warren_model::{Code, Error, Operation, Outcome, Page, Paging};
 
 pub(crate) use self::access::{ACCESS_TOKEN_PREFIX, Addressed};
 use self::access::{Inside, Tokens};
-use self::builds::Builds;
 use crate::native::problem::{Result, invalid};
 use crate::native::{Origin, Refusal};
 use crate::ports::Domain;
@@ -47,7 +46,6 @@ pub(crate) struct E2b {
     origin: Origin,
     domain: Domain,
     tokens: Tokens,
-    builds: Builds,
 }
 
 type Shared = axum::extract::State<Arc<E2b>>;
@@ -56,7 +54,7 @@ type Routes = Router<Arc<E2b>>;
 impl E2b {
     pub(crate) fn new(control: Arc<Control>, origin: Origin, domain: Domain) -> Arc<Self> {
         let tokens = Tokens::new(control.installation_key());
-        Arc::new(Self { control, origin, domain, tokens, builds: Builds::default() })
+        Arc::new(Self { control, origin, domain, tokens })
     }
 
     pub(crate) fn control_routes(self: &Arc<Self>) -> Router {

@@ -7,13 +7,16 @@ use utoipa_axum::routes;
 use warren_control::Caller;
 use warren_model::{Health, NodeInfo, Page, Paging};
 
-use super::extract::Query;
+use super::extract::{Path, Query};
 use super::problem::Result;
 use super::{Shared, Table};
 
 /// Those that need a key.
 pub(super) fn routes() -> Table {
-    Table::default().routes(routes!(list_nodes)).routes(routes!(get_metrics))
+    Table::default()
+        .routes(routes!(list_nodes))
+        .routes(routes!(drain_node, undrain_node))
+        .routes(routes!(get_metrics))
 }
 
 /// List nodes, by name (admin)
@@ -28,6 +31,29 @@ async fn list_nodes(
     nodes.retain(|node| Some(&node.name) > paging.cursor.as_ref());
     nodes.sort_by(|one, other| one.name.cmp(&other.name));
     Ok(Json(Page::cut(nodes, paging.checked_limit()?, |node| node.name.clone())))
+}
+
+/// Drain a node (admin)
+///
+/// It takes no more sandboxes, and those that it runs move to others with their memory. Its `state`
+/// is `drained` once it can be switched off.
+#[utoipa::path(put, path = "/v1/nodes/{node}/drain", tag = "host", responses((status = 200, body = NodeInfo), (status = 403), (status = 409)))]
+async fn drain_node(
+    api: Shared,
+    Extension(caller): Extension<Caller>,
+    Path(name): Path<String>,
+) -> Result<Json<NodeInfo>> {
+    Ok(Json(api.control.set_draining(&caller, &name, true).await?))
+}
+
+/// Let a node take sandboxes again (admin)
+#[utoipa::path(delete, path = "/v1/nodes/{node}/drain", tag = "host", responses((status = 200, body = NodeInfo), (status = 403)))]
+async fn undrain_node(
+    api: Shared,
+    Extension(caller): Extension<Caller>,
+    Path(name): Path<String>,
+) -> Result<Json<NodeInfo>> {
+    Ok(Json(api.control.set_draining(&caller, &name, false).await?))
 }
 
 /// Get metrics for Prometheus (admin)

@@ -100,7 +100,7 @@ fn complete(path: &str, method: &str, operation: &mut Value) {
     }
     parameters.extend(operation["parameters"].as_array().into_iter().flatten().cloned());
     if keyed {
-        problems.extend([401, 500]);
+        problems.extend([401, 500, 503]);
     }
     if keyed && method != "get" {
         // Each of these writes, if only to the database.

@@ -152,7 +152,7 @@ async fn get_upload(
     Extension(caller): Extension<Caller>,
     Path(id): Path<String>,
 ) -> Result<Json<Upload>> {
-    Ok(Json(api.control.upload(&caller, &id)?))
+    Ok(Json(api.control.upload(&caller, &id).await?))
 }
 
 /// Delete an upload
@@ -162,6 +162,6 @@ async fn delete_upload(
     Extension(caller): Extension<Caller>,
     Path(id): Path<String>,
 ) -> Result<StatusCode> {
-    api.control.delete_upload(&caller, &id)?;
+    api.control.delete_upload(&caller, &id).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -6,10 +6,9 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
-use warren_gateway::Network;
-use warren_model::{Cause, Code, Result, Size, StartCommand};
-use warren_node::{ByteStream, Captured, Contents, Workshop};
-use warren_recipe::{Backend, Config, Event, Placement, Process, Sandbox, format_empty_disk};
+use warren_model::{Cause, Result, Size, StartCommand};
+use warren_node::{Allowance, ByteStream, Captured, Contents, Runner, Wanted, Workshop};
+use warren_recipe::{Backend, Config, Event, Placement, Process, Sandbox};
 
 use super::Build;
 use crate::built_in::HOME;
@@ -34,7 +33,8 @@ pub(super) struct Site {
     control: Arc<Control>,
     build: Arc<Build>,
     size: Size,
-    network: Network,
+    runner: Arc<dyn Runner>,
+    allowance: Allowance,
     env: Arc<Environment>,
     /// Each checkpoint that the builder has been told of, and its bytes with those beneath it.
     held: Arc<Mutex<HashMap<String, (Captured, u64)>>>,
@@ -45,21 +45,29 @@ impl Site {
         control: Arc<Control>,
         build: Arc<Build>,
         size: Size,
-        network: Network,
+        runner: Arc<dyn Runner>,
+        allowance: Allowance,
         env: Environment,
     ) -> Self {
-        Self { control, build, size, network, env: Arc::new(env), held: Arc::default() }
+        Self { control, build, size, runner, allowance, env: Arc::new(env), held: Arc::default() }
     }
 
     /// A checkpoint of the builder's, without any memory, and its bytes with those beneath it.
     pub(super) async fn disk_of(&self, checkpoint: &str) -> Result<(Captured, u64)> {
-        let host = &self.control.host;
-        let held = host.hold(checkpoint).await?;
-        let disk = match held.describe(Cause::Template, None).has_memory {
-            true => host.duplicate(checkpoint, Contents::DiskOnly).await?,
+        let held = self.hold(checkpoint).await?;
+        let disk = match held.has_memory() {
+            true => {
+                self.runner
+                    .checkpoint(Wanted::CopyOf(checkpoint.into(), Contents::DiskOnly), None)
+                    .await?
+            }
             false => held,
         };
         Ok((disk, self.total_bytes(checkpoint)))
+    }
+
+    async fn hold(&self, checkpoint: &str) -> Result<Captured> {
+        self.runner.checkpoint(Wanted::Existing(checkpoint.into()), None).await
     }
 
     fn total_bytes(&self, checkpoint: &str) -> u64 {
@@ -98,7 +106,7 @@ impl Backend for Site {
         tx.commit().await.sql()?;
         let Some((checkpoint, bytes)) = found else { return Ok(None) };
         // One that is damaged, or has just been collected, is only a miss.
-        let held = self.control.host.hold(&checkpoint).await.ok();
+        let held = self.hold(&checkpoint).await.ok();
         Ok(held.map(|held| self.keep(held, bytes.cast_unsigned())))
     }
 
@@ -108,7 +116,7 @@ impl Backend for Site {
         let found =
             templates::lookup(&mut *self.control.books.db.read().await?, project, name).await?;
         let Some(version) = found else { return Ok(None) };
-        let held = self.control.host.hold(&version.checkpoint).await?;
+        let held = self.hold(&version.checkpoint).await?;
         let mut config = version.spec.config;
         // Steps would otherwise start in `/`, where a built-in template's user cannot write.
         if version.project.is_none() {
@@ -121,21 +129,16 @@ impl Backend for Site {
         if let Some(checkpoint) = self.cached(EMPTY_DISK).await? {
             return Ok(checkpoint);
         }
-        let scratch = self.control.uploads.scratch.clone();
-        let formatting = tokio::task::spawn_blocking(move || format_empty_disk(&scratch));
-        let image = formatting.await.map_err(std::io::Error::other).flatten();
-        let image = image.map_err(super::uploads::unwritable)?;
-        self.cache(EMPTY_DISK, self.control.host.import_disk(image).await?, 0).await
+        self.cache(EMPTY_DISK, self.runner.checkpoint(Wanted::EmptyDisk, None).await?, 0).await
     }
 
     async fn upload(&self, id: &str) -> Result<File> {
-        let file = self.control.uploads.find(&self.build.project, id)?.file.try_clone();
-        file.map_err(|error| Code::NoCapacity.because(format!("cannot open the upload: {error}")))
+        self.control.open_upload(&self.build.project, id).await
     }
 
     async fn launch(&self, checkpoint: &str) -> Result<Box<dyn Sandbox>> {
         let workshop =
-            self.control.host.workshop(checkpoint, self.size, Some(self.network.clone())).await?;
+            self.runner.workshop(checkpoint, self.size, Some(self.allowance.clone())).await?;
         Ok(Box::new(StepVm { site: self.clone(), workshop, checkpoint: checkpoint.into() }))
     }
 
@@ -146,7 +149,7 @@ impl Backend for Site {
 
 struct StepVm {
     site: Site,
-    workshop: Workshop,
+    workshop: Box<dyn Workshop>,
     /// The one that it started from, or last made.
     checkpoint: String,
 }
@@ -158,7 +161,9 @@ impl Sandbox for StepVm {
         process: &Process,
         output: &mut (dyn for<'a> FnMut(&'a [u8]) + Send),
     ) -> Result<i32> {
-        let exit = self.workshop.guest.run_alone(command(process, &self.site.env), output).await?;
+        let exit =
+            self.workshop.guest().run_alone(command(process, &self.site.env), output).await?;
+        self.site.build.log.note_refusals(&*self.workshop).await;
         if exit.out_of_memory {
             output(b"\n[a process was killed for want of memory; raise `memory_mib`]\n");
         }
@@ -166,15 +171,15 @@ impl Sandbox for StepVm {
     }
 
     async fn unpack(&mut self, placement: &Placement, archive: ByteStream) -> Result<()> {
-        self.workshop.guest.import(placement.clone(), archive).await
+        self.workshop.guest().import(placement.clone(), archive).await
     }
 
     async fn pack(&mut self, path: &str) -> Result<ByteStream> {
-        self.workshop.guest.export(path).await
+        self.workshop.guest().export(path).await
     }
 
     async fn capture(&mut self, key: &str) -> Result<String> {
-        let captured = self.workshop.capture_disk().await?;
+        let captured = self.workshop.capture(Contents::DiskOnly).await?;
         self.checkpoint =
             self.site.cache(key, captured, self.site.total_bytes(&self.checkpoint)).await?;
         Ok(self.checkpoint.clone())

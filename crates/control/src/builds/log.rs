@@ -3,9 +3,10 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
-use warren_gateway::Network;
 use warren_model::{BuildEvent, BuildLog, Code, Paging, Result};
+use warren_node::Workshop;
 use warren_recipe::Event;
 
 const KEPT_BYTES: usize = 1 << 20;
@@ -16,7 +17,7 @@ const REFUSALS_NOTED: usize = 10;
 #[derive(Default)]
 pub(crate) struct Log(watch::Sender<Kept>);
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 struct Kept {
     events: VecDeque<BuildEvent>,
     bytes: usize,
@@ -24,6 +25,7 @@ struct Kept {
     /// Output that has not reached the end of its line.
     partial: Vec<u8>,
     download_percent: Option<u64>,
+    refusals_noted: BTreeSet<String>,
     ended: bool,
 }
 
@@ -105,9 +107,8 @@ impl Log {
     }
 
     /// A step that the gateway refuses sees only a name that does not resolve.
-    pub(crate) fn note_refusals(&self, network: &Network) {
-        let decisions = network.log().page(0, usize::MAX).decisions;
-        let refusals: BTreeSet<_> = (decisions.into_iter().filter(|decision| !decision.allowed))
+    pub(crate) async fn note_refusals(&self, workshop: &dyn Workshop) {
+        let refusals: BTreeSet<_> = (workshop.refusals().await.into_iter().flatten())
             .map(|decision| match decision.allow {
                 Some(entry) => {
                     format!("the gateway refused {}; to permit it, allow {entry}", decision.host)
@@ -115,7 +116,16 @@ impl Log {
                 None => format!("the gateway refused {}: {}", decision.host, decision.detail),
             })
             .collect();
-        refusals.iter().take(REFUSALS_NOTED).for_each(|refusal| self.note(refusal));
+        self.0.send_modify(|kept| {
+            for message in refusals {
+                if kept.refusals_noted.len() < REFUSALS_NOTED
+                    && kept.refusals_noted.insert(message.clone())
+                {
+                    kept.end_line();
+                    kept.push(BuildEvent::Note { message });
+                }
+            }
+        });
     }
 
     fn push(&self, event: BuildEvent) {
@@ -130,6 +140,21 @@ impl Log {
             kept.end_line();
             kept.ended = true;
         });
+    }
+
+    /// It changes whenever there is a new event.
+    pub(super) fn length(&self) -> u64 {
+        self.0.borrow().end()
+    }
+
+    pub(super) fn to_json(&self) -> Result<String> {
+        crate::db::json(&*self.0.borrow())
+    }
+
+    /// A copy, which has ended only once `end` is called.
+    pub(super) fn from_json(json: &str) -> Result<Self> {
+        let kept = serde_json::from_str(json).map_err(|error| Code::Internal.because(error))?;
+        Ok(Self(watch::Sender::new(Kept { ended: false, partial: Vec::new(), ..kept })))
     }
 
     pub(super) fn has_ended(&self) -> bool {

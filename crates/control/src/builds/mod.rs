@@ -5,6 +5,7 @@
 mod backend;
 mod egress;
 mod log;
+mod shared;
 mod uploads;
 
 use std::collections::VecDeque;
@@ -17,22 +18,23 @@ use tokio_util::sync::CancellationToken;
 use warren_gateway::Rules;
 use warren_model::limits::{self, check_range};
 use warren_model::{
-    BuildLog, Cause, Code, Operation, OperationKind, Outcome, Paging, Result, Size,
+    BuildLog, Cause, Code, Error, Operation, OperationKind, Outcome, Paging, Result, Size,
 };
-use warren_node::{Captured, Contents, Defaults};
+use warren_node::{Captured, Contents, Defaults, Wanted};
 use warren_recipe::{BuildTemplate, Config, Options, Recipe};
 
 use self::backend::Site;
 pub(crate) use self::backend::{Environment, command};
 pub(crate) use self::log::Log;
-pub(crate) use self::uploads::Uploads;
+pub(crate) use self::uploads::{UPLOADS_KEPT, Uploads};
+use crate::fleet::{Place, Wish};
 use crate::tables::operations::{self, OperationRow};
 use crate::tables::templates::{self, Spec, Version};
-use crate::tables::{boots, checkpoints};
+use crate::tables::{build_logs, checkpoints};
 use crate::templates::own_name;
 use crate::{Caller, Control, network, quotas};
 
-/// On the host. Each has one VM at a time, and the others wait.
+/// On one machine, or on each replica. Each has one VM at a time, and the others wait.
 const RUNNING: usize = 4;
 const UNFINISHED_PER_PROJECT: usize = 8;
 const ENDED_LOGS_KEPT: usize = 64;
@@ -100,6 +102,7 @@ impl Builds {
 struct Plan {
     name: String,
     source: Source,
+    place: Place,
     size: Size,
     rules: Rules,
     env: Environment,
@@ -113,9 +116,16 @@ enum Source {
 
 /// A version that is not stored yet, with the holds on its checkpoints.
 struct Made {
+    place: Place,
     version: Version,
     checkpoint: Captured,
     boot: Option<Captured>,
+}
+
+fn no_log(id: &str) -> Error {
+    Code::NotFound.because(format!(
+        "there is no log of a build {id:?}; the last {ENDED_LOGS_KEPT} are kept, until the server stops"
+    ))
 }
 
 impl Control {
@@ -149,7 +159,11 @@ impl Control {
         if operation.kind != OperationKind::Build {
             return Err(Code::InvalidRequest.because("only a build can be cancelled"));
         }
-        self.builds.find(caller, id).inspect(|build| build.cancel.cancel());
+        match self.builds.find(caller, id) {
+            Some(build) => build.cancel.cancel(),
+            None if operation.state.has_ended() => {}
+            None => build_logs::cancel(&mut *self.books.db.write_at_once().await?, id).await?,
+        }
         Ok(operation)
     }
 
@@ -161,12 +175,10 @@ impl Control {
         paging: &Paging,
         wait: Duration,
     ) -> Result<BuildLog> {
-        let build = self.builds.find(caller, id).ok_or_else(|| {
-            Code::NotFound.because(format!(
-                "there is no log of a build {id:?}; the last {ENDED_LOGS_KEPT} are kept, until the server stops"
-            ))
-        })?;
-        build.log.page(paging, wait).await
+        if self.cluster().is_some() {
+            return self.shared_log(caller, id, paging, wait).await;
+        }
+        self.builds.find(caller, id).ok_or_else(|| no_log(id))?.log.page(paging, wait).await
     }
 
     async fn plan(&self, caller: &Caller, request: BuildTemplate) -> Result<Plan> {
@@ -175,7 +187,7 @@ impl Control {
         let ready_timeout_s = request.start.as_ref().and_then(|start| start.ready_timeout_s);
         check_range("start.ready_timeout_s", ready_timeout_s, limits::READY_SECONDS)?;
         let source = match request.recipe()? {
-            Some(recipe) => self.host.check_fits(size).map(|()| Source::Recipe(recipe))?,
+            Some(recipe) => Source::Recipe(recipe),
             None => {
                 let (mut db, reference) =
                     (self.books.db.read().await?, request.checkpoint.unwrap_or_default());
@@ -195,7 +207,11 @@ impl Control {
             credentials: request.credentials.unwrap_or_default(),
             force: request.force.unwrap_or(false),
         };
-        Ok(Plan { name, source, size, rules, env, options })
+        let wish = match &source {
+            Source::Recipe(_) => Wish { size: Some(size), ..Wish::default() },
+            Source::Checkpoint(source) => Wish::to_read(std::slice::from_ref(&source.id)),
+        };
+        Ok(Plan { name, source, place: self.place(&wish).await?, size, rules, env, options })
     }
 
     async fn carry_out(
@@ -205,21 +221,28 @@ impl Control {
     ) -> Result<Option<Outcome>> {
         let build = &unfinished.0;
         let made = tokio::select! {
-            made = self.make(build, plan) => made?,
-            () = build.cancel.cancelled() => return Err(Code::Cancelled.because("the build was cancelled")),
+            made = self.make(build, plan) => made,
+            _ = build.cancel.run_until_cancelled(self.keep_sharing(build)) => {
+                Err(Code::Cancelled.because("the build was cancelled"))
+            }
             () = self.stopping.cancelled() => {
-                return Err(Code::Interrupted.because("the server stopped during the build; try again"));
+                Err(Code::Interrupted.because("the server stopped during the build; try again"))
             }
             () = tokio::time::sleep(TIME_LIMIT) => {
                 let hours = TIME_LIMIT.as_secs() / 3600;
-                return Err(Code::BuildFailed.because(format!("the build did not end in {hours} hours")));
+                Err(Code::BuildFailed.because(format!("the build did not end in {hours} hours")))
             }
         };
-        self.publish(build, made).await.map(Some)
+        if self.cluster().is_some() {
+            build.log.end();
+            // A log that lacks its last lines is no reason to fail the build.
+            let _ = self.share(build, true).await;
+        }
+        self.publish(build, made?).await.map(Some)
     }
 
     async fn make(self: &Arc<Self>, build: &Arc<Build>, plan: Plan) -> Result<Made> {
-        let Plan { name, source, size, rules, env, options } = plan;
+        let Plan { name, source, place, size, rules, env, options } = plan;
         let new_version = |captured: &Captured, spec, bytes| {
             Version::new(
                 &name,
@@ -232,7 +255,10 @@ impl Control {
         let recipe = match source {
             Source::Recipe(recipe) => recipe,
             Source::Checkpoint(source) => {
-                let checkpoint = self.host.duplicate(&source.id, Contents::DiskAndMemory).await?;
+                let checkpoint = place
+                    .runner
+                    .checkpoint(Wanted::CopyOf(source.id.clone(), Contents::DiskAndMemory), None)
+                    .await?;
                 let Defaults { user, cwd, env } = source.defaults;
                 let config = Config { user, workdir: cwd, env, ..Config::default() };
                 let spec = Spec { config, size: source.size, ..Spec::default() };
@@ -243,6 +269,7 @@ impl Control {
                     version: new_version(&checkpoint, spec, bytes),
                     checkpoint,
                     boot: None,
+                    place,
                 });
             }
         };
@@ -252,11 +279,10 @@ impl Control {
         }
         let _turn = self.builds.turns.acquire().await;
         let policy = rules.policy().clone();
-        let network = self.network_for_build(&build.project, rules);
-        let site = Site::new(self.clone(), build.clone(), size, network.clone(), env);
-        let built = warren_recipe::build(&recipe, &site, &options).await;
-        build.log.note_refusals(&network);
-        let built = built?;
+        let allowance = self.allowance(&place, &build.project, &rules);
+        let site =
+            Site::new(self.clone(), build.clone(), size, place.runner.clone(), allowance, env);
+        let built = warren_recipe::build(&recipe, &site, &options).await?;
         limits::check_env(&built.config.env)?;
 
         // A template with memory gives only its disk to those that are built on it.
@@ -275,21 +301,24 @@ impl Control {
                 version: Version { name: version.name, ..twin },
                 checkpoint,
                 boot: None,
+                place,
             });
         }
         // Others are booted on first use, but a start command must be seen to work.
         let mut boot = None;
         if version.spec.startup.is_some() {
             build.log.note("running the start command");
-            boot = Some(self.boot_afresh(&version, version.spec.size, Some(&build.log)).await?);
+            boot = Some(
+                self.boot_afresh(&place, &version, version.spec.size, Some(&build.log)).await?,
+            );
         }
-        Ok(Made { version, checkpoint, boot })
+        Ok(Made { place, version, checkpoint, boot })
     }
 
     async fn publish(
         &self,
         build: &Build,
-        Made { version, checkpoint, boot }: Made,
+        Made { place, version, checkpoint, boot }: Made,
     ) -> Result<Outcome> {
         let mut tx = self.books.db.write().await?;
         // Its row may have gone meanwhile, with a cached step or another template.
@@ -299,11 +328,11 @@ impl Control {
         }
         templates::put(&mut tx, &version).await?;
         if let Some(boot) = &boot {
-            let new = boot.describe(Cause::Template, None);
-            boots::insert(&mut tx, &version, &new, self.host.fingerprint()).await?;
+            self.store_boot(&mut tx, &place, &version, boot).await?;
         }
         let outcome = Outcome::Template(Box::new(version.into()));
         operations::succeed_with(&mut tx, &build.operation, Some(outcome.clone())).await?;
+        operations::require_success(&mut tx, &build.operation).await?;
         self.books.prune_and_commit(tx).await.map(|()| outcome)
     }
 }

@@ -14,6 +14,8 @@ use tokio::io::{AsyncWriteExt, BufWriter};
 use warren_model::{Code, Error, Result, Upload};
 use warren_node::ByteStream;
 
+use crate::db::Sql;
+use crate::tables::uploads;
 use crate::{Caller, Control};
 
 const ID_BYTES: usize = 128;
@@ -21,7 +23,7 @@ const ID_BYTES: usize = 128;
 const PER_PROJECT: usize = 200;
 const BYTES_PER_PROJECT: u64 = 32 << 30;
 /// Longer than a build may take.
-const KEPT: Duration = Duration::from_secs(6 * 3600);
+pub(crate) const UPLOADS_KEPT: Duration = Duration::from_secs(6 * 3600);
 /// Left free on the host, for the database.
 const RESERVE_BYTES: u64 = 256 << 20;
 /// How much is written between two looks at the room that is left.
@@ -38,8 +40,8 @@ pub(crate) struct Uploads {
     open: Mutex<Vec<Weak<Stored>>>,
 }
 
-pub(super) struct Stored {
-    pub file: File,
+struct Stored {
+    file: File,
     project: String,
     bytes: AtomicU64,
 }
@@ -50,21 +52,41 @@ pub(super) fn unwritable(error: io::Error) -> Error {
     code.because(format!("cannot write in the server's data directory: {error}"))
 }
 
+pub(super) fn lapsed(id: &str) -> Error {
+    Code::NotFound
+        .because(format!("there is no upload {id:?}; it may have lapsed, so send it again"))
+}
+
+pub(super) fn check_quota(sizes: &[u64]) -> Result<()> {
+    if sizes.len() > PER_PROJECT || sizes.iter().sum::<u64>() > BYTES_PER_PROJECT {
+        return Err(Code::QuotaExceeded.because(format!(
+            "a project may have {PER_PROJECT} uploads, of {} GiB in all; delete some",
+            BYTES_PER_PROJECT >> 30
+        )));
+    }
+    Ok(())
+}
+
+impl Stored {
+    fn open(&self) -> Result<File> {
+        let file = self.file.try_clone();
+        file.map_err(|error| Code::NoCapacity.because(format!("cannot open the upload: {error}")))
+    }
+}
+
 impl Uploads {
     pub(crate) fn new(scratch: PathBuf) -> Self {
         Self { scratch, whole: Mutex::default(), open: Mutex::default() }
     }
 
     pub(crate) fn forget_unused(&self) {
-        self.whole.lock().retain(|_, (_, used)| used.elapsed() < KEPT);
+        self.whole.lock().retain(|_, (_, used)| used.elapsed() < UPLOADS_KEPT);
     }
 
-    pub(super) fn find(&self, project: &str, id: &str) -> Result<Arc<Stored>> {
+    fn find(&self, project: &str, id: &str) -> Result<Arc<Stored>> {
         let mut whole = self.whole.lock();
-        let (stored, used) = whole.get_mut(&(project.into(), id.into())).ok_or_else(|| {
-            Code::NotFound
-                .because(format!("there is no upload {id:?}; it may have lapsed, so send it again"))
-        })?;
+        let (stored, used) =
+            whole.get_mut(&(project.into(), id.into())).ok_or_else(|| lapsed(id))?;
         *used = Instant::now();
         Ok(stored.clone())
     }
@@ -94,12 +116,7 @@ impl Uploads {
                 open.iter().filter_map(Weak::upgrade).filter(|stored| stored.project == project);
             own.map(|stored| stored.bytes.load(Relaxed)).collect()
         };
-        if sizes.len() > PER_PROJECT || sizes.iter().sum::<u64>() > BYTES_PER_PROJECT {
-            return Err(Code::QuotaExceeded.because(format!(
-                "a project may have {PER_PROJECT} uploads, of {} GiB in all; delete some",
-                BYTES_PER_PROJECT >> 30
-            )));
-        }
+        check_quota(&sizes)?;
         let disk = rustix::fs::statvfs(&self.scratch).map_err(|error| unwritable(error.into()))?;
         if disk.f_bavail * disk.f_frsize < RESERVE_BYTES {
             return Err(unwritable(ErrorKind::StorageFull.into()));
@@ -125,22 +142,39 @@ impl Control {
         }
         let stored = self.uploads.receive(&caller.key.project_id, content).await?;
         let upload = Upload { id: id.into(), bytes: stored.bytes.load(Relaxed) };
-        self.uploads
-            .whole
-            .lock()
-            .insert((stored.project.clone(), id.into()), (stored, Instant::now()));
+        match self.cluster() {
+            Some(cluster) => {
+                self.share_upload(cluster, &stored.project, id, stored.open()?).await?
+            }
+            None => {
+                let name = (stored.project.clone(), id.into());
+                self.uploads.whole.lock().insert(name, (stored, Instant::now()));
+            }
+        }
         Ok(upload)
     }
 
-    pub fn upload(&self, caller: &Caller, id: &str) -> Result<Upload> {
+    pub async fn upload(&self, caller: &Caller, id: &str) -> Result<Upload> {
         caller.require_whole_project("read uploads")?;
-        let stored = self.uploads.find(&caller.key.project_id, id)?;
-        Ok(Upload { id: id.into(), bytes: stored.bytes.load(Relaxed) })
+        let bytes = match self.cluster() {
+            Some(_) => self.shared_upload(&caller.key.project_id, id).await?.1,
+            None => self.uploads.find(&caller.key.project_id, id)?.bytes.load(Relaxed),
+        };
+        Ok(Upload { id: id.into(), bytes })
     }
 
-    pub fn delete_upload(&self, caller: &Caller, id: &str) -> Result<()> {
-        self.upload(caller, id)?;
+    pub async fn delete_upload(&self, caller: &Caller, id: &str) -> Result<()> {
+        self.upload(caller, id).await?;
         self.uploads.whole.lock().remove(&(caller.key.project_id.clone(), id.into()));
-        Ok(())
+        let mut tx = self.books.db.write().await?;
+        uploads::remove(&mut tx, &caller.key.project_id, id).await?;
+        tx.commit().await.sql()
+    }
+
+    pub(super) async fn open_upload(&self, project: &str, id: &str) -> Result<File> {
+        match self.cluster() {
+            Some(cluster) => self.download_upload(cluster, project, id).await,
+            None => self.uploads.find(project, id)?.open(),
+        }
     }
 }

@@ -1,39 +1,37 @@
 //! The `boots` table: a template's disk, booted at one size with one VMM, kernel and agent.
 
+use std::collections::HashMap;
+
 use sqlx::{query, query_scalar};
 use warren_model::{Result, Size};
 use warren_node::NewCheckpoint;
 
 use super::checkpoints;
 use super::templates::Version;
-use crate::db::{Connection, Sql, json, now};
+use crate::db::{Columns, Connection, Sql, Statement, json, now};
 
 /// Beyond this many sizes of one version, the one that was booted first is dropped.
 const KEPT: i64 = 32;
 
+/// The checkpoints by fingerprint.
 pub(crate) async fn find(
     db: &mut Connection,
     version: &Version,
     size: Size,
-    fingerprint: &str,
-) -> Result<Option<String>> {
-    let sql =
-        "SELECT checkpoint_id FROM boots WHERE version_id = $1 AND size = $2 AND fingerprint = $3";
-    query_scalar(sql)
-        .bind(&version.id)
-        .bind(json(&size)?)
-        .bind(fingerprint)
-        .fetch_optional(db)
-        .await
-        .sql()
+) -> Result<HashMap<String, String>> {
+    let sql = "SELECT fingerprint, checkpoint_id FROM boots WHERE version_id = $1 AND size = $2";
+    let finding = sqlx::query_as(sql).bind(&version.id).bind(json(&size)?);
+    Ok(finding.fetch_all(db).await.sql()?.into_iter().collect())
 }
 
-/// If the version has gone meanwhile, the checkpoint is stored as expendable.
+/// If the version has gone meanwhile, the checkpoint is stored as expendable. Boots go unless a node
+/// has their fingerprint, as `in_use` says.
 pub(crate) async fn insert(
     db: &mut Connection,
     version: &Version,
     checkpoint: &NewCheckpoint,
     fingerprint: &str,
+    in_use: &[String],
 ) -> Result<()> {
     checkpoints::insert_for_template(db, checkpoint, version.project.as_deref()).await?;
     query("INSERT INTO boots (checkpoint_id, version_id, size, fingerprint, created_at) VALUES ($1, $2, $3, $4, $5)")
@@ -45,10 +43,14 @@ pub(crate) async fn insert(
         .execute(&mut *db)
         .await
         .sql()?;
-    let sql = "DELETE FROM boots WHERE version_id = $1 AND checkpoint_id NOT IN (SELECT checkpoint_id FROM boots
-        WHERE version_id = $1 AND fingerprint = $2 ORDER BY created_at DESC LIMIT $3) RETURNING checkpoint_id";
-    let outdated = query_scalar(sql).bind(&version.id).bind(fingerprint).bind(KEPT);
-    let outdated = outdated.fetch_all(&mut *db).await.sql()?;
+    let mut sql = Statement::new("DELETE FROM boots WHERE version_id = ");
+    sql.push_bind(&version.id).push(
+        " AND checkpoint_id NOT IN (SELECT checkpoint_id FROM boots WHERE version_id = $1 AND fingerprint IN ",
+    );
+    sql.push_list(in_use.iter().map(String::as_str).chain([fingerprint]));
+    sql.push(" ORDER BY created_at DESC LIMIT ").push_bind(KEPT).push(") RETURNING checkpoint_id");
+    let outdated = sql.build().fetch_all(&mut *db).await.sql()?;
+    let outdated = outdated.iter().map(|row| row.text("checkpoint_id")).collect::<Result<_>>()?;
     checkpoints::release_all(db, outdated).await?;
     remove_orphans(db).await
 }

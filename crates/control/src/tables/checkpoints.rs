@@ -4,12 +4,13 @@
 //! see, and always skips hidden and removed rows; how the bytes depend on each other is the
 //! store's own business.
 
-use sqlx::{QueryBuilder, Sqlite, query};
+use sqlx::query;
 use warren_model::{Cause, Checkpoint, Code, Page, Result, Size, word};
 use warren_node::{Defaults, NewCheckpoint, Purge};
 
+use super::objects;
 use super::sandboxes::SandboxRow;
-use crate::db::{Columns, Connection, Cursor, Row, Sql, json, now};
+use crate::db::{Columns, Connection, Cursor, Row, Sql, Statement, json, now};
 use crate::thinning;
 
 /// The checkpoints that a caller may name.
@@ -55,12 +56,13 @@ fn parse(row: &Row) -> Result<Checkpoint> {
         cause,
         has_memory: row.flag("has_memory")?,
         stored_bytes: row.number("stored_bytes")?,
+        replicated: row.maybe_integer("replicated")?.map(|flag| flag != 0),
         created_at: row.time("created_at")?,
     })
 }
 
-fn select(among: Among<'_>) -> QueryBuilder<Sqlite> {
-    let mut sql = QueryBuilder::new("");
+fn select(among: Among<'_>) -> Statement {
+    let mut sql = Statement::default();
     match among {
         Among::Project(project) => {
             sql.push("SELECT * FROM checkpoints WHERE project_id = ").push_bind(project)
@@ -110,11 +112,7 @@ pub(crate) async fn list_explicit(
     page(db, sql, cursor).await
 }
 
-async fn page(
-    db: &mut Connection,
-    mut sql: QueryBuilder<Sqlite>,
-    cursor: Cursor,
-) -> Result<Page<Checkpoint>> {
+async fn page(db: &mut Connection, mut sql: Statement, cursor: Cursor) -> Result<Page<Checkpoint>> {
     sql.push(" AND (created_at, id) < (")
         .push_bind(cursor.created_at)
         .push(", ")
@@ -162,10 +160,15 @@ pub(crate) async fn exists(db: &mut Connection, id: &str) -> Result<bool> {
         .is_some())
 }
 
+pub(crate) async fn has_memory(db: &mut Connection, id: &str) -> Result<bool> {
+    let finding = query("SELECT has_memory FROM checkpoints WHERE id = $1").bind(id);
+    finding.fetch_one(db).await.sql()?.flag("has_memory")
+}
+
 /// What a checkpoint and its ancestors add to their template.
 pub(crate) async fn bytes_in_line(db: &mut Connection, id: &str) -> Result<u64> {
     let sql = "WITH RECURSIVE line (id) AS (SELECT $1 UNION SELECT c.parent_id FROM checkpoints c JOIN line l ON c.id = l.id)
-        SELECT COALESCE(SUM(stored_bytes), 0) FROM checkpoints WHERE id IN (SELECT id FROM line)";
+        SELECT CAST(COALESCE(SUM(stored_bytes), 0) AS BIGINT) FROM checkpoints WHERE id IN (SELECT id FROM line)";
     sqlx::query_scalar(sql).bind(id).fetch_one(db).await.sql().map(i64::cast_unsigned)
 }
 
@@ -220,9 +223,9 @@ async fn insert_row(
 ) -> Result<()> {
     query(
         "INSERT INTO checkpoints (id, project_id, sandbox_id, parent_id, name, cause, has_memory, stored_bytes,
-             template, size, defaults, hidden, created_at, expendable)
+             template, size, defaults, hidden, created_at, series, holder, replicated, expendable)
          VALUES ($1, $2, $3, (SELECT CASE hidden WHEN 0 THEN id ELSE parent_id END FROM checkpoints WHERE id = $4),
-             $5, $6, $7, $8, $9, $10, $11, $12, $13, 0)",
+             $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, 0)",
     )
     .bind(&new.id)
     .bind(project)
@@ -230,13 +233,16 @@ async fn insert_row(
     .bind(owner.map(|sandbox| &sandbox.record.standing.checkpoint))
     .bind(&new.name)
     .bind(word(&new.cause))
-    .bind(i64::from(new.has_memory))
+    .bind(i64::from(new.series.is_some()))
     .bind(new.stored_bytes.cast_signed())
     .bind(owner.map_or("", |sandbox| &sandbox.template))
     .bind(json(&new.size)?)
     .bind(json(owner.map_or(&Defaults::default(), |sandbox| &sandbox.record.defaults))?)
     .bind(i64::from(owner.is_none()))
     .bind(now())
+    .bind(&new.series)
+    .bind(&new.holder)
+    .bind(new.holder.as_ref().map(|_| 0_i64))
     .execute(db)
     .await
     .sql_named("checkpoint", new.name.as_deref())?;
@@ -297,21 +303,32 @@ pub(crate) async fn thin(db: &mut Connection, sandbox: &str) -> Result<()> {
         "SELECT * FROM checkpoints WHERE sandbox_id = $1 AND cause <> 'request' AND expendable = 0";
     let rows = query(sql).bind(sandbox).fetch_all(&mut *db).await.sql()?;
     let automatic = rows.iter().map(parse).collect::<Result<Vec<_>>>()?;
+    // While the object store is away, this is all that the loss of the node would leave.
+    let replicated = automatic.iter().filter(|checkpoint| checkpoint.replicated == Some(true));
+    let safest = replicated.max_by_key(|checkpoint| checkpoint.created_at).map(|it| it.id.as_str());
     for id in thinning::surplus(&automatic, jiff::Timestamp::now()) {
-        release(db, id).await?;
+        if Some(id) != safest {
+            release(db, id).await?;
+        }
     }
     Ok(())
 }
 
-/// Removes the expendable rows that nothing needs. True if there are now files to collect.
-pub(crate) async fn prune(db: &mut Connection) -> Result<bool> {
+/// The expendable rows that nothing needs.
+pub(crate) async fn unneeded(db: &mut Connection) -> Result<Vec<String>> {
     let sql = "SELECT id FROM checkpoints c WHERE expendable = 1
         AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE checkpoint_id = c.id)
         AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE origin_id = c.id)
         AND NOT EXISTS (SELECT 1 FROM template_versions WHERE checkpoint_id = c.id)
         AND NOT EXISTS (SELECT 1 FROM build_steps WHERE checkpoint_id = c.id)";
-    let unneeded: Vec<String> = sqlx::query_scalar(sql).fetch_all(&mut *db).await.sql()?;
+    sqlx::query_scalar(sql).fetch_all(db).await.sql()
+}
+
+/// Removes those rows. True if there are now files to collect.
+pub(crate) async fn prune(db: &mut Connection) -> Result<bool> {
+    let unneeded = unneeded(db).await?;
     for id in &unneeded {
+        objects::release(db, id).await?;
         hand_on_children(db, id).await?;
         query("DELETE FROM checkpoints WHERE id = $1").bind(id).execute(&mut *db).await.sql()?;
     }

@@ -2,19 +2,20 @@
 
 use std::collections::BTreeMap;
 
-use sqlx::{QueryBuilder, Sqlite, query};
+use sqlx::query;
 use warren_model::{Result, limits};
 
-use crate::db::{Connection, Sql};
+use crate::db::{Connection, Sql, Statement};
 
 type Metadata = BTreeMap<String, String>;
 
 pub(super) async fn add(db: &mut Connection, sandbox: &str, metadata: &Metadata) -> Result<()> {
     if !metadata.is_empty() {
-        let mut sql = QueryBuilder::new("INSERT INTO labels (sandbox_id, key, value) ");
-        sql.push_values(metadata, |mut row, (key, value)| {
-            row.push_bind(sandbox).push_bind(key).push_bind(value);
-        });
+        let mut sql = Statement::new("INSERT INTO labels (sandbox_id, key, value) VALUES ");
+        for (index, (key, value)) in metadata.iter().enumerate() {
+            sql.push(if index == 0 { "(" } else { ", (" }).push_bind(sandbox);
+            sql.push(", ").push_bind(key).push(", ").push_bind(value).push(")");
+        }
         sql.build().execute(db).await.sql()?;
     }
     Ok(())
@@ -31,7 +32,7 @@ pub(super) async fn replace(db: &mut Connection, sandbox: &str, metadata: &Metad
 
 /// Narrows a `WHERE` clause to the sandboxes, named by `column`, that have all of `metadata`.
 pub(super) fn require(
-    sql: &mut QueryBuilder<Sqlite>,
+    sql: &mut Statement,
     column: &'static str,
     metadata: &Metadata,
 ) -> Result<()> {

@@ -1,11 +1,17 @@
 //! The SQL, one module for each table. Callers choose the transaction.
 
 pub(crate) mod boots;
+pub(crate) mod build_logs;
 pub(crate) mod checkpoints;
 pub(crate) mod labels;
 pub(crate) mod name_maps;
+pub(crate) mod nodes;
+pub(crate) mod objects;
 pub(crate) mod operations;
+pub(crate) mod replicas;
+pub(crate) mod replication;
 pub(crate) mod sandboxes;
 pub(crate) mod steps;
 pub(crate) mod templates;
+pub(crate) mod uploads;
 pub(crate) mod usage;

@@ -15,6 +15,8 @@ pub(crate) struct OperationRow {
     pub operation: Operation,
     pub project: String,
     pub purge: Purge,
+    /// The one that is seeing it through.
+    pub replica: String,
 }
 
 fn parse(row: &Row) -> Result<OperationRow> {
@@ -28,7 +30,12 @@ fn parse(row: &Row) -> Result<OperationRow> {
         created_at: row.time("created_at")?,
     };
     let purge = if row.flag("purge")? { Purge::All } else { Purge::Automatic };
-    Ok(OperationRow { operation, project: row.text("project_id")?, purge })
+    Ok(OperationRow {
+        operation,
+        project: row.text("project_id")?,
+        purge,
+        replica: row.text("replica")?,
+    })
 }
 
 pub(crate) fn missing(id: &str) -> Error {
@@ -49,8 +56,8 @@ pub(crate) async fn unfinished(db: &mut Connection) -> Result<Vec<OperationRow>>
 pub(crate) async fn insert(db: &mut Connection, row: &OperationRow) -> Result<()> {
     let operation = &row.operation;
     query(
-        "INSERT INTO operations (id, project_id, sandbox_id, kind, state, purge, created_at)
-         VALUES ($1, $2, $3, $4, $5, $6, $7)",
+        "INSERT INTO operations (id, project_id, sandbox_id, kind, state, purge, created_at, replica)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8)",
     )
     .bind(&operation.id)
     .bind(&row.project)
@@ -59,10 +66,30 @@ pub(crate) async fn insert(db: &mut Connection, row: &OperationRow) -> Result<()
     .bind(word(&operation.state))
     .bind(i64::from(row.purge == Purge::All))
     .bind(operation.created_at.as_millisecond())
+    .bind(&row.replica)
     .execute(db)
     .await
     .sql()?;
     Ok(())
+}
+
+/// False if another replica has taken it over first.
+pub(crate) async fn take_over(
+    db: &mut Connection,
+    row: &OperationRow,
+    replica: &str,
+) -> Result<bool> {
+    let sql = "UPDATE operations SET replica = $3 WHERE id = $1 AND replica = $2";
+    let taking = query(sql).bind(&row.operation.id).bind(&row.replica).bind(replica);
+    Ok(taking.execute(db).await.sql()?.rows_affected() > 0)
+}
+
+/// For the transaction that makes an operation take effect, which one that has failed must not.
+pub(crate) async fn require_success(db: &mut Connection, id: &str) -> Result<()> {
+    match get(db, id).await?.operation.state {
+        OperationState::Succeeded => Ok(()),
+        _ => Err(Code::Interrupted.because("the operation was given up before it took effect")),
+    }
 }
 
 /// Ends an operation on one sandbox, with that sandbox as it now stands for its result.

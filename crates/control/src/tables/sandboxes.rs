@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use sqlx::{QueryBuilder, query};
+use sqlx::query;
+use warren_cluster::Unsettled;
 use warren_model::{Code, Error, Page, Policy, Result, Sandbox, State, Vmm, word};
 use warren_node::{Purge, Record, Standing};
 
 use super::{checkpoints, labels};
 use crate::Filter;
-use crate::db::{Columns, Connection, Cursor, Row, Sql, json};
+use crate::db::{Columns, Connection, Cursor, Row, Sql, Statement, json};
 
 /// Also gives the checkpoints that a sandbox points to, where users may see them.
 macro_rules! select {
@@ -51,6 +52,7 @@ impl SandboxRow {
             kept_checkpoint: row.maybe_text("kept_checkpoint_id")?,
             vm: row.maybe_text("vm_id")?,
             switching: row.flag("switching")?,
+            displaced: row.flag("displaced")?,
         };
         Ok(Self {
             id: row.text("id")?,
@@ -60,6 +62,7 @@ impl SandboxRow {
             metadata: row.json("metadata")?,
             record: Record {
                 standing,
+                revision: row.number("revision")?,
                 schedule: row.json("schedule")?,
                 timeout_set_at: row.time("timeout_set_at")?,
                 defaults: row.json("defaults")?,
@@ -138,7 +141,7 @@ pub(crate) async fn list(
     filter: &Filter,
     cursor: Cursor,
 ) -> Result<Page<Sandbox>> {
-    let mut sql = QueryBuilder::new(select!("WHERE s.project_id = "));
+    let mut sql = Statement::new(select!("WHERE s.project_id = "));
     sql.push_bind(project);
     let (beyond, order) = match filter.oldest_first {
         true => (" AND (s.created_at, s.id) > (", " ORDER BY s.created_at, s.id"),
@@ -151,9 +154,7 @@ pub(crate) async fn list(
         sql.push(" AND s.id = ").push_bind(id);
     }
     if !filter.states.is_empty() {
-        let mut states = sql.push(" AND s.state IN (").separated(", ");
-        filter.states.iter().for_each(|state| _ = states.push_bind(word(state)));
-        sql.push(")");
+        sql.push(" AND s.state IN ").push_list(filter.states.iter().map(word));
     }
     if let Some(template) = &filter.template {
         sql.push(" AND s.template = ").push_bind(template);
@@ -235,7 +236,7 @@ pub(crate) async fn update_standing(db: &mut Connection, sandbox: &SandboxRow) -
     query(
         "UPDATE sandboxes SET state = $2, reason = $3, since = $4, generation = $5, size = $6, checkpoint_id = $7,
              kept_checkpoint_id = $8, vm_id = $9, switching = $10, node = $11, vmm = $12, expires_at = $13,
-             reserved_mib = $14 WHERE id = $1",
+             reserved_mib = $14, displaced = $15, revision = $16 WHERE id = $1",
     )
     .bind(&sandbox.id)
     .bind(word(&standing.state))
@@ -251,6 +252,8 @@ pub(crate) async fn update_standing(db: &mut Connection, sandbox: &SandboxRow) -
     .bind(word(&sandbox.vmm))
     .bind(sandbox.record.expires_at().map(Timestamp::as_millisecond))
     .bind(i64::from(sandbox.reserved_mib()))
+    .bind(i64::from(standing.displaced))
+    .bind(sandbox.record.revision.cast_signed())
     .execute(db)
     .await
     .sql()?;
@@ -273,10 +276,62 @@ pub(crate) async fn made_by(db: &mut Connection, operation: &str) -> Result<Vec<
     sqlx::query_scalar(sql).bind(operation).fetch_all(db).await.sql()
 }
 
-/// Each sandbox that has, or was about to have, a VM, with that VM's id.
-pub(crate) async fn unsettled(db: &mut Connection) -> Result<Vec<(String, Option<String>)>> {
-    let sql = "SELECT id, vm_id FROM sandboxes WHERE reserved_mib > 0 OR vm_id IS NOT NULL";
-    sqlx::query_as(sql).fetch_all(db).await.sql()
+/// Those that a create or a fork made before it failed.
+pub(crate) async fn stillborn(db: &mut Connection) -> Result<Vec<String>> {
+    let sql = "SELECT s.id FROM operations o JOIN sandboxes s ON s.operation_id = o.id
+        WHERE o.state = 'failed' LIMIT 256";
+    sqlx::query_scalar(sql).fetch_all(db).await.sql()
+}
+
+/// Keeps to the sandboxes that have a VM, or were about to and whose create or fork has ended.
+macro_rules! unsettled {
+    () => {
+        "(vm_id IS NOT NULL OR (reserved_mib > 0 AND operation_id NOT IN
+            (SELECT id FROM operations WHERE state IN ('pending', 'running'))))"
+    };
+}
+
+/// Each with its VM's id.
+pub(crate) async fn unsettled(db: &mut Connection, node: &str) -> Result<Unsettled> {
+    let sql = concat!("SELECT id, vm_id FROM sandboxes WHERE node = $1 AND ", unsettled!());
+    sqlx::query_as(sql).bind(node).fetch_all(db).await.sql()
+}
+
+/// Those that should be running, and whose node is lost or has handed them on.
+pub(crate) async fn stranded(db: &mut Connection) -> Result<Vec<String>> {
+    let sql = concat!(
+        "SELECT id FROM (SELECT id FROM sandboxes WHERE displaced = 1 AND state = 'paused'
+         UNION SELECT s.id FROM nodes n JOIN sandboxes s ON s.node = n.name
+         WHERE n.membership = 'lost' AND reserved_mib > 0 AND ",
+        unsettled!(),
+        ") AS stranded ORDER BY RANDOM() LIMIT 64"
+    );
+    sqlx::query_scalar(sql).fetch_all(db).await.sql()
+}
+
+pub(crate) async fn running_on(
+    db: &mut Connection,
+    node: &str,
+    limit: i64,
+) -> Result<Vec<SandboxRow>> {
+    let sql = select!(
+        "WHERE node = $1 AND reserved_mib > 0 AND state = 'running' ORDER BY RANDOM() LIMIT $2"
+    );
+    query(sql)
+        .bind(node)
+        .bind(limit)
+        .fetch_all(db)
+        .await
+        .sql()?
+        .iter()
+        .map(SandboxRow::parse)
+        .collect()
+}
+
+/// On one machine, whose name may have changed, every sandbox is that machine's.
+pub(crate) async fn give_all_to(db: &mut Connection, node: &str) -> Result<()> {
+    query("UPDATE sandboxes SET node = $1 WHERE node <> $1").bind(node).execute(db).await.sql()?;
+    Ok(())
 }
 
 pub(crate) async fn past_retention(db: &mut Connection, now: i64) -> Result<Vec<String>> {

@@ -88,8 +88,9 @@ mod tests {
                 name: None,
                 cause,
                 size,
-                has_memory: false,
+                series: None,
                 stored_bytes: 10,
+                holder: None,
             };
             put(&mut tx, &id[..1], &id[1..], &new, 0).await.unwrap();
         }

@@ -52,7 +52,7 @@ impl Version {
             name: name.into(),
             project: project.map(Into::into),
             checkpoint: checkpoint.id.clone(),
-            has_memory: checkpoint.has_memory,
+            has_memory: checkpoint.series.is_some(),
             saved_size: checkpoint.size,
             spec,
             total_bytes,
@@ -133,9 +133,12 @@ pub(crate) async fn find(
     project: Option<&str>,
     reference: &str,
 ) -> Result<Version> {
-    lookup(db, project, reference).await?.ok_or_else(|| {
-        Code::TemplateNotFound
-            .because(format!("there is no template {reference:?}; build it, or use `base`"))
+    lookup(db, project, reference).await?.ok_or_else(|| match reference {
+        crate::BASE => Code::NoCapacity.because(
+            "`base` is built once a node has joined, which takes a minute or two; try again",
+        ),
+        _ => Code::TemplateNotFound
+            .because(format!("there is no template {reference:?}; build it, or use `base`")),
     })
 }
 
@@ -208,7 +211,7 @@ pub(crate) async fn remove(db: &mut Connection, project: &str, reference: &str) 
     remove_nameless(db).await
 }
 
-async fn remove_nameless(db: &mut Connection) -> Result<()> {
+pub(super) async fn remove_nameless(db: &mut Connection) -> Result<()> {
     let sql =
         "DELETE FROM template_versions WHERE id NOT IN (SELECT version_id FROM template_names)
                RETURNING checkpoint_id";

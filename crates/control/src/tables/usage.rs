@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use sqlx::{QueryBuilder, query};
+use sqlx::query;
 use warren_model::{Result, Usage};
 use warren_node::Used;
 
 use super::labels;
 use super::sandboxes::SandboxRow;
-use crate::db::{Columns, Connection, Sql, now};
+use crate::db::{Columns, Connection, Sql, Statement, now};
 
 const HOUR_MS: i64 = 3_600_000;
 const DAY_MS: i64 = 24 * HOUR_MS;
@@ -92,10 +92,12 @@ pub(crate) async fn total(
 ) -> Result<Usage> {
     let start = floor(from.as_millisecond(), HOUR_MS);
     let end = floor(to.as_millisecond() + HOUR_MS - 1, HOUR_MS);
-    let mut sql = QueryBuilder::new(
-        "SELECT COUNT(DISTINCT NULLIF(sandbox_id, '')) AS sandboxes, SUM(running_ms) AS running_ms, SUM(cpu_ms) AS cpu_ms,
-             SUM(memory_mib_ms) AS memory_mib_ms, SUM(storage_kib_s) AS storage_kib_s,
-             SUM(egress_bytes) AS egress_bytes FROM usage WHERE project_id = ",
+    let mut sql = Statement::new(
+        "SELECT COUNT(DISTINCT NULLIF(sandbox_id, '')) AS sandboxes,
+             CAST(SUM(running_ms) AS BIGINT) AS running_ms, CAST(SUM(cpu_ms) AS BIGINT) AS cpu_ms,
+             CAST(SUM(memory_mib_ms) AS BIGINT) AS memory_mib_ms,
+             CAST(SUM(storage_kib_s) AS BIGINT) AS storage_kib_s,
+             CAST(SUM(egress_bytes) AS BIGINT) AS egress_bytes FROM usage WHERE project_id = ",
     );
     sql.push_bind(project)
         .push(" AND period_start >= ")

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::TcpStream;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::watch;
 use warren_model::{Code, Error, Interruption, Result};
 use warren_protocol::frame::{self, Header, Kind};
@@ -21,16 +21,28 @@ const STATUS_PATIENCE: Duration = Duration::from_secs(15);
 /// How much of the guest's own words goes into an error.
 const QUOTED_CHARS: usize = 5000;
 
-/// The host's side of one VM's network.
+pub trait Stream: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Stream for T {}
+
+/// What a connection to the agent is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Errand {
+    Read,
+    Change,
+    Tunnel,
+}
+
+/// The way to one VM's agent. A failure that is not the guest's wraps an [`Error`] that says so.
 #[async_trait]
-pub(crate) trait Wire: Send + Sync {
-    async fn connect(&self) -> io::Result<TcpStream>;
+pub trait Wire: Send + Sync {
+    async fn connect(&self, errand: Errand) -> io::Result<Box<dyn Stream>>;
     fn counters(&self) -> Counters;
 }
 
 /// Measured on the host, since the VM's launch.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Counters {
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Counters {
     pub cpu: Duration,
     pub sent_bytes: u64,
     pub received_bytes: u64,
@@ -88,9 +100,16 @@ impl Agent {
     }
 
     pub(super) async fn ask(&self, request: &Request) -> Result<Exchange> {
-        let stream = self.bounded(Some(PATIENCE), self.wire.connect()).await?;
+        self.ask_on(Errand::Read, request).await
+    }
+
+    pub(super) async fn connect(&self, errand: Errand) -> Result<Box<dyn Stream>> {
+        self.bounded(Some(PATIENCE), self.wire.connect(errand)).await
+    }
+
+    pub(super) async fn ask_on(&self, errand: Errand, request: &Request) -> Result<Exchange> {
         let mut exchange = Exchange {
-            stream: BufReader::new(stream),
+            stream: BufReader::new(self.connect(errand).await?),
             agent: self.clone(),
             patience: Some(PATIENCE),
         };
@@ -129,7 +148,7 @@ pub(super) enum Frame {
 
 /// One request's connection.
 pub(super) struct Exchange {
-    stream: BufReader<TcpStream>,
+    stream: BufReader<Box<dyn Stream>>,
     agent: Agent,
     /// The wait for the next frame to begin, or to be taken. `None` when a command sets the pace.
     pub patience: Option<Duration>,
@@ -138,7 +157,11 @@ pub(super) struct Exchange {
 impl Exchange {
     pub(super) async fn send(&mut self, kind: Kind, payload: &[u8]) -> Result<()> {
         let frame = [&Header { kind, length: payload.len() }.encode(), payload].concat();
-        self.agent.bounded(self.patience, self.stream.write_all(&frame)).await
+        let writing = async {
+            self.stream.write_all(&frame).await?;
+            self.stream.flush().await
+        };
+        self.agent.bounded(self.patience, writing).await
     }
 
     /// Adds to a run of data frames, without ending it.
@@ -196,7 +219,7 @@ impl Exchange {
         (self.reply().await? == Reply::Ready).then_some(()).ok_or_else(out_of_turn)
     }
 
-    pub(super) fn into_stream(self) -> BufReader<TcpStream> {
+    pub(super) fn into_stream(self) -> BufReader<Box<dyn Stream>> {
         self.stream
     }
 }
@@ -213,6 +236,9 @@ fn misbehaved(what: impl Display) -> Error {
 }
 
 fn broken(error: io::Error) -> Error {
+    if let Some(explained) = error.get_ref().and_then(|cause| cause.downcast_ref::<Error>()) {
+        return explained.clone();
+    }
     match error.raw_os_error().map(rustix::io::Errno::from_raw_os_error) {
         Some(rustix::io::Errno::MFILE | rustix::io::Errno::NFILE | rustix::io::Errno::NOMEM) => {
             Code::NoCapacity

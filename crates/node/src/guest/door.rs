@@ -122,7 +122,7 @@ pub(super) enum Visit {
         door: Arc<Door>,
         changing: AtomicBool,
     },
-    /// A VM launched for this visit alone, which ends when this is dropped.
+    /// A VM that was launched or borrowed for this visit alone, and is let go when this is dropped.
     Throwaway {
         _vm: Box<dyn Any + Send + Sync>,
     },

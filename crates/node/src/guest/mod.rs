@@ -9,6 +9,7 @@ mod details;
 mod diff;
 mod door;
 mod files;
+mod loan;
 #[cfg(test)]
 mod tests;
 mod tunnel;
@@ -20,13 +21,15 @@ use jiff::Timestamp;
 use warren_model::{Result, SandboxMetrics};
 use warren_protocol::Request;
 
+pub(crate) use self::agent::Agent;
 use self::agent::Exchange;
-pub(crate) use self::agent::{Agent, Counters, Wire};
+pub use self::agent::{Counters, Errand, Stream, Wire};
 pub use self::commands::{Event, Events};
 pub use self::diff::diff;
 use self::door::Visit;
 pub(crate) use self::door::{Door, Line};
 pub use self::files::{ByteStream, Target};
+pub use self::loan::Terms;
 pub use self::tunnel::Tunnel;
 
 /// One caller's way into a VM. The sandbox is not idle while this, or a stream from it, exists.
@@ -71,6 +74,6 @@ impl Guest {
     /// As `ask`, for a request that changes the sandbox and so calls for a checkpoint.
     async fn change(&self, request: &Request) -> Result<Exchange> {
         self.visit.note_change();
-        self.ask(request).await
+        self.line.agent.ask_on(Errand::Change, request).await
     }
 }

@@ -18,8 +18,8 @@ struct Loopback(SocketAddr);
 
 #[async_trait]
 impl Wire for Loopback {
-    async fn connect(&self) -> std::io::Result<TcpStream> {
-        TcpStream::connect(self.0).await
+    async fn connect(&self, _: super::Errand) -> std::io::Result<Box<dyn super::Stream>> {
+        Ok(Box::new(TcpStream::connect(self.0).await?))
     }
 
     fn counters(&self) -> Counters {

@@ -7,16 +7,15 @@ use std::task::{Context, Poll};
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Fuse, FusedFuture};
 use tokio::io::{AsyncRead, AsyncWrite, BufReader, ReadBuf};
-use tokio::net::TcpStream;
 use tokio::sync::OwnedSemaphorePermit;
 use warren_model::Result;
 use warren_protocol::Request;
 
-use super::Guest;
+use super::{Errand, Guest, Stream};
 
 /// Keeps its sandbox from being idle, and fails once that is paused, rolled back or lost.
 pub struct Tunnel {
-    stream: BufReader<TcpStream>,
+    stream: BufReader<Box<dyn Stream>>,
     /// One for each direction, since two tasks may be waiting.
     reading: Alarm,
     writing: Alarm,
@@ -42,7 +41,8 @@ impl Guest {
     /// Connects to a TCP port on the guest's loopback.
     pub async fn connect(&self, port: u16) -> Result<Tunnel> {
         let _seat = self.line.admit_tunnel()?;
-        let mut exchange = self.ask(&Request::Connect { port }).await?;
+        let mut exchange =
+            self.line.agent.ask_on(Errand::Tunnel, &Request::Connect { port }).await?;
         exchange.ready().await?;
         let alarm = || Alarm(self.line.agent.clone().interrupted().boxed().fuse());
         Ok(Tunnel {

@@ -158,13 +158,13 @@ async fn store(machine: &mut RealMachine, changes: Changes, then: Then) -> Resul
     let before = machine.notes.clone();
     machine.notes.disk_base = captured.id.clone();
     machine.notes.shadow_in_doubt = true;
-    if captured.has_memory {
+    if captured.has_memory() {
         (machine.notes.memory_base, machine.notes.memory_in_doubt) =
             (Some(captured.id.clone()), false);
     }
     machine.save_notes().inspect_err(|_| machine.notes = before)?;
     machine.disk_base = Some(checkpoint.clone());
-    if captured.has_memory {
+    if captured.has_memory() {
         machine.memory_base = Some(checkpoint.clone());
     }
 
@@ -204,17 +204,7 @@ fn publish(
     };
     let (checkpoint, stored_bytes) =
         draft.publish(&manifest, &device_state.unwrap_or_default()).explain()?;
-    let has_memory = manifest.machine.is_some();
-    Ok((
-        Captured {
-            id: checkpoint.id().into(),
-            size,
-            has_memory,
-            stored_bytes,
-            _hold: Some(checkpoint.clone()),
-        },
-        checkpoint,
-    ))
+    Ok((Captured::new(checkpoint.clone(), &manifest, stored_bytes), checkpoint))
 }
 
 /// The disk of a VM that has died. Its notes may not have survived, so nothing is taken on trust.

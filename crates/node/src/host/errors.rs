@@ -6,7 +6,7 @@ use std::io;
 use rustix::io::Errno;
 use warren_model::{Code, Error, Result};
 
-pub(super) trait Explain<T> {
+pub trait Explain<T> {
     fn explain(self) -> Result<T>;
 }
 
@@ -61,7 +61,7 @@ fn of_kernel(cause: &io::Error, whole: &dyn Display, otherwise: Code) -> Error {
     }
 }
 
-pub(super) async fn blocking<T: Send + 'static>(
+pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     tokio::task::spawn_blocking(work).await.map_err(|error| Code::Internal.because(error))?

@@ -18,23 +18,21 @@ const BOOT_SIZE: Size = Size { vcpus: 1, memory_mib: 256, disk_mib: 0 };
 impl Host {
     /// A guest with each checkpoint's files, its workload frozen and no way out. Each VM ends when
     /// its guest and that guest's streams are dropped.
-    pub async fn inspect<const N: usize>(
+    pub(crate) async fn inspect(
         self: &Arc<Self>,
-        checkpoints: [&str; N],
+        checkpoints: &[String],
         defaults: &Defaults,
-    ) -> Result<[Guest; N]> {
+    ) -> Result<Vec<Guest>> {
         // Taken together, or two callers could each hold one and wait for the other's.
-        let waiting = tokio::time::timeout(
-            QUEUE_LIMIT,
-            self.inspections.clone().acquire_many_owned(N as u32),
-        );
+        let turns = self.inspections.clone().acquire_many_owned(checkpoints.len() as u32);
+        let waiting = tokio::time::timeout(QUEUE_LIMIT, turns);
         let busy = || {
             Code::TooManyRequests
                 .because("too many old checkpoints are being read at once; try again")
         };
         let turn = Arc::new(waiting.await.ok().and_then(Result::ok).ok_or_else(busy)?);
 
-        let launched = checkpoints.map(|checkpoint| {
+        let launched = checkpoints.iter().map(|checkpoint| {
             let (reply, guest) = oneshot::channel();
             self.background.spawn(self.clone().serve_files(
                 checkpoint.into(),
@@ -45,10 +43,10 @@ impl Host {
             guest
         });
         let mut guests = Vec::new();
-        for guest in launched {
+        for guest in launched.collect::<Vec<_>>() {
             guests.push(guest.await.map_err(|error| Code::Internal.because(error))??);
         }
-        guests.try_into().map_err(|_| Code::Internal.because("a throwaway VM went missing"))
+        Ok(guests)
     }
 
     /// In a task of its own, so that a caller who hangs up leaves no VM behind.

@@ -4,9 +4,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use warren_model::{Code, IdKind, Result, Size, random_bytes, word};
+use warren_model::{Code, IdKind, Result, Size, random_bytes};
 use warren_protocol::{AGENT_PORT, Purpose, Request, Wake};
-use warren_store::{Disk, Machine as Identity};
+use warren_store::{Checkpoint, Disk, Machine as Identity};
 use warren_vmm::{Plan, Start, Vm};
 
 use super::Host;
@@ -25,6 +25,8 @@ pub(super) async fn launch(host: &Arc<Host>, launch: Launch<'_>) -> Result<RealM
     let (Role::Sandbox(..), Contents::DiskAndMemory) = (launch.role, launch.contents) else {
         return launch_afresh(host, launch).await;
     };
+    host.thawed().await;
+    host.note_use(launch.checkpoint);
     let mut demand = host.standbys.demand(launch.checkpoint);
     let claimed = claim(host, demand.standby.take(), launch.role).await;
     let hit = claimed.is_some();
@@ -56,9 +58,12 @@ async fn claim(
 }
 
 pub(super) async fn launch_afresh(host: &Arc<Host>, launch: Launch<'_>) -> Result<RealMachine> {
+    // Before the turn, since a download may take long.
+    let checkpoint = host.obtain(launch.checkpoint).await?;
+    host.thawed().await;
     let _turn = host.launches.acquire().await;
     let id = IdKind::Vm.generate();
-    let mut machine = match start(host, &id, launch).await {
+    let mut machine = match start(host, &id, checkpoint, launch).await {
         Ok(machine) => machine,
         Err(error) => {
             host.discard(&id).await;
@@ -88,8 +93,12 @@ pub(super) async fn launch_afresh(host: &Arc<Host>, launch: Launch<'_>) -> Resul
 }
 
 /// Returns with the VMM started, and the guest's workload still frozen.
-async fn start(host: &Arc<Host>, id: &str, launch: Launch<'_>) -> Result<RealMachine> {
-    let checkpoint = host.store.hold(launch.checkpoint).explain()?;
+async fn start(
+    host: &Arc<Host>,
+    id: &str,
+    checkpoint: Checkpoint,
+    launch: Launch<'_>,
+) -> Result<RealMachine> {
     let (manifest, device_state) = checkpoint.read().explain()?;
     let saved = manifest.machine.filter(|_| launch.contents == Contents::DiskAndMemory);
     let (size, modules, start) = match &saved {
@@ -97,7 +106,7 @@ async fn start(host: &Arc<Host>, id: &str, launch: Launch<'_>) -> Result<RealMac
             check_compatible(saved, &host.identity(&saved.modules))?;
             (
                 manifest.size,
-                host.store.hold(&saved.modules).explain()?,
+                host.obtain(&saved.modules).await?,
                 Start::Load { checkpoint: checkpoint.clone(), device_state },
             )
         }
@@ -194,7 +203,7 @@ async fn wake(machine: &mut RealMachine, role: Role<'_>, purpose: Purpose) -> Re
 }
 
 impl Host {
-    fn identity(&self, modules: &str) -> Identity {
+    pub(super) fn identity(&self, modules: &str) -> Identity {
         Identity {
             vmm: self.vmm.kind(),
             vmm_version: self.vmm.version().into(),
@@ -204,13 +213,8 @@ impl Host {
     }
 }
 
-/// Neither VMM changes its format in a patch release, or promises anything beyond one.
 fn check_compatible(saved: &Identity, here: &Identity) -> Result<()> {
-    let describe = |identity: &Identity| {
-        let series: Vec<_> = identity.vmm_version.split('.').take(2).collect();
-        format!("{} {} on {}", word(&identity.vmm), series.join("."), identity.cpu)
-    };
-    let (saved, here) = (describe(saved), describe(here));
+    let (saved, here) = (saved.series(), here.series());
     if saved != here {
         return Err(Code::MemoryIncompatible.because(format!(
             "the checkpoint's memory was saved by {saved}, and this host has {here}; resume with `\"memory\": false` to boot its disk"

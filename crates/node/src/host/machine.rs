@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
-use tokio::net::TcpStream;
 use warren_model::{Code, Result, Size};
 use warren_protocol::{AGENT_PORT, Request, Status};
 use warren_store::{Checkpoint, Disk};
@@ -16,7 +15,7 @@ use warren_vmm::{Network, Vm};
 use super::errors::Explain;
 use super::uplink::Uplink;
 use super::{Host, capture};
-use crate::guest::{Agent, Counters, Wire};
+use crate::guest::{Agent, Counters, Errand, Stream, Wire};
 use crate::machines::{Machine, Then};
 use crate::{Captured, Contents};
 
@@ -215,8 +214,8 @@ struct Tap<Meter> {
 
 #[async_trait]
 impl<Meter: Fn() -> Option<Duration> + Send + Sync> Wire for Tap<Meter> {
-    async fn connect(&self) -> io::Result<TcpStream> {
-        self.network.connect(AGENT_PORT).await
+    async fn connect(&self, _: Errand) -> io::Result<Box<dyn Stream>> {
+        Ok(Box::new(self.network.connect(AGENT_PORT).await?))
     }
 
     fn counters(&self) -> Counters {

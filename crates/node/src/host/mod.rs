@@ -1,8 +1,10 @@
 //! This machine: its store, its VMM and its guest kernel, and real VMs made from them.
 
 mod capture;
+mod checkpoints;
 mod errors;
 mod facts;
+mod fence;
 mod inspect;
 mod launch;
 mod machine;
@@ -13,27 +15,28 @@ mod survey;
 mod uplink;
 mod workshop;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use warren_model::{Code, Result, Size};
 use warren_store::{Checkpoint, Store};
 use warren_vmm::{Cgroups, Vm, Vmm};
 
-use self::errors::{Explain, blocking};
+pub use self::checkpoints::Origin;
+use self::checkpoints::Uses;
+pub use self::errors::{Explain, blocking};
 use self::machine::RealMachine;
 pub use self::setup::{HostConfig, Progress, VmmChoice};
 pub use self::standbys::StandbyCounts;
 use self::standbys::Standbys;
 pub use self::survey::{Finding, Survey, Verdict, survey};
-pub use self::workshop::Workshop;
 use crate::machines::{Launch, Machine, Machines};
 use crate::{Captured, Contents};
 
@@ -65,6 +68,10 @@ pub struct Host {
     captures: Semaphore,
     inspections: Arc<Semaphore>,
     standbys: Standbys,
+    debian_builds: Arc<tokio::sync::Mutex<()>>,
+    origin: OnceLock<Arc<dyn Origin>>,
+    uses: Uses,
+    frozen: watch::Sender<bool>,
     background: TaskTracker,
     closing: CancellationToken,
 }
@@ -90,6 +97,15 @@ impl Host {
     /// templates are booted afresh.
     pub fn fingerprint(&self) -> &str {
         &self.fingerprint
+    }
+
+    /// Memory loads here if it was saved by a host with the same.
+    pub fn series(&self) -> String {
+        self.identity("").series()
+    }
+
+    pub fn store(&self) -> &Arc<Store> {
+        &self.store
     }
 
     pub fn has_reflinks(&self) -> bool {
@@ -122,24 +138,6 @@ impl Host {
                 .because(format!("the host has only {available} MiB of memory free; try again when some sandboxes have paused or ended"))),
             _ => self.store.volume().check_room(0).explain(),
         }
-    }
-
-    /// The checkpoints that could be collected, and those that could once they are let go.
-    pub fn unheld_checkpoints(&self) -> (Vec<String>, Vec<String>) {
-        let collectable = |ids: Vec<String>| {
-            ids.into_iter().filter(|id| !id.starts_with(MODULES_PREFIX)).collect()
-        };
-        let (unheld, held) = self.store.unheld_and_held();
-        (collectable(unheld), collectable(held))
-    }
-
-    /// Returns the bytes that each remaining checkpoint accounts for.
-    pub async fn collect(&self, garbage: Vec<String>) -> Result<HashMap<String, u64>> {
-        let store = self.store.clone();
-        self.background
-            .spawn_blocking(move || store.collect(&garbage).explain())
-            .await
-            .map_err(|error| Code::Internal.because(error))?
     }
 
     /// Ends standbys, throwaway VMs and background work. Sandboxes' VMs are left alone.
@@ -178,7 +176,7 @@ impl Machines for Arc<Host> {
     }
 
     async fn copy(&self, checkpoint: &str, contents: Contents) -> Result<Captured> {
-        let (store, original) = (self.store.clone(), self.store.hold(checkpoint).explain()?);
+        let (store, original) = (self.store.clone(), self.obtain(checkpoint).await?);
         blocking(move || capture::copy(&store, &original, contents)).await
     }
 
@@ -211,5 +209,10 @@ impl Machines for Arc<Host> {
     async fn discard_all_but(&self, wanted: &HashSet<String>) {
         let orphans: Vec<_> = self.vm_ids().into_iter().filter(|vm| !wanted.contains(vm)).collect();
         futures_util::future::join_all(orphans.iter().map(|vm| self.discard(vm))).await;
+    }
+
+    async fn thawed(&self) {
+        // This fails only once the sender is gone, and `self` has it.
+        let _ = self.frozen.subscribe().wait_for(|frozen| !frozen).await;
     }
 }

@@ -119,6 +119,10 @@ impl Host {
                 ground.config.standby_memory_mib.unwrap_or(memory_mib / 8),
                 cpus,
             ),
+            debian_builds: Default::default(),
+            origin: Default::default(),
+            uses: Default::default(),
+            frozen: Default::default(),
             launches: Semaphore::new(4 * cpus),
             captures: Semaphore::new(cpus.clamp(2, 8)),
             inspections: Arc::new(Semaphore::new(INSPECTIONS)),
@@ -131,13 +135,16 @@ impl Host {
         Ok(host)
     }
 
-    /// Builds the disk of the `base` template.
+    /// Builds the disk of a built-in template.
     pub async fn build_debian(&self, flavour: Flavour, progress: Progress) -> Result<Captured> {
         // Not in the store, where no program may be setuid, and not in the guest's folder, which
         // backups take.
         let (store, file) =
             (self.store.clone(), self.guest_directory.with_file_name(format!("{flavour}.ext4")));
+        // Two replicas of a cluster may ask at once, and would share that file.
+        let turn = self.debian_builds.clone().lock_owned().await;
         spawn_blocking(move || {
+            let _turn = turn;
             warren_image::build_debian_disk(flavour, &file, &*progress)?;
             progress(&format!("Storing the {flavour} template"));
             let captured =

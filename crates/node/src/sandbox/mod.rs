@@ -4,6 +4,7 @@
 //! in the same entry that completes its operation; and whatever a crash leaves in the ledger and on
 //! the host, the next task settles.
 
+mod displacement;
 mod egress;
 mod recovery;
 #[cfg(test)]
@@ -31,6 +32,8 @@ struct Task {
     door: Arc<Door>,
     /// The truth, of which the ledger has a copy.
     record: Record,
+    /// That of the last entry that was offered to the ledger.
+    revision: u64,
     /// The ledger refused an entry for something that has happened all the same.
     unsaved: bool,
     running: Option<Running>,
@@ -77,6 +80,7 @@ impl Task {
             node,
             id,
             door,
+            revision: record.revision,
             record,
             unsaved: false,
             running: None,
@@ -105,7 +109,12 @@ impl Task {
                 None => std::future::pending().await,
             }
         };
-        let due = sleep_until(self.next_due());
+        let (next_due, machines) = (self.next_due(), self.node.machines.clone());
+        let due = async {
+            sleep_until(next_due).await;
+            // A frozen guest would be taken for one that has crashed.
+            machines.thawed().await;
+        };
         tokio::select! {
             biased;
             why = exited => self.crashed(why).await,
@@ -124,6 +133,7 @@ impl Task {
             self.save_if_unsaved().await;
             self.take_over().await?;
         }
+        self.settle_displacement(&request).await?;
         Order::check_generation(generation, self.record.standing.generation)?;
         if request == Request::Visit(Waking::Allowed) && !self.record.schedule.auto_resume {
             request = Request::Visit(Waking::Never);
@@ -143,6 +153,7 @@ impl Task {
             }
             Request::Resume { contents, size } => self.start(contents, size, operation).await,
             Request::Pause(contents) => self.pause(contents, None, operation).await,
+            Request::Evict => self.evict().await,
             Request::Shutdown => {
                 self.pause(Contents::DiskAndMemory, Some("the server stopped".into()), None).await
             }
@@ -166,10 +177,15 @@ impl Task {
         checkpoint: Option<NewCheckpoint>,
         completes: Option<&str>,
     ) -> Result<()> {
-        self.node
-            .ledger
-            .write(Entry { sandbox: &self.id, standing: &standing, checkpoint, completes })
-            .await?;
+        self.revision += 1;
+        let entry = Entry {
+            sandbox: self.id.clone(),
+            revision: self.revision,
+            standing: standing.clone(),
+            checkpoint,
+            completes: completes.map(str::to_owned),
+        };
+        self.node.ledger.write(entry).await?;
         (self.record.standing, self.unsaved) = (standing, false);
         Ok(())
     }
@@ -178,7 +194,10 @@ impl Task {
     async fn declare(&mut self, standing: Standing) {
         if let Err(error) = self.commit(standing.clone(), None, None).await {
             tracing::warn!(%error, "cannot record the sandbox's state yet");
-            (self.record.standing, self.unsaved) = (standing, true);
+            // One without a VM may have been moved or deleted, and is then no longer ours to tell of.
+            let gone = matches!(error.code, Code::NodeUnavailable | Code::SandboxNotFound);
+            self.unsaved = !gone || standing.vm.is_some();
+            self.record.standing = standing;
         }
     }
 

@@ -70,6 +70,16 @@ impl Task {
         reason: Option<String>,
         operation: Option<&str>,
     ) -> Result<()> {
+        self.pause_as(Standing { reason, ..self.standing() }, contents, operation).await
+    }
+
+    /// Takes a running sandbox to paused, as `wanted` describes it.
+    pub(super) async fn pause_as(
+        &mut self,
+        wanted: Standing,
+        contents: Contents,
+        operation: Option<&str>,
+    ) -> Result<()> {
         let before = self.standing();
         self.door.close();
         let paused = async {
@@ -77,14 +87,7 @@ impl Task {
             let captured = self.machine()?.capture(contents, Then::End).await?;
             self.report_usage().await;
             let (checkpoint, since) = (captured.id.clone(), Timestamp::now());
-            let paused = Standing {
-                state: State::Paused,
-                reason,
-                since,
-                checkpoint,
-                vm: None,
-                ..before.clone()
-            };
+            let paused = Standing { state: State::Paused, since, checkpoint, vm: None, ..wanted };
             let committed =
                 self.commit(paused, Some(captured.describe(Cause::Pause, None)), operation).await;
             if committed.is_err() {
@@ -319,6 +322,7 @@ fn running_on(machine: &dyn Machine, wanted: Standing) -> Standing {
         vm: Some(machine.id().into()),
         size: machine.size(),
         switching: false,
+        displaced: false,
         ..wanted
     }
 }

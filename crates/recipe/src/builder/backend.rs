@@ -16,7 +16,7 @@ pub trait Backend: Send + Sync {
     async fn cached(&self, key: &str) -> Result<Option<String>>;
     /// The checkpoint and config that the name now points to.
     async fn template(&self, name: &str) -> Result<Option<(String, Config)>>;
-    /// A checkpoint of [`format_empty_disk`](crate::format_empty_disk), the same each time.
+    /// A checkpoint of an empty file system, the same each time.
     async fn empty_disk(&self) -> Result<String>;
     async fn upload(&self, id: &str) -> Result<File>;
     async fn launch(&self, checkpoint: &str) -> Result<Box<dyn Sandbox>>;

@@ -5,14 +5,15 @@ pub(crate) mod checkpoints;
 pub(crate) mod cp;
 pub(crate) mod e2b;
 pub(crate) mod exec;
-pub(crate) mod inventory;
 pub(crate) mod network;
+pub(crate) mod nodes;
 pub(crate) mod port;
 mod presets;
 pub(crate) mod run;
 pub(crate) mod sandboxes;
 pub(crate) mod secrets;
 pub(crate) mod templates;
+pub(crate) mod usage;
 
 use std::collections::BTreeMap;
 

@@ -1,12 +1,15 @@
 //! The commands that work on this machine's data directory, as root.
 
+pub(crate) mod cluster;
 pub(crate) mod detached;
 pub(crate) mod doctor;
 pub(crate) mod down;
 pub(crate) mod log;
+mod node;
 pub(crate) mod record;
 pub(crate) mod serve;
 pub(crate) mod setup;
+mod stops;
 pub(crate) mod sudo;
 pub(crate) mod turn;
 

@@ -11,16 +11,17 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::BoolishValueParser;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
-use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 use warren_api::{Listeners, Settings, Tls};
-use warren_control::{Config, Control, DataDir, IpNet, VmmChoice};
+use warren_cluster::Member;
+use warren_control::{Config, Control, DataDir, IpNet, Progress, Role, VmmChoice};
 use warren_model::{Vmm, word};
 
 use super::detached::{self, Report};
 use super::record::Record;
-use super::{EMULATION_WARNING, log, sudo};
+use super::stops::Stops;
+use super::{EMULATION_WARNING, cluster, log, node, sudo};
 
 const DEFAULT_PORT: u16 = 7420;
 const PORT_WAIT: Duration = Duration::from_secs(5);
@@ -59,6 +60,8 @@ pub(crate) struct Serve {
     host: super::Options,
     #[command(flatten)]
     log: log::Options,
+    #[command(flatten)]
+    cluster: cluster::Options,
     /// Started in the background by another command.
     #[arg(long, hide = true)]
     detached: bool,
@@ -75,7 +78,10 @@ fn range(text: &str) -> Result<IpNet> {
 
 impl Serve {
     pub(crate) fn prepare_process(&self) -> Result<()> {
-        ensure!(sudo::is_root(), "the server needs root, to jail its VMs; run `sudo warren serve`");
+        ensure!(
+            self.cluster.role()? == Role::Control || sudo::is_root(),
+            "the server needs root, to jail its VMs; run `sudo warren serve`"
+        );
         if self.detached {
             detached::detach()?;
         }
@@ -107,13 +113,6 @@ impl Serve {
             allow_internal: self.allow_internal.clone(),
             ..self.host.config(data_dir.clone())?
         };
-        let settings = self.settings()?;
-        let listeners = self.bind().await?;
-        if matches!(config.vmm, VmmChoice::Qemu) {
-            self.check_emulation(&listeners)?;
-        }
-        std::env::set_current_dir("/")?;
-
         let detached = self.detached;
         let progress = Arc::new(move |step: &str| {
             info!("{step}");
@@ -121,12 +120,41 @@ impl Serve {
                 Report::Step(step.to_owned()).send();
             }
         });
-        let control = Control::open(config, progress).await?;
-        if control.vmm() == Vmm::Qemu {
-            self.check_emulation(&listeners)?;
-            warn!("{EMULATION_WARNING}");
+        let role = self.cluster.role()?;
+        if role == Role::Node {
+            return self.serve_as_node(config, progress).await;
         }
+        let settings = self.settings()?;
+        let listeners = self.bind().await?;
+        std::env::set_current_dir("/")?;
+        let control = if role == Role::Control {
+            let config = self.cluster.replica(config)?;
+            Control::open_replica(config, listen(&self.cluster.listen_address()).await?).await?
+        } else {
+            let all = || [&listeners.api].into_iter().chain(&listeners.data);
+            if matches!(config.vmm, VmmChoice::Qemu) {
+                self.check_emulation(all())?;
+            }
+            let control = Control::open(config, progress).await?;
+            self.warn_of_emulation(control.vmm(), all())?;
+            control
+        };
         self.serve_until_stopped(control, listeners, settings, data_dir).await
+    }
+
+    async fn serve_as_node(&self, config: Config, progress: Progress) -> Result<()> {
+        let listener = listen(&self.cluster.listen_address()).await?;
+        if matches!(config.vmm, VmmChoice::Qemu) {
+            self.check_emulation([&listener])?;
+        }
+        let (data_dir, first_directory) = (config.data_dir.clone(), std::env::current_dir()?);
+        let _lock = data_dir.lock()?;
+        let config = self.cluster.member(config)?;
+        std::env::set_current_dir("/")?;
+        let member =
+            Member::open(config, |authority| data_dir.belong_to(authority), progress).await?;
+        self.warn_of_emulation(member.vmm(), [&listener])?;
+        node::serve(member, listener, &data_dir, &first_directory).await
     }
 
     async fn serve_until_stopped(
@@ -136,9 +164,7 @@ impl Serve {
         settings: Settings,
         data_dir: &DataDir,
     ) -> Result<()> {
-        let mut terminate = signal(SignalKind::terminate())?;
-        let mut interrupt = signal(SignalKind::interrupt())?;
-        let mut quit = signal(SignalKind::quit())?;
+        let mut stops = Stops::listen(data_dir)?;
 
         // Local clients trust the port for as long as this process lives, so it is held as long.
         let _ = listeners.api.as_fd().try_clone_to_owned()?.into_raw_fd();
@@ -154,19 +180,12 @@ impl Serve {
         }
 
         let pause_all = async {
-            tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
-            Record::withdraw(data_dir);
-            info!("pausing every sandbox");
+            stops.orderly().await;
+            info!("stopping");
             control.shut_down().await
         };
         let paused = tokio::select! {
             paused = pause_all => paused,
-            _ = quit.recv() => {
-                Record::withdraw(data_dir);
-                info!("stopped, leaving sandboxes running");
-                // Like a crash, which every step survives. Unwinding would cancel steps midway.
-                std::process::exit(0);
-            }
             ended = &mut api => {
                 Record::withdraw(data_dir);
                 return Err(ended?.err().unwrap_or_else(|| anyhow!("no cause given")).context("the API stopped"));
@@ -213,8 +232,23 @@ impl Serve {
         Ok(Listeners { api, data })
     }
 
-    fn check_emulation(&self, listeners: &Listeners) -> Result<()> {
-        for listener in [&listeners.api].into_iter().chain(&listeners.data) {
+    fn warn_of_emulation<'a>(
+        &self,
+        vmm: Vmm,
+        listeners: impl IntoIterator<Item = &'a TcpListener>,
+    ) -> Result<()> {
+        if vmm == Vmm::Qemu {
+            self.check_emulation(listeners)?;
+            warn!("{EMULATION_WARNING}");
+        }
+        Ok(())
+    }
+
+    fn check_emulation<'a>(
+        &self,
+        listeners: impl IntoIterator<Item = &'a TcpListener>,
+    ) -> Result<()> {
+        for listener in listeners {
             let address = listener.local_addr()?;
             ensure!(
                 address.ip().to_canonical().is_loopback() || self.allow_emulation_beyond_loopback,

@@ -78,9 +78,11 @@ fn new_record() -> Record {
         kept_checkpoint: None,
         vm: None,
         switching: false,
+        displaced: false,
     };
     Record {
         standing,
+        revision: 0,
         schedule: Schedule::default(),
         timeout_set_at: Timestamp::now(),
         defaults: Defaults::default(),

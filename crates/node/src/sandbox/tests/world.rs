@@ -7,13 +7,13 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 use parking_lot::{Mutex, MutexGuard};
 use tokio_util::sync::CancellationToken;
-use warren_gateway::{NameMap, Network, Secret, SecretError};
+use warren_gateway::{NameMap, Network};
 use warren_model::{Code, Result, Size};
 use warren_protocol::Status;
 
-use crate::guest::{Agent, Counters, Wire};
+use crate::guest::{Agent, Counters, Errand, Stream, Wire};
 use crate::machines::{Launch, Machine, Machines, Then};
-use crate::{Captured, Contents, Entry, Ledger, Purge, Record, Used};
+use crate::{Captured, Contents, Entry, Ledger, Owner, PlainSecret, Purge, Record, Used};
 
 #[derive(Clone, Default)]
 pub(super) struct World(Arc<Mutex<Facts>>);
@@ -50,7 +50,8 @@ impl Facts {
     fn save(&mut self, work: u64) -> Captured {
         let id = self.id("cp");
         self.checkpoints.insert(id.clone(), work);
-        Captured { id, size: Size::default(), has_memory: true, stored_bytes: 0, _hold: None }
+        let (size, series) = (Size::default(), Some(String::new()));
+        Captured { id, size, series, stored_bytes: 0, holder: None, _hold: None }
     }
 
     fn living(&mut self, vm: &str) -> Result<&mut Vm> {
@@ -112,18 +113,19 @@ impl Ledger for World {
         Ok(())
     }
 
-    async fn secret(&self, _: &str, _: &str) -> Result<Secret, SecretError> {
-        Err(SecretError::NotFound)
+    async fn secret(&self, _: &Owner, _: &str) -> Result<Option<PlainSecret>> {
+        Ok(None)
     }
 
-    async fn write(&self, entry: Entry<'_>) -> Result<()> {
+    async fn write(&self, entry: Entry) -> Result<()> {
         self.attempt(|facts| {
             let record =
-                facts.records.get_mut(entry.sandbox).expect("a deleted sandbox was written");
+                facts.records.get_mut(&entry.sandbox).expect("a deleted sandbox was written");
             assert!(entry.standing.generation >= record.standing.generation);
             assert!(facts.checkpoints.contains_key(&entry.standing.checkpoint));
-            record.standing = entry.standing.clone();
-            facts.completed.extend(entry.completes.map(str::to_owned));
+            assert!(entry.revision > record.revision);
+            (record.standing, record.revision) = (entry.standing, entry.revision);
+            facts.completed.extend(entry.completes);
             Ok(())
         })
         .await
@@ -262,7 +264,7 @@ struct NoWire;
 
 #[async_trait]
 impl Wire for NoWire {
-    async fn connect(&self) -> std::io::Result<tokio::net::TcpStream> {
+    async fn connect(&self, _: Errand) -> std::io::Result<Box<dyn Stream>> {
         Err(std::io::ErrorKind::ConnectionRefused.into())
     }
 

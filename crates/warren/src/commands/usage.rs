@@ -1,38 +1,13 @@
-//! What a server has, and what has been used of it: `warren node` and `usage`.
+//! `warren usage`: what a project has used.
 
 use anyhow::{Context as _, Result};
 use jiff::Timestamp;
 use jiff::civil::Date;
 use jiff::tz::TimeZone;
 use reqwest::Method;
-use warren_model::{NodeInfo, word};
 
 use super::{Context, Pair, metadata_filter, pair};
 use crate::output;
-
-#[derive(clap::Subcommand)]
-pub(crate) enum NodeCommand {
-    /// List nodes; needs an admin key
-    Ls,
-}
-
-impl NodeCommand {
-    pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let nodes = context.connect().await?.list(&["nodes"], &[]).await?;
-        let headings = ["NAME", "VMM", "VERSION", "VMS", "MEMORY RESERVED", "REFLINKS", "CPU"];
-        context.format.list(nodes, headings, |node: &NodeInfo| {
-            [
-                node.name.clone(),
-                word(&node.vmm),
-                node.vmm_version.clone(),
-                node.vms.to_string(),
-                format!("{} of {} MiB", node.memory_reserved_mib, node.memory_capacity_mib),
-                output::yes_or_no(node.reflinks),
-                node.cpu.clone(),
-            ]
-        })
-    }
-}
 
 #[derive(clap::Args)]
 pub(crate) struct Usage {

@@ -1,0 +1,189 @@
+//! The object store. Whatever goes in is encrypted, and whatever comes out is verified.
+//!
+//! An object is a run of chunks, each sealed with ChaCha20-Poly1305 under a key of that object's
+//! own. A chunk's nonce is its number, and only the last chunk is short, so none can be moved,
+//! repeated or cut off unnoticed.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use object_store::aws::AmazonS3Builder;
+use object_store::buffered::BufWriter;
+use object_store::path::Path;
+use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, RetryConfig};
+use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, Nonce, UnboundKey};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio_util::io::StreamReader;
+use warren_model::{Code, Error, Result, random_bytes};
+use warren_node::{Explain, blocking};
+
+use crate::derive_key;
+
+const CHUNK_BYTES: usize = 1 << 20;
+const TAG_BYTES: usize = 16;
+/// S3 takes 10,000 parts, so an object may have 156 GiB.
+const PART_BYTES: usize = 16 << 20;
+const PARTS_AT_ONCE: usize = 2;
+/// Callers try again by themselves, and a user may be waiting.
+const RETRY_TIME: Duration = Duration::from_secs(5);
+
+pub struct Bucket {
+    store: Arc<dyn ObjectStore>,
+    prefix: Path,
+    secret: [u8; 32],
+}
+
+impl Bucket {
+    /// Takes its endpoint and credentials from the `AWS_*` variables.
+    pub fn open(url: &str, secret: [u8; 32]) -> anyhow::Result<Self> {
+        let rest =
+            url.strip_prefix("s3://").filter(|rest| !rest.starts_with('/') && !rest.is_empty());
+        let rest =
+            rest.context("the object store must be given as s3://BUCKET or s3://BUCKET/PREFIX")?;
+        let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
+        let store = AmazonS3Builder::from_env()
+            .with_bucket_name(bucket)
+            // It covers a whole download, so the default would cut off a large one.
+            .with_config(
+                object_store::aws::AmazonS3ConfigKey::Client(ClientConfigKey::Timeout),
+                "15m",
+            )
+            .with_retry(RetryConfig { retry_timeout: RETRY_TIME, ..RetryConfig::default() })
+            .build()
+            .context("cannot use the object store")?;
+        Ok(Self { store: Arc::new(store), prefix: Path::parse(prefix)?, secret })
+    }
+
+    pub fn new_key() -> String {
+        hex::encode(random_bytes::<16>())
+    }
+
+    /// Returns the bytes that the file has.
+    pub async fn put(&self, key: &str, file: File) -> Result<u64> {
+        let (cipher, file) = (self.cipher(key)?, Arc::new(file));
+        let bytes = file.metadata().explain()?.len();
+        let mut writer = BufWriter::with_capacity(self.store.clone(), self.path(key), PART_BYTES)
+            .with_max_concurrency(PARTS_AT_ONCE);
+        let writing = async {
+            for number in 0..=bytes / CHUNK_BYTES as u64 {
+                let (cipher, file) = (cipher.clone(), file.clone());
+                let sealed = blocking(move || {
+                    let offset = number * CHUNK_BYTES as u64;
+                    let mut chunk = vec![0; CHUNK_BYTES.min((bytes - offset) as usize)];
+                    file.read_exact_at(&mut chunk, offset).explain()?;
+                    let sealing =
+                        cipher.seal_in_place_append_tag(nonce(number), Aad::empty(), &mut chunk);
+                    sealing.map(|()| chunk).map_err(|error| Code::Internal.because(error))
+                });
+                writer.put(sealed.await?.into()).await.map_err(unavailable)?;
+            }
+            Ok(())
+        };
+        if let Err(error) = writing.await {
+            let _ = writer.abort().await;
+            return Err(error);
+        }
+        writer.shutdown().await.map(|()| bytes).map_err(unavailable)
+    }
+
+    /// After an error the file holds only part of the object.
+    pub async fn get(&self, key: &str, file: File) -> Result<()> {
+        let (cipher, file) = (self.cipher(key)?, Arc::new(file));
+        let damaged = move |how| {
+            Code::CheckpointDamaged.because(format!(
+                "an object in the object store {how}; restore it, or use another checkpoint"
+            ))
+        };
+        let object = self.store.get(&self.path(key)).await.map_err(|error| match error {
+            object_store::Error::NotFound { .. } => damaged("is missing"),
+            _ => unavailable(error),
+        })?;
+        let mut reader = StreamReader::new(object.into_stream());
+        for number in 0.. {
+            let mut chunk = Vec::with_capacity(CHUNK_BYTES + TAG_BYTES);
+            let mut next = (&mut reader).take((CHUNK_BYTES + TAG_BYTES) as u64);
+            let is_last =
+                next.read_to_end(&mut chunk).await.map_err(unavailable)? < CHUNK_BYTES + TAG_BYTES;
+            let (cipher, file) = (cipher.clone(), file.clone());
+            blocking(move || {
+                let opened = cipher.open_in_place(nonce(number), Aad::empty(), &mut chunk);
+                (&*file).write_all(opened.map_err(|_| damaged("does not decrypt"))?).explain()
+            })
+            .await?;
+            if is_last {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn delete(&self, key: &str) -> Result<()> {
+        match self.store.delete(&self.path(key)).await {
+            Err(object_store::Error::NotFound { .. }) => Ok(()),
+            deleted => deleted.map_err(unavailable),
+        }
+    }
+
+    /// Whether it can be written to. That is how a wrong bucket or credential comes to light.
+    pub async fn probe(&self) -> Result<()> {
+        self.store.put(&self.path("probe"), Vec::new().into()).await.map(drop).map_err(unavailable)
+    }
+
+    fn path(&self, key: &str) -> Path {
+        self.prefix.parts().chain(Path::from(key).parts()).collect()
+    }
+
+    fn cipher(&self, key: &str) -> Result<Arc<LessSafeKey>> {
+        let key = UnboundKey::new(&CHACHA20_POLY1305, &derive_key(&self.secret, key));
+        Ok(Arc::new(LessSafeKey::new(key.map_err(|error| Code::Internal.because(error))?)))
+    }
+}
+
+fn nonce(number: u64) -> Nonce {
+    let mut bytes = [0; 12];
+    bytes[..8].copy_from_slice(&number.to_le_bytes());
+    Nonce::assume_unique_for_key(bytes)
+}
+
+/// The cause names the bucket and its address, which are for the operator alone.
+fn unavailable(error: impl Into<io::Error>) -> Error {
+    tracing::warn!(error = %error.into(), "the object store failed");
+    Code::StorageUnavailable.because("the object store cannot be reached; try again")
+}
+
+#[cfg(test)]
+mod tests {
+    use object_store::memory::InMemory;
+
+    use super::*;
+
+    async fn read(bucket: &Bucket, key: &str) -> Result<Vec<u8>> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        bucket.get(key, file.reopen().unwrap()).await?;
+        Ok(std::fs::read(file).unwrap())
+    }
+
+    #[tokio::test]
+    async fn an_object_comes_back_whole_or_not_at_all() {
+        let bucket =
+            Bucket { store: Arc::new(InMemory::new()), prefix: "p".into(), secret: [1; 32] };
+        for length in [0, 5, CHUNK_BYTES, 2 * CHUNK_BYTES + 1] {
+            let (plain, mut file) = (vec![7; length], tempfile::tempfile().unwrap());
+            file.write_all(&plain).unwrap();
+            assert_eq!(bucket.put("a", file).await, Ok(length as u64));
+            assert!(read(&bucket, "a").await.unwrap() == plain);
+
+            let sealed = bucket.store.get(&bucket.path("a")).await.unwrap().bytes().await.unwrap();
+            assert!(!sealed.starts_with(&[7; 5]));
+            let whole_chunks = sealed.len() - length % CHUNK_BYTES - TAG_BYTES;
+            for (key, forged) in [("b", sealed.clone()), ("a", sealed.slice(..whole_chunks))] {
+                bucket.store.put(&bucket.path(key), forged.into()).await.unwrap();
+                assert_eq!(read(&bucket, key).await.unwrap_err().code, Code::CheckpointDamaged);
+            }
+        }
+    }
+}

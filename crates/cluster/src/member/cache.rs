@@ -1,0 +1,91 @@
+//! A node's store is a cache of the object store, but for what is not replicated yet.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use tokio::time::sleep;
+use warren_model::Result;
+
+use super::Member;
+use crate::{Ask, Fate};
+
+/// By default the cache may take this part of the host's file system.
+const BUDGET_DIVISOR: u64 = 4;
+const ASKED_AT_ONCE: usize = 1000;
+/// Each so many checkpoints add a beat to the wait between rounds, to spare control.
+const CHECKPOINTS_PER_BEAT: usize = 100;
+const LONGEST_WAIT: Duration = Duration::from_secs(120);
+
+impl Member {
+    /// Never returns.
+    pub(super) async fn keep_cache_bounded(&self) {
+        loop {
+            let kept = self.collect().await.unwrap_or_else(|error| {
+                tracing::warn!(%error, "collection failed, and will be tried again");
+                0
+            });
+            let beats = 1 + (kept / CHECKPOINTS_PER_BEAT) as u32;
+            sleep(LONGEST_WAIT.min(self.beat_interval() * beats)).await;
+        }
+    }
+
+    /// Returns how many checkpoints are left.
+    async fn collect(&self) -> Result<usize> {
+        let host = &self.local.host;
+        // Listed before control is asked: a checkpoint is held from before it has files until after
+        // control knows of it.
+        let (unheld, held) = host.unheld_checkpoints();
+        let (unheld, held) = (self.fates(unheld).await?, self.fates(held).await?);
+        let with = |fates: &[(String, Fate)], wanted| -> Vec<_> {
+            fates.iter().filter(|(_, fate)| *fate == wanted).map(|(id, _)| id.clone()).collect()
+        };
+        host.end_standbys_of(&with(&held, Fate::Deleted)).await;
+        let sizes = host.collect(with(&unheld, Fate::Deleted)).await?;
+
+        let default = || host.store().volume().host_bytes() / BUDGET_DIVISOR;
+        let budget = self.cache_mib.map_or_else(default, |mib| mib.saturating_mul(1 << 20));
+        let evicted =
+            surplus(with(&unheld, Fate::Replicated), &host.recently_used(), &sizes, budget);
+        Ok(if evicted.is_empty() { sizes } else { host.collect(evicted).await? }.len())
+    }
+
+    async fn fates(&self, checkpoints: Vec<String>) -> Result<Vec<(String, Fate)>> {
+        let mut fates = Vec::new();
+        for some in checkpoints.chunks(ASKED_AT_ONCE) {
+            fates.extend(
+                self.control.ask::<Vec<Fate>>(Ask::Fates { checkpoints: some.into() }).await?,
+            );
+        }
+        Ok(checkpoints.into_iter().zip(fates).collect())
+    }
+}
+
+/// Those of `spare` that do not fit in the budget, once the most recently used have.
+fn surplus(
+    mut spare: Vec<String>,
+    latest_first: &[String],
+    sizes: &HashMap<String, u64>,
+    budget: u64,
+) -> Vec<String> {
+    let places: HashMap<_, _> = latest_first.iter().zip(0..).collect();
+    spare.sort_by_key(|id| places.get(id).copied().unwrap_or(usize::MAX));
+    let mut total = 0;
+    spare.retain(|id| {
+        total += sizes.get(id).copied().unwrap_or_default();
+        total > budget
+    });
+    spare
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_least_recently_used_go_first() {
+        let ids = |letters: &str| letters.chars().map(String::from).collect::<Vec<_>>();
+        let sizes = ids("abcd").into_iter().map(|id| (id, 10)).collect();
+        assert_eq!(surplus(ids("abc"), &ids("dcb"), &sizes, 19), ids("ba"));
+        assert_eq!(surplus(ids("abc"), &ids("dcb"), &sizes, 30), ids(""));
+    }
+}

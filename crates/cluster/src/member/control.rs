@@ -1,0 +1,159 @@
+//! A node's way to control, through whichever replica answers. It is the node's ledger too.
+
+use std::io::{self, ErrorKind};
+use std::net::IpAddr;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use serde::de::DeserializeOwned;
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+use warren_gateway::NameMap;
+use warren_model::{Code, Error, Result};
+use warren_node::{Entry, Ledger, Owner, PlainSecret, Purge, Record, Used};
+
+use crate::{Ask, Credentials, Envelope, Link, Peer};
+
+/// Longer than control waits for its database.
+const PATIENCE: Duration = Duration::from_secs(20);
+const RETRY_INTERVAL: Duration = Duration::from_millis(250);
+
+pub(super) struct Replicas {
+    peers: Vec<Peer>,
+    /// The one to try first.
+    current: AtomicUsize,
+    pub credentials: Credentials,
+    /// Told when control may have learnt of a checkpoint that is only here.
+    pub new_checkpoints: Notify,
+}
+
+impl Replicas {
+    pub(super) fn new(link: &Link, addresses: &[String], credentials: Credentials) -> Self {
+        Self {
+            peers: addresses.iter().map(|address| link.peer(address)).collect(),
+            current: AtomicUsize::new(warren_model::random_bytes::<1>()[0].into()),
+            credentials,
+            new_checkpoints: Notify::new(),
+        }
+    }
+
+    /// The address from which this machine reaches control.
+    pub(super) async fn own_address(&self) -> Result<IpAddr> {
+        let find = async |peer: &Peer| Ok(Ok(peer.open().await?.local_address()?.ip()));
+        let (turn, peer) = self.next();
+        self.judge(turn, peer, find(peer).await)
+    }
+
+    pub(super) async fn ask<T: DeserializeOwned>(&self, ask: Ask) -> Result<T> {
+        self.ask_within(PATIENCE, ask).await
+    }
+
+    pub(super) async fn ask_within<T: DeserializeOwned>(
+        &self,
+        limit: Duration,
+        ask: Ask,
+    ) -> Result<T> {
+        self.deliver(limit, &self.envelope(ask)).await
+    }
+
+    /// A lost reply leaves it open whether an entry was stored, which the lifecycle must know. So
+    /// it is asked until control says, however long that takes.
+    async fn insist<T: DeserializeOwned>(&self, ask: Ask) -> Result<T> {
+        let envelope = self.envelope(ask);
+        loop {
+            match self.deliver(PATIENCE, &envelope).await {
+                Err(error) if error.code == Code::StorageUnavailable => {}
+                answer => return answer,
+            }
+            sleep(RETRY_INTERVAL).await;
+        }
+    }
+
+    fn envelope(&self, message: Ask) -> Envelope<Ask> {
+        Envelope { credentials: self.credentials.clone(), message }
+    }
+
+    /// Tries each replica once.
+    async fn deliver<T: DeserializeOwned>(
+        &self,
+        limit: Duration,
+        ask: &Envelope<Ask>,
+    ) -> Result<T> {
+        let mut others = 1..self.peers.len();
+        loop {
+            let (turn, peer) = self.next();
+            let reply = timeout(limit, peer.call(ask)).await.map_err(io::Error::from).flatten();
+            match self.judge(turn, peer, reply) {
+                Err(error) if error.code == Code::StorageUnavailable && others.next().is_some() => {
+                }
+                answer => return answer,
+            }
+        }
+    }
+
+    fn next(&self) -> (usize, &Peer) {
+        let turn = self.current.load(Relaxed);
+        (turn, &self.peers[turn % self.peers.len()])
+    }
+
+    /// Moves on from a replica that has failed.
+    fn judge<T>(&self, turn: usize, peer: &Peer, reply: io::Result<Result<T>>) -> Result<T> {
+        let answer = reply.unwrap_or_else(|error| Err(unreachable(peer, &error)));
+        if answer.as_ref().is_err_and(|error| error.code == Code::StorageUnavailable) {
+            peer.forget_idle();
+            let _ = self.current.compare_exchange(turn, turn + 1, Relaxed, Relaxed);
+        }
+        answer
+    }
+}
+
+fn unreachable(peer: &Peer, error: &io::Error) -> Error {
+    let hint = match error.kind() {
+        ErrorKind::InvalidData => "; check the join token, and that this is its cluster listener",
+        _ => "",
+    };
+    let address = peer.address();
+    Code::StorageUnavailable.because(format!("control at {address} gave no answer ({error}){hint}"))
+}
+
+#[async_trait]
+impl Ledger for Replicas {
+    async fn read(&self, sandbox: &str) -> Result<Record> {
+        self.insist(Ask::Read { sandbox: sandbox.into() }).await
+    }
+
+    async fn write(&self, entry: Entry) -> Result<()> {
+        let has_checkpoint = entry.checkpoint.is_some();
+        self.insist::<()>(Ask::Write(entry)).await?;
+        if has_checkpoint {
+            self.new_checkpoints.notify_one();
+        }
+        Ok(())
+    }
+
+    async fn remove(&self, sandbox: &str, purge: Purge, completes: Option<&str>) -> Result<()> {
+        let completes = completes.map(str::to_owned);
+        self.insist(Ask::Remove { sandbox: sandbox.into(), purge, completes }).await
+    }
+
+    async fn admit_checkpoint(&self, sandbox: &str) -> Result<()> {
+        self.ask(Ask::AdmitCheckpoint { sandbox: sandbox.into() }).await
+    }
+
+    async fn add_usage(&self, sandbox: &str, used: Used) -> Result<()> {
+        self.ask(Ask::AddUsage { sandbox: sandbox.into(), used }).await
+    }
+
+    async fn names(&self, sandbox: &str) -> Result<NameMap> {
+        self.insist(Ask::Names { sandbox: sandbox.into() }).await
+    }
+
+    async fn save_names(&self, sandbox: &str, names: NameMap) -> Result<()> {
+        self.ask(Ask::SaveNames { sandbox: sandbox.into(), names }).await
+    }
+
+    async fn secret(&self, owner: &Owner, name: &str) -> Result<Option<PlainSecret>> {
+        self.ask(Ask::Secret { owner: owner.clone(), name: name.into() }).await
+    }
+}

@@ -1,0 +1,238 @@
+//! A node in a cluster: how it joins, keeps its lease, and leaves.
+//!
+//! It takes orders and lets VMs run only while it has a lease. It counts the lease from before it
+//! asked, and control from after it answered, so the VMs are frozen before they can be replaced.
+
+mod answers;
+mod cache;
+mod control;
+mod replication;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use parking_lot::Mutex;
+use tokio::net::TcpListener;
+use tokio::time::{Instant, sleep, sleep_until};
+use warren_gateway::{Authority, Gateway, IpNet};
+use warren_model::{Code, Result, Vmm};
+use warren_node::{Host, HostConfig, Local, Progress, Request};
+
+use self::answers::Loans;
+use self::control::Replicas;
+use self::replication::Replication;
+use crate::{Ask, Bucket, Credentials, Link, Settings, Unsettled};
+
+const BEATS_PER_LEASE: u32 = 6;
+/// The rest of the lease is the margin for a slow freeze, and for clocks that run at unlike rates.
+const BEATS_UNTIL_FROZEN: u32 = 4;
+/// How often VMs are frozen again, to catch launches that were under way.
+const FREEZE_INTERVAL: Duration = Duration::from_millis(250);
+const JOIN_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct MemberConfig {
+    pub host: HostConfig,
+    /// The addresses of control's cluster listeners.
+    pub control: Vec<String>,
+    pub link: Link,
+    pub credentials: Credentials,
+    /// Where control reaches the listener, if not at the address that this machine calls it from.
+    pub advertise: Option<String>,
+    pub allow_internal: Vec<IpNet>,
+    pub memory_capacity_mib: Option<u64>,
+    /// The most to keep of checkpoints that are replicated and not in use.
+    pub cache_mib: Option<u64>,
+}
+
+/// Why a member stopped by itself.
+pub enum Parting {
+    /// Its sandboxes may be elsewhere by now. It must begin again as a new process, which ends their
+    /// VMs as it would after a crash.
+    Lost,
+}
+
+pub struct Member {
+    local: Arc<Local>,
+    control: Arc<Replicas>,
+    replication: Arc<Replication>,
+    loans: Loans,
+    lease: Duration,
+    /// `None` until it has joined, and settled what an earlier process left.
+    frozen_from: Mutex<Option<Instant>>,
+    leaving: AtomicBool,
+    link: Link,
+    advertise: Option<String>,
+    cache_mib: Option<u64>,
+}
+
+impl Member {
+    /// Waits for control, and readies the host. `admit` may refuse the cluster, by its authority.
+    pub async fn open(
+        config: MemberConfig,
+        admit: impl FnOnce(&Authority) -> anyhow::Result<()>,
+        progress: Progress,
+    ) -> anyhow::Result<Arc<Self>> {
+        let control = Arc::new(Replicas::new(&config.link, &config.control, config.credentials));
+        let settings: Settings = keep_asking(|| control.ask(Ask::Settings)).await?;
+        let authority = Authority::from_pem(&settings.authority)?;
+        admit(&authority)?;
+        let host = Host::open(config.host, &authority, progress).await?;
+        let gateway = warren_gateway::Config::from_env(authority, config.allow_internal)?;
+        let bucket = Bucket::open(&settings.object_store, settings.objects_key)?;
+        let replication = Arc::new(Replication::new(control.clone(), bucket, host.store().clone()));
+        host.fetch_from(replication.clone());
+        let capacity_mib = Local::capacity_mib(&host, config.memory_capacity_mib);
+        Ok(Arc::new(Self {
+            local: Local::new(host, control.clone(), Gateway::new(gateway)?, capacity_mib),
+            control,
+            replication,
+            loans: Loans::default(),
+            lease: settings.lease,
+            frozen_from: Mutex::default(),
+            leaving: AtomicBool::new(false),
+            link: config.link,
+            advertise: config.advertise,
+            cache_mib: config.cache_mib,
+        }))
+    }
+
+    pub fn vmm(&self) -> Vmm {
+        self.local.host.vmm()
+    }
+
+    /// Joins, calls `joined`, and serves for as long as it is a member.
+    pub async fn run(
+        self: Arc<Self>,
+        listener: TcpListener,
+        joined: impl FnOnce() -> anyhow::Result<()>,
+    ) -> anyhow::Result<Parting> {
+        self.local.host.freeze();
+        let address = match self.advertise.clone() {
+            Some(address) => address,
+            None => {
+                let mut address = listener.local_addr()?;
+                if address.ip().is_unspecified() {
+                    address.set_ip(keep_asking(|| self.control.own_address()).await?);
+                }
+                address.to_string()
+            }
+        };
+        let (asked, unsettled): (_, Unsettled) = keep_asking(|| async {
+            let (address, report) = (address.clone(), self.local.report());
+            let join = Ask::Join { address, lease: self.lease, report };
+            Ok((Instant::now(), self.control.ask(join).await?))
+        })
+        .await?;
+
+        let working = async {
+            let reconciled = self.local.node.reconcile(unsettled).await;
+            *self.frozen_from.lock() = Some(asked + self.beat_interval() * BEATS_UNTIL_FROZEN);
+            joined()?;
+            let member = self.clone();
+            let answer = move |call, channel| member.clone().answer(call, channel);
+            let collecting = async {
+                reconciled.await;
+                self.keep_cache_bounded().await;
+            };
+            let (serving, replicating) =
+                (self.link.serve(listener, answer), self.replication.run());
+            tokio::join!(self.fence(), serving, replicating, collecting);
+            bail!("the node stopped serving")
+        };
+        tokio::select! {
+            failed = working => failed,
+            () = self.renew_until_lost() => {
+                self.local.host.freeze();
+                Ok(Parting::Lost)
+            }
+        }
+    }
+
+    /// Hands every sandbox on, with its memory, and returns once no checkpoint is only here.
+    /// [`Member::run`] must go on meanwhile.
+    pub async fn leave(&self) -> anyhow::Result<()> {
+        self.leaving.store(true, Relaxed);
+        let leaving = async {
+            self.beat().await?;
+            let paused = self.local.node.pause_all(Request::Evict).await;
+            self.local.host.close().await;
+            self.replication.finish().await.and(paused)
+        };
+        let cut_off = async {
+            while self.has_lease() {
+                sleep(FREEZE_INTERVAL).await;
+            }
+        };
+        let left = tokio::select! {
+            left = leaving => left,
+            () = cut_off => Err(Code::NodeUnavailable.because("the node has no lease")),
+        };
+        left.context("the node was not drained; start it again, and it goes on from here")
+    }
+
+    fn beat_interval(&self) -> Duration {
+        self.lease / BEATS_PER_LEASE
+    }
+
+    fn has_lease(&self) -> bool {
+        self.frozen_from.lock().is_some_and(|from| Instant::now() < from)
+    }
+
+    async fn beat(&self) -> Result<()> {
+        let asked = Instant::now();
+        let beat = Ask::Beat { report: self.local.report(), leaving: self.leaving.load(Relaxed) };
+        if self.control.ask_within(self.beat_interval(), beat).await? {
+            self.control.new_checkpoints.notify_one();
+        }
+        if let Some(from) = &mut *self.frozen_from.lock() {
+            *from = (asked + self.beat_interval() * BEATS_UNTIL_FROZEN).max(*from);
+        }
+        Ok(())
+    }
+
+    async fn renew_until_lost(&self) {
+        loop {
+            let next = match self.beat().await {
+                Ok(()) => self.beat_interval(),
+                Err(error) if error.code == Code::Forbidden => return,
+                Err(error) => {
+                    tracing::warn!(%error, "cannot renew the lease");
+                    self.beat_interval() / 4
+                }
+            };
+            sleep(next).await;
+        }
+    }
+
+    /// Keeps VMs frozen whenever there is no lease.
+    async fn fence(&self) {
+        loop {
+            while !self.has_lease() {
+                self.local.host.freeze();
+                sleep(FREEZE_INTERVAL).await;
+            }
+            self.local.host.thaw();
+            tracing::info!("the node has a lease, so its VMs run");
+            while self.has_lease() {
+                let frozen_from = *self.frozen_from.lock();
+                sleep_until(frozen_from.unwrap_or_else(Instant::now)).await;
+            }
+            tracing::warn!("the lease is about to end, so every VM is frozen until it is renewed");
+        }
+    }
+}
+
+/// Control may start after its nodes, or be away for a while.
+async fn keep_asking<T, Asking: Future<Output = Result<T>>>(
+    ask: impl Fn() -> Asking,
+) -> anyhow::Result<T> {
+    loop {
+        match ask().await {
+            Err(error) if error.code.retryable() => tracing::warn!(%error, "cannot join yet"),
+            answer => return answer.context("cannot join the cluster"),
+        }
+        sleep(JOIN_INTERVAL).await;
+    }
+}

@@ -1,0 +1,191 @@
+//! What control and nodes say to each other. Each reply is a `Result` of the type that is named.
+//!
+//! The two ends may be a release apart, so fields and variants are only ever added.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use warren_gateway::NameMap;
+use warren_model::Size;
+use warren_node::{
+    Allowance, Contents, Defaults, Entry, Errand, Order, Owner, Purge, Report, Terms, Used, Waking,
+    Wanted,
+};
+
+/// The join token lets a machine into the cluster, and these say which node it is. Only that node
+/// and control know the pass, so each shows it to the other.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Credentials {
+    pub node: String,
+    pub pass: String,
+}
+
+impl Credentials {
+    /// Compares hashes, so that the time it takes says nothing.
+    pub fn has_pass(&self, pass: &str) -> bool {
+        crate::derive_key(self.pass.as_bytes(), "") == crate::derive_key(pass.as_bytes(), "")
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Envelope<Message> {
+    pub credentials: Credentials,
+    pub message: Message,
+}
+
+/// From a node to any control replica.
+#[derive(Serialize, Deserialize)]
+pub enum Ask {
+    /// [`Settings`].
+    Settings,
+    /// Begins a lease. [`Unsettled`].
+    Join {
+        address: String,
+        lease: Duration,
+        report: Report,
+    },
+    /// Renews it. Whether the node has checkpoints to replicate, or `Forbidden` once it is lost.
+    Beat {
+        report: Report,
+        leaving: bool,
+    },
+
+    // These are the ledger's.
+    Read {
+        sandbox: String,
+    },
+    Write(Entry),
+    Remove {
+        sandbox: String,
+        purge: Purge,
+        completes: Option<String>,
+    },
+    AdmitCheckpoint {
+        sandbox: String,
+    },
+    AddUsage {
+        sandbox: String,
+        used: Used,
+    },
+    Names {
+        sandbox: String,
+    },
+    SaveNames {
+        sandbox: String,
+        names: NameMap,
+    },
+    Secret {
+        owner: Owner,
+        name: String,
+    },
+
+    /// Some [`Unreplicated`], the oldest first.
+    Unreplicated,
+    /// Given a checkpoint's parts and their parents, the [`Object`]s to upload.
+    PlanUpload {
+        parts: Vec<(String, Option<String>)>,
+    },
+    FinishUpload {
+        checkpoint: String,
+        objects: Vec<Object>,
+    },
+    /// All its [`Object`]s, each before its parent, or `None` while it is still being replicated.
+    Locate {
+        checkpoint: String,
+    },
+    /// The [`Fate`] of each.
+    Fates {
+        checkpoints: Vec<String>,
+    },
+}
+
+/// From control to a node.
+#[derive(Serialize, Deserialize)]
+pub enum Call {
+    /// `()` once it is queued, and later the standing.
+    Submit {
+        sandbox: String,
+        order: Order,
+    },
+    NetworkLog {
+        sandbox: String,
+        after: u64,
+        limit: usize,
+        wait: Duration,
+    },
+
+    // Each of these is a [`Loan`], which lasts until the connection closes. An `Interruption` follows
+    // if its VM stops serving.
+    Guest {
+        sandbox: String,
+        waking: Waking,
+    },
+    Inspect {
+        checkpoints: Vec<String>,
+        defaults: Defaults,
+    },
+    Workshop {
+        disk: String,
+        size: Size,
+        allowance: Option<Allowance>,
+    },
+    /// `()`, after which the connection leads to that guest's agent.
+    Wire {
+        loan: String,
+        guest: usize,
+        errand: Errand,
+    },
+    Refusals {
+        loan: String,
+    },
+
+    // Each of these is a `Captured`, which is held until the connection closes.
+    Capture {
+        loan: String,
+        contents: Contents,
+    },
+    Checkpoint(Wanted),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Loan {
+    pub id: String,
+    pub guests: Vec<Terms>,
+}
+
+/// What is the same for every node.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Settings {
+    /// The gateway's, with its private key.
+    pub authority: String,
+    pub object_store: String,
+    pub objects_key: [u8; 32],
+    pub lease: Duration,
+}
+
+/// Each of a node's sandboxes that has, or was about to have, a VM, with that VM's id.
+pub type Unsettled = Vec<(String, Option<String>)>;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Unreplicated {
+    pub checkpoint: String,
+    /// `None` for a template's.
+    pub sandbox: Option<String>,
+}
+
+/// A part of a checkpoint, in the object store.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Object {
+    pub name: String,
+    pub parent: Option<String>,
+    /// New for each upload, so that nothing is ever overwritten.
+    pub key: String,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Fate {
+    Deleted,
+    Replicated,
+    Unreplicated,
+}

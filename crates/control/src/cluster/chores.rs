@@ -1,0 +1,100 @@
+//! The work of a cluster that nobody asks for. One replica does it, and another if that one dies.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use futures_util::future::{join_all, try_join_all};
+use warren_model::Result;
+use warren_node::Request;
+
+use super::Cluster;
+use crate::Control;
+use crate::db::{Sql, now};
+use crate::fleet::Wish;
+use crate::tables::{objects, sandboxes};
+
+const SECOND: Duration = Duration::from_secs(1);
+/// From each node. A sandbox is away for as long as its move takes, so few move at once.
+const EVICTIONS_AT_ONCE: i64 = 4;
+const DELETIONS_AT_ONCE: usize = 16;
+
+impl Control {
+    pub(super) async fn do_chores(self: &Arc<Self>, cluster: &Cluster) {
+        // Every replica does this one, as only it knows which of its own it has not started.
+        let ending =
+            self.each_replica_every(SECOND, "ending operations", || self.end_orphaned_operations());
+        tokio::join!(
+            ending,
+            self.every(SECOND, "relaunching", || self.relaunch_stranded()),
+            self.every(SECOND, "draining", || self.drain(cluster)),
+            self.every(SECOND, "collection", || cluster.collect_objects()),
+            self.every(SECOND, "building `base`", || self.build_base(cluster)),
+        );
+    }
+
+    async fn build_base(&self, cluster: &Cluster) -> Result<()> {
+        let has_node = cluster.roster.all().values().any(|member| member.row.takes_sandboxes());
+        if has_node { self.ensure_base(None).await } else { Ok(()) }
+    }
+
+    /// Any request moves a sandbox that needs it, and launches one that should be running.
+    async fn relaunch_stranded(&self) -> Result<()> {
+        let stranded = sandboxes::stranded(&mut *self.books.db.read().await?).await?;
+        let relaunches = stranded.iter().map(|id| self.submit(id, Request::Refresh.into()));
+        join_all(relaunches).await.into_iter().collect()
+    }
+
+    /// A sandbox that has nowhere to go runs on where it is.
+    async fn drain(&self, cluster: &Cluster) -> Result<()> {
+        let (roster, mut movable) = (cluster.roster.all(), Vec::new());
+        for (node, _) in roster.iter().filter(|(_, it)| it.row.cordoned && !it.row.is_lost()) {
+            let running =
+                sandboxes::running_on(&mut *self.books.db.read().await?, node, EVICTIONS_AT_ONCE)
+                    .await?;
+            for sandbox in running {
+                let size = Some(sandbox.record.standing.size);
+                let wish = Wish { size, beside: Some(node.clone()), ..Wish::default() };
+                movable.extend(cluster.place(&wish, 1).await.is_ok().then_some(sandbox.id));
+            }
+        }
+        if movable.is_empty() {
+            return Ok(());
+        }
+        cluster.bucket.probe().await?;
+        let moves = movable.iter().map(|id| async move {
+            self.submit(id, Request::Evict.into()).await?;
+            self.submit(id, Request::Refresh.into()).await
+        });
+        join_all(moves).await.into_iter().collect()
+    }
+}
+
+impl Cluster {
+    pub(crate) fn does_chores(&self) -> bool {
+        self.is_first.load(Relaxed)
+    }
+
+    async fn collect_objects(&self) -> Result<()> {
+        let db = &self.books.db;
+        loop {
+            let unneeded = objects::unneeded(&mut *db.read().await?).await?;
+            if unneeded.is_empty() {
+                break;
+            }
+            let mut tx = db.write().await?;
+            objects::remove(&mut tx, &unneeded).await?;
+            tx.commit().await.sql()?;
+        }
+        let kept_since = now() - self.object_retention.as_millis() as i64;
+        let loose = objects::loose_before(&mut *db.read().await?, kept_since).await?;
+        for some in loose.chunks(DELETIONS_AT_ONCE) {
+            let deletions = some.iter().map(|key| async move {
+                self.bucket.delete(key).await?;
+                objects::deleted(&mut *db.write_at_once().await?, key).await
+            });
+            try_join_all(deletions).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,184 @@
+//! Choosing nodes: those that can load the memory and have room, and of those the least loaded,
+//! with a head start for one that has the checkpoint already.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use warren_model::{Code, Result};
+use warren_node::Report;
+
+use super::Cluster;
+use crate::fleet::{Place, Wish};
+use crate::tables::replication;
+
+/// As parts of a node's capacity. A download is worth avoiding, but not at the price of a hot node.
+const CACHED_HEAD_START: f64 = 0.05;
+/// Others would have to wait for the upload too. A fork's copies also share memory where they stay.
+const HOLDER_HEAD_START: f64 = 0.25;
+
+#[derive(Default)]
+struct Need<'a> {
+    memory_mib: u64,
+    series: Option<String>,
+    cached: Vec<&'a String>,
+    holders: Vec<String>,
+}
+
+struct Candidate<'a> {
+    name: &'a str,
+    report: &'a Report,
+    reserved_mib: u64,
+}
+
+impl Cluster {
+    pub(crate) async fn place(&self, wish: &Wish, count: usize) -> Result<Vec<Place>> {
+        let need = self.need(wish).await?;
+        if let Ok(places) = self.take(&need, count) {
+            return Ok(places);
+        }
+        // Sandboxes may have ended, or a node joined, since the roster was read.
+        self.refresh().await?;
+        self.take(&need, count)
+    }
+
+    async fn need<'a>(&self, wish: &'a Wish) -> Result<Need<'a>> {
+        let cached: Vec<_> = wish.loads.iter().chain(&wish.reads).collect();
+        let ids: Vec<_> = cached.iter().copied().cloned().collect();
+        let found = replication::find(&mut *self.books.db.read().await?, &ids).await?;
+        let series = match &wish.beside {
+            Some(node) => self.roster.get(node).map(|member| member.row.report.series.clone()),
+            None => wish.loads.as_ref().and_then(|id| found.get(id)?.series.clone()),
+        };
+        let holders = found.into_values().filter_map(|it| it.holder).chain(wish.beside.clone());
+        let memory_mib = wish.size.map_or(0, |size| size.memory_mib.into());
+        Ok(Need { memory_mib, series, cached, holders: holders.collect() })
+    }
+
+    fn take(&self, need: &Need<'_>, count: usize) -> Result<Vec<Place>> {
+        let roster = self.roster.all();
+        let members: Vec<_> = roster.values().filter(|it| it.row.takes_sandboxes()).collect();
+        let candidates = members.iter().map(|member| Candidate {
+            name: member.row.name(),
+            report: &member.row.report,
+            reserved_mib: member.reserved_mib.load(Relaxed),
+        });
+        let chosen = choose(candidates.collect(), need, count)?.into_iter().map(|index| {
+            members[index].reserved_mib.fetch_add(need.memory_mib, Relaxed);
+            members[index].place()
+        });
+        Ok(chosen.collect())
+    }
+}
+
+/// An index into `nodes` for each of `count` sandboxes.
+fn choose(mut nodes: Vec<Candidate<'_>>, need: &Need<'_>, count: usize) -> Result<Vec<usize>> {
+    let mut fit: Vec<_> = (0..nodes.len()).collect();
+    if fit.is_empty() {
+        return Err(Code::NoCapacity.because("no node is ready; try again when one has joined"));
+    }
+    if let Some(series) = &need.series {
+        fit.retain(|&index| nodes[index].report.series == *series);
+        if fit.is_empty() {
+            return Err(Code::MemoryIncompatible.because(format!(
+                "the checkpoint's memory was saved by {series}, which no ready node has; add one, or resume with `\"memory\": false` to boot its disk"
+            )));
+        }
+    }
+    fit.retain(|&index| nodes[index].report.memory_mib >= need.memory_mib);
+    if fit.is_empty() {
+        return Err(Code::InvalidRequest
+            .because(format!("`memory_mib` is {}, and no node has that much", need.memory_mib)));
+    }
+
+    let head_start = |node: &Candidate<'_>| {
+        if need.holders.iter().any(|holder| holder == node.name) {
+            HOLDER_HEAD_START
+        } else if node.report.cached.iter().any(|id| need.cached.contains(&id)) {
+            CACHED_HEAD_START
+        } else {
+            0.0
+        }
+    };
+    let fit: Vec<_> = fit.into_iter().map(|index| (index, head_start(&nodes[index]))).collect();
+    let mut next = || {
+        let loads = fit.iter().filter_map(|&(index, head_start)| {
+            let Candidate { report, reserved_mib, .. } = nodes[index];
+            let after = reserved_mib + need.memory_mib;
+            let has_room =
+                need.memory_mib == 0 || (report.has_room && after <= report.capacity_mib);
+            has_room.then(|| (index, after as f64 / report.capacity_mib.max(1) as f64 - head_start))
+        });
+        let (index, _) = loads.min_by(|(_, one), (_, other)| one.total_cmp(other))?;
+        nodes[index].reserved_mib += need.memory_mib;
+        Some(index)
+    };
+    (0..count).map(|_| next()).collect::<Option<_>>().ok_or_else(|| {
+        Code::NoCapacity.because(
+            "no node has room for this; try again when some sandboxes have paused or ended",
+        )
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each node is its series, what it has cached and its load in hundredths.
+    fn chosen(
+        nodes: &[(&str, &str, u64)],
+        need: Need<'_>,
+        count: usize,
+    ) -> Result<Vec<usize>, Code> {
+        let reports = nodes.iter().map(|(series, cached, _)| Report {
+            vmm: warren_model::Vmm::Qemu,
+            vmm_version: String::new(),
+            cpu: String::new(),
+            series: series.to_string(),
+            fingerprint: String::new(),
+            memory_mib: 50,
+            capacity_mib: 100,
+            reflinks: true,
+            has_room: true,
+            vms: 0,
+            store_free_bytes: 0,
+            standbys: Default::default(),
+            cached: vec![cached.to_string()],
+        });
+        let reports: Vec<_> = reports.collect();
+        let candidates = nodes.iter().zip(&reports).zip(["0", "1", "2"]);
+        let candidates = candidates.map(|((node, report), name)| Candidate {
+            name,
+            report,
+            reserved_mib: node.2,
+        });
+        choose(candidates.collect(), &need, count).map_err(|error| error.code)
+    }
+
+    fn need(memory_mib: u64) -> Need<'static> {
+        Need { memory_mib, ..Need::default() }
+    }
+
+    #[test]
+    fn a_cached_template_wins_until_its_node_is_the_busier_by_a_margin() {
+        let template = "t".to_owned();
+        let need = Need { cached: vec![&template], ..need(2) };
+        assert_eq!(chosen(&[("a", "", 0), ("a", "t", 0)], need, 5), Ok(vec![1, 1, 1, 0, 1]));
+    }
+
+    #[test]
+    fn a_fork_stays_by_its_parent_and_then_spreads() {
+        let need = Need { holders: vec!["1".into()], ..need(10) };
+        assert_eq!(chosen(&[("a", "", 0), ("a", "", 10)], need, 4), Ok(vec![1, 1, 0, 1]));
+    }
+
+    #[test]
+    fn memory_goes_only_where_it_loads_and_fits() {
+        let nodes = [("a", "", 0), ("b", "", 80)];
+        let of =
+            |series: &str, memory_mib| Need { series: Some(series.into()), ..need(memory_mib) };
+        assert_eq!(chosen(&nodes, of("b", 10), 2), Ok(vec![1, 1]));
+        assert_eq!(chosen(&nodes, of("b", 10), 3), Err(Code::NoCapacity));
+        assert_eq!(chosen(&nodes, of("c", 10), 1), Err(Code::MemoryIncompatible));
+        assert_eq!(chosen(&nodes, of("a", 60), 1), Err(Code::InvalidRequest));
+        assert_eq!(chosen(&[], need(1), 1), Err(Code::NoCapacity));
+    }
+}

@@ -1,0 +1,124 @@
+//! This replica's copy of the `nodes` table, with a connection to each. It is up to a second old,
+//! so it only guides: the transaction that acts on a choice checks it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+use warren_cluster::{Link, Remote};
+use warren_model::{Code, NodeInfo, NodeState, Result, Vmm};
+use warren_node::Report;
+
+use super::Cluster;
+use crate::db::Sql;
+use crate::fleet::{Place, describe};
+use crate::tables::nodes::{self, NodeRow};
+use crate::tables::replication;
+
+pub(super) struct Member {
+    pub row: NodeRow,
+    /// With what this replica has placed since it was read.
+    pub reserved_mib: AtomicU64,
+    remote: Arc<Remote>,
+}
+
+impl Member {
+    pub(super) fn place(&self) -> Place {
+        Place::new(self.row.name(), &self.row.report, self.remote.clone())
+    }
+}
+
+type Members = Arc<BTreeMap<String, Arc<Member>>>;
+
+pub(super) struct Roster {
+    link: Link,
+    members: Mutex<Members>,
+    /// So that an older reading never replaces a newer.
+    reading: tokio::sync::Mutex<()>,
+}
+
+impl Roster {
+    pub(super) fn new(link: Link) -> Self {
+        Self { link, members: Mutex::default(), reading: Default::default() }
+    }
+
+    pub(super) fn all(&self) -> Members {
+        self.members.lock().clone()
+    }
+
+    pub(super) fn get(&self, name: &str) -> Option<Arc<Member>> {
+        self.members.lock().get(name).cloned()
+    }
+
+    fn replace(&self, rows: Vec<(NodeRow, u64)>) {
+        let mut earlier = BTreeMap::clone(&self.all());
+        let members = rows.into_iter().map(|(row, reserved_mib)| {
+            let is_same = |old: &Arc<Member>| {
+                old.row.address == row.address
+                    && old.row.credentials.pass == row.credentials.pass
+                    && old.row.is_lost() == row.is_lost()
+            };
+            let kept =
+                earlier.get(row.name()).is_some_and(is_same).then(|| earlier.remove(row.name()));
+            let remote = kept.flatten().map(|old| old.remote.clone()).unwrap_or_else(|| {
+                Arc::new(Remote::new(self.link.peer(&row.address), row.credentials.clone()))
+            });
+            if row.is_lost() {
+                remote.give_up();
+            }
+            (
+                row.name().to_owned(),
+                Arc::new(Member { row, reserved_mib: reserved_mib.into(), remote }),
+            )
+        });
+        *self.members.lock() = Arc::new(members.collect());
+        earlier.values().for_each(|gone| gone.remote.give_up());
+    }
+}
+
+impl Cluster {
+    pub(super) async fn refresh(&self) -> Result<Members> {
+        let _turn = self.roster.reading.lock().await;
+        self.roster.replace(nodes::all(&mut *self.books.db.read().await?).await?);
+        Ok(self.roster.all())
+    }
+
+    pub(crate) fn reports(&self) -> Vec<Report> {
+        let members = self.roster.all();
+        members.values().filter(|it| !it.row.is_lost()).map(|it| it.row.report.clone()).collect()
+    }
+
+    pub(crate) fn has_node_on(&self, vmm: Vmm) -> bool {
+        self.roster.all().values().any(|it| !it.row.is_lost() && it.row.report.vmm == vmm)
+    }
+
+    pub(crate) async fn nodes(&self) -> Result<Vec<NodeInfo>> {
+        let (members, mut nodes) = (self.refresh().await?, Vec::new());
+        let mut db = self.books.db.read().await?;
+        for (name, member) in members.iter() {
+            let (row, reserved_mib) = (&member.row, member.reserved_mib.load(Relaxed));
+            let state = if row.is_lost() {
+                NodeState::Lost
+            } else if row.takes_sandboxes() {
+                NodeState::Ready
+            } else if reserved_mib > 0 || !replication::held_by(&mut db, name, 1).await?.is_empty()
+            {
+                NodeState::Draining
+            } else {
+                NodeState::Drained
+            };
+            nodes.push(describe(name, state, row.report.clone(), reserved_mib));
+        }
+        Ok(nodes)
+    }
+
+    pub(crate) async fn cordon(&self, name: &str, cordoned: bool) -> Result<()> {
+        // Alone, so that no sandbox is still being placed there when this returns.
+        let mut tx = self.books.db.write().await?;
+        if !nodes::cordon(&mut tx, name, cordoned).await? {
+            return Err(Code::NotFound.because(format!("there is no node {name:?}")));
+        }
+        tx.commit().await.sql()
+    }
+}

@@ -1,0 +1,160 @@
+//! The database: SQLite on one machine and PostgreSQL in a cluster, behind the same SQL.
+//!
+//! SQLite has one writer at a time. In PostgreSQL, advisory locks give [`Db::write`] the same
+//! guarantee, while the frequent transactions on single sandboxes run side by side.
+
+mod cursor;
+mod errors;
+mod statement;
+mod values;
+
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use sqlx::any::AnyPoolOptions;
+use sqlx::migrate::{Migration, MigrationType, Migrator};
+use sqlx::pool::PoolConnection;
+use sqlx::sqlite::SqliteConnectOptions;
+use sqlx::{Any, AnyPool, ConnectOptions, Connection as _, Executor, SqlSafeStr};
+use warren_model::Result;
+
+pub(crate) use self::cursor::Cursor;
+pub(crate) use self::errors::Sql;
+pub(crate) use self::statement::Statement;
+pub(crate) use self::values::{Columns, json, now};
+
+pub(crate) type Connection = sqlx::AnyConnection;
+pub(crate) type Row = sqlx::any::AnyRow;
+pub(crate) type Transaction = sqlx::Transaction<'static, Any>;
+
+/// A released migration is never edited: its checksum is stored.
+const MIGRATIONS: &[(&str, &str)] = &[
+    ("initial", include_str!("../../migrations/0001_initial.sql")),
+    ("network", include_str!("../../migrations/0002_network.sql")),
+    ("templates", include_str!("../../migrations/0003_templates.sql")),
+    ("secret versions", include_str!("../../migrations/0004_secret_versions.sql")),
+    ("cluster", include_str!("../../migrations/0005_cluster.sql")),
+];
+/// In each of a replica's two pools.
+const POSTGRES_CONNECTIONS: u32 = 12;
+const POSTGRES_PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Clone)]
+pub(crate) struct Db {
+    writers: AnyPool,
+    readers: AnyPool,
+    is_shared: bool,
+}
+
+fn pool(size: u32, settings: &'static str) -> AnyPoolOptions {
+    sqlx::any::install_default_drivers();
+    let options = AnyPoolOptions::new().max_connections(size).test_before_acquire(false);
+    options
+        .after_connect(move |db, _| Box::pin(async move { db.execute(settings).await.map(drop) }))
+}
+
+impl Db {
+    pub(crate) async fn open(path: &Path) -> anyhow::Result<Self> {
+        let cannot = || format!("cannot open the database {}", path.display());
+        // SQLite would make it readable by all.
+        let mut options = std::fs::File::options();
+        options.create(true).append(true).mode(0o600).open(path).with_context(cannot)?;
+        let url = SqliteConnectOptions::new().filename(path).to_url_lossy();
+        // Connections are kept open, so that a host out of descriptors can still say so.
+        let connect = async |size, settings| {
+            let options = pool(size, settings).min_connections(size);
+            let options = options.idle_timeout(None).max_lifetime(None);
+            let options = options.acquire_timeout(Duration::from_secs(120));
+            options.connect(url.as_str()).await.with_context(cannot)
+        };
+        // One connection, so writers queue here, fairly, instead of retrying inside SQLite.
+        let durable =
+            "PRAGMA busy_timeout = 30000; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL";
+        let writers = connect(1, durable).await?;
+        migrate(&writers).await?;
+        let readers = connect(3, "PRAGMA busy_timeout = 30000; PRAGMA query_only = ON").await?;
+        Ok(Self { writers, readers, is_shared: false })
+    }
+
+    pub(crate) async fn connect(url: &str) -> anyhow::Result<Self> {
+        let is_postgres = url.starts_with("postgres://") || url.starts_with("postgresql://");
+        ensure!(is_postgres, "the database must be given as postgres://USER:PASSWORD@HOST/NAME");
+        // A replica that hangs must not keep its locks, and few queries are worth compiling.
+        let settings = "SET idle_in_transaction_session_timeout = '15s'; SET jit = off";
+        let lazily = || {
+            let options = pool(POSTGRES_CONNECTIONS, settings).acquire_timeout(POSTGRES_PATIENCE);
+            // One that has been idle may be from before a restart of the database.
+            let checked = options.before_acquire(|db, used| {
+                Box::pin(async move { Ok(used.idle_for.as_secs() < 1 || db.ping().await.is_ok()) })
+            });
+            checked.connect_lazy(url).context("the database's URL is not valid")
+        };
+        let (writers, readers) = (lazily()?, lazily()?);
+        // A pool would hide the cause behind its own timeout.
+        drop(Connection::connect(url).await.context("cannot connect to the database")?);
+        migrate(&writers).await?;
+        Ok(Self { writers, readers, is_shared: true })
+    }
+
+    /// Whether other replicas use it too.
+    pub(crate) fn is_shared(&self) -> bool {
+        self.is_shared
+    }
+
+    pub(crate) async fn read(&self) -> Result<PoolConnection<Any>> {
+        self.readers.acquire().await.sql()
+    }
+
+    /// No other transaction runs meanwhile.
+    pub(crate) async fn write(&self) -> Result<Transaction> {
+        self.begin("BEGIN; SELECT pg_advisory_xact_lock(0, 0)").await
+    }
+
+    /// Runs beside others of its kind, so it must [`lock`] whatever it reads in order to change, and
+    /// remove no checkpoint.
+    pub(crate) async fn write_rows(&self) -> Result<Transaction> {
+        self.begin("BEGIN; SELECT pg_advisory_xact_lock_shared(0, 0)").await
+    }
+
+    /// As `write_rows`, with one sandbox locked.
+    pub(crate) async fn write_sandbox(&self, id: &str) -> Result<Transaction> {
+        let mut tx = self.write_rows().await?;
+        lock(&mut tx, id).await.map(|()| tx)
+    }
+
+    /// For single statements that need no lock, and must wait for no transaction.
+    pub(crate) async fn write_at_once(&self) -> Result<PoolConnection<Any>> {
+        if self.is_shared { &self.readers } else { &self.writers }.acquire().await.sql()
+    }
+
+    async fn begin(&self, when_shared: &'static str) -> Result<Transaction> {
+        self.writers.begin_with(if self.is_shared { when_shared } else { "BEGIN" }).await.sql()
+    }
+
+    pub(crate) async fn close(&self) {
+        self.readers.close().await;
+        self.writers.close().await;
+    }
+}
+
+/// Until the transaction ends. Take a sandbox before a project, and that before nodes in order of
+/// name, so that no two wait for each other.
+pub(crate) async fn lock(db: &mut Connection, name: &str) -> Result<()> {
+    if db.backend_name() != "SQLite" {
+        let sql = "SELECT 1 FROM pg_advisory_xact_lock(hashtextextended($1, 0))";
+        sqlx::query(sql).bind(name).execute(db).await.sql()?;
+    }
+    Ok(())
+}
+
+async fn migrate(pool: &AnyPool) -> anyhow::Result<()> {
+    let migrations = MIGRATIONS.iter().zip(1..).map(|((name, sql), version)| {
+        Migration::new(version, (*name).into(), MigrationType::Simple, sql.into_sql_str(), false)
+    });
+    Migrator::with_migrations(migrations.collect())
+        .run(pool)
+        .await
+        .context("cannot migrate the database; if a later version of Warren has used it, upgrade")
+}

@@ -1,0 +1,222 @@
+//! A node's ledger, kept in the database. In a cluster this is where a lost node is fenced.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use warren_cluster::Credentials;
+use warren_gateway::NameMap;
+use warren_model::{Cause, Code, Outcome, Result, Vmm};
+use warren_node::{Entry, Ledger, NewCheckpoint, Owner, PlainSecret, Purge, Record, Used};
+
+use crate::books::Books;
+use crate::db::{Connection, Sql};
+use crate::tables::nodes::{self, NodeRow};
+use crate::tables::sandboxes::SandboxRow;
+use crate::tables::{checkpoints, name_maps, operations, sandboxes, usage};
+use crate::{quotas, secrets};
+
+/// The node whose ledger it is.
+pub(crate) enum Keeper {
+    Local(Seat),
+    /// Is heard only while it has a lease, and only about its own sandboxes.
+    Member(Credentials),
+}
+
+#[derive(Clone)]
+pub(crate) struct Seat {
+    pub name: String,
+    pub vmm: Vmm,
+    pub capacity_mib: u64,
+    pub takes_sandboxes: bool,
+}
+
+/// `None` unless the credentials are those of a node that is not lost.
+pub(crate) async fn member(
+    db: &mut Connection,
+    credentials: &Credentials,
+) -> Result<Option<NodeRow>> {
+    let node = nodes::get(db, &credentials.node).await?;
+    Ok(node.filter(|node| node.credentials.has_pass(&credentials.pass) && !node.is_lost()))
+}
+
+pub(crate) struct NodeLedger {
+    pub books: Arc<Books>,
+    pub keeper: Keeper,
+}
+
+impl NodeLedger {
+    async fn seat(&self, db: &mut Connection) -> Result<Seat> {
+        let credentials = match &self.keeper {
+            Keeper::Local(seat) => return Ok(seat.clone()),
+            Keeper::Member(credentials) => credentials,
+        };
+        let lost = || {
+            Code::NodeUnavailable.because(format!("node {} has lost its lease", credentials.node))
+        };
+        let node = member(db, credentials).await?.ok_or_else(lost)?;
+        let (vmm, capacity_mib) = (node.report.vmm, node.report.capacity_mib);
+        Ok(Seat {
+            name: node.name().into(),
+            vmm,
+            capacity_mib,
+            takes_sandboxes: node.takes_sandboxes(),
+        })
+    }
+
+    async fn own(&self, db: &mut Connection, sandbox: &str) -> Result<SandboxRow> {
+        let seat = self.seat(db).await?;
+        let sandbox = sandboxes::get(db, sandbox).await?;
+        seat.check_has(&sandbox).map(|()| sandbox)
+    }
+
+    /// In a cluster, a node that has no room only means that another should be tried.
+    async fn reserve(&self, db: &mut Connection, seat: &Seat, project: &str) -> Result<()> {
+        let quotas = quotas::of_project(db, project).await?;
+        quotas::check_memory(db, project, quotas).await?;
+        if !seat.takes_sandboxes {
+            return Err(
+                Code::NodeUnavailable.because(format!("node {} is being drained", seat.name))
+            );
+        }
+        match (quotas::check_capacity(db, &seat.name, seat.capacity_mib).await, &self.keeper) {
+            (Err(error), Keeper::Member(_)) if error.code == Code::NoCapacity => {
+                Err(Code::NodeUnavailable.because(error))
+            }
+            (checked, _) => checked,
+        }
+    }
+}
+
+impl Seat {
+    fn check_has(&self, sandbox: &SandboxRow) -> Result<()> {
+        if sandbox.node != self.name {
+            return Err(
+                Code::NodeUnavailable.because("the sandbox has moved to another node; try again")
+            );
+        }
+        Ok(())
+    }
+}
+
+/// Whether the entry has been stored before. A paused sandbox may have moved on since, and been
+/// given higher revisions, but then its checkpoint tells.
+async fn is_repeat(
+    db: &mut Connection,
+    entry: &Entry,
+    seat: &Seat,
+    sandbox: &SandboxRow,
+) -> Result<bool> {
+    match &entry.checkpoint {
+        _ if entry.revision > sandbox.record.revision => Ok(false),
+        Some(checkpoint) => checkpoints::exists(db, &checkpoint.id).await,
+        None => Ok(seat.check_has(sandbox).is_ok()),
+    }
+}
+
+#[async_trait]
+impl Ledger for NodeLedger {
+    async fn read(&self, sandbox: &str) -> Result<Record> {
+        Ok(self.own(&mut *self.books.db.read().await?, sandbox).await?.record)
+    }
+
+    async fn write(&self, entry: Entry) -> Result<()> {
+        let mut tx = self.books.db.write_sandbox(&entry.sandbox).await?;
+        let seat = self.seat(&mut tx).await?;
+        let mut sandbox = sandboxes::get(&mut tx, &entry.sandbox).await?;
+        if is_repeat(&mut tx, &entry, &seat, &sandbox).await? {
+            return Ok(());
+        }
+        seat.check_has(&sandbox)?;
+        let before = &sandbox.record.standing;
+        if entry.revision <= sandbox.record.revision
+            || entry.standing.generation < before.generation
+        {
+            return Err(
+                Code::Interrupted.because("the sandbox has changed since the entry was made")
+            );
+        }
+        let may_free = entry.checkpoint.is_some() || entry.standing.checkpoint != before.checkpoint;
+
+        if let Some(checkpoint) = &entry.checkpoint {
+            let holder = matches!(self.keeper, Keeper::Member(_)).then(|| seat.name.clone());
+            checkpoints::insert(&mut tx, &NewCheckpoint { holder, ..checkpoint.clone() }, &sandbox)
+                .await?;
+            if checkpoint.cause != Cause::Request {
+                checkpoints::thin(&mut tx, &entry.sandbox).await?;
+            }
+        }
+        if let Some(kept) = &entry.standing.kept_checkpoint {
+            checkpoints::count_as_left_behind(&mut tx, kept, &entry.sandbox).await?;
+        }
+
+        let reserved_before = sandbox.reserved_mib();
+        (sandbox.record.standing, sandbox.record.revision) = (entry.standing, entry.revision);
+        sandbox.vmm = seat.vmm;
+        sandboxes::update_standing(&mut tx, &sandbox).await?;
+        if sandbox.reserved_mib() > reserved_before {
+            self.reserve(&mut tx, &seat, &sandbox.project).await?;
+        }
+
+        if let Some(operation) = &entry.completes {
+            match entry.checkpoint.filter(|checkpoint| checkpoint.cause == Cause::Request) {
+                Some(asked_for) => {
+                    let result =
+                        Outcome::Checkpoint(checkpoints::get(&mut tx, &asked_for.id).await?);
+                    operations::succeed_with(&mut tx, operation, Some(result)).await?;
+                }
+                None => operations::succeed(&mut tx, operation).await?,
+            }
+            operations::require_success(&mut tx, operation).await?;
+        }
+        if may_free { self.books.prune_and_commit(tx).await } else { tx.commit().await.sql() }
+    }
+
+    async fn remove(&self, sandbox: &str, purge: Purge, completes: Option<&str>) -> Result<()> {
+        let mut tx = self.books.db.write_sandbox(sandbox).await?;
+        match self.own(&mut tx, sandbox).await {
+            Err(error) if error.code == Code::SandboxNotFound => {}
+            found => found.map(drop)?,
+        }
+        sandboxes::remove(&mut tx, sandbox, purge).await?;
+        if let Some(operation) = completes {
+            operations::succeed(&mut tx, operation).await?;
+        }
+        self.books.prune_and_commit(tx).await
+    }
+
+    async fn admit_checkpoint(&self, sandbox: &str) -> Result<()> {
+        let project = self.own(&mut *self.books.db.read().await?, sandbox).await?.project;
+        self.books.admit_checkpoint(&project).await
+    }
+
+    async fn names(&self, sandbox: &str) -> Result<NameMap> {
+        let mut db = self.books.db.read().await?;
+        self.own(&mut db, sandbox).await?;
+        name_maps::get(&mut db, sandbox).await
+    }
+
+    async fn save_names(&self, sandbox: &str, names: NameMap) -> Result<()> {
+        let mut tx = self.books.db.write_sandbox(sandbox).await?;
+        self.own(&mut tx, sandbox).await?;
+        name_maps::put(&mut tx, sandbox, &names).await?;
+        tx.commit().await.sql()
+    }
+
+    async fn secret(&self, owner: &Owner, name: &str) -> Result<Option<PlainSecret>> {
+        let mut db = self.books.db.read().await?;
+        let project = match owner {
+            Owner::Sandbox(id) => self.own(&mut db, id).await?.project,
+            Owner::Build(ticket) => {
+                self.books.tickets.project(ticket, &self.seat(&mut db).await?.name)?
+            }
+        };
+        secrets::open(&mut db, &self.books.vault, &project, name).await
+    }
+
+    async fn add_usage(&self, sandbox: &str, used: Used) -> Result<()> {
+        let mut tx = self.books.db.write_rows().await?;
+        let sandbox = self.own(&mut tx, sandbox).await?;
+        usage::add(&mut tx, &sandbox, used).await?;
+        tx.commit().await.sql()
+    }
+}

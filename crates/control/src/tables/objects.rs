@@ -1,0 +1,125 @@
+//! The `objects` and `loose_objects` tables. Every key in the object store is in one of them, or in
+//! `uploads`, from before it is written until after it is deleted.
+
+use std::collections::HashMap;
+
+use sqlx::{query, query_scalar};
+use warren_cluster::{Bucket, Object};
+use warren_model::{Code, IdKind, Result};
+use warren_store::checkpoint_of;
+
+use super::checkpoints;
+use crate::db::{Columns, Connection, Sql, Statement, now};
+
+/// An upload that has not been finished in this time never will be.
+const ARRIVAL_MS: i64 = 24 * 3_600_000;
+
+pub(crate) struct Catalogued {
+    pub object: Object,
+    pub dead: bool,
+}
+
+/// These objects and all beneath them, by name.
+pub(crate) async fn chains(
+    db: &mut Connection,
+    names: &[String],
+) -> Result<HashMap<String, Catalogued>> {
+    let mut sql = Statement::new("WITH RECURSIVE chain AS (SELECT * FROM objects WHERE name IN ");
+    sql.push_list(names);
+    sql.push(
+        " UNION SELECT o.* FROM objects o JOIN chain c ON o.name = c.parent) SELECT * FROM chain",
+    );
+    let parse = |row: &crate::db::Row| {
+        let (name, parent) = (row.text("name")?, row.maybe_text("parent")?);
+        let object = Object {
+            name: name.clone(),
+            parent,
+            key: row.text("key")?,
+            bytes: row.number("bytes")?,
+        };
+        Ok((name, Catalogued { object, dead: row.flag("dead")? }))
+    };
+    sql.build().fetch_all(db).await.sql()?.iter().map(parse).collect()
+}
+
+/// A key to upload to.
+pub(crate) async fn expect(db: &mut Connection) -> Result<String> {
+    let (key, sql) =
+        (Bucket::new_key(), "INSERT INTO loose_objects (key, arriving, since) VALUES ($1, 1, $2)");
+    query(sql).bind(&key).bind(now()).execute(db).await.sql().map(|_| key)
+}
+
+/// For a key that something is about to refer to.
+pub(super) async fn arrived(db: &mut Connection, key: &str) -> Result<()> {
+    let sql = "DELETE FROM loose_objects WHERE key = $1 AND arriving = 1 AND since > $2";
+    match query(sql).bind(key).bind(now() - ARRIVAL_MS / 2).execute(db).await.sql()?.rows_affected()
+    {
+        0 => Err(Code::Interrupted.because("the upload took too long, or was finished already")),
+        _ => Ok(()),
+    }
+}
+
+pub(super) async fn loosen(
+    db: &mut Connection,
+    keys: impl IntoIterator<Item = String>,
+) -> Result<()> {
+    for key in Vec::from_iter(keys) {
+        let sql = "INSERT INTO loose_objects (key, arriving, since) VALUES ($1, 0, $2)";
+        query(sql).bind(key).bind(now()).execute(&mut *db).await.sql()?;
+    }
+    Ok(())
+}
+
+/// In place of any of that name. Its parent must be there already.
+pub(crate) async fn put(db: &mut Connection, object: &Object) -> Result<()> {
+    arrived(db, &object.key).await?;
+    let finding = query_scalar("SELECT key FROM objects WHERE name = $1").bind(&object.name);
+    let replaced: Option<String> = finding.fetch_optional(&mut *db).await.sql()?;
+    loosen(db, replaced).await?;
+    // A kernel's modules have no row and no ordinary id, and are kept for good.
+    let checkpoint = checkpoint_of(&object.name);
+    let dead =
+        IdKind::Checkpoint.matches(checkpoint) && !checkpoints::exists(db, checkpoint).await?;
+    let sql = "INSERT INTO objects (name, parent, checkpoint_id, key, bytes, dead) VALUES ($1, $2, $3, $4, $5, $6)
+        ON CONFLICT (name) DO UPDATE SET parent = $2, key = $4, bytes = $5, dead = $6";
+    let putting =
+        query(sql).bind(&object.name).bind(&object.parent).bind(checkpoint).bind(&object.key);
+    putting.bind(object.bytes.cast_signed()).bind(i64::from(dead)).execute(db).await.sql().map(drop)
+}
+
+/// Returns how many objects the checkpoint has.
+pub(crate) async fn keep(db: &mut Connection, checkpoint: &str) -> Result<u64> {
+    let sql = "UPDATE objects SET dead = 0 WHERE checkpoint_id = $1";
+    Ok(query(sql).bind(checkpoint).execute(db).await.sql()?.rows_affected())
+}
+
+pub(super) async fn release(db: &mut Connection, checkpoint: &str) -> Result<()> {
+    let sql = "UPDATE objects SET dead = 1 WHERE checkpoint_id = $1";
+    query(sql).bind(checkpoint).execute(db).await.sql().map(drop)
+}
+
+/// Some of the dead objects on which nothing lies.
+pub(crate) async fn unneeded(db: &mut Connection) -> Result<Vec<String>> {
+    let sql = "SELECT name FROM objects o WHERE dead = 1
+        AND NOT EXISTS (SELECT 1 FROM objects WHERE parent = o.name) LIMIT 256";
+    query_scalar(sql).fetch_all(db).await.sql()
+}
+
+/// Unless they have come to be needed.
+pub(crate) async fn remove(db: &mut Connection, names: &[String]) -> Result<()> {
+    let mut sql = Statement::new("DELETE FROM objects AS o WHERE dead = 1 AND name IN ");
+    sql.push_list(names)
+        .push(" AND NOT EXISTS (SELECT 1 FROM objects WHERE parent = o.name) RETURNING key");
+    let rows = sql.build().fetch_all(&mut *db).await.sql()?;
+    loosen(db, rows.iter().map(|row| row.text("key")).collect::<Result<Vec<_>>>()?).await
+}
+
+/// Some keys to delete: those that were let go before `time`, and those that never arrived.
+pub(crate) async fn loose_before(db: &mut Connection, time: i64) -> Result<Vec<String>> {
+    let sql = "SELECT key FROM loose_objects WHERE (arriving = 0 AND since < $1) OR (arriving = 1 AND since < $2) LIMIT 256";
+    query_scalar(sql).bind(time).bind(now() - ARRIVAL_MS).fetch_all(db).await.sql()
+}
+
+pub(crate) async fn deleted(db: &mut Connection, key: &str) -> Result<()> {
+    query("DELETE FROM loose_objects WHERE key = $1").bind(key).execute(db).await.sql().map(drop)
+}

@@ -1,0 +1,21 @@
+//! The `replicas` table: the control replicas that are taken to be alive.
+
+use sqlx::query;
+use warren_model::Result;
+
+use crate::db::{Connection, Sql};
+
+pub(crate) async fn beat(db: &mut Connection, id: &str) -> Result<()> {
+    let sql = "INSERT INTO replicas (id, beats) VALUES ($1, 0)
+        ON CONFLICT (id) DO UPDATE SET beats = replicas.beats + 1";
+    query(sql).bind(id).execute(db).await.sql().map(drop)
+}
+
+/// Each with its beats, in order of id.
+pub(crate) async fn all(db: &mut Connection) -> Result<Vec<(String, i64)>> {
+    sqlx::query_as("SELECT id, beats FROM replicas ORDER BY id").fetch_all(db).await.sql()
+}
+
+pub(crate) async fn remove(db: &mut Connection, id: &str) -> Result<()> {
+    query("DELETE FROM replicas WHERE id = $1").bind(id).execute(db).await.sql().map(drop)
+}

@@ -1,0 +1,112 @@
+//! What the `checkpoints` table says of where each checkpoint is.
+
+use std::collections::HashMap;
+
+use jiff::Timestamp;
+use sqlx::{query, query_scalar};
+use warren_cluster::{Fate, Unreplicated};
+use warren_model::Result;
+
+use super::{checkpoints, templates};
+use crate::db::{Columns, Connection, Row, Sql, Statement};
+
+pub(crate) struct Whereabouts {
+    pub id: String,
+    /// Present if it has memory.
+    pub series: Option<String>,
+    /// The node that has the only copy, until it is replicated.
+    pub holder: Option<String>,
+    pub is_template: bool,
+    pub created_at: Timestamp,
+}
+
+fn parse(row: &Row) -> Result<Whereabouts> {
+    Ok(Whereabouts {
+        id: row.text("id")?,
+        series: row.maybe_text("series")?,
+        holder: row.maybe_text("holder")?,
+        is_template: row.maybe_text("sandbox_id")?.is_none(),
+        created_at: row.time("created_at")?,
+    })
+}
+
+macro_rules! select {
+    () => {
+        "SELECT id, series, holder, sandbox_id, created_at FROM checkpoints "
+    };
+}
+
+/// Those of them that exist.
+pub(crate) async fn find(
+    db: &mut Connection,
+    ids: &[String],
+) -> Result<HashMap<String, Whereabouts>> {
+    let mut sql = Statement::new(concat!(select!(), "WHERE id IN "));
+    let rows = sql.push_list(ids).build().fetch_all(db).await.sql()?;
+    rows.iter().map(|row| parse(row).map(|found| (found.id.clone(), found))).collect()
+}
+
+pub(crate) async fn holder(db: &mut Connection, id: &str) -> Result<Option<String>> {
+    Ok(find(db, &[id.into()]).await?.remove(id).and_then(|found| found.holder))
+}
+
+pub(crate) async fn fates(db: &mut Connection, ids: &[String]) -> Result<Vec<Fate>> {
+    let found = find(db, ids).await?;
+    let fate = |id| match found.get(id) {
+        None => Fate::Deleted,
+        Some(Whereabouts { holder: None, .. }) => Fate::Replicated,
+        Some(_) => Fate::Unreplicated,
+    };
+    Ok(ids.iter().map(fate).collect())
+}
+
+/// The oldest first.
+pub(crate) async fn held_by(
+    db: &mut Connection,
+    node: &str,
+    limit: i64,
+) -> Result<Vec<Unreplicated>> {
+    let sql =
+        "SELECT id, sandbox_id FROM checkpoints WHERE holder = $1 ORDER BY created_at LIMIT $2";
+    let rows = sqlx::query_as(sql).bind(node).bind(limit).fetch_all(db).await.sql()?;
+    Ok(rows.into_iter().map(|(checkpoint, sandbox)| Unreplicated { checkpoint, sandbox }).collect())
+}
+
+/// `series` is for memory that was saved before there was a cluster.
+pub(crate) async fn finish(db: &mut Connection, id: &str, series: &str) -> Result<()> {
+    let sql = "UPDATE checkpoints SET replicated = 1, holder = NULL,
+        series = CASE has_memory WHEN 1 THEN COALESCE(series, $2) END WHERE id = $1";
+    query(sql).bind(id).bind(series).execute(db).await.sql().map(drop)
+}
+
+/// The newest replicated checkpoint of the sandbox's present line. Failing that, the one that it
+/// started from, and then its template's.
+pub(crate) async fn safest(db: &mut Connection, sandbox: &str) -> Result<Option<Whereabouts>> {
+    let sql = concat!(
+        "WITH RECURSIVE line (link) AS (SELECT checkpoint_id FROM sandboxes WHERE id = $1
+            UNION SELECT c.parent_id FROM checkpoints c JOIN line ON c.id = link WHERE c.holder IS NOT NULL),
+        choices (link, rank) AS (SELECT link, 1 FROM line
+            UNION SELECT origin_id, 2 FROM sandboxes WHERE id = $1
+            UNION SELECT v.checkpoint_id, 3 FROM sandboxes s
+                JOIN template_names n ON n.name = s.template AND COALESCE(n.project_id, s.project_id) = s.project_id
+                JOIN template_versions v ON v.id = n.version_id WHERE s.id = $1) ",
+        select!(),
+        "JOIN choices ON id = link WHERE holder IS NULL ORDER BY rank LIMIT 1"
+    );
+    query(sql).bind(sandbox).fetch_optional(db).await.sql()?.as_ref().map(parse).transpose()
+}
+
+/// Lets go of what only a lost node has and can be made again: boots, steps and built-in templates.
+pub(crate) async fn forget_remakeable(db: &mut Connection, node: &str) -> Result<()> {
+    for sql in [
+        "DELETE FROM boots WHERE checkpoint_id IN (SELECT id FROM checkpoints WHERE holder = $1) RETURNING checkpoint_id",
+        "DELETE FROM build_steps WHERE checkpoint_id IN (SELECT id FROM checkpoints WHERE holder = $1) RETURNING checkpoint_id",
+    ] {
+        let forgotten = query_scalar(sql).bind(node).fetch_all(&mut *db).await.sql()?;
+        checkpoints::release_all(db, forgotten).await?;
+    }
+    let sql = "DELETE FROM template_names WHERE project_id IS NULL AND version_id IN
+        (SELECT v.id FROM template_versions v JOIN checkpoints c ON c.id = v.checkpoint_id WHERE holder = $1)";
+    query(sql).bind(node).execute(&mut *db).await.sql()?;
+    templates::remove_nameless(db).await
+}

@@ -1,0 +1,85 @@
+//! The host's checkpoints: getting one that is wanted, and letting go of those that are not.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use warren_model::{Code, IdKind, Result};
+use warren_store::Checkpoint;
+
+use super::errors::{Explain, blocking};
+use super::{Host, MODULES_PREFIX, capture};
+use crate::Captured;
+
+/// Where a host gets the checkpoints that other hosts made.
+#[async_trait]
+pub trait Origin: Send + Sync {
+    async fn fetch(&self, checkpoint: &str) -> Result<Checkpoint>;
+}
+
+/// When each checkpoint in the store was last wanted.
+pub(super) type Uses = Mutex<HashMap<String, Instant>>;
+
+impl Host {
+    /// Only the first call counts.
+    pub fn fetch_from(&self, origin: Arc<dyn Origin>) {
+        self.origin.get_or_init(|| origin);
+    }
+
+    pub(super) async fn obtain(&self, id: &str) -> Result<Checkpoint> {
+        let checkpoint = match (self.store.hold(id), self.origin.get()) {
+            (Err(_), Some(origin)) => origin.fetch(id).await?,
+            (held, _) => held.explain()?,
+        };
+        self.note_use(id);
+        Ok(checkpoint)
+    }
+
+    pub(super) fn note_use(&self, checkpoint: &str) {
+        if !checkpoint.starts_with(MODULES_PREFIX) {
+            self.uses.lock().insert(checkpoint.into(), Instant::now());
+        }
+    }
+
+    /// The checkpoints that have been wanted since the server started, the latest first.
+    pub fn recently_used(&self) -> Vec<String> {
+        let mut uses: Vec<_> = self.uses.lock().clone().into_iter().collect();
+        uses.sort_by_key(|(_, used)| std::cmp::Reverse(*used));
+        uses.into_iter().map(|(id, _)| id).collect()
+    }
+
+    /// Keeps a checkpoint from the collector. It is described as adding no bytes.
+    pub(crate) async fn hold(&self, checkpoint: &str) -> Result<Captured> {
+        let held = self.obtain(checkpoint).await?;
+        blocking(move || Ok(Captured::new(held.clone(), &held.read().explain()?.0, 0))).await
+    }
+
+    pub(crate) async fn empty_disk(&self) -> Result<Captured> {
+        let (store, scratch) = (self.store.clone(), self.guest_directory.clone());
+        blocking(move || {
+            let image = warren_image::format_empty_disk(&scratch).explain()?;
+            capture::import(&store, &IdKind::Checkpoint.generate(), image)
+        })
+        .await
+    }
+
+    /// The checkpoints that could be collected, and those that could once they are let go.
+    pub fn unheld_checkpoints(&self) -> (Vec<String>, Vec<String>) {
+        let collectable = |ids: Vec<String>| {
+            ids.into_iter().filter(|id| !id.starts_with(MODULES_PREFIX)).collect()
+        };
+        let (unheld, held) = self.store.unheld_and_held();
+        (collectable(unheld), collectable(held))
+    }
+
+    /// Returns the bytes that each remaining checkpoint accounts for.
+    pub async fn collect(&self, garbage: Vec<String>) -> Result<HashMap<String, u64>> {
+        let store = self.store.clone();
+        let collecting = self.background.spawn_blocking(move || store.collect(&garbage).explain());
+        let sizes = collecting.await.map_err(|error| Code::Internal.because(error))??;
+        self.uses.lock().retain(|id, _| sizes.contains_key(id));
+        Ok(sizes)
+    }
+}

@@ -1,0 +1,207 @@
+//! A node as control sees it, whether it is in the same process or on another machine.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use serde::{Deserialize, Serialize};
+use warren_gateway::{Gateway, Rules};
+use warren_model::{Code, Decision, NetworkLog, Policy, Result, Size, Vmm};
+
+use crate::machines::Machines;
+use crate::{
+    Captured, Contents, Defaults, Flavour, Guest, Host, Ledger, Node, Order, Progress,
+    StandbyCounts, Standing, Waking,
+};
+
+/// Sandboxes share their template's memory and seldom touch all of their own, so their sizes may
+/// add up to this many times the host's.
+const DEFAULT_OVERCOMMIT: u64 = 5;
+/// How many of the checkpoints that it has launched lately a node tells of.
+const CACHED_REPORTED: usize = 32;
+
+/// An order that has its place in a sandbox's queue. It is carried out whether or not this is
+/// awaited, which yields the sandbox's standing after it.
+pub type Pending = BoxFuture<'static, Result<Standing>>;
+
+#[async_trait]
+pub trait Runner: Send + Sync {
+    async fn submit(&self, sandbox: &str, order: Order) -> Result<Pending>;
+
+    async fn guest(&self, sandbox: &str, waking: Waking) -> Result<Guest>;
+
+    /// Waits up to `wait` for there to be a decision numbered above `after`.
+    async fn network_log(
+        &self,
+        sandbox: &str,
+        after: u64,
+        limit: usize,
+        wait: Duration,
+    ) -> Result<NetworkLog>;
+
+    /// A throwaway VM with each checkpoint's files, its workload frozen and no way out.
+    async fn inspect(&self, checkpoints: &[String], defaults: &Defaults) -> Result<Vec<Guest>>;
+
+    /// Boots a checkpoint's disk. Without an allowance it has no network.
+    async fn workshop(
+        &self,
+        disk: &str,
+        size: Size,
+        allowance: Option<Allowance>,
+    ) -> Result<Box<dyn Workshop>>;
+
+    async fn checkpoint(&self, wanted: Wanted, progress: Option<Progress>) -> Result<Captured>;
+}
+
+/// A VM in which a template is built or booted. Dropping it ends the VM, also during a call.
+#[async_trait]
+pub trait Workshop: Send + Sync {
+    fn guest(&self) -> &Guest;
+
+    /// With memory, the VM is warmed first and ended afterwards. Without, it runs on.
+    async fn capture(&self, contents: Contents) -> Result<Captured>;
+
+    /// What the gateway has refused it so far.
+    async fn refusals(&self) -> Result<Vec<Decision>>;
+}
+
+/// What a build's VM may reach.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Allowance {
+    pub policy: Policy,
+    /// Shown to the ledger, for the project's secrets.
+    pub ticket: String,
+}
+
+/// A checkpoint that takes no VM to get.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Wanted {
+    /// It is described as adding no bytes.
+    Existing(String),
+    CopyOf(String, Contents),
+    EmptyDisk,
+    Debian(Flavour),
+}
+
+/// What a node is, and how it is doing.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Report {
+    pub vmm: Vmm,
+    pub vmm_version: String,
+    pub cpu: String,
+    /// See [`Host::series`].
+    pub series: String,
+    /// See [`Host::fingerprint`].
+    pub fingerprint: String,
+    pub memory_mib: u64,
+    /// The most that the sizes of its running sandboxes may add up to.
+    pub capacity_mib: u64,
+    pub reflinks: bool,
+    /// Whether it has the memory and disk for one more VM now.
+    pub has_room: bool,
+    pub vms: u32,
+    pub store_free_bytes: u64,
+    pub standbys: StandbyCounts,
+    pub cached: Vec<String>,
+}
+
+/// The node in this process.
+pub struct Local {
+    pub node: Arc<Node>,
+    pub host: Arc<Host>,
+    capacity_mib: u64,
+}
+
+impl Local {
+    pub fn capacity_mib(host: &Host, chosen: Option<u64>) -> u64 {
+        chosen.unwrap_or(host.memory_mib() * DEFAULT_OVERCOMMIT)
+    }
+
+    pub fn new(
+        host: Arc<Host>,
+        ledger: Arc<dyn Ledger>,
+        gateway: Gateway,
+        capacity_mib: u64,
+    ) -> Arc<Self> {
+        Arc::new(Self { node: Node::new(host.clone(), ledger, gateway), host, capacity_mib })
+    }
+
+    pub fn report(&self) -> Report {
+        let host = &self.host;
+        Report {
+            vmm: host.vmm(),
+            vmm_version: host.vmm_version().into(),
+            cpu: host.cpu().into(),
+            series: host.series(),
+            fingerprint: host.fingerprint().into(),
+            memory_mib: host.memory_mib(),
+            capacity_mib: self.capacity_mib,
+            reflinks: host.has_reflinks(),
+            has_room: host.check_room().is_ok(),
+            vms: host.vm_count(),
+            store_free_bytes: host.store_free_bytes(),
+            standbys: host.standby_counts(),
+            cached: host.recently_used().into_iter().take(CACHED_REPORTED).collect(),
+        }
+    }
+}
+
+#[async_trait]
+impl Runner for Local {
+    async fn submit(&self, sandbox: &str, order: Order) -> Result<Pending> {
+        Ok(self.node.submit(sandbox, order).boxed())
+    }
+
+    async fn guest(&self, sandbox: &str, waking: Waking) -> Result<Guest> {
+        self.node.guest(sandbox, waking).await
+    }
+
+    async fn network_log(
+        &self,
+        sandbox: &str,
+        after: u64,
+        limit: usize,
+        wait: Duration,
+    ) -> Result<NetworkLog> {
+        let network = self.node.networks.of(sandbox).await?;
+        let following = tokio::time::timeout(wait, network.log().follow(after, limit));
+        let page = following.await.unwrap_or_else(|_| network.log().page(after, limit));
+        let next_cursor = page.next.to_string();
+        Ok(NetworkLog { items: page.decisions, next_cursor, missed: page.missed })
+    }
+
+    async fn inspect(&self, checkpoints: &[String], defaults: &Defaults) -> Result<Vec<Guest>> {
+        self.host.inspect(checkpoints, defaults).await
+    }
+
+    async fn workshop(
+        &self,
+        disk: &str,
+        size: Size,
+        allowance: Option<Allowance>,
+    ) -> Result<Box<dyn Workshop>> {
+        let network = allowance.map(|Allowance { policy, ticket }| {
+            let network = self.node.networks.for_build(ticket);
+            // Control has checked it. In doubt, all is refused.
+            network.set_policy(Rules::new(policy).unwrap_or_default());
+            network
+        });
+        Ok(Box::new(self.host.workshop(disk, size, network).await?))
+    }
+
+    async fn checkpoint(&self, wanted: Wanted, progress: Option<Progress>) -> Result<Captured> {
+        match wanted {
+            Wanted::Existing(id) => self.host.hold(&id).await,
+            Wanted::CopyOf(id, contents) => self.host.copy(&id, contents).await,
+            Wanted::EmptyDisk => self.host.empty_disk().await,
+            Wanted::Debian(flavour) => {
+                let to_log = move |step: &str| tracing::info!(%flavour, "{step}");
+                let building =
+                    self.host.build_debian(flavour, progress.unwrap_or(Arc::new(to_log)));
+                building.await.map_err(|error| Code::BuildFailed.because(format!("{error:#}")))
+            }
+        }
+    }
+}

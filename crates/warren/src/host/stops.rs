@@ -1,0 +1,37 @@
+//! The signals that stop a server.
+
+use std::io;
+
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use warren_control::DataDir;
+
+use super::record::Record;
+
+pub(super) struct Stops {
+    terminate: Signal,
+    interrupt: Signal,
+    data_dir: DataDir,
+}
+
+impl Stops {
+    /// From now on SIGQUIT ends the process at once, also during an orderly stop.
+    pub(super) fn listen(data_dir: &DataDir) -> io::Result<Self> {
+        let (mut quit, own_dir) = (signal(SignalKind::quit())?, data_dir.clone());
+        tokio::spawn(async move {
+            quit.recv().await;
+            Record::withdraw(&own_dir);
+            tracing::info!("stopped, leaving sandboxes running");
+            // Like a crash, which every step survives. Unwinding would cancel steps midway.
+            std::process::exit(0);
+        });
+        let (terminate, interrupt) =
+            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        Ok(Self { terminate, interrupt, data_dir: data_dir.clone() })
+    }
+
+    /// Yields at SIGTERM or SIGINT, with the server's record withdrawn.
+    pub(super) async fn orderly(&mut self) {
+        tokio::select! { _ = self.terminate.recv() => {}, _ = self.interrupt.recv() => {} }
+        Record::withdraw(&self.data_dir);
+    }
+}
