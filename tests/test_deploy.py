@@ -12,6 +12,7 @@ import shutil
 import socket
 import ssl
 import subprocess
+import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -75,14 +76,15 @@ def tool(name):
 
 def helm(*arguments, values, kubeconfig=os.devnull):
     # Nothing that is inherited can point it at the user's own cluster.
-    return subprocess.run(
-        [tool("helm"), *arguments, *([] if values is None else ["--values=-"])],
-        input=json.dumps(values),
-        env={"KUBECONFIG": str(kubeconfig), "HOME": "/nonexistent"},
-        capture_output=True,
-        text=True,
-        timeout=patience(),
-    )
+    with tempfile.TemporaryDirectory() as home:
+        return subprocess.run(
+            [tool("helm"), *arguments, *([] if values is None else ["--values=-"])],
+            input=json.dumps(values),
+            env={"KUBECONFIG": str(kubeconfig), "HOME": home},
+            capture_output=True,
+            text=True,
+            timeout=patience(),
+        )
 
 
 def succeeded(process):
