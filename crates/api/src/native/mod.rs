@@ -119,10 +119,10 @@ impl Api {
                 .method_not_allowed_fallback(wrong_method)
                 .with_state(api.clone())
         };
-        Ok(Routers {
-            api: finish(keyed.merge(public).merge(attach.clone())),
-            data: finish(health.merge(attach)),
-        })
+        let native = finish(keyed.merge(public).merge(attach.clone()));
+        let mcp = warren_mcp::routes(api.telemetry.observe(native.clone()))
+            .route_layer(from_fn_with_state(api.clone(), access::authenticate));
+        Ok(Routers { api: native.merge(mcp), data: finish(health.merge(attach)) })
     }
 }
 

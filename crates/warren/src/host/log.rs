@@ -8,6 +8,8 @@ use std::sync::Mutex;
 
 use anyhow::{Context, Result};
 use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 use warren_control::DataDir;
 
 /// Of `server.log`, and of the one before it, `server.log.1`.
@@ -35,9 +37,12 @@ impl Options {
         // A log that cannot be written, as on a full disk, must not stop the server.
         let builder = tracing_subscriber::fmt().log_internal_errors(false);
         let builder = builder.with_max_level(self.log_level).with_writer(Mutex::new(writer));
+        // The MCP SDK logs several lines for each request, and they quote the client.
+        let targets =
+            Targets::new().with_default(self.log_level).with_target("rmcp", LevelFilter::OFF);
         match self.log_format {
-            Format::Text => builder.init(),
-            Format::Json => builder.json().flatten_event(true).init(),
+            Format::Text => builder.finish().with(targets).init(),
+            Format::Json => builder.json().flatten_event(true).finish().with(targets).init(),
         }
     }
 }

@@ -1,0 +1,123 @@
+//! What a model is told. Every part is bounded, and says what was cut from it.
+
+use std::borrow::Cow;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use rmcp::model::{CallToolResult, ContentBlock};
+use warren_model::{Code, Error, word};
+
+/// Of one stream, value or stretch of a file: about 4,000 tokens.
+pub(crate) const TEXT_BYTES: usize = 16 << 10;
+/// A chart is a tenth of this.
+pub(crate) const IMAGE_BYTES: usize = 1 << 20;
+const IMAGES: usize = 4;
+const ERROR_BYTES: usize = 4 << 10;
+
+#[derive(Default)]
+pub(crate) struct Answer {
+    blocks: Vec<ContentBlock>,
+    images: usize,
+}
+
+impl Answer {
+    /// For text that is ours, or that the caller has bounded.
+    pub(crate) fn of(text: impl Into<String>) -> Self {
+        let mut answer = Self::default();
+        answer.say(text);
+        answer
+    }
+
+    pub(crate) fn say(&mut self, text: impl Into<String>) {
+        self.blocks.push(ContentBlock::text(text));
+    }
+
+    /// A guest's text gets a block of its own, under our heading.
+    pub(crate) fn quote(&mut self, heading: &str, text: &str) {
+        if !text.is_empty() {
+            self.say(format!("{heading}:\n{}", clip(text, TEXT_BYTES)));
+        }
+    }
+
+    /// The guest's word for the type is not taken: a model's API fails a whole conversation over
+    /// an image that is not what it claims.
+    pub(crate) fn show(&mut self, image: &[u8]) -> Result<(), String> {
+        let media_type = image_type(image).ok_or("it is neither a PNG nor a JPEG")?;
+        if image.len() > IMAGE_BYTES {
+            return Err(format!("it has more than {IMAGE_BYTES} bytes; make a smaller one"));
+        }
+        if self.images == IMAGES {
+            return Err(format!("a call returns {IMAGES} images at most"));
+        }
+        self.images += 1;
+        self.blocks.push(ContentBlock::image(BASE64_STANDARD.encode(image), media_type));
+        Ok(())
+    }
+}
+
+impl From<Answer> for CallToolResult {
+    fn from(answer: Answer) -> Self {
+        Self::success(answer.blocks)
+    }
+}
+
+/// A tool's error and not the protocol's, so that the model sees it.
+pub(crate) fn failure(Error { code, detail }: Error) -> CallToolResult {
+    // The API's own advice is for those who have all its routes.
+    let advice = match code {
+        Code::SandboxNotFound => "Call list_sandboxes, or create_sandbox.",
+        Code::FileNotFound => "Call list_files to see what is there.",
+        Code::SandboxFailed => "Call rollback, or delete_sandbox and create another.",
+        Code::QuotaExceeded | Code::NoCapacity => {
+            "Delete or pause sandboxes that you no longer need, or tell the user."
+        }
+        Code::Interrupted => "The call may have taken effect; check before you repeat it.",
+        Code::Unauthenticated | Code::TemplateNotFound | Code::SandboxPaused | Code::Internal => {
+            "Only the operator can mend this; tell the user."
+        }
+        _ if code.retryable() => "The same call may succeed in a moment.",
+        _ => "",
+    };
+    let text = format!("{}: {}\n{advice}", word(&code), clip(&detail, ERROR_BYTES));
+    CallToolResult::error(vec![ContentBlock::text(text.trim_end())])
+}
+
+pub(crate) fn image_type(start: &[u8]) -> Option<&'static str> {
+    match start {
+        [0x89, b'P', b'N', b'G', b'\r', b'\n', 0x1a, b'\n', ..] => Some("image/png"),
+        [0xff, 0xd8, 0xff, ..] => Some("image/jpeg"),
+        _ => None,
+    }
+}
+
+/// Keeps `limit` bytes, from both ends: the start says what ran, and the end how it went.
+pub(crate) fn clip(text: &str, limit: usize) -> Cow<'_, str> {
+    if text.len() <= limit {
+        return text.into();
+    }
+    let head = &text[..text.floor_char_boundary(limit / 2)];
+    let tail = &text[text.ceil_char_boundary(text.len() - limit / 2)..];
+    let cut = text.len() - head.len() - tail.len();
+    format!("{head}[… {cut} of {} bytes cut here …]{tail}", text.len()).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn clipping_keeps_whole_characters_and_counts_the_rest() {
+        assert_eq!(clip("aé☕☕éz", 12), "aé☕☕éz");
+        assert_eq!(clip("aé☕☕éz", 11), "aé[… 6 of 12 bytes cut here …]éz");
+        assert_eq!(clip("☕☕", 1), "[… 6 of 6 bytes cut here …]");
+    }
+
+    #[test]
+    fn only_a_few_small_images_of_known_types_are_shown() {
+        let jpeg = |bytes| [vec![0xff, 0xd8], vec![0xff; bytes - 2]].concat();
+        let mut answer = Answer::default();
+        assert!(answer.show(b"<svg/>").is_err());
+        assert!(answer.show(&jpeg(IMAGE_BYTES + 1)).is_err());
+        let shown = (0..=IMAGES).filter(|_| answer.show(&jpeg(IMAGE_BYTES)).is_ok()).count();
+        assert_eq!((shown, answer.blocks.len()), (IMAGES, IMAGES));
+    }
+}

@@ -1,0 +1,70 @@
+//! The transport at `/mcp`. Each request brings its key, and its scope in its URL, and gets a
+//! server of its own, so any replica can answer it.
+
+mod in_process;
+mod query;
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::http::StatusCode;
+use axum::http::header::{AUTHORIZATION, CONTENT_TYPE, ORIGIN};
+use axum::response::{IntoResponse, Response};
+use axum::routing::post;
+use axum::{Extension, Json, Router};
+use rmcp::transport::streamable_http_server::session::never::NeverSessionManager;
+use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
+use warren_model::{Code, Error, Problem, Result};
+
+use self::in_process::InProcess;
+use crate::MESSAGE_BYTES;
+use crate::server::Server;
+
+/// `api` has the `/v1` routes, which check the key of each call. The caller adds a check of its
+/// own, for the messages that call nothing.
+pub fn routes(api: Router) -> Router {
+    Router::new().route("/mcp", post(answer).fallback(wrong_method)).with_state(api)
+}
+
+async fn answer(State(api): State<Router>, request: Request) -> Response {
+    let server = match server_for(api, &request) {
+        Ok(server) => server,
+        Err(error) => return refuse(error),
+    };
+    // A list of hosts guards against DNS rebinding, and the check of `Origin` does that here.
+    let config = StreamableHttpServerConfig::default()
+        .disable_allowed_hosts()
+        .with_legacy_session_mode(false)
+        .with_json_response(true)
+        .with_max_request_body_bytes(MESSAGE_BYTES);
+    let sessions = Arc::new(NeverSessionManager::default());
+    let service = StreamableHttpService::new(move || Ok(server.clone()), sessions, config);
+    service.handle(request).await.map(Body::new)
+}
+
+fn server_for(api: Router, request: &Request) -> Result<Server> {
+    // A browser puts it on every POST, and no page has business here: least of all a guest's.
+    if request.headers().contains_key(ORIGIN) {
+        return Err(Code::Forbidden
+            .because("/mcp does not serve web pages; use a client that sends no Origin header"));
+    }
+    let scope = query::scope(request.uri().query().unwrap_or_default())?;
+    let authorization = request.headers().get(AUTHORIZATION).cloned();
+    Ok(Server::new(InProcess { api, authorization }, scope))
+}
+
+/// The router adds `Allow`.
+async fn wrong_method() -> Response {
+    refuse(
+        Code::MethodNotAllowed.because("/mcp has no sessions or event stream; POST each message"),
+    )
+}
+
+/// As the API does, whose log finds the error in the extensions.
+fn refuse(error: Error) -> Response {
+    let status = StatusCode::from_u16(error.code.status()).unwrap_or(StatusCode::BAD_REQUEST);
+    let problem = Json(Problem::from(error.clone()));
+    (status, [(CONTENT_TYPE, "application/problem+json")], Extension(error), problem)
+        .into_response()
+}

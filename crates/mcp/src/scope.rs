@@ -1,0 +1,116 @@
+//! What the operator has fixed: the sandbox that a model gets, and the ones that it may use.
+//!
+//! The key may open a whole project, so every tool asks here first. A sandbox is in scope if it
+//! has the scope's label and may reach nothing that the scope's policy does not.
+
+use std::collections::BTreeMap;
+
+use warren_model::{Code, CreateSandbox, Policy, Result, Sandbox, Size, limits};
+
+/// The only template in which `run_code` works.
+const DEFAULT_TEMPLATE: &str = "code-interpreter-v1";
+const DEFAULT_LABEL: &str = "default";
+const LABEL_KEY: &str = "mcp";
+/// The query parameter that lists the sandboxes with a label.
+pub(crate) const LABEL_FILTER: &str = "metadata.mcp";
+
+#[derive(Debug)]
+pub struct Scope {
+    create: CreateSandbox,
+    policy: Policy,
+    label: String,
+}
+
+impl Scope {
+    /// Every new sandbox is made with `create`, under a name of the model's choice.
+    pub fn new(mut create: CreateSandbox, label: Option<String>) -> Result<Self> {
+        let label = label.unwrap_or_else(|| DEFAULT_LABEL.into());
+        limits::check_text("label", &label, limits::NAME_BYTES)?;
+        if label.is_empty() {
+            return Err(Code::InvalidRequest.because("`label` is empty; give one, or leave it out"));
+        }
+        Size::default().with(create.vcpus, create.memory_mib, create.disk_mib)?;
+        create.template.get_or_insert_with(|| DEFAULT_TEMPLATE.into());
+        create.metadata = Some(BTreeMap::from([(LABEL_KEY.into(), label.clone())]));
+        Ok(Self { policy: create.network.clone().unwrap_or_default(), create, label })
+    }
+
+    pub(crate) fn label(&self) -> &str {
+        &self.label
+    }
+
+    pub(crate) fn new_sandbox(&self, name: Option<String>) -> CreateSandbox {
+        CreateSandbox { name, ..self.create.clone() }
+    }
+
+    pub(crate) fn admit(&self, sandbox: &Sandbox) -> Result<()> {
+        let fault = if sandbox.metadata.get(LABEL_KEY) != Some(&self.label) {
+            "was not made for these tools"
+        } else if !is_within(&sandbox.network, &self.policy) {
+            "has a wider network policy than the operator gave these tools"
+        } else {
+            return Ok(());
+        };
+        Err(Code::Forbidden.because(format!(
+            "that sandbox {fault}; use one from list_sandboxes, or call create_sandbox"
+        )))
+    }
+
+    /// For a model, which would otherwise find out by failing.
+    pub(crate) fn describe_network(&self) -> String {
+        let Policy { allow, deny, inject, .. } = &self.policy;
+        let mut text = match (allow.join(", "), deny.join(", ")) {
+            (allow, _) if allow.is_empty() => "Sandboxes have no network access.".into(),
+            (allow, deny) if deny.is_empty() => format!("Sandboxes can reach only: {allow}."),
+            (allow, deny) => format!("Sandboxes can reach only: {allow}; except: {deny}."),
+        };
+        for rule in inject {
+            text += &format!(" HTTPS requests to {} get their credential on the way.", rule.host);
+        }
+        text + " Only the operator can change that."
+    }
+}
+
+/// Entries are compared as written, so this may refuse a narrower policy but passes no wider one.
+fn is_within(policy: &Policy, bound: &Policy) -> bool {
+    let among = |some: &[String], all: &[String]| some.iter().all(|entry| all.contains(entry));
+    let Policy { allow, deny, passthrough, inject } = policy;
+    // In the same order, which decides between rules for one header.
+    let mut bound_rules = bound.inject.iter();
+    among(allow, &bound.allow)
+        && among(&bound.deny, deny)
+        && among(passthrough, &bound.passthrough)
+        && inject.iter().all(|rule| bound_rules.any(|bound| bound == rule))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_policy_is_wider_if_any_of_its_lists_grants_more() {
+        let rule = |secret: &str| json!({"host": "a.example.com", "value": secret});
+        let bound = json!({
+            "allow": ["a.example.com", "*.example.org"],
+            "deny": ["admin.example.org"],
+            "inject": [rule("first"), rule("second")],
+        });
+        let within = |list: &str, entries: Value| {
+            let mut policy = bound.clone();
+            policy[list] = entries;
+            let parse = |policy| serde_json::from_value(policy).unwrap();
+            is_within(&parse(policy), &parse(bound.clone()))
+        };
+        assert!(within("allow", json!(["*.example.org"])));
+        assert!(within("deny", json!(["b.example.org", "admin.example.org"])));
+        assert!(within("inject", json!([rule("second")])));
+
+        assert!(!within("allow", json!(["a.example.com", "*"])));
+        assert!(!within("deny", json!([])));
+        assert!(!within("passthrough", json!(["b.example.org"])));
+        assert!(!within("inject", json!([rule("third")])));
+        assert!(!within("inject", json!([rule("second"), rule("first")])));
+    }
+}
