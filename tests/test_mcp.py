@@ -146,6 +146,7 @@ def test_long_output_keeps_both_ends_and_says_what_was_cut(tools):
     assert "killed after 1 s" in status
 
 
+@pytest.mark.long
 def test_output_that_the_api_cut_does_not_pass_for_the_end(box):
     with connect(box.api, "http") as tools:
         flood = "head -c 9M /dev/zero | tr '\\0' x"

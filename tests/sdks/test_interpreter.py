@@ -1,4 +1,4 @@
-"""The code interpreter, through E2B's SDKs and the native API."""
+"""The code interpreter, through E2B's SDKs, the native API and MCP."""
 
 import base64
 
@@ -121,6 +121,26 @@ def test_the_native_reply_is_bounded_and_needs_an_interpreter(api, sandbox):
     with refused("invalid_request") as refusal:
         api.post(f"{api.create().path}/code", code="1")
     assert TEMPLATE in refusal.value.detail
+
+
+@pytest.mark.parametrize("transport", [pytest.param("stdio", marks=pytest.mark.long), "http"])
+def test_an_mcp_client_gets_a_chart_as_an_image(api, transport, full):
+    from harness.mcp_client import connect
+
+    with connect(api, transport) as tools:
+        box = {"sandbox": tools.json("create_sandbox")["id"]}
+        tools.texts("write_file", **box, path="sales.csv", content="city,total\nOslo,3\nLima,4\n")
+        status, chart, table = tools.blocks("run_code", **box, code=CHART, timeout_s=600)
+        assert status.text == "done" and "Lima" in table.text
+        assert chart.mime_type == "image/png" and base64.b64decode(chart.data)[1:4] == b"PNG"
+        if not full:
+            return
+
+        tools.json("checkpoint", **box, name="loaded")
+        status, error = tools.texts("run_code", **box, code="del frame; frame")
+        assert status == "failed" and "NameError" in error and "\x1b" not in error
+        tools.json("rollback", **box, checkpoint="loaded")
+        assert tools.texts("run_code", **box, code="len(frame)") == ["done", "result:\n2"]
 
 
 @both_ways
