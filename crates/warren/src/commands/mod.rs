@@ -5,6 +5,7 @@ pub(crate) mod checkpoints;
 pub(crate) mod cp;
 pub(crate) mod e2b;
 pub(crate) mod exec;
+pub(crate) mod mcp;
 pub(crate) mod network;
 pub(crate) mod nodes;
 pub(crate) mod port;
