@@ -7,7 +7,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import MIB, Server, host, patience  # noqa: E402
+from harness import CLUSTER, MIB, Deployment, Server, host, patience  # noqa: E402
 
 # Those whose logs a failure shows.
 live_servers = []
@@ -24,7 +24,16 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(config, items):
+    if CLUSTER:
+        # These bring servers of their own, and so would test nothing of the cluster.
+        own = [it for it in items if {"new_server", "small_server"} & set(it.fixturenames)]
+        config.hook.pytest_deselected(items=own)
+        items[:] = [item for item in items if item not in own]
     for item in items:
+        if CLUSTER and (alone := item.get_closest_marker("one_machine")):
+            item.add_marker(pytest.mark.skip(reason=f"one machine only: {alone.args[0]}"))
+        if not CLUSTER and item.get_closest_marker("cluster_only"):
+            item.add_marker(pytest.mark.skip(reason="run it with --cluster"))
         long = item.get_closest_marker("long")
         if not config.getoption("--full"):
             if long:
@@ -73,7 +82,7 @@ def shared(server):
 
 @pytest.fixture(scope="session")
 def server():
-    yield from shared(Server())
+    yield from shared(Deployment())
 
 
 @pytest.fixture(scope="session")

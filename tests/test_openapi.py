@@ -23,6 +23,7 @@ DISRUPTIVE = "^(update|pause|resume|delete)_(sandbox|checkpoint)$"
 UNFUZZED = "^build_template$"
 # These have no reply to check.
 WEBSOCKETS = {"GET /v1/sandboxes/{sandbox}/ports/{port}/tunnel"}
+NEEDS_CLUSTER = {"PUT /v1/nodes/{node}/drain"}
 # Its template takes minutes to build.
 NEEDS_INTERPRETER = {"POST /v1/sandboxes/{sandbox}/code"}
 
@@ -119,7 +120,8 @@ def test_every_route_succeeds_as_documented(api, sandbox):
         api.request("GET", route)
     for route in [f"/v1/keys/{key}", "/v1/projects/spare", f"/v1/checkpoints/{checkpoint}"]:
         api.delete(route)
-    assert unseen == WEBSOCKETS | NEEDS_INTERPRETER
+    api.delete(f"/v1/nodes/{api.items('/v1/nodes')[0]['name']}/drain")
+    assert unseen == WEBSOCKETS | NEEDS_INTERPRETER | NEEDS_CLUSTER
 
 
 def test_schemathesis_finds_no_server_error_or_mismatch(api, sandbox, tmp_path):

@@ -21,6 +21,9 @@ BINARY = Path(_required("WARREN_TEST_BINARY")).absolute()
 SEED = Path(_required("WARREN_TEST_SEED")).absolute()
 VMM = _required("WARREN_TEST_VMM")
 SLOWDOWN = float(os.environ.get("WARREN_TEST_SLOWDOWN", "1"))
+# Whether the shared servers are clusters.
+CLUSTER = os.environ.get("WARREN_TEST_CLUSTER") == "1"
+CLUSTER_TOOLS = Path(os.environ.get("WARREN_TEST_CLUSTER_TOOLS", "/nowhere"))
 EXAMPLES = Path(__file__).parents[2] / "examples"
 MIB = 1 << 20
 

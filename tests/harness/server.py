@@ -24,6 +24,14 @@ CAPACITY_MIB = 65536
 STORE_ENTRIES = ("checkpoints/*", "layers/*", "cache/*/*", "vms/*")
 
 
+def reserve_port() -> socket.socket:
+    """Bound but not listening, this keeps a port ours across a server's restarts."""
+    port = socket.socket()
+    port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    port.bind(("127.0.0.1", 0))
+    return port
+
+
 class Server:
     """Begins with no data directory. `destroy` removes everything, whatever state it is in.
 
@@ -39,10 +47,7 @@ class Server:
         self._process: subprocess.Popen[bytes] | None = None
         self._mark = (1 << 30) + secrets.randbits(30)
         self._vm_ids: set[str] = set()
-        # Bound but not listening, this keeps the port ours across restarts.
-        self._port = socket.socket()
-        self._port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._port.bind(("127.0.0.1", 0))
+        self._port = reserve_port()
         self.address = f"127.0.0.1:{self._port.getsockname()[1]}"
         self.url = f"http://{self.address}"
 
@@ -89,6 +94,10 @@ class Server:
 
     def start(self, *flags: str) -> "Server":
         """Returns once it accepts requests. `flags` are added to `warren serve`."""
+        self.launch(*flags)
+        return self.wait_until_ready()
+
+    def launch(self, *flags: str) -> None:
         assert not self.running
         self.flags = flags
         with self.log.open("ab") as log:
@@ -100,6 +109,8 @@ class Server:
                 stderr=log,
                 start_new_session=True,
             )
+
+    def wait_until_ready(self) -> "Server":
         wait_until(self._has_announced_itself, "the server accepts requests")
         return self
 
@@ -207,12 +218,14 @@ class Server:
         logged = re.findall(r"\bvm[0-9a-z]{20}\b", self.log_tail(lines=1 << 30))
         return [cgroup for id in self._vm_ids.union(logged) for cgroup in host.cgroups_of(id)]
 
+    def column(self, query: str) -> list[str]:
+        with closing(sqlite3.connect(f"file:{self.data_dir}/warren.db?mode=ro", uri=True)) as db:
+            return [str(value) for (value,) in db.execute(query)]
+
     def _stray_files(self) -> list[str]:
         """What is in the store's folders, and belongs to neither `base` nor a kernel."""
-        with closing(sqlite3.connect(f"file:{self.data_dir}/warren.db?mode=ro", uri=True)) as db:
-            of_base = "SELECT id FROM checkpoints WHERE cause = 'template' AND project_id IS NULL"
-            rows = db.execute(of_base).fetchall()
-        needed = ("modules", *(id for (id,) in rows))
+        of_base = "SELECT id FROM checkpoints WHERE cause = 'template' AND project_id IS NULL"
+        needed = ("modules", *self.column(of_base))
         files = [file for pattern in STORE_ENTRIES for file in self.store.glob(pattern)]
         return [str(file) for file in files if not file.name.startswith(needed)]
 

@@ -5,11 +5,11 @@ import io
 import zipfile
 
 import pytest
+from harness.namespaces import shell
 
 from .lab import marker
 from .lab.guest import bearer
 from .lab.internet import PROXY
-from .lab.namespaces import shell
 from .lab.pages import Response
 
 API = "api.example.com"

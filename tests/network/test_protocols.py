@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 from harness import wait_until
+from harness.namespaces import shell
 
 from .lab import marker
 from .lab.guest import PROGRAMS, bearer
-from .lab.namespaces import shell
 
 pytestmark = pytest.mark.host_only
 

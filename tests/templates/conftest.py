@@ -3,12 +3,14 @@
 import pytest
 from cli.conftest import cleanup, warren  # noqa: F401
 from conftest import shared
-from harness import Server
+from harness import Deployment
 
 from .images import Layout, registry
 
 
-class PullingServer(Server):
+class PullingServer(Deployment):
+    has_own_machines = False
+
     def environment(self, **variables):
         # No test may find a login of whoever runs it.
         own = {"WARREN_ALLOW_INTERNAL": "127.0.0.1/32", "DOCKER_CONFIG": str(self.home)}

@@ -1,5 +1,6 @@
 //! Finding the node for a piece of work. This is all that differs between one machine and many.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tokio::sync::oneshot;
@@ -7,7 +8,11 @@ use warren_model::{Code, NodeInfo, NodeState, Result, Size, Vmm};
 use warren_node::{Local, Order, Report, Request, Runner};
 
 use crate::cluster::{Cluster, Intent};
+use crate::db::Connection;
+use crate::tables::nodes;
 use crate::{Caller, Control, quotas};
+
+const PLACEMENT_TRIES: usize = 3;
 
 pub(crate) enum Fleet {
     One(Arc<Local>, Place),
@@ -75,6 +80,41 @@ impl Control {
     pub(crate) async fn place(&self, wish: &Wish) -> Result<Place> {
         let chosen = self.place_many(wish, 1).await?.pop();
         chosen.ok_or_else(|| Code::Internal.because("no node was chosen"))
+    }
+
+    /// For the transaction that has written the sandboxes' rows: the choice may have been outdated.
+    pub(crate) async fn confirm(&self, db: &mut Connection, places: &[Place]) -> Result<()> {
+        for (name, place) in BTreeMap::from_iter(places.iter().map(|place| (&place.name, place))) {
+            let checked = quotas::check_capacity(db, name, place.capacity_mib).await;
+            if self.cluster().is_some() {
+                let is_open =
+                    nodes::get(db, name).await?.is_some_and(|node| node.takes_sandboxes());
+                if !is_open || checked.as_ref().is_err_and(|error| error.code == Code::NoCapacity) {
+                    return Err(Code::NodeUnavailable
+                        .because(format!("node {name} has no room after all; try again")));
+                }
+            }
+            checked?;
+        }
+        Ok(())
+    }
+
+    /// Begins again if [`Control::confirm`] refuses.
+    pub(crate) async fn placing<T, Work: Future<Output = Result<T>>>(
+        &self,
+        work: impl Fn() -> Work,
+    ) -> Result<T> {
+        let mut tries = 1..PLACEMENT_TRIES;
+        loop {
+            match (work().await, self.cluster()) {
+                (Err(error), Some(cluster))
+                    if error.code == Code::NodeUnavailable && tries.next().is_some() =>
+                {
+                    cluster.refresh().await?;
+                }
+                (outcome, _) => return outcome,
+            }
+        }
     }
 
     /// Calls the sandbox's node. In a cluster the sandbox is first moved if need be, and `call` is

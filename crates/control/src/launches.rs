@@ -46,6 +46,18 @@ impl Control {
         caller: &Caller,
         create: CreateSandbox,
     ) -> Result<Operation> {
+        self.placing(|| self.try_create(caller, create.clone())).await
+    }
+
+    pub async fn fork(self: &Arc<Self>, parent: &Selected, fork: ForkSandbox) -> Result<Operation> {
+        self.placing(|| self.try_fork(parent, fork.clone())).await
+    }
+
+    async fn try_create(
+        self: &Arc<Self>,
+        caller: &Caller,
+        create: CreateSandbox,
+    ) -> Result<Operation> {
         caller.require_whole_project("create sandboxes")?;
         self.ensure_built_in(create.template.as_deref().unwrap_or(BASE)).await?;
         let resized = |size: Size| size.with(create.vcpus, create.memory_mib, create.disk_mib);
@@ -96,7 +108,7 @@ impl Control {
         self.launch(operation, vec![sandbox], vec![place], preparation).await
     }
 
-    pub async fn fork(self: &Arc<Self>, parent: &Selected, fork: ForkSandbox) -> Result<Operation> {
+    async fn try_fork(self: &Arc<Self>, parent: &Selected, fork: ForkSandbox) -> Result<Operation> {
         parent.caller.require_whole_project("fork it")?;
         check_range("count", fork.count, limits::FORK_COUNT)?;
         let count = fork.count.unwrap_or(1);
@@ -168,11 +180,7 @@ impl Control {
         quotas::check_sandboxes(&mut tx, &row.project, quotas).await?;
         quotas::check_storage(&mut tx, &row.project, quotas).await?;
         quotas::check_memory(&mut tx, &row.project, quotas).await?;
-        for (node, capacity_mib) in
-            BTreeMap::from_iter(places.iter().map(|it| (&it.name, it.capacity_mib)))
-        {
-            quotas::check_capacity(&mut tx, node, capacity_mib).await?;
-        }
+        self.confirm(&mut tx, &places).await?;
 
         let (control, operation) = (self.clone(), row.operation.clone());
         let ids: Vec<_> = new.into_iter().map(|sandbox| sandbox.id).collect();

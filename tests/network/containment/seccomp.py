@@ -12,7 +12,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..lab.namespaces import LIBC
+from harness.namespaces import LIBC
 
 WRITE, EXECVE = 1, 59
 X86_64 = 0xC000003E

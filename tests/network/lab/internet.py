@@ -17,10 +17,10 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from harness import BINARY, SEED
+from harness.namespaces import Namespace, shell, unshared
 
 from . import resolver, site
 from .journal import Journal
-from .namespaces import Namespace, shell, unshared
 from .pages import Pages
 
 HOST = "198.51.100.1"

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from harness import Server
+from harness import Deployment
 
 from .internet import Internet
 
@@ -15,7 +15,9 @@ HOSTS_OWN = ("SSL_CERT_", "PIP_", "NPM_", "UV_")
 VMM_SETTINGS = ("WARREN_KERNEL", "WARREN_FIRECRACKER")
 
 
-class LabServer(Server):
+class LabServer(Deployment):
+    has_own_machines = False
+
     def __init__(self, internet: Internet) -> None:
         super().__init__()
         self._variables = {

@@ -72,7 +72,8 @@ impl Cluster {
         let (lease, db) = (self.settings.lease, &self.books.db);
         replicas::beat(&mut *db.write_at_once().await?, own_id).await?;
         let replicas = replicas::all(&mut *db.read().await?).await?;
-        let members = self.refresh().await?;
+        self.refresh().await?;
+        let members = self.roster.all();
         self.is_first.store(replicas.first().is_some_and(|(first, _)| first == own_id), Relaxed);
 
         let now = Instant::now();

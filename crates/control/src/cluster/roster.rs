@@ -78,10 +78,10 @@ impl Roster {
 }
 
 impl Cluster {
-    pub(super) async fn refresh(&self) -> Result<Members> {
+    pub(crate) async fn refresh(&self) -> Result<()> {
         let _turn = self.roster.reading.lock().await;
         self.roster.replace(nodes::all(&mut *self.books.db.read().await?).await?);
-        Ok(self.roster.all())
+        Ok(())
     }
 
     pub(crate) fn reports(&self) -> Vec<Report> {
@@ -94,7 +94,8 @@ impl Cluster {
     }
 
     pub(crate) async fn nodes(&self) -> Result<Vec<NodeInfo>> {
-        let (members, mut nodes) = (self.refresh().await?, Vec::new());
+        self.refresh().await?;
+        let (members, mut nodes) = (self.roster.all(), Vec::new());
         let mut db = self.books.db.read().await?;
         for (name, member) in members.iter() {
             let (row, reserved_mib) = (&member.row, member.reserved_mib.load(Relaxed));

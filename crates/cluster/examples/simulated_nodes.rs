@@ -1,0 +1,204 @@
+//! Measures a cluster's control plane against simulated nodes. `tests/cluster/test_scale.py` runs it.
+//!
+//! Each node joins, keeps its lease and writes its ledger over the real link, as a real one does for
+//! a create and a delete. It starts no VM.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+use futures_util::future::try_join_all;
+use serde::de::DeserializeOwned;
+use serde_json::json;
+use tokio::net::TcpListener;
+use warren_cluster::{Ask, Call, Channel, Credentials, Envelope, Link, Peer, Settings, Unsettled};
+use warren_model::{Code, IdKind, Operation, OperationState, State, Vmm};
+use warren_node::{Entry, Order, Record, Report, Request, Standing, Used};
+
+const WARM_UP: usize = 50;
+const TIMED: usize = 300;
+const CLIENTS: usize = 16;
+
+#[derive(Parser)]
+struct Arguments {
+    #[arg(long)]
+    nodes: usize,
+    /// For how long creates are sustained.
+    #[arg(long)]
+    seconds: u64,
+    /// Each replica's cluster listener.
+    #[arg(long, required = true)]
+    control: Vec<String>,
+    /// Each replica's API.
+    #[arg(long, required = true)]
+    url: Vec<String>,
+    /// That of the base template's boots.
+    #[arg(long)]
+    fingerprint: String,
+    #[arg(long, env = "WARREN_JOIN_TOKEN")]
+    join_token: String,
+    #[arg(long, env = "WARREN_API_KEY")]
+    key: String,
+}
+
+struct SimulatedNode {
+    control: Peer,
+    credentials: Credentials,
+}
+
+impl SimulatedNode {
+    async fn join(arguments: &Arguments, link: &Link, number: usize) -> Result<()> {
+        let name = format!("simulated-{number}");
+        let node = Arc::new(Self {
+            control: link.peer(&arguments.control[number % arguments.control.len()]),
+            credentials: Credentials { pass: name.clone(), node: name },
+        });
+        let listener =
+            TcpListener::bind((node.control.open().await?.local_address()?.ip(), 0)).await?;
+        let (address, report) =
+            (listener.local_addr()?.to_string(), report(&arguments.fingerprint));
+        let Settings { lease, .. } = node.ask(Ask::Settings).await?;
+        node.ask::<Unsettled>(Ask::Join { address, lease, report: report.clone() }).await?;
+
+        let (link, answerer) = (link.clone(), node.clone());
+        let answer = move |call, channel| answerer.clone().answer(call, channel);
+        tokio::spawn(async move { link.serve(listener, answer).await });
+        tokio::spawn(async move {
+            while node
+                .ask::<bool>(Ask::Beat { report: report.clone(), leaving: false })
+                .await
+                .is_ok()
+            {
+                tokio::time::sleep(lease / 6).await;
+            }
+        });
+        Ok(())
+    }
+
+    async fn ask<T: DeserializeOwned>(&self, message: Ask) -> warren_model::Result<T> {
+        let envelope = Envelope { credentials: self.credentials.clone(), message };
+        self.control.call(&envelope).await.map_err(|error| Code::Internal.because(error))?
+    }
+
+    async fn answer(
+        self: Arc<Self>,
+        call: Envelope<Call>,
+        mut channel: Channel,
+    ) -> std::io::Result<Option<Channel>> {
+        let Call::Submit { sandbox, order } = call.message else { return Ok(None) };
+        channel.send(&warren_model::Result::<()>::Ok(())).await?;
+        channel.reply(self.carry_out(sandbox, order).await).await
+    }
+
+    async fn carry_out(&self, sandbox: String, order: Order) -> warren_model::Result<Standing> {
+        let Record { standing, revision, .. } =
+            self.ask(Ask::Read { sandbox: sandbox.clone() }).await?;
+        let completes = order.operation;
+        if let Request::Delete(purge) = order.request {
+            let used =
+                Used { running: Duration::from_secs(1), cpu: Duration::ZERO, egress_bytes: 0 };
+            self.ask::<()>(Ask::AddUsage { sandbox: sandbox.clone(), used }).await?;
+            return self.ask(Ask::Remove { sandbox, purge, completes }).await.map(|()| standing);
+        }
+        self.ask::<serde_json::Value>(Ask::Names { sandbox: sandbox.clone() }).await?;
+        let standing =
+            Standing { state: State::Running, vm: Some(IdKind::Vm.generate()), ..standing };
+        let entry = Entry {
+            sandbox,
+            revision: revision + 1,
+            standing: standing.clone(),
+            checkpoint: None,
+            completes,
+        };
+        self.ask(Ask::Write(entry)).await.map(|()| standing)
+    }
+}
+
+fn report(fingerprint: &str) -> Report {
+    Report {
+        vmm: Vmm::Qemu,
+        vmm_version: "simulated".into(),
+        cpu: "simulated".into(),
+        series: "simulated".into(),
+        fingerprint: fingerprint.into(),
+        memory_mib: 256 << 10,
+        capacity_mib: 1 << 20,
+        reflinks: true,
+        has_room: true,
+        vms: 0,
+        store_free_bytes: 0,
+        standbys: Default::default(),
+        cached: (0..32).map(|_| IdKind::Checkpoint.generate()).collect(),
+    }
+}
+
+struct Client {
+    http: reqwest::Client,
+    url: String,
+    key: String,
+}
+
+impl Client {
+    async fn operate(&self, request: reqwest::RequestBuilder) -> Result<Operation> {
+        let reply =
+            request.bearer_auth(&self.key).header("Prefer", "wait=60").send().await?.text().await?;
+        let operation: Operation = serde_json::from_str(&reply).context(reply)?;
+        ensure!(operation.state == OperationState::Succeeded, "{operation:?}");
+        Ok(operation)
+    }
+
+    /// Returns how long the create took.
+    async fn create_and_delete(&self) -> Result<Duration> {
+        let (began, url) = (Instant::now(), format!("{}/v1/sandboxes", self.url));
+        let created = self.operate(self.http.post(&url).json(&json!({}))).await?;
+        let took = began.elapsed();
+        self.operate(self.http.delete(format!("{url}/{}", created.sandbox_id))).await.map(|_| took)
+    }
+
+    /// Returns how many it made.
+    async fn keep_creating(&self, until: Instant) -> Result<u32> {
+        let mut count = 0;
+        while Instant::now() < until {
+            self.create_and_delete().await?;
+            count += 1;
+        }
+        Ok(count)
+    }
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    #[allow(deprecated, reason = "it is the provider that the program uses")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let arguments = Arguments::parse();
+    let link = Link::new(&arguments.join_token)?;
+    for number in 0..arguments.nodes {
+        SimulatedNode::join(&arguments, &link, number).await?;
+    }
+    // So that each replica has read the roster again.
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    let http = reqwest::Client::builder().no_proxy().build()?;
+    let client =
+        |url: &String| Client { http: http.clone(), url: url.clone(), key: arguments.key.clone() };
+    let clients: Vec<_> = arguments.url.iter().map(client).collect();
+
+    let mut times = Vec::new();
+    for client in clients.iter().cycle().take(WARM_UP + TIMED) {
+        times.push(client.create_and_delete().await?.as_secs_f64() * 1000.0);
+    }
+    let times = &mut times[WARM_UP..];
+    times.sort_by(f64::total_cmp);
+
+    let began = Instant::now();
+    let until = began + Duration::from_secs(arguments.seconds);
+    let loads = clients.iter().cycle().take(CLIENTS).map(|client| client.keep_creating(until));
+    let creates: u32 = try_join_all(loads).await?.into_iter().sum();
+    let [p50, p90, p99] = [50, 90, 99].map(|percent| times[TIMED * percent / 100]);
+    let per_second = f64::from(creates) / began.elapsed().as_secs_f64();
+    println!(
+        "{}",
+        json!({"p50_ms": p50, "p90_ms": p90, "p99_ms": p99, "creates": creates, "per_second": per_second})
+    );
+    Ok(())
+}

@@ -1,0 +1,54 @@
+"""Who may be part of a cluster, and what keeps a data directory from the wrong one."""
+
+import pytest
+from harness import Server, wait_until
+from harness.cluster import Part
+
+pytestmark = pytest.mark.host_only
+
+
+@pytest.fixture
+def stranger(cluster):
+    """Another node, on the second one's machine."""
+    part = Part(cluster, "node", 3)
+    part.ip, part.namespace = cluster.nodes[1].ip, cluster.nodes[1].namespace
+    part.log = part.home / "server.log"
+    yield part
+    part.destroy()
+
+
+def refusal(part, **variables):
+    done = part.cli("serve", env=part.environment(**variables), check=False)
+    assert done.returncode == 1
+    return done.stderr
+
+
+def test_a_node_with_another_token_does_not_join(cluster, stranger):
+    stranger.launch("--join-token", "x" * 32)
+    wait_until(lambda: "check the join token" in stranger.log_tail(), "it says why")
+    assert stranger.name not in cluster.states()
+
+
+def test_a_node_is_not_given_the_database(cluster, stranger):
+    assert "only for `--role control`" in refusal(stranger, WARREN_DATABASE_URL="postgres://x")
+    for node in cluster.nodes:
+        files = [it for it in node.data_dir.iterdir() if it.suffix in (".key", ".pem", ".json")]
+        assert not any(cluster.cluster_key in file.read_text() for file in files)
+
+
+def test_a_replica_with_another_cluster_key_does_not_start(cluster, stranger):
+    stranger.role = "control"
+    assert "not the one that this database" in refusal(stranger, WARREN_CLUSTER_KEY="x" * 32)
+
+
+def test_a_data_directory_serves_only_its_own_role_and_cluster(cluster, stranger):
+    stranger.data_dir.mkdir()
+    (stranger.data_dir / "format").write_text("1\n")
+    (stranger.data_dir / "warren.db").touch()
+    assert "warren import" in refusal(stranger)
+
+    (stranger.data_dir / "warren.db").unlink()
+    (stranger.data_dir / "cluster.pem").write_text("another's")
+    assert "another cluster" in refusal(stranger)
+    alone = stranger.cli("serve", env=Server.environment(stranger), check=False)
+    assert "is a node's" in alone.stderr
