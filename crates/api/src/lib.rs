@@ -5,6 +5,7 @@
 //! `telemetry` counts and logs what passes between them. `ports` takes the requests that are for a
 //! server in a sandbox, and `interpreter` speaks to the one that runs code.
 
+mod console;
 mod e2b;
 mod interpreter;
 mod native;
@@ -75,7 +76,7 @@ pub async fn serve(
     };
     let data = listeners.data.map(|listener| serve(listener, routers.data));
     tokio::join!(
-        serve(listeners.api, routers.api.merge(e2b.control_routes())),
+        serve(listeners.api, routers.api.merge(e2b.control_routes()).merge(console::routes())),
         futures_util::future::OptionFuture::from(data),
         stop.run_until_cancelled(counting),
     );

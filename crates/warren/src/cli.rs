@@ -8,8 +8,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 use warren_control::DataDir;
 
 use crate::commands::{
-    Context, access, checkpoints, cp, e2b, exec, inventory, network, port, run, sandboxes, secrets,
-    templates,
+    Context, access, checkpoints, console, cp, e2b, exec, inventory, network, port, run, sandboxes,
+    secrets, templates,
 };
 use crate::host::{self, doctor, down, serve, setup, sudo};
 use crate::output::{self, Format};
@@ -142,6 +142,8 @@ Examples:
     /// Use this server from E2B's SDKs
     #[command(subcommand)]
     E2b(e2b::E2bCommand),
+    /// Open the web console in a browser, signed in
+    Console(console::Console),
     /// List the machines that sandboxes run on
     #[command(subcommand)]
     Node(inventory::NodeCommand),
@@ -237,6 +239,7 @@ impl Cli {
             Command::Usage(usage) => usage.run(context).await?,
             Command::Template(template) => template.run(context).await?,
             Command::E2b(e2b) => e2b.run(context).await?,
+            Command::Console(console) => console.run(context).await?,
             Command::Node(node) => node.run(context).await?,
             Command::Setup(options) => setup::run(options.config(data_dir)?).await?,
             Command::Serve(serve) => serve.run(data_dir).await?,

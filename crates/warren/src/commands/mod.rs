@@ -2,6 +2,7 @@
 
 pub(crate) mod access;
 pub(crate) mod checkpoints;
+pub(crate) mod console;
 pub(crate) mod cp;
 pub(crate) mod e2b;
 pub(crate) mod exec;

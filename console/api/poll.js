@@ -1,0 +1,40 @@
+// Asking again and again.
+
+export const PERIOD_MS = 2000;
+
+/**
+ * Ends early when `signal` aborts.
+ * @param {number} ms @param {AbortSignal} signal @returns {Promise<void>}
+ */
+export function delay(ms, signal) {
+  return new Promise((resolve) => {
+    const end = () => {
+      clearTimeout(timer);
+      signal.removeEventListener("abort", end);
+      resolve();
+    };
+    const timer = setTimeout(end, signal.aborted ? 0 : ms);
+    signal.addEventListener("abort", end);
+  });
+}
+
+/**
+ * Runs `step` each period while the tab is in view, never twice at once, until `signal` aborts.
+ * @param {AbortSignal} signal
+ * @param {{ show: (error?: unknown) => void }} trouble Told how each step went.
+ * @param {() => Promise<void>} step
+ * @returns {() => void} Runs it again without waiting.
+ */
+export function poll(signal, trouble, step) {
+  let hurry = new AbortController();
+  const refresh = () => hurry.abort();
+  document.addEventListener("visibilitychange", refresh, { signal });
+  (async () => {
+    while (!signal.aborted) {
+      hurry = new AbortController();
+      if (!document.hidden) await step().then(() => trouble.show(), trouble.show);
+      await delay(PERIOD_MS, hurry.signal);
+    }
+  })();
+  return refresh;
+}

@@ -1,0 +1,94 @@
+// The console's key. It is kept in this tab's storage, which only this origin can read, and is sent
+// as a header. A cookie would not do: a guest's page may be on the same site.
+
+import { call, get, isRefusal, useKey } from "./client.js";
+
+const SESSION_SECONDS = 12 * 60 * 60;
+const STORED = "session";
+const FAREWELL = "farewell";
+
+/** @typedef {{ key: string, id?: string, project: string }} Session `id` if the console made it. */
+
+/** Reaches this origin's other tabs, and no other page. */
+const tabs = new BroadcastChannel("session");
+
+/** @returns {Session | null} */
+function stored() {
+  return JSON.parse(sessionStorage.getItem(STORED) ?? "null");
+}
+
+/** Uses the stored session, if there is one, and offers it to tabs that open later. */
+export function resume() {
+  const session = stored();
+  if (session) {
+    useKey(session.key, (refusal) => forget(`You were signed out: ${refusal.message}`));
+    tabs.onmessage = ({ data }) => data === "wanted" && tabs.postMessage(session);
+  }
+  return session;
+}
+
+/** @param {() => void} then Called if another tab is signed in, and shares its session. */
+export function borrow(then) {
+  tabs.onmessage = ({ data }) => {
+    if (data === "wanted") return;
+    tabs.onmessage = null;
+    sessionStorage.setItem(STORED, JSON.stringify(data));
+    then();
+  };
+  tabs.postMessage("wanted");
+}
+
+/**
+ * Swaps a key for one that expires, so that the lasting one is never stored.
+ * @param {string} key
+ */
+export async function signIn(key) {
+  /** @type {(admin: boolean) => Promise<CreatedKey>} */
+  const create = (admin) =>
+    call("POST", ["keys"], {
+      key,
+      json: { name: "console", admin, expires_in_s: SESSION_SECONDS },
+    });
+  /** @param {unknown} error */
+  const unlessForbidden = (error) => (isRefusal(error, "forbidden") ? null : Promise.reject(error));
+  const made =
+    (await create(true).catch(unlessForbidden)) ?? (await create(false).catch(unlessForbidden));
+  // A key for one sandbox can make no other, so it is used as it is.
+  /** @type {Session} */
+  const session = made
+    ? {
+        key: made.key,
+        id: made.id,
+        project: (await get(["projects", made.project_id], { key })).name,
+      }
+    : { key, project: "one sandbox" };
+  sessionStorage.setItem(STORED, JSON.stringify(session));
+}
+
+/**
+ * Spends a link of `warren console`, so that the copy in the browser's history opens nothing.
+ * @param {string} ticket `ID.KEY`
+ */
+export async function signInWithLink(ticket) {
+  const [id = "", key = ""] = ticket.split(".");
+  await signIn(key);
+  await call("DELETE", ["keys", id], { key });
+}
+
+export async function signOut() {
+  const id = stored()?.id;
+  if (id) await call("DELETE", ["keys", id]);
+  forget("");
+}
+
+/** A new page holds nothing of what the key showed. @param {string} reason */
+function forget(reason) {
+  sessionStorage.clear();
+  sessionStorage.setItem(FAREWELL, reason);
+  location.reload();
+}
+
+/** Why this tab's last session ended, or null if it has had none. */
+export function farewell() {
+  return sessionStorage.getItem(FAREWELL);
+}

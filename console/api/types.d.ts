@@ -1,0 +1,163 @@
+// The parts of the API's objects that the console reads. /openapi.json has them in full.
+
+interface Problem {
+  code: string;
+  detail: string;
+}
+
+interface Operation {
+  id: string;
+  state: "pending" | "running" | "succeeded" | "failed";
+  result: unknown;
+  error: Problem | null;
+}
+
+interface Policy {
+  allow: string[];
+  deny: string[];
+  passthrough: string[];
+  inject: { host: string }[];
+}
+
+interface Sandbox {
+  id: string;
+  name: string | null;
+  state: "starting" | "running" | "pausing" | "paused" | "failed";
+  reason: string | null;
+  generation: number;
+  template: string;
+  vcpus: number;
+  memory_mib: number;
+  disk_mib: number;
+  vmm: string;
+  node: string;
+  metadata: Record<string, string>;
+  network: Policy;
+  timeout_s: number;
+  on_timeout: string;
+  idle_timeout_s: number;
+  auto_resume: boolean;
+  paused_retention_s: number;
+  checkpoint_interval_s: number;
+  checkpoint_id: string | null;
+  created_at: string;
+  expires_at: string | null;
+}
+
+interface Metrics {
+  measured_at: string;
+  vcpus: number;
+  cpu_seconds: number;
+  memory_total_bytes: number;
+  memory_used_bytes: number;
+  disk_total_bytes: number;
+  disk_used_bytes: number;
+}
+
+interface Checkpoint {
+  id: string;
+  name: string | null;
+  parent_id: string | null;
+  sandbox_id: string;
+  automatic: boolean;
+  cause: string;
+  has_memory: boolean;
+  stored_bytes: number;
+  created_at: string;
+  /** Only in a cluster. */
+  replicated?: boolean;
+}
+
+interface Diff {
+  added: string[];
+  changed: string[];
+  removed: string[];
+  truncated: boolean;
+}
+
+interface Exit {
+  exit_code: number;
+  timed_out: boolean;
+  out_of_memory: boolean;
+}
+
+interface Command {
+  id: string;
+  cmd: string[];
+  user: string;
+  pty: boolean;
+  started_at: string;
+  exit: Exit | null;
+}
+
+interface FileInfo {
+  name: string;
+  path: string;
+  type: "file" | "directory" | "symlink" | "other";
+  size: number;
+  mode: number;
+  modified_at: string;
+  link_target: string | null;
+}
+
+interface Decision {
+  time: string;
+  kind: string;
+  host: string;
+  port: number | null;
+  allowed: boolean;
+  reason: string;
+  allow: string | null;
+  detail: string;
+}
+
+interface Template {
+  name: string;
+  id: string;
+  user: string;
+  vcpus: number;
+  memory_mib: number;
+  disk_mib: number;
+  stored_bytes: number;
+  created_at: string;
+}
+
+type BuildEvent =
+  | { kind: "step"; number: number; total: number; summary: string }
+  | { kind: "cached" }
+  | { kind: "download"; bytes: number; total: number }
+  | { kind: "output"; line: string }
+  | { kind: "note"; message: string };
+
+/** A stretch of a log that may grow. */
+interface Stretch<T> {
+  items: T[];
+  next_cursor: string | null;
+  missed: number;
+}
+
+interface Secret {
+  name: string;
+  hosts: string[] | null;
+  version: number;
+  updated_at: string;
+}
+
+interface NodeInfo {
+  name: string;
+  /** Only in a cluster. */
+  state?: "ready" | "draining" | "drained" | "lost";
+  vmm: string;
+  vmm_version: string;
+  cpu: string;
+  vms: number;
+  memory_reserved_mib: number;
+  memory_capacity_mib: number;
+  standbys: number;
+}
+
+interface CreatedKey {
+  id: string;
+  key: string;
+  project_id: string;
+}

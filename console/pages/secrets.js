@@ -1,0 +1,71 @@
+// The project's secrets, by name. No value can be read back.
+
+import { call, list } from "../api/client.js";
+import { poll } from "../api/poll.js";
+import { button, field, input, rowButton } from "../ui/controls.js";
+import { ask } from "../ui/dialog.js";
+import { h } from "../ui/dom.js";
+import { ago } from "../ui/format.js";
+import { troubleSpot } from "../ui/notices.js";
+import { pageHead } from "../ui/page.js";
+import { table } from "../ui/table.js";
+
+/** @param {string | undefined} name @param {() => void} then */
+function askToSet(name, then) {
+  const hint = name
+    ? "Empty keeps its hosts; * allows any."
+    : "Empty allows any that a policy names.";
+  const fields = [
+    !name && field("Name", input({ name: "name", required: true })),
+    field(
+      "Value",
+      input({ name: "value", type: "password", required: true }),
+      "It is never shown again.",
+    ),
+    field("Hosts", input({ name: "hosts", placeholder: "api.example.com" }), hint),
+  ];
+  ask({ title: name ? `Replace ${name}` : "New secret", verb: "Save", fields }, (values) => {
+    const json = { value: values.text("value"), hosts: values.words("hosts") };
+    return call("PUT", ["secrets", name ?? values.text("name") ?? ""], { json }).then(then);
+  });
+}
+
+/** @param {string} name @param {() => void} then */
+function askToDelete(name, then) {
+  const fields = [h("p", {}, "Requests to a host whose rules use it will fail.")];
+  ask({ title: `Delete ${name}?`, verb: "Delete", danger: true, fields }, () =>
+    call("DELETE", ["secrets", name]).then(then),
+  );
+}
+
+/** @param {AbortSignal} signal */
+export function secretsPage(signal) {
+  const trouble = troubleSpot();
+  const secrets = table(
+    {
+      label: "Secrets",
+      empty: "No secrets. The gateway adds them to requests, so a sandbox never holds one.",
+      key: (/** @type {Secret} */ it) => it.name,
+    },
+    [
+      ["Name", (it) => h("strong", {}, it.name), "name"],
+      ["May go to", (it) => it.hosts?.join(", ") ?? "any host that a policy names", "rest"],
+      ["Version", (it) => it.version, "number"],
+      ["Set", (it) => ago(it.updated_at), "faint"],
+      [
+        "Actions",
+        ({ name }) => [
+          rowButton("Replace", name, () => askToSet(name, refresh)),
+          rowButton("Delete", name, () => askToDelete(name, refresh)),
+        ],
+        "actions",
+      ],
+    ],
+  );
+  /** @type {() => void} */
+  const refresh = poll(signal, trouble, async () =>
+    secrets.show(await list(["secrets"], { signal })),
+  );
+  const create = button("New secret", () => askToSet(undefined, refresh), { class: "primary" });
+  return [pageHead("Secrets", create), trouble.element, secrets.element];
+}

@@ -1,0 +1,137 @@
+// A sandbox's network policy, beside the gateway's decisions.
+
+import { call, get, LIST_ITEMS, WAIT } from "../api/client.js";
+import { poll } from "../api/poll.js";
+import { form, input, rowButton } from "../ui/controls.js";
+import { h, update } from "../ui/dom.js";
+import { clock, oneLine, status } from "../ui/format.js";
+import { announce, troubleSpot } from "../ui/notices.js";
+import { table } from "../ui/table.js";
+
+const KEPT = 500;
+
+/** @typedef {Decision & { key: string }} Row */
+/** @typedef {(change: (allow: string[]) => string[]) => Promise<void>} Edit */
+
+/** @param {Policy} policy @param {Edit} edit */
+function policyLists({ allow, deny, passthrough, inject }, edit) {
+  /** @param {string} title @param {string[]} entries @param {(entry: string) => Node} [action] */
+  const section = (title, entries, action) => {
+    const items = entries.map((it) => h("li", {}, h("span", { class: "mono" }, it), action?.(it)));
+    return entries.length ? [h("h3", {}, title), h("ul", { "aria-label": title }, ...items)] : [];
+  };
+  /** @param {string} entry */
+  const remover = (entry) =>
+    rowButton("Remove", entry, () => edit((allow) => allow.filter((it) => it !== entry)));
+  return [
+    allow.length === 0 && h("p", { class: "faint" }, "Everything is refused."),
+    ...section("Allowed", allow, remover),
+    ...section("Denied", deny),
+    ...section("Not inspected", passthrough),
+    ...section(
+      "Credentials added for",
+      inject.map(({ host }) => host),
+    ),
+  ];
+}
+
+/** @param {import("./page.js").View} view */
+export function networkTab({ id, signal, watch, refresh }) {
+  const path = ["sandboxes", id, "network"];
+  const trouble = troubleSpot();
+  const lists = h("div", { class: "stack" });
+  const remark = h("span", { class: "faint" });
+  /** @type {string[]} */
+  let allowed = [];
+  /** Newest first. @type {Row[]} */
+  let decisions = [];
+  let shown = decisions;
+  let [cursor, count, missed] = ["", 0, 0];
+
+  /** The API replaces the whole policy, so this starts from the latest. @type {Edit} */
+  async function edit(change) {
+    /** @type {Policy} */
+    const policy = await get(path);
+    await call("PUT", path, { json: { ...policy, allow: [...new Set(change(policy.allow))] } });
+    refresh();
+  }
+
+  /** @param {Row} decision */
+  function remedy({ allow: entry }) {
+    if (entry === null) return null;
+    if (allowed.includes(entry)) return h("span", { class: "faint" }, "now allowed");
+    const permit = rowButton("Allow", entry, async () => {
+      await edit((allow) => [...allow, entry]);
+      announce(`Allowed ${entry}`);
+    });
+    permit.title = `Adds ${entry} to the policy`;
+    return permit;
+  }
+
+  const log = table(
+    {
+      label: "Gateway log",
+      empty: "The sandbox has not tried to reach anything.",
+      key: (/** @type {Row} */ it) => it.key,
+    },
+    [
+      ["Time", (it) => clock(it.time), "faint"],
+      ["Decision", (it) => status(it.reason, it.allowed ? "good" : "bad")],
+      ["Kind", (it) => it.kind, "faint"],
+      // In full: the end of a name says whose it is.
+      ["Host", (it) => oneLine(it.port ? `${it.host}:${it.port}` : it.host), "mono whole"],
+      ["Detail", (it) => h("span", { title: it.detail }, oneLine(it.detail)), "rest faint"],
+      ["Actions", remedy, "actions"],
+    ],
+  );
+
+  function draw() {
+    // Or a guest could slide a host of its choice under the pointer, just before a click.
+    if (!log.body.matches(":hover")) shown = decisions;
+    log.show({ items: shown });
+    const dropped = count + missed - decisions.length;
+    const older = dropped > 0 && `${dropped} older decisions are not shown.`;
+    update(remark, shown === decisions ? older : "New decisions wait while you point at the log.");
+  }
+
+  watch(({ network }) => {
+    allowed = network.allow;
+    update(lists, ...policyLists(network, edit));
+    if (cursor) draw();
+  });
+  log.body.addEventListener("pointerleave", draw);
+  poll(signal, trouble, async () => {
+    const options = { query: { cursor, limit: LIST_ITEMS }, headers: cursor ? WAIT : {}, signal };
+    /** @type {Stretch<Decision>} */
+    const stretch = await get([...path, "log"], options);
+    const fresh = stretch.items.map((decision) => ({ ...decision, key: String(count++) }));
+    if (fresh.length) decisions = [...fresh.reverse(), ...decisions].slice(0, KEPT);
+    missed += stretch.missed;
+    cursor = stretch.next_cursor ?? "";
+    draw();
+  });
+
+  const host = input({
+    name: "hosts",
+    class: "mono grow",
+    required: true,
+    "aria-label": "Host to allow",
+    placeholder: "api.example.com",
+  });
+  const add = form(
+    { class: "inline" },
+    async (values) => {
+      await edit((allow) => [...allow, ...(values.words("hosts") ?? [])]);
+      host.value = "";
+    },
+    host,
+    h("button", {}, "Add"),
+  );
+
+  return h(
+    "div",
+    { class: "aside" },
+    h("div", { class: "stack" }, log.element, trouble.element),
+    h("section", { class: "card padded policy" }, h("h2", {}, "Policy"), lists, add, remark),
+  );
+}

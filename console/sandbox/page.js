@@ -1,0 +1,138 @@
+// One sandbox: what it is and uses, above the tab that the address names.
+
+import { get } from "../api/client.js";
+import { poll } from "../api/poll.js";
+import { fill, h, update } from "../ui/dom.js";
+import { mib, nameOf, plain, status } from "../ui/format.js";
+import { troubleSpot } from "../ui/notices.js";
+import { here, href, markCurrent } from "../ui/route.js";
+import { checkpointsTab } from "./checkpoints.js";
+import { commandsTab } from "./commands.js";
+import { detailsTab } from "./details.js";
+import { filesTab } from "./files.js";
+import { lifecycleButtons } from "./lifecycle.js";
+import { networkTab } from "./network.js";
+import { terminalTab } from "./terminal.js";
+import { Usage } from "./usage.js";
+
+/**
+ * @typedef {object} View What a tab is given.
+ * @property {string} id
+ * @property {URLSearchParams} query
+ * @property {AbortSignal} signal Aborts when the tab is left.
+ * @property {(listener: (sandbox: Sandbox) => void) => void} watch Calls it now, and at each poll.
+ * @property {() => void} refresh Polls at once.
+ */
+
+/** @type {Map<string, [title: string, tab: (view: View) => HTMLElement]>} */
+const TABS = new Map([
+  ["checkpoints", ["Checkpoints", checkpointsTab]],
+  ["terminal", ["Terminal", terminalTab]],
+  ["commands", ["Commands", commandsTab]],
+  ["files", ["Files", filesTab]],
+  ["network", ["Network", networkTab]],
+  ["details", ["Details", detailsTab]],
+]);
+
+/** @param {Sandbox} sandbox @param {Usage} usage */
+function tiles(sandbox, usage) {
+  /** @param {string} title @param {string} whole @param {(Node | string)[]} figure */
+  const tile = (title, whole, figure) =>
+    h(
+      "section",
+      { class: "tile", "aria-label": title },
+      h("h2", {}, title, h("small", {}, whole)),
+      ...figure,
+    );
+  return [
+    tile("CPU", `${sandbox.vcpus} vCPU`, usage.cpu(sandbox)),
+    tile("Memory", mib(sandbox.memory_mib), usage.memory(sandbox)),
+    tile("Disk", mib(sandbox.disk_mib), usage.disk(sandbox)),
+  ];
+}
+
+/**
+ * @param {Omit<View, "query" | "signal" | "watch">} common @param {AbortSignal} signal
+ * @param {(listener: (sandbox: Sandbox) => void, signal: AbortSignal) => void} watch
+ */
+function tabs(common, signal, watch) {
+  const link = (/** @type {string} */ name) => href([...here().path.slice(0, 2), name]);
+  const links = [...TABS].map(([name, [title]]) => h("a", { href: link(name) }, title));
+  const menu = h("nav", { class: "tabs", "aria-label": "Sandbox" }, ...links);
+  const panel = h("div", { class: "panel", tabindex: -1 });
+  let leaving = new AbortController();
+  /** It lasts as long as the page, so that its shell survives a look at another tab. @type {HTMLElement} */
+  let terminal;
+
+  /** @param {(view: View) => HTMLElement} tab @param {AbortSignal} signal */
+  const open = (tab, signal) =>
+    tab({ ...common, query: here().query, signal, watch: (listener) => watch(listener, signal) });
+
+  function route() {
+    const name = here().path[2] ?? "checkpoints";
+    const tab = TABS.get(name)?.[1];
+    const hadFocus = panel.matches(":focus-within");
+    leaving.abort();
+    leaving = new AbortController();
+    markCurrent(menu, link(name));
+    if (tab === terminalTab) {
+      terminal ??= open(tab, signal);
+      fill(panel, terminal);
+      terminal.querySelector("textarea")?.focus();
+    } else {
+      fill(
+        panel,
+        tab ? open(tab, AbortSignal.any([signal, leaving.signal])) : "There is no such tab.",
+      );
+      if (hadFocus) panel.focus();
+    }
+  }
+
+  addEventListener("hashchange", route, { signal });
+  route();
+  return [menu, panel];
+}
+
+/** @param {AbortSignal} signal @param {string} reference An id or a name. */
+export function sandboxPage(signal, reference) {
+  const usage = new Usage(signal);
+  const trouble = troubleSpot();
+  const title = h("div", { class: "title" });
+  const tools = h("div", { class: "tools" });
+  const reason = h("p", { class: "reason" });
+  const figures = h("div", { class: "tiles" });
+  const body = h("div", { class: "stack grow" });
+  const polled = new EventTarget();
+  /** @type {Sandbox} */
+  let sandbox;
+
+  /** @param {(sandbox: Sandbox) => void} listener @param {AbortSignal} signal */
+  function watch(listener, signal) {
+    polled.addEventListener("polled", () => listener(sandbox), { signal });
+    listener(sandbox);
+  }
+
+  /** @type {() => void} */
+  const refresh = poll(signal, trouble, async () => {
+    // A name may pass to another sandbox.
+    sandbox = await get(["sandboxes", sandbox?.id ?? reference], { signal });
+    const { id, name, template, node, generation, state } = sandbox;
+    const facts = [name && id, template, `on ${node}`, `generation ${generation}`];
+    document.title = `${nameOf(sandbox)} · Warren`;
+    update(
+      title,
+      h("h1", {}, nameOf(sandbox)),
+      h("span", { role: "status" }, status(state)),
+      h("span", { class: "faint" }, facts.filter(Boolean).join("  ·  ")),
+    );
+    update(tools, ...lifecycleButtons(sandbox, "", refresh));
+    update(reason, plain(sandbox.reason ?? ""));
+    const drawFigures = () => update(figures, ...tiles(sandbox, usage));
+    drawFigures();
+    usage.measure(state === "running" ? [sandbox] : []).then(drawFigures);
+    polled.dispatchEvent(new Event("polled"));
+    if (!body.firstChild) fill(body, ...tabs({ id, refresh }, signal, watch));
+  });
+
+  return [h("header", { class: "head" }, title, tools), trouble.element, reason, figures, body];
+}
