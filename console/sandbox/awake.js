@@ -8,7 +8,7 @@ const ASLEEP = ["sandbox_paused", "sandbox_starting", "sandbox_failed", "interru
 
 /**
  * Asks for metrics, which wake nothing and are never out of date as a listed state can be.
- * @param {string} id @param {AbortSignal} signal
+ * @param {string} id @param {AbortSignal} [signal]
  */
 export function isAwake(id, signal) {
   return get(["sandboxes", id, "metrics"], { signal }).then(

@@ -63,7 +63,7 @@ function traits({ has_memory, sandbox_id, replicated }, sandbox) {
 }
 
 /** @param {import("./page.js").View} view */
-export function checkpointsTab({ id, signal, watch, refresh: refreshSandbox }) {
+export function checkpointsTab({ id, pathOf, signal, watch, refresh: refreshSandbox }) {
   const trouble = troubleSpot();
   /** @type {Sandbox} */
   let sandbox;
@@ -74,13 +74,13 @@ export function checkpointsTab({ id, signal, watch, refresh: refreshSandbox }) {
   function actions({ kind, checkpoint }) {
     if (kind === "now") {
       return [
-        rowButton("Checkpoint", "now", () => askToCheckpoint(id, refreshSandbox)),
+        rowButton("Checkpoint", "now", () => askToCheckpoint(id, refreshSandbox), "leading"),
         rowButton("Fork", "now", () => askToFork(id, undefined)),
       ];
     }
     if (!checkpoint) return [];
     const name = nameOf(checkpoint);
-    const files = href(["sandboxes", id, "files"], { checkpoint: checkpoint.id });
+    const files = href(pathOf("files"), { checkpoint: checkpoint.id });
     return [
       rowButton("Roll back", `to ${name}`, () => askToRollBack(id, checkpoint, refreshSandbox)),
       rowButton("Fork", name, () => askToFork(id, checkpoint)),

@@ -17,8 +17,8 @@ function permissions(mode) {
 }
 
 /** @param {import("./page.js").View} view */
-export function filesTab({ id, query, signal }) {
-  // In the API, and in the console too.
+export function filesTab({ id, pathOf, query, signal }) {
+  const tab = pathOf("files");
   const files = ["sandboxes", id, "files"];
   const checkpoint = query.get("checkpoint") ?? undefined;
   let directory = query.get("path") ?? ".";
@@ -42,11 +42,7 @@ export function filesTab({ id, query, signal }) {
     // The path comes from the name that is shown, so a guest cannot point a row elsewhere.
     const path = within(name);
     if (type === "directory") {
-      return h(
-        "a",
-        { class: "mono", href: href(files, { path, checkpoint }) },
-        `${oneLine(name)}/`,
-      );
+      return h("a", { class: "mono", href: href(tab, { path, checkpoint }) }, `${oneLine(name)}/`);
     }
     const open = async () => {
       // Only trying shows where a link leads. If it is no directory, the read says what is wrong.
@@ -55,7 +51,7 @@ export function filesTab({ id, query, signal }) {
         (await list([...files, "list"], { query: { path, checkpoint }, signal }).catch(
           () => false,
         ));
-      if (isDirectory) go(files, { path, checkpoint });
+      if (isDirectory) go(tab, { path, checkpoint });
       else fill(viewer, ...(await preview(id, { path, checkpoint }, signal)));
     };
     return [
@@ -119,7 +115,7 @@ export function filesTab({ id, query, signal }) {
       const name = nameOf(await get(["checkpoints", checkpoint], { signal }));
       const now = h(
         "a",
-        { href: href(files, { path: query.get("path") ?? undefined }) },
+        { href: href(tab, { path: query.get("path") ?? undefined }) },
         "Show them as they are now",
       );
       fill(notice, `These are the files at the checkpoint ${name}. `, now);
@@ -150,9 +146,9 @@ export function filesTab({ id, query, signal }) {
 
   const bar = form(
     { class: "inline" },
-    () => (place.value === directory ? load() : go(files, { path: place.value, checkpoint })),
+    () => (place.value === directory ? load() : go(tab, { path: place.value, checkpoint })),
     button("Up", () =>
-      go(files, { path: directory.replace(/[^/]+\/?$/, "").replace(/(.)\/$/, "$1"), checkpoint }),
+      go(tab, { path: directory.replace(/[^/]+\/?$/, "").replace(/(.)\/$/, "$1"), checkpoint }),
     ),
     place,
     h("button", {}, "List"),

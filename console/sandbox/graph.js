@@ -56,7 +56,7 @@ export function drawSlice({ lane, passing, arriving, leaving }, kind) {
     "svg",
     { width, height: ROW, "aria-hidden": "true" },
     // An edge that changes lane runs on into the next row, for a gentler curve.
-    leaving !== undefined && edge(lane, ROW / 2, leaving, leaving === lane ? ROW : 1.35 * ROW),
+    leaving !== undefined && edge(lane, ROW / 2, leaving, leaving === lane ? ROW : 1.5 * ROW),
     ...passing.map((other) => edge(other, 0, other, ROW)),
     ...arriving.map((other) => edge(other, 0, lane, ROW / 2)),
     svg("circle", {

@@ -60,10 +60,11 @@ export function networkTab({ id, signal, watch, refresh }) {
   function remedy({ allow: entry }) {
     if (entry === null) return null;
     if (allowed.includes(entry)) return h("span", { class: "faint" }, "now allowed");
-    const permit = rowButton("Allow", entry, async () => {
+    const add = async () => {
       await edit((allow) => [...allow, entry]);
       announce(`Allowed ${entry}`);
-    });
+    };
+    const permit = rowButton("Allow", entry, add, "leading");
     permit.title = `Adds ${entry} to the policy`;
     return permit;
   }

@@ -18,10 +18,12 @@ import { Usage } from "./usage.js";
 /**
  * @typedef {object} View What a tab is given.
  * @property {string} id
+ * @property {(tab: string) => string[]} pathOf A tab's place in the console.
  * @property {URLSearchParams} query
  * @property {AbortSignal} signal Aborts when the tab is left.
  * @property {(listener: (sandbox: Sandbox) => void) => void} watch Calls it now, and at each poll.
  * @property {() => void} refresh Polls at once.
+ * @property {() => void} focusMenu
  */
 
 /** @type {Map<string, [title: string, tab: (view: View) => HTMLElement]>} */
@@ -52,11 +54,11 @@ function tiles(sandbox, usage) {
 }
 
 /**
- * @param {Omit<View, "query" | "signal" | "watch">} common @param {AbortSignal} signal
+ * @param {Pick<View, "id" | "pathOf" | "refresh">} common @param {AbortSignal} signal
  * @param {(listener: (sandbox: Sandbox) => void, signal: AbortSignal) => void} watch
  */
 function tabs(common, signal, watch) {
-  const link = (/** @type {string} */ name) => href([...here().path.slice(0, 2), name]);
+  const link = (/** @type {string} */ name) => href(common.pathOf(name));
   const links = [...TABS].map(([name, [title]]) => h("a", { href: link(name) }, title));
   const menu = h("nav", { class: "tabs", "aria-label": "Sandbox" }, ...links);
   const panel = h("div", { class: "panel", tabindex: -1 });
@@ -64,9 +66,16 @@ function tabs(common, signal, watch) {
   /** It lasts as long as the page, so that its shell survives a look at another tab. @type {HTMLElement} */
   let terminal;
 
+  const focusMenu = () => links.find((it) => it.ariaCurrent)?.focus();
   /** @param {(view: View) => HTMLElement} tab @param {AbortSignal} signal */
   const open = (tab, signal) =>
-    tab({ ...common, query: here().query, signal, watch: (listener) => watch(listener, signal) });
+    tab({
+      ...common,
+      focusMenu,
+      query: here().query,
+      signal,
+      watch: (listener) => watch(listener, signal),
+    });
 
   function route() {
     const name = here().path[2] ?? "checkpoints";
@@ -102,6 +111,7 @@ export function sandboxPage(signal, reference) {
   const reason = h("p", { class: "reason" });
   const figures = h("div", { class: "tiles" });
   const body = h("div", { class: "stack grow" });
+  const pathOf = (/** @type {string} */ tab) => ["sandboxes", reference, tab];
   const polled = new EventTarget();
   /** @type {Sandbox} */
   let sandbox;
@@ -131,7 +141,7 @@ export function sandboxPage(signal, reference) {
     drawFigures();
     usage.measure(state === "running" ? [sandbox] : []).then(drawFigures);
     polled.dispatchEvent(new Event("polled"));
-    if (!body.firstChild) fill(body, ...tabs({ id, refresh }, signal, watch));
+    if (!body.firstChild) fill(body, ...tabs({ id, pathOf, refresh }, signal, watch));
   });
 
   return [h("header", { class: "head" }, title, tools), trouble.element, reason, figures, body];

@@ -1,7 +1,8 @@
 // A shell in the sandbox, joined to a screen. It is found again after a pause, a rollback or a
 // broken connection.
 
-import { address, call, get, isRefusal } from "../api/client.js";
+import { address, call, isRefusal, send } from "../api/client.js";
+import { isAwake } from "./awake.js";
 
 /** Not every template has bash. */
 const LOGIN_SHELL = ["sh", "-c", "command -v bash >/dev/null && exec bash -l; exec sh -l"];
@@ -9,13 +10,15 @@ const LOGIN_SHELL = ["sh", "-c", "command -v bash >/dev/null && exec bash -l; ex
 const BACKLOG_BYTES = 1024 * 1024;
 /** Of one message, well within the API's limit. */
 const INPUT_BYTES = 64 * 1024;
+const GENERATION = "Warren-Generation";
 
 /** @typedef {import("@xterm/xterm").Terminal} Screen */
 
 export class Shell {
   /** @type {string | undefined} */
   #command;
-  #generation = 0;
+  /** @type {string | null} */
+  #generation = null;
   /** The bytes of output that have been shown or skipped. */
   #offset = 0;
   /** Old output may ask the screen questions. Its answers must not be typed into the shell. */
@@ -62,33 +65,36 @@ export class Shell {
     if (this.#isConnected) this.#socket?.send(JSON.stringify({ resize: { cols, rows } }));
   }
 
-  /** @param {boolean} replaying */
-  #rewind(replaying) {
+  /** @param {Response} reply @param {"new" | "replay"} output */
+  #rewind(reply, output) {
     this.#screen.reset();
     this.#offset = 0;
-    this.#replaying = replaying;
+    this.#generation = reply.headers.get(GENERATION);
+    this.#replaying = output === "replay";
   }
 
-  /** A token for the shell, which is started if the sandbox has none of ours. @returns {Promise<string>} */
+  /**
+   * A token for the shell, which is started if the sandbox has none of ours.
+   * @returns {Promise<string>}
+   */
   async #token() {
-    const path = ["sandboxes", this.#sandbox];
-    const [before, { generation }] = [this.#generation, await get(path)];
+    const commands = ["sandboxes", this.#sandbox, "commands"];
     if (this.#command) {
       try {
-        const { token } = await call("POST", [...path, "commands", this.#command, "attach"]);
-        if (generation !== before) this.#rewind(true);
-        this.#generation = generation;
-        return token;
+        const reply = await send("POST", [...commands, this.#command, "attach"]);
+        // The header, since the sandbox's record changes only once a rollback has ended.
+        if (reply.headers.get(GENERATION) !== this.#generation) this.#rewind(reply, "replay");
+        return (await reply.json()).token;
       } catch (error) {
         if (!isRefusal(error, "command_not_found")) throw error;
       }
     }
     const { cols, rows } = this.#screen;
     const json = { cmd: LOGIN_SHELL, pty: { cols, rows }, env: { TERM: "xterm-256color" } };
-    const { id, attach } = await call("POST", [...path, "commands"], { json });
+    const reply = await send("POST", commands, { json });
+    const { id, attach } = await reply.json();
     this.#command = id;
-    this.#generation = generation;
-    this.#rewind(false);
+    this.#rewind(reply, "new");
     return attach.token;
   }
 
@@ -98,7 +104,7 @@ export class Shell {
    */
   async connect(signal, onOpen) {
     const token = await this.#token();
-    if (signal.aborted) return void this.#signalHangUp();
+    if (signal.aborted) return void this.hangUp();
     const url = address(["attach", this.#sandbox, this.#command ?? ""], {
       token,
       offset: this.#offset,
@@ -139,15 +145,16 @@ export class Shell {
   }
 
   /** A shell that ran on would keep the sandbox from ever being idle. */
-  hangUp() {
-    // With no connection the sandbox may be paused, and a signal would wake it.
-    if (this.#socket && this.#socket.readyState <= WebSocket.OPEN) this.#signalHangUp();
+  async hangUp() {
+    const [command, wasConnected] = [this.#command, this.#isConnected];
     this.#socket?.close();
-  }
-
-  #signalHangUp() {
-    const path = ["sandboxes", this.#sandbox, "commands", this.#command ?? "", "signal"];
-    // Nobody is left to tell, and a shell that survives is listed among the commands.
-    call("POST", path, { json: { signal: "HUP" }, keepalive: true }).catch(() => {});
+    try {
+      // A signal would wake a paused sandbox.
+      if (!command || !(wasConnected || (await isAwake(this.#sandbox)))) return;
+      const path = ["sandboxes", this.#sandbox, "commands", command, "signal"];
+      await call("POST", path, { json: { signal: "HUP" }, keepalive: true });
+    } catch {
+      // Nobody is left to tell, and a shell that survives is listed among the commands.
+    }
   }
 }

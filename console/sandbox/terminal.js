@@ -10,19 +10,14 @@ import { openScreen } from "./screen.js";
 import { Shell } from "./shell.js";
 
 /** @param {import("./page.js").View} view */
-export function terminalTab({ id, signal }) {
+export function terminalTab({ id, signal, focusMenu }) {
   const trouble = troubleSpot();
   const state = h("span", { class: "tools", role: "status" });
   const frame = h("div", { class: "screen" });
-  const hint = h(
-    "span",
-    { class: "faint", tabindex: -1 },
-    h("kbd", {}, "F6"),
-    " leaves the terminal",
-  );
+  const hint = h("span", { class: "faint" }, h("kbd", {}, "F6"), " leaves the terminal");
 
   async function run() {
-    const screen = await openScreen(frame, signal, () => hint.focus());
+    const screen = await openScreen(frame, signal, focusMenu);
     const shell = new Shell(id, screen);
     signal.addEventListener("abort", () => shell.hangUp());
     addEventListener("pagehide", () => shell.hangUp(), { signal });

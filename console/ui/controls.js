@@ -28,9 +28,10 @@ export function button(label, action, attributes = {}) {
 /**
  * One of a row's buttons, which a screen reader must be able to tell from the other rows'.
  * @param {string} label @param {string} subject @param {() => unknown} action
+ * @param {"leading" | ""} style The leading one is what the row is there for.
  */
-export function rowButton(label, subject, action) {
-  return button(label, action, { class: "quiet", "aria-label": `${label} ${subject}` });
+export function rowButton(label, subject, action, style = "") {
+  return button(label, action, { class: `quiet ${style}`, "aria-label": `${label} ${subject}` });
 }
 
 /** For names, paths and code. @param {import("./dom.js").Attributes} attributes */
