@@ -105,8 +105,8 @@ export function checkpointsTab({ id, pathOf, signal, watch, refresh: refreshSand
     [
       ["Tree", (it) => [drawSlice(it.slice, it.kind), descent(it)], "graph"],
       ["Checkpoint", (it) => h("span", { class: it.kind }, it.label), "name"],
-      ["Id", (it) => it.checkpoint?.id, "faint mono"],
-      ["Holds", (it) => it.checkpoint && traits(it.checkpoint, id), "rest"],
+      ["Id", (it) => it.checkpoint?.id, "faint mono spare"],
+      ["Holds", (it) => it.checkpoint && traits(it.checkpoint, id), "stretch"],
       ["Adds", (it) => it.checkpoint && bytes(it.checkpoint.stored_bytes), "number"],
       ["Made", (it) => it.checkpoint && ago(it.checkpoint.created_at), "faint"],
       ["Actions", actions, "actions"],

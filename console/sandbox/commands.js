@@ -23,6 +23,14 @@ function outcome(exit) {
   return exit ? status(ending(exit), exit.exit_code === 0 ? "still" : "bad") : status("running");
 }
 
+/** A plain loop, which is many times faster than `Uint8Array.from`. @param {string} text */
+function fromBase64(text) {
+  const binary = atob(text);
+  const decoded = new Uint8Array(binary.length);
+  for (let index = 0; index < decoded.length; index++) decoded[index] = binary.charCodeAt(index);
+  return decoded;
+}
+
 /**
  * The API's own listener serves attach URLs too, so the page never needs another origin.
  * @param {string} sandbox @param {string} command @param {string} token
@@ -39,8 +47,7 @@ function stream(sandbox, command, token, log, onEnd) {
   for (const name of ["stdout", "stderr"]) {
     const decoder = new TextDecoder();
     source.addEventListener(name, ({ data }) => {
-      const chunk = Uint8Array.from(atob(JSON.parse(data).data), (byte) => byte.charCodeAt(0));
-      log.write(decoder.decode(chunk, { stream: true }), name);
+      log.write(decoder.decode(fromBase64(JSON.parse(data).data), { stream: true }), name);
     });
   }
   source.addEventListener("gap", ({ data }) => {

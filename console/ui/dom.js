@@ -54,7 +54,13 @@ export function update(element, ...children) {
   const fresh = /** @type {Element} */ (element.cloneNode());
   fill(fresh, ...children);
   if (fresh.isEqualNode(element) || element.querySelector("[aria-busy]")) return;
+  const count = fresh.childNodes.length;
   const focused = controlsIn(element).findIndex((control) => control.matches(":focus"));
-  element.replaceChildren(...fresh.childNodes);
+  const olds = [...element.childNodes];
+  for (const [index, node] of [...fresh.childNodes].entries()) {
+    if (!olds[index]) element.append(node);
+    else if (!olds[index].isEqualNode(node)) olds[index].replaceWith(node);
+  }
+  for (const old of olds.slice(count)) old.remove();
   controlsIn(element)[focused]?.focus();
 }
