@@ -1,0 +1,98 @@
+"""Nothing that a guest makes can act in the console, or with its key."""
+
+from pathlib import Path
+
+import pytest
+from harness import wait_until
+
+expect = pytest.importorskip("playwright.sync_api", reason="the console needs playwright").expect
+pytestmark = pytest.mark.host_only
+
+MARKUP = "<img src=x onerror=alert(1)><script>alert(2)<\\script>"
+
+# What a guest's page can find or do, given the console's address.
+ATTEMPTS = """async (console) => {
+  const api = `${console}/v1/sandboxes`;
+  const outcome = (promise) => promise.then(() => "done", () => "refused");
+  const frame = document.createElement("iframe");
+  await new Promise((onload) => {
+    document.body.append(Object.assign(frame, { src: console, onload }));
+  });
+  // It is sent, though its answer cannot be read.
+  await outcome(fetch(api, { method: "POST", mode: "no-cors", credentials: "include" }));
+  return {
+    stored: sessionStorage.length + localStorage.length + document.cookie.length,
+    read: await outcome(fetch(api, { credentials: "include" })),
+  };
+}"""
+
+
+def test_names_and_output_stay_text_and_within_bounds(tab, api, tmp_path):
+    sandbox = api.create(metadata={MARKUP: MARKUP})
+    sandbox.write(f"odd/{MARKUP}", MARKUP)
+    sandbox.write("odd/report\u202efdp.exe", "")
+    tab.sign_in()
+
+    def shows_as_text(element):
+        expect(element).to_contain_text(MARKUP)
+        expect(tab.page.locator("main img, main script")).to_have_count(0)
+
+    shows_as_text(tab.row("Sandboxes", sandbox.id))
+    tab.open(f"sandboxes/{sandbox.id}/details")
+    shows_as_text(tab.find("region", "Metadata"))
+
+    tab.follow("Files")
+    tab.follow("odd/")
+    expect(tab.button("report\\u{202e}fdp.exe")).to_be_visible()
+    tab.button(MARKUP).click()
+    shows_as_text(tab.find("region", "Contents"))
+    with tab.page.expect_download() as download:
+        tab.button(f"Download {MARKUP}").click()
+    assert Path(download.value.path()).read_text() == MARKUP
+    (tmp_path / "a #?&.txt").write_text("uploaded")
+    tab.page.locator("[type=file]").set_input_files(tmp_path / "a #?&.txt")
+    expect(tab.button("a #?&.txt")).to_be_visible()
+    assert sandbox.read("odd/a #?&.txt") == b"uploaded"
+
+    tab.follow("Commands")
+    output = tab.run(f"seq 5000; echo '{MARKUP}'; sleep infinity")
+    expect(output).to_contain_text(MARKUP)
+    tab.row("Commands", "seq 5000").get_by_role("button", name="Kill").click()
+    expect(output).to_contain_text("exit 137")
+    shows_as_text(output)
+    assert len(output.text_content().splitlines()) <= 2000
+
+    tab.follow("Terminal")
+    screen = tab.type_in_terminal(r"cat odd/*img*; printf '\e[38;2;0;0;200m%s\e[m\n' bl{u,}e")
+    shows_as_text(screen)
+    # Colours need styles, which the policy must let through without being loosened.
+    expect(screen.get_by_text("blue", exact=True)).to_have_css("color", "rgb(0, 0, 200)")
+    expect(screen.locator("span").first).to_have_css("display", "inline-block")
+
+
+def test_a_guests_page_cannot_use_the_consoles_key(tab, sandbox, api, server):
+    sandbox.write("site/index.html", "<!doctype html><title>guest</title><body>")
+    sandbox.start("python3", "-m", "http.server", "8000", "--bind", "127.0.0.1", cwd="site")
+    port = api.post(f"{sandbox.path}/ports", port=8000, public=True)
+    host = {"Host": port["url"].removeprefix("http://")}
+    wait_until(lambda: api.http.get("/", headers=host).status_code == 200, "the guest serves")
+    console = server.url.replace("127.0.0.1", "localhost")
+    tab.sign_in(url=console)
+    key = tab.key()
+    requests = []
+    tab.page.on("request", lambda request: requests.append(request))
+
+    # In the very tab that holds the key.
+    tab.page.goto(port["url"])
+
+    expect(tab.page).to_have_title("guest")
+    assert tab.page.evaluate(ATTEMPTS, console) == {"stored": 0, "read": "refused"}
+    (framed,) = tab.page.main_frame.child_frames
+    assert not framed.url.startswith(console)
+    assert tab.page.context.cookies() == []
+    of_the_guest = [it for it in requests if it.headers.get("referer", "").startswith(port["url"])]
+    assert any(it.method == "POST" for it in of_the_guest)
+    assert key not in str([it.headers for it in of_the_guest])
+    assert [it.id for it in api.sandboxes()] == [sandbox.id]
+    # Nor is the console ever served from the guest's origin.
+    assert api.http.get("/console/main.js", headers=host).status_code == 404

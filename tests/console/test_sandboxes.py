@@ -1,0 +1,111 @@
+"""What a person does with a sandbox, all through the console."""
+
+import re
+
+import pytest
+from harness import MEMORY_MIB, wait_until
+
+expect = pytest.importorskip("playwright.sync_api", reason="the console needs playwright").expect
+pytestmark = pytest.mark.host_only
+
+
+def test_what_is_broken_after_a_checkpoint_is_mended_by_a_rollback(tab, api):
+    tab.sign_in()
+    tab.button("New sandbox").click()
+    tab.answer("Create", Name="work", Memory=str(MEMORY_MIB))
+    (sandbox,) = api.sandboxes()
+    sandbox.update(checkpoint_interval_s=0)
+
+    tab.follow("Commands")
+    expect(tab.run("echo $((6 * 7)) | tee answer")).to_have_text("42\nexit 0")
+    tab.follow("Terminal")
+    screen = tab.type_in_terminal("held=$((50 + 5)); echo is-$held")
+    expect(screen).to_contain_text("is-55")
+
+    tab.follow("Checkpoints")
+    tab.button("Checkpoint now").click()
+    tab.answer("Checkpoint", Name="good")
+    tab.follow("Terminal")
+    tab.type_in_terminal("held=0; rm answer; echo is-$held")
+    expect(screen).to_contain_text("is-0")
+
+    tab.follow("Checkpoints")
+    tab.button("Diff good").click()
+    tab.submit("Compare", Under="/home/user")
+    expect(tab.find("list", "Differences")).to_contain_text("removed /home/user/answer")
+    tab.button("Close").click()
+    tab.button("Roll back to good").click()
+    tab.answer("Roll back")
+    # What was left behind branches off, in a lane beside the present state's.
+    left_behind = tab.row("Checkpoints", "Before a rollback").locator("circle")
+    present = tab.row("Checkpoints", "Checkpoint").filter(has=tab.button("Fork now"))
+    expect(present).to_contain_text("from good")
+    expect(left_behind).not_to_have_attribute("cx", present.locator("circle").get_attribute("cx"))
+
+    # The shell is the same one, as it was at the checkpoint.
+    tab.follow("Terminal")
+    expect(screen).not_to_contain_text("is-0")
+    tab.type_in_terminal("echo $held-$(cat answer)")
+    expect(screen).to_contain_text("55-42")
+
+    tab.follow("Checkpoints")
+    tab.button("Fork good").click()
+    tab.answer("Fork", Name="copy")
+    expect(tab.find("heading", "copy")).to_be_visible()
+    expect(tab.row("Checkpoints", "inherited").filter(has_text="good")).to_be_visible()
+    wait_until(lambda: sandbox.metrics()["running_commands"] == 0, "leaving has ended the shell")
+
+
+def test_a_sandbox_is_plotted_paused_resumed_and_deleted_by_keyboard(tab, api):
+    sandbox = api.create(name="box")
+    tab.sign_in()
+    keys, row = tab.page.keyboard, tab.row("Sandboxes", "box")
+    expect(row).to_contain_text(re.compile(r"running\d+%\d+ MiB"))
+    expect(row.locator(".plot .line")).to_have_count(2)
+
+    tab.tab_to(tab.button("Pause box"))
+    keys.press("Enter")
+    expect(tab.button("Resume box")).to_be_focused()
+    tab.tab_to(tab.find("link", "box"))
+    keys.press("Enter")
+    for name, says in [("Commands", "not running"), ("Files", "not running"), ("Terminal", "wait")]:
+        tab.tab_to(tab.find("link", name))
+        keys.press("Enter")
+        expect(tab.page.locator(".panel")).to_contain_text(says)
+    assert sandbox.info()["state"] == "paused", "a look woke it"
+
+    keys.press("F6")
+    tab.tab_to(tab.button("Resume box"), "Shift+Tab")
+    keys.press("Enter")
+    expect(tab.find("region", "Terminal")).to_contain_text("connected")
+    sandbox.pause()
+    expect(tab.find("region", "Terminal")).to_contain_text("waiting")
+    tab.tab_to(tab.button("Delete box"))
+    keys.press("Enter")
+    keys.press("Escape")
+    assert sandbox.info()["state"] == "paused", "the terminal woke it"
+    expect(tab.button("Delete box")).to_be_focused()
+    keys.press("Enter")
+    tab.tab_to(tab.button("Delete"))
+    keys.press("Enter")
+    expect(tab.page.get_by_text("No sandboxes.")).to_be_visible()
+    assert not sandbox.exists()
+
+
+def test_a_refused_host_is_allowed_in_one_click(tab, api):
+    policy = {"allow": ["kept.invalid"], "deny": ["denied.invalid"]}
+    sandbox = api.create(network=policy)
+    # A look-up, which the gateway answers itself. Nothing is dialled.
+    sandbox.sh("for host in denied other wanted; do getent ahostsv4 $host.invalid. || true; done")
+    tab.sign_in()
+    tab.open(f"sandboxes/{sandbox.id}/network")
+    tab.button("Allow other.invalid").first.press("ArrowUp")
+    expect(tab.button("Allow wanted.invalid").last).to_be_focused()
+
+    tab.button("Allow wanted.invalid").first.click()
+
+    expect(tab.row("Gateway log", "wanted.invalid").first).to_contain_text("now allowed")
+    policy["allow"].append("wanted.invalid")
+    assert policy.items() <= api.get(f"{sandbox.path}/network").items()
+    expect(tab.row("Gateway log", "denied.invalid").first).to_be_visible()
+    expect(tab.button("Allow denied.invalid")).to_have_count(0)
