@@ -47,7 +47,17 @@ def test_what_is_broken_after_a_checkpoint_is_mended_by_a_rollback(tab, api):
     expect(screen).not_to_contain_text("is-0")
     tab.type_in_terminal("echo $held-$(cat answer)")
     expect(screen).to_contain_text("55-42")
+    for name, figure in [("CPU", r"\d+%"), ("Memory", r"MiB\d+ MiB")]:
+        expect(tab.find("region", name)).to_contain_text(re.compile(figure))
+        expect(tab.find("region", name).locator(".line").first).to_be_attached()
 
+
+@pytest.mark.long
+def test_a_checkpoint_is_forked_and_leaving_a_sandbox_ends_its_shell(tab, sandbox):
+    sandbox.checkpoint(name="good")
+    tab.sign_in()
+    tab.open(f"sandboxes/{sandbox.id}/terminal")
+    tab.type_in_terminal("true")
     tab.follow("Checkpoints")
     tab.button("Fork good").click()
     tab.answer("Fork", Name="copy")
@@ -56,12 +66,11 @@ def test_what_is_broken_after_a_checkpoint_is_mended_by_a_rollback(tab, api):
     wait_until(lambda: sandbox.metrics()["running_commands"] == 0, "leaving has ended the shell")
 
 
-def test_a_sandbox_is_plotted_paused_resumed_and_deleted_by_keyboard(tab, api):
+def test_a_sandbox_is_listed_paused_resumed_and_deleted_by_keyboard(tab, api):
     sandbox = api.create(name="box")
     tab.sign_in()
     keys, row = tab.page.keyboard, tab.row("Sandboxes", "box")
-    expect(row).to_contain_text(re.compile(r"running\d+%\d+ MiB"))
-    expect(row.locator(".plot .line")).to_have_count(2)
+    expect(row).to_contain_text(re.compile(r"running.*\d+ MiBbase"))
 
     tab.tab_to(tab.button("Pause box"))
     keys.press("Enter")
@@ -90,6 +99,25 @@ def test_a_sandbox_is_plotted_paused_resumed_and_deleted_by_keyboard(tab, api):
     keys.press("Enter")
     expect(tab.page.get_by_text("No sandboxes.")).to_be_visible()
     assert not sandbox.exists()
+
+
+@pytest.mark.long
+def test_files_go_up_and_down_and_long_output_is_cut(tab, sandbox, tmp_path):
+    name = "a #?&.txt"
+    (tmp_path / name).write_text("there and back")
+    tab.sign_in()
+    tab.open(f"sandboxes/{sandbox.id}/files?path=/tmp")
+    tab.page.locator("[type=file]").set_input_files(tmp_path / name)
+    with tab.page.expect_download() as download:
+        tab.button(f"Download {name}").click()
+    assert sandbox.read(f"/tmp/{name}") == download.value.path().read_bytes() == b"there and back"
+
+    tab.follow("Commands")
+    output = tab.run("seq 5000; sleep infinity")
+    expect(output).to_contain_text("5000")
+    tab.button("Kill seq 5000; sleep infinity").click()
+    expect(output).to_contain_text("exit 137")
+    assert len(output.text_content().splitlines()) <= 2000
 
 
 def test_a_refused_host_is_allowed_in_one_click(tab, api):

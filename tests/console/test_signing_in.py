@@ -45,7 +45,11 @@ def test_a_pasted_key_is_swapped_for_one_that_expires(tab, api, server):
     (made,) = (key for key in api.items("/v1/keys") if key["name"] == "console")
     assert made["expires_at"]
 
+    # A page that asks for nothing by itself.
+    tab.follow("API reference")
+    tab.find("heading", "API reference").wait_for()
     api.delete(f"/v1/keys/{made['id']}")
+    tab.follow("Secrets")
     expect(tab.page.get_by_role("alert")).to_contain_text("You were signed out")
 
 
