@@ -119,6 +119,7 @@ def test_an_idle_sandbox_pauses_but_not_while_a_command_runs(api):
     idle.run("true")
     idle.update(idle_timeout_s=3)
 
+    wait_until(lambda: api.http.get(f"{idle.path}/metrics").is_error, "it pauses, though watched")
     assert "idle" in idle.wait_for(state="paused")["reason"]
     assert busy.info()["state"] == "running"
     command.send(close=True)

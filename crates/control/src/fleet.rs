@@ -85,16 +85,15 @@ impl Control {
     /// For the transaction that has written the sandboxes' rows: the choice may have been outdated.
     pub(crate) async fn confirm(&self, db: &mut Connection, places: &[Place]) -> Result<()> {
         for (name, place) in BTreeMap::from_iter(places.iter().map(|place| (&place.name, place))) {
-            let checked = quotas::check_capacity(db, name, place.capacity_mib).await;
-            if self.cluster().is_some() {
-                let is_open =
-                    nodes::get(db, name).await?.is_some_and(|node| node.takes_sandboxes());
-                if !is_open || checked.as_ref().is_err_and(|error| error.code == Code::NoCapacity) {
-                    return Err(Code::NodeUnavailable
-                        .because(format!("node {name} has no room after all; try again")));
-                }
+            if self.cluster().is_none() {
+                return quotas::check_capacity(db, name, place.capacity_mib).await;
             }
-            checked?;
+            let node = nodes::get(db, name).await?.filter(|node| node.takes_sandboxes());
+            let capacity_mib = node.map_or(0, |node| node.report.capacity_mib);
+            quotas::check_capacity(db, name, capacity_mib).await.map_err(|error| match error.code {
+                Code::NoCapacity => Code::NodeUnavailable.because(format!("node {name} has no room after all; try again")),
+                _ => error,
+            })?;
         }
         Ok(())
     }

@@ -71,6 +71,8 @@ pub enum Purge {
 pub enum Waking {
     Allowed,
     Never,
+    /// As `Never`, and it does not keep the sandbox from being idle.
+    Unnoticed,
 }
 
 #[derive(Debug, PartialEq)]
@@ -112,7 +114,7 @@ pub(crate) fn decide(state: State, request: &Request) -> Decision {
 
         (Paused, R::Checkpoint { .. } | R::Visit(Waking::Allowed)) => Accept,
         (Paused, R::Pause(_) | R::Fork) => NoOp,
-        (Paused, R::Visit(Waking::Never)) => {
+        (Paused, R::Visit(_)) => {
             refuse(Code::SandboxPaused, "the sandbox is paused; resume it first")
         }
     }

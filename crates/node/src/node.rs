@@ -147,7 +147,7 @@ impl Node {
         // A pause may slip in between the visit and the door, though hardly again and again.
         for _ in 0..5 {
             let door = self.tasks.lock().handles.get(sandbox).map(|handle| handle.door.clone());
-            if let Some(guest) = door.and_then(|door| door.enter()) {
+            if let Some(guest) = door.and_then(|door| door.enter(waking)) {
                 return guest;
             }
             self.submit(sandbox, Request::Visit(waking).into()).await?;

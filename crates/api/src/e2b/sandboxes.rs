@@ -349,7 +349,7 @@ async fn pause(
     }
     let pausing = async {
         if pause.require_healthy_guest == Some(true) {
-            e2b.control.guest(&selected, Waking::Never).await?.metrics().await?;
+            e2b.control.guest(&selected, Waking::Unnoticed).await?.metrics().await?;
         }
         let operation = e2b.control.pause(&selected, PauseSandbox { memory: pause.memory }).await?;
         e2b.outcome(&caller, operation).await

@@ -87,7 +87,7 @@ impl Db {
             let options = pool(POSTGRES_CONNECTIONS, settings).acquire_timeout(POSTGRES_PATIENCE);
             // One that has been idle may be from before a restart of the database.
             let checked = options.before_acquire(|db, used| {
-                Box::pin(async move { Ok(used.idle_for.as_secs() < 1 || db.ping().await.is_ok()) })
+                Box::pin(async move { Ok(used.idle_for.as_millis() < 100 || db.ping().await.is_ok()) })
             });
             checked.connect_lazy(url).context("the database's URL is not valid")
         };

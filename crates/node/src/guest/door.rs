@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use warren_model::{Code, Result, Size};
 
 use super::{Agent, Guest};
-use crate::Defaults;
+use crate::{Defaults, Waking};
 
 /// Open requests and streams for one sandbox.
 const VISITOR_LIMIT: usize = 512;
@@ -100,10 +100,13 @@ impl Door {
     }
 
     /// `None` while the door is closed.
-    pub(crate) fn enter(self: Arc<Self>) -> Option<Result<Guest>> {
+    pub(crate) fn enter(self: Arc<Self>, waking: Waking) -> Option<Result<Guest>> {
         let line = {
             let mut inside = self.0.lock();
             let line = inside.line.clone()?;
+            if waking == Waking::Unnoticed {
+                return Some(Ok(Guest { line, visit: Arc::new(Visit::Throwaway { _vm: Box::new(()) }) }));
+            }
             if inside.visitors >= VISITOR_LIMIT {
                 return Some(Err(Code::TooManyRequests.because(format!(
                     "the sandbox has {VISITOR_LIMIT} requests and streams open; close some"
@@ -122,7 +125,7 @@ pub(super) enum Visit {
         door: Arc<Door>,
         changing: AtomicBool,
     },
-    /// A VM that was launched or borrowed for this visit alone, and is let go when this is dropped.
+    /// No door counts it. A VM that was launched or borrowed for it is let go when this is dropped.
     Throwaway {
         _vm: Box<dyn Any + Send + Sync>,
     },
