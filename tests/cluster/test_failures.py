@@ -1,8 +1,9 @@
 """Each part of a cluster fails in turn.
 
-No replicated checkpoint is lost, no sandbox runs in two places, and every operation ends.
+No replicated checkpoint is lost, no sandbox is in two places, and every operation ends.
 """
 
+import os
 import signal
 import time
 
@@ -151,9 +152,7 @@ def test_output_is_served_while_the_database_is_away(cluster, api, sandbox):
 
 
 @pytest.mark.cluster_only
-def test_checkpoints_outwait_the_object_store_and_a_lost_node_that_returns(
-    cluster, sandbox
-):
+def test_checkpoints_outwait_the_object_store_and_a_lost_node_that_returns(cluster, sandbox):
     first, safe = cluster.node_of(sandbox), replicated(sandbox)["id"]
     cluster.objects.stop(signal.SIGTERM)
     witness.step(sandbox, 2)
@@ -173,3 +172,37 @@ def test_checkpoints_outwait_the_object_store_and_a_lost_node_that_returns(
     cluster.start()
     sandbox.rollback(newest)
     assert witness.verified_steps(sandbox) == (1, 2, 3)
+
+
+@pytest.mark.cluster_only
+def test_an_unreplicated_pause_is_given_up_only_for_a_launch_which_says_so(cluster, api, sandbox):
+    first, safe = cluster.node_of(sandbox), replicated(sandbox)["id"]
+    cluster.objects.stop(signal.SIGTERM)
+    witness.step(sandbox, 2)
+    sandbox.pause()
+    first.kill_with_its_vms()
+    cluster.objects.start()
+    wait_until(lambda: cluster.states()[first.name] == "lost", "its lease has ended")
+
+    assert api.get(f"{sandbox.path}/network/log")["items"] == []
+    sandbox.update(metadata={"still": "there"})
+    with refused("sandbox_paused"):
+        sandbox.metrics()
+    assert (sandbox.pause()["generation"], cluster.node_of(sandbox)) == (1, first)
+
+    resumed = sandbox.resume()
+    assert resumed["generation"] == 2 and safe in resumed["reason"]
+    assert witness.verified_steps(sandbox) == (1,)
+
+
+@pytest.mark.cluster_only
+def test_a_node_that_is_told_to_stop_outwaits_the_database(cluster, sandbox):
+    first = cluster.node_of(sandbox)
+    cluster.database.stop()
+    os.kill(first.pid, signal.SIGTERM)
+    wait_until(lambda: "cannot renew" in cluster.log_tail(), "it has noticed")
+    cluster.database.start()
+
+    wait_until(lambda: not first.running, "the node has stopped")
+    sandbox.wait_for(state="running", node=cluster.other_than(first).name, generation=1)
+    assert witness.verified_steps(sandbox) == (1,)

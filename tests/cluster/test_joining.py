@@ -52,3 +52,18 @@ def test_a_data_directory_serves_only_its_own_role_and_cluster(cluster, stranger
     assert "another cluster" in refusal(stranger)
     alone = stranger.cli("serve", env=Server.environment(stranger), check=False)
     assert "is a node's" in alone.stderr
+
+
+def test_a_node_that_control_cannot_reach_is_told_so_and_does_not_join(cluster, stranger):
+    stranger.give_kernel()
+    stranger.launch("--advertise", f"{stranger.ip}:1")
+    wait_until(lambda: "give --advertise" in stranger.log_tail(), "it says why")
+    assert stranger.name not in cluster.states()
+
+
+@pytest.mark.parametrize(
+    "name, value", [("AWS_ENDPOINT", "127.0.0.1:1"), ("AWS_ALLOW_HTTP", "false")]
+)
+def test_a_replica_names_a_wrong_setting_of_the_object_store(stranger, name, value):
+    stranger.role = "control"
+    assert name in refusal(stranger, **{name: value})

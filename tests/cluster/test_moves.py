@@ -44,19 +44,29 @@ def test_sigterm_drains_a_node_and_a_paused_sandbox_resumes_on_another(cluster, 
 
 
 @pytest.mark.cluster_only
-def test_a_sandbox_with_nowhere_to_go_runs_on_until_there_is_room(cluster, sandbox):
-    first, vm = cluster.node_of(sandbox), cluster.vm_of(sandbox)
+def test_a_sandbox_with_nowhere_to_go_runs_on_until_there_is_room(cluster, api, sandbox):
+    first = cluster.node_of(sandbox)
     other = cluster.other_than(first)
-    for node in (other, first):
-        cluster.admin.request("PUT", f"/v1/nodes/{node.name}/drain")
-    with refused("no_capacity"):
-        sandbox.api.create()
-    replicated(sandbox)
-    assert (cluster.states()[first.name], cluster.vm_of(sandbox)) == ("draining", vm)
+    family = [sandbox, *sandbox.fork(count=2)]
+    other.stop(signal.SIGQUIT)
+    other.start("--memory-capacity-mib", str(MEMORY_MIB))
 
-    cluster.admin.delete(f"/v1/nodes/{other.name}/drain")
-    sandbox.wait_for(state="running", node=other.name)
-    assert witness.verified_steps(sandbox) == (1,)
+    def running_on(node):
+        places = [(info["node"], info["state"]) for info in map(Sandbox.info, family)]
+        return places.count((node.name, "running"))
+
+    try:
+        cluster.admin.request("PUT", f"/v1/nodes/{first.name}/drain")
+        wait_until(lambda: running_on(other) == 1, "one has moved")
+        with refused("no_capacity"):
+            api.create()
+        assert [witness.verified_steps(member) for member in family] == [(1,)] * 3
+        assert (running_on(first), cluster.states()[first.name]) == (2, "draining")
+    finally:
+        other.stop(signal.SIGQUIT)
+    other.start()
+    wait_until(lambda: running_on(other) == 3, "all have moved")
+    assert [witness.verified_steps(member) for member in family] == [(1,)] * 3
 
 
 @pytest.mark.cluster_only

@@ -57,8 +57,15 @@ class Part(Server):
             "WARREN_CLUSTER_LISTEN": self.cluster_address,
             **self.cluster.variables_for(self),
         }
-        inherited = self.cluster.environment(**own | variables)
-        return {k: v for k, v in inherited.items() if not k.upper().endswith("_PROXY") or k in own}
+        environment = self.cluster.environment(**own | variables)
+        # The object store is not behind any proxy that the host or a test has.
+        direct = [environment.pop(name, "") for name in ("NO_PROXY", "no_proxy")]
+        return environment | {"NO_PROXY": ",".join(filter(None, [*direct, HUB, "127.0.0.1"]))}
+
+    def give_kernel(self) -> None:
+        """A data directory with no checkpoint, which needs no download."""
+        shutil.copytree(SEED / "guest", self.data_dir / "guest")
+        shutil.copy(SEED / "format", self.data_dir)
 
     def column(self, query: str) -> list[str]:
         return self.cluster.column(query)
@@ -124,9 +131,7 @@ class Cluster(Server):
         first.restore(backup)
         settings = first.environment(**self.variables_for(self.controls[0]))
         first.cli("import", env=settings)
-        # The second has the kernel already, and no checkpoint.
-        shutil.copytree(backup / "guest", second.data_dir / "guest")
-        shutil.copy(backup / "format", second.data_dir)
+        second.give_kernel()
         self.objects.start()
         return self
 

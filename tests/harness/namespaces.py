@@ -3,8 +3,9 @@
 import ctypes
 import os
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 FLAGS = {"net": 0x40000000, "mnt": 0x00020000}
 CLONE_FS = 0x00000200
@@ -62,3 +63,12 @@ def unshared(kind: str) -> Iterator[None]:
         _call("unshare", FLAGS[kind])
         shell("mount --make-rslave /" if kind == "mnt" else "ip link set lo up")
         yield
+
+
+def let_go_of_stores(but_for: Iterable[Path]) -> None:
+    """A new mount namespace's copy of a store would keep its image busy once it is unmounted."""
+    needed = [path.resolve() for path in but_for]
+    for line in reversed(Path("/proc/thread-self/mountinfo").read_text().splitlines()):
+        point = Path(line.split()[4])
+        if " - xfs /dev/loop" in line and not any(it.is_relative_to(point) for it in needed):
+            subprocess.run(["umount", "--lazy", "--no-mtab", point], capture_output=True)

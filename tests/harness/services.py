@@ -7,11 +7,12 @@ import socket
 import subprocess
 from contextlib import closing
 from pathlib import Path
+from typing import IO
 
 import pytest
 
 from .environment import CLUSTER_TOOLS, patience, wait_until
-from .namespaces import Namespace
+from .namespaces import Namespace, let_go_of_stores, shell, unshared
 
 
 class Service:
@@ -27,7 +28,14 @@ class Service:
         return self._process is not None and self._process.poll() is None
 
     def launch(self) -> None:
-        with self._namespace.entered(), self.folder.with_suffix(".log").open("ab") as log:
+        with self._log().open("ab") as log:
+            self._spawn(log)
+
+    def _log(self) -> Path:
+        return self.folder.with_suffix(".log")
+
+    def _spawn(self, log: IO[bytes]) -> None:
+        with self._namespace.entered():
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
             self._process = subprocess.Popen(self._command, cwd="/", **streams, **self._options)
 
@@ -36,11 +44,11 @@ class Service:
             self.launch()
 
         def is_ready() -> bool:
-            assert self.running, self.folder.with_suffix(".log").read_text()[-3000:]
+            assert self.running, self._log().read_text()[-3000:]
             with self._namespace.entered(), closing(socket.socket()) as probe:
                 return probe.connect_ex(("127.0.0.1", self.port)) == 0 and self._answers()
 
-        wait_until(is_ready, f"{self._command[0]} is ready")
+        wait_until(is_ready, f"{type(self).__name__} is ready")
 
     def _answers(self) -> bool:
         raise NotImplementedError
@@ -101,10 +109,23 @@ class SeaweedFs(Service):
         if not self._weed:
             pytest.skip("a cluster needs SeaweedFS; install micromamba, or put `weed` on PATH")
         folder.mkdir()
-        command = [self._weed, "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
+        self._program = os.open(self._weed, os.O_RDONLY)
+        command = [f"/proc/{os.getpid()}/fd/{self._program}", "server", "-dir=/tmp"]
+        command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
         command += ["-master.peers=none", "-master.volumeSizeLimitMB=1024", "-volume.max=64"]
         command += ["-s3", "-s3.ip.bind=0.0.0.0"]
-        super().__init__(folder, command, env={"HOME": str(folder), **self.credentials})
+        super().__init__(folder, command, env={"HOME": "/tmp", **self.credentials})
+
+    def launch(self) -> None:
+        # Its parts talk through sockets in /tmp, whose names are the same for every SeaweedFS.
+        with self._log().open("ab") as log, unshared("mnt"):
+            let_go_of_stores(but_for=[self.folder])
+            shell(f"mount --bind '{self.folder}' /tmp")
+            self._spawn(log)
+
+    def close(self) -> None:
+        super().close()
+        os.close(self._program)
 
     def _shell(self, script: str) -> str:
         with self._namespace.entered():

@@ -126,6 +126,7 @@ fn report(fingerprint: &str) -> Report {
         capacity_mib: 1 << 20,
         reflinks: true,
         has_room: true,
+        object_store_fails: false,
         vms: 0,
         store_free_bytes: 0,
         standbys: Default::default(),

@@ -8,10 +8,11 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use anyhow::Context;
-use object_store::aws::AmazonS3Builder;
+use anyhow::{Context, ensure};
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::buffered::BufWriter;
 use object_store::path::Path;
 use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, RetryConfig};
@@ -35,6 +36,7 @@ pub struct Bucket {
     store: Arc<dyn ObjectStore>,
     prefix: Path,
     secret: [u8; 32],
+    is_sound: AtomicBool,
 }
 
 impl Bucket {
@@ -45,17 +47,21 @@ impl Bucket {
         let rest =
             rest.context("the object store must be given as s3://BUCKET or s3://BUCKET/PREFIX")?;
         let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
-        let store = AmazonS3Builder::from_env()
+        let builder = AmazonS3Builder::from_env();
+        check_endpoint(&builder)?;
+        let store = builder
             .with_bucket_name(bucket)
             // It covers a whole download, so the default would cut off a large one.
-            .with_config(
-                object_store::aws::AmazonS3ConfigKey::Client(ClientConfigKey::Timeout),
-                "15m",
-            )
+            .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), "15m")
             .with_retry(RetryConfig { retry_timeout: RETRY_TIME, ..RetryConfig::default() })
             .build()
             .context("cannot use the object store")?;
-        Ok(Self { store: Arc::new(store), prefix: Path::parse(prefix)?, secret })
+        Ok(Self {
+            store: Arc::new(store),
+            prefix: Path::parse(prefix)?,
+            secret,
+            is_sound: false.into(),
+        })
     }
 
     pub fn new_key() -> String {
@@ -79,7 +85,7 @@ impl Bucket {
                         cipher.seal_in_place_append_tag(nonce(number), Aad::empty(), &mut chunk);
                     sealing.map(|()| chunk).map_err(|error| Code::Internal.because(error))
                 });
-                writer.put(sealed.await?.into()).await.map_err(unavailable)?;
+                writer.put(sealed.await?.into()).await.map_err(|error| self.unavailable(error))?;
             }
             Ok(())
         };
@@ -87,7 +93,7 @@ impl Bucket {
             let _ = writer.abort().await;
             return Err(error);
         }
-        writer.shutdown().await.map(|()| bytes).map_err(unavailable)
+        writer.shutdown().await.map(|()| bytes).map_err(|error| self.unavailable(error))
     }
 
     /// After an error the file holds only part of the object.
@@ -100,14 +106,15 @@ impl Bucket {
         };
         let object = self.store.get(&self.path(key)).await.map_err(|error| match error {
             object_store::Error::NotFound { .. } => damaged("is missing"),
-            _ => unavailable(error),
+            _ => self.unavailable(error),
         })?;
         let mut reader = StreamReader::new(object.into_stream());
         for number in 0.. {
             let mut chunk = Vec::with_capacity(CHUNK_BYTES + TAG_BYTES);
             let mut next = (&mut reader).take((CHUNK_BYTES + TAG_BYTES) as u64);
             let is_last =
-                next.read_to_end(&mut chunk).await.map_err(unavailable)? < CHUNK_BYTES + TAG_BYTES;
+                next.read_to_end(&mut chunk).await.map_err(|error| self.unavailable(error))?
+                    < CHUNK_BYTES + TAG_BYTES;
             let (cipher, file) = (cipher.clone(), file.clone());
             blocking(move || {
                 let opened = cipher.open_in_place(nonce(number), Aad::empty(), &mut chunk);
@@ -124,13 +131,26 @@ impl Bucket {
     pub async fn delete(&self, key: &str) -> Result<()> {
         match self.store.delete(&self.path(key)).await {
             Err(object_store::Error::NotFound { .. }) => Ok(()),
-            deleted => deleted.map_err(unavailable),
+            deleted => deleted.map_err(|error| self.unavailable(error)),
         }
     }
 
     /// Whether it can be written to. That is how a wrong bucket or credential comes to light.
     pub async fn probe(&self) -> Result<()> {
-        self.store.put(&self.path("probe"), Vec::new().into()).await.map(drop).map_err(unavailable)
+        let put = self.store.put(&self.path("probe"), Vec::new().into()).await;
+        put.map(|_| self.is_sound.store(true, Relaxed)).map_err(|error| self.unavailable(error))
+    }
+
+    /// Whether nothing has failed since a probe succeeded.
+    pub fn is_sound(&self) -> bool {
+        self.is_sound.load(Relaxed)
+    }
+
+    /// The cause names the bucket and its address, which are for the operator alone.
+    fn unavailable(&self, error: impl Into<io::Error>) -> Error {
+        self.is_sound.store(false, Relaxed);
+        tracing::warn!(error = %error.into(), "the object store failed");
+        Code::StorageUnavailable.because("the object store cannot be reached; try again")
     }
 
     fn path(&self, key: &str) -> Path {
@@ -143,16 +163,29 @@ impl Bucket {
     }
 }
 
+/// The client finds out only at its first request, and may panic then.
+fn check_endpoint(builder: &AmazonS3Builder) -> anyhow::Result<()> {
+    let allows_http =
+        builder.get_config_value(&AmazonS3ConfigKey::Client(ClientConfigKey::AllowHttp));
+    for key in [AmazonS3ConfigKey::Endpoint, AmazonS3ConfigKey::S3Endpoint] {
+        let Some(endpoint) = builder.get_config_value(&key) else { continue };
+        let url = endpoint.parse().unwrap_or_else(|_| http::Uri::default());
+        match url.scheme_str() {
+            Some("https") => {}
+            Some("http") => ensure!(
+                allows_http.as_ref().is_some_and(|word| !["false", "0"].contains(&word.as_str())),
+                "AWS_ENDPOINT is plain HTTP; use HTTPS, or set AWS_ALLOW_HTTP=true"
+            ),
+            _ => anyhow::bail!("AWS_ENDPOINT must be a URL, like https://s3.example.com"),
+        }
+    }
+    Ok(())
+}
+
 fn nonce(number: u64) -> Nonce {
     let mut bytes = [0; 12];
     bytes[..8].copy_from_slice(&number.to_le_bytes());
     Nonce::assume_unique_for_key(bytes)
-}
-
-/// The cause names the bucket and its address, which are for the operator alone.
-fn unavailable(error: impl Into<io::Error>) -> Error {
-    tracing::warn!(error = %error.into(), "the object store failed");
-    Code::StorageUnavailable.because("the object store cannot be reached; try again")
 }
 
 #[cfg(test)]
@@ -169,8 +202,12 @@ mod tests {
 
     #[tokio::test]
     async fn an_object_comes_back_whole_or_not_at_all() {
-        let bucket =
-            Bucket { store: Arc::new(InMemory::new()), prefix: "p".into(), secret: [1; 32] };
+        let bucket = Bucket {
+            store: Arc::new(InMemory::new()),
+            prefix: "p".into(),
+            secret: [1; 32],
+            is_sound: false.into(),
+        };
         for length in [0, 5, CHUNK_BYTES, 2 * CHUNK_BYTES + 1] {
             let (plain, mut file) = (vec![7; length], tempfile::tempfile().unwrap());
             file.write_all(&plain).unwrap();

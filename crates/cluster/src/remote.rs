@@ -6,10 +6,11 @@ use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use futures_util::FutureExt;
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::sync::CancellationToken;
@@ -22,22 +23,36 @@ use warren_node::{
 use crate::messages::Loan;
 use crate::{Call, Channel, Credentials, Envelope, Peer};
 
+/// For this long after a failure to connect, other nodes are preferred.
+const DOUBT_TIME: Duration = Duration::from_secs(10);
+
 /// Clones share its connections.
 #[derive(Clone)]
 pub struct Remote {
     peer: Arc<Peer>,
     credentials: Credentials,
     lost: CancellationToken,
+    /// When a connection last failed, unless one has been made since.
+    failed_at: Arc<Mutex<Option<Instant>>>,
 }
 
 impl Remote {
     pub fn new(peer: Peer, credentials: Credentials) -> Self {
-        Self { peer: Arc::new(peer), credentials, lost: CancellationToken::new() }
+        Self {
+            peer: Arc::new(peer),
+            credentials,
+            lost: CancellationToken::new(),
+            failed_at: Arc::default(),
+        }
     }
 
     /// Ends every call, now and later. A node that is cut off closes no connections.
     pub fn give_up(&self) {
         self.lost.cancel();
+    }
+
+    pub fn is_reachable(&self) -> bool {
+        self.failed_at.lock().is_none_or(|failed| failed.elapsed() > DOUBT_TIME)
     }
 
     async fn unless_lost<T>(&self, step: impl Future<Output = io::Result<T>>) -> io::Result<T> {
@@ -61,7 +76,9 @@ impl Remote {
             channel.send(&Envelope { credentials: self.credentials.clone(), message }).await?;
             Ok(channel)
         };
-        self.unless_lost(sending).await.map_err(|error| self.unreachable(error))
+        let sent = self.unless_lost(sending).await;
+        *self.failed_at.lock() = sent.is_err().then(Instant::now);
+        sent.map_err(|error| self.unreachable(error))
     }
 
     /// For a call that does no harm if it is made twice.

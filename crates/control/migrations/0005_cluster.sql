@@ -6,6 +6,7 @@ CREATE INDEX operations_failed ON operations (id) WHERE state = 'failed';
 
 ALTER TABLE sandboxes ADD COLUMN revision BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE sandboxes ADD COLUMN displaced BIGINT NOT NULL DEFAULT 0;
+ALTER TABLE sandboxes ADD COLUMN rewound BIGINT NOT NULL DEFAULT 0;
 CREATE INDEX sandboxes_by_node ON sandboxes (node, reserved_mib) WHERE reserved_mib > 0;
 CREATE INDEX sandboxes_displaced ON sandboxes (id) WHERE displaced = 1;
 

@@ -6,9 +6,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Context;
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use warren_cluster::derive_key;
 use warren_gateway::{Gateway, IpNet};
 use warren_model::{IdKind, Result, State};
 use warren_node::{Host, HostConfig, Local, Progress, Request, Survey, VmmChoice};
@@ -77,6 +79,8 @@ pub struct Control {
     pub(crate) booting: Booting,
     pub(crate) builds: Builds,
     pub(crate) uploads: Uploads,
+    /// The subjects of the upkeep that is under way.
+    pub(crate) in_hand: Mutex<HashSet<String>>,
     pub(crate) tasks: TaskTracker,
     pub(crate) stopping: CancellationToken,
     installation_key: String,
@@ -119,6 +123,7 @@ impl Ground {
             booting: Booting::default(),
             builds: Builds::new(),
             uploads: Uploads::new(self.data_dir.path().into()),
+            in_hand: Mutex::default(),
             tasks: TaskTracker::new(),
             stopping: CancellationToken::new(),
             installation_key: self.installation_key,
@@ -182,7 +187,7 @@ impl Control {
                 local.host.close().await;
                 paused
             }
-            Fleet::Many(_) => return self.leave_cluster().await,
+            Fleet::Many(cluster) => return self.leave_cluster(cluster).await,
         };
         self.books.db.close().await;
         stopped
@@ -194,9 +199,9 @@ impl Control {
         self.tasks.wait().await;
     }
 
-    /// A secret of this installation, to derive keys for signing from.
-    pub fn installation_key(&self) -> &[u8] {
-        self.installation_key.as_bytes()
+    /// A secret of this installation, the same at every replica and after every restart.
+    pub fn derived_key(&self, purpose: &str) -> [u8; 32] {
+        derive_key(self.installation_key.as_bytes(), purpose)
     }
 
     pub(crate) async fn living_replicas(&self, db: &mut Connection) -> Result<HashSet<String>> {

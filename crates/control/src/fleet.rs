@@ -90,9 +90,12 @@ impl Control {
             }
             let node = nodes::get(db, name).await?.filter(|node| node.takes_sandboxes());
             let capacity_mib = node.map_or(0, |node| node.report.capacity_mib);
-            quotas::check_capacity(db, name, capacity_mib).await.map_err(|error| match error.code {
-                Code::NoCapacity => Code::NodeUnavailable.because(format!("node {name} has no room after all; try again")),
-                _ => error,
+            quotas::check_capacity(db, name, capacity_mib).await.map_err(|error| {
+                match error.code {
+                    Code::NoCapacity => Code::NodeUnavailable
+                        .because(format!("node {name} has no room after all; try again")),
+                    _ => error,
+                }
             })?;
         }
         Ok(())
@@ -154,7 +157,11 @@ impl Control {
             (Some(cluster), Request::Delete(purge)) => {
                 cluster.delete(sandbox, *purge, &order, submit).await
             }
-            (_, request) => self.reach(sandbox, Intent::Order(request), submit).await,
+            (_, request) => match self.reach(sandbox, Intent::Order(request), submit).await {
+                // It is paused as asked, and its next task reads its settings.
+                Err(error) if error.code == Code::SandboxPaused => Ok(()),
+                outcome => outcome,
+            },
         }
     }
 

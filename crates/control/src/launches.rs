@@ -186,9 +186,10 @@ impl Control {
         let ids: Vec<_> = new.into_iter().map(|sandbox| sandbox.id).collect();
         self.begin(tx, row, move || async move {
             let outcome = control.start_all(&operation, &ids, preparation).await;
-            // One that is in doubt may have succeeded. If not, upkeep deletes its sandboxes.
+            // One that is in doubt may have succeeded. Upkeep deletes whatever a failure leaves.
             if outcome.as_ref().is_err_and(|error| !is_in_doubt(error)) {
-                control.delete_stillborn(&ids).await;
+                let delete = |id| control.submit(id, Request::Delete(Purge::All).into());
+                join_all(ids.iter().map(String::as_str).map(delete)).await;
             }
             outcome
         })
@@ -234,11 +235,6 @@ impl Control {
         }
         Ok(Some(Outcome::Forked(forked)))
     }
-
-    /// Those of a launch that has failed. What cannot be deleted now, upkeep finds again.
-    pub(crate) async fn delete_stillborn(&self, ids: &[String]) {
-        join_all(ids.iter().map(|id| self.submit(id, Request::Delete(Purge::All).into()))).await;
-    }
 }
 
 fn new_sandbox(
@@ -260,6 +256,7 @@ fn new_sandbox(
         vm: None,
         switching: false,
         displaced: false,
+        rewound: false,
     };
     SandboxRow {
         id: IdKind::Sandbox.generate(),

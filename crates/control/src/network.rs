@@ -66,9 +66,17 @@ impl Control {
             };
             self.reach(id, Intent::Look, call)
         };
-        match self.stopping.run_until_cancelled(read(wait)).await {
+        let log = match self.stopping.run_until_cancelled(read(wait)).await {
             Some(log) => log,
             None => read(Duration::ZERO).await,
+        };
+        match log {
+            // Its node has gone, and the log with it.
+            Err(error) if error.code == Code::SandboxPaused => {
+                tokio::time::sleep(wait.min(Duration::from_secs(1))).await;
+                Ok(NetworkLog { items: Vec::new(), next_cursor: after.to_string(), missed: 0 })
+            }
+            log => log,
         }
     }
 }

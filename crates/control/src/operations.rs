@@ -12,7 +12,7 @@ use warren_model::{
 };
 use warren_node::{Order, Purge, Request};
 
-use crate::db::{Sql, Transaction};
+use crate::db::{Sql, Transaction, within_limit};
 use crate::tables::operations::{self, OperationRow};
 use crate::tables::sandboxes;
 use crate::{Caller, Control};
@@ -139,7 +139,7 @@ impl Control {
             progress.borrow().operation.clone();
         let outcome = work.await;
         let ended = loop {
-            match (self.record_end(&id, &outcome).await, &outcome) {
+            match (within_limit(self.record_end(&id, &outcome)).await, &outcome) {
                 (Ok(ended), _) => break ended,
                 // Waiters hear of a failure at once, even if a full disk delays its record.
                 (Err(_), Err(error)) if !is_in_doubt(error) => progress.send_modify(|row| {
@@ -172,7 +172,7 @@ impl Control {
         self.underway.operations.lock().remove(&id);
     }
 
-    pub(crate) async fn record_end(
+    async fn record_end(
         &self,
         id: &str,
         outcome: &Result<Option<Outcome>>,

@@ -1,6 +1,5 @@
 //! Which ports of a sandbox are exposed, and the tokens that open them.
 
-use ring::hmac;
 use sqlx::query;
 use warren_model::limits::{PORTS_PER_SANDBOX, check_range};
 use warren_model::{
@@ -37,11 +36,7 @@ impl Control {
     fn parse_port(&self, row: &Row) -> Result<Exposed> {
         let (sandbox, port) = (row.text("sandbox_id")?, row.number("port")?);
         let claim = format!("warren port 1\n{sandbox}\n{port}\n{}", row.text("salt")?);
-        let tag = hmac::sign(
-            &hmac::Key::new(hmac::HMAC_SHA256, self.installation_key()),
-            claim.as_bytes(),
-        );
-        let token = format!("{PORT_TOKEN_PREFIX}{}", hex::encode(tag));
+        let token = format!("{PORT_TOKEN_PREFIX}{}", hex::encode(self.derived_key(&claim)));
         Ok(Exposed { sandbox, port, public: row.flag("public")?, token })
     }
 

@@ -5,23 +5,24 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::{OptionFuture, join_all};
+use futures_util::future::OptionFuture;
 use warren_model::Result;
-use warren_node::{Host, Request};
+use warren_node::{Host, Purge, Request};
 
 use crate::builds::UPLOADS_KEPT;
-use crate::db::{Sql, now};
+use crate::db::{Sql, now, within_limit};
 use crate::tables::{checkpoints, labels, nodes, operations, sandboxes, steps, uploads, usage};
 use crate::{Control, idempotency, keys, notes};
 
 const SECOND: Duration = Duration::from_secs(1);
 const MINUTE: Duration = Duration::from_secs(60);
 const HOUR: Duration = Duration::from_secs(3600);
+const IN_HAND: usize = 256;
 /// How long ended operations, replies to replay and expired keys are kept.
 const MEMORY_MS: i64 = 24 * 3_600_000;
 
 impl Control {
-    pub(crate) async fn keep_up(&self) {
+    pub(crate) async fn keep_up(self: &Arc<Self>) {
         let forgetting_here = || async { self.uploads.forget_unused() }.map(Ok);
         tokio::join!(
             self.every(SECOND, "retention", || self.delete_past_retention()),
@@ -71,17 +72,47 @@ impl Control {
         tx.commit().await.sql()
     }
 
-    async fn delete_past_retention(&self) -> Result<()> {
+    async fn delete_past_retention(self: &Arc<Self>) -> Result<()> {
         let due = sandboxes::past_retention(&mut *self.books.db.read().await?, now()).await?;
         // Each task checks its deadline again, in case the sandbox has been woken meanwhile.
-        join_all(due.iter().map(|id| self.submit(id, Request::Refresh.into()))).await;
+        self.submit_apart(due, &[Request::Refresh]);
         Ok(())
     }
 
-    async fn undo_failed_launches(&self) -> Result<()> {
+    async fn undo_failed_launches(self: &Arc<Self>) -> Result<()> {
         let stillborn = sandboxes::stillborn(&mut *self.books.db.read().await?).await?;
-        self.delete_stillborn(&stillborn).await;
+        self.submit_apart(stillborn, &[Request::Delete(Purge::All)]);
         Ok(())
+    }
+
+    /// Submits the requests in turn to each sandbox, and waits for none: one that is stuck must hold
+    /// up no other.
+    pub(crate) fn submit_apart(self: &Arc<Self>, sandboxes: Vec<String>, requests: &[Request]) {
+        for id in sandboxes {
+            let (control, requests) = (self.clone(), requests.to_vec());
+            self.apart(id.clone(), async move {
+                for request in requests {
+                    control.submit(&id, request.into()).await?;
+                }
+                Ok(())
+            });
+        }
+    }
+
+    /// Does nothing if work on that subject is in hand, or too much is. Its chore finds it again.
+    pub(crate) fn apart(
+        self: &Arc<Self>,
+        subject: String,
+        work: impl Future<Output = Result<()>> + Send + 'static,
+    ) {
+        let mut in_hand = self.in_hand.lock();
+        if in_hand.len() < IN_HAND && in_hand.insert(subject.clone()) {
+            let control = self.clone();
+            self.in_background(async move {
+                report(&subject, tokio::time::timeout(HOUR, work).await.unwrap_or(Ok(())));
+                control.in_hand.lock().remove(&subject);
+            });
+        }
     }
 
     async fn meter_storage(&self) -> Result<()> {
@@ -128,7 +159,7 @@ impl Control {
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
             ticks.tick().await;
-            report(chore, work().await);
+            report(chore, within_limit(work()).await);
         }
     }
 }

@@ -21,7 +21,7 @@ impl Control {
     /// sandbox runs.
     pub async fn guest_by_id(&self, sandbox: &str, waking: Waking) -> Result<Guest> {
         let visit = |runner: Arc<dyn Runner>| async move { runner.guest(sandbox, waking).await };
-        self.reach(sandbox, Intent::Visit, visit).await
+        self.reach(sandbox, Intent::Visit(waking), visit).await
     }
 
     /// A throwaway VM with the files of one of the sandbox's checkpoints, and nothing running.

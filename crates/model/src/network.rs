@@ -22,6 +22,24 @@ pub struct Policy {
     pub inject: Vec<Inject>,
 }
 
+impl Policy {
+    /// What `NAME@HOST` stands for: the host is allowed and is sent the secret as a bearer token,
+    /// and the guest has a placeholder in the variable `NAME`, in capitals.
+    pub fn send_secret(&mut self, name: &str, host: &str) {
+        if !self.allow.iter().any(|entry| entry == host) {
+            self.allow.push(host.into());
+        }
+        let variable = name.to_ascii_uppercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+        let lead = if name.starts_with(|c: char| c.is_ascii_digit()) { "_" } else { "" };
+        self.inject.push(Inject {
+            host: host.into(),
+            value: Some(format!("Bearer ${{secret:{name}}}")),
+            env: Some(format!("{lead}{variable}")),
+            ..Inject::default()
+        });
+    }
+}
+
 /// A credential for a host. Give exactly one of `value`, `basic` and `postgres`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]

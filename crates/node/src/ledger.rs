@@ -81,6 +81,8 @@ pub struct Standing {
     pub switching: bool,
     /// It stopped only because it had to leave a node, and is to run again as soon as it can.
     pub displaced: bool,
+    /// It went back to an older checkpoint while it had no VM, so its next launch keeps the reason.
+    pub rewound: bool,
 }
 
 /// What commands and file calls get unless they say otherwise.
@@ -147,7 +149,7 @@ impl Record {
         from.checked_add(SignedDuration::from_secs(seconds.into())).ok().filter(|_| seconds > 0)
     }
 
-    pub(crate) fn has_expired(&self) -> bool {
+    pub fn has_expired(&self) -> bool {
         self.expires_at().is_some_and(|deadline| deadline <= Timestamp::now())
     }
 }

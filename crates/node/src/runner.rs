@@ -101,6 +101,7 @@ pub struct Report {
     pub reflinks: bool,
     /// Whether it has the memory and disk for one more VM now.
     pub has_room: bool,
+    pub object_store_fails: bool,
     pub vms: u32,
     pub store_free_bytes: u64,
     pub standbys: StandbyCounts,
@@ -140,6 +141,7 @@ impl Local {
             capacity_mib: self.capacity_mib,
             reflinks: host.has_reflinks(),
             has_room: host.check_room().is_ok(),
+            object_store_fails: false,
             vms: host.vm_count(),
             store_free_bytes: host.store_free_bytes(),
             standbys: host.standby_counts(),

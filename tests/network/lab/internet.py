@@ -17,7 +17,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from harness import BINARY, SEED
-from harness.namespaces import Namespace, shell, unshared
+from harness.namespaces import Namespace, let_go_of_stores, shell, unshared
 
 from . import resolver, site
 from .journal import Journal
@@ -56,7 +56,7 @@ class Internet:
             self._mocks = cleanup.enter_context(closing(Namespace("net")))
         cleanup.enter_context(unshared("net"))
         cleanup.enter_context(unshared("mnt"))
-        self._let_go_of_other_stores()
+        let_go_of_stores(but_for=(self.folder, BINARY, SEED, Path(__file__)))
         self._connect_namespaces()
         self._replace_resolver()
         self._listen()
@@ -99,14 +99,6 @@ class Internet:
         tls.set_alpn_protocols(["h2", "http/1.1"])
         tls.sni_callback = site.note_sni
         return tls
-
-    def _let_go_of_other_stores(self) -> None:
-        """Our copy of another server's mount would keep its image busy once it has unmounted it."""
-        needed = [path.resolve() for path in (self.folder, BINARY, SEED, Path(__file__))]
-        for line in reversed(Path("/proc/thread-self/mountinfo").read_text().splitlines()):
-            point = Path(line.split()[4])
-            if " - xfs /dev/loop" in line and not any(it.is_relative_to(point) for it in needed):
-                subprocess.run(["umount", "--lazy", "--no-mtab", point], capture_output=True)
 
     def _connect_namespaces(self) -> None:
         shell(f"""

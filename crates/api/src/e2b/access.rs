@@ -58,10 +58,8 @@ impl FromRequestParts<Arc<E2b>> for Subject {
 pub(super) struct Tokens(Key);
 
 impl Tokens {
-    pub(super) fn new(installation_key: &[u8]) -> Self {
-        let derived =
-            hmac::sign(&Key::new(HMAC_SHA256, installation_key), b"warren access token 1");
-        Self(Key::new(HMAC_SHA256, derived.as_ref()))
+    pub(super) fn new(key: &[u8]) -> Self {
+        Self(Key::new(HMAC_SHA256, key))
     }
 
     pub(super) fn of(&self, sandbox: &str) -> String {

@@ -11,6 +11,8 @@ mod connect;
 mod errors;
 mod files;
 mod filesystem;
+mod listing;
+mod metrics;
 mod network;
 mod process;
 mod sandboxes;
@@ -53,7 +55,7 @@ type Routes = Router<Arc<E2b>>;
 
 impl E2b {
     pub(crate) fn new(control: Arc<Control>, origin: Origin, domain: Domain) -> Arc<Self> {
-        let tokens = Tokens::new(control.installation_key());
+        let tokens = Tokens::new(&control.derived_key("warren access token 1"));
         Arc::new(Self { control, origin, domain, tokens })
     }
 

@@ -1,53 +1,42 @@
 //! Sandboxes, from create to kill.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use axum::http::StatusCode;
-use axum::response::Response;
 use axum::routing::{get, post, put};
 use axum::{Extension, Json};
 use jiff::{SignedDuration, Timestamp};
-use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use warren_control::{Caller, Filter, Purge, Selected, Waking};
+use warren_control::{Caller, Purge, Selected, Waking};
 use warren_model::{
     Code, CreateSandbox, EVERY_PORT, ForkSandbox, OnTimeout, Options, Outcome, PauseSandbox,
-    ResumeSandbox, Sandbox, State, limits,
+    ResumeSandbox, State, limits,
 };
 
 use super::access::Subject;
-use super::network::{self, Network};
-use super::{E2b, Pages, Routes, Shared, listed, templates, unexpected_outcome, unsupported};
-use crate::native::extract::{Input, Query};
-use crate::native::problem::{Result, invalid};
+use super::network::Network;
+use super::{E2b, Routes, Shared, listing, metrics, templates, unexpected_outcome, unsupported};
+use crate::native::extract::Input;
+use crate::native::problem::Result;
 
 /// The SDKs switch features on by it, and this is the first that has them all.
-const ENVD_VERSION: &str = "0.6.4";
-const CLIENT_ID: &str = "warren";
+pub(super) const ENVD_VERSION: &str = "0.6.4";
+pub(super) const CLIENT_ID: &str = "warren";
 const DEFAULT_TIMEOUT_S: u32 = 300;
-/// The `endAt` of a sandbox that has no timeout.
-const NEVER: &str = "9000-01-01T00:00:00Z";
-const RUNNING: [State; 3] = [State::Starting, State::Running, State::Pausing];
-const PAUSED: [State; 2] = [State::Paused, State::Failed];
-/// CPU use is measured over this long.
-const METRICS_SPAN: Duration = Duration::from_millis(250);
-/// E2B samples this often, so a period that ends within it counts as reaching now.
-const METRICS_STEP_S: i64 = 5;
 
 pub(super) fn routes() -> Routes {
     Routes::new()
         .route("/sandboxes", post(create))
-        .route("/v2/sandboxes", post(create).get(list))
-        .route("/sandboxes/{id}", get(inspect).delete(kill))
+        .route("/v2/sandboxes", post(create).get(listing::list))
+        .route("/sandboxes/{id}", get(listing::inspect).delete(kill))
         .route("/sandboxes/{id}/connect", post(connect))
         .route("/v2/sandboxes/{id}/connect", post(connect))
         .route("/sandboxes/{id}/timeout", post(set_timeout))
         .route("/sandboxes/{id}/pause", post(pause))
         .route("/sandboxes/{id}/paused-retention", put(set_retention))
         .route("/sandboxes/{id}/network", put(set_network))
-        .route("/sandboxes/{id}/metrics", get(metrics))
+        .route("/sandboxes/{id}/metrics", get(metrics::get))
         .route("/sandboxes/{id}/fork", post(fork))
 }
 
@@ -158,7 +147,7 @@ impl E2b {
     }
 
     /// Whether every port is exposed and, if so, to anyone.
-    async fn ports_are_public(&self, sandbox: &str) -> Result<Option<bool>> {
+    pub(super) async fn ports_are_public(&self, sandbox: &str) -> Result<Option<bool>> {
         match self.control.exposed(sandbox, EVERY_PORT).await {
             Err(error) if error.code == Code::NotFound => Ok(None),
             found => Ok(Some(found?.public)),
@@ -212,77 +201,6 @@ async fn connect(
     let public = e2b.ports_are_public(selected.id()).await?.unwrap_or(false);
     let status = if runs { StatusCode::OK } else { StatusCode::CREATED };
     Ok((status, Json(e2b.hand_over(&selected, public).await?)))
-}
-
-fn detail(sandbox: Sandbox) -> Value {
-    let (paused, schedule) = (PAUSED.contains(&sandbox.state), sandbox.schedule);
-    let end = if paused { Some(Timestamp::now()) } else { sandbox.expires_at };
-    json!({
-        "sandboxID": sandbox.id,
-        "templateID": sandbox.template,
-        "alias": sandbox.template,
-        "clientID": CLIENT_ID,
-        "envdVersion": ENVD_VERSION,
-        "state": if paused { "paused" } else { "running" },
-        "startedAt": sandbox.created_at,
-        "endAt": end.map_or(NEVER.into(), |end| format!("{end:.3}")),
-        "cpuCount": sandbox.size.vcpus,
-        "memoryMB": sandbox.size.memory_mib,
-        "diskSizeMB": sandbox.size.disk_mib,
-        "metadata": sandbox.metadata,
-        "pausedRetentionSeconds": Some(schedule.paused_retention_s).filter(|seconds| *seconds > 0),
-        "expiresAt": sandbox.expires_at.filter(|_| paused),
-        "allowInternetAccess": !sandbox.network.allow.is_empty(),
-        "network": network::describe(&sandbox.network),
-        "lifecycle": {
-            "onTimeout": if schedule.on_timeout == OnTimeout::Delete { "kill" } else { "pause" },
-            "autoResume": schedule.auto_resume,
-        },
-    })
-}
-
-async fn inspect(e2b: Shared, Subject(selected, _): Subject) -> Result<Json<Value>> {
-    let public = e2b.ports_are_public(selected.id()).await?.unwrap_or(false);
-    let mut detail = detail(selected.sandbox());
-    detail["network"]["allowPublicTraffic"] = public.into();
-    Ok(Json(detail))
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Search {
-    metadata: Option<String>,
-    state: Option<String>,
-    template: Option<String>,
-    started_after: Option<Timestamp>,
-    order: Option<String>,
-}
-
-async fn list(
-    e2b: Shared,
-    Extension(caller): Extension<Caller>,
-    Query(search): Query<Search>,
-    Query(pages): Query<Pages>,
-) -> Result<Response> {
-    let mut states = Vec::new();
-    for state in search.state.iter().flat_map(|states| states.split(',')) {
-        match state {
-            "running" => states.extend(RUNNING),
-            "paused" => states.extend(PAUSED),
-            _ => return Err(invalid("a `state` is `running` or `paused`")),
-        }
-    }
-    // The SDKs escape each side, then make a query of the pairs, and that is one value of this query.
-    let pairs = form_urlencoded::parse(search.metadata.as_deref().unwrap_or_default().as_bytes());
-    let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
-    let filter = Filter {
-        states,
-        metadata: pairs.map(|(key, value)| (decode(&key), decode(&value))).collect(),
-        template: search.template.map(|name| templates::native_name(&name).into()),
-        created_since: search.started_after,
-        oldest_first: search.order.as_deref() == Some("asc"),
-    };
-    Ok(listed(e2b.control.sandboxes(&caller, &filter, &pages.into()).await?, detail))
 }
 
 async fn kill(e2b: Shared, Subject(selected, caller): Subject) -> Result<StatusCode> {
@@ -349,7 +267,7 @@ async fn pause(
     }
     let pausing = async {
         if pause.require_healthy_guest == Some(true) {
-            e2b.control.guest(&selected, Waking::Unnoticed).await?.metrics().await?;
+            e2b.control.guest(&selected, Waking::Never).await?.metrics().await?;
         }
         let operation = e2b.control.pause(&selected, PauseSandbox { memory: pause.memory }).await?;
         e2b.outcome(&caller, operation).await
@@ -359,44 +277,6 @@ async fn pause(
         Err(refusal) if refusal.0.code.status() == 409 => Err(Code::Internal.because(refusal.0))?,
         paused => paused.map(|_| StatusCode::NO_CONTENT),
     }
-}
-
-#[derive(Deserialize)]
-struct Period {
-    start: Option<i64>,
-    end: Option<i64>,
-}
-
-/// No history is kept, so this has the present, if the period reaches it.
-async fn metrics(
-    e2b: Shared,
-    Subject(selected, _): Subject,
-    Query(Period { start, end }): Query<Period>,
-) -> Result<Json<Value>> {
-    let now = Timestamp::now().as_second();
-    if selected.sandbox().state != State::Running
-        || start.is_some_and(|start| start > now)
-        || end.is_some_and(|end| end < now - METRICS_STEP_S)
-    {
-        return Ok(Json(json!([])));
-    }
-    let guest = e2b.control.guest(&selected, Waking::Never).await?;
-    let earlier = guest.metrics().await?;
-    tokio::time::sleep(METRICS_SPAN).await;
-    let now = guest.metrics().await?;
-    let span = now.measured_at.duration_since(earlier.measured_at).as_secs_f64();
-    let busy = (now.cpu_seconds - earlier.cpu_seconds) / span / f64::from(now.vcpus);
-    Ok(Json(json!([{
-        "timestamp": now.measured_at,
-        "timestampUnix": now.measured_at.as_second(),
-        "cpuCount": now.vcpus,
-        "cpuUsedPct": (100.0 * busy).clamp(0.0, 100.0),
-        "memUsed": now.memory_used_bytes,
-        "memTotal": now.memory_total_bytes,
-        "memCache": now.memory_cache_bytes,
-        "diskUsed": now.disk_used_bytes,
-        "diskTotal": now.disk_total_bytes,
-    }])))
 }
 
 #[derive(Deserialize)]

@@ -72,7 +72,7 @@ impl Api {
         telemetry: Arc<Telemetry>,
         stop: CancellationToken,
     ) -> Self {
-        let tokens = Tokens::new(control.installation_key());
+        let tokens = Tokens::new(&control.derived_key("warren attach token 1"));
         Self { control, origin, domain, tokens, allowances: Allowances::default(), telemetry, stop }
     }
 

@@ -18,7 +18,7 @@ use tokio::net::TcpListener;
 use tokio::time::{Instant, sleep, sleep_until};
 use warren_gateway::{Authority, Gateway, IpNet};
 use warren_model::{Code, Result, Vmm};
-use warren_node::{Host, HostConfig, Local, Progress, Request};
+use warren_node::{Host, HostConfig, Local, Progress, Report, Request};
 
 use self::answers::Loans;
 use self::control::Replicas;
@@ -120,7 +120,7 @@ impl Member {
             }
         };
         let (asked, unsettled): (_, Unsettled) = keep_asking(|| async {
-            let (address, report) = (address.clone(), self.local.report());
+            let (address, report) = (address.clone(), self.report());
             let join = Ask::Join { address, lease: self.lease, report };
             Ok((Instant::now(), self.control.ask(join).await?))
         })
@@ -138,7 +138,7 @@ impl Member {
             };
             let (serving, replicating) =
                 (self.link.serve(listener, answer), self.replication.run());
-            tokio::join!(self.fence(), serving, replicating, collecting);
+            tokio::join!(self.fence(), self.keep_probing(), serving, replicating, collecting);
             bail!("the node stopped serving")
         };
         tokio::select! {
@@ -150,26 +150,46 @@ impl Member {
         }
     }
 
-    /// Hands every sandbox on, with its memory, and returns once no checkpoint is only here.
-    /// [`Member::run`] must go on meanwhile.
+    /// Hands every sandbox on, with its memory, and returns once no checkpoint is only here. It
+    /// outwaits any outage, since to stop early is to lose work. [`Member::run`] must go on meanwhile.
     pub async fn leave(&self) -> anyhow::Result<()> {
         self.leaving.store(true, Relaxed);
-        let leaving = async {
-            self.beat().await?;
-            let paused = self.local.node.pause_all(Request::Evict).await;
-            self.local.host.close().await;
-            self.replication.finish().await.and(paused)
-        };
-        let cut_off = async {
-            while self.has_lease() {
+        let (node, host) = (&self.local.node, &self.local.host);
+        if self.frozen_from.lock().is_none() || (!self.has_lease() && host.vm_count() == 0) {
+            return Ok(());
+        }
+        // If this fails, the next beat tells control.
+        let _ = self.beat().await;
+        let paused = loop {
+            while !self.has_lease() {
                 sleep(FREEZE_INTERVAL).await;
             }
+            let paused = node.pause_all(Request::Evict).await;
+            // A VM that was frozen meanwhile could not be captured.
+            if paused.is_ok() || self.has_lease() {
+                break paused;
+            }
         };
-        let left = tokio::select! {
-            left = leaving => left,
-            () = cut_off => Err(Code::NodeUnavailable.because("the node has no lease")),
-        };
-        left.context("the node was not drained; start it again, and it goes on from here")
+        host.close().await;
+        self.replication.finish().await;
+        paused
+            .inspect_err(|_| host.freeze())
+            .context("a sandbox could not be paused, and is frozen")
+    }
+
+    fn report(&self) -> Report {
+        Report { object_store_fails: !self.replication.bucket.is_sound(), ..self.local.report() }
+    }
+
+    /// Never returns. So that control learns when the object store can be used, or used again.
+    async fn keep_probing(&self) {
+        loop {
+            if !self.replication.bucket.is_sound() && self.replication.bucket.probe().await.is_ok()
+            {
+                let _ = self.beat().await;
+            }
+            sleep(self.beat_interval()).await;
+        }
     }
 
     fn beat_interval(&self) -> Duration {
@@ -182,7 +202,7 @@ impl Member {
 
     async fn beat(&self) -> Result<()> {
         let asked = Instant::now();
-        let beat = Ask::Beat { report: self.local.report(), leaving: self.leaving.load(Relaxed) };
+        let beat = Ask::Beat { report: self.report(), leaving: self.leaving.load(Relaxed) };
         if self.control.ask_within(self.beat_interval(), beat).await? {
             self.control.new_checkpoints.notify_one();
         }

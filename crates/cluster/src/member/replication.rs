@@ -18,13 +18,13 @@ use crate::{Ask, Bucket, Object, Unreplicated};
 const UPLOADS_AT_ONCE: usize = 4;
 /// One that has failed lets the others go first for this long.
 const UPLOAD_RETRY: Duration = Duration::from_secs(2);
-/// The wait for another node to replicate a checkpoint, or for this one to make progress.
+/// The wait for another node to replicate a checkpoint.
 const PATIENCE: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(200);
 
 pub(super) struct Replication {
     control: Arc<Replicas>,
-    bucket: Bucket,
+    pub bucket: Bucket,
     store: Arc<Store>,
     /// So that a fork's copies share one download.
     fetching: Mutex<HashMap<String, Arc<tokio::sync::Mutex<()>>>>,
@@ -56,20 +56,11 @@ impl Replication {
         }
     }
 
-    /// Returns once [`Replication::run`] has nothing left to do, or gets nowhere.
-    pub(super) async fn finish(&self) -> Result<()> {
-        let (mut fewest, mut since) = (usize::MAX, Instant::now());
-        loop {
-            match self.unreplicated().await.map(|waiting| waiting.len()) {
-                Ok(0) => return Ok(()),
-                Ok(left) if left < fewest => (fewest, since) = (left, Instant::now()),
-                _ if since.elapsed() > PATIENCE && self.bucket.probe().await.is_err() => break,
-                _ if since.elapsed() > 10 * PATIENCE => break,
-                _ => {}
-            }
+    /// Returns once [`Replication::run`] has nothing left to do.
+    pub(super) async fn finish(&self) {
+        while !self.unreplicated().await.is_ok_and(|waiting| waiting.is_empty()) {
             sleep(POLL).await;
         }
-        Err(Code::StorageUnavailable.because("some checkpoints could not be replicated"))
     }
 
     async fn unreplicated(&self) -> Result<Vec<Unreplicated>> {

@@ -6,19 +6,16 @@ mod backend;
 mod egress;
 mod log;
 mod shared;
+mod underway;
 mod uploads;
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use tokio::sync::Semaphore;
-use tokio_util::sync::CancellationToken;
 use warren_gateway::Rules;
 use warren_model::limits::{self, check_range};
 use warren_model::{
-    BuildLog, Cause, Code, Error, Operation, OperationKind, Outcome, Paging, Result, Size,
+    BuildLog, Cause, Code, Operation, OperationKind, Outcome, Paging, Result, Size,
 };
 use warren_node::{Captured, Contents, Defaults, Wanted};
 use warren_recipe::{BuildTemplate, Config, Options, Recipe};
@@ -26,6 +23,8 @@ use warren_recipe::{BuildTemplate, Config, Options, Recipe};
 use self::backend::Site;
 pub(crate) use self::backend::{Environment, command};
 pub(crate) use self::log::Log;
+pub(crate) use self::underway::Builds;
+use self::underway::{Build, Unfinished, no_log};
 pub(crate) use self::uploads::{UPLOADS_KEPT, Uploads};
 use crate::fleet::{Place, Wish};
 use crate::tables::operations::{self, OperationRow};
@@ -34,69 +33,8 @@ use crate::tables::{build_logs, checkpoints};
 use crate::templates::own_name;
 use crate::{Caller, Control, network, quotas};
 
-/// On one machine, or on each replica. Each has one VM at a time, and the others wait.
-const RUNNING: usize = 4;
-const UNFINISHED_PER_PROJECT: usize = 8;
-const ENDED_LOGS_KEPT: usize = 64;
 /// With the wait for a turn.
 const TIME_LIMIT: Duration = Duration::from_secs(3 * 3600);
-
-pub(crate) struct Builds {
-    /// Oldest first.
-    known: Mutex<VecDeque<Arc<Build>>>,
-    turns: Semaphore,
-}
-
-struct Build {
-    operation: String,
-    project: String,
-    cancel: CancellationToken,
-    log: Log,
-}
-
-/// Ends the log, however the build ends.
-struct Unfinished(Arc<Build>);
-
-impl Drop for Unfinished {
-    fn drop(&mut self) {
-        self.0.log.end();
-    }
-}
-
-impl Builds {
-    pub(crate) fn new() -> Self {
-        Self { known: Mutex::default(), turns: Semaphore::new(RUNNING) }
-    }
-
-    fn admit(&self, row: &OperationRow) -> Result<Unfinished> {
-        let mut known = self.known.lock();
-        let own =
-            known.iter().filter(|build| build.project == row.project && !build.log.has_ended());
-        if own.count() >= UNFINISHED_PER_PROJECT {
-            return Err(Code::TooManyRequests.because(format!(
-                "the project has {UNFINISHED_PER_PROJECT} builds under way; let some end first"
-            )));
-        }
-        let ended = known.iter().filter(|build| build.log.has_ended()).count();
-        let mut surplus = 0..ended.saturating_sub(ENDED_LOGS_KEPT);
-        known.retain(|build| !build.log.has_ended() || surplus.next().is_none());
-        let build = Arc::new(Build {
-            operation: row.operation.id.clone(),
-            project: row.project.clone(),
-            cancel: CancellationToken::new(),
-            log: Log::default(),
-        });
-        known.push_back(build.clone());
-        Ok(Unfinished(build))
-    }
-
-    fn find(&self, caller: &Caller, operation: &str) -> Option<Arc<Build>> {
-        let is_it = |build: &&Arc<Build>| {
-            build.operation == operation && caller.may_see(&build.project, "")
-        };
-        self.known.lock().iter().find(is_it).cloned()
-    }
-}
 
 /// A request that has been checked.
 struct Plan {
@@ -120,12 +58,6 @@ struct Made {
     version: Version,
     checkpoint: Captured,
     boot: Option<Captured>,
-}
-
-fn no_log(id: &str) -> Error {
-    Code::NotFound.because(format!(
-        "there is no log of a build {id:?}; the last {ENDED_LOGS_KEPT} are kept, until the server stops"
-    ))
 }
 
 impl Control {

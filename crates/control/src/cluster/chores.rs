@@ -4,15 +4,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use futures_util::future::{join_all, try_join_all};
+use futures_util::future::try_join_all;
 use warren_model::Result;
 use warren_node::Request;
 
 use super::Cluster;
-use crate::Control;
 use crate::db::{Sql, now};
 use crate::fleet::Wish;
 use crate::tables::{objects, sandboxes};
+use crate::{BASE, Control};
 
 const SECOND: Duration = Duration::from_secs(1);
 /// From each node. A sandbox is away for as long as its move takes, so few move at once.
@@ -33,40 +33,48 @@ impl Control {
         );
     }
 
-    async fn build_base(&self, cluster: &Cluster) -> Result<()> {
-        let has_node = cluster.roster.all().values().any(|member| member.row.takes_sandboxes());
-        if has_node { self.ensure_base(None).await } else { Ok(()) }
+    async fn build_base(self: &Arc<Self>, cluster: &Cluster) -> Result<()> {
+        if cluster.roster.all().values().any(|member| member.is_ready()) {
+            let control = self.clone();
+            self.apart(BASE.into(), async move { control.ensure_base(None).await });
+        }
+        Ok(())
     }
 
     /// Any request moves a sandbox that needs it, and launches one that should be running.
-    async fn relaunch_stranded(&self) -> Result<()> {
+    async fn relaunch_stranded(self: &Arc<Self>) -> Result<()> {
         let stranded = sandboxes::stranded(&mut *self.books.db.read().await?).await?;
-        let relaunches = stranded.iter().map(|id| self.submit(id, Request::Refresh.into()));
-        join_all(relaunches).await.into_iter().collect()
+        self.submit_apart(stranded, &[Request::Refresh]);
+        Ok(())
     }
 
     /// A sandbox that has nowhere to go runs on where it is.
-    async fn drain(&self, cluster: &Cluster) -> Result<()> {
-        let (roster, mut movable) = (cluster.roster.all(), Vec::new());
+    async fn drain(self: &Arc<Self>, cluster: &Cluster) -> Result<()> {
+        let (roster, mut running) = (cluster.roster.all(), Vec::new());
         for (node, _) in roster.iter().filter(|(_, it)| it.row.cordoned && !it.row.is_lost()) {
-            let running =
-                sandboxes::running_on(&mut *self.books.db.read().await?, node, EVICTIONS_AT_ONCE)
-                    .await?;
-            for sandbox in running {
-                let size = Some(sandbox.record.standing.size);
-                let wish = Wish { size, beside: Some(node.clone()), ..Wish::default() };
-                movable.extend(cluster.place(&wish, 1).await.is_ok().then_some(sandbox.id));
+            let mut db = self.books.db.read().await?;
+            // Room is counted again only once the last have taken theirs.
+            if sandboxes::any_leaving(&mut db, node).await? {
+                return Ok(());
             }
+            running.extend(sandboxes::running_on(&mut db, node, EVICTIONS_AT_ONCE).await?);
         }
-        if movable.is_empty() {
+        if running.is_empty() {
             return Ok(());
         }
-        cluster.bucket.probe().await?;
-        let moves = movable.iter().map(|id| async move {
-            self.submit(id, Request::Evict.into()).await?;
-            self.submit(id, Request::Refresh.into()).await
+        let wishes = running.iter().map(|sandbox| Wish {
+            size: Some(sandbox.record.standing.size),
+            beside: Some(sandbox.node.clone()),
+            ..Wish::default()
         });
-        join_all(moves).await.into_iter().collect()
+        let fits = cluster.could_place(&wishes.collect::<Vec<_>>()).await?;
+        let movable: Vec<_> =
+            running.into_iter().zip(fits).filter(|(_, fits)| *fits).map(|(it, _)| it.id).collect();
+        if !movable.is_empty() {
+            cluster.bucket.probe().await?;
+            self.submit_apart(movable, &[Request::Evict, Request::Refresh]);
+        }
+        Ok(())
     }
 }
 
@@ -87,14 +95,18 @@ impl Cluster {
             tx.commit().await.sql()?;
         }
         let kept_since = now() - self.object_retention.as_millis() as i64;
-        let loose = objects::loose_before(&mut *db.read().await?, kept_since).await?;
-        for some in loose.chunks(DELETIONS_AT_ONCE) {
-            let deletions = some.iter().map(|key| async move {
-                self.bucket.delete(key).await?;
-                objects::deleted(&mut *db.write_at_once().await?, key).await
-            });
-            try_join_all(deletions).await?;
+        loop {
+            let loose = objects::loose_before(&mut *db.read().await?, kept_since).await?;
+            if loose.is_empty() {
+                return Ok(());
+            }
+            for some in loose.chunks(DELETIONS_AT_ONCE) {
+                let deletions = some.iter().map(|key| async move {
+                    self.bucket.delete(key).await?;
+                    objects::deleted(&mut *db.write_at_once().await?, key).await
+                });
+                try_join_all(deletions).await?;
+            }
         }
-        Ok(())
     }
 }

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use tokio::net::TcpStream;
+use tokio::time::timeout;
 use warren_cluster::{Ask, Channel, Credentials, Envelope, Unreplicated, Unsettled};
 use warren_model::{Code, Error, Result, random_bytes};
 use warren_node::{Ledger, Report};
@@ -16,6 +18,7 @@ use crate::tables::nodes::{self, NodeRow};
 use crate::tables::{replication, sandboxes};
 
 const NAME_BYTES: usize = 253;
+const DIAL_TIME: Duration = Duration::from_secs(5);
 const UNREPLICATED_LISTED: i64 = 1000;
 
 impl Cluster {
@@ -83,6 +86,12 @@ impl Cluster {
         if !(1..=NAME_BYTES).contains(&name.len()) || !name.chars().all(is_letter) {
             return Err(Code::InvalidRequest.because(format!(
                 "a node's name is 1 to {NAME_BYTES} letters, digits, `-`, `_` and `.`"
+            )));
+        }
+        let dialled = timeout(DIAL_TIME, TcpStream::connect(address)).await;
+        if let Err(error) = dialled.map_err(io::Error::from).flatten() {
+            return Err(Code::NodeUnavailable.because(format!(
+                "control cannot reach this node at {address} ({error}); open that port, or give --advertise"
             )));
         }
         self.knocked.store(true, Relaxed);

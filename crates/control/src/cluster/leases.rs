@@ -84,7 +84,10 @@ impl Cluster {
             watch.replicas.start_again(now);
             watch.nodes.start_again(now);
         }
-        if now - watch.last_heard_a_node > lease / 2 {
+        // A node keeps the lease that it joined with.
+        let living = members.values().filter(|member| !member.row.is_lost());
+        let longest = living.map(|member| member.row.lease).max().unwrap_or(lease);
+        if now - watch.last_heard_a_node > longest / 2 {
             watch.nodes.start_again(now);
         }
         if heard_a_node {

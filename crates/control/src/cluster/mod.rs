@@ -3,13 +3,15 @@
 //! All that matters is in PostgreSQL. `roster` is this replica's copy of the nodes, `placement`
 //! chooses among them, and `routing` takes a request to its sandbox's node, moving the sandbox if
 //! need be. `desk` answers the nodes, and `catalogue` knows what they have put in the object store.
-//! `leases` notices who has died, and `chores` sees to what they leave.
+//! `leases` notices who has died, `loss` says what that costs, and `chores` sees to the rest.
 
 mod catalogue;
 mod chores;
 mod desk;
 mod import;
+mod intent;
 mod leases;
+mod loss;
 mod placement;
 mod roster;
 mod routing;
@@ -21,13 +23,14 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
 use warren_cluster::{Bucket, Link, Settings, derive_key};
 use warren_gateway::IpNet;
 use warren_model::Result;
 
 pub use self::import::import;
+pub(crate) use self::intent::Intent;
 use self::roster::Roster;
-pub(crate) use self::routing::Intent;
 use crate::books::Books;
 use crate::control::Ground;
 use crate::data_dir::write_private;
@@ -67,6 +70,8 @@ pub(crate) struct Cluster {
     knocked: AtomicBool,
     /// This replica does the chores. For a moment two may, which does no harm.
     is_first: AtomicBool,
+    /// Ends this replica's beats.
+    left: CancellationToken,
 }
 
 impl Control {
@@ -104,6 +109,7 @@ impl Control {
             visited_at: Mutex::default(),
             knocked: AtomicBool::new(false),
             is_first: AtomicBool::new(false),
+            left: CancellationToken::new(),
         });
         let control = ground.with(Fleet::Many(cluster.clone()));
         replicas::beat(&mut *control.books.db.write_at_once().await?, &control.replica).await?;
@@ -113,7 +119,9 @@ impl Control {
         let (desk, replica) = (cluster.clone(), control.replica.clone());
         let answer = move |ask, channel| desk.clone().answer(ask, channel);
         tokio::spawn(async move { config.link.serve(listener, answer).await });
-        tokio::spawn(cluster.clone().watch_leases(replica));
+        tokio::spawn(
+            cluster.left.clone().run_until_cancelled_owned(cluster.clone().watch_leases(replica)),
+        );
         let upkeep = control.clone();
         control.in_background(async move {
             // It logs why not. A replica must be able to start while the object store is away.
@@ -123,8 +131,9 @@ impl Control {
         Ok(control)
     }
 
-    pub(crate) async fn leave_cluster(&self) -> Result<()> {
+    pub(crate) async fn leave_cluster(&self, cluster: &Cluster) -> Result<()> {
         let _ = tokio::time::timeout(PARTING_TIME, self.end_tasks()).await;
+        cluster.left.cancel();
         // Failing this, the others notice within a lease.
         let leaving = async {
             replicas::remove(&mut *self.books.db.write_at_once().await?, &self.replica).await

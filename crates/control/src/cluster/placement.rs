@@ -1,12 +1,14 @@
 //! Choosing nodes: those that can load the memory and have room, and of those the least loaded,
 //! with a head start for one that has the checkpoint already.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use warren_model::{Code, Result};
 use warren_node::Report;
 
 use super::Cluster;
+use super::roster::Member;
 use crate::fleet::{Place, Wish};
 use crate::tables::replication;
 
@@ -14,6 +16,7 @@ use crate::tables::replication;
 const CACHED_HEAD_START: f64 = 0.05;
 /// Others would have to wait for the upload too. A fork's copies also share memory where they stay.
 const HOLDER_HEAD_START: f64 = 0.25;
+const UNSOUND_HEAD_START: f64 = -2.0;
 
 #[derive(Default)]
 struct Need<'a> {
@@ -27,6 +30,8 @@ struct Candidate<'a> {
     name: &'a str,
     report: &'a Report,
     reserved_mib: u64,
+    /// One that is not would stay the least loaded, so it is chosen only for want of another.
+    is_sound: bool,
 }
 
 impl Cluster {
@@ -54,23 +59,43 @@ impl Cluster {
     }
 
     fn take(&self, need: &Need<'_>, count: usize) -> Result<Vec<Place>> {
-        let roster = self.roster.all();
-        let members: Vec<_> = roster.values().filter(|it| it.row.takes_sandboxes()).collect();
-        let candidates = members.iter().map(|member| Candidate {
-            name: member.row.name(),
-            report: &member.row.report,
-            reserved_mib: member.reserved_mib.load(Relaxed),
-        });
-        let chosen = choose(candidates.collect(), need, count)?.into_iter().map(|index| {
+        let members = self.open_members();
+        let chosen = choose(&mut candidates(&members), need, count)?.into_iter().map(|index| {
             members[index].reserved_mib.fetch_add(need.memory_mib, Relaxed);
             members[index].place()
         });
         Ok(chosen.collect())
     }
+
+    /// Whether there is a node for each wish, given that those before it have been granted.
+    pub(super) async fn could_place(&self, wishes: &[Wish]) -> Result<Vec<bool>> {
+        self.refresh().await?;
+        let (members, mut answers) = (self.open_members(), Vec::new());
+        let mut nodes = candidates(&members);
+        nodes.retain(|node| node.is_sound);
+        for wish in wishes {
+            answers.push(choose(&mut nodes, &self.need(wish).await?, 1).is_ok());
+        }
+        Ok(answers)
+    }
+
+    fn open_members(&self) -> Vec<Arc<Member>> {
+        self.roster.all().values().filter(|member| member.row.takes_sandboxes()).cloned().collect()
+    }
+}
+
+fn candidates(members: &[Arc<Member>]) -> Vec<Candidate<'_>> {
+    let candidates = members.iter().map(|member| Candidate {
+        name: member.row.name(),
+        report: &member.row.report,
+        reserved_mib: member.reserved_mib.load(Relaxed),
+        is_sound: member.is_reachable() && !member.row.report.object_store_fails,
+    });
+    candidates.collect()
 }
 
 /// An index into `nodes` for each of `count` sandboxes.
-fn choose(mut nodes: Vec<Candidate<'_>>, need: &Need<'_>, count: usize) -> Result<Vec<usize>> {
+fn choose(nodes: &mut [Candidate<'_>], need: &Need<'_>, count: usize) -> Result<Vec<usize>> {
     let mut fit: Vec<_> = (0..nodes.len()).collect();
     if fit.is_empty() {
         return Err(Code::NoCapacity.because("no node is ready; try again when one has joined"));
@@ -90,7 +115,9 @@ fn choose(mut nodes: Vec<Candidate<'_>>, need: &Need<'_>, count: usize) -> Resul
     }
 
     let head_start = |node: &Candidate<'_>| {
-        if need.holders.iter().any(|holder| holder == node.name) {
+        if !node.is_sound {
+            UNSOUND_HEAD_START
+        } else if need.holders.iter().any(|holder| holder == node.name) {
             HOLDER_HEAD_START
         } else if node.report.cached.iter().any(|id| need.cached.contains(&id)) {
             CACHED_HEAD_START
@@ -138,6 +165,7 @@ mod tests {
             capacity_mib: 100,
             reflinks: true,
             has_room: true,
+            object_store_fails: false,
             vms: 0,
             store_free_bytes: 0,
             standbys: Default::default(),
@@ -149,8 +177,9 @@ mod tests {
             name,
             report,
             reserved_mib: node.2,
+            is_sound: node.1 != "unsound",
         });
-        choose(candidates.collect(), &need, count).map_err(|error| error.code)
+        choose(&mut candidates.collect::<Vec<_>>(), &need, count).map_err(|error| error.code)
     }
 
     fn need(memory_mib: u64) -> Need<'static> {
@@ -168,6 +197,11 @@ mod tests {
     fn a_fork_stays_by_its_parent_and_then_spreads() {
         let need = Need { holders: vec!["1".into()], ..need(10) };
         assert_eq!(chosen(&[("a", "", 0), ("a", "", 10)], need, 4), Ok(vec![1, 1, 0, 1]));
+    }
+
+    #[test]
+    fn a_node_in_trouble_is_the_last_resort() {
+        assert_eq!(chosen(&[("a", "unsound", 0), ("a", "", 80)], need(10), 3), Ok(vec![1, 1, 0]));
     }
 
     #[test]

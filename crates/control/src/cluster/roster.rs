@@ -11,7 +11,7 @@ use warren_model::{Code, NodeInfo, NodeState, Result, Vmm};
 use warren_node::Report;
 
 use super::Cluster;
-use crate::db::Sql;
+use crate::db::{Sql, within_limit};
 use crate::fleet::{Place, describe};
 use crate::tables::nodes::{self, NodeRow};
 use crate::tables::replication;
@@ -24,6 +24,14 @@ pub(super) struct Member {
 }
 
 impl Member {
+    pub(super) fn is_reachable(&self) -> bool {
+        self.remote.is_reachable()
+    }
+
+    pub(super) fn is_ready(&self) -> bool {
+        self.row.takes_sandboxes() && self.is_reachable()
+    }
+
     pub(super) fn place(&self) -> Place {
         Place::new(self.row.name(), &self.row.report, self.remote.clone())
     }
@@ -80,7 +88,8 @@ impl Roster {
 impl Cluster {
     pub(crate) async fn refresh(&self) -> Result<()> {
         let _turn = self.roster.reading.lock().await;
-        self.roster.replace(nodes::all(&mut *self.books.db.read().await?).await?);
+        let reading = async { nodes::all(&mut *self.books.db.read().await?).await };
+        self.roster.replace(within_limit(reading).await?);
         Ok(())
     }
 

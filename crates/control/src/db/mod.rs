@@ -12,13 +12,13 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 use sqlx::any::AnyPoolOptions;
-use sqlx::migrate::{Migration, MigrationType, Migrator};
+use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
 use sqlx::pool::PoolConnection;
 use sqlx::sqlite::SqliteConnectOptions;
 use sqlx::{Any, AnyPool, ConnectOptions, Connection as _, Executor, SqlSafeStr};
-use warren_model::Result;
+use warren_model::{Code, Result};
 
 pub(crate) use self::cursor::Cursor;
 pub(crate) use self::errors::Sql;
@@ -40,6 +40,7 @@ const MIGRATIONS: &[(&str, &str)] = &[
 /// In each of a replica's two pools.
 const POSTGRES_CONNECTIONS: u32 = 12;
 const POSTGRES_PATIENCE: Duration = Duration::from_secs(10);
+const SILENCE_LIMIT: Duration = Duration::from_secs(180);
 
 #[derive(Clone)]
 pub(crate) struct Db {
@@ -87,13 +88,19 @@ impl Db {
             let options = pool(POSTGRES_CONNECTIONS, settings).acquire_timeout(POSTGRES_PATIENCE);
             // One that has been idle may be from before a restart of the database.
             let checked = options.before_acquire(|db, used| {
-                Box::pin(async move { Ok(used.idle_for.as_millis() < 100 || db.ping().await.is_ok()) })
+                Box::pin(
+                    async move { Ok(used.idle_for.as_millis() < 100 || db.ping().await.is_ok()) },
+                )
             });
             checked.connect_lazy(url).context("the database's URL is not valid")
         };
         let (writers, readers) = (lazily()?, lazily()?);
         // A pool would hide the cause behind its own timeout.
-        drop(Connection::connect(url).await.context("cannot connect to the database")?);
+        drop(
+            Connection::connect(url)
+                .await
+                .map_err(|error| anyhow!("cannot connect to the database: {error}"))?,
+        );
         migrate(&writers).await?;
         Ok(Self { writers, readers, is_shared: true })
     }
@@ -149,12 +156,20 @@ pub(crate) async fn lock(db: &mut Connection, name: &str) -> Result<()> {
     Ok(())
 }
 
+/// For work that must not hang for ever on a database that has gone silent.
+pub(crate) async fn within_limit<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let silent = |_| Code::StorageUnavailable.because("the database gave no answer; try again");
+    tokio::time::timeout(SILENCE_LIMIT, work).await.map_err(silent)?
+}
+
 async fn migrate(pool: &AnyPool) -> anyhow::Result<()> {
     let migrations = MIGRATIONS.iter().zip(1..).map(|((name, sql), version)| {
         Migration::new(version, (*name).into(), MigrationType::Simple, sql.into_sql_str(), false)
     });
-    Migrator::with_migrations(migrations.collect())
-        .run(pool)
-        .await
-        .context("cannot migrate the database; if a later version of Warren has used it, upgrade")
+    Migrator::with_migrations(migrations.collect()).run(pool).await.map_err(|error| match error {
+        MigrateError::VersionMissing(_) => {
+            anyhow!("a later version of Warren has used the database; upgrade")
+        }
+        _ => anyhow!("cannot migrate the database: {error}"),
+    })
 }

@@ -80,11 +80,13 @@ pub(crate) async fn finish(db: &mut Connection, id: &str, series: &str) -> Resul
 }
 
 /// The newest replicated checkpoint of the sandbox's present line. Failing that, the one that it
-/// started from, and then its template's.
+/// started from, and then its template's. Never one from before that, which may hold what was
+/// removed before a fork was lent out.
 pub(crate) async fn safest(db: &mut Connection, sandbox: &str) -> Result<Option<Whereabouts>> {
     let sql = concat!(
         "WITH RECURSIVE line (link) AS (SELECT checkpoint_id FROM sandboxes WHERE id = $1
-            UNION SELECT c.parent_id FROM checkpoints c JOIN line ON c.id = link WHERE c.holder IS NOT NULL),
+            UNION SELECT p.id FROM line JOIN checkpoints c ON c.id = link JOIN checkpoints p ON p.id = c.parent_id
+            WHERE c.holder IS NOT NULL AND p.sandbox_id = $1),
         choices (link, rank) AS (SELECT link, 1 FROM line
             UNION SELECT origin_id, 2 FROM sandboxes WHERE id = $1
             UNION SELECT v.checkpoint_id, 3 FROM sandboxes s

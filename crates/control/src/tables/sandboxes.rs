@@ -53,6 +53,7 @@ impl SandboxRow {
             vm: row.maybe_text("vm_id")?,
             switching: row.flag("switching")?,
             displaced: row.flag("displaced")?,
+            rewound: row.flag("rewound")?,
         };
         Ok(Self {
             id: row.text("id")?,
@@ -236,7 +237,7 @@ pub(crate) async fn update_standing(db: &mut Connection, sandbox: &SandboxRow) -
     query(
         "UPDATE sandboxes SET state = $2, reason = $3, since = $4, generation = $5, size = $6, checkpoint_id = $7,
              kept_checkpoint_id = $8, vm_id = $9, switching = $10, node = $11, vmm = $12, expires_at = $13,
-             reserved_mib = $14, displaced = $15, revision = $16 WHERE id = $1",
+             reserved_mib = $14, displaced = $15, revision = $16, rewound = $17 WHERE id = $1",
     )
     .bind(&sandbox.id)
     .bind(word(&standing.state))
@@ -254,6 +255,7 @@ pub(crate) async fn update_standing(db: &mut Connection, sandbox: &SandboxRow) -
     .bind(i64::from(sandbox.reserved_mib()))
     .bind(i64::from(standing.displaced))
     .bind(sandbox.record.revision.cast_signed())
+    .bind(i64::from(standing.rewound))
     .execute(db)
     .await
     .sql()?;
@@ -307,6 +309,13 @@ pub(crate) async fn stranded(db: &mut Connection) -> Result<Vec<String>> {
         ") AS stranded ORDER BY RANDOM() LIMIT 64"
     );
     sqlx::query_scalar(sql).fetch_all(db).await.sql()
+}
+
+/// Whether one of the node's sandboxes is on its way to another.
+pub(crate) async fn any_leaving(db: &mut Connection, node: &str) -> Result<bool> {
+    let sql = "SELECT id FROM sandboxes WHERE displaced = 1 AND node = $1
+        UNION SELECT id FROM sandboxes WHERE reserved_mib > 0 AND node = $1 AND state = 'pausing'";
+    Ok(query(sql).bind(node).fetch_optional(db).await.sql()?.is_some())
 }
 
 pub(crate) async fn running_on(

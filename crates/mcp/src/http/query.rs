@@ -3,7 +3,7 @@
 
 use std::fmt::Display;
 
-use warren_model::{Code, CreateSandbox, Error, Inject, Policy, Result};
+use warren_model::{Code, CreateSandbox, Error, Policy, Result};
 
 use crate::Scope;
 
@@ -40,15 +40,7 @@ fn add_to_policy(policy: &mut Policy, name: &str, value: &str) -> Result<()> {
         "secret" => {
             let (secret, host) =
                 value.split_once('@').ok_or_else(|| invalid(name, "must be NAME@HOST"))?;
-            if !policy.allow.iter().any(|entry| entry == host) {
-                policy.allow.push(host.into());
-            }
-            policy.inject.push(Inject {
-                host: host.into(),
-                value: Some(format!("Bearer ${{secret:{secret}}}")),
-                env: Some(variable_for(secret)),
-                ..Inject::default()
-            });
+            policy.send_secret(secret, host);
         }
         _ => {
             let known = "allow, deny, secret, template, vcpus, memory_mib, disk_mib and label";
@@ -56,12 +48,6 @@ fn add_to_policy(policy: &mut Policy, name: &str, value: &str) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// As `--secret` names it.
-fn variable_for(secret: &str) -> String {
-    let name = secret.to_ascii_uppercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
-    if name.starts_with(|c: char| c.is_ascii_digit()) { format!("_{name}") } else { name }
 }
 
 fn invalid(name: &str, fault: impl Display) -> Error {

@@ -105,7 +105,10 @@ impl Door {
             let mut inside = self.0.lock();
             let line = inside.line.clone()?;
             if waking == Waking::Unnoticed {
-                return Some(Ok(Guest { line, visit: Arc::new(Visit::Throwaway { _vm: Box::new(()) }) }));
+                return Some(Ok(Guest {
+                    line,
+                    visit: Arc::new(Visit::Throwaway { _vm: Box::new(()) }),
+                }));
             }
             if inside.visitors >= VISITOR_LIMIT {
                 return Some(Err(Code::TooManyRequests.because(format!(

@@ -18,7 +18,7 @@ impl Task {
         let before = self.standing();
         let wanted = Standing {
             size: size.unwrap_or(before.size),
-            reason: None,
+            reason: before.reason.clone().filter(|_| before.rewound),
             since: Timestamp::now(),
             ..before.clone()
         };
@@ -323,6 +323,7 @@ fn running_on(machine: &dyn Machine, wanted: Standing) -> Standing {
         size: machine.size(),
         switching: false,
         displaced: false,
+        rewound: false,
         ..wanted
     }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
 use reqwest::Method;
-use warren_model::{CreateSandbox, Decision, Inject, NetworkLog, Policy, limits, word};
+use warren_model::{CreateSandbox, Decision, NetworkLog, Policy, limits, word};
 
 use super::presets::Mirrors;
 use super::secrets::read_text;
@@ -49,17 +49,7 @@ impl Access {
             }
         }
         policy.allow.extend(mirrors.hosts.iter().cloned());
-        for (name, host) in &self.secrets {
-            if !policy.allow.contains(host) {
-                policy.allow.push(host.clone());
-            }
-            policy.inject.push(Inject {
-                host: host.clone(),
-                value: Some(format!("Bearer ${{secret:{name}}}")),
-                env: Some(variable_for(name)),
-                ..Inject::default()
-            });
-        }
+        self.secrets.iter().for_each(|(name, host)| policy.send_secret(name, host));
         Ok((policy, mirrors))
     }
 
@@ -72,11 +62,6 @@ impl Access {
         create.env = Some(env).filter(|env| !BTreeMap::is_empty(env));
         Ok(mirrors)
     }
-}
-
-fn variable_for(secret: &str) -> String {
-    let name = secret.to_ascii_uppercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
-    if name.starts_with(|c: char| c.is_ascii_digit()) { format!("_{name}") } else { name }
 }
 
 #[derive(clap::Subcommand)]

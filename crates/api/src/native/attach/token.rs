@@ -8,10 +8,8 @@ use warren_model::{Code, Result};
 pub(in crate::native) struct Tokens(Key);
 
 impl Tokens {
-    pub(in crate::native) fn new(installation_key: &[u8]) -> Self {
-        let derived =
-            hmac::sign(&Key::new(HMAC_SHA256, installation_key), b"warren attach token 1");
-        Self(Key::new(HMAC_SHA256, derived.as_ref()))
+    pub(in crate::native) fn new(key: &[u8]) -> Self {
+        Self(Key::new(HMAC_SHA256, key))
     }
 
     /// Times are Unix seconds.

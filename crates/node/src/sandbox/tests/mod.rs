@@ -79,6 +79,7 @@ fn new_record() -> Record {
         vm: None,
         switching: false,
         displaced: false,
+        rewound: false,
     };
     Record {
         standing,

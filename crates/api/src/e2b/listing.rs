@@ -1,0 +1,92 @@
+//! Sandboxes as E2B describes and lists them.
+
+use axum::response::Response;
+use axum::{Extension, Json};
+use jiff::Timestamp;
+use percent_encoding::percent_decode_str;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use warren_control::{Caller, Filter};
+use warren_model::{OnTimeout, Sandbox, State};
+
+use super::access::Subject;
+use super::sandboxes::{CLIENT_ID, ENVD_VERSION};
+use super::{Pages, Shared, listed, network, templates};
+use crate::native::extract::Query;
+use crate::native::problem::{Result, invalid};
+
+/// The `endAt` of a sandbox that has no timeout.
+const NEVER: &str = "9000-01-01T00:00:00Z";
+const RUNNING: [State; 3] = [State::Starting, State::Running, State::Pausing];
+const PAUSED: [State; 2] = [State::Paused, State::Failed];
+
+fn detail(sandbox: Sandbox) -> Value {
+    let (paused, schedule) = (PAUSED.contains(&sandbox.state), sandbox.schedule);
+    let end = if paused { Some(Timestamp::now()) } else { sandbox.expires_at };
+    json!({
+        "sandboxID": sandbox.id,
+        "templateID": sandbox.template,
+        "alias": sandbox.template,
+        "clientID": CLIENT_ID,
+        "envdVersion": ENVD_VERSION,
+        "state": if paused { "paused" } else { "running" },
+        "startedAt": sandbox.created_at,
+        "endAt": end.map_or(NEVER.into(), |end| format!("{end:.3}")),
+        "cpuCount": sandbox.size.vcpus,
+        "memoryMB": sandbox.size.memory_mib,
+        "diskSizeMB": sandbox.size.disk_mib,
+        "metadata": sandbox.metadata,
+        "pausedRetentionSeconds": Some(schedule.paused_retention_s).filter(|seconds| *seconds > 0),
+        "expiresAt": sandbox.expires_at.filter(|_| paused),
+        "allowInternetAccess": !sandbox.network.allow.is_empty(),
+        "network": network::describe(&sandbox.network),
+        "lifecycle": {
+            "onTimeout": if schedule.on_timeout == OnTimeout::Delete { "kill" } else { "pause" },
+            "autoResume": schedule.auto_resume,
+        },
+    })
+}
+
+pub(super) async fn inspect(e2b: Shared, Subject(selected, _): Subject) -> Result<Json<Value>> {
+    let public = e2b.ports_are_public(selected.id()).await?.unwrap_or(false);
+    let mut detail = detail(selected.sandbox());
+    detail["network"]["allowPublicTraffic"] = public.into();
+    Ok(Json(detail))
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Search {
+    metadata: Option<String>,
+    state: Option<String>,
+    template: Option<String>,
+    started_after: Option<Timestamp>,
+    order: Option<String>,
+}
+
+pub(super) async fn list(
+    e2b: Shared,
+    Extension(caller): Extension<Caller>,
+    Query(search): Query<Search>,
+    Query(pages): Query<Pages>,
+) -> Result<Response> {
+    let mut states = Vec::new();
+    for state in search.state.iter().flat_map(|states| states.split(',')) {
+        match state {
+            "running" => states.extend(RUNNING),
+            "paused" => states.extend(PAUSED),
+            _ => return Err(invalid("a `state` is `running` or `paused`")),
+        }
+    }
+    // The SDKs escape each side, then make a query of the pairs, and that is one value of this query.
+    let pairs = form_urlencoded::parse(search.metadata.as_deref().unwrap_or_default().as_bytes());
+    let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
+    let filter = Filter {
+        states,
+        metadata: pairs.map(|(key, value)| (decode(&key), decode(&value))).collect(),
+        template: search.template.map(|name| templates::native_name(&name).into()),
+        created_since: search.started_after,
+        oldest_first: search.order.as_deref() == Some("asc"),
+    };
+    Ok(listed(e2b.control.sandboxes(&caller, &filter, &pages.into()).await?, detail))
+}
