@@ -143,13 +143,15 @@ def test_the_sandbox_of_a_killed_run_deletes_itself_though_it_is_busy(warren, ap
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=lambda how: how.name)
+@pytest.mark.one_machine("a node's restart ends its streams")
 def test_output_is_whole_across_a_restart_of_the_server(warren, server, api, how):
     script = "echo ready; seq 1000; until [ -e go ]; do sleep 0.2; done; seq 1001 2000; exit 7"
     process = warren.started(*RUN, "--", "sh", "-c", "cat; " + script)
     server.stop(how)
     server.start()
     (sandbox,) = api.sandboxes()
-    sandbox.wait_for(state="running")
+    wait_until(lambda: process.poll() or sandbox.info()["state"] == "running", "it is woken")
+    assert process.poll() is None, process.stderr.read()
     sandbox.write("go", b"")
     assert finish(process, 7)[0].split() == [b"%d" % n for n in range(1, 2001)]
     assert_nothing_is_left(api)

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
-use warren_model::{Cause, Code, Result, Size};
+use warren_model::{Cause, Code, Error, Result, Size};
 use warren_node::{Captured, Contents, Event, Events, Guest};
 use warren_recipe::{Process, Startup, Tail};
 
@@ -125,9 +125,7 @@ impl Control {
         if let Some(log) = log {
             log.note_refusals(&*workshop).await;
         }
-        started.ok_or_else(|| {
-            Code::Interrupted.because("the server is stopping; try again when it is back")
-        })??;
+        started.ok_or_else(Error::stopping)??;
         workshop.capture(Contents::DiskAndMemory).await
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use warren_model::{Cause, Code, Result};
+use warren_model::{Cause, Code, Error, Result};
 use warren_node::{Flavour, Wanted};
 use warren_recipe::{Config, Process, Startup};
 
@@ -48,9 +48,7 @@ impl Control {
         });
         let built =
             self.tasks.spawn(building).await.map_err(|error| Code::Internal.because(error))?;
-        built.ok_or_else(|| {
-            Code::Interrupted.because("the server is stopping; try again when it is back")
-        })?
+        built.ok_or_else(Error::stopping)?
     }
 
     async fn ensure(

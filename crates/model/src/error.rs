@@ -86,6 +86,12 @@ pub struct Error {
     pub detail: String,
 }
 
+impl Error {
+    pub fn stopping() -> Self {
+        Code::Interrupted.because("the server is stopping; try again when it is back")
+    }
+}
+
 impl fmt::Display for Error {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(&self.detail)

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
 use tracing::Instrument;
 use warren_gateway::Gateway;
-use warren_model::{Code, Result};
+use warren_model::{Code, Error, Result};
 
 use crate::guest::Door;
 use crate::machines::Machines;
@@ -109,9 +109,7 @@ impl Node {
             matches!(order.request, Request::Delete(_) | Request::Shutdown | Request::Evict);
         let mut tasks = self.tasks.lock();
         if tasks.stopping && !urgent {
-            return Err(
-                Code::Interrupted.because("the server is stopping; try again when it is back")
-            );
+            return Err(Error::stopping());
         }
         if tasks.handles.get(sandbox).is_some_and(|handle| handle.orders.is_closed()) {
             // Its task panicked. A new one adopts the VM.

@@ -22,6 +22,7 @@ impl<T> Sql<T> for sqlx::Result<T> {
             Some(cause) if cause.code().as_deref() == Some(POSTGRES_BAD_CHARACTER) => {
                 Code::InvalidRequest.because("the request has a NUL character in a name or label")
             }
+            _ if matches!(error, sqlx::Error::PoolClosed) => Error::stopping(),
             _ if is_outage(&error) => {
                 tracing::warn!(%error, "the database is unavailable");
                 Code::StorageUnavailable.because("the database cannot be reached; try again")
@@ -51,8 +52,7 @@ fn is_outage(error: &sqlx::Error) -> bool {
     /// PostgreSQL's classes for connections, transactions' states, rollbacks, resources and shutdowns.
     const PASSING: [&str; 5] = ["08", "25", "40", "53", "57"];
     match error {
-        sqlx::Error::Io(_) | sqlx::Error::Tls(_) => true,
-        sqlx::Error::PoolTimedOut | sqlx::Error::PoolClosed => true,
+        sqlx::Error::Io(_) | sqlx::Error::Tls(_) | sqlx::Error::PoolTimedOut => true,
         sqlx::Error::Database(cause) => cause.code().is_some_and(|code| {
             code.len() == 5 && PASSING.iter().any(|class| code.starts_with(class))
         }),

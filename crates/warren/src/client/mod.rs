@@ -156,12 +156,14 @@ impl Client {
     }
 }
 
-/// Repeats a request while the server is stopping or away. Repeating it must be harmless.
+/// Repeats a request while the server, or a part of its cluster, is stopping or away. Repeating it
+/// must be harmless.
 pub(crate) async fn patiently<T, F: Future<Output = Result<T>>>(
     request: impl FnMut() -> F,
 ) -> Result<T> {
+    const AWAY: [Code; 3] = [Code::Interrupted, Code::NodeUnavailable, Code::StorageUnavailable];
     retry_while(request, |error| {
-        error.is::<Unreached>() || code_of(error) == Some(Code::Interrupted)
+        error.is::<Unreached>() || code_of(error).is_some_and(|code| AWAY.contains(&code))
     })
     .await
 }

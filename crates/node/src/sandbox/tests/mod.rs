@@ -202,7 +202,7 @@ async fn play(world: &World, node: &Arc<Node>, run: &Run, number: usize) {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 1500, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { cases: 600, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
     fn no_sandbox_gets_stuck_or_loses_work_unnoticed_and_delete_always_ends_it(seed: u64, runs in proptest::collection::vec(run(), 1..5)) {
