@@ -10,6 +10,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import pytest
 from harness import Refused, Sandbox, host, wait_until, witness
 
 OPERATIONS = [
@@ -140,6 +141,7 @@ def outcome(api, operation):
         return None
 
 
+@pytest.mark.one_machine("a cluster settles after a lease, not at a start")
 def test_no_crash_loses_an_acknowledged_checkpoint_or_leaks(
     server, api, full, pytestconfig, record_property
 ):

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from harness import Sandbox, refused, wait_until, witness
 
+pytestmark = pytest.mark.one_machine("it damages the server's own files")
+
 FILES = {"manifest": "checkpoints/{}", "memory": "layers/{}.memory", "disk": "layers/{}.disk"}
 
 

@@ -5,6 +5,7 @@ import os
 import resource
 from contextlib import contextmanager
 
+import pytest
 from harness import MEMORY_MIB, MIB, Refused, refused, wait_until, witness
 
 
@@ -21,6 +22,7 @@ def descriptors_left(pid, spare):
         resource.prlimit(pid, resource.RLIMIT_NOFILE, (soft, hard))
 
 
+@pytest.mark.one_machine("it limits the server's one process")
 def test_a_host_out_of_descriptors_gives_a_reason_at_whichever_step_it_runs_out(server, api):
     bystander = api.create()
     refusals = []
@@ -45,6 +47,7 @@ def test_a_host_out_of_descriptors_gives_a_reason_at_whichever_step_it_runs_out(
     server.assert_no_leaks()
 
 
+@pytest.mark.one_machine("it counts on there being one node")
 def test_a_host_out_of_memory_refuses_new_vms_until_one_pauses(server, api):
     server.stop()
     server.start("--memory-capacity-mib", str(2 * MEMORY_MIB))

@@ -22,6 +22,7 @@ input()
 
 
 @pytest.mark.parametrize("older", ["no", "much"])
+@pytest.mark.one_machine("it reads the server's own files")
 def test_a_checkpoint_after_writing_10_mib_stores_under_32(
     server, api, full, record_property, older
 ):

@@ -36,6 +36,7 @@ def test_an_adopted_vm_is_checkpointed_correctly(server, api, sandbox):
     assert witness.verified_steps(copy) == (1, 2, 3)
 
 
+@pytest.mark.one_machine("a cluster settles after a lease, not at a start")
 def test_a_restart_ends_a_half_done_fork_and_leaks_nothing(server, api, sandbox):
     witness.start(sandbox, 1)
     known = set(server.vmm_processes())

@@ -5,6 +5,8 @@ import time
 import pytest
 from harness import host, wait_until, witness
 
+pytestmark = pytest.mark.one_machine("it counts on there being one node")
+
 
 @pytest.fixture
 def node(server, api):

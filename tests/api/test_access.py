@@ -23,6 +23,7 @@ def test_health_and_the_openapi_document_need_no_key(server):
     assert "/v1/sandboxes" in anonymous(f"{server.url}/openapi.json").json()["paths"]
 
 
+@pytest.mark.one_machine("it reads the server's own files")
 def test_a_key_is_shown_once_stored_hashed_and_dead_once_deleted(server, api):
     created = once(api, "/v1/keys", "make-a-key", name="ci").json()
     assert re.fullmatch("e2b_[0-9a-f]{40}", created["key"])
@@ -134,6 +135,7 @@ def test_quotas_refuse_new_sandboxes_and_a_paused_one_holds_no_memory(server, ap
     assert sandbox.resume()["state"] == "running"
 
 
+@pytest.mark.one_machine("it counts on there being one node")
 def test_a_full_host_says_when_to_try_again(server, api, shared):
     server.kill()
     server.start("--memory-capacity-mib", str(MEMORY_MIB))

@@ -62,6 +62,7 @@ def test_an_attach_url_follows_the_host_header_only_if_that_is_a_host(shared):
 
 
 @pytest.mark.usefixtures("api")
+@pytest.mark.one_machine("only the API has a balancer")
 def test_the_data_listener_serves_output_and_no_api(server, shared):
     earlier = shared.start("echo", "earlier")
     server.kill()

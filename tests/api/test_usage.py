@@ -16,6 +16,7 @@ def test_usage_outlives_its_sandbox_and_can_be_filtered(api):
     assert api.get("/v1/usage", to="2020-01-01T00:00:00Z")["running_seconds"] == 0
 
 
+@pytest.mark.one_machine("each replica counts its own requests")
 def test_metrics_follow_requests_operations_and_the_host(server, api):
     def scrape():
         lines = server.admin.request("GET", "/metrics").text.splitlines()

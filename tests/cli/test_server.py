@@ -10,6 +10,7 @@ import socket
 import subprocess
 from pathlib import Path
 
+import pytest
 from harness import BINARY, EXAMPLES, MEMORY_MIB, VMM, host
 
 from .program import RUN, Warren, finish, local_warren, mode, record
@@ -34,6 +35,7 @@ def test_completions_offer_no_hidden_command(warren):
     assert "rollback" in script and "elevated" not in script
 
 
+@pytest.mark.one_machine("it reads the server's own files")
 def test_a_second_server_is_refused_and_setup_disturbs_nothing(server, sandbox):
     vm = server.vm_of(sandbox)
     second = server.cli("serve", check=False)

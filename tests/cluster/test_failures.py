@@ -147,6 +147,7 @@ def test_an_outage_longer_than_the_lease_loses_nothing(cluster, api, sandbox, aw
 def test_output_is_served_while_the_database_is_away(cluster, api, sandbox):
     one = cluster.through(cluster.controls[0], api)
     command = Sandbox(one, sandbox.id).start("echo", "hello")
+    command.attach["url"] = command.attach["url"].replace(cluster.url, one.url)
     cluster.database.stop()
     assert command.output().stdout == b"hello\n"
 

@@ -16,8 +16,7 @@ def test_a_python_process_keeps_its_variables_across_a_drain(cluster, sandbox):
     early = sandbox.checkpoint()["id"]
     witness.step(sandbox, 2)
 
-    environment = cluster.environment(WARREN_URL=cluster.url, WARREN_API_KEY=cluster.admin.key)
-    assert "drained" in cluster.cli("node", "drain", first.name, env=environment).stdout
+    assert "drained" in cluster.cli("node", "drain", first.name).stdout
     moved = sandbox.wait_for(state="running", node=cluster.other_than(first).name)
     assert moved["generation"] == 1 and "drained" in moved["reason"]
     assert witness.verified_steps(sandbox) == (1, 2)
@@ -143,7 +142,7 @@ def test_either_replica_serves_what_the_other_began(cluster, api):
     id = other.finish(begun)["id"]
 
     command = Sandbox(one, id).start("echo", "hello")
-    command.attach["url"] = command.attach["url"].replace(one.url, other.url)
+    command.attach["url"] = command.attach["url"].replace(cluster.url, other.url)
     assert command.output().stdout == b"hello\n"
 
     one.request("PUT", "/v1/templates/uploads/context", content=b"12345")

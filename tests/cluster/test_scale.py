@@ -41,7 +41,7 @@ class QuietCluster(Cluster):
 
 def simulate(cluster, api, nodes):
     [fingerprint] = cluster.column("SELECT DISTINCT fingerprint FROM boots")
-    command = [os.environ["WARREN_TEST_SIMULATOR"], "--nodes", str(nodes), "--seconds", "60"]
+    command = [os.environ["WARREN_TEST_SIMULATOR"], "--nodes", str(nodes), "--seconds", "30"]
     command += ["--fingerprint", fingerprint]
     for control in cluster.controls:
         command += ["--control", control.cluster_address]

@@ -47,8 +47,9 @@ def test_a_secret_is_set_and_deleted_and_a_refusal_says_why(tab, api):
 def test_an_admin_sees_nodes_and_the_reference_has_every_route(tab, api, server):
     tab.sign_in(key=server.admin.key)
     tab.follow("Nodes")
-    (node,) = server.admin.items("/v1/nodes")
-    expect(tab.row("Nodes", VMM)).to_contain_text(node["name"])
+    for node in server.admin.items("/v1/nodes"):
+        row = tab.row("Nodes", node["name"]).filter(has_text="ready")
+        expect(row).to_contain_text(VMM)
 
     tab.follow("API reference")
     routes = tab.page.locator(".route")

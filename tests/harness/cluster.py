@@ -102,6 +102,12 @@ class Cluster(Server):
     def running(self) -> bool:
         return all(part.running for part in self.parts)
 
+    def environment(self, **variables: str) -> dict[str, str]:
+        own = {"WARREN_URL": self.url, "WARREN_PUBLIC_URL": self.url}
+        if (self.data_dir / "admin.key").exists():
+            own["WARREN_API_KEY"] = self.admin.key
+        return super().environment(**own | variables)
+
     def variables_for(self, part: Part) -> dict[str, str]:
         shared = {
             "WARREN_JOIN_TOKEN": self.join_token,
@@ -196,6 +202,10 @@ class Cluster(Server):
     def kill_with_its_vms(self) -> None:
         for part in self.parts:
             part.kill_with_its_vms()
+
+    def clear_cache(self) -> None:
+        for node in self.nodes:
+            node.clear_cache()
 
     @contextmanager
     def cut_off(self, part: Part) -> Iterator[None]:

@@ -62,6 +62,7 @@ def test_an_echoed_secret_in_the_guests_memory(echo, server):
     echo.assert_only(echo.decoys, search.memory(server.vm_of(echo.guest)))
 
 
+@pytest.mark.one_machine("it reads the server's own files")
 def test_an_echoed_secret_on_the_guests_disk(echo, server):
     """find the decoys"""
     disk = server.store / "vms" / server.vm_of(echo.guest).id / "disk"
@@ -69,6 +70,7 @@ def test_an_echoed_secret_on_the_guests_disk(echo, server):
 
 
 @pytest.mark.parametrize("image", ["memory", "disk"])
+@pytest.mark.one_machine("it reads the server's own files")
 def test_an_echoed_secret_in_a_checkpoint(echo, server, image):
     """find the decoys, unpacked"""
     # It is the sandbox's only checkpoint, so its parents are older than the secret.
@@ -88,6 +90,7 @@ def test_an_echoed_secret_in_the_decision_log(echo):
     echo.assert_only([f"/echo/{form}" for form in FORMS], [log])
 
 
+@pytest.mark.one_machine("it reads the server's own files")
 def test_an_echoed_secret_in_the_database(echo, server):
     """find the secret's name"""
     files = server.data_dir.glob("warren.db*")
