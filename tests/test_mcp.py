@@ -178,8 +178,9 @@ def test_a_long_file_and_a_long_folder_come_in_parts_that_add_up(tools, box):
 
 
 def test_an_image_file_comes_as_an_image_unless_it_is_too_large(tools, box):
-    data = base64.b64encode(PNG + bytes(range(256)) * 100).decode()
-    tools.texts("write_file", sandbox="box", path="chart", content=data, base64=True)
+    chart = PNG + bytes(range(256)) * 100 + b"IEND\xaeB`\x82"
+    in_lines, data = base64.encodebytes(chart).decode(), base64.b64encode(chart).decode()
+    tools.texts("write_file", sandbox="box", path="chart", content=in_lines, base64=True)
     [image] = tools.blocks("read_file", sandbox="box", path="chart")
     assert (image.mime_type, image.data) == ("image/png", data)
     box.run("truncate", "--size=1G", "chart")

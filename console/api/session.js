@@ -76,9 +76,18 @@ export async function signInWithLink(ticket) {
 }
 
 export async function signOut() {
-  const id = stored()?.id;
-  if (id) await call("DELETE", ["keys", id]);
-  forget("");
+  const stays = "You are signed out, but the key could not be deleted. It expires within 12 hours.";
+  forget(
+    await revoke(stored()).then(
+      () => "",
+      () => stays,
+    ),
+  );
+}
+
+/** @param {Session | null} session */
+async function revoke(session) {
+  if (session?.id) await call("DELETE", ["keys", session.id], { key: session.key });
 }
 
 /** A new page holds nothing of what the key showed. @param {string} reason */

@@ -96,7 +96,10 @@ export function buildPage(signal, id) {
       await finish(operation, signal);
       fill(state, status("succeeded"));
     } catch (error) {
-      fill(state, error instanceof Refused && status("failed"));
+      fill(
+        state,
+        error instanceof Refused && status(error.code === "cancelled" ? "cancelled" : "failed"),
+      );
       throw error;
     } finally {
       cancel.hidden = true;

@@ -3,7 +3,7 @@
 import { call, list } from "../api/client.js";
 import { poll } from "../api/poll.js";
 import { button, field, input, rowButton } from "../ui/controls.js";
-import { ask } from "../ui/dialog.js";
+import { ask, confirmDelete } from "../ui/dialog.js";
 import { h } from "../ui/dom.js";
 import { ago } from "../ui/format.js";
 import { troubleSpot } from "../ui/notices.js";
@@ -24,18 +24,22 @@ function askToSet(name, then) {
     ),
     field("Hosts", input({ name: "hosts", placeholder: "api.example.com" }), hint),
   ];
-  ask({ title: name ? `Replace ${name}` : "New secret", verb: "Save", fields }, (values) => {
+  ask({ title: name ? `Replace ${name}` : "New secret", verb: "Save", fields }, async (values) => {
+    const chosen = name ?? values.text("name") ?? "";
+    /** @type {{ items: Secret[] }} */
+    const { items } = await list(["secrets"]);
+    if (!name && items.some((it) => it.name === chosen)) {
+      throw new Error(`There is a secret called ${chosen} already. Choose Replace on its row.`);
+    }
     const json = { value: values.text("value"), hosts: values.words("hosts") };
-    return call("PUT", ["secrets", name ?? values.text("name") ?? ""], { json }).then(then);
+    await call("PUT", ["secrets", chosen], { json }).then(then);
   });
 }
 
 /** @param {string} name @param {() => void} then */
 function askToDelete(name, then) {
-  const fields = [h("p", {}, "Requests to a host whose rules use it will fail.")];
-  ask({ title: `Delete ${name}?`, verb: "Delete", danger: true, fields }, () =>
-    call("DELETE", ["secrets", name]).then(then),
-  );
+  const remove = () => call("DELETE", ["secrets", name]).then(then);
+  confirmDelete(name, remove, "Requests to a host whose rules use it will fail.");
 }
 
 /** @param {AbortSignal} signal */

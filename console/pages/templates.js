@@ -4,7 +4,7 @@ import { call, list } from "../api/client.js";
 import { poll } from "../api/poll.js";
 import { askToCreate } from "../sandbox/lifecycle.js";
 import { button, field, form, input, rowButton } from "../ui/controls.js";
-import { ask } from "../ui/dialog.js";
+import { confirmDelete } from "../ui/dialog.js";
 import { h } from "../ui/dom.js";
 import { ago, bytes, mib, size } from "../ui/format.js";
 import { troubleSpot } from "../ui/notices.js";
@@ -15,10 +15,8 @@ import { askToBuild, recentBuilds } from "./build.js";
 
 /** @param {Template} template @param {() => void} then */
 function askToDelete({ name }, then) {
-  const fields = [h("p", {}, "Sandboxes and templates that came from it are not harmed.")];
-  ask({ title: `Delete ${name}?`, verb: "Delete", danger: true, fields }, () =>
-    call("DELETE", ["templates", name]).then(then),
-  );
+  const remove = () => call("DELETE", ["templates", name]).then(then);
+  confirmDelete(name, remove, "Sandboxes and templates that came from it are not harmed.");
 }
 
 /** @param {AbortSignal} signal */

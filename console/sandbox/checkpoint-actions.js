@@ -2,7 +2,7 @@
 
 import { call, operate } from "../api/client.js";
 import { checkbox, field, input } from "../ui/controls.js";
-import { ask } from "../ui/dialog.js";
+import { ask, confirmDelete } from "../ui/dialog.js";
 import { h } from "../ui/dom.js";
 import { nameOf } from "../ui/format.js";
 import { announce } from "../ui/notices.js";
@@ -60,8 +60,7 @@ export function askToFork(sandbox, checkpoint) {
 
 /** @param {Checkpoint} checkpoint @param {() => void} then */
 export function askToDelete(checkpoint, then) {
-  const fields = [h("p", {}, "Sandboxes and checkpoints that came from it are not harmed.")];
-  ask({ title: `Delete ${nameOf(checkpoint)}?`, verb: "Delete", danger: true, fields }, () =>
-    call("DELETE", ["checkpoints", checkpoint.id]).then(then),
-  );
+  const remove = () => call("DELETE", ["checkpoints", checkpoint.id]).then(then);
+  const effect = "Sandboxes and checkpoints that came from it are not harmed.";
+  confirmDelete(nameOf(checkpoint), remove, effect);
 }

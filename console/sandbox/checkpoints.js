@@ -86,7 +86,9 @@ export function checkpointsTab({ id, pathOf, signal, watch, refresh: refreshSand
       rowButton("Fork", name, () => askToFork(id, checkpoint)),
       rowButton("Diff", name, () => showDiff(id, checkpoint, page.items)),
       h("a", { class: "button quiet", href: files, "aria-label": `Files of ${name}` }, "Files"),
-      rowButton("Delete", name, () => askToDelete(checkpoint, refreshSandbox)),
+      // An inherited one is another sandbox's to delete.
+      checkpoint.sandbox_id === id &&
+        rowButton("Delete", name, () => askToDelete(checkpoint, refreshSandbox)),
     ];
   }
 

@@ -10,12 +10,22 @@ import { output } from "../ui/output.js";
 import { table } from "../ui/table.js";
 import { isAwake } from "./awake.js";
 
+/** How MCP's `run_command` starts the script that follows. */
+const IN_A_SHELL = [
+  "sh",
+  "-c",
+  'command -v bash >/dev/null && exec bash -c -- "$1"; exec sh -c -- "$1"',
+  "sh",
+];
+
 /** @param {string[]} cmd */
 function commandLine(cmd) {
-  const isScript = cmd.length === 3 && cmd[0] === "sh" && cmd[1] === "-c";
+  const isScript = [["sh", "-c"], IN_A_SHELL].some(
+    (start) => JSON.stringify(start) === JSON.stringify(cmd.slice(0, -1)),
+  );
   const quote = (/** @type {string} */ word) =>
     /^[\w@%+=:,./-]+$/.test(word) ? word : JSON.stringify(word);
-  return oneLine(isScript ? (cmd[2] ?? "") : cmd.map(quote).join(" "));
+  return oneLine(isScript ? (cmd.at(-1) ?? "") : cmd.map(quote).join(" "));
 }
 
 /** @param {Exit | null} exit */

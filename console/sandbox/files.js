@@ -1,8 +1,8 @@
 // A sandbox's directories, as they are or as they were at a checkpoint.
 
-import { call, get, list } from "../api/client.js";
+import { call, get, isRefusal, list } from "../api/client.js";
 import { button, form, input, rowButton } from "../ui/controls.js";
-import { ask } from "../ui/dialog.js";
+import { ask, confirmDelete } from "../ui/dialog.js";
 import { fill, h, update } from "../ui/dom.js";
 import { ago, bytes, nameOf, oneLine } from "../ui/format.js";
 import { announce, report, troubleSpot } from "../ui/notices.js";
@@ -64,13 +64,12 @@ export function filesTab({ id, pathOf, query, signal }) {
   function actions({ name, type }) {
     const path = within(name);
     const recursive = String(type === "directory");
-    const fields = [
-      h("p", { class: "mono" }, oneLine(path)),
-      type === "directory" && h("p", {}, "All that is in it goes too."),
-    ];
     const askToDelete = () =>
-      ask({ title: `Delete this ${type}?`, verb: "Delete", danger: true, fields }, () =>
-        call("DELETE", files, { query: { path, recursive } }).then(load),
+      confirmDelete(
+        `this ${type}`,
+        () => call("DELETE", files, { query: { path, recursive } }).then(load),
+        h("span", { class: "mono" }, oneLine(path)),
+        type === "directory" && "All that is in it goes too.",
       );
     return [
       type === "file" &&
@@ -132,11 +131,29 @@ export function filesTab({ id, pathOf, query, signal }) {
     type: "file",
     multiple: true,
     hidden: true,
-    onchange: () => upload().catch((error) => report("Upload", error)),
+    onchange: () => offerUpload().catch((error) => report("Upload", error)),
   });
-  async function upload() {
+
+  /** @returns {Promise<void>} */
+  async function offerUpload() {
     const chosen = [...(picker.files ?? [])];
     picker.value = "";
+    const taken = [];
+    for (const { name } of chosen) {
+      const stat = get([...files, "stat"], { query: { path: within(name) }, signal });
+      const unlessAbsent = (/** @type {unknown} */ error) =>
+        isRefusal(error, "file_not_found") ? null : Promise.reject(error);
+      if (await stat.catch(unlessAbsent)) taken.push(name);
+    }
+    if (taken.length === 0) return upload(chosen);
+    const fields = taken.map((name) => h("p", { class: "mono" }, oneLine(name)));
+    ask({ title: "Replace what is there?", verb: "Replace", danger: true, fields }, () =>
+      upload(chosen),
+    );
+  }
+
+  /** @param {File[]} chosen */
+  async function upload(chosen) {
     for (const file of chosen) {
       await call("PUT", files, { query: { path: within(file.name) }, body: file });
       announce(`Uploaded ${oneLine(file.name)}`);

@@ -55,6 +55,7 @@ function askToDelete(sandbox, then) {
   const fields = [
     h("p", {}, "Its files, processes and automatic checkpoints are lost."),
     checkbox("purge", "Delete its explicit checkpoints too", false),
+    h("p", { class: "faint" }, "Those that stay are listed by warren checkpoints."),
   ];
   ask(
     { title: `Delete ${nameOf(sandbox)}?`, verb: "Delete", danger: true, fields },

@@ -9,6 +9,8 @@ import { announce, troubleSpot } from "../ui/notices.js";
 import { table } from "../ui/table.js";
 
 const KEPT = 500;
+const MCP_WARNING =
+  "An MCP client uses this sandbox. Add a host to the client's configuration too, or its tools will refuse the sandbox.";
 
 /** @typedef {Decision & { key: string }} Row */
 /** @typedef {(change: (allow: string[]) => string[]) => Promise<void>} Edit */
@@ -95,9 +97,10 @@ export function networkTab({ id, signal, watch, refresh }) {
     update(remark, shown === decisions ? older : "New decisions wait while you point at the log.");
   }
 
-  watch(({ network }) => {
+  watch(({ network, metadata }) => {
     allowed = network.allow;
-    update(lists, ...policyLists(network, edit));
+    const warning = "mcp" in metadata && h("p", { class: "reason" }, MCP_WARNING);
+    update(lists, ...policyLists(network, edit), warning);
     if (cursor) draw();
   });
   log.body.addEventListener("pointerleave", draw);

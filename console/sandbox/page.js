@@ -1,6 +1,6 @@
 // One sandbox: what it is and uses, above the tab that the address names.
 
-import { get } from "../api/client.js";
+import { get, isRefusal } from "../api/client.js";
 import { poll } from "../api/poll.js";
 import { fill, h, update } from "../ui/dom.js";
 import { mib, nameOf, plain, status } from "../ui/format.js";
@@ -122,10 +122,19 @@ export function sandboxPage(signal, reference) {
     listener(sandbox);
   }
 
+  /** @param {unknown} error */
+  function showIfDeleted(error) {
+    if (sandbox && isRefusal(error, "sandbox_not_found")) {
+      update(title, h("h1", {}, nameOf(sandbox)), h("span", { role: "status" }, status("deleted")));
+      for (const part of [tools, reason, figures]) fill(part);
+    }
+    throw error;
+  }
+
   /** @type {() => void} */
   const refresh = poll(signal, trouble, async () => {
     // A name may pass to another sandbox.
-    sandbox = await get(["sandboxes", sandbox?.id ?? reference], { signal });
+    sandbox = await get(["sandboxes", sandbox?.id ?? reference], { signal }).catch(showIfDeleted);
     const { id, name, template, node, generation, state } = sandbox;
     const facts = [name && id, template, `on ${node}`, `generation ${generation}`];
     document.title = `${nameOf(sandbox)} · Warren`;

@@ -19,6 +19,12 @@ export function openDialog(title, ...children) {
   return dialog;
 }
 
+/** @param {string} what @param {() => Promise<unknown>} remove @param {...Child} effects */
+export function confirmDelete(what, remove, ...effects) {
+  const fields = effects.map((effect) => effect && h("p", {}, effect));
+  ask({ title: `Delete ${what}?`, verb: "Delete", danger: true, fields }, remove);
+}
+
 /**
  * A form that stays open, with the cause, if `submit` fails.
  * @param {{ title: string, verb: string, danger?: boolean, fields: Child[] }} question

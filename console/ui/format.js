@@ -48,8 +48,9 @@ export function duration(seconds) {
 /** @param {string} time */
 export function ago(time) {
   const seconds = (Date.now() - Date.parse(time)) / 1000;
-  const text = seconds < 60 ? "just now" : `${duration(seconds)} ago`;
-  return h("time", { datetime: time, title: new Date(time).toLocaleString() }, text);
+  const title = new Date(time).toLocaleString();
+  const text = seconds < -60 ? title : seconds < 60 ? "just now" : `${duration(seconds)} ago`;
+  return h("time", { datetime: time, title }, text);
 }
 
 /** @param {string} time */

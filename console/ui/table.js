@@ -21,13 +21,19 @@ export function table({ label, empty, key }, columns) {
   );
   const body = h("tbody", { onkeydown: moveByArrows });
   const foot = h("p", { class: "foot" }, "Loading…");
-  const grid = h("table", { "aria-label": label }, h("thead", {}, h("tr", {}, ...headings)), body);
+  const grid = h(
+    "table",
+    { "aria-label": label, tabindex: -1 },
+    h("thead", {}, h("tr", {}, ...headings)),
+    body,
+  );
   /** @type {Map<string, HTMLTableRowElement>} */
   let rows = new Map();
 
   /** @param {{ items: T[], more?: boolean }} page */
   function show({ items, more }) {
     const before = rows;
+    const focused = [...body.rows].findIndex((row) => row.matches(":focus-within"));
     rows = new Map();
     for (const item of items) {
       const row =
@@ -44,7 +50,15 @@ export function table({ label, empty, key }, columns) {
       if (row === next) next = row.nextSibling;
       else body.insertBefore(row, next);
     }
+    if (focused >= 0 && !body.matches(":focus-within")) focusNear(focused);
     update(foot, items.length === 0 ? empty : more && `Only the first ${LIST_ITEMS} are listed.`);
+  }
+
+  /** For when the control that had the focus has gone. @param {number} index Of its row. */
+  function focusNear(index) {
+    const all = [...body.rows];
+    const nearest = [...all.slice(index), ...all.slice(0, index).reverse()];
+    (nearest.flatMap(controlsIn)[0] ?? grid).focus();
   }
 
   return { element: h("div", { class: "table" }, grid, foot), body, show };

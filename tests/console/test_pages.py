@@ -20,6 +20,7 @@ def test_a_build_shows_its_steps_and_can_be_cancelled(tab):
     expect(build(tab, "sleep infinity")).to_contain_text("[2/2] RUN sleep infinity")
     tab.button("Cancel build").click()
     expect(tab.page.get_by_role("alert")).to_contain_text("the build was cancelled")
+    expect(tab.page.get_by_role("status")).to_have_text("cancelled")
 
 
 @pytest.mark.long
@@ -39,6 +40,10 @@ def test_a_secret_is_set_and_deleted_and_a_refusal_says_why(tab, api):
     tab.answer("Save", Name="token")
     expect(tab.row("Secrets", "token")).to_contain_text("api.example.com")
     assert [it["name"] for it in api.items("/v1/secrets")] == ["token"]
+    tab.button("New secret").click()
+    dialog = tab.submit("Save", Name="token", Value="another")
+    expect(dialog.get_by_role("alert")).to_contain_text("already")
+    tab.page.keyboard.press("Escape")
     tab.button("Delete token").click()
     tab.answer("Delete")
     assert api.items("/v1/secrets") == []

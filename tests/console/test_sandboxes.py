@@ -63,6 +63,7 @@ def test_a_checkpoint_is_forked_and_leaving_a_sandbox_ends_its_shell(tab, sandbo
     tab.answer("Fork", Name="copy")
     expect(tab.find("heading", "copy")).to_be_visible()
     expect(tab.row("Checkpoints", "inherited").filter(has_text="good")).to_be_visible()
+    expect(tab.button("Delete good")).to_have_count(0)
     wait_until(lambda: sandbox.metrics()["running_commands"] == 0, "leaving has ended the shell")
 
 
@@ -111,6 +112,10 @@ def test_files_go_up_and_down_and_long_output_is_cut(tab, sandbox, tmp_path):
     with tab.page.expect_download() as download:
         tab.button(f"Download {name}").click()
     assert sandbox.read(f"/tmp/{name}") == download.value.path().read_bytes() == b"there and back"
+    (tmp_path / name).write_text("again")
+    tab.page.locator("[type=file]").set_input_files(tmp_path / name)
+    tab.answer("Replace")
+    assert sandbox.read(f"/tmp/{name}") == b"again"
 
     tab.follow("Commands")
     output = tab.run("seq 5000; sleep infinity")
@@ -137,3 +142,7 @@ def test_a_refused_host_is_allowed_in_one_click(tab, api):
     assert policy.items() <= api.get(f"{sandbox.path}/network").items()
     expect(tab.row("Gateway log", "denied.invalid").first).to_be_visible()
     expect(tab.button("Allow denied.invalid")).to_have_count(0)
+    expect(tab.find("table", "Gateway log").locator(":focus")).to_have_count(1)
+
+    sandbox.delete()
+    expect(tab.page.get_by_role("status")).to_have_text("deleted")

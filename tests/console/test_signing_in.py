@@ -32,6 +32,14 @@ def test_a_link_works_once_and_signing_out_revokes_the_key(tab, api, server):
     expect(tab.page.get_by_role("alert")).to_contain_text("a link works only once")
 
 
+def test_signing_out_forgets_the_key_even_if_the_server_is_away(tab):
+    tab.sign_in()
+    tab.page.route("**/v1/keys/*", lambda route: route.abort())
+    tab.button("Sign out").click()
+    expect(tab.page.get_by_role("alert")).to_contain_text("the key could not be deleted")
+    assert tab.page.evaluate("sessionStorage.session") is None
+
+
 def test_a_pasted_key_is_swapped_for_one_that_expires(tab, api, server):
     tab.page.goto(server.url)
     field = tab.page.get_by_label("API key")

@@ -79,7 +79,7 @@ async fn connect(guest: &Guest) -> Result<Tunnel> {
             match event {
                 Event::Exit(Exit { exit_code: NOT_FOUND, .. }) => {
                     return Err(Code::InvalidRequest.because(format!(
-                        "the sandbox has no code interpreter; create one from the template `{INTERPRETER}`"
+                        "the sandbox has no code interpreter, since its template does not come from `{INTERPRETER}`; run a command instead"
                     )));
                 }
                 // With 0, another request is starting it.

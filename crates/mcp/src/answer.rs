@@ -45,6 +45,9 @@ impl Answer {
         if image.len() > IMAGE_BYTES {
             return Err(format!("it has more than {IMAGE_BYTES} bytes; make a smaller one"));
         }
+        if !has_its_end(image) {
+            return Err("it is cut short".into());
+        }
         if self.images == IMAGES {
             return Err(format!("a call returns {IMAGES} images at most"));
         }
@@ -89,6 +92,12 @@ pub(crate) fn image_type(start: &[u8]) -> Option<&'static str> {
     }
 }
 
+/// Either format may have other data after its end.
+fn has_its_end(image: &[u8]) -> bool {
+    let end: &[u8] = if image.starts_with(b"\xff") { b"\xff\xd9" } else { b"IEND\xaeB`\x82" };
+    image.windows(end.len()).rev().any(|window| window == end)
+}
+
 /// Keeps `limit` bytes, from both ends: the start says what ran, and the end how it went.
 pub(crate) fn clip(text: &str, limit: usize) -> Cow<'_, str> {
     if text.len() <= limit {
@@ -113,9 +122,10 @@ mod tests {
 
     #[test]
     fn only_a_few_small_images_of_known_types_are_shown() {
-        let jpeg = |bytes| [vec![0xff, 0xd8], vec![0xff; bytes - 2]].concat();
+        let jpeg = |bytes| [vec![0xff, 0xd8], vec![0xff; bytes - 3], vec![0xd9]].concat();
         let mut answer = Answer::default();
         assert!(answer.show(b"<svg/>").is_err());
+        assert_eq!(answer.show(&jpeg(100)[..99]), Err("it is cut short".into()));
         assert!(answer.show(&jpeg(IMAGE_BYTES + 1)).is_err());
         let shown = (0..=IMAGES).filter(|_| answer.show(&jpeg(IMAGE_BYTES)).is_ok()).count();
         assert_eq!((shown, answer.blocks.len()), (IMAGES, IMAGES));

@@ -45,15 +45,14 @@ impl Scope {
 
     pub(crate) fn admit(&self, sandbox: &Sandbox) -> Result<()> {
         let fault = if sandbox.metadata.get(LABEL_KEY) != Some(&self.label) {
-            "was not made for these tools"
+            "was not made for these tools; use one from list_sandboxes, or call create_sandbox"
         } else if !is_within(&sandbox.network, &self.policy) {
-            "has a wider network policy than the operator gave these tools"
+            "has a wider network policy than the operator gave these tools. Its work is safe: ask \
+             the user to give the MCP client's configuration the same policy, or to undo the change"
         } else {
             return Ok(());
         };
-        Err(Code::Forbidden.because(format!(
-            "that sandbox {fault}; use one from list_sandboxes, or call create_sandbox"
-        )))
+        Err(Code::Forbidden.because(format!("that sandbox {fault}")))
     }
 
     /// For a model, which would otherwise find out by failing.

@@ -2,13 +2,12 @@
 
 use axum::http::header::{CONTENT_LENGTH, CONTENT_RANGE};
 use axum::http::{HeaderMap, Method};
-use base64::prelude::{BASE64_STANDARD, Engine};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use warren_model::limits::{PATH_BYTES, check_path};
 use warren_model::{Code, FileInfo, FileType, Page, Result, Sandbox, word};
 
-use super::{Effect, Sandboxes, Tool};
+use super::{Effect, Sandboxes, Tool, from_base64};
 use crate::answer::{Answer, IMAGE_BYTES, TEXT_BYTES, clip, image_type};
 use crate::{Reply, Request};
 
@@ -55,7 +54,8 @@ impl Tool for Read {
             reply.read_past(IMAGE_BYTES, &mut content).await?;
         }
         let mut answer = Answer::default();
-        let refusal = |reason| Code::TooLarge.because(format!("cannot show the image: {reason}"));
+        let refusal =
+            |reason| Code::InvalidRequest.because(format!("cannot show the image: {reason}"));
         answer.show(&content).map_err(refusal)?;
         Ok(answer)
     }
@@ -126,7 +126,7 @@ impl Tool for Write {
     async fn call(self, sandboxes: &Sandboxes) -> Result<Answer> {
         check_path("path", &self.path)?;
         let content = match self.base64 {
-            Some(true) => BASE64_STANDARD.decode(self.content).map_err(|error| {
+            Some(true) => from_base64(&self.content).map_err(|error| {
                 Code::InvalidRequest.because(format!("`content` is not base64: {error}"))
             })?,
             _ => self.content.into_bytes(),

@@ -5,6 +5,7 @@ mod files;
 mod lifecycle;
 mod run;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use rmcp::model::{JsonObject, ToolAnnotations};
@@ -101,4 +102,9 @@ fn call<T: Tool>(sandboxes: &Sandboxes, arguments: JsonObject) -> BoxFuture<'_, 
             Code::InvalidRequest.because(format!("{place}: {}", error.inner()))
         });
     async move { tool?.call(sandboxes).await }.boxed()
+}
+
+/// It may be in lines, as the `base64` program writes it.
+fn from_base64(text: &str) -> Result<Vec<u8>, base64::DecodeError> {
+    BASE64_STANDARD.decode(text.replace(['\r', '\n'], ""))
 }

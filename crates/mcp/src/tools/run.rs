@@ -1,18 +1,17 @@
 //! The tools that run commands and code. A program that fails is an answer, not a tool's error.
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use warren_model::limits::{ARGUMENT_BYTES, EXEC_OUTPUT_BYTES, check_range, check_text};
 use warren_model::{CodeResult, Displayed, Exec, ExecResult, Raised, Result, RunCode, Sandbox};
 
-use super::{Effect, Sandboxes, Tool};
+use super::{Effect, Sandboxes, Tool, from_base64};
 use crate::Request;
 use crate::answer::Answer;
 
 const DEFAULT_TIMEOUT_S: u32 = 60;
 const LONGEST_TIMEOUT_S: u32 = 600;
-/// Models write for bash, which an image may lack. The command is `$1`.
+/// Models write for bash, which an image may lack. The command is `$1`. The console knows it too.
 const IN_A_SHELL: &str =
     r#"command -v bash >/dev/null && exec bash -c -- "$1"; exec sh -c -- "$1""#;
 
@@ -116,7 +115,9 @@ fn report(result: CodeResult, timeout_s: u32) -> Answer {
     let (mut values, mut left_out) = (Vec::new(), Vec::new());
     for Displayed { text, markdown, html, svg, png, jpeg, .. } in result.results {
         match png.or(jpeg) {
-            Some(image) => left_out.extend(answer.show(&decode(&image)).err()),
+            Some(image) => {
+                left_out.extend(answer.show(&from_base64(&image).unwrap_or_default()).err())
+            }
             None => values.extend(markdown.or(text).or(html).or(svg)),
         }
     }
@@ -131,11 +132,6 @@ fn report(result: CodeResult, timeout_s: u32) -> Answer {
         answer.say(overflow());
     }
     answer
-}
-
-/// Empty, and so no image, unless it is base64.
-fn decode(image: &str) -> Vec<u8> {
-    BASE64_STANDARD.decode(image.replace('\n', "")).unwrap_or_default()
 }
 
 /// IPython colours its tracebacks, which would double their length.
