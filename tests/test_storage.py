@@ -2,6 +2,7 @@
 
 import stat
 
+import pytest
 from harness import MIB, SEED, Sandbox, host, refused, wait_until, witness
 
 
@@ -32,6 +33,7 @@ def test_deleting_a_parent_sandbox_or_checkpoint_harms_no_descendant(server, api
     assert witness.verified_steps(api.create(checkpoint=descendant["id"])) == (1, 2, 4)
 
 
+@pytest.mark.one_machine("it measures one store")
 def test_collection_gives_back_all_the_space(server, api):
     # The template's own images are no part of what is measured.
     api.create().delete()

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import httpx
 import pytest
-from harness import wait_until
+from harness import CLUSTER, wait_until
 
 from .replies import anonymous, plain_client, problem
 
@@ -51,6 +51,7 @@ def test_a_page_on_any_origin_may_attach_but_not_call_the_api(shared):
     )
 
 
+@pytest.mark.one_machine("the cluster has a public URL")
 def test_an_attach_url_follows_the_host_header_only_if_that_is_a_host(shared):
     def start(host):
         body = {"cmd": ["true"]}
@@ -86,8 +87,9 @@ def test_tls_serves_both_http_versions_past_a_silent_client(server, shared, tmp_
     names = ["-addext", "subjectAltName=IP:127.0.0.1"]
     subprocess.run([*request.split(), *names, "-out", cert, "-keyout", key], check=True)
     server.kill()
-    server.start("--tls-cert", str(cert), "--tls-key", str(key))
     url = f"https://{server.address}"
+    behind_a_proxy = ["--public-url", url] if CLUSTER else []
+    server.start("--tls-cert", str(cert), "--tls-key", str(key), *behind_a_proxy)
 
     def curl(version, route, *options):
         bearer = f"Authorization: Bearer {shared.api.key}"

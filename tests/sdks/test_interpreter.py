@@ -9,7 +9,11 @@ from harness import Server, patience, refused
 from .conftest import PROXIES, both_ways
 
 interpreter = pytest.importorskip("e2b_code_interpreter")
-pytestmark = [pytest.mark.host_only, pytest.mark.timeout(patience(900))]
+pytestmark = [
+    pytest.mark.host_only,
+    pytest.mark.timeout(patience(900)),
+    pytest.mark.one_machine("no node in the lab can reach Debian's mirror to build the template"),
+]
 
 TEMPLATE = "code-interpreter-v1"
 CHART = """
