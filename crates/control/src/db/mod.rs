@@ -83,7 +83,8 @@ impl Db {
         let is_postgres = url.starts_with("postgres://") || url.starts_with("postgresql://");
         ensure!(is_postgres, "the database must be given as postgres://USER:PASSWORD@HOST/NAME");
         // A replica that hangs must not keep its locks, and few queries are worth compiling.
-        let settings = "SET idle_in_transaction_session_timeout = '15s'; SET jit = off";
+        let settings = "SET idle_in_transaction_session_timeout = '15s'; SET jit = off;
+                        SET client_min_messages = warning";
         let lazily = || {
             let options = pool(POSTGRES_CONNECTIONS, settings).acquire_timeout(POSTGRES_PATIENCE);
             // One that has been idle may be from before a restart of the database.
