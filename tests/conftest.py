@@ -15,6 +15,7 @@ live_servers = []
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the long tests, and long forms")
+    parser.addoption("--quick", action="store_true", help="skip the tests marked `extra`")
     parser.addoption("--seed", type=int, default=1, help="of the crash test's random choices")
 
 
@@ -34,6 +35,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason=f"one machine only: {alone.args[0]}"))
         if not CLUSTER and item.get_closest_marker("cluster_only"):
             item.add_marker(pytest.mark.skip(reason="run it with --cluster"))
+        if config.getoption("--quick") and item.get_closest_marker("extra"):
+            item.add_marker(pytest.mark.skip(reason="extra: run it with `scripts/test tests`"))
         long = item.get_closest_marker("long")
         if not config.getoption("--full"):
             if long:

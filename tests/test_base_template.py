@@ -3,6 +3,8 @@
 import io
 import zipfile
 
+import pytest
+
 WHEEL = "greeting-1.0-py3-none-any.whl"
 
 
@@ -21,6 +23,7 @@ def wheel():
     return buffer.getvalue()
 
 
+@pytest.mark.extra
 def test_pip_installs_a_wheel_with_no_flags(sandbox):
     sandbox.write(WHEEL, wheel())
     sandbox.run("pip", "install", WHEEL)

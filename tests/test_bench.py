@@ -32,6 +32,7 @@ def references(row):
     return {comparison["against"]: comparison for comparison in row["comparisons"]}
 
 
+@pytest.mark.extra
 def test_a_row_is_set_against_its_reference_with_hits_and_misses_apart(bench):
     machine, rows = bench("create-miss", "exec")
     assert machine["vmm"] == VMM

@@ -83,6 +83,7 @@ def test_a_disk_only_checkpoint_boots_with_the_files_and_spoils_no_later_one(api
     assert witness.verified_steps(api.create(checkpoint=later["id"])) == (1, 2, 3)
 
 
+@pytest.mark.extra
 def test_checkpoints_taken_during_heavy_output_and_writes_restore_five_generations_deep(
     api, sandbox
 ):

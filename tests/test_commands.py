@@ -120,6 +120,7 @@ def test_a_command_that_runs_out_of_memory_says_so_and_harms_no_other(sandbox):
     assert bystander.output().stdout == b"alive"
 
 
+@pytest.mark.extra
 def test_files_and_kill_answer_with_all_cpu_and_memory_in_use(sandbox):
     # The ballast takes nearly all the memory, and `tail` is killed for the rest, again and again.
     script = """
@@ -142,6 +143,7 @@ def test_files_and_kill_answer_with_all_cpu_and_memory_in_use(sandbox):
     assert sandbox.run("echo", "usable") == "usable"
 
 
+@pytest.mark.extra
 def test_one_command_too_many_is_refused_until_another_ends(sandbox):
     commands = [sandbox.start("sleep", "100000") for _ in range(RUNNING_COMMANDS)]
     with refused("too_many_requests") as refusal:

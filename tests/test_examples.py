@@ -3,9 +3,11 @@
 import subprocess
 import sys
 
+import pytest
 from harness import EXAMPLES, patience
 
 
+@pytest.mark.extra
 def test_the_spreadsheet_example_runs_and_leaves_nothing(server, api, tmp_path):
     done = subprocess.run(
         [sys.executable, EXAMPLES / "clean_spreadsheet.py"],

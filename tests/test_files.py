@@ -140,6 +140,7 @@ def test_an_upload_that_breaks_off_leaves_the_old_file(sandbox):
     assert sandbox.read("folder/file") == b"old"
 
 
+@pytest.mark.extra
 def test_a_file_larger_than_the_guests_memory_goes_in_and_out_slowly(api, full):
     # The long stall is longer than any of the server's own waits.
     blocks, stall_s = 256 + 16, 130 if full else 1

@@ -76,6 +76,7 @@ def memory_added_by_twenty_forks(server, api, heap_mib):
     return added
 
 
+@pytest.mark.extra
 def test_twenty_forks_add_less_than_one_and_a_half_copies_of_a_heap(server, api, record_property):
     # Each VMM has memory of its own, whatever its guest holds. That is no copy of the heap.
     without_heap = memory_added_by_twenty_forks(server, api, 0)

@@ -6,6 +6,7 @@ import pytest
 from harness import MEMORY_MIB, MIB, host, patience, refused, wait_until, witness
 
 
+@pytest.mark.extra
 def test_ten_cycles_of_write_pause_and_resume_keep_every_write(sandbox):
     witness.start(sandbox)
     for cycle in range(10):

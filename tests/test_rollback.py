@@ -25,6 +25,7 @@ def test_a_rollback_can_discard_the_state_that_it_leaves(sandbox):
     assert [kept["id"] for kept in sandbox.checkpoints()] == [checkpoint["id"]]
 
 
+@pytest.mark.extra
 def test_the_pause_that_a_rollback_leaves_is_not_thinned(sandbox):
     sandbox.checkpoint(name="early")
     sandbox.write("gold", b"")

@@ -55,6 +55,7 @@ def test_collection_gives_back_all_the_space(server, api):
     wait_until(lambda: host.used_bytes(server.store) < before + 4 * MIB, "the space is free")
 
 
+@pytest.mark.extra
 def test_the_storage_quota_refuses_new_checkpoints_and_sandboxes_but_never_a_pause(server, api):
     sandbox = api.create()
     write_random(sandbox, "data", 4)

@@ -127,6 +127,7 @@ def test_ctrl_c_during_a_copy_leaves_nothing(warren, api):
     assert_nothing_is_left(api)
 
 
+@pytest.mark.extra
 def test_the_sandbox_of_a_killed_run_deletes_itself_though_it_is_busy(warren, api):
     process = warren.started(*RUN, "--", "sh", "-c", "echo ready; sleep 1000")
     (sandbox,) = api.sandboxes()

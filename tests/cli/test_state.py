@@ -2,11 +2,13 @@
 
 import secrets
 
+import pytest
 from harness import MEMORY_MIB, VMM
 
 from .program import assert_nothing_is_left, local_warren
 
 
+@pytest.mark.extra
 def test_a_mistake_is_seen_undone_and_forked(warren, api, tmp_path):
     id = warren.out("create", "--name", "box", "--memory-mib", MEMORY_MIB, "-e", "WORD=hi")
     warren("exec", "box", "sh", "-c", "echo $WORD >notes; echo 1 >count")

@@ -47,6 +47,7 @@ def in_background(server, environment):
     return start
 
 
+@pytest.mark.extra
 def test_run_ends_by_printing_the_flag_that_would_have_let_it_connect(warren):
     curl = ("--", "curl", "-fsS", f"https://{API}/")
     refused = warren(*RUN, *curl, check=False)
@@ -94,6 +95,7 @@ def test_a_secret_is_read_at_a_silent_prompt_or_from_a_file_that_windows_saved(
     assert sent == [f"Bearer {typed}", f"Bearer {saved}"]
 
 
+@pytest.mark.extra
 @pytest.mark.host_only
 def test_the_python_preset_allows_the_mirrors_in_the_hosts_pip_settings(warren, tmp_path):
     settings = tmp_path / "pip.conf"

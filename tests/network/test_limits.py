@@ -3,12 +3,14 @@
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
+import pytest
 from harness import MIB, host, patience
 
 API = "api.example.com"
 CONNECTIONS = 256
 
 
+@pytest.mark.extra
 def test_a_large_download_adds_under_20_mib_to_the_server(guest, server, full, record_property):
     def resident():
         return int(host.proc_fields(Path(f"/proc/{server.pid}/status"))["VmRSS"].split()[0]) << 10

@@ -131,6 +131,7 @@ def test_a_websocket_needs_the_token_unless_its_port_is_public(guest):
     assert talk(guest.expose(PORT, public=True)["url"], "text")[1:] == ["text"]
 
 
+@pytest.mark.extra
 def test_strangers_who_crowd_a_public_port_do_not_shut_its_owner_out(guest):
     quiet = (
         "import socket, time; s = socket.create_server(('', 9000), backlog=1024); print('ready')"

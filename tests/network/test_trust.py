@@ -27,6 +27,7 @@ def test_the_authority_outlasts_a_rebuilt_bundle_and_a_boot(api):
     assert sandbox.sh(CURL) == "served"
 
 
+@pytest.mark.extra
 @pytest.mark.long
 @pytest.mark.host_only
 def test_node_trusts_the_authority(api):

@@ -106,6 +106,7 @@ def test_bash_and_javascript_keep_their_variables_through_an_interrupt(api, sand
     assert "cobol" in refusal.value.detail
 
 
+@pytest.mark.extra
 def test_a_context_has_its_own_variables_until_it_is_restarted(sandbox):
     context = sandbox.create_code_context(cwd="/tmp")
     assert sandbox.run_code("import os; own = os.getcwd(); own", context=context).text == "'/tmp'"

@@ -90,6 +90,7 @@ def test_run_builds_an_image_on_first_use_with_its_env_user_and_workdir(warren, 
     assert public.log.read_text() == pulls
 
 
+@pytest.mark.extra
 def test_a_saved_image_with_no_shell_runs_and_is_the_same_in_every_form(warren, layout, tmp_path):
     layout.copy("no-shell", f"docker-archive:{tmp_path}/saved.tar")
     version = warren.out(*BUILD, "bare", "--from", "saved.tar")
@@ -101,6 +102,7 @@ def test_a_saved_image_with_no_shell_runs_and_is_the_same_in_every_form(warren, 
         assert warren.out(*BUILD, "bare", "--from", source) == version
 
 
+@pytest.mark.extra
 def test_a_zstd_layer_from_a_file_is_unpacked(warren, api, layout, tmp_path):
     layout.save_zstd("busybox", tmp_path / "zstd.tar")
     assert b"tar+zstd" in (tmp_path / "zstd.tar").read_bytes()
@@ -148,6 +150,7 @@ def test_a_layer_that_expands_past_the_disk_is_refused(warren, layout, public, t
     assert "expands past the disk's 1024 MiB" in warren(*build, status=1)[1]
 
 
+@pytest.mark.extra
 @pytest.mark.long
 def test_importing_1_gib_keeps_the_server_under_200_mib(
     server, api, layout, public, tmp_path, record_property

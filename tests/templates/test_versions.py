@@ -23,6 +23,7 @@ def test_a_sandbox_answers_on_its_port_without_its_start_command_running_again(a
     assert first == second and len(first.split()) == 1
 
 
+@pytest.mark.extra
 def test_a_start_command_that_is_never_ready_fails_the_build(api):
     start = {"command": {"exec": ["sleep", "1000"]}, "ready": {"shell": "echo not-yet; false"}}
     with refused("build_failed") as refusal:
@@ -31,6 +32,7 @@ def test_a_start_command_that_is_never_ready_fails_the_build(api):
     assert api.http.get("/v1/templates/web").status_code == 404
 
 
+@pytest.mark.extra
 def test_a_template_of_a_checkpoint_outlives_it_and_its_own_descendants_outlive_the_template(api):
     origin = api.create()
     origin.start("sh", "-c", SERVER)
