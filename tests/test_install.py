@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-import tarfile
 import tempfile
 from pathlib import Path
 
@@ -43,8 +42,7 @@ def installed():
         subprocess.run(
             ["sha256sum", "--check", f"{archive}.sha256"], cwd=archive.parent, check=True
         )
-        with tarfile.open(archive) as members:
-            (program,) = (name for name in members.getnames() if name.endswith("/warren"))
+        program = archive.name.removesuffix(".tar.gz") + "/warren"
         run("tar", "--extract", "--file", archive)
 
         # Cargo keeps a checkout of its own under its home, so that must go too. The registry's
