@@ -47,6 +47,7 @@ NOT_RUN = {
     ("docs/operations.md", "warren down"): CLUSTER,
     ("docs/operations.md", "warren node drain"): CLUSTER,
     ("docs/performance.md", "warren bench"): "takes minutes, and a quiet host",
+    ("docs/performance.md", "cargo build"): "runs a part of this suite",
     ("docs/security.md", "scripts/containment"): "runs a part of this suite",
     ("docs/storage.md", '{"created_unix_ms"'): "is a file that the server writes",
 }
