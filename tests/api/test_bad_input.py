@@ -116,6 +116,21 @@ def test_an_early_refusal_reaches_a_client_that_is_still_uploading(server, api):
         assert json.load(client.getresponse())["code"] == "sandbox_not_found"
 
 
+def test_a_reply_says_whether_the_connection_takes_another_request(server, shared):
+    def upload(sandbox, body, **headers):
+        route = f"/v1/sandboxes/{sandbox}/files?path=a"
+        client.request("PUT", route, body, authorized(shared.api, **headers))
+        reply = client.getresponse()
+        reply.read()
+        return reply.status < 400, reply.getheader("Connection")
+
+    with plain_client(server) as client:
+        assert upload(shared.id, b"whole") == (True, None)
+        assert upload(shared.id, iter([b"in", b"chunks"])) == (True, None)
+        assert upload("none", b"") == (False, None)
+        assert upload("none", b"part", **{"Content-Length": "100"}) == (False, "close")
+
+
 def test_a_guests_file_is_served_as_bytes_whatever_its_name_or_stated_size(shared):
     shared.write("page.html", b"<script>alert(1)</script>")
     headers = shared.api.http.get(f"{shared.path}/files?path=page.html").headers

@@ -5,6 +5,7 @@
 
 mod socket;
 mod tls;
+mod unread;
 
 use std::io::ErrorKind;
 use std::net::SocketAddr;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use futures_util::TryFutureExt;
 use hyper::body::Incoming;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -27,6 +29,7 @@ use tokio_util::task::TaskTracker;
 
 use self::socket::Socket;
 pub use self::tls::Tls;
+use self::unread::Unread;
 
 /// On each listener. Further clients wait in the kernel's queue.
 const CONNECTIONS: usize = 8192;
@@ -105,7 +108,8 @@ impl Server {
         let service = service_fn(|mut request: hyper::Request<Incoming>| {
             requested.notify_one();
             request.extensions_mut().insert(peer);
-            routes.call(request)
+            let (request, unread) = Unread::watch(request);
+            routes.call(request).map_ok(|response| unread.announce(response))
         });
         let mut http = auto::Builder::new(TokioExecutor::new());
         http.http1()
