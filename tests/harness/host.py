@@ -47,6 +47,11 @@ def is_running(pid: int) -> bool:
     return not status["State"].startswith(("Z", "X")) or int(status["Threads"]) > 1
 
 
+def cpu_seconds(pid: int) -> float:
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
 def kill(*pids: int) -> None:
     for pid in pids:
         with suppress(ProcessLookupError):

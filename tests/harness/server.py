@@ -245,7 +245,7 @@ class Server:
         with suppress(AssertionError):
             wait_until(lambda: not self.leaks(), "nothing is left", seconds=30)
         leaks = self.leaks()
-        assert not leaks, f"left on the host: {leaks}"
+        assert not leaks, f"left on the host: {leaks}\n{self.log_tail()}"
 
     def delete_everything(self) -> None:
         """In every project."""

@@ -1,12 +1,13 @@
 """Dockerfiles, built by the command line in real sandboxes."""
 
+import os
 import re
 import signal
 import tarfile
 
 import pytest
 from cli.program import finish
-from harness import MEMORY_MIB, wait_until
+from harness import MEMORY_MIB, VMM, host, refused, wait_until
 
 BUILD = ("template", "build", "--memory-mib", MEMORY_MIB)
 
@@ -135,3 +136,16 @@ def test_ctrl_c_cancels_a_build_and_ends_its_vm(warren, server, api, tmp_path):
     finish(process, status=130)
     wait_until(lambda: not server.vms(), "the build's VM has gone")
     assert api.http.get("/v1/templates/app").status_code == 404
+
+
+@pytest.mark.skipif(VMM != "qemu", reason="on KVM, a boot is over too soon to be caught")
+def test_a_cancelled_build_does_not_wait_for_its_vm_to_boot(server, api):
+    build = api.post("/v1/templates", name="app", dockerfile="FROM base\nRUN sleep 1000")
+    [vmm] = wait_until(server.vmm_processes, "the build has a VM")
+    wait_until(lambda: host.cpu_seconds(vmm) > 0.5, "its guest is booting")
+    os.kill(vmm, signal.SIGSTOP)
+
+    api.post(f"/v1/templates/builds/{build['id']}/cancel")
+    with refused("cancelled"):
+        api.finish(build)
+    wait_until(lambda: not server.vmm_processes(), "the VM has gone", seconds=30)

@@ -73,7 +73,11 @@ impl Member {
                     .await
             }
             Call::Workshop { disk, size, allowance } => {
-                let lent = local.workshop(&disk, size, allowance).await.map(|workshop| {
+                let booted = tokio::select! {
+                    booted = local.workshop(&disk, size, allowance) => booted,
+                    () = channel.closed() => return Ok(None),
+                };
+                let lent = booted.map(|workshop| {
                     let guests = vec![workshop.guest().clone()];
                     Lent { workshop: Some(workshop), ..Lent::new(guests) }
                 });

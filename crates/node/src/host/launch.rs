@@ -1,6 +1,8 @@
 //! Launch: from a checkpoint to a VM whose agent has answered. Every VM starts here, also those
 //! that are started ahead of need and wait as standbys.
 
+use std::future::pending;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -58,10 +60,23 @@ async fn claim(
 }
 
 pub(super) async fn launch_afresh(host: &Arc<Host>, launch: Launch<'_>) -> Result<RealMachine> {
+    launch_unless(host, launch, pending()).await
+}
+
+/// Gives up, and leaves nothing behind, once `unwanted` yields.
+pub(super) async fn launch_unless(
+    host: &Arc<Host>,
+    launch: Launch<'_>,
+    unwanted: impl Future<Output = ()>,
+) -> Result<RealMachine> {
+    let mut unwanted = pin!(unwanted);
     // Before the turn, since a download may take long.
     let checkpoint = host.obtain(launch.checkpoint).await?;
-    host.thawed().await;
-    let _turn = host.launches.acquire().await;
+    let waiting = async {
+        host.thawed().await;
+        Ok(host.launches.acquire().await)
+    };
+    let _turn = unless(&mut unwanted, waiting).await?;
     let id = IdKind::Vm.generate();
     let mut machine = match start(host, &id, checkpoint, launch).await {
         Ok(machine) => machine,
@@ -85,11 +100,19 @@ pub(super) async fn launch_afresh(host: &Arc<Host>, launch: Launch<'_>) -> Resul
         };
         wake(&mut machine, launch.role, purpose).await
     };
-    if let Err(error) = woken.await {
+    if let Err(error) = unless(unwanted, woken).await {
         host.end(machine).await;
         return Err(error);
     }
     Ok(machine)
+}
+
+async fn unless<T>(unwanted: impl Future, step: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::select! {
+        biased;
+        _ = unwanted => Err(Code::Cancelled.because("the VM is no longer wanted")),
+        done = step => done,
+    }
 }
 
 /// Returns with the VMM started, and the guest's workload still frozen.

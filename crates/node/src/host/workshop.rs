@@ -62,9 +62,10 @@ impl Host {
         disk: String,
         size: Size,
         network: Option<Network>,
-        reply: oneshot::Sender<Result<RealWorkshop>>,
+        mut reply: oneshot::Sender<Result<RealWorkshop>>,
     ) {
-        let mut machine = match self.launch_online(&disk, size, network.as_ref()).await {
+        let launching = self.launch_online(&disk, size, network.as_ref(), reply.closed());
+        let mut machine = match launching.await {
             Ok(machine) => machine,
             Err(error) => return drop(reply.send(Err(error))),
         };
@@ -105,10 +106,11 @@ impl Host {
         checkpoint: &str,
         size: Size,
         network: Option<&Network>,
+        unwanted: impl Future<Output = ()>,
     ) -> Result<RealMachine> {
         let launch =
             Launch { checkpoint, contents: Contents::DiskOnly, size, role: Role::Template };
-        let mut machine = launch::launch(self, launch).await?;
+        let mut machine = launch::launch_unless(self, launch, unwanted).await?;
         if let Some(network) = network
             && let Err(error) = machine.go_online(network).await
         {
