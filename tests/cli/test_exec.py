@@ -7,6 +7,7 @@ import select
 import struct
 import subprocess
 import termios
+import time
 from hashlib import sha256
 from subprocess import PIPE
 
@@ -85,8 +86,10 @@ class Terminal:
         os.write(self.master, keys.encode())
 
     def expect(self, text):
+        deadline = time.monotonic() + patience()
         while text.encode() not in self.seen:
-            assert select.select([self.master], [], [], patience())[0], f"only saw {self.seen}"
+            left = deadline - time.monotonic()
+            assert left > 0 and select.select([self.master], [], [], left)[0], self.seen[-2000:]
             self.seen += os.read(self.master, 4096)
         self.seen = self.seen.partition(text.encode())[2]
 
