@@ -24,6 +24,13 @@ def pytest_configure():
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    from harness.scheduling import ByFolder
+
+    return ByFolder(config, log)
+
+
 def pytest_collection_modifyitems(config, items):
     if CLUSTER:
         # These bring servers of their own, and so would test nothing of the cluster.
