@@ -3,7 +3,8 @@
 import asyncio
 import selectors
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
 import httpx
@@ -83,6 +84,16 @@ def test_a_public_port_opens_to_anyone_and_has_no_api_on_its_origin(guest, brows
     port = guest.expose(PORT, public=True)
     for path in ("/", "/healthz", "/v1/sandboxes"):
         assert browser.get(port["url"] + path).text.startswith(f"GET {path} HTTP/1.1")
+
+
+@pytest.mark.parametrize("status, closes", [(202, False), (413, True)])
+def test_only_a_refusal_tells_an_uploading_client_to_stop(guest, status, closes):
+    url = urlsplit(guest.expose(PORT, public=True)["url"])
+    headers = {"Host": url.netloc, "Answer-Early": status, "Content-Length": 100}
+    with closing(HTTPConnection("127.0.0.1", url.port, timeout=patience())) as client:
+        client.request("PUT", "/", b"part", headers)
+        reply = client.getresponse()
+        assert (reply.status, reply.will_close) == (status, closes)
 
 
 def test_the_link_signs_a_browser_in_to_that_port_alone(guest, browser):

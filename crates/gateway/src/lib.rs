@@ -33,6 +33,7 @@ mod secret;
 mod stand_in;
 mod stream;
 mod tls;
+mod unread;
 mod verdict;
 mod web;
 
@@ -49,4 +50,5 @@ pub use proxy::Proxy;
 pub use secret::{Secret, SecretError, SecretValue, Secrets, is_secret_name, is_secret_value};
 pub use stand_in::{NameMap, NameStore};
 pub use stream::Traffic;
+pub use unread::{Unread, Watched};
 pub use warren_model::{Decision, DecisionKind as Kind, Policy, Reason};

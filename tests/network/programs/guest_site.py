@@ -1,6 +1,7 @@
 """A site on a guest's loopback. It answers each request with the request itself, and prints it.
 
-A WebSocket gets the request as its first message, and then its own short messages back.
+A WebSocket gets the request as its first message, and then its own short messages back. A request
+with `Answer-Early: STATUS` gets that status before its body is read.
 """
 
 import base64
@@ -18,6 +19,9 @@ def serve(peer):
         head = b"".join(iter(lambda: stream.readline() or b"\r\n", b"\r\n"))
         lines = (line.partition(b": ") for line in head.splitlines())
         fields = {name.lower(): value for name, _, value in lines}
+        if status := fields.get(b"answer-early"):
+            peer.sendall(b"HTTP/1.1 %b Early\r\nContent-Length: 0\r\n\r\n" % status)
+            return stream.read(int(fields[b"content-length"]))
         request = head + b"\r\n" + stream.read(int(fields.get(b"content-length", 0)))
         print(request[:2000], flush=True)
         if key := fields.get(b"sec-websocket-key"):

@@ -5,7 +5,6 @@
 
 mod socket;
 mod tls;
-mod unread;
 
 use std::io::ErrorKind;
 use std::net::SocketAddr;
@@ -26,10 +25,10 @@ use tokio::sync::{Notify, Semaphore};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use warren_gateway::Unread;
 
 use self::socket::Socket;
 pub use self::tls::Tls;
-use self::unread::Unread;
 
 /// On each listener. Further clients wait in the kernel's queue.
 const CONNECTIONS: usize = 8192;

@@ -33,6 +33,7 @@ use crate::name::Target;
 use crate::opening::Version;
 use crate::scrub::{FrameScrubber, Needles};
 use crate::stream::Stream;
+use crate::unread::{Unread, Watched};
 use crate::verdict::{Reason, Verdict};
 use crate::{limits, relay};
 
@@ -171,13 +172,17 @@ fn refusal(target: &Target, verdict: &Verdict, version: Version) -> Reply {
 
 impl Session {
     async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Reply {
-        self.forward(request).await.unwrap_or_else(|verdict| {
-            self.connection.record(Kind::Request, &verdict);
-            refusal(&self.connection.target, &verdict, self.version)
-        })
+        let (request, unread) = Unread::watch(request);
+        match self.forward(request).await {
+            Ok(reply) => unread.announce(reply),
+            Err(verdict) => {
+                self.connection.record(Kind::Request, &verdict);
+                refusal(&self.connection.target, &verdict, self.version)
+            }
+        }
     }
 
-    async fn forward(&self, mut request: Request<Incoming>) -> Result<Reply, Verdict> {
+    async fn forward(&self, mut request: Request<Watched>) -> Result<Reply, Verdict> {
         let Connection { sandbox, target, .. } = &*self.connection;
         let guest_upgrade = hyper::upgrade::on(&mut request);
         let (mut head, body) = request.into_parts();

@@ -15,6 +15,7 @@ use crate::connection::Connection;
 use crate::limits;
 use crate::opening::Version;
 use crate::stream::Stream;
+use crate::unread::Watched;
 use crate::verdict::{Reason, Verdict};
 
 /// What a server may send ahead of a slow guest, on one HTTP/2 stream and on all together.
@@ -29,8 +30,8 @@ pub(super) struct Upstream {
 }
 
 enum Sender {
-    Http1(http1::SendRequest<Incoming>),
-    Http2(http2::SendRequest<Incoming>),
+    Http1(http1::SendRequest<Watched>),
+    Http2(http2::SendRequest<Watched>),
 }
 
 /// hyper's own text names the kind of failure, and quotes nothing that the server sent.
@@ -51,7 +52,7 @@ impl Upstream {
 
     pub(super) async fn send(
         &self,
-        request: Request<Incoming>,
+        request: Request<Watched>,
     ) -> Result<Response<Incoming>, Verdict> {
         let mut error = match self.try_send(request).await? {
             Ok(response) => return Ok(response),
@@ -67,8 +68,8 @@ impl Upstream {
 
     async fn try_send(
         &self,
-        request: Request<Incoming>,
-    ) -> Result<Result<Response<Incoming>, TrySendError<Request<Incoming>>>, Verdict> {
+        request: Request<Watched>,
+    ) -> Result<Result<Response<Incoming>, TrySendError<Request<Watched>>>, Verdict> {
         let mut sender = self.sender.lock().await;
         if sender.ready().await.is_err() {
             *sender = self.redial().await?;

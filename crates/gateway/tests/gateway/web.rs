@@ -38,6 +38,16 @@ fn curl_reaches_an_allowed_name_over_each_version() {
 }
 
 #[test]
+fn a_sites_early_refusal_says_that_the_connection_ends() {
+    isolated(async |world| {
+        world.set_policy(json!({"allow": ["api.example.com"]}));
+        let post = "--http1.1 -d part -w '%header{connection}' https://api.example.com";
+        assert_eq!(world.curl(&format!("-H content-length:100 {post}/redirect")).await, "close");
+        assert_eq!(world.curl(&format!("{post}/mirror")).await, "part");
+    });
+}
+
+#[test]
 fn strict_python_and_node_accept_our_certificates() {
     isolated(async |world| {
         world.set_policy(json!({"allow": ["api.example.com"]}));

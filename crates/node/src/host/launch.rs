@@ -63,7 +63,7 @@ pub(super) async fn launch_afresh(host: &Arc<Host>, launch: Launch<'_>) -> Resul
     launch_unless(host, launch, pending()).await
 }
 
-/// Gives up, and leaves nothing behind, once `unwanted` yields.
+/// Gives up once `unwanted` yields, and leaves nothing behind. A download is finished first.
 pub(super) async fn launch_unless(
     host: &Arc<Host>,
     launch: Launch<'_>,
