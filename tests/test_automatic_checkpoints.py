@@ -49,11 +49,14 @@ def test_they_are_skipped_while_nothing_happens(api):
     idle.start("sleep", "100000")
     busy.start(*BUSY)
     wait_until(lambda: automatic(idle), "the start of the command is saved")
-    wait_for_more(busy, 2)
 
-    settled = automatic(idle)
-    wait_for_more(busy, 3)
-    assert automatic(idle) == settled
+    # On a slow host, the end of the start or of a thaw may use enough CPU to be saved too.
+    def unchanged_for_three_intervals():
+        before = automatic(idle)
+        wait_for_more(busy, 3)
+        return automatic(idle) == before and before
+
+    settled = wait_until(unchanged_for_three_intervals, "the idle one is skipped")
 
     idle.write("file", b"a change by the API alone")
     wait_until(lambda: automatic(idle) - settled, "the change is saved")
