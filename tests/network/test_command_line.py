@@ -149,7 +149,11 @@ def test_the_debian_preset_points_the_guests_apt_at_the_hosts_mirror(
     sandbox.exec("sudo", "apt-get", "update")
     asked = {(it.headers["host"], it.target.split("/")[1]) for it in journal.requests("/InRelease")}
     assert asked == {("mirror.example.com", "debian"), ("updates.example.net", "debian-security")}
-    assert sandbox.decisions(allowed=False) == []
+    # apt first asks for SRV records, and does without them.
+    assert {(it["host"], it["allow"]) for it in sandbox.decisions(allowed=False)} == {
+        ("_https._tcp.mirror.example.com", None),
+        ("_http._tcp.updates.example.net", None),
+    }
     sandbox.delete()
 
 

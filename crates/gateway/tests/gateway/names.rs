@@ -5,7 +5,10 @@ use std::net::{Ipv4Addr, UdpSocket};
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use hickory_proto::op::{Message, Query, ResponseCode};
+use hickory_proto::rr::RecordType;
 use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use warren_gateway::{Kind, Reason};
 use warren_protocol::HOST_ADDRESS;
 
@@ -31,6 +34,28 @@ fn without_a_policy_everything_is_refused_with_the_entry_that_it_needs() {
 
         world.set_policy(json!({"allow": ["203.0.113.10:80"]}));
         assert_eq!(world.status("http://203.0.113.10").await, "200");
+    });
+}
+
+#[test]
+fn a_service_lookup_is_refused_without_naming_an_entry() {
+    isolated(async |world| {
+        world.set_policy(json!({"allow": ["api.example.com"]}));
+        let mut query = Message::query();
+        let service = "_http._tcp.api.example.com.".parse().unwrap();
+        query.add_query(Query::query(service, RecordType::SRV));
+        let query = query.to_vec().unwrap();
+
+        let mut resolver = world.vm.connect_to(sites::ADDRESS, 53).await.unwrap();
+        resolver.write_u16(query.len() as u16).await.unwrap();
+        resolver.write_all(&query).await.unwrap();
+        let mut reply = vec![0; resolver.read_u16().await.unwrap().into()];
+        resolver.read_exact(&mut reply).await.unwrap();
+
+        let code = Message::from_vec(&reply).unwrap().metadata.response_code;
+        assert_eq!(code, ResponseCode::NXDomain);
+        let lookup = world.logged(Reason::NotAllowed).await;
+        assert_eq!((lookup.host.as_str(), lookup.allow), ("_http._tcp.api.example.com", None));
     });
 }
 
