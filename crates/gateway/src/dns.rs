@@ -84,13 +84,9 @@ async fn answer(sandbox: &Sandbox, question: &Query) -> Result<Option<Record>, R
     })?;
     let log = |verdict: Verdict| sandbox.log.record(Kind::Dns, &name, None, &verdict);
     let entry = sandbox.rules().decide_name(&name).cloned().map_err(|verdict| {
-        // apt asks for these before each connection, and no entry would get it an answer.
-        log(match (question.query_type, verdict.reason) {
-            (RecordType::SRV, Reason::NotAllowed) => {
-                Verdict::new(Reason::NotAllowed, "the gateway serves no SRV records")
-            }
-            _ => verdict,
-        });
+        // No entry would get an answer for any other record, such as the SRV that apt asks for.
+        let allow = verdict.allow.filter(|_| question.query_type.is_ip_addr());
+        log(Verdict { allow, ..verdict });
         ResponseCode::NXDomain
     })?;
     if (question.query_type, question.query_class) != (RecordType::A, DNSClass::IN) {
