@@ -121,12 +121,15 @@ def test_a_command_that_runs_out_of_memory_says_so_and_harms_no_other(sandbox):
 
 
 @pytest.mark.extra
-def test_files_and_kill_answer_with_all_cpu_and_memory_in_use(sandbox):
+def test_files_and_kill_answer_with_all_cpu_and_memory_in_use(api):
+    # A capture would interrupt `fallocate`, which on a slow host outlasts the default interval.
+    sandbox = api.create(checkpoint_interval_s=0)
     # The ballast takes nearly all the memory, and `tail` is killed for the rest, again and again.
     script = """
         echo -1000 >/proc/self/oom_score_adj
         mount -o remount,size=100% /dev/shm
-        fallocate -l $(($(cat /sys/fs/cgroup/workload/memory.max) - 20000000)) /dev/shm/ballast
+        limit=$(cat /sys/fs/cgroup/workload/memory.max)
+        fallocate -l $((limit - 20000000)) /dev/shm/ballast || exit
         for _ in 1 2 3 4 5 6 7 8; do while :; do :; done & done
         while :; do (echo 1000 >/proc/self/oom_score_adj; exec tail /dev/zero); done
     """
