@@ -84,7 +84,7 @@ async fn answer(sandbox: &Sandbox, question: &Query) -> Result<Option<Record>, R
     })?;
     let log = |verdict: Verdict| sandbox.log.record(Kind::Dns, &name, None, &verdict);
     let entry = sandbox.rules().decide_name(&name).cloned().map_err(|verdict| {
-        // No entry would get an answer for any other record, such as the SRV that apt asks for.
+        // No entry would get an answer for a record that is not an address, such as apt's SRV.
         let allow = verdict.allow.filter(|_| question.query_type.is_ip_addr());
         log(Verdict { allow, ..verdict });
         ResponseCode::NXDomain
