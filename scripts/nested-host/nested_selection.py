@@ -5,7 +5,8 @@ from itertools import chain, groupby, pairwise
 
 import pytest
 
-# A disk that all the hosts have, with a block for each file of tests.
+# A disk that all the hosts have, with a block for each file of tests. A claim lasts as long as the
+# hosts do, so each may start pytest only once.
 CLAIMS = "/dev/vdc"
 BLOCK_BYTES = 4096
 
@@ -47,8 +48,10 @@ def pytest_runtestloop(session: pytest.Session) -> bool | None:
     # pytest must know the next test, to tell which fixtures to end.
     for item, following in pairwise(chain(claimed(session.items), [None])):
         session.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
-        if session.shouldfail or session.shouldstop:
-            break
+        if session.shouldfail:
+            raise session.Failed(session.shouldfail)
+        if session.shouldstop:
+            raise session.Interrupted(session.shouldstop)
     return True
 
 
