@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from itertools import chain, groupby, pairwise
+from pathlib import Path
 
 import pytest
 
-# A disk that all the hosts have, with a block for each file of tests. A claim lasts as long as the
-# hosts do, so each may start pytest only once.
+# A disk that all the hosts have, with a block for each file of tests.
 CLAIMS = "/dev/vdc"
 BLOCK_BYTES = 4096
+STARTED = Path("/run/tests-started")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -45,6 +46,9 @@ def claimed(items: list[pytest.Item]) -> Iterator[pytest.Item]:
 def pytest_runtestloop(session: pytest.Session) -> bool | None:
     if session.testsfailed or session.config.option.collectonly:
         return None
+    if STARTED.exists():
+        raise pytest.UsageError("pytest can run only once in a host: the tests are already claimed")
+    STARTED.touch()
     # pytest must know the next test, to tell which fixtures to end.
     for item, following in pairwise(chain(claimed(session.items), [None])):
         session.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
