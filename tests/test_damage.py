@@ -89,3 +89,17 @@ def test_a_damaged_checkpoint_says_so_changes_nothing_and_can_be_deleted(server,
 
     sandbox.delete(purge=True)
     wait_until(lambda: not list(server.store.glob(f"*/{victim.checkpoint}*")), "its files are gone")
+
+
+def test_a_template_whose_boot_no_longer_launches_is_booted_again(new_server):
+    server = new_server().restore().start()
+    api = server.new_project()
+    api.create().delete()
+    server.stop()
+    server.clear_cache()
+    damaged = server.column("SELECT checkpoint_id FROM boots ORDER BY created_at")[-1]
+    flip_a_bit(server.store / FILES["memory"].format(damaged))
+    server.start()
+
+    assert api.create().run("echo", "booted").strip() == "booted"
+    wait_until(lambda: not list(server.store.glob(f"*/{damaged}*")), "the damaged boot is gone")

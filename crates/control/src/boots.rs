@@ -41,16 +41,19 @@ impl Control {
     /// Boots the base template at the default size, so that the first create is quick too.
     pub async fn boot_base(&self) -> Result<()> {
         let base = templates::find(&mut *self.books.db.read().await?, None, BASE).await?;
-        self.boot(&self.place(&Wish::default()).await?, &base, Size::default(), None).await
+        self.boot(&self.place(&Wish::default()).await?, &base, Size::default(), None, None).await
     }
 
     /// Sees that the version has a booted checkpoint for `size`, and makes that the origin of the
     /// operation's sandboxes. One commit does both, so a rebuild cannot come between.
+    ///
+    /// One that has `failed` to launch is replaced, but only once the new boot has succeeded.
     pub(crate) async fn boot(
         &self,
         place: &Place,
         version: &Version,
         size: Size,
+        failed: Option<&str>,
         operation: Option<&str>,
     ) -> Result<()> {
         let lock = self.booting.lock_for(&version.id);
@@ -59,12 +62,14 @@ impl Control {
         loop {
             // Looked up again after the boot, since another replica may have made one too.
             let mut tx = self.books.db.write().await?;
-            if let Some(checkpoint) =
-                boots::find(&mut tx, version, size).await?.get(&place.fingerprint)
-            {
+            let booted = boots::find(&mut tx, version, size).await?.remove(&place.fingerprint);
+            if let Some(checkpoint) = booted.as_deref().filter(|id| Some(*id) != failed) {
                 return self.start_from(tx, checkpoint, operation).await;
             }
             if let Some(captured) = &captured {
+                if let Some(failed) = booted {
+                    boots::remove(&mut tx, failed).await?;
+                }
                 self.store_boot(&mut tx, place, version, captured).await?;
                 return self.start_from(tx, captured.id(), operation).await;
             }

@@ -8,8 +8,8 @@ use futures_util::future::join_all;
 use jiff::Timestamp;
 use warren_model::limits::{self, check_range};
 use warren_model::{
-    Code, CreateSandbox, ForkSandbox, Forked, IdKind, Operation, OperationKind, Options, Outcome,
-    Policy, Result, Schedule, Size, State,
+    Code, CreateSandbox, Error, ForkSandbox, Forked, IdKind, Operation, OperationKind, Options,
+    Outcome, Policy, Result, Schedule, Size, State,
 };
 use warren_node::{Order, Purge, Record, Request, Runner, Standing};
 
@@ -27,8 +27,17 @@ use crate::{BASE, Caller, Control, Selected, network, quotas};
 /// What must happen before the new sandboxes can start.
 enum Preparation {
     None,
-    Boot { version: Box<Version>, size: Size, place: Place },
-    Capture { parent: String, order: Order },
+    /// `booted` is the template's booted checkpoint, if it has one already.
+    Boot {
+        version: Box<Version>,
+        size: Size,
+        place: Place,
+        booted: Option<String>,
+    },
+    Capture {
+        parent: String,
+        order: Order,
+    },
 }
 
 impl Source {
@@ -92,13 +101,19 @@ impl Control {
             self.place(&Wish { size: Some(size), loads: Some(source.id.clone()), ..wish }).await?;
         let (source, preparation) = match unbooted {
             None => (source, Preparation::None),
-            Some((version, mut boots)) => match boots.remove(&place.fingerprint) {
-                Some(id) => (Source { id, ..source }, Preparation::None),
-                None => (
+            Some((version, mut boots)) => {
+                let booted = boots.remove(&place.fingerprint);
+                let source = Source { id: booted.clone().unwrap_or(source.id), ..source };
+                (
                     source,
-                    Preparation::Boot { version: version.into(), size, place: place.clone() },
-                ),
-            },
+                    Preparation::Boot {
+                        version: version.into(),
+                        size,
+                        place: place.clone(),
+                        booted,
+                    },
+                )
+            }
         };
         let mut sandbox = new_sandbox(caller, source, Schedule::default(), BTreeMap::new(), &place);
         sandbox.apply(&create.options())?;
@@ -202,13 +217,27 @@ impl Control {
         ids: &[String],
         preparation: Preparation,
     ) -> Result<Option<Outcome>> {
-        match preparation {
+        let creating = operation.kind == OperationKind::Create;
+        let order =
+            Order { operation: creating.then(|| operation.id.clone()), ..Request::Start.into() };
+        let start = async || {
+            let starts = join_all(ids.iter().map(|id| self.submit(id, order.clone()))).await;
+            starts.into_iter().collect::<Result<()>>()
+        };
+        match &preparation {
             Preparation::None => {}
-            Preparation::Boot { version, size, place } => {
-                self.boot(&place, &version, size, Some(&operation.id)).await?
+            Preparation::Boot { version, size, place, booted } => {
+                if booted.is_some() {
+                    match start().await {
+                        Err(error) if is_fault_of_memory(&error) => {
+                            tracing::warn!(%error, "booting a template again");
+                        }
+                        started => return started.map(|()| None),
+                    }
+                }
+                self.boot(place, version, *size, booted.as_deref(), Some(&operation.id)).await?
             }
             Preparation::Capture { parent, order } => {
-                let (parent, order) = (&parent, &order);
                 let capture = |runner: Arc<dyn Runner>| async move {
                     runner.submit(parent, order.clone()).await?.await
                 };
@@ -220,11 +249,7 @@ impl Control {
             }
         }
 
-        let creating = operation.kind == OperationKind::Create;
-        let order =
-            Order { operation: creating.then(|| operation.id.clone()), ..Request::Start.into() };
-        let starts = join_all(ids.iter().map(|id| self.submit(id, order.clone()))).await;
-        starts.into_iter().collect::<Result<()>>()?;
+        start().await?;
         if creating {
             return Ok(None);
         }
@@ -235,6 +260,11 @@ impl Control {
         }
         Ok(Some(Outcome::Forked(forked)))
     }
+}
+
+/// Whether a launch failed in a way that other memory for the same disk might mend.
+fn is_fault_of_memory(error: &Error) -> bool {
+    matches!(error.code, Code::MemoryIncompatible | Code::CheckpointDamaged | Code::VmFailed)
 }
 
 fn new_sandbox(

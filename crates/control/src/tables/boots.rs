@@ -55,6 +55,12 @@ pub(crate) async fn insert(
     remove_orphans(db).await
 }
 
+pub(crate) async fn remove(db: &mut Connection, checkpoint: String) -> Result<()> {
+    let sql = "DELETE FROM boots WHERE checkpoint_id = $1";
+    query(sql).bind(&checkpoint).execute(&mut *db).await.sql()?;
+    checkpoints::release_all(db, vec![checkpoint]).await
+}
+
 pub(super) async fn remove_orphans(db: &mut Connection) -> Result<()> {
     let sql = "DELETE FROM boots WHERE version_id NOT IN (SELECT id FROM template_versions) RETURNING checkpoint_id";
     let orphans = query_scalar(sql).fetch_all(&mut *db).await.sql()?;
