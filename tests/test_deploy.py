@@ -438,14 +438,9 @@ def test_systemd_finds_no_fault_in_a_unit(unit, tmp_path):
     assert unit.name not in verdict.stdout + verdict.stderr
 
 
-def test_the_image_has_the_programs_that_a_node_would_otherwise_fetch():
-    dockerfile = (DEPLOY / "Dockerfile").read_text()
-    sources = CHECKOUT / "crates/image/src"
-    packages = re.findall(
-        r'program\(\s*"[^"]+",\s*"([^"]+)"', (sources / "programs.rs").read_text()
-    )
-    pins = re.findall(
-        r'const (?:VERSION|SHA256): &str = "(.+)"', (sources / "firecracker.rs").read_text()
-    )
-    assert "xfsprogs" in packages and len(pins) == 2
-    assert {*packages, *pins} - set(re.split(r"[\s=:]", dockerfile)) == set()
+def test_the_image_has_each_firecracker_that_a_node_would_otherwise_download():
+    source = (CHECKOUT / "crates/image/src/firecracker/release.rs").read_text()
+    pins = re.findall(r'version: "(.+)",\s+sha256: "(.+)"', source)
+    added = r"sha256:(\w+) \\\s+\S+/firecracker-v(\S+)-x86_64.tgz"
+    in_image = re.findall(added, (DEPLOY / "Dockerfile").read_text())
+    assert len(pins) == 2 and pins == [(version, sha256) for sha256, version in in_image]

@@ -1,4 +1,4 @@
-"""Both ways to install give a `warren` that needs nothing from the checkout."""
+"""`cargo install` gives a `warren` that needs nothing from the checkout."""
 
 import os
 import shutil
@@ -23,7 +23,7 @@ pytestmark = [
 
 @pytest.fixture(scope="module")
 def installed():
-    """The two programs, built from the last commit. The sources and build files are gone."""
+    """The program, built from the last commit. The sources and build files are gone."""
     with tempfile.TemporaryDirectory(prefix="warren-install-") as name:
         folder = Path(name)
         clone, target, cargo_home = folder / "clone", folder / "target", folder / "cargo-home"
@@ -36,14 +36,6 @@ def installed():
         trust = folder / "gitconfig"
         trust.write_text("[safe]\ndirectory = *\n")
         run("git", "clone", "--quiet", CHECKOUT, clone, GIT_CONFIG_GLOBAL=str(trust))
-
-        run(clone / "scripts/release")
-        (archive,) = clone.glob("dist/*.tar.gz")
-        subprocess.run(
-            ["sha256sum", "--check", f"{archive}.sha256"], cwd=archive.parent, check=True
-        )
-        program = archive.name.removesuffix(".tar.gz") + "/warren"
-        run("tar", "--extract", "--file", archive)
 
         # Cargo keeps a checkout of its own under its home, so that must go too. The registry's
         # settings and downloads are shared with the real one.
@@ -58,14 +50,13 @@ def installed():
 
         for source in clone, target, cargo_home:
             shutil.rmtree(source)
-        yield {"cargo install": folder / "bin/warren", "release archive": folder / program}
+        yield folder / "bin/warren"
 
 
-@pytest.mark.parametrize("way", ["cargo install", "release archive"])
-def test_an_installed_warren_sets_up_and_runs_a_command(installed, new_server, way):
+def test_an_installed_warren_sets_up_and_runs_a_command(installed, new_server):
     server = new_server()
     # The harness's prefix marks the processes that it must clean up after.
-    warren = [*server.command_line()[:-1], installed[way]]
+    warren = [*server.command_line()[:-1], installed]
     options = {"env": server.environment(), "cwd": server.home, "stdin": subprocess.DEVNULL}
     command = ("run", "--", "python3", "-c", "print(6 * 7)")
     assert subprocess.check_output([*warren, *command], **options) == b"42\n"

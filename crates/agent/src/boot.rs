@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::Mode;
 use rustix::io::Errno;
-use rustix::mount::{MountFlags, UnmountFlags, mount_move, unmount};
+use rustix::mount::{MountFlags, mount_move};
 use rustix::process::{Resource, Rlimit, chdir, chroot, setrlimit, umask};
 use warren_protocol::{BOOT_MODULES_LIST, MODULES_DEVICE, ROOT_DEVICE};
 
@@ -33,14 +33,6 @@ const SETTINGS: [(&str, &str); 4] = [
     ("net/ipv6/conf/eth0/disable_ipv6", "1"),
     ("net/ipv4/ping_group_range", "0 2147483647"),
 ];
-
-/// Whether the host only wants to know that its VMM can run a guest.
-pub(crate) fn is_trial() -> Result<bool> {
-    mount("proc", "/proc", "proc", NO_PROGRAMS, c"")?;
-    let line = fs::read_to_string("/proc/cmdline").context("/proc/cmdline")?;
-    unmount("/proc", UnmountFlags::DETACH).context("/proc")?;
-    Ok(line.split_whitespace().any(|word| word == "warren.trial"))
-}
 
 pub(crate) fn boot() -> Result<()> {
     umask(Mode::from_raw_mode(0o022));

@@ -29,7 +29,7 @@ use std::process::ExitCode;
 
 use rustix::system::{RebootCommand, reboot};
 
-use crate::failure::{Context, Result};
+use crate::failure::Result;
 use crate::threads::spawn_thread;
 
 fn main() -> ExitCode {
@@ -49,9 +49,6 @@ fn main() -> ExitCode {
 
 /// Returns when the VM should end.
 fn run() -> Result<()> {
-    if boot::is_trial()? {
-        return writeln!(io::stdout(), "warren-trial-ok").context("the console");
-    }
     let signals = kernel::Signals::block();
     boot::boot()?;
     let server = server::Server::new()?;

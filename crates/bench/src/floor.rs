@@ -22,6 +22,7 @@ pub(crate) struct Floor {
     checkpoint: Checkpoint,
     modules: Checkpoint,
     device_state: Vec<u8>,
+    balloon: bool,
     size: Size,
     user: String,
     /// QEMU's memory image lasts only for as long as it is held.
@@ -60,17 +61,21 @@ impl Floor {
         modules.flat(Image::Disk)?;
         let (vmm, memory): (Box<dyn Vmm>, _) = match machine.vmm {
             warren_model::Vmm::Qemu => {
-                let binary = warren_image::find_qemu().context("QEMU is not installed")?;
+                let binary = warren_programs::require("qemu-system-x86_64")?;
                 let qemu = Qemu::new(&binary, &server.store().join("qemu"))?;
                 (Box::new(qemu), Some(checkpoint.sealed_memory()?))
             }
             warren_model::Vmm::Firecracker => {
-                let named = server.machinery.firecracker.as_deref();
-                let found = warren_image::find_firecracker(&server.path().join("guest"), named)?
-                    .context("Firecracker is not installed")?;
+                // The server keeps a copy of whichever it runs.
+                let kept = warren_image::Firecracker::all_in(&server.path().join("guest"));
+                let firecracker = kept
+                    .iter()
+                    .filter_map(|files| Firecracker::new(&files.binary, &files.jailer).ok())
+                    .find(|firecracker| firecracker.version() == machine.vmm_version)
+                    .context("the server's Firecracker is gone")?;
                 // Or it would be written out during somebody's sample.
                 checkpoint.flat(Image::Memory)?.0.sync_all()?;
-                (Box::new(Firecracker::new(&found.binary, &found.jailer)?), None)
+                (Box::new(firecracker), None)
             }
         };
         Ok(Self {
@@ -78,6 +83,7 @@ impl Floor {
             checkpoint,
             modules,
             device_state,
+            balloon: machine.balloon,
             size: manifest.size,
             user: server.api.default_user().await?,
             _memory: memory,
@@ -98,7 +104,7 @@ impl Floor {
             size: self.size,
             disk: directory.path().join(Disk::LIVE),
             modules: self.modules.clone(),
-            start: Start::Load { checkpoint, device_state },
+            start: Start::Load { checkpoint, device_state, balloon: self.balloon },
         };
         Ok(Prepared { berth: Berth::new(directory.path(), self.size).await?, plan, directory })
     }

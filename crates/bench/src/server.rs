@@ -38,7 +38,7 @@ pub(crate) struct Machinery {
     kernel: Option<PathBuf>,
     /// A Firecracker, with its jailer beside it, in place of the one on PATH or the official release
     #[arg(long, env = "WARREN_FIRECRACKER", value_name = "FILE")]
-    pub firecracker: Option<PathBuf>,
+    firecracker: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq)]

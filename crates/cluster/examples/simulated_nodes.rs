@@ -121,6 +121,7 @@ fn report(fingerprint: &str) -> Report {
         vmm_version: "simulated".into(),
         cpu: "simulated".into(),
         series: "simulated".into(),
+        formats: Vec::new(),
         fingerprint: fingerprint.into(),
         memory_mib: 256 << 10,
         capacity_mib: 1 << 20,

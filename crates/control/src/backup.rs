@@ -7,6 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use sqlx::sqlite::SqliteConnectOptions;
 use sqlx::{ConnectOptions, Connection};
+use warren_node::copy_tree;
 use warren_store::{Export, Volume};
 
 use crate::DataDir;
@@ -86,14 +87,4 @@ async fn copy_database(from: &Path, to: &Path) -> Result<()> {
     let target = to.to_str().context("the destination's path is not UTF-8")?;
     sqlx::query("VACUUM INTO $1").bind(target).execute(&mut source).await?;
     Ok(source.close().await?)
-}
-
-fn copy_tree(from: &Path, to: &Path) -> std::io::Result<()> {
-    if !from.is_dir() {
-        return fs::copy(from, to).map(drop);
-    }
-    fs::create_dir(to)?;
-    fs::read_dir(from)?.try_for_each(|entry| {
-        entry.and_then(|entry| copy_tree(&entry.path(), &to.join(entry.file_name())))
-    })
 }

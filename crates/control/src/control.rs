@@ -13,7 +13,7 @@ use tokio_util::task::TaskTracker;
 use warren_cluster::derive_key;
 use warren_gateway::{Gateway, IpNet};
 use warren_model::{IdKind, Result, State};
-use warren_node::{Host, HostConfig, Local, Progress, Request, Survey, VmmChoice};
+use warren_node::{Host, HostConfig, Local, Mirror, Progress, Request, Survey, VmmChoice};
 
 use crate::books::Books;
 use crate::boots::Booting;
@@ -35,6 +35,7 @@ pub struct Config {
     pub kernel: Option<PathBuf>,
     /// In place of the one on `PATH`, or the official release.
     pub firecracker: Option<PathBuf>,
+    pub mirror: Mirror,
     /// The most that the sizes of running sandboxes may add up to.
     pub memory_capacity_mib: Option<u64>,
     /// The most that VMs launched ahead of need may take. 0 turns them off.
@@ -45,13 +46,15 @@ pub struct Config {
 
 impl Config {
     pub fn host(&self) -> HostConfig {
-        let Self { data_dir, vmm, kernel, firecracker, standby_memory_mib, .. } = self.clone();
+        let Self { data_dir, vmm, kernel, firecracker, mirror, standby_memory_mib, .. } =
+            self.clone();
         HostConfig {
             store: data_dir.store(),
             guest: data_dir.guest(),
             vmm,
             kernel,
             firecracker,
+            mirror,
             standby_memory_mib,
         }
     }

@@ -6,17 +6,19 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use crate::Progress;
 use crate::process::Job;
 use crate::staging::{Staging, make_once};
+use crate::{Mirror, Progress, bundle};
 
 const PACKAGES: &str = "bash,ca-certificates,curl,git,iproute2,kmod,less,netbase,procps,\
                         python-is-python3,python3,python3-pip,python3-venv,sudo";
 
 /// Without munkres, matplotlib would bring SciPy and a C++ compiler.
-const INTERPRETER_PACKAGES: &str = "nodejs,python3-ipykernel,python3-matplotlib,python3-munkres,\
-                                    python3-openpyxl,python3-pandas";
-const INTERPRETER_FOLDER: &str = "interpreter";
+const INTERPRETER_PACKAGES: &str = "nodejs python3-ipykernel python3-matplotlib python3-munkres \
+                                    python3-openpyxl python3-pandas";
+/// What apt needs of the host's to reach the mirror from inside a root file system.
+const HOSTS_FILES: [&str; 3] =
+    ["etc/hosts", "etc/resolv.conf", "etc/ssl/certs/ca-certificates.crt"];
 const INTERPRETER_FILES: [(&str, &str); 6] = [
     ("contexts.py", include_str!("debian/interpreter/contexts.py")),
     ("repl.js", include_str!("debian/interpreter/repl.js")),
@@ -60,54 +62,73 @@ impl Flavour {
 
 /// Builds the disk at `out`, unless that file exists.
 ///
-/// Debian's installers run in a folder beside `out`, so its file system must allow programs and
-/// devices, and have as much free as the disk is large.
-pub fn build_debian_disk(flavour: Flavour, out: &Path, progress: Progress) -> Result<()> {
+/// It is put together in a folder beside `out`, which needs as much free as the disk is large.
+pub fn build_debian_disk(
+    flavour: Flavour,
+    out: &Path,
+    mirror: &Mirror,
+    progress: Progress,
+) -> Result<()> {
     make_once(out, |staging| {
-        let root = staging.path("root");
-        let gib = flavour.disk_gib();
-        install_debian(flavour, &root, staging, progress).with_context(|| format!(
-            "cannot build the {flavour} template; this host must reach Debian's mirror, and the \
-             data directory needs {gib} GiB free on a file system without noexec or nodev",
-        ))?;
-        progress(&format!("Writing the {flavour} template's disk"));
-        format_disk(&root, gib, staging).context("cannot write the template's disk")
+        let (root, gib) = (staging.path("root"), flavour.disk_gib());
+        let assemble = || {
+            match bundle::part(bundle::BASE) {
+                Some(packed) => unpack_base(&packed, &root, mirror, progress)?,
+                None => install_base(staging, &root, mirror, progress)?,
+            }
+            if flavour == Flavour::Interpreter {
+                install_interpreter(staging, &root, progress)?;
+            }
+            progress(&format!("Writing the {flavour} template's disk"));
+            format_disk(&root, gib, staging)
+        };
+        assemble().with_context(|| {
+            format!("cannot build the {flavour} template, which needs {gib} GiB free in the data directory")
+        })
     })
 }
 
-fn install_debian(
-    flavour: Flavour,
-    root: &Path,
-    staging: &Staging,
-    progress: Progress,
-) -> Result<()> {
-    progress(&format!("Downloading Debian for the {flavour} template"));
-    fs::write(staging.path("base.sh"), include_str!("debian/base.sh"))?;
+/// Makes the file from which a release builds `base`, unless it exists.
+pub(crate) fn pack_base(out: &Path, mirror: &Mirror, progress: Progress) -> Result<()> {
+    make_once(out, |staging| {
+        let root = staging.path("root");
+        install_base(staging, &root, mirror, progress)?;
+        progress("Packing the base template");
+        let mut mksquashfs = Job::new("mksquashfs")?;
+        mksquashfs.command.args([root, staging.result()]).args(["-comp", "zstd", "-no-progress"]);
+        mksquashfs.run()
+    })
+}
 
-    let mut mmdebstrap = Job::mmdebstrap(root)?;
+fn unpack_base(packed: &Path, root: &Path, mirror: &Mirror, progress: Progress) -> Result<()> {
+    progress("Unpacking the release's Debian");
+    let mut unsquashfs = Job::new("unsquashfs")?;
+    unsquashfs.command.args(["-no-progress", "-dest"]).args([root, packed]);
+    unsquashfs.run()?;
+    let sources = mirror.sources();
+    if !sources.is_empty() {
+        fs::write(root.join("etc/apt/sources.list"), sources.join("\n") + "\n")?;
+    }
+    Ok(())
+}
+
+fn install_base(staging: &Staging, root: &Path, mirror: &Mirror, progress: Progress) -> Result<()> {
+    fs::write(staging.path("base.sh"), include_str!("debian/base.sh"))?;
+    let mut mmdebstrap = Job::mmdebstrap(staging, root, mirror, progress)?;
+    progress("Downloading Debian");
     mmdebstrap
         .command
         .args(["--variant=minbase", "--include", PACKAGES])
         .args(DPKG_OPTIONS.iter().map(|option| format!("--dpkgopt={option}")))
         .arg(r#"--customize-hook=chroot "$1" sh < "$1/../base.sh""#);
-    if flavour == Flavour::Interpreter {
-        fs::write(staging.path("interpreter.sh"), include_str!("debian/interpreter.sh"))?;
-        fs::create_dir(staging.path(INTERPRETER_FOLDER))?;
-        for (name, content) in INTERPRETER_FILES {
-            fs::write(staging.path(INTERPRETER_FOLDER).join(name), content)?;
-        }
-        mmdebstrap.command.args(["--include", INTERPRETER_PACKAGES]).args([
-            r#"--customize-hook=cp -r "$1/../interpreter" "$1/opt/""#,
-            r#"--customize-hook=chroot "$1" sh < "$1/../interpreter.sh""#,
-        ]);
-    }
-    mmdebstrap.watch(|line| {
+    let installed = mmdebstrap.watch(|line| {
         if line.starts_with("I: installing essential packages") {
             progress("Installing Debian's core");
         } else if line.starts_with("I: installing remaining packages") {
             progress("Installing Python, git and curl");
         }
-    })?;
+    });
+    installed.context(Mirror::ADVICE)?;
 
     // mmdebstrap copies these from the host, and needs them until it ends.
     for (file, content) in [("etc/hostname", "sandbox\n"), ("etc/resolv.conf", "")] {
@@ -118,6 +139,29 @@ fn install_debian(
         fs::write(file, content)?;
     }
     Ok(())
+}
+
+/// Runs the base's own apt, so the host needs none.
+fn install_interpreter(staging: &Staging, root: &Path, progress: Progress) -> Result<()> {
+    progress("Installing Jupyter's kernel, pandas and Node");
+    let folder = root.join("opt/interpreter");
+    fs::create_dir(&folder)?;
+    for (name, content) in INTERPRETER_FILES {
+        fs::write(folder.join(name), content)?;
+    }
+    let mut originals = Vec::new();
+    for file in HOSTS_FILES {
+        if let Ok(hosts) = fs::read(Path::new("/").join(file)) {
+            originals.push((root.join(file), fs::read(root.join(file))?));
+            fs::write(root.join(file), hosts)?;
+        }
+    }
+    let mut chroot = Job::installer(staging, "unshare")?;
+    chroot.command.args(["--mount-proc", "--root"]).arg(root);
+    chroot.command.args(["sh", "-c", include_str!("debian/interpreter.sh"), "sh"]);
+    chroot.command.args(INTERPRETER_PACKAGES.split_whitespace());
+    chroot.run().context(Mirror::ADVICE)?;
+    Ok(originals.into_iter().try_for_each(|(file, content)| fs::write(file, content))?)
 }
 
 fn format_disk(root: &Path, gib: u64, staging: &Staging) -> Result<()> {

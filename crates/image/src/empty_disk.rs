@@ -15,8 +15,7 @@ const FEATURES: &str = "none,sparse_super,large_file,filetype,dir_index,ext_attr
 pub fn format_empty_disk(scratch: &Path) -> io::Result<File> {
     let image = tempfile::tempfile_in(scratch)?;
     image.set_len(DISK_BYTES)?;
-    let output = Command::new("mke2fs")
-        .env("PATH", "/usr/sbin:/sbin:/usr/bin:/bin")
+    let output = Command::new(warren_programs::require("mke2fs")?)
         .args(["-q", "-O", FEATURES, "-b", "4096", "-I", "256", "-i", "8192", "-m", "0"])
         .args(["-J", "size=64", "-E", "lazy_itable_init=1,lazy_journal_init=1,root_owner=0:0"])
         .arg("/proc/self/fd/0")

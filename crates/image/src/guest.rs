@@ -8,7 +8,7 @@ use warren_protocol::BOOT_MODULES_LIST;
 
 use crate::kernel::{self, Kernel};
 use crate::staging::{self, make_once};
-use crate::{Progress, cpio, sha256_hex};
+use crate::{Mirror, Progress, cpio, sha256_hex};
 
 static AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
 
@@ -30,23 +30,29 @@ pub struct Guest {
 /// Prepares the guest in `dir`, with Debian's cloud kernel unless `own_kernel` names an ELF or a
 /// bzImage. An earlier initramfs or own kernel is removed.
 ///
-/// Debian's kernel is fetched once. Deleting `dir` gets the newest at the next call.
-pub fn prepare_guest(dir: &Path, own_kernel: Option<&Path>, progress: Progress) -> Result<Guest> {
-    prepare(dir, own_kernel, AGENT, progress)
+/// Without a bundle, Debian's kernel is fetched once. Deleting `dir` gets the newest at the next call.
+pub fn prepare_guest(
+    dir: &Path,
+    own_kernel: Option<&Path>,
+    mirror: &Mirror,
+    progress: Progress,
+) -> Result<Guest> {
+    prepare(dir, own_kernel, mirror, AGENT, progress)
 }
 
 fn prepare(
     dir: &Path,
     own_kernel: Option<&Path>,
+    mirror: &Mirror,
     agent: &[u8],
     progress: Progress,
 ) -> Result<Guest> {
     let kernel = match own_kernel {
         Some(file) => Kernel::own(dir, file, progress)?,
-        None => Kernel::debian(dir, progress)?,
+        None => Kernel::debian(dir, mirror, progress)?,
     };
-    let modules_digest = kernel.digest(kernel::MODULES)?;
-    let parts = [kernel.digest(kernel::ELF)?, modules_digest.clone(), sha256_hex(agent)];
+    let [kernel_digest, modules_digest] = kernel.digests()?;
+    let parts = [kernel_digest, modules_digest.clone(), sha256_hex(agent)];
     let fingerprint = sha256_hex(parts.concat().as_bytes());
 
     let initramfs = dir.join(format!("{INITRAMFS_PREFIX}{fingerprint}.cpio"));
@@ -108,7 +114,8 @@ mod tests {
     fn prepare_own(dir: &Path, kernel: &str, agent: &str, progress: Progress) -> Guest {
         let file = dir.join("vmlinux");
         fs::write(&file, elf(kernel)).unwrap();
-        prepare(&dir.join("guest"), Some(&file), agent.as_bytes(), progress).unwrap()
+        prepare(&dir.join("guest"), Some(&file), &Mirror::default(), agent.as_bytes(), progress)
+            .unwrap()
     }
 
     #[test]

@@ -10,8 +10,8 @@ use anyhow::{Context, Result, ensure};
 
 use crate::bzimage::{self, MAX_KERNEL_BYTES};
 use crate::process::Job;
-use crate::staging::{Staging, make_once};
-use crate::{Progress, sha256_hex};
+use crate::staging::{self, Staging, make_once};
+use crate::{Mirror, Progress, bundle, sha256_hex};
 
 /// What the agent needs before it can mount the other modules.
 const BOOT_MODULES: &[&str] =
@@ -30,10 +30,25 @@ pub(crate) struct Kernel {
 }
 
 impl Kernel {
-    /// Debian's cloud kernel, as it was when it was first fetched into `parent`.
-    pub(crate) fn debian(parent: &Path, progress: Progress) -> Result<Self> {
-        let dir = parent.join("debian-kernel");
-        make_once(&dir, |staging| fetch_debian(staging, progress))?;
+    /// Debian's cloud kernel: the bundle's, or else as it was when first fetched into `parent`.
+    pub(crate) fn debian(parent: &Path, mirror: &Mirror, progress: Progress) -> Result<Self> {
+        let kernel = Self { dir: parent.join("debian-kernel") };
+        let Some(bundled) = bundle::part(bundle::KERNEL).map(|dir| Self { dir }) else {
+            return Self::fetch(kernel.dir, mirror, progress);
+        };
+        // A copy, since jailed VMMs may be unable to read the bundle and backups must be whole.
+        if kernel.dir.exists() && kernel.digests().ok() != Some(bundled.digests()?) {
+            staging::remove(&kernel.dir)?;
+        }
+        make_once(&kernel.dir, |staging| {
+            progress("Copying the release's guest kernel");
+            Ok(staging::copy_tree(&bundled.dir, &staging.result())?)
+        })?;
+        Ok(kernel)
+    }
+
+    pub(crate) fn fetch(dir: PathBuf, mirror: &Mirror, progress: Progress) -> Result<Self> {
+        make_once(&dir, |staging| fetch_debian(staging, mirror, progress))?;
         Ok(Self { dir })
     }
 
@@ -52,8 +67,12 @@ impl Kernel {
         Ok(Self { dir })
     }
 
-    /// The SHA-256 of [`ELF`] or [`MODULES`], as recorded so that no start has to read them.
-    pub(crate) fn digest(&self, name: &str) -> Result<String> {
+    /// The SHA-256 of [`ELF`] and of [`MODULES`], as recorded so that no start has to read them.
+    pub(crate) fn digests(&self) -> Result<[String; 2]> {
+        Ok([self.digest(ELF)?, self.digest(MODULES)?])
+    }
+
+    fn digest(&self, name: &str) -> Result<String> {
         let file = self.dir.join(name);
         let recorded = || {
             file.metadata()?;
@@ -85,15 +104,14 @@ fn read_image(file: &Path) -> Result<Vec<u8>> {
     Ok(image)
 }
 
-fn fetch_debian(staging: &Staging, progress: Progress) -> Result<()> {
-    progress("Downloading Debian's cloud kernel");
+fn fetch_debian(staging: &Staging, mirror: &Mirror, progress: Progress) -> Result<()> {
     let root = staging.path("root");
-    let mut mmdebstrap = Job::mmdebstrap(&root)?;
+    let mut mmdebstrap = Job::mmdebstrap(staging, &root, mirror, progress)?;
+    progress("Downloading Debian's cloud kernel");
     mmdebstrap.command.args(["--variant=extract", "--include=linux-image-cloud-amd64"]);
-    mmdebstrap.run().context(
-        "cannot download the guest kernel; this host must reach Debian's mirror, directly or \
-         through http_proxy",
-    )?;
+    mmdebstrap
+        .run()
+        .with_context(|| format!("cannot download the guest kernel; {}", Mirror::ADVICE))?;
 
     let release = fs::read_dir(root.join("boot"))?
         .filter_map(|entry| entry.ok()?.file_name().into_string().ok())

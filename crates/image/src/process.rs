@@ -2,18 +2,24 @@
 
 use std::collections::VecDeque;
 use std::env;
+use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use rustix::thread::{CapabilitySet, capabilities};
+use warren_programs::{Need, SYSTEM_PATH, UNPACKED, require};
 
-use crate::programs::{SYSTEM_PATH, require};
+use crate::staging::Staging;
+use crate::{Mirror, Progress};
 
-/// The Debian release of the guest's kernel and of the base disk.
-const SUITE: &str = "bookworm";
+const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 /// Enough for apt to name the cause and for mmdebstrap to add its own epilogue.
 const QUOTED_LINES: usize = 15;
+/// Lets programs and devices work in one folder, whatever the options of its file system.
+const LIFT_MOUNT_OPTIONS: &str = r#""$1" --bind "$2" "$2" && "$1" -o remount,bind,dev,exec,suid "$2" \
+    && shift 2 && exec "$@""#;
 
 /// A program that runs with a plain environment, and dies with this process.
 pub(crate) struct Job {
@@ -23,23 +29,46 @@ pub(crate) struct Job {
 
 impl Job {
     pub(crate) fn new(name: &'static str) -> Result<Self> {
-        Self::wrapped(&[], name)
+        Self::wrapped(Vec::new(), name)
     }
 
-    /// mmdebstrap, set to install Debian into the folder `root`.
-    ///
-    /// It mounts file systems and starts many processes. In namespaces of its own, the kernel
-    /// removes them all however it ends, and sweeping `root` can never descend into a mount.
-    pub(crate) fn mmdebstrap(root: &Path) -> Result<Self> {
-        let unshare = ["unshare", "--mount-proc", "--pid", "--fork", "--kill-child"];
-        let mut job = Self::wrapped(&unshare, "mmdebstrap")?;
+    /// mmdebstrap, set to install Debian into the folder `root` of `staging`.
+    pub(crate) fn mmdebstrap(
+        staging: &Staging,
+        root: &Path,
+        mirror: &Mirror,
+        progress: Progress,
+    ) -> Result<Self> {
+        warren_programs::provide(Need::Bootstrap, progress)?;
+        let mut job = Self::installer(staging, "mmdebstrap")?;
         job.command
-            .args(["--mode=root", "--format=directory", "--architectures=amd64", SUITE])
-            .arg(root);
+            .args(["--mode=root", "--format=directory", "--architectures=amd64"])
+            .args(["--skip=check/signed-by", "--keyring"])
+            .arg(require(KEYRING)?)
+            .arg(Mirror::SUITE)
+            .arg(root)
+            .args(mirror.sources());
         Ok(job)
     }
 
-    fn wrapped(wrapper: &[&str], name: &'static str) -> Result<Self> {
+    /// A program that runs Debian's installers in a root file system within `staging`.
+    ///
+    /// Those mount file systems and start many processes. In namespaces of their own, the kernel
+    /// removes them all however the job ends, and sweeping `staging` can never descend into a mount.
+    pub(crate) fn installer(staging: &Staging, name: &'static str) -> Result<Self> {
+        // As in `docker build`, where mmdebstrap then mounts nothing either.
+        if !capabilities(None)?.effective.contains(CapabilitySet::SYS_ADMIN) {
+            return Self::new(name);
+        }
+        let mut wrapper = vec![require("unshare")?.into_os_string()];
+        let options = ["--mount-proc", "--pid", "--fork", "--kill-child"];
+        let script = ["sh", "-c", LIFT_MOUNT_OPTIONS, "sh"];
+        wrapper.extend(options.into_iter().chain(script).map(OsString::from));
+        wrapper.extend([require("mount")?, staging.path("")].map(OsString::from));
+        Self::wrapped(wrapper, name)
+    }
+
+    fn wrapped(wrapper: Vec<OsString>, name: &'static str) -> Result<Self> {
         let mut command = Command::new(require("setpriv")?);
         command
             .args(["--pdeathsig", "KILL", "sh", "-c", r#"umask 022 && exec "$@""#, "sh"])
@@ -49,7 +78,7 @@ impl Job {
             .envs(env::vars_os().filter(|(name, _)| {
                 name.to_str().is_some_and(|name| name.to_lowercase().ends_with("_proxy"))
             }))
-            .env("PATH", SYSTEM_PATH)
+            .env("PATH", format!("{SYSTEM_PATH}:{UNPACKED}/bin"))
             .env("LC_ALL", "C.UTF-8");
         Ok(Self { name, command })
     }
@@ -64,7 +93,7 @@ impl Job {
 }
 
 /// Runs `command` to its end, passing on each line that it prints.
-pub(crate) fn run(name: &str, mut command: Command, mut on_line: impl FnMut(&str)) -> Result<()> {
+fn run(name: &str, mut command: Command, mut on_line: impl FnMut(&str)) -> Result<()> {
     let (output, writer) = io::pipe()?;
     command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
     let mut child = command.spawn().with_context(|| format!("cannot start {name}"))?;

@@ -80,6 +80,17 @@ pub(crate) fn remove(path: &Path) -> io::Result<()> {
     if path.symlink_metadata()?.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
 }
 
+/// Follows links, and keeps the modes of files.
+pub fn copy_tree(from: &Path, to: &Path) -> io::Result<()> {
+    if !from.is_dir() {
+        return fs::copy(from, to).map(drop);
+    }
+    fs::create_dir(to)?;
+    fs::read_dir(from)?.try_for_each(|entry| {
+        entry.and_then(|entry| copy_tree(&entry.path(), &to.join(entry.file_name())))
+    })
+}
+
 /// Syncs a tree, and makes it readable by jailed VMMs whatever the umask.
 fn seal(path: &Path) -> io::Result<()> {
     let metadata = fs::metadata(path)?;

@@ -26,5 +26,5 @@ pub use lifecycle::{Contents, Purge, Request, Waking};
 pub use machines::Captured;
 pub use node::{Node, Order};
 pub use runner::{Allowance, Local, Pending, Report, Runner, Wanted, Workshop};
-pub use warren_image::Flavour;
+pub use warren_image::{Flavour, Mirror, copy_tree};
 pub use warren_protocol::{Attributes, Change, ChangeKind, Details, EntryKind};

@@ -13,6 +13,7 @@ use warren_protocol::Status;
 use warren_store::{Checkpoint, Manifest};
 
 use crate::guest::Agent;
+use crate::host::Platform;
 use crate::{Contents, NewCheckpoint};
 
 #[async_trait]
@@ -53,6 +54,11 @@ pub(crate) trait Machine: Send + Sync {
     fn id(&self) -> &str;
     fn size(&self) -> Size;
     fn agent(&self) -> &Agent;
+
+    /// Whether it was adopted in a configuration that is unsafe, and that no launch would give it.
+    fn needs_relaunch(&self) -> bool {
+        false
+    }
 
     async fn status(&self) -> Result<Status>;
 
@@ -128,7 +134,7 @@ impl Captured {
         Self {
             id: checkpoint.id().into(),
             size: manifest.size,
-            series: manifest.machine.as_ref().map(warren_store::Machine::series),
+            series: manifest.machine.as_ref().map(|it| Platform::of(it).to_string()),
             stored_bytes,
             holder: None,
             _hold: Some(Box::new(checkpoint)),

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use warren_gateway::{Gateway, Rules};
 use warren_model::{Code, Decision, NetworkLog, Policy, Result, Size, Vmm};
 
+use crate::host::Platform;
 use crate::machines::Machines;
 use crate::{
     Captured, Contents, Defaults, Flavour, Guest, Host, Ledger, Node, Order, Progress,
@@ -91,8 +92,11 @@ pub struct Report {
     pub vmm: Vmm,
     pub vmm_version: String,
     pub cpu: String,
-    /// See [`Host::series`].
+    /// Its VMM, CPU and kernel, as the checkpoints that it makes record them.
     pub series: String,
+    /// The formats of memory that its older VMMs read, too.
+    #[serde(default)]
+    pub formats: Vec<String>,
     /// See [`Host::fingerprint`].
     pub fingerprint: String,
     pub memory_mib: u64,
@@ -106,6 +110,15 @@ pub struct Report {
     pub store_free_bytes: u64,
     pub standbys: StandbyCounts,
     pub cached: Vec<String>,
+}
+
+impl Report {
+    /// Whether the node can load memory that was saved with `series`.
+    pub fn loads(&self, series: &str) -> bool {
+        let (saved, here) = (Platform::parse(series), Platform::parse(&self.series));
+        (saved.format == here.format || self.formats.contains(&saved.format))
+            && saved.obstacle_on(&here).is_none()
+    }
 }
 
 /// The node in this process.
@@ -136,6 +149,7 @@ impl Local {
             vmm_version: host.vmm_version().into(),
             cpu: host.cpu().into(),
             series: host.series(),
+            formats: host.formats(),
             fingerprint: host.fingerprint().into(),
             memory_mib: host.memory_mib(),
             capacity_mib: self.capacity_mib,

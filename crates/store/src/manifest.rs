@@ -1,5 +1,6 @@
 //! The manifest file: what a checkpoint is, and the VMM's device state.
 
+use std::collections::BTreeSet;
 use std::io::ErrorKind;
 use std::path::Path;
 
@@ -25,23 +26,30 @@ pub struct Manifest {
     pub names: Option<serde_json::Value>,
 }
 
-/// What must be the same wherever the memory is loaded.
+/// What saved the memory, which decides where it loads.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Machine {
     pub vmm: warren_model::Vmm,
     pub vmm_version: String,
+    /// What Firecracker's `--snapshot-version` printed. Warren 0.1 did not record it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub snapshot_version: Option<String>,
+    /// Whether Firecracker gave the guest a balloon device, as Warren 0.1 always did.
+    #[serde(default = "always")]
+    pub balloon: bool,
     pub cpu: String,
+    /// The instruction sets that the guest may be using. Empty under emulation.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub cpu_features: BTreeSet<String>,
+    /// The major and minor version of the host's kernel, whose KVM saved the CPU's state.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host_kernel: Option<(u32, u32)>,
     /// The checkpoint whose disk holds the running kernel's modules.
     pub modules: String,
 }
 
-impl Machine {
-    /// Memory loads wherever this is the same. Neither VMM changes its format in a patch release,
-    /// or promises anything beyond one.
-    pub fn series(&self) -> String {
-        let series: Vec<_> = self.vmm_version.split('.').take(2).collect();
-        format!("{} {} on {}", warren_model::word(&self.vmm), series.join("."), self.cpu)
-    }
+fn always() -> bool {
+    true
 }
 
 fn checksum(id: &str, body: &[u8]) -> [u8; 8] {

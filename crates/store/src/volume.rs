@@ -246,11 +246,7 @@ fn loop_device(path: &Path) -> io::Result<PathBuf> {
 }
 
 fn run<'a>(program: &str, arguments: impl IntoIterator<Item = &'a OsStr>) -> io::Result<()> {
-    let path = format!(
-        "{}:/usr/sbin:/sbin",
-        std::env::var("PATH").unwrap_or_else(|_| "/usr/bin:/bin".into())
-    );
-    let output = Command::new(program).args(arguments).env("PATH", path).output();
+    let output = Command::new(warren_programs::require(program)?).args(arguments).output();
     match output.map_err(|error| io::Error::new(error.kind(), format!("{program}: {error}")))? {
         output if output.status.success() => Ok(()),
         output => Err(io::Error::other(String::from_utf8_lossy(&output.stderr).trim().to_owned())),

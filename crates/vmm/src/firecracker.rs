@@ -1,6 +1,8 @@
 //! Firecracker, under its jailer.
 
 mod balloon;
+mod copied_memory;
+mod version;
 
 use std::fs::{self, File};
 use std::io;
@@ -15,12 +17,14 @@ use http::Method;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper_util::rt::TokioIo;
 use rustix::fs::{AtFlags, Mode, OFlags};
-use rustix::mount::{MountFlags, mount};
+use rustix::mount::{MountFlags, mount, mount_bind, mount_remount};
 use serde_json::{Value, json};
 use warren_model::Size;
 use warren_store::{Image, Pages};
 
 use self::balloon::UsedBlocks;
+use self::copied_memory::Loader;
+pub use self::version::has_balloon_flaw;
 use crate::network::TAP;
 use crate::spawn::{Confinement, spawn, spawn_bare};
 use crate::{
@@ -37,17 +41,33 @@ pub struct Firecracker {
     binary: PathBuf,
     jailer: PathBuf,
     version: String,
+    snapshot_version: String,
 }
 
 impl Firecracker {
+    /// Fails with [`Error::TooOld`] if either program is.
     pub fn new(binary: &Path, jailer: &Path) -> Result<Self> {
         // The jailer names the jail after the file that links lead to.
         let binary = binary.canonicalize().step("find Firecracker")?;
-        Ok(Self {
-            version: crate::version_of(&binary)?,
-            binary,
-            jailer: jailer.canonicalize().step("find the jailer")?,
-        })
+        let jailer = jailer.canonicalize().step("find the jailer")?;
+        let recent_version = |program: &Path| match crate::version_of(program, "--version")? {
+            version if version::is_too_old(&version) => {
+                Err(Error::TooOld { program: program.into(), version, oldest: version::OLDEST })
+            }
+            version => Ok(version),
+        };
+        let version = recent_version(&binary)?;
+        recent_version(&jailer)?;
+        let snapshot_version = crate::version_of(&binary, "--snapshot-version")?;
+        Ok(Self { binary, jailer, version, snapshot_version })
+    }
+
+    pub fn binary(&self) -> &Path {
+        &self.binary
+    }
+
+    pub fn jailer(&self) -> &Path {
+        &self.jailer
     }
 
     fn jailed(&self, jail: &Jail) -> Command {
@@ -76,6 +96,14 @@ impl Vmm for Firecracker {
         &self.version
     }
 
+    fn snapshot_version(&self) -> Option<&str> {
+        Some(&self.snapshot_version)
+    }
+
+    fn boots_with_balloon(&self) -> bool {
+        !has_balloon_flaw(&self.version)
+    }
+
     async fn start(&self, jail: &mut Jail, plan: Plan) -> Result<(Process, Box<dyn Monitor>)> {
         // Firecracker opens the tap itself, which it cannot while we have it open.
         jail.tap = None;
@@ -87,17 +115,25 @@ impl Vmm for Firecracker {
         let mut command = if jail.is_bare() { self.bare(&root) } else { self.jailed(jail) };
         command.env_clear().args(["--api-sock", SOCKET, "--level", "Error"]);
 
-        let requests = requests(&plan);
+        let copies_memory =
+            matches!(plan.start, Start::Load { balloon: true, .. }) && !self.boots_with_balloon();
+        let requests = match plan.start {
+            Start::Boot { .. } => boot_requests(plan.size, self.boots_with_balloon()),
+            Start::Load { .. } => vec![load_request(copies_memory)],
+        };
         let (own_jail, own_root) = (jail.clone(), root.clone());
-        let (process, used) = blocking(move || {
-            let used = furnish(&own_root, &plan)?;
-            let arrange = || mount_snapshots(&own_root.join(SNAPSHOTS));
+        let (process, used, loader) = blocking(move || {
+            let image = furnish(&own_root, &plan)?;
+            let used = image.as_ref().map(UsedBlocks::of_image).unwrap_or_default();
+            let listen = |image| Loader::listen(&own_root, own_jail.uid, image);
+            let loader = image.filter(|_| copies_memory).map(listen).transpose()?;
+            let arrange = || arrange_mounts(&own_root);
             let process = if own_jail.is_bare() {
                 spawn_bare(&own_jail, command, Vec::new(), arrange)
             } else {
                 spawn(&own_jail, command, Confinement::ByJailer, arrange)
             };
-            Ok((process?, used))
+            Ok((process?, used, loader))
         })
         .await?;
 
@@ -112,10 +148,15 @@ impl Vmm for Firecracker {
                 // On a slow or busy host, steady polling would take the CPU that the VMM needs.
                 tokio::time::sleep(SOCKET_POLL.max(began.elapsed() / 8)).await;
             }
-            for (path, body) in requests {
-                api.call(Method::PUT, path, body).await?;
-            }
-            Ok(())
+            let requesting = async {
+                for (path, body) in requests {
+                    api.call(Method::PUT, path, body).await?;
+                }
+                Ok(())
+            };
+            let Some(loader) = loader else { return requesting.await };
+            tokio::try_join!(requesting, loader.fill())?;
+            api.run().await
         };
         let started = tokio::select! {
             started = patiently(starting) => started,
@@ -133,34 +174,41 @@ impl Vmm for Firecracker {
     }
 }
 
-/// Only the disk is the VMM's own. The rest is root's, and read-only to it.
-fn furnish(root: &Path, plan: &Plan) -> Result<UsedBlocks> {
+/// Only the disk is the VMM's own. The rest is root's, and read-only to it. Returns the image of the
+/// memory, if there is one to load.
+fn furnish(root: &Path, plan: &Plan) -> Result<Option<File>> {
     let link =
         |file: &Path, name| fs::hard_link(file, root.join(name)).step("link a file into the jail");
     fs::create_dir_all(root.join(SNAPSHOTS)).step("create the jail")?;
     link(&plan.disk, "disk")?;
     link(&plan.modules.flat(Image::Disk)?.1, "modules")?;
     match &plan.start {
-        Start::Boot { kernel, initramfs, .. } => {
+        Start::Boot { kernel, initramfs } => {
             let copy = |file, name| fs::copy(file, root.join(name)).map(drop);
             copy(kernel, "kernel")
                 .and_then(|()| copy(initramfs, "initramfs"))
                 .step("copy the kernel into the jail")?;
-            Ok(UsedBlocks::default())
+            Ok(None)
         }
-        Start::Load { checkpoint, device_state } => {
+        Start::Load { checkpoint, device_state, .. } => {
             let (image, path) = checkpoint.flat(Image::Memory)?;
             link(&path, "memory")?;
             let state = root.join("state");
             fs::write(&state, device_state)
                 .and_then(|()| fs::set_permissions(&state, fs::Permissions::from_mode(0o444)))
                 .step("write the device state")?;
-            Ok(UsedBlocks::of_image(&image))
+            Ok(Some(image))
         }
     }
 }
 
-fn mount_snapshots(directory: &Path) -> Result<()> {
+/// These mounts are only in the VMM's namespace.
+fn arrange_mounts(root: &Path) -> Result<()> {
+    // The jail holds the VMM and its `/dev/kvm`, and the store may be mounted `noexec` or `nodev`.
+    mount_bind(root, root)
+        .and_then(|()| mount_remount(root, MountFlags::BIND | MountFlags::NOSUID, ""))
+        .step("let programs and devices work in the jail")?;
+    let directory = &root.join(SNAPSHOTS);
     let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
     // A diff's pages are told from its holes, which huge pages would blur. A kernel that lacks
     // them lacks the option too. The VM's cgroup bounds the size.
@@ -169,18 +217,23 @@ fn mount_snapshots(directory: &Path) -> Result<()> {
         .step("mount the jail's folder for snapshots")
 }
 
-fn requests(plan: &Plan) -> Vec<(&'static str, Value)> {
-    let Start::Boot { arguments, .. } = plan.start else {
-        let memory = json!({"backend_type": "File", "backend_path": "memory"});
-        // A snapshot does not record that pages are tracked, so it is asked for at each load.
-        return vec![(
-            "/snapshot/load",
-            json!({"snapshot_path": "state", "mem_backend": memory, "track_dirty_pages": true, "resume_vm": true}),
-        )];
-    };
-    let arguments = format!("{KERNEL_ARGUMENTS} reboot=k {arguments}");
-    let Size { vcpus, memory_mib, .. } = plan.size;
-    vec![
+/// A guest whose memory is `copied` waits to be resumed until that is done.
+fn load_request(copied: bool) -> (&'static str, Value) {
+    let (backend, path) = if copied { ("Uffd", copied_memory::SOCKET) } else { ("File", "memory") };
+    let memory = json!({"backend_type": backend, "backend_path": path});
+    // A snapshot does not record that pages are tracked, so it is asked for at each load.
+    (
+        "/snapshot/load",
+        json!({"snapshot_path": "state", "mem_backend": memory, "track_dirty_pages": true, "resume_vm": !copied}),
+    )
+}
+
+fn boot_requests(
+    Size { vcpus, memory_mib, .. }: Size,
+    balloon: bool,
+) -> Vec<(&'static str, Value)> {
+    let arguments = format!("{KERNEL_ARGUMENTS} reboot=k");
+    let mut requests = vec![
         (
             "/machine-config",
             json!({"vcpu_count": vcpus, "mem_size_mib": memory_mib, "track_dirty_pages": true}),
@@ -202,13 +255,16 @@ fn requests(plan: &Plan) -> Vec<(&'static str, Value)> {
             "/network-interfaces/eth0",
             json!({"iface_id": "eth0", "host_dev_name": TAP, "guest_mac": crate::mac_text(warren_protocol::GUEST_MAC)}),
         ),
+    ];
+    if balloon {
         // It never inflates. It is only how the guest gives back memory that it has freed.
-        (
+        requests.push((
             "/balloon",
             json!({"amount_mib": 0, "deflate_on_oom": false, "free_page_reporting": true}),
-        ),
-        ("/actions", json!({"action_type": "InstanceStart"})),
-    ]
+        ));
+    }
+    requests.push(("/actions", json!({"action_type": "InstanceStart"})));
+    requests
 }
 
 pub(crate) struct Api {

@@ -26,7 +26,7 @@ use warren_store::{Checkpoint, Pages};
 
 pub use bare::{BareVm, Berth};
 pub use cgroup::Cgroups;
-pub use firecracker::Firecracker;
+pub use firecracker::{Firecracker, has_balloon_flaw};
 pub use network::Network;
 pub use process::Process;
 pub use qemu::Qemu;
@@ -47,6 +47,8 @@ pub enum Error {
     Refused { request: String, reason: String },
     #[error("the VMM exited{0}")]
     Exited(String),
+    #[error("{program} is version {version}, and Warren needs {oldest} or later")]
+    TooOld { program: PathBuf, version: String, oldest: semver::Version },
     #[error(transparent)]
     Store(#[from] warren_store::Error),
 }
@@ -61,8 +63,16 @@ pub struct Plan {
 }
 
 pub enum Start {
-    Boot { kernel: PathBuf, initramfs: PathBuf, arguments: &'static str },
-    Load { checkpoint: Checkpoint, device_state: Vec<u8> },
+    Boot {
+        kernel: PathBuf,
+        initramfs: PathBuf,
+    },
+    /// `balloon` is whether the guest was booted with one.
+    Load {
+        checkpoint: Checkpoint,
+        device_state: Vec<u8>,
+        balloon: bool,
+    },
 }
 
 /// Which pages of memory a snapshot holds.
@@ -84,6 +94,13 @@ pub struct Snapshot {
 pub trait Vmm: Send + Sync {
     fn kind(&self) -> warren_model::Vmm;
     fn version(&self) -> &str;
+    /// `None` for a VMM whose snapshots have no version of their own.
+    fn snapshot_version(&self) -> Option<&str> {
+        None
+    }
+    fn boots_with_balloon(&self) -> bool {
+        false
+    }
     /// Returns with the guest running, or about to. Packets that are sent any earlier may be lost.
     async fn start(&self, jail: &mut Jail, plan: Plan) -> Result<(Process, Box<dyn Monitor>)>;
 }
@@ -121,10 +138,9 @@ async fn patiently<T>(exchange: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::time::timeout(MONITOR_PATIENCE, exchange).await.step("get an answer from the VMM")?
 }
 
-/// The first word of `program --version` that starts with a number.
-fn version_of(program: &Path) -> Result<String> {
-    let output =
-        std::process::Command::new(program).arg("--version").output().step("run the VMM")?;
+/// The first word that starts with a number, of what `program flag` prints.
+fn version_of(program: &Path, flag: &str) -> Result<String> {
+    let output = std::process::Command::new(program).arg(flag).output().step("run the VMM")?;
     let text = String::from_utf8_lossy(&output.stdout);
     let mut words = text.split_whitespace().map(|word| word.trim_start_matches('v'));
     let version = words.find(|word| word.starts_with(|first: char| first.is_ascii_digit()));

@@ -199,6 +199,13 @@ Example:
     /// Print a script that completes commands in your shell
     #[command(after_help = "Example:\n  source <(warren completions bash)")]
     Completions { shell: clap_complete::Shell },
+    /// Makes the folder that a release carries beside the program, for `scripts/release`.
+    #[command(hide = true)]
+    Bundle {
+        folder: PathBuf,
+        #[command(flatten)]
+        mirror: host::MirrorOptions,
+    },
     /// What sudo runs: see [`sudo`].
     #[command(hide = true)]
     Elevated {
@@ -215,9 +222,13 @@ impl Cli {
     pub(crate) fn prepare_process(&self) -> Result<()> {
         use Command::*;
         match &self.command {
-            Setup(_) | Down(_) | Import(_) | Bench(_) | Backup { .. } | Restore { .. } => {
-                sudo::become_root()?
-            }
+            Setup(_)
+            | Down(_)
+            | Import(_)
+            | Bench(_)
+            | Backup { .. }
+            | Restore { .. }
+            | Bundle { .. } => sudo::become_root()?,
             Doctor(_) if !sudo::is_root() && sudo::needs_no_password() => sudo::become_root()?,
             Serve(serve) => return serve.prepare_process(),
             _ => {}
@@ -265,6 +276,7 @@ impl Cli {
             Command::Down(options) => down::run(options.config(data_dir)?).await?,
             Command::Backup { destination } => host::backup(&data_dir, &destination).await?,
             Command::Restore { backup } => host::restore(&backup, &data_dir).await?,
+            Command::Bundle { folder, mirror } => host::bundle(&folder, &mirror)?,
             Command::Import(import) => import.run(&data_dir).await?,
             Command::Bench(bench) => bench.run(data_dir, self.json).await?,
             Command::Completions { shell } => completions(shell)?,

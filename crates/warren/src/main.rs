@@ -13,6 +13,7 @@ mod output;
 mod process;
 mod progress;
 mod signals;
+mod static_libc;
 mod transfer;
 
 use std::time::Duration;
@@ -37,6 +38,9 @@ pub(crate) const OUR_FAILURE: Status = 125;
 const TIDYING: Duration = Duration::from_secs(1);
 
 fn main() -> std::process::ExitCode {
+    if cfg!(target_feature = "crt-static") {
+        static_libc::ignore_nss_modules();
+    }
     let status = match Cli::try_parse() {
         Ok(cli) => run(cli).unwrap_or_else(|error| report(&error)),
         Err(error) => {

@@ -101,10 +101,10 @@ fn choose(nodes: &mut [Candidate<'_>], need: &Need<'_>, count: usize) -> Result<
         return Err(Code::NoCapacity.because("no node is ready; try again when one has joined"));
     }
     if let Some(series) = &need.series {
-        fit.retain(|&index| nodes[index].report.series == *series);
+        fit.retain(|&index| nodes[index].report.loads(series));
         if fit.is_empty() {
             return Err(Code::MemoryIncompatible.because(format!(
-                "the checkpoint's memory was saved by {series}, which no ready node has; add one, or resume with `\"memory\": false` to boot its disk"
+                "the checkpoint's memory was saved by {series}, which no ready node can load; add one that can, or resume with `\"memory\": false` to boot its disk"
             )));
         }
     }
@@ -160,6 +160,7 @@ mod tests {
             vmm_version: String::new(),
             cpu: String::new(),
             series: series.to_string(),
+            formats: vec!["older".into()],
             fingerprint: String::new(),
             memory_mib: 50,
             capacity_mib: 100,
@@ -212,6 +213,11 @@ mod tests {
         assert_eq!(chosen(&nodes, of("b", 10), 2), Ok(vec![1, 1]));
         assert_eq!(chosen(&nodes, of("b", 10), 3), Err(Code::NoCapacity));
         assert_eq!(chosen(&nodes, of("c", 10), 1), Err(Code::MemoryIncompatible));
+        assert!(chosen(&nodes, of("older", 10), 1).is_ok());
+        assert_eq!(
+            chosen(&nodes, of("older on another CPU", 10), 1),
+            Err(Code::MemoryIncompatible)
+        );
         assert_eq!(chosen(&nodes, of("a", 60), 1), Err(Code::InvalidRequest));
         assert_eq!(chosen(&[], need(1), 1), Err(Code::NoCapacity));
     }

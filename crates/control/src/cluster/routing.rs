@@ -191,7 +191,7 @@ impl Cluster {
         let Some(size) = wish.size else { return Ok(true) };
         let loaded = replication::find(db, wish.loads.as_slice()).await?;
         let loads =
-            loaded.values().flat_map(|it| &it.series).all(|series| *series == node.report.series);
+            loaded.values().flat_map(|it| &it.series).all(|series| node.report.loads(series));
         let after = quotas::reserved_mib(db, node.name()).await? + u64::from(size.memory_mib);
         Ok(loads
             && node.takes_sandboxes()

@@ -1,6 +1,14 @@
 #!/bin/sh
 # Runs as root inside the interpreter's template, after base.sh.
+# Usage: interpreter.sh PACKAGE...
 set -eu
+
+export DEBIAN_FRONTEND=noninteractive
+apt-get -qq update --error-on=any
+apt-get -qq install --no-install-recommends "$@"
+apt-get clean
+find /var/lib/apt/lists -type f -delete
+find /var/log -type f -exec truncate --size 0 {} +
 
 chmod -R a+rX /opt/interpreter
 install /opt/interpreter/start.sh /usr/local/bin/warren-interpreter

@@ -1,7 +1,16 @@
+use std::fs::Permissions;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
+use std::os::unix::fs::PermissionsExt;
 
 use super::*;
+use crate::{Progress, sha256_hex};
+
+const SHA256: &str = Release::CURRENT.sha256;
+
+fn install(dir: &Path, url: &str, sha256: &str, progress: Progress) -> Result<Firecracker> {
+    Release { sha256, ..Release::CURRENT }.install_from(url, dir, progress)
+}
 
 /// A release archive in which each program's content is its name.
 fn archive(programs: &[&str]) -> Vec<u8> {
@@ -10,7 +19,7 @@ fn archive(programs: &[&str]) -> Vec<u8> {
     for program in programs {
         let mut header = tar::Header::new_gnu();
         header.set_size(program.len() as u64);
-        let path = format!("release-v1.16.1-x86_64/{program}-v1.16.1-x86_64");
+        let path = format!("release-v{0}-x86_64/{program}-v{0}-x86_64", Release::CURRENT.version);
         tar.append_data(&mut header, path, program.as_bytes()).unwrap();
     }
     tar.into_inner().unwrap().finish().unwrap()
@@ -54,7 +63,7 @@ fn a_release_with_the_right_hash_is_installed_once_and_found_later() {
     assert_eq!(fs::read(&installed.binary).unwrap(), b"firecracker");
     assert_eq!(fs::read(&installed.jailer).unwrap(), b"jailer");
     assert_eq!(install(dir.path(), &url, &sha256, &|step| panic!("{step}")).unwrap(), installed);
-    assert_eq!(locate(dir.path(), None, |_| None).unwrap(), Some(installed));
+    assert_eq!(Release::CURRENT.installed(dir.path()), Some(installed));
 }
 
 #[test]
@@ -81,27 +90,34 @@ fn an_archive_without_the_jailer_installs_nothing() {
 }
 
 #[test]
-fn the_flag_comes_before_path_and_path_before_an_install() {
+fn a_jailer_is_found_with_the_same_suffix_before_path() {
     let dir = tempfile::tempdir().unwrap();
-    let pair = |folder: &str, suffix: &str| Firecracker {
-        binary: executable(dir.path().join(format!("{folder}/firecracker{suffix}"))),
-        jailer: executable(dir.path().join(format!("{folder}/jailer{suffix}"))),
-    };
-    assert_eq!(locate(dir.path(), None, |_| None).unwrap(), None);
-
-    pair("firecracker-v1.16.1", "");
-    let (in_bin, named) = (pair("bin", ""), pair("own", "-v2-x86_64"));
-    let on_path = |name: &str| Some(dir.path().join("bin").join(name));
-    assert_eq!(locate(dir.path(), None, on_path).unwrap(), Some(in_bin));
-    assert_eq!(locate(dir.path(), Some(&named.binary), on_path).unwrap().unwrap(), named);
+    let [binary, jailer, on_path] = ["own/firecracker-v2-x86_64", "own/jailer-v2-x86_64", "jailer"]
+        .map(|name| executable(dir.path().join(name)));
+    let found = Firecracker::with_jailer(&binary, || Some(on_path)).unwrap();
+    assert_eq!(found, Firecracker { binary, jailer });
 }
 
 #[test]
 fn a_named_program_must_exist_and_have_a_jailer() {
     let dir = tempfile::tempdir().unwrap();
     let named = dir.path().join("firecracker");
-    let error = || locate(dir.path(), Some(&named), |_| None).unwrap_err().to_string();
+    let error = || Firecracker::with_jailer(&named, || None).unwrap_err().to_string();
     assert!(error().contains("is not an executable file"));
     executable(named.clone());
     assert!(error().contains("has no jailer"));
+}
+
+#[test]
+fn a_kept_firecracker_outlives_its_original() {
+    let dir = tempfile::tempdir().unwrap();
+    let (bin, guest) = (dir.path().join("bin"), dir.path().join("guest"));
+    for name in ["firecracker", "jailer"] {
+        executable(bin.join(name));
+    }
+    Firecracker::in_folder(&bin).unwrap().keep(&guest, "1.16.2").unwrap();
+    fs::remove_dir_all(bin).unwrap();
+    let [kept] = Firecracker::all_in(&guest).try_into().unwrap();
+    kept.keep(&guest, "1.16.2").unwrap();
+    assert_eq!(Firecracker::all_in(&guest), [kept]);
 }

@@ -27,11 +27,11 @@ impl<T> Explain<T> for warren_store::Result<T> {
 
 impl<T> Explain<T> for warren_vmm::Result<T> {
     fn explain(self) -> Result<T> {
-        use warren_vmm::Error::{Exited, Io, Refused, Store};
+        use warren_vmm::Error::{Exited, Io, Refused, Store, TooOld};
         self.or_else(|error| match error {
             Store(error) => Err(error).explain(),
             Io { ref cause, .. } => Err(of_kernel(cause, &error, Code::VmFailed)),
-            Refused { .. } | Exited(_) => Err(Code::VmFailed.because(error)),
+            Refused { .. } | Exited(_) | TooOld { .. } => Err(Code::VmFailed.because(error)),
         })
     }
 }

@@ -1,7 +1,41 @@
 //! What the kernel says of this machine.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io;
+
+/// How the flags of `/proc/cpuinfo` start that name instructions or registers which a guest may come
+/// to rely on. The other flags come and go with the kernel's version.
+const INSTRUCTION_SETS: &[&str] = &[
+    "adx",
+    "aes",
+    "amx",
+    "apx",
+    "avx",
+    "bmi",
+    "clflushopt",
+    "clwb",
+    "f16c",
+    "fma",
+    "fsgsbase",
+    "gfni",
+    "hle",
+    "movbe",
+    "movdir",
+    "pclmul",
+    "pku",
+    "rdpid",
+    "rdrand",
+    "rdseed",
+    "rtm",
+    "serialize",
+    "sha",
+    "sse",
+    "ssse",
+    "vaes",
+    "vpclmul",
+    "xsave",
+];
 
 fn field(file: &str, name: &str) -> io::Result<String> {
     let text = fs::read_to_string(file)?;
@@ -24,6 +58,22 @@ pub(super) fn cpu() -> io::Result<String> {
     let [name, family, model] =
         ["model name", "cpu family", "model"].map(|name| field("/proc/cpuinfo", name));
     Ok(format!("{} (family {}, model {})", name?, family?, model?))
+}
+
+pub(super) fn cpu_features() -> io::Result<BTreeSet<String>> {
+    let is_instruction_set = |flag: &&str| INSTRUCTION_SETS.iter().any(|it| flag.starts_with(it));
+    let flags = field("/proc/cpuinfo", "flags")?;
+    Ok(flags.split(' ').filter(is_instruction_set).map(str::to_owned).collect())
+}
+
+pub(super) fn kernel_version() -> Option<(u32, u32)> {
+    major_and_minor(rustix::system::uname().release().to_str().ok()?)
+}
+
+/// Of a kernel's release, such as `6.1.0-40-amd64`.
+pub(super) fn major_and_minor(release: &str) -> Option<(u32, u32)> {
+    let mut numbers = release.split(|it: char| !it.is_ascii_digit()).map(str::parse);
+    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
 }
 
 pub(super) fn has_virtualisation_extensions() -> bool {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use warren_model::{Code, IdKind, Result, Size, random_bytes};
 use warren_protocol::{AGENT_PORT, Purpose, Request, Wake};
-use warren_store::{Checkpoint, Disk, Machine as Identity};
+use warren_store::{Checkpoint, Disk};
 use warren_vmm::{Plan, Start, Vm};
 
 use super::Host;
@@ -124,20 +124,23 @@ async fn start(
 ) -> Result<RealMachine> {
     let (manifest, device_state) = checkpoint.read().explain()?;
     let saved = manifest.machine.filter(|_| launch.contents == Contents::DiskAndMemory);
-    let (size, modules, start) = match &saved {
-        Some(saved) => {
-            check_compatible(saved, &host.identity(&saved.modules))?;
-            (
-                manifest.size,
-                host.obtain(&saved.modules).await?,
-                Start::Load { checkpoint: checkpoint.clone(), device_state },
-            )
-        }
+    let (vmm, size, modules, start) = match &saved {
+        Some(saved) => (
+            host.vmms.reader_of(saved).await?,
+            manifest.size,
+            host.obtain(&saved.modules).await?,
+            Start::Load { checkpoint: checkpoint.clone(), device_state, balloon: saved.balloon },
+        ),
         None => {
             let size =
                 Size { disk_mib: launch.size.disk_mib.max(manifest.size.disk_mib), ..launch.size };
             let (kernel, initramfs) = (host.guest.kernel.clone(), host.guest.initramfs.clone());
-            (size, host.modules.clone(), Start::Boot { kernel, initramfs, arguments: "" })
+            (
+                host.vmms.current.clone(),
+                size,
+                host.modules.clone(),
+                Start::Boot { kernel, initramfs },
+            )
         }
     };
 
@@ -151,9 +154,12 @@ async fn start(
     })
     .await?;
 
-    let identity = host.identity(modules.id());
+    let mut identity = host.vmms.identity(&*vmm, modules.id());
+    if let Some(saved) = &saved {
+        identity.balloon = saved.balloon;
+    }
     let plan = Plan { size, disk: directory.join(Disk::LIVE), modules, start };
-    let vm = Vm::start(&*host.vmm, host.cgroups, &directory, plan).await.explain()?;
+    let vm = Vm::start(&*vmm, host.cgroups, &directory, plan).await.explain()?;
     let listeners = match launch.role {
         Role::Sandbox(..) | Role::Standby(_) => Some(uplink::listen(vm.network.namespace()).await?),
         Role::Template | Role::Inspection => None,
@@ -223,48 +229,4 @@ async fn wake(machine: &mut RealMachine, role: Role<'_>, purpose: Purpose) -> Re
     };
     machine.save_notes()?;
     machine.tell_within(WAKE_LIMIT, Request::Wake(wake)).await
-}
-
-impl Host {
-    pub(super) fn identity(&self, modules: &str) -> Identity {
-        Identity {
-            vmm: self.vmm.kind(),
-            vmm_version: self.vmm.version().into(),
-            cpu: self.cpu.clone(),
-            modules: modules.into(),
-        }
-    }
-}
-
-fn check_compatible(saved: &Identity, here: &Identity) -> Result<()> {
-    let (saved, here) = (saved.series(), here.series());
-    if saved != here {
-        return Err(Code::MemoryIncompatible.because(format!(
-            "the checkpoint's memory was saved by {saved}, and this host has {here}; resume with `\"memory\": false` to boot its disk"
-        )));
-    }
-    Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use warren_model::Vmm;
-
-    use super::*;
-
-    #[test]
-    fn memory_loads_across_a_patch_release_and_no_further() {
-        let identity = |vmm, version: &str, cpu: &str| Identity {
-            vmm,
-            vmm_version: version.into(),
-            cpu: cpu.into(),
-            modules: String::new(),
-        };
-        let loads =
-            |here| check_compatible(&identity(Vmm::Firecracker, "1.16.0", "A"), &here).is_ok();
-        assert!(loads(identity(Vmm::Firecracker, "1.16.1", "A")));
-        assert!(!loads(identity(Vmm::Firecracker, "1.17.0", "A")));
-        assert!(!loads(identity(Vmm::Firecracker, "1.16.0", "B")));
-        assert!(!loads(identity(Vmm::Qemu, "1.16.0", "A")));
-    }
 }

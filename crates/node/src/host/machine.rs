@@ -172,6 +172,14 @@ impl Machine for RealMachine {
         &self.agent
     }
 
+    fn needs_relaunch(&self) -> bool {
+        // Warren 0.1 recorded no snapshot version, and mapped memory from a file whatever the VMM.
+        let warren_store::Machine { vmm, vmm_version, snapshot_version, .. } = &self.notes.identity;
+        *vmm == warren_model::Vmm::Firecracker
+            && snapshot_version.is_none()
+            && warren_vmm::has_balloon_flaw(vmm_version)
+    }
+
     async fn status(&self) -> Result<Status> {
         self.while_alive(self.agent.status()).await
     }

@@ -8,11 +8,14 @@ mod fence;
 mod inspect;
 mod launch;
 mod machine;
-mod seccomp;
+mod mounts;
+mod platform;
 mod setup;
 mod standbys;
 mod survey;
+mod trial;
 mod uplink;
+mod vmms;
 mod workshop;
 
 use std::collections::HashSet;
@@ -27,16 +30,18 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use warren_model::{Code, Result, Size};
 use warren_store::{Checkpoint, Store};
-use warren_vmm::{Cgroups, Vm, Vmm};
+use warren_vmm::{Cgroups, Vm};
 
 pub use self::checkpoints::Origin;
 use self::checkpoints::Uses;
 pub use self::errors::{Explain, blocking};
 use self::machine::RealMachine;
+pub(crate) use self::platform::Platform;
 pub use self::setup::{HostConfig, Progress, VmmChoice};
 pub use self::standbys::StandbyCounts;
 use self::standbys::Standbys;
 pub use self::survey::{Finding, Survey, Verdict, survey};
+use self::vmms::Vmms;
 use crate::machines::{Launch, Machine, Machines};
 use crate::{Captured, Contents};
 
@@ -53,11 +58,11 @@ pub struct Host {
     /// Holds a directory for each VM.
     vms: PathBuf,
     cgroups: Cgroups,
-    vmm: Box<dyn Vmm>,
+    vmms: Vmms,
     guest: warren_image::Guest,
     guest_directory: PathBuf,
+    mirror: warren_image::Mirror,
     modules: Checkpoint,
-    cpu: String,
     memory_mib: u64,
     /// The certificate of the gateway's authority, as PEM.
     authority: String,
@@ -78,30 +83,34 @@ pub struct Host {
 
 impl Host {
     pub fn vmm(&self) -> warren_model::Vmm {
-        self.vmm.kind()
+        self.vmms.current.kind()
     }
 
     pub fn vmm_version(&self) -> &str {
-        self.vmm.version()
+        self.vmms.current.version()
     }
 
     pub fn cpu(&self) -> &str {
-        &self.cpu
+        self.vmms.cpu()
     }
 
     pub fn memory_mib(&self) -> u64 {
         self.memory_mib
     }
 
-    /// Changes with the VMM, the CPU, the kernel, the agent or the gateway's authority, so that
+    /// Changes with the VMM, the CPU, either kernel, the agent or the gateway's authority, so that
     /// templates are booted afresh.
     pub fn fingerprint(&self) -> &str {
         &self.fingerprint
     }
 
-    /// Memory loads here if it was saved by a host with the same.
-    pub fn series(&self) -> String {
-        self.identity("").series()
+    /// The [`Platform`] of the memory that it saves, as text.
+    pub(crate) fn series(&self) -> String {
+        self.vmms.platform().to_string()
+    }
+
+    pub(crate) fn formats(&self) -> Vec<String> {
+        self.vmms.formats()
     }
 
     pub fn store(&self) -> &Arc<Store> {

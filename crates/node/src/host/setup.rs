@@ -1,29 +1,29 @@
 //! Making a machine ready: programs, store, guest kernel, and the choice of VMM.
 
 use std::fs::{self, File};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use ring::digest::{SHA256, digest};
-use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use warren_gateway::Authority;
-use warren_image::Flavour;
-use warren_model::{IdKind, Size, word};
-use warren_store::{Checkpoint, Disk, Store, Volume};
-use warren_vmm::{Cgroups, Firecracker, Plan, Qemu, Start, Vm, Vmm};
+use warren_image::{Flavour, Mirror};
+use warren_model::IdKind;
+use warren_programs::Need;
+use warren_store::{Checkpoint, Store, Volume};
+use warren_vmm::Cgroups;
 
+use super::trial::{self, Stakes};
+use super::vmms::{self, Vmms};
 use super::{Host, MODULES_PREFIX, Standbys, capture, facts};
 use crate::Captured;
 
-/// A guest on working KVM is done in about a second.
-const TRIAL_LIMIT: Duration = Duration::from_secs(12);
-const TRIAL_SIZE: Size = Size { vcpus: 1, memory_mib: 256, disk_mib: 1024 };
+pub(super) const KVM_REMEDY: &str = "use bare metal or turn on nested virtualisation, and load kvm_intel or kvm_amd; a container needs --privileged, and a PVM host its own kernel, given with --kernel";
 const GROWTH_INTERVAL: Duration = Duration::from_millis(250);
 /// Throwaway VMs that serve old files, at once.
 const INSPECTIONS: usize = 4;
@@ -33,7 +33,7 @@ pub type Progress = Arc<dyn Fn(&str) + Send + Sync>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum VmmChoice {
-    /// Firecracker if a trial guest runs in it, else QEMU.
+    /// Firecracker where the CPU offers virtualisation. Elsewhere QEMU, unless Firecracker works.
     Auto,
     Firecracker,
     Qemu,
@@ -47,26 +47,25 @@ pub struct HostConfig {
     pub vmm: VmmChoice,
     pub kernel: Option<PathBuf>,
     pub firecracker: Option<PathBuf>,
+    pub mirror: Mirror,
     /// An eighth of the host's memory if absent.
     pub standby_memory_mib: Option<u64>,
 }
 
-/// The last trial of Firecracker, which holds until the host reboots or what was tried changes.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Trial {
-    boot_id: String,
-    tried: String,
-    pub failure: Option<String>,
-}
-
-impl Trial {
-    fn path(config: &HostConfig) -> PathBuf {
-        config.guest.join("trial.json")
-    }
-
-    pub(super) fn read(config: &HostConfig) -> Option<Self> {
-        let trial: Self = serde_json::from_slice(&fs::read(Self::path(config)).ok()?).ok()?;
-        (trial.boot_id == facts::boot_id()).then_some(trial)
+impl HostConfig {
+    /// What it means if Firecracker does not work. `None` if it is not to be tried.
+    pub(super) fn stakes_of_firecracker(&self) -> Option<Stakes> {
+        match self.vmm {
+            VmmChoice::Qemu => None,
+            // Emulation is no security boundary, so it never stands in for one that the host offers,
+            // nor for a Firecracker that the operator named.
+            VmmChoice::Auto
+                if self.firecracker.is_none() && !facts::has_virtualisation_extensions() =>
+            {
+                Some(Stakes::Fallback)
+            }
+            VmmChoice::Auto | VmmChoice::Firecracker => Some(Stakes::Error),
+        }
     }
 }
 
@@ -92,43 +91,7 @@ impl Host {
         );
         let report = progress.clone();
         let ground = Arc::new(spawn_blocking(move || Ground::prepare(config, &*report)).await??);
-        let vmm = choose_vmm(&ground, &progress).await?;
-
-        let cpu = facts::cpu()?;
-        let memory_mib = facts::memory_mib("MemTotal")?;
-        let cpus = std::thread::available_parallelism().map_or(1, usize::from);
-        let host = Arc::new(Self {
-            fingerprint: format!(
-                "{} {} {cpu} {} {}",
-                word(&vmm.kind()),
-                vmm.version(),
-                ground.guest.fingerprint,
-                hex::encode(digest(&SHA256, authority.certificate_pem().as_bytes()))
-            ),
-            authority: authority.certificate_pem().into(),
-            store: ground.store.clone(),
-            vms: ground.vms.clone(),
-            cgroups: ground.cgroups,
-            vmm,
-            guest: ground.guest.clone(),
-            guest_directory: ground.config.guest.clone(),
-            modules: ground.modules.clone(),
-            cpu,
-            memory_mib,
-            standbys: Standbys::new(
-                ground.config.standby_memory_mib.unwrap_or(memory_mib / 8),
-                cpus,
-            ),
-            debian_builds: Default::default(),
-            origin: Default::default(),
-            uses: Default::default(),
-            frozen: Default::default(),
-            launches: Semaphore::new(4 * cpus),
-            captures: Semaphore::new(cpus.clamp(2, 8)),
-            inspections: Arc::new(Semaphore::new(INSPECTIONS)),
-            background: TaskTracker::new(),
-            closing: CancellationToken::new(),
-        });
+        let host = ground.choose_vmm(authority, &progress).await?;
         host.background
             .spawn(host.closing.clone().run_until_cancelled_owned(grow_ahead(host.store.clone())));
         host.background.spawn(host.clone().retire_standbys());
@@ -141,11 +104,12 @@ impl Host {
         // backups take.
         let (store, file) =
             (self.store.clone(), self.guest_directory.with_file_name(format!("{flavour}.ext4")));
+        let mirror = self.mirror.clone();
         // Two replicas of a cluster may ask at once, and would share that file.
         let turn = self.debian_builds.clone().lock_owned().await;
         spawn_blocking(move || {
             let _turn = turn;
-            warren_image::build_debian_disk(flavour, &file, &*progress)?;
+            warren_image::build_debian_disk(flavour, &file, &mirror, &*progress)?;
             progress(&format!("Storing the {flavour} template"));
             let captured =
                 capture::import(&store, &IdKind::Checkpoint.generate(), File::open(&file)?)?;
@@ -158,14 +122,19 @@ impl Host {
 
 impl Ground {
     fn prepare(config: HostConfig, progress: warren_image::Progress<'_>) -> Result<Self> {
-        warren_image::install_programs(progress)?;
+        warren_programs::provide(Need::Run, progress)?;
         let cgroups = Cgroups::detect()?;
         cgroups.prepare()?;
         let store = Store::open(Volume::open(&config.store)?)?;
         let vms = config.store.join("vms");
         fs::create_dir_all(&vms).context("cannot create the VMs' folder")?;
 
-        let guest = warren_image::prepare_guest(&config.guest, config.kernel.as_deref(), progress)?;
+        let guest = warren_image::prepare_guest(
+            &config.guest,
+            config.kernel.as_deref(),
+            &config.mirror,
+            progress,
+        )?;
         let id = format!("{MODULES_PREFIX}{:.32}", guest.modules_digest);
         if store.hold(&id).is_err() {
             capture::import(&store, &id, File::open(&guest.modules)?)?;
@@ -173,106 +142,85 @@ impl Ground {
         Ok(Self { modules: store.hold(&id)?, config, cgroups, store, vms, guest })
     }
 
-    fn firecracker(&self, progress: warren_image::Progress<'_>) -> Result<Firecracker> {
-        let HostConfig { guest, firecracker, kernel, vmm, .. } = &self.config;
-        facts::open_kvm().context("/dev/kvm cannot be opened")?;
-        let programs = match warren_image::find_firecracker(guest, firecracker.as_deref())? {
-            Some(found) => found,
-            // Such a host runs only kernels that were built for it, so a download would be wasted.
-            None if *vmm == VmmChoice::Auto
-                && kernel.is_none()
-                && !facts::has_virtualisation_extensions() =>
-            {
-                bail!("the CPU offers no virtualisation extensions")
-            }
-            None => warren_image::install_firecracker(guest, progress)?,
-        };
-        Ok(Firecracker::new(&programs.binary, &programs.jailer)?)
-    }
-
-    fn qemu(&self, progress: warren_image::Progress<'_>) -> Result<Qemu> {
-        let binary =
-            warren_image::find_qemu().map_or_else(|| warren_image::install_qemu(progress), Ok)?;
-        Ok(Qemu::new(&binary, &self.config.store.join("qemu"))?)
-    }
-
-    /// `/dev/kvm` may be there and still not run a stock kernel, so only a guest can tell.
-    async fn try_out(&self, firecracker: &Firecracker, progress: &Progress) -> Result<()> {
-        let tried = format!("{} {}", firecracker.version(), self.guest.fingerprint);
-        let trial = match Trial::read(&self.config).filter(|trial| trial.tried == tried) {
-            Some(trial) => trial,
-            None => {
-                progress("Trying Firecracker");
-                let directory = self.vms.join(IdKind::Vm.generate());
-                let failure = self
-                    .run_trial(firecracker, &directory)
-                    .await
-                    .err()
-                    .map(|error| format!("{error:#}"));
-                Vm::destroy(self.cgroups, &directory).await?;
-                let trial = Trial { boot_id: facts::boot_id(), tried, failure };
-                fs::write(Trial::path(&self.config), serde_json::to_vec(&trial)?)?;
-                trial
-            }
-        };
-        trial.failure.map_or(Ok(()), |failure| bail!(failure))
-    }
-
-    async fn run_trial(&self, firecracker: &Firecracker, directory: &Path) -> Result<()> {
-        fs::create_dir(directory)?;
-        Disk::create(directory, &self.modules, u64::from(TRIAL_SIZE.disk_mib) << 20)?;
-        let start = Start::Boot {
-            kernel: self.guest.kernel.clone(),
-            initramfs: self.guest.initramfs.clone(),
-            arguments: "warren.trial",
-        };
-        let plan = Plan {
-            size: TRIAL_SIZE,
-            disk: directory.join(Disk::LIVE),
-            modules: self.modules.clone(),
-            start,
-        };
-        let vm = Vm::start(firecracker, self.cgroups, directory, plan).await?;
-        let ended = tokio::time::timeout(TRIAL_LIMIT, vm.process.exited()).await;
-        vm.process.kill().await;
-        let words = vm.last_words();
-        if !words.contains("warren-trial-ok") {
-            ended.with_context(|| {
-                format!("a trial guest did not boot in {} s", TRIAL_LIMIT.as_secs())
-            })?;
-            bail!("a trial guest crashed{words}");
-        }
-        Ok(())
-    }
-}
-
-async fn choose_vmm(ground: &Arc<Ground>, progress: &Progress) -> Result<Box<dyn Vmm>> {
-    let (own_ground, report) = (ground.clone(), progress.clone());
-    let firecracker = async { spawn_blocking(move || own_ground.firecracker(&*report)).await? };
-    match ground.config.vmm {
-        VmmChoice::Firecracker => {
-            return Ok(Box::new(firecracker.await.context("cannot use Firecracker")?));
-        }
-        VmmChoice::Qemu => {}
-        VmmChoice::Auto => {
+    async fn choose_vmm(
+        self: &Arc<Self>,
+        authority: &Authority,
+        progress: &Progress,
+    ) -> Result<Arc<Host>> {
+        if let Some(stakes) = self.config.stakes_of_firecracker() {
+            let (ground, report) = (self.clone(), progress.clone());
             let working = async {
-                let firecracker = firecracker.await?;
-                ground.try_out(&firecracker, progress).await.map(|()| firecracker)
+                let vmms = spawn_blocking(move || ground.firecracker(stakes, &*report)).await??;
+                let host = self.host(vmms, authority)?;
+                trial::try_out(&host, stakes, progress).await.map(|()| host)
             };
             match working.await {
-                Ok(firecracker) => return Ok(Box::new(firecracker)),
-                // A path that the operator gave is not quietly passed over.
-                Err(error) if ground.config.firecracker.is_some() => {
-                    return Err(error.context("cannot use that Firecracker"));
-                }
-                Err(error) => progress(&format!(
+                Ok(host) => return Ok(host),
+                Err(error) if stakes == Stakes::Fallback => progress(&format!(
                     "Using QEMU's emulator, since Firecracker cannot run here: {error:#}"
                 )),
+                Err(error) => bail!(
+                    "cannot use Firecracker: {error:#}. `warren doctor` says more. To run under \
+                     emulation instead, which is not a security boundary, set WARREN_VMM=qemu"
+                ),
             }
         }
+        let (ground, progress) = (self.clone(), progress.clone());
+        self.host(spawn_blocking(move || Vmms::qemu(&ground.config, &*progress)).await??, authority)
     }
-    let (ground, progress) = (ground.clone(), progress.clone());
-    Ok(Box::new(spawn_blocking(move || ground.qemu(&*progress)).await??))
+
+    fn firecracker(&self, stakes: Stakes, progress: warren_image::Progress<'_>) -> Result<Vmms> {
+        match (facts::open_kvm(), stakes) {
+            (Ok(()), _) => {}
+            (Err(error), Stakes::Fallback) => bail!("/dev/kvm cannot be opened: {error}"),
+            (Err(error), Stakes::Error) => {
+                bail!("/dev/kvm cannot be opened: {error}; {KVM_REMEDY}")
+            }
+        }
+        let firecracker = match vmms::find_firecracker(&self.config, progress)? {
+            Some(found) => found,
+            // Such a host runs only kernels that were built for it, so a download would be wasted.
+            None if stakes == Stakes::Fallback && self.config.kernel.is_none() => {
+                bail!("the CPU offers no virtualisation extensions")
+            }
+            None => vmms::download_firecracker(&self.config, progress)?,
+        };
+        Vmms::firecracker(firecracker, &self.config)
+    }
+
+    fn host(&self, vmms: Vmms, authority: &Authority) -> Result<Arc<Host>> {
+        let memory_mib = facts::memory_mib("MemTotal")?;
+        let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+        let parts = [
+            &vmms.platform().to_string(),
+            vmms.current.version(),
+            &self.guest.fingerprint,
+            authority.certificate_pem(),
+        ];
+        Ok(Arc::new(Host {
+            fingerprint: hex::encode(digest(&SHA256, parts.join("\n").as_bytes())),
+            authority: authority.certificate_pem().into(),
+            store: self.store.clone(),
+            vms: self.vms.clone(),
+            cgroups: self.cgroups,
+            vmms,
+            guest: self.guest.clone(),
+            guest_directory: self.config.guest.clone(),
+            mirror: self.config.mirror.clone(),
+            modules: self.modules.clone(),
+            memory_mib,
+            standbys: Standbys::new(self.config.standby_memory_mib.unwrap_or(memory_mib / 8), cpus),
+            debian_builds: Default::default(),
+            origin: Default::default(),
+            uses: Default::default(),
+            frozen: Default::default(),
+            launches: Semaphore::new(4 * cpus),
+            captures: Semaphore::new(cpus.clamp(2, 8)),
+            inspections: Arc::new(Semaphore::new(INSPECTIONS)),
+            background: TaskTracker::new(),
+            closing: CancellationToken::new(),
+        }))
+    }
 }
 
 /// Guests write to their disks without asking, so the store is grown before they need it.

@@ -130,6 +130,13 @@ impl Task {
                 .map_err(|error| during("its timeout has run out, but", error));
         }
 
+        if self.running.as_ref().is_some_and(|running| running.machine.needs_relaunch()) {
+            let reason = Some("its VMM had a security flaw".into());
+            let paused = self.pause(Contents::DiskAndMemory, reason, None).await;
+            paused.map_err(|error| during("its VMM has a security flaw, but", error))?;
+            return self.start(Contents::DiskAndMemory, None, None).await.map(|()| None);
+        }
+
         let status = match self.probe().await {
             Ok(status) => status,
             Err(silence) if silence >= SILENCE_LIMIT => {

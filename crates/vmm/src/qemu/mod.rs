@@ -63,7 +63,7 @@ impl Qemu {
     /// Keeps a copy of QEMU and its libraries in `directory`.
     pub fn new(binary: &Path, directory: &Path) -> Result<Self> {
         Ok(Self {
-            version: crate::version_of(binary)?,
+            version: crate::version_of(binary, "--version")?,
             root: Arc::new(Root::prepare(binary, directory)?),
         })
     }
@@ -186,7 +186,7 @@ impl Invocation {
 
     fn describe_start(&mut self, start: &Start) -> Result<()> {
         match start {
-            Start::Boot { kernel, initramfs, arguments } => {
+            Start::Boot { kernel, initramfs } => {
                 for (option, file) in [("-kernel", kernel), ("-initrd", initramfs)] {
                     let path = self.pass_path(File::open(file))?;
                     self.option(option, path);
@@ -194,10 +194,7 @@ impl Invocation {
                 // Left to calibrate its clock on a busy host, the kernel may hang.
                 let clock =
                     format!("tsc_early_khz={} tsc=reliable no_timer_check", time_stamp_khz());
-                self.option(
-                    "-append",
-                    format!("{KERNEL_ARGUMENTS} {EMULATION_ARGUMENTS} {clock} {arguments}"),
-                );
+                self.option("-append", format!("{KERNEL_ARGUMENTS} {EMULATION_ARGUMENTS} {clock}"));
             }
             Start::Load { device_state, .. } => {
                 // A pipe, since newer versions frown on a file here.

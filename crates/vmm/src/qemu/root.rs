@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rustix::mount::{self, MountFlags, UnmountFlags};
+use warren_programs::Tree;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{Result, Step};
@@ -19,6 +20,9 @@ const LIBRARY_FOLDERS: [&str; 3] = ["lib/x86_64-linux-gnu", "lib64", "lib"];
 
 pub(super) struct Root {
     directory: PathBuf,
+    /// What runs it on the host.
+    launcher: PathBuf,
+    /// Its path in this root.
     binary: PathBuf,
     library_path: PathBuf,
 }
@@ -26,35 +30,42 @@ pub(super) struct Root {
 impl Root {
     /// Earlier copies stay, since adopted VMs may be running in them. Each is named after the
     /// files that it was made from, so there is one for each upgrade of QEMU or its libraries.
-    pub(super) fn prepare(binary: &Path, parent: &Path) -> Result<Self> {
-        let binary = binary.canonicalize().step("find QEMU")?;
-        let prefix = binary.ancestors().nth(2).unwrap_or(Path::new("/"));
+    pub(super) fn prepare(launcher: &Path, parent: &Path) -> Result<Self> {
+        let tree = Tree::of(launcher).step("find QEMU")?;
+        let inside =
+            |file: &Path| Path::new("/").join(file.strip_prefix(&tree.root).unwrap_or(file));
+        let prefix = tree.binary.ancestors().nth(2).unwrap_or(Path::new("/"));
         let module = LIBRARY_FOLDERS
             .iter()
             .map(|folder| prefix.join(folder).join(MODULE))
             .find(|module| module.exists());
-        let programs: Vec<_> = [binary.clone()].into_iter().chain(module).collect();
+        let programs: Vec<_> = [tree.binary.clone()].into_iter().chain(module).collect();
         let libraries: BTreeSet<_> = programs
             .iter()
-            .map(|program| libraries_of(program))
+            .map(|program| tree.libraries_of(program).step("list QEMU's libraries"))
             .collect::<Result<Vec<_>>>()?
             .into_iter()
             .flatten()
             .collect();
         let library_path = std::env::join_paths(
-            libraries.iter().filter_map(|library| library.parent()).collect::<BTreeSet<_>>(),
+            libraries
+                .iter()
+                .filter_map(|library| library.parent().map(inside))
+                .collect::<BTreeSet<_>>(),
         );
 
         // Each is (where it is on the host, where it goes in the root).
         let mut files: Vec<_> = programs
             .into_iter()
             .chain(libraries.iter().cloned())
-            .map(|file| (file.clone(), file))
+            .map(|file| (file.clone(), inside(&file)))
             .collect();
-        let folders = lines_of(Command::new(&binary).args(["-L", "help"]))?;
+        let folders =
+            Command::new(launcher).args(["-L", "help"]).output().step("list QEMU's firmware")?;
+        let folders = String::from_utf8_lossy(&folders.stdout);
         for name in FIRMWARE {
             let found = folders
-                .iter()
+                .lines()
                 .map(|folder| Path::new(folder).join(name))
                 .find(|file| file.exists());
             files.extend(found.map(|file| (file, Path::new("/firmware").join(name))));
@@ -70,7 +81,12 @@ impl Root {
             copy_all(&files, &parent.join("partial"), &directory)
                 .step("copy QEMU into its jail")?;
         }
-        Ok(Self { directory, binary, library_path: library_path.unwrap_or_default().into() })
+        Ok(Self {
+            directory,
+            launcher: launcher.into(),
+            binary: inside(&tree.binary),
+            library_path: library_path.unwrap_or_default().into(),
+        })
     }
 
     pub(super) fn command(&self) -> Command {
@@ -81,7 +97,7 @@ impl Root {
 
     /// The same program, to run among the host's files.
     pub(super) fn bare_command(&self) -> Command {
-        let mut command = Command::new(&self.binary);
+        let mut command = Command::new(&self.launcher);
         command.env_clear();
         command
     }
@@ -101,22 +117,6 @@ impl Root {
         };
         enter().step("enter QEMU's jail")
     }
-}
-
-fn lines_of(command: &mut Command) -> Result<Vec<String>> {
-    Ok(String::from_utf8_lossy(&command.output().step("list QEMU's files")?.stdout)
-        .lines()
-        .map(str::to_owned)
-        .collect())
-}
-
-fn libraries_of(program: &Path) -> Result<Vec<PathBuf>> {
-    let lines = lines_of(Command::new("ldd").arg(program))?;
-    Ok(lines
-        .iter()
-        .filter_map(|line| line.split_whitespace().find(|word| word.starts_with('/')))
-        .map(PathBuf::from)
-        .collect())
 }
 
 fn copy_all(files: &[(PathBuf, PathBuf)], partial: &Path, finished: &Path) -> io::Result<()> {

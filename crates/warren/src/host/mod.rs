@@ -17,6 +17,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use warren_control::{Config, DataDir, VmmChoice};
+use warren_image::Mirror;
 
 use crate::output::note;
 use crate::progress::Progress;
@@ -35,6 +36,8 @@ pub(crate) struct Options {
     /// A Firecracker, with its jailer beside it, in place of the one on PATH or the official release
     #[arg(long, env = "WARREN_FIRECRACKER", value_name = "FILE")]
     firecracker: Option<PathBuf>,
+    #[command(flatten)]
+    mirror: MirrorOptions,
     /// The most that running sandboxes' sizes may add up to [default: 5 times the host's memory]
     #[arg(long, env = "WARREN_MEMORY_CAPACITY_MIB", value_name = "MIB")]
     memory_capacity_mib: Option<u64>,
@@ -44,9 +47,26 @@ pub(crate) struct Options {
     standby_memory_mib: Option<u64>,
 }
 
+#[derive(clap::Args)]
+pub(crate) struct MirrorOptions {
+    /// A mirror of Debian's archive, for the guest kernel and the built-in templates
+    #[arg(long, env = "WARREN_DEBIAN_MIRROR", value_name = "URL", value_parser = Mirror::parse_url)]
+    debian_mirror: Option<String>,
+    /// A mirror of Debian's security updates [default: --debian-mirror with -security added]
+    #[arg(long, env = "WARREN_DEBIAN_SECURITY_MIRROR", value_name = "URL")]
+    #[arg(value_parser = Mirror::parse_url, requires = "debian_mirror")]
+    debian_security_mirror: Option<String>,
+}
+
+impl MirrorOptions {
+    fn mirror(&self) -> Mirror {
+        Mirror { main: self.debian_mirror.clone(), security: self.debian_security_mirror.clone() }
+    }
+}
+
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Vmm {
-    /// Firecracker if a trial guest runs on it, else QEMU
+    /// Firecracker, or QEMU where the CPU offers no virtualisation
     Auto,
     /// Needs KVM
     Firecracker,
@@ -67,10 +87,16 @@ impl Options {
             },
             kernel: absolute(&self.kernel)?,
             firecracker: absolute(&self.firecracker)?,
+            mirror: self.mirror.mirror(),
             memory_capacity_mib: self.memory_capacity_mib,
             standby_memory_mib: self.standby_memory_mib,
         })
     }
+}
+
+pub(crate) fn bundle(folder: &Path, options: &MirrorOptions) -> Result<()> {
+    let folder = std::path::absolute(folder)?;
+    warren_image::make_bundle(&folder, &options.mirror(), &*Progress::new().callback())
 }
 
 pub(crate) async fn backup(data_dir: &DataDir, destination: &Path) -> Result<()> {

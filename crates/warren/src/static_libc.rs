@@ -1,0 +1,20 @@
+//! For the release, which holds its own C library so that it runs on any distribution.
+
+#![allow(unsafe_code)]
+
+use std::ffi::{c_char, c_int};
+
+unsafe extern "C" {
+    fn __nss_configure_lookup(database: *const c_char, services: *const c_char) -> c_int;
+}
+
+/// Looks names up only in the ways that are built in. The host's `nsswitch.conf` may name modules,
+/// such as systemd's, which would bring a second C library into the process and crash it.
+pub(crate) fn ignore_nss_modules() {
+    for (database, services) in
+        [(c"hosts", c"files dns"), (c"passwd", c"files"), (c"group", c"files")]
+    {
+        // SAFETY: both are C strings, and no other thread has started.
+        unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
+    }
+}
