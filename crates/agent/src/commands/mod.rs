@@ -84,7 +84,9 @@ impl Commands {
     /// Runs a command, and ends whatever it left behind.
     pub(crate) fn run_alone(self: &Arc<Self>, host: &Connection, spec: CommandSpec) -> Result<()> {
         let id = spec.id.clone();
-        self.start(host, spec, true).and(self.find(&id)?.signal(libc::SIGKILL))
+        let outcome = self.start(host, spec, true);
+        // A command that never started is not found, which must not hide why it did not start.
+        outcome.and(self.find(&id).and_then(|command| command.signal(libc::SIGKILL)))
     }
 
     fn launch(
