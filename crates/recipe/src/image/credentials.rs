@@ -1,6 +1,6 @@
 //! Logins for registries, and where Docker keeps the user's.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -39,8 +39,8 @@ impl fmt::Debug for Credentials {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct DockerConfig {
-    auths: HashMap<String, Login>,
-    cred_helpers: HashMap<String, String>,
+    auths: BTreeMap<String, Login>,
+    cred_helpers: BTreeMap<String, String>,
     creds_store: String,
 }
 
@@ -68,9 +68,8 @@ fn read(file: &Path, registry: &str) -> Result<Option<Credentials>> {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         json => parse(&file.to_string_lossy(), &json.map_err(about(file.display()))?)?,
     };
-    let helper = config.cred_helpers.into_iter().find(|(key, _)| canonical(key) == registry);
-    let login = match helper.map_or(config.creds_store, |(_, helper)| helper).as_str() {
-        "" => config.auths.into_iter().find(|(key, _)| canonical(key) == registry).map(|it| it.1),
+    let login = match pick(config.cred_helpers, registry).unwrap_or(config.creds_store).as_str() {
+        "" => pick(config.auths, registry),
         helper => ask(helper, registry)?,
     };
     let Some(login) = login else { return Ok(None) };
@@ -89,13 +88,24 @@ fn read(file: &Path, registry: &str) -> Result<Option<Credentials>> {
     Ok((!password.is_empty()).then_some(Credentials { username, password }))
 }
 
+/// The key under which `docker login` stores a registry's login.
+fn docker_key(registry: &str) -> String {
+    if registry == DEFAULT_REGISTRY { format!("https://{registry}/v1/") } else { registry.into() }
+}
+
+/// Docker's own key wins over other spellings. Beside it, a login through the browser stores two
+/// tokens, which are no logins for the registry.
+fn pick<T>(mut entries: BTreeMap<String, T>, registry: &str) -> Option<T> {
+    let is_token = |key: &str| key.ends_with("/access-token") || key.ends_with("/refresh-token");
+    entries.remove(&docker_key(registry)).or_else(|| {
+        let mut entries = entries.into_iter();
+        entries.find(|(key, _)| canonical(key) == registry && !is_token(key)).map(|it| it.1)
+    })
+}
+
 fn ask(helper: &str, registry: &str) -> Result<Option<Login>> {
     let program = format!("docker-credential-{helper}");
-    let key = if registry == DEFAULT_REGISTRY {
-        format!("https://{registry}/v1/")
-    } else {
-        registry.into()
-    };
+    let key = docker_key(registry);
     let run = || {
         let mut child = Command::new(&program)
             .arg("get")
@@ -119,6 +129,26 @@ fn ask(helper: &str, registry: &str) -> Result<Option<Login>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn among_several_keys_for_a_registry_the_one_that_docker_writes_wins() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let picked = |registry, keys: &[&str]| {
+            let login = |key| (key, serde_json::json!({"username": key, "password": "p"}));
+            let auths = BTreeMap::from_iter(keys.iter().map(login));
+            fs::write(&file, serde_json::json!({"auths": auths}).to_string()).unwrap();
+            read(file.path(), registry).unwrap().map(|login| login.username)
+        };
+        let own = format!("https://{DEFAULT_REGISTRY}/v1/");
+        let [access, refresh] = ["access", "refresh"].map(|kind| format!("{own}{kind}-token"));
+        let short = DEFAULT_REGISTRY.trim_start_matches("index.");
+        let keys = [&access, &refresh, DEFAULT_REGISTRY, short, &own];
+        assert_eq!(picked(DEFAULT_REGISTRY, &keys), Some(own.clone()));
+        assert_eq!(picked(DEFAULT_REGISTRY, &keys[..3]).unwrap(), DEFAULT_REGISTRY);
+        assert_eq!(picked(DEFAULT_REGISTRY, &keys[..2]), None);
+        let keys = ["https://r.example.com/v1/", "r.example.com"];
+        assert_eq!(picked("r.example.com", &keys).unwrap(), "r.example.com");
+    }
 
     #[test]
     fn a_login_is_found_under_any_spelling_of_its_registry_and_a_helper_comes_first() {
