@@ -9,6 +9,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
+use lzma_rust2::XzReader;
 use ring::digest::{self, SHA256};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
@@ -17,6 +18,8 @@ use warren_model::{Code, Error, Result};
 pub(crate) const CHUNK_BYTES: usize = 128 << 10;
 /// 32 MiB: what the strongest setting of the usual image tools needs.
 const MAX_ZSTD_WINDOW_LOG: u32 = 25;
+/// Room for the dictionary of `xz -9`, which is 64 MiB.
+const MAX_XZ_MEMORY_KIB: u32 = 65 << 10;
 
 /// Ends with an error unless it is complete.
 pub type ByteStream = BoxStream<'static, Result<Bytes>>;
@@ -80,7 +83,8 @@ pub(crate) enum Compression {
     None,
     Gzip,
     Zstd,
-    Unsupported(&'static str),
+    Xz,
+    Bzip2,
 }
 
 impl Compression {
@@ -89,8 +93,8 @@ impl Compression {
         Ok(match BufReader::with_capacity(16, content.clone()).fill_buf()? {
             [0x1f, 0x8b, 8, ..] => Self::Gzip,
             [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Self::Zstd,
-            [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Self::Unsupported("xz"),
-            [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..] => Self::Unsupported("bzip2"),
+            [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Self::Xz,
+            [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..] => Self::Bzip2,
             _ => Self::None,
         })
     }
@@ -106,9 +110,10 @@ pub(crate) fn decompressed(content: &Slice) -> io::Result<BufReader<Box<dyn Read
             decoder.window_log_max(MAX_ZSTD_WINDOW_LOG)?;
             Box::new(decoder)
         }
-        Compression::Unsupported(name) => {
-            return Err(io::Error::other(format!("{name} is not supported; use gzip or zstd")));
+        Compression::Xz => {
+            Box::new(XzReader::new_mem_limit(BufReader::new(source), true, MAX_XZ_MEMORY_KIB))
         }
+        Compression::Bzip2 => Box::new(bzip2::read::MultiBzDecoder::new(source)),
     };
     Ok(BufReader::with_capacity(CHUNK_BYTES, plain))
 }

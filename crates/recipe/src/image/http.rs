@@ -9,10 +9,10 @@ use std::collections::HashMap;
 use std::error::Error as _;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use hyper_util::client::proxy::matcher::Matcher;
-use reqwest::header::LOCATION;
+use reqwest::header::{LOCATION, RETRY_AFTER};
 use reqwest::{Client, RequestBuilder, Response, StatusCode, Url, redirect};
 use warren_model::{Code, Error};
 
@@ -36,6 +36,8 @@ pub type AddressRule = Arc<dyn Fn(IpAddr) -> Access + Send + Sync>;
 pub(super) enum Failure {
     /// Worth another try.
     Passing(String),
+    /// The registry limits the rate of pulls, and may have said how long to wait.
+    Limited(Option<Duration>),
     Final(Error),
 }
 
@@ -162,12 +164,20 @@ pub(super) fn successful(response: Response) -> Result<Response, Failure> {
         StatusCode::NOT_FOUND => {
             Err(Code::NotFound.because(format!("{answer}; check the name and tag")).into())
         }
-        StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS => {
-            Err(Failure::Passing(answer))
-        }
+        StatusCode::TOO_MANY_REQUESTS => Err(Failure::Limited(retry_after(&response))),
+        StatusCode::REQUEST_TIMEOUT => Err(Failure::Passing(answer)),
         _ if status.is_server_error() => Err(Failure::Passing(answer)),
         _ => Err(invalid(answer).into()),
     }
+}
+
+/// The header holds seconds, or a date.
+fn retry_after(response: &Response) -> Option<Duration> {
+    let text = response.headers().get(RETRY_AFTER)?.to_str().ok()?;
+    text.parse().map(Duration::from_secs).ok().or_else(|| {
+        let date = httpdate::parse_http_date(text).ok()?;
+        Some(date.duration_since(SystemTime::now()).unwrap_or_default())
+    })
 }
 
 pub(super) async fn small_body(mut response: Response) -> Result<Vec<u8>, Failure> {

@@ -9,7 +9,7 @@ use reqwest::{RequestBuilder, Response, StatusCode, Url};
 use serde::Deserialize;
 use tokio::fs::File;
 use tokio::io::{AsyncSeekExt, AsyncWriteExt};
-use warren_model::Result;
+use warren_model::{Code, Error, Result};
 
 use super::credentials::TOKEN_USER;
 use super::http::{Failure, Http, small_body, successful};
@@ -20,6 +20,8 @@ use crate::streams::{Slice, about, invalid};
 const ATTEMPTS: u32 = 5;
 /// Doubled after each attempt.
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
+/// A registry that asks for a longer wait fails the build at once.
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 pub(super) struct Registry {
     http: Http,
@@ -62,7 +64,7 @@ impl Registry {
         loop {
             match async { small_body(self.get(&path, 0).await?).await }.await {
                 Ok(document) => return Ok(document),
-                Err(failure) => pause(failure, &mut attempts).await?,
+                Err(failure) => self.pause(failure, &mut attempts).await?,
             }
         }
     }
@@ -77,9 +79,43 @@ impl Registry {
         let mut file = File::from_std(tempfile::tempfile_in(scratch).map_err(about("a download"))?);
         let mut attempts = 0;
         while let Err(failure) = self.resume(blob, &mut file, progress).await {
-            pause(failure, &mut attempts).await?;
+            self.pause(failure, &mut attempts).await?;
         }
         Slice::whole(file.into_std().await).map_err(about("a download"))
+    }
+
+    /// Waits until the next attempt is due, or gives up.
+    async fn pause(&self, failure: Failure, attempts: &mut u32) -> Result<()> {
+        let backoff = FIRST_PAUSE * (1 << *attempts);
+        *attempts += 1;
+        let pause = match failure {
+            Failure::Final(error) => return Err(error),
+            Failure::Passing(cause) if *attempts == ATTEMPTS => {
+                return Err(invalid(format!("the pull failed {ATTEMPTS} times: {cause}")));
+            }
+            Failure::Passing(_) => backoff,
+            Failure::Limited(wait) if *attempts == ATTEMPTS || wait > Some(LONGEST_PAUSE) => {
+                return Err(self.rate_limited(wait));
+            }
+            Failure::Limited(wait) => backoff.max(wait.unwrap_or_default()),
+        };
+        tokio::time::sleep(pause).await;
+        Ok(())
+    }
+
+    fn rate_limited(&self, wait: Option<Duration>) -> Error {
+        let when = wait.map_or_else(
+            || "later".into(),
+            |wait| format!("in {} min", wait.as_secs().div_ceil(60).max(1)),
+        );
+        let remedy = match self.credentials {
+            Some(_) => "log in to an account with a higher limit",
+            None => "run `docker login`, since a login lifts the limit on anonymous pulls",
+        };
+        Code::TooManyRequests.because(format!(
+            "{} limits the rate of pulls, and answered 429; try again {when}, or {remedy}",
+            self.reference.registry
+        ))
     }
 
     async fn resume(
@@ -204,20 +240,5 @@ fn parameter<'a>(mut challenge: &'a str, name: &str) -> Option<&'a str> {
             return Some(value);
         }
         challenge = rest;
-    }
-}
-
-/// Waits until the next attempt is due, or gives up.
-async fn pause(failure: Failure, attempts: &mut u32) -> Result<()> {
-    *attempts += 1;
-    match failure {
-        Failure::Final(error) => Err(error),
-        Failure::Passing(cause) if *attempts == ATTEMPTS => {
-            Err(invalid(format!("the pull failed {ATTEMPTS} times: {cause}")))
-        }
-        Failure::Passing(_) => {
-            tokio::time::sleep(FIRST_PAUSE * (1 << (*attempts - 1))).await;
-            Ok(())
-        }
     }
 }

@@ -3,6 +3,7 @@
 use std::io::{BufRead, BufReader, Write};
 use std::net::{Ipv4Addr, TcpListener};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant, SystemTime};
 
 use serde_json::json;
 use warren_model::Code;
@@ -107,5 +108,22 @@ async fn the_address_rule_covers_token_servers_and_redirects() {
                 "{error}"
             );
         }
+    }
+}
+
+#[tokio::test]
+async fn a_short_rate_limit_is_waited_out_and_a_long_one_ends_the_pull_with_advice() {
+    let in_two_hours = httpdate::fmt_http_date(SystemTime::now() + Duration::from_secs(7230));
+    for (long, minutes) in [("21600".to_owned(), 360), (in_two_hours, 121)] {
+        let mut waits = ["1".to_owned(), long].into_iter();
+        let (address, requests) = serve("127.0.0.1", move |_| {
+            response(&format!("429 No\r\nretry-after: {}", waits.next().unwrap_or_default()), b"")
+        });
+        let began = Instant::now();
+        let error = Recorder::new().build(&format!("FROM {address}/x")).await.unwrap_err();
+        assert_eq!((error.code, requests.lock().unwrap().len()), (Code::TooManyRequests, 2));
+        assert!(began.elapsed() >= Duration::from_secs(1));
+        let advice = format!("in {minutes} min, or run `docker login`");
+        assert!(error.detail.contains(&advice), "{error}");
     }
 }
