@@ -13,6 +13,7 @@ mod files;
 mod identity;
 mod kernel;
 mod machine;
+mod mounts;
 mod network;
 mod process;
 mod relay;

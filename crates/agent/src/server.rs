@@ -17,7 +17,7 @@ use crate::connection::Connection;
 use crate::failure::{Context, Result, failure};
 use crate::machine::Machine;
 use crate::workload::Workload;
-use crate::{files, identity, log, network, relay, spawn_thread, tolerate, trust};
+use crate::{files, identity, log, mounts, network, relay, spawn_thread, tolerate, trust};
 
 /// With more connections than this, only requests that steer the sandbox are served.
 const MAX_ORDINARY_CONNECTIONS: usize = 1024;
@@ -170,6 +170,8 @@ impl Server {
             Request::Unpack { directory } => files::unpack(host, &directory).map(Reply::Entry),
             Request::Import { placement } => files::import(host, &placement).map(Reply::Entry),
             Request::Export { path } => return files::export(host, &path),
+            Request::Mount { mounts } => mounts::mount_all(&mounts).map(done),
+            Request::Unmount => mounts::unmount_all().map(done),
 
             Request::Connect { port } => return relay::connect(host, port),
         };

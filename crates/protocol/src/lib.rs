@@ -13,15 +13,17 @@ mod commands;
 mod files;
 pub mod frame;
 mod messages;
+mod mounts;
 
 use std::net::Ipv4Addr;
 
 pub use commands::*;
 pub use files::*;
 pub use messages::*;
+pub use mounts::*;
 
 /// Raised whenever a request or field is added.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 
 /// Every guest and tap has the same addresses, so any checkpoint runs in any namespace. They are
 /// from the range reserved for benchmarks, which clashes with nobody's private network.

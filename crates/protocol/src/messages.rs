@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Attributes, Change, CommandInfo, CommandSpec, Details, Entry, Exit, Place, Placement, Stream,
+    Attributes, Change, CommandInfo, CommandSpec, Details, Entry, Exit, Mount, Place, Placement, Stream,
     TerminalSize, Watch,
 };
 
@@ -158,6 +158,13 @@ pub enum Request {
     Export {
         path: String,
     },
+    /// Mounts file systems for a build's step, until `Unmount`.
+    Mount {
+        mounts: Vec<Mount>,
+    },
+    /// Undoes `Mount`, removes the mount points that it made, and erases all in
+    /// [`MOUNT_STAGING`](crate::MOUNT_STAGING).
+    Unmount,
 
     /// Connects to a TCP port on the guest's loopback. After [`Reply::Ready`] there are no more
     /// frames: the connection carries that port's bytes, both ways.

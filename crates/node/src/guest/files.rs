@@ -146,7 +146,7 @@ impl Guest {
         Ok(Place { path: self.line.defaults.locate(path), user })
     }
 
-    async fn change_tree(&self, request: Request) -> Result<Exchange> {
+    pub(super) async fn change_tree(&self, request: Request) -> Result<Exchange> {
         let mut exchange = self.change(&request).await?;
         exchange.patience = Some(TREE_PATIENCE);
         Ok(exchange)

@@ -10,6 +10,7 @@ mod diff;
 mod door;
 mod files;
 mod loan;
+mod mounts;
 #[cfg(test)]
 mod tests;
 mod tunnel;
