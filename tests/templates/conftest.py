@@ -5,6 +5,7 @@ from cli.conftest import cleanup, warren  # noqa: F401
 from conftest import shared
 from harness import Deployment
 
+from . import BUILD
 from .images import Layout, registry
 
 
@@ -38,3 +39,15 @@ def public(layout):
 def private(layout):
     with registry(layout.path.with_name("registry"), authenticated=True) as running:
         yield running
+
+
+@pytest.fixture
+def build(warren, tmp_path):  # noqa: F811
+    """Returns the version's id and the log."""
+
+    def build(name, dockerfile, *flags, **options):
+        (tmp_path / "Dockerfile").write_bytes(dockerfile.encode())
+        out, log = warren(*BUILD, name, ".", *flags, **options)
+        return out.strip(), log
+
+    return build

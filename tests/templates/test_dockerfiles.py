@@ -7,31 +7,40 @@ import tarfile
 
 import pytest
 from cli.program import finish
-from harness import MEMORY_MIB, VMM, host, refused, wait_until
+from harness import VMM, host, refused, wait_until
 
-BUILD = ("template", "build", "--memory-mib", MEMORY_MIB)
+from . import BUILD
 
 EVERY_INSTRUCTION = """\
 ARG FLAVOUR=plain
-FROM {image} AS maker
+FROM --platform=$BUILDPLATFORM {image} AS maker
 USER root
 RUN <<END
 mkdir /out
 echo made >/out/artefact
 END
 
-FROM base
-ARG FLAVOUR
+FROM base AS app
+MAINTAINER someone
+ARG FLAVOUR TARGETOS
 ENV GREETING="hello world" FLAVOURED=$FLAVOUR
 USER root
 WORKDIR /app
 COPY --from=maker /out/artefact .
 COPY --chown=user:user --chmod=640 src/ src/
-ADD bundle.tar.gz bundle/
+COPY --link --parents --exclude=**/link --chmod=go-r src tree/
+ADD bundle.tar.* bundle/
+VOLUME /data
+STOPSIGNAL SIGINT
 SHELL ["/bin/bash", "-c"]
 RUN mkdir /run/app
-RUN [[ -n $BASH ]] && echo "$FLAVOUR $(id -un) $PWD" >seen
+RUN [[ -n $BASH ]] && echo "$FLAVOUR $TARGETOS $(id -un) $PWD" >seen
 USER user
+CMD sleep 3; touch /tmp/up; sleep 1000
+HEALTHCHECK --interval=1m30s CMD test -e /tmp/up
+
+FROM app
+RUN false
 """
 
 THREE_STEPS = """\
@@ -43,18 +52,6 @@ RUN echo ran-{last}; echo {last} >last
 """
 
 
-@pytest.fixture
-def build(warren, tmp_path):
-    """Returns the version's id and the log."""
-
-    def build(name, dockerfile, *flags, **options):
-        (tmp_path / "Dockerfile").write_bytes(dockerfile.encode())
-        out, log = warren(*BUILD, name, ".", *flags, **options)
-        return out.strip(), log
-
-    return build
-
-
 def steps_run(log):
     return re.findall(r"^ +ran-(\w+)$", log, re.MULTILINE)
 
@@ -64,19 +61,23 @@ def test_every_instruction_does_what_dockers_does(build, api, layout, public, tm
     (tmp_path / "src/kept").write_text("kept")
     (tmp_path / "src/ignored.log").write_text("ignored")
     (tmp_path / "src/link").symlink_to("/etc/machine-id")
-    (tmp_path / ".dockerignore").write_text("**/*.log\n")
-    with tarfile.open(tmp_path / "bundle.tar.gz", "w:gz") as bundle:
-        bundle.add(tmp_path / "src/kept", "inner/file")
+    (tmp_path / ".dockerignore").write_text("src\n")
+    (tmp_path / "Dockerfile.dockerignore").write_text("**/*.log\n")
+    for kind in ["gz", "xz", "bz2"]:
+        with tarfile.open(tmp_path / f"bundle.tar.{kind}", f"w:{kind}") as bundle:
+            bundle.add(tmp_path / "src/kept", f"inner/{kind}")
     dockerfile = EVERY_INSTRUCTION.format(image=public.push(layout, "busybox"))
-    build("app:v1", dockerfile, "--build-arg", "FLAVOUR=spicy")
+    build("app:v1", dockerfile, "--build-arg=FLAVOUR=spicy", "--target=app", "--start-entrypoint")
 
     sandbox = api.create(template="app:v1")
+    assert "up" in sandbox.names_in("/tmp")
     assert sandbox.sh('echo "$GREETING,$FLAVOURED,${FLAVOUR-unset},$(id -un),$PWD"') == (
         "hello world,spicy,unset,user,/app"
     )
-    assert (
-        sandbox.run("cat", "seen", "artefact", "bundle/inner/file") == "spicy root /app\nmade\nkept"
-    )
+    assert sandbox.run("cat", "seen", "artefact") == "spicy linux root /app\nmade"
+    assert sandbox.sh("cd bundle/inner; cat gz xz bz2") == "kept" * 3
+    assert sandbox.sh("stat -c '%n %a' tree/src/*") == "tree/src/kept 600"
+    assert "data" in sandbox.names_in("/")
     assert "app" in sandbox.names_in("/run")
     assert sandbox.names_in("src") == ["kept", "link"]
     assert sandbox.run("stat", "-c", "%U:%G %a", "src/kept") == "user:user 640"
@@ -109,13 +110,22 @@ def test_a_failed_step_shows_its_output_and_leaves_the_previous_version(build, a
     assert api.get("/v1/templates/app")["id"] == good
 
 
-@pytest.mark.parametrize(
-    "instruction",
-    ["VOLUME /data", "HEALTHCHECK NONE", "RUN --mount=type=cache,target=/a true", "FORM base"],
-)
-def test_an_unsupported_instruction_is_refused_with_its_line(build, instruction):
+@pytest.mark.parametrize("instruction", ["RUN --mount=type=ssh,required true", "FORM base"])
+def test_what_cannot_be_done_is_refused_with_its_line(build, instruction):
     _, log = build("app", f"FROM base\n# a comment\n{instruction}\n", status=1)
     assert "line 3" in log
+
+
+def test_a_step_as_an_unknown_user_names_the_user(build):
+    _, log = build("app", "FROM base\nUSER nosuch\nRUN true\n", status=1)
+    assert 'line 3: RUN true: there is no user "nosuch"' in log
+
+
+def test_a_templates_onbuild_instructions_get_the_folder_of_the_next_build(build, tmp_path):
+    build("parent", "FROM base\nONBUILD COPY note .\nONBUILD RUN cat note\n")
+    (tmp_path / "note").write_text("ran-trigger\n")
+    _, log = build("child", "FROM parent\n")
+    assert steps_run(log) == ["trigger"]
 
 
 def test_a_context_cannot_copy_the_hosts_files(build, tmp_path):

@@ -36,6 +36,7 @@ impl Control {
             env: Default::default(),
             user: USER.into(),
             cwd: HOME.into(),
+            timeout_s: None,
         };
         let startup = Startup {
             command: run(&["warren-interpreter"]),

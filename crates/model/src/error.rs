@@ -61,6 +61,7 @@ codes! {
     RangeNotSatisfiable 416 false,
     IdempotencyKeyReused 422 false,
     BuildFailed 422 false,
+    ContextRequired 422 false,
     TooManyRequests 429 true,
     GuestError 502 false,
     PortClosed 502 true,

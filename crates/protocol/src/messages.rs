@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Attributes, Change, CommandInfo, CommandSpec, Details, Entry, Exit, Mount, Place, Placement, Stream,
-    TerminalSize, Watch,
+    Attributes, Change, CommandInfo, CommandSpec, Details, Entry, Exit, Mount, Place, Placement,
+    Stream, TerminalSize, Watch,
 };
 
 /// Unless it says otherwise, a request is answered with [`Reply::Done`].

@@ -5,21 +5,28 @@
 //! place and sent to the guest as tar streams: none of their paths is used on the host.
 
 mod builder;
+mod config;
 mod context;
 mod dockerfile;
 mod image;
+mod platform;
 mod recipe;
 mod request;
 mod streams;
 mod tree;
 mod words;
 
-pub use builder::{Backend, Built, Event, Options, Process, Sandbox, Startup, Tail, build};
+pub use builder::{
+    Backend, Built, Event, Network, Options, Process, Sandbox, Startup, Tail, build,
+};
+pub use config::{Config, Healthcheck};
 pub use context::pack_context;
-pub use dockerfile::parse_dockerfile;
+pub use dockerfile::{Scope, parse_dockerfile};
 pub use image::{Access, AddressRule, Credentials, Reference, docker_credentials};
-pub use recipe::{Action, Base, Command, Config, CopyFiles, Recipe, Source, Stage, Start, Step};
+pub use recipe::{
+    Action, Base, Command, CopyFiles, Mount, MountKind, Recipe, Source, Stage, Start, Step,
+};
 pub use request::BuildTemplate;
 pub use streams::ByteStream;
-pub use warren_protocol::Placement;
+pub use warren_protocol::{Mount as GuestMount, Placement};
 pub use words::literal;

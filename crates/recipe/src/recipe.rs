@@ -8,6 +8,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::{Healthcheck, Scope};
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Recipe {
     /// The last is the result. Others are built only if it needs them.
@@ -15,6 +17,7 @@ pub struct Recipe {
     /// The upload that holds the build context.
     pub context: Option<String>,
     pub start: Option<Start>,
+    pub scope: Scope,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -24,6 +27,8 @@ pub struct Stage {
     /// In the Dockerfile, for messages.
     pub line: Option<u32>,
     pub from: Base,
+    /// Such as `linux/arm64`; the host's by default. A stage for another can only be copied from.
+    pub platform: Option<String>,
     #[serde(default)]
     pub steps: Vec<Step>,
 }
@@ -63,6 +68,11 @@ pub enum Action {
         command: Command,
         /// In place of the current user.
         user: Option<String>,
+        #[serde(default)]
+        mounts: Vec<Mount>,
+        /// The gateway refuses it everything.
+        #[serde(default)]
+        offline: bool,
     },
     Copy(CopyFiles),
     /// Names and words. All are expanded before any is set.
@@ -79,6 +89,12 @@ pub enum Action {
     Shell(Vec<String>),
     Entrypoint(Command),
     Cmd(Command),
+    /// Null removes the base's.
+    Healthcheck(Option<Healthcheck>),
+    /// Words. These directories are made at the end of the build, if they are missing.
+    Volume(Vec<String>),
+    /// An instruction, for Dockerfiles that start from this stage or template.
+    Onbuild(String),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -104,18 +120,67 @@ pub struct CopyFiles {
     pub context: Option<String>,
     /// A word: a user, with an optional `:group`. Files from a context are otherwise root's.
     pub owner: Option<String>,
-    /// A word, in octal.
+    /// A word, in octal or in `chmod`'s letters.
     pub mode: Option<String>,
-    /// Unpacks sources that are tar archives, as `ADD` does.
+    /// As `ADD`: unpacks sources that are tar archives, and takes URLs.
     #[serde(default)]
     pub extract: bool,
+    /// Whether archives are unpacked. By default, those from URLs are not.
+    pub unpack: Option<bool>,
+    /// A word: `sha256:HEX` for a URL, or the start of a Git commit's id.
+    pub checksum: Option<String>,
+    #[serde(default)]
+    pub keep_git_dir: bool,
+    /// Each source keeps the directories above it.
+    #[serde(default)]
+    pub parents: bool,
+    /// Words: patterns, as in `.dockerignore`, of what is left out.
+    #[serde(default)]
+    pub exclude: Vec<String>,
+}
+
+/// As in `RUN --mount`. Every text is a word.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+#[schema(as = BuildMount)]
+pub struct Mount {
+    pub kind: MountKind,
+    pub target: Option<String>,
+    /// Where `source` is looked up, in place of the context.
+    pub from: Option<Base>,
+    pub source: Option<String>,
+    /// Of a cache or a secret.
+    pub id: Option<String>,
+    /// By default, a bind and a secret are.
+    pub read_only: Option<bool>,
+    /// Fails the step if the build does not have the secret.
+    pub required: bool,
+    /// A variable that gets the secret's placeholder.
+    pub env: Option<String>,
+    pub mode: Option<String>,
+    pub uid: Option<String>,
+    pub gid: Option<String>,
+    /// Of a tmpfs, such as `64m`.
+    pub size: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[schema(as = BuildMountKind)]
+pub enum MountKind {
+    #[default]
+    Bind,
+    Cache,
+    Tmpfs,
+    Secret,
+    Ssh,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, rename_all = "snake_case")]
 #[schema(as = CopySource)]
 pub enum Source {
-    /// A word, which may hold `*`, `?` and `[...]`.
+    /// A word, which may hold `*`, `?` and `[...]`. With `extract`, it may be a URL.
     Path(String),
     /// With `expand`, variables in the content are replaced.
     Text { name: String, content: String, expand: bool },
@@ -128,73 +193,59 @@ pub enum Source {
 pub struct Start {
     /// `ENTRYPOINT` and `CMD` if absent.
     pub command: Option<Command>,
-    /// Repeated until it succeeds.
+    /// Repeated until it succeeds. `HEALTHCHECK` if absent.
     pub ready: Option<Command>,
     /// How long that may take; 120 by default.
     #[schema(minimum = 1, maximum = 3600)]
     pub ready_timeout_s: Option<u32>,
 }
 
-/// What an image or template holds besides files.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Config {
-    pub env: BTreeMap<String, String>,
-    pub user: String,
-    pub workdir: Option<String>,
-    pub shell: Vec<String>,
-    pub entrypoint: Vec<String>,
-    pub cmd: Vec<String>,
-}
-
-impl Default for Config {
-    fn default() -> Self {
-        Self {
-            env: BTreeMap::new(),
-            user: "root".into(),
-            workdir: None,
-            shell: vec!["/bin/sh".into(), "-c".into()],
-            entrypoint: Vec::new(),
-            cmd: Vec::new(),
-        }
-    }
-}
-
-impl Config {
-    pub(crate) fn argv(&self, command: &Command) -> Vec<String> {
-        const RUN_SCRIPT: &str = r#"f=/dev/shm/script.$$; printf %s "$0" >$f && chmod +x $f && $f; s=$?; rm -f $f; exit $s"#;
-        match command {
-            Command::Shell(text) => self.shell.iter().chain([text]).cloned().collect(),
-            Command::Exec(argv) => argv.clone(),
-            Command::Script(text) => ["/bin/sh", "-c", RUN_SCRIPT, text].map(String::from).into(),
-        }
-    }
-}
-
 impl Recipe {
-    /// Whether any step copies from the build context.
+    /// Whether any step reads the build context. A base's `ONBUILD` instructions may do so too.
     pub fn needs_context(&self) -> bool {
-        self.stages.iter().flat_map(|stage| &stage.steps).any(|step| match &step.action {
-            Action::Copy(CopyFiles { sources, from: None, context: None, .. }) => {
-                sources.iter().any(|source| matches!(source, Source::Path(_)))
-            }
-            _ => false,
-        })
+        self.stages.iter().flat_map(|stage| &stage.steps).any(|step| step.action.needs_context())
     }
 }
 
 impl Stage {
     /// With no steps.
     pub fn only(from: Base) -> Self {
-        Self { line: None, from, steps: Vec::new() }
+        Self { line: None, from, platform: None, steps: Vec::new() }
     }
 
-    /// All that it starts or copies from.
+    /// All that it starts, copies or mounts from.
     pub fn bases(&self) -> impl Iterator<Item = &Base> {
-        let copied = self.steps.iter().filter_map(|step| match &step.action {
-            Action::Copy(copy) => copy.from.as_ref(),
-            _ => None,
-        });
-        copied.chain([&self.from])
+        self.steps.iter().flat_map(|step| step.action.origins()).chain([&self.from])
     }
+}
+
+impl Action {
+    /// With the build's network, and no mounts.
+    pub fn run(command: Command, user: Option<String>) -> Self {
+        Self::Run { command, user, mounts: Vec::new(), offline: false }
+    }
+
+    pub(crate) fn origins(&self) -> Vec<&Base> {
+        match self {
+            Self::Copy(copy) => copy.from.iter().collect(),
+            Self::Run { mounts, .. } => mounts.iter().flat_map(|mount| &mount.from).collect(),
+            _ => Vec::new(),
+        }
+    }
+
+    pub(crate) fn needs_context(&self) -> bool {
+        match self {
+            Self::Copy(CopyFiles { sources, from: None, context: None, .. }) => {
+                sources.iter().any(|source| matches!(source, Source::Path(path) if !is_url(path)))
+            }
+            Self::Run { mounts, .. } => {
+                mounts.iter().any(|mount| mount.kind == MountKind::Bind && mount.from.is_none())
+            }
+            _ => false,
+        }
+    }
+}
+
+pub(crate) fn is_url(source: &str) -> bool {
+    ["http://", "https://", "git://", "ssh://", "git@"].iter().any(|it| source.starts_with(it))
 }

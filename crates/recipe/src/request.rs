@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 use warren_model::{Policy, Result};
 
 use crate::streams::invalid;
-use crate::{Base, Credentials, Recipe, Stage, Start, parse_dockerfile};
+use crate::{Base, Credentials, Recipe, Scope, Stage, Start, parse_dockerfile};
 
 /// Give exactly one of `image`, `dockerfile`, `stages` and `checkpoint`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
@@ -19,6 +19,10 @@ pub struct BuildTemplate {
     pub image: Option<String>,
     /// A Dockerfile's text.
     pub dockerfile: Option<String>,
+    /// Values for the Dockerfile's `ARG`s.
+    pub build_args: Option<BTreeMap<String, String>>,
+    /// The Dockerfile's stage to stop after; the last by default.
+    pub target: Option<String>,
     /// The last is the result. Others are built only if it needs them.
     pub stages: Option<Vec<Stage>>,
     /// Taken as it is, with its memory if it has any. No other field but `name` applies.
@@ -43,15 +47,24 @@ pub struct BuildTemplate {
 impl BuildTemplate {
     /// `None` for a checkpoint.
     pub fn recipe(&self) -> Result<Option<Recipe>> {
-        let stages = match (&self.image, &self.dockerfile, &self.stages, &self.checkpoint) {
+        if self.dockerfile.is_none() && (self.build_args.is_some() || self.target.is_some()) {
+            return Err(invalid("`build_args` and `target` need a `dockerfile`"));
+        }
+        let of = |stages| Recipe {
+            stages,
+            scope: Scope::new(&BTreeMap::new(), None),
+            ..Recipe::default()
+        };
+        let recipe = match (&self.image, &self.dockerfile, &self.stages, &self.checkpoint) {
             (Some(image), None, None, None) => {
                 image.parse::<crate::Reference>()?;
-                vec![Stage::only(Base::Image(image.clone()))]
+                of(vec![Stage::only(Base::Image(image.clone()))])
             }
             (None, Some(text), None, None) => {
-                parse_dockerfile(text.as_bytes(), &BTreeMap::new(), None)?.stages
+                let arguments = self.build_args.clone().unwrap_or_default();
+                parse_dockerfile(text.as_bytes(), &arguments, self.target.as_deref())?
             }
-            (None, None, Some(stages), None) if !stages.is_empty() => stages.clone(),
+            (None, None, Some(stages), None) if !stages.is_empty() => of(stages.clone()),
             (None, None, None, Some(_)) => {
                 let sized = self.vcpus.or(self.memory_mib).or(self.disk_mib).is_some();
                 if sized || self.start.is_some() {
@@ -67,6 +80,6 @@ impl BuildTemplate {
                 ));
             }
         };
-        Ok(Some(Recipe { stages, context: self.context.clone(), start: self.start.clone() }))
+        Ok(Some(Recipe { context: self.context.clone(), start: self.start.clone(), ..recipe }))
     }
 }

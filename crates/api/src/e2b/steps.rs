@@ -67,7 +67,7 @@ impl Plan {
         if let Base::Image(image) = &from {
             let command = Command::Exec(["/bin/sh", "-c", ADD_USER].map(String::from).into());
             setting_up.extend([
-                Action::Run { command, user: Some("0".into()) },
+                Action::run(command, Some("0".into())),
                 Action::User(USER.into()),
                 Action::Workdir("/home/user".into()),
             ]);
@@ -96,7 +96,7 @@ impl Plan {
             ready_timeout_s: Some(READY_TIMEOUT_S),
         };
         Ok(BuildTemplate {
-            stages: Some(vec![Stage { line: None, from, steps }]),
+            stages: Some(vec![Stage { steps, ..Stage::only(from) }]),
             start: starts.then_some(start),
             network: Some(Policy { allow: vec!["*".into()], ..Policy::default() }),
             credentials: Some(credentials),
@@ -112,7 +112,7 @@ impl Instruction {
         let optional = |index: usize| self.args.get(index).filter(|word| !word.is_empty());
         Ok(match (&self.r#type[..], &self.args[..]) {
             ("RUN", [command, ..]) => {
-                Action::Run { command: Command::Shell(command.clone()), user: optional(1).cloned() }
+                Action::run(Command::Shell(command.clone()), optional(1).cloned())
             }
             ("COPY", [source, destination, ..]) => Action::Copy(CopyFiles {
                 sources: vec![Source::Path(literal(source))],

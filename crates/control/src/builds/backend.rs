@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
-use warren_model::{Cause, Result, Size, StartCommand};
+use warren_model::{Cause, Policy, Result, Size, StartCommand};
 use warren_node::{Allowance, ByteStream, Captured, Contents, Runner, Wanted, Workshop};
-use warren_recipe::{Backend, Config, Event, Placement, Process, Sandbox};
+use warren_recipe::{Backend, Config, Event, GuestMount, Network, Placement, Process, Sandbox};
 
 use super::Build;
 use crate::built_in::HOME;
@@ -23,9 +23,16 @@ pub(crate) type Environment = BTreeMap<String, String>;
 
 /// The process's own variables win over `env`.
 pub(crate) fn command(process: &Process, env: &Environment) -> StartCommand {
-    let Process { argv, env: own, user, cwd } = process.clone();
+    let Process { argv, env: own, user, cwd, timeout_s } = process.clone();
     let env = Some(env.clone().into_iter().chain(own).collect());
-    StartCommand { cmd: argv, cwd: Some(cwd), env, user: Some(user), ..StartCommand::default() }
+    StartCommand {
+        cmd: argv,
+        cwd: Some(cwd),
+        env,
+        user: Some(user),
+        timeout_s: timeout_s.map(f64::from),
+        ..StartCommand::default()
+    }
 }
 
 #[derive(Clone)]
@@ -136,10 +143,18 @@ impl Backend for Site {
         self.control.open_upload(&self.build.project, id).await
     }
 
-    async fn launch(&self, checkpoint: &str) -> Result<Box<dyn Sandbox>> {
-        let workshop =
-            self.runner.workshop(checkpoint, self.size, Some(self.allowance.clone())).await?;
-        Ok(Box::new(StepVm { site: self.clone(), workshop, checkpoint: checkpoint.into() }))
+    async fn launch(&self, checkpoint: &str, network: Network) -> Result<Box<dyn Sandbox>> {
+        let mut allowance = self.allowance.clone();
+        if network == Network::None {
+            allowance.policy = Policy::default();
+        }
+        let workshop = self.runner.workshop(checkpoint, self.size, Some(allowance)).await?;
+        Ok(Box::new(StepVm {
+            site: self.clone(),
+            workshop,
+            network,
+            checkpoint: checkpoint.into(),
+        }))
     }
 
     fn report(&self, event: Event<'_>) {
@@ -150,6 +165,7 @@ impl Backend for Site {
 struct StepVm {
     site: Site,
     workshop: Box<dyn Workshop>,
+    network: Network,
     /// The one that it started from, or last made.
     checkpoint: String,
 }
@@ -163,7 +179,10 @@ impl Sandbox for StepVm {
     ) -> Result<i32> {
         let exit =
             self.workshop.guest().run_alone(command(process, &self.site.env), output).await?;
-        self.site.build.log.note_refusals(&*self.workshop).await;
+        // The notes say what to allow, which would not help a step that asked for no network.
+        if self.network == Network::Allowed {
+            self.site.build.log.note_refusals(&*self.workshop).await;
+        }
         if exit.out_of_memory {
             output(b"\n[a process was killed for want of memory; raise `memory_mib`]\n");
         }
@@ -176,6 +195,14 @@ impl Sandbox for StepVm {
 
     async fn pack(&mut self, path: &str) -> Result<ByteStream> {
         self.workshop.guest().export(path).await
+    }
+
+    async fn mount(&mut self, mounts: Vec<GuestMount>) -> Result<()> {
+        self.workshop.guest().mount(mounts).await
+    }
+
+    async fn unmount(&mut self) -> Result<()> {
+        self.workshop.guest().unmount().await
     }
 
     async fn capture(&mut self, key: &str) -> Result<String> {

@@ -1,5 +1,6 @@
 //! What a build may reach: its VMs through the gateway, and its pulls by the gateway's rule.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use warren_gateway::Rules;
@@ -8,6 +9,13 @@ use warren_recipe::{Access, AddressRule};
 
 use crate::Control;
 use crate::fleet::Place;
+
+/// What secret mounts hold, by their ids: a secret's name, or the variable that its rule sets.
+pub(super) fn secret_placeholders(rules: &Rules) -> BTreeMap<String, String> {
+    let named = rules.secrets().into_keys();
+    let named = named.map(|name| (name.to_owned(), format!("warren-placeholder-{name}")));
+    named.chain(rules.placeholders()).collect()
+}
 
 impl Control {
     pub(crate) fn allowance(&self, place: &Place, project: &str, rules: &Rules) -> Allowance {

@@ -130,6 +130,9 @@ impl Control {
         };
         let rules = network::check(request.network.unwrap_or_default())?;
         let mut env = rules.placeholders();
+        if let Source::Recipe(recipe) = &source {
+            env.extend(recipe.scope.proxy_variables());
+        }
         env.extend(request.env.unwrap_or_default());
         limits::check_env(&env)?;
         let options = Options {
@@ -137,6 +140,7 @@ impl Control {
             disk_bytes: u64::from(size.disk_mib) << 20,
             addresses: self.address_rule(),
             credentials: request.credentials.unwrap_or_default(),
+            placeholders: egress::secret_placeholders(&rules),
             force: request.force.unwrap_or(false),
         };
         let wish = match &source {

@@ -6,6 +6,7 @@ use std::fs::File;
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use warren_model::Result;
+use warren_protocol::Mount;
 
 use crate::{ByteStream, Config, Placement};
 
@@ -19,8 +20,15 @@ pub trait Backend: Send + Sync {
     /// A checkpoint of an empty file system, the same each time.
     async fn empty_disk(&self) -> Result<String>;
     async fn upload(&self, id: &str) -> Result<File>;
-    async fn launch(&self, checkpoint: &str) -> Result<Box<dyn Sandbox>>;
+    async fn launch(&self, checkpoint: &str, network: Network) -> Result<Box<dyn Sandbox>>;
     fn report(&self, event: Event<'_>);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Network {
+    /// What the build's policy allows.
+    Allowed,
+    None,
 }
 
 /// Dropping it ends the VM, also in the middle of a call.
@@ -36,6 +44,9 @@ pub trait Sandbox: Send {
     async fn unpack(&mut self, placement: &Placement, archive: ByteStream) -> Result<()>;
     /// Archives what `path` leads to, under that name. The archive is empty if that is nothing.
     async fn pack(&mut self, path: &str) -> Result<ByteStream>;
+    async fn mount(&mut self, mounts: Vec<Mount>) -> Result<()>;
+    /// Undoes `mount`, and erases what was staged for it.
+    async fn unmount(&mut self) -> Result<()>;
     /// Saves the disk in the cache, in place of what had this key. The sandbox goes on running.
     async fn capture(&mut self, key: &str) -> Result<String>;
 }
@@ -46,6 +57,8 @@ pub struct Process {
     pub env: BTreeMap<String, String>,
     pub user: String,
     pub cwd: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timeout_s: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

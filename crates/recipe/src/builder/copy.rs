@@ -1,44 +1,40 @@
-//! `COPY` and `ADD`, as archives sent to the guest, so that they need no program in it.
+//! `COPY` and `ADD`.
 
-use std::io::{self, Write};
-
-use futures_util::TryStreamExt;
-use tokio::io::AsyncWriteExt;
 use warren_model::Result;
+use warren_protocol::archive::clean;
 
-use super::Builder;
+use super::download::Download;
+use super::payload::Payload;
 use super::stage::State;
-use crate::context::{Context, Item, WILDCARDS};
-use crate::streams::{Sha256, about, blocking, invalid, produce, too_large};
-use crate::words::{MAX_EXPANDED_BYTES, expand, expand_text};
+use super::{Builder, Event, Network};
+use crate::context::{Ignore, Item, WILDCARDS};
+use crate::recipe::is_url;
+use crate::streams::invalid;
+use crate::words::{MAX_EXPANDED_BYTES, Variables, expand, expand_optional, expand_text};
 use crate::{CopyFiles, Placement, Source};
-use warren_protocol::archive::{Kind, Member, Writer, clean};
 
-/// Each may be matched against every file of the context.
+/// With the patterns of `--exclude`. Each may be matched against every file of the context.
 const MAX_SOURCES: usize = 1000;
-/// Several sources may match the same files.
-const MAX_MATCHES: usize = 500_000;
 
-struct Payload {
-    items: Vec<Item>,
-    mode: Option<u32>,
-    keeps_owners: bool,
+/// A step's sources, with their variables expanded.
+#[derive(Default)]
+struct Sources {
+    texts: Vec<Item>,
+    paths: Vec<String>,
+    downloads: Vec<Download>,
+    exclude: Vec<String>,
+    /// Whether a checksum says what the downloads hold.
+    is_pinned: bool,
 }
 
-impl Builder<'_> {
-    pub(super) async fn copy(&mut self, state: &mut State, copy: &CopyFiles) -> Result<()> {
-        let variables = state.variables();
-        let optional =
-            |word: &Option<String>| word.as_ref().map(|it| expand(it, &variables)).transpose();
-        let (owner, mode) =
-            (optional(&copy.owner)?, optional(&copy.mode)?.as_deref().map(octal).transpose()?);
-        let destination = expand(&copy.destination, &variables)?;
-        let path = state.absolute(&destination)?;
-        let into_directory = matches!(destination.rsplit('/').next(), Some("" | "." | ".."));
-        if copy.sources.len() > MAX_SOURCES {
+impl Sources {
+    fn expand(copy: &CopyFiles, variables: &Variables) -> Result<Self> {
+        if copy.sources.len() + copy.exclude.len() > MAX_SOURCES {
             return Err(invalid(format!("it has more than {MAX_SOURCES} sources")));
         }
-        let (mut items, mut paths, mut bytes) = (Vec::new(), Vec::new(), 0);
+        let checksum = expand_optional(&copy.checksum, variables)?.filter(|it| !it.is_empty());
+        let (mut sources, mut bytes) =
+            (Self { is_pinned: checksum.is_some(), ..Self::default() }, 0);
         let mut counted = |text: String| {
             bytes += text.len();
             (bytes <= MAX_EXPANDED_BYTES)
@@ -47,43 +43,87 @@ impl Builder<'_> {
         };
         for source in &copy.sources {
             match source {
-                Source::Path(word) => paths.push(counted(expand(word, &variables)?)?),
+                Source::Path(word) => match counted(expand(word, variables)?)? {
+                    url if copy.extract && is_url(&url) => {
+                        let download = Download::new(&url, checksum.as_deref(), copy.keep_git_dir);
+                        sources.downloads.push(download?);
+                    }
+                    path => sources.paths.push(path),
+                },
                 Source::Text { name, content, expand } => {
                     let content =
-                        if *expand { expand_text(content, &variables)? } else { content.clone() };
-                    items.push(Item::Text {
-                        name: clean(name.as_bytes()),
-                        content: counted(content)?,
-                    });
+                        if *expand { expand_text(content, variables)? } else { content.clone() };
+                    sources.texts.push(Item::text(
+                        &clean(name.as_bytes()),
+                        counted(content)?,
+                        0o644,
+                    ));
                 }
             }
         }
-        let origin = match &copy.from {
-            Some(base) => {
-                // One VM at a time.
-                state.sandbox = None;
-                Some(self.base(base).await?.0)
-            }
-            None if paths.is_empty() => None,
-            None => {
-                let context = self.context(copy.context.as_ref()).await?;
-                for path in paths.drain(..) {
-                    add_matches(&mut items, context.select(&path, copy.extract)?)?;
-                }
-                None
-            }
-        };
+        for word in &copy.exclude {
+            sources.exclude.push(counted(expand(word, variables)?)?);
+        }
+        if sources.is_pinned && (copy.sources.len(), sources.downloads.len()) != (1, 1) {
+            return Err(invalid("--checksum needs one source, which is a URL"));
+        }
+        Ok(sources)
+    }
+}
 
-        // A checkpoint never changes, so its id stands for its files, and nothing is launched.
-        let payload = Payload { items, mode, keeps_owners: origin.is_some() };
+impl Builder<'_> {
+    pub(super) async fn copy(&mut self, state: &mut State, copy: &CopyFiles) -> Result<()> {
+        let variables = state.variables();
+        let owner = expand_optional(&copy.owner, &variables)?;
+        let mode = expand_optional(&copy.mode, &variables)?.map(|it| it.parse()).transpose()?;
+        let destination = expand(&copy.destination, &variables)?;
+        let path = state.absolute(&destination)?;
+        let into_directory =
+            copy.parents || matches!(destination.rsplit('/').next(), Some("" | "." | ".."));
+        let Sources { texts, mut paths, mut downloads, exclude, is_pinned } =
+            Sources::expand(copy, &variables)?;
+        let (unpacks_files, unpacks_downloads) =
+            (copy.unpack.unwrap_or(copy.extract), copy.unpack.unwrap_or(false));
+        let ignore = Ignore::new(exclude.iter().map(String::as_str))?;
+        let mut payload = Payload { items: texts, ignore, mode, keeps_owners: copy.from.is_some() };
+
+        // First the sources that only their content can stand for in the cache's key.
+        let mut origin = None;
+        if let Some(base) = &copy.from {
+            origin = Some(self.origin(state, base).await?);
+        } else if !paths.is_empty() {
+            let context = self.context(copy.context.as_ref()).await?;
+            for path in paths.drain(..) {
+                payload.add(context.select(&path, copy.parents)?, unpacks_files)?;
+            }
+        }
+        if !is_pinned {
+            let items = self.download(state, std::mem::take(&mut downloads)).await?;
+            payload.add(items, unpacks_downloads)?;
+        }
         let (mut payload, digest) = self.digest(payload).await?;
-        let shape = (into_directory, payload.is_one_file(), copy.extract);
-        let key = state.key(("copy", &origin, &paths, digest, &path, &owner, mode, shape))?;
+        let shape = (into_directory, payload.is_one_file(), unpacks_files);
+        let inputs = ("copy", &origin, &paths, digest, &path, &owner, &payload.mode, shape);
+        let key = match downloads.is_empty() && exclude.is_empty() && !copy.parents {
+            true => state.key(inputs)?,
+            false => state.key((inputs, &downloads, unpacks_downloads, exclude, copy.parents))?,
+        };
         if self.reuse(state, &key).await? {
             return Ok(());
         }
+
+        // A checkpoint's id and a checksum stand for their files, which are fetched only now.
+        payload.add(self.download(state, downloads).await?, unpacks_downloads)?;
         if let Some(origin) = origin {
-            payload.items.extend(self.fetch(&origin, &paths, copy.extract).await?);
+            let mut sandbox = self.backend.launch(&origin, Network::None).await?;
+            let mut room = self.options.disk_bytes;
+            for source in &paths {
+                let plain = source.split('/').take_while(|name| !name.contains(WILDCARDS));
+                let plain = Vec::from_iter(plain.filter(|name| !name.is_empty())).join("/");
+                let archive = self.export(&mut *sandbox, &format!("/{plain}"), &mut room).await?;
+                payload
+                    .add(self.open(archive).await?.select(source, copy.parents)?, unpacks_files)?;
+            }
         }
         let placement = if payload.is_one_file() && !into_directory {
             Placement::File { path, owner }
@@ -91,99 +131,12 @@ impl Builder<'_> {
             Placement::Directory { path, owner }
         };
         let sandbox = state.sandbox(self.backend).await?;
-        sandbox.unpack(&placement, produce(move |out| payload.write(out, u64::MAX))).await?;
+        if payload.items.is_empty() {
+            self.backend.report(Event::Warning("no file matches, so nothing is copied"));
+        } else {
+            sandbox.unpack(&placement, payload.into_archive()).await?;
+        }
         state.checkpoint = sandbox.capture(&key).await?;
         Ok(())
     }
-
-    async fn context(&mut self, own: Option<&String>) -> Result<Context> {
-        let id = own
-            .or(self.recipe.context.as_ref())
-            .ok_or_else(|| invalid("the build has no context"))?;
-        match self.context.take().filter(|(open, _)| open == id) {
-            Some(open) => Ok(self.context.insert(open).1.clone()),
-            None => {
-                let context = self.open(self.backend.upload(id).await?).await?;
-                Ok(self.context.insert((id.clone(), context)).1.clone())
-            }
-        }
-    }
-
-    async fn digest(&self, payload: Payload) -> Result<(Payload, String)> {
-        blocking(self.options.disk_bytes, move |allowance| {
-            let mut hash = Sha256::new();
-            payload.write(allowance.meter_writes(&mut hash), 0).map_err(about("what is copied"))?;
-            Ok((payload, hash.finish()))
-        })
-        .await
-    }
-
-    /// The guest's archives are read like any upload, so they are trusted no more than one.
-    async fn fetch(
-        &self,
-        checkpoint: &str,
-        sources: &[String],
-        extract: bool,
-    ) -> Result<Vec<Item>> {
-        let mut sandbox = self.backend.launch(checkpoint).await?;
-        let (mut items, mut bytes, failed) = (Vec::new(), 0, about("what is copied"));
-        for source in sources {
-            let plain = source.split('/').take_while(|name| !name.contains(WILDCARDS));
-            let plain = plain.filter(|name| !name.is_empty());
-            let mut archive =
-                sandbox.pack(&format!("/{}", Vec::from_iter(plain).join("/"))).await?;
-            let mut file = tokio::fs::File::from_std(
-                tempfile::tempfile_in(&self.options.scratch).map_err(&failed)?,
-            );
-            while let Some(chunk) = archive.try_next().await? {
-                bytes += chunk.len() as u64;
-                if bytes > self.options.disk_bytes {
-                    return Err(failed(too_large(self.options.disk_bytes)));
-                }
-                file.write_all(&chunk).await.map_err(&failed)?;
-            }
-            file.flush().await.map_err(&failed)?;
-            add_matches(
-                &mut items,
-                self.open(file.into_std().await).await?.select(source, extract)?,
-            )?;
-        }
-        Ok(items)
-    }
-}
-
-impl Payload {
-    fn is_one_file(&self) -> bool {
-        matches!(self.items[..], [Item::File { .. } | Item::Text { .. }])
-    }
-
-    /// No member is dated later than `latest`.
-    fn write(&self, out: impl Write, latest: u64) -> io::Result<()> {
-        let mut archive = Writer::new(out);
-        for item in &self.items {
-            item.write(&mut archive, &|member: &mut Member| {
-                member.modified = member.modified.min(latest);
-                if !self.keeps_owners && !matches!(item, Item::Archive(_)) {
-                    (member.uid, member.gid) = (0, 0);
-                }
-                if !matches!(member.kind, Kind::Symlink(_)) {
-                    member.mode = self.mode.unwrap_or(member.mode);
-                }
-            })?;
-        }
-        archive.finish().map(drop)
-    }
-}
-
-fn add_matches(items: &mut Vec<Item>, matches: Vec<Item>) -> Result<()> {
-    if items.len() + matches.len() > MAX_MATCHES {
-        return Err(invalid(format!("its sources match more than {MAX_MATCHES} names")));
-    }
-    items.extend(matches);
-    Ok(())
-}
-
-fn octal(text: &str) -> Result<u32> {
-    let mode = u32::from_str_radix(text, 8).ok().filter(|&mode| mode <= 0o7777);
-    mode.ok_or_else(|| invalid(format!("{text:?} is not an octal mode, such as 755")))
 }

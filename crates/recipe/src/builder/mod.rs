@@ -2,31 +2,33 @@
 //! never more than one.
 
 mod backend;
+mod base;
+mod cache_mounts;
 mod copy;
+mod download;
+mod mode;
+mod mounts;
+mod payload;
+mod progress;
+mod run;
 mod stage;
 mod start;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
 use std::path::PathBuf;
 
-pub use backend::{Backend, Event, Process, Sandbox};
-use stage::State;
-pub use stage::Tail;
+pub use backend::{Backend, Event, Network, Process, Sandbox};
+use cache_mounts::CacheMount;
+use progress::{Progress, name, summary};
+pub use run::Tail;
+use stage::{Inherited, State};
 pub use start::Startup;
-use warren_model::{Code, Error, Result};
+use warren_model::{Code, Result};
 
 use crate::context::Context;
-use crate::image::Image;
+use crate::dockerfile::parse_trigger;
 use crate::streams::invalid;
-use crate::{
-    Action, AddressRule, Base, Command, Config, Credentials, Placement, Recipe, Reference,
-};
-
-const MAX_STEPS: usize = 1000;
-/// Each keeps its variables to the end of the build.
-const MAX_STAGES: usize = 50;
-const SUMMARY_CHARACTERS: usize = 100;
+use crate::{Action, AddressRule, Base, Config, Credentials, Placement, Recipe, Stage, platform};
 
 pub struct Options {
     /// For downloads and copies, in files that have no name and vanish when closed.
@@ -36,6 +38,8 @@ pub struct Options {
     pub addresses: AddressRule,
     /// By registry.
     pub credentials: BTreeMap<String, Credentials>,
+    /// What a secret mount holds in place of each secret that the gateway sends, by the mount's id.
+    pub placeholders: BTreeMap<String, String>,
     /// Runs every step again. Images are still taken from the cache, by their digests.
     pub force: bool,
 }
@@ -50,163 +54,150 @@ pub struct Built {
 
 /// Dropping the future cancels the build. Steps that had finished stay in the cache.
 pub async fn build(recipe: &Recipe, backend: &dyn Backend, options: &Options) -> Result<Built> {
-    Builder { recipe, backend, options, stages: BTreeMap::new(), context: None }.build().await
+    let (stages, progress, cache_mounts, planned) = Default::default();
+    let mut builder = Builder {
+        recipe,
+        backend,
+        options,
+        stages,
+        planned,
+        progress,
+        context: None,
+        cache_mounts,
+    };
+    let built = builder.build().await;
+    builder.save_cache_mounts().await;
+    built
 }
 
 struct Builder<'a> {
     recipe: &'a Recipe,
     backend: &'a dyn Backend,
     options: &'a Options,
-    stages: BTreeMap<usize, (String, Config)>,
+    stages: BTreeMap<usize, Finished>,
+    /// The stages that `progress` has counted.
+    planned: BTreeSet<usize>,
+    progress: Progress,
     /// The upload that was read last.
     context: Option<(String, Context)>,
+    cache_mounts: BTreeMap<String, CacheMount>,
+}
+
+struct Finished {
+    checkpoint: String,
+    config: Config,
+    inherited: Inherited,
 }
 
 impl Builder<'_> {
-    async fn build(mut self) -> Result<Built> {
-        let (recipe, backend) = (self.recipe, self.backend);
-        let needed = needed_stages(recipe);
-        let total = needed.iter().map(|&index| recipe.stages[index].steps.len() + 1).sum();
-        if total > MAX_STEPS || needed.len() > MAX_STAGES {
-            return Err(invalid(format!(
-                "the build has more than {MAX_STEPS} steps or {MAX_STAGES} stages"
-            )));
-        }
-        let (mut number, mut arguments) = (0, BTreeMap::new());
-        let mut begin = |line: Option<u32>, summary: String| {
-            number += 1;
-            let summary: String =
-                summary.chars().take(SUMMARY_CHARACTERS).collect::<String>().replace('\n', " ");
-            backend.report(Event::Step { number, total, summary: &summary });
-            let place =
-                line.map_or_else(|| format!("step {number}"), |line| format!("line {line}"));
-            move |error: Error| error.code.because(format!("{place}: {summary}: {error}"))
-        };
-        for index in needed {
-            let stage = &recipe.stages[index];
-            let failed = begin(stage.line, format!("FROM {}", name(&stage.from)));
-            let mut state =
-                State::new(self.base(&stage.from).await.map_err(failed)?, self.options.force);
-            if let Base::Stage(parent) = &stage.from {
-                state.arguments = arguments.get(parent).cloned().unwrap_or_default();
-            }
-            for step in &stage.steps {
-                let failed = begin(step.line, summary(&step.action));
-                state.force |= step.force;
-                self.step(&mut state, &step.action).await.map_err(failed)?;
-            }
-            arguments.insert(index, state.arguments);
-            self.stages.insert(index, (state.checkpoint, state.config));
-        }
-        let (_, (checkpoint, config)) =
+    async fn build(&mut self) -> Result<Built> {
+        self.build_stages(self.recipe.stages.len().checked_sub(1).into_iter().collect()).await?;
+        let (_, Finished { checkpoint, config, inherited }) =
             self.stages.pop_last().ok_or_else(|| invalid("the build has no stage"))?;
-        let startup =
-            recipe.start.as_ref().map(|start| Startup::new(start, &config)).transpose()?;
-        Ok(Built { checkpoint, config, startup })
+        let startup = (self.recipe.start.as_ref())
+            .map(|start| Startup::new(start, &config, inherited.has_own_healthcheck));
+        Ok(Built { checkpoint, startup: startup.transpose()?, config })
     }
 
-    async fn base(&self, base: &Base) -> Result<(String, Config)> {
-        let image = match base {
-            Base::Scratch => return Ok((self.backend.empty_disk().await?, Config::default())),
-            Base::Stage(index) => {
-                let earlier = self.stages.get(index).cloned();
-                return earlier
-                    .ok_or_else(|| invalid(format!("stage {index} is not an earlier one")));
+    /// Builds those of `wanted`, and of all that they need, which are not finished yet.
+    async fn build_stages(&mut self, mut wanted: BTreeSet<usize>) -> Result<()> {
+        for (index, stage) in self.recipe.stages.iter().enumerate().rev() {
+            if wanted.contains(&index) {
+                wanted.extend(stages_before(index, stage.bases()));
+                if self.planned.insert(index) {
+                    self.progress.expect(1, stage.steps.len() + 1)?;
+                }
             }
-            Base::Template(name) => {
-                let missing =
-                    || Code::TemplateNotFound.because(format!("there is no template {name:?}"));
-                return self.backend.template(name).await?.ok_or_else(missing);
+        }
+        for index in wanted {
+            if !self.stages.contains_key(&index) {
+                self.build_stage(index).await?;
             }
-            Base::Name(name) => match self.backend.template(name).await? {
-                Some(template) => return Ok(template),
-                None => self.pull(name.parse()?).await?,
-            },
-            Base::Image(name) => self.pull(name.parse()?).await?,
-            Base::Archive(id) => {
-                Image::open(self.open(self.backend.upload(id).await?).await?).await?
-            }
-        };
-        let config = image.config.clone();
-        Ok((self.import(image).await?, config))
+        }
+        Ok(())
     }
 
-    async fn pull(&self, reference: Reference) -> Result<Image> {
-        let login = self.options.credentials.iter().find(|(registry, _)| reference.is_in(registry));
-        Image::pull(
-            &reference,
-            login.map(|(_, login)| login.clone()),
-            self.options.addresses.clone(),
-        )
-        .await
+    async fn build_stage(&mut self, index: usize) -> Result<()> {
+        let stage = &self.recipe.stages[index];
+        let is_last = index + 1 == self.recipe.stages.len();
+        let from = format!("FROM {}", name(&stage.from));
+        let failed = self.progress.begin(self.backend, stage.line, &from);
+        let mut state = self.start_stage(stage, is_last).await.map_err(&failed)?;
+
+        let triggered = self.take_triggers(stage, &mut state.config).map_err(&failed)?;
+        let needed = stages_before(index, triggered.iter().flat_map(Action::origins)).collect();
+        Box::pin(self.build_stages(needed)).await?;
+        for action in &triggered {
+            let summary = format!("ONBUILD {}", summary(action));
+            let failed = self.progress.begin(self.backend, stage.line, &summary);
+            self.step(&mut state, action).await.map_err(failed)?;
+        }
+        for step in &stage.steps {
+            let failed = self.progress.begin(self.backend, step.line, &summary(&step.action));
+            state.force |= step.force;
+            self.step(&mut state, &step.action).await.map_err(failed)?;
+        }
+        if is_last {
+            let making = self.make_volumes(&mut state).await;
+            making.map_err(|error| error.code.because(format!("VOLUME: {error}")))?;
+        }
+        let State { checkpoint, config, inherited, .. } = state;
+        self.stages.insert(index, Finished { checkpoint, config, inherited });
+        Ok(())
     }
 
-    async fn import(&self, image: Image) -> Result<String> {
-        if image.has_triggers {
-            self.backend.report(Event::Warning("the image's ONBUILD instructions are not run"));
+    async fn start_stage(&self, stage: &Stage, is_last: bool) -> Result<State> {
+        let parent =
+            if let Base::Stage(index) = stage.from { self.stages.get(&index) } else { None };
+        let inherited =
+            parent.map(|parent| parent.inherited.clone()).unwrap_or_else(|| Inherited {
+                platform: stage.platform.as_deref().and_then(platform::foreign),
+                ..Inherited::default()
+            });
+        if is_last {
+            inherited.require_host()?;
         }
-        let workdir = image.config.workdir.clone();
-        let key = stage::key(("image", &image.diff_ids, &workdir))?;
-        if let Some(checkpoint) = self.backend.cached(&key).await? {
-            self.backend.report(Event::Cached);
-            return Ok(checkpoint);
-        }
-        let Options { scratch, disk_bytes, .. } = self.options;
-        let files =
-            image.flatten(scratch, *disk_bytes, &|event| self.backend.report(event)).await?;
-        let mut sandbox = self.backend.launch(&self.backend.empty_disk().await?).await?;
-        sandbox.unpack(&Placement::Root, files).await?;
-        if let Some(path) = workdir {
-            // Images may lack it, since container runtimes make it.
-            sandbox.unpack(&Placement::Directory { path, owner: None }, stage::no_files()).await?;
-        }
-        sandbox.capture(&key).await
+        let base = self.base(&stage.from, inherited.platform.as_deref().unwrap_or(platform::HOST));
+        Ok(State::new(base.await?, inherited, self.options.force))
     }
 
-    async fn open(&self, archive: File) -> Result<Context> {
-        Context::open(archive, &self.options.scratch, self.options.disk_bytes).await
+    /// The base's `ONBUILD` instructions, if the stage is a Dockerfile's. A template that is simply
+    /// made of an image keeps them, for the Dockerfiles that start from it.
+    fn take_triggers(&mut self, stage: &Stage, config: &mut Config) -> Result<Vec<Action>> {
+        if config.triggers.is_empty() || !matches!(stage.from, Base::Name(_) | Base::Stage(_)) {
+            return Ok(Vec::new());
+        }
+        let (mut scope, mut all) = (self.recipe.scope.clone(), Vec::new());
+        for trigger in std::mem::take(&mut config.triggers) {
+            let actions = parse_trigger(&trigger, &mut scope)
+                .map_err(|error| invalid(format!("one of its ONBUILD instructions: {error}")))?;
+            self.progress.expect(0, actions.len())?;
+            all.extend(actions);
+        }
+        if self.recipe.context.is_none() && all.iter().any(Action::needs_context) {
+            return Err(Code::ContextRequired
+                .because("its ONBUILD instructions read the build context; give a `context`"));
+        }
+        Ok(all)
+    }
+
+    /// As late as Docker makes them, so that a step may still `mkdir` one.
+    async fn make_volumes(&self, state: &mut State) -> Result<()> {
+        let paths = std::mem::take(&mut state.inherited.volumes).into_iter();
+        let volumes = Vec::from_iter(paths.map(|path| Placement::Directory { path, owner: None }));
+        if volumes.is_empty() {
+            return Ok(());
+        }
+        self.make_directories(state, &state.key(("volumes", &volumes))?, &volumes).await
     }
 }
 
-fn needed_stages(recipe: &Recipe) -> BTreeSet<usize> {
-    let mut needed = BTreeSet::from_iter(recipe.stages.len().checked_sub(1));
-    for (index, stage) in recipe.stages.iter().enumerate().rev() {
-        if needed.contains(&index) {
-            needed.extend(stage.bases().filter_map(|base| match *base {
-                Base::Stage(earlier) if earlier < index => Some(earlier),
-                _ => None,
-            }));
-        }
-    }
-    needed
-}
-
-fn name(base: &Base) -> String {
-    match base {
-        Base::Scratch => "scratch".into(),
-        Base::Stage(index) => format!("stage {index}"),
-        Base::Name(name) | Base::Template(name) | Base::Image(name) => name.clone(),
-        Base::Archive(_) => "an archive".into(),
-    }
-}
-
-/// Variables' values are left out, as they may be secret.
-fn summary(action: &Action) -> String {
-    let text = |command: &Command| match command {
-        Command::Shell(text) | Command::Script(text) => text.trim().to_owned(),
-        Command::Exec(argv) => argv.join(" "),
-    };
-    match action {
-        Action::Run { command, .. } => format!("RUN {}", text(command)),
-        Action::Copy(copy) => {
-            format!("{} to {}", if copy.extract { "ADD" } else { "COPY" }, copy.destination)
-        }
-        Action::Env(pairs) => format!("ENV {}", Vec::from_iter(pairs.keys().cloned()).join(" ")),
-        Action::Arg { name, .. } => format!("ARG {name}"),
-        Action::Workdir(path) => format!("WORKDIR {path}"),
-        Action::User(user) => format!("USER {user}"),
-        Action::Shell(shell) => format!("SHELL {}", shell.join(" ")),
-        Action::Entrypoint(command) => format!("ENTRYPOINT {}", text(command)),
-        Action::Cmd(command) => format!("CMD {}", text(command)),
-    }
+fn stages_before<'a>(
+    index: usize,
+    bases: impl Iterator<Item = &'a Base>,
+) -> impl Iterator<Item = usize> {
+    bases.filter_map(move |base| match *base {
+        Base::Stage(earlier) if earlier < index => Some(earlier),
+        _ => None,
+    })
 }

@@ -1,10 +1,14 @@
 //! The steps of one stage. Those that change files end in a checkpoint; the rest change only the
 //! config, which reaches the cache keys of the steps that use it.
 
-use serde::Serialize;
-use warren_model::{Code, Error, Result};
+use std::collections::BTreeSet;
 
-use super::{Backend, Builder, Event, Process, Sandbox};
+use serde::Serialize;
+use warren_model::limits::check_path;
+use warren_model::{Code, Result};
+
+use super::{Backend, Builder, Event, Network, Sandbox};
+use crate::platform::HOST;
 use crate::streams::{Sha256, invalid, produce};
 use crate::words::{MAX_EXPANDED_BYTES, Variables, expand};
 use crate::{Action, ByteStream, Config, Placement};
@@ -12,31 +16,47 @@ use warren_protocol::archive::{Writer, clean};
 
 /// Changing it makes every cached step stale.
 const KEY_VERSION: u32 = 1;
-/// How much of a failed command's output its error shows.
-const TAIL_BYTES: usize = 2 << 10;
+const MAX_VOLUMES: usize = 100;
 /// For `ENV PATH=/opt/bin:$PATH`, where the base sets none.
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 pub(super) struct State {
     pub checkpoint: String,
     pub config: Config,
-    /// If present, its disk is that of `checkpoint`.
+    /// If present, its disk is that of `checkpoint`, and it has the build's network.
     pub sandbox: Option<Box<dyn Sandbox>>,
     pub force: bool,
-    pub arguments: Variables,
+    pub inherited: Inherited,
     has_own_cmd: bool,
 }
 
+/// What a stage passes to those that start from it, but a template does not keep.
+#[derive(Clone, Default)]
+pub(super) struct Inherited {
+    pub arguments: Variables,
+    pub volumes: BTreeSet<String>,
+    /// Unless it is the host's.
+    pub platform: Option<String>,
+    pub has_own_healthcheck: bool,
+}
+
+impl Inherited {
+    pub(super) fn require_host(&self) -> Result<()> {
+        let Some(platform) = &self.platform else { return Ok(()) };
+        Err(invalid(format!(
+            "this host runs {HOST}, so a stage for {platform} can only be copied from; leave out \
+             --platform, or cross-compile in a stage for $BUILDPLATFORM"
+        )))
+    }
+}
+
 impl State {
-    pub(super) fn new((checkpoint, config): (String, Config), force: bool) -> Self {
-        Self {
-            checkpoint,
-            config,
-            sandbox: None,
-            force,
-            arguments: Variables::new(),
-            has_own_cmd: false,
-        }
+    pub(super) fn new(
+        (checkpoint, config): (String, Config),
+        inherited: Inherited,
+        force: bool,
+    ) -> Self {
+        Self { checkpoint, config, sandbox: None, force, inherited, has_own_cmd: false }
     }
 
     pub(super) fn variables(&self) -> Variables {
@@ -45,8 +65,8 @@ impl State {
         variables
     }
 
-    fn environment(&self) -> Variables {
-        self.arguments.clone().into_iter().chain(self.config.env.clone()).collect()
+    pub(super) fn environment(&self) -> Variables {
+        self.inherited.arguments.clone().into_iter().chain(self.config.env.clone()).collect()
     }
 
     pub(super) fn absolute(&self, path: &str) -> Result<String> {
@@ -66,7 +86,7 @@ impl State {
     pub(super) async fn sandbox(&mut self, backend: &dyn Backend) -> Result<&mut Box<dyn Sandbox>> {
         let sandbox = match self.sandbox.take() {
             Some(sandbox) => sandbox,
-            None => backend.launch(&self.checkpoint).await?,
+            None => backend.launch(&self.checkpoint, Network::Allowed).await?,
         };
         Ok(self.sandbox.insert(sandbox))
     }
@@ -90,11 +110,8 @@ impl Builder<'_> {
             return Err(invalid("the variables are over 1 MiB"));
         }
         match action {
-            Action::Run { command, user } => {
-                let mut process =
-                    Process { env: state.environment(), ..Process::of(command, &state.config) };
-                process.user = user.clone().unwrap_or(process.user);
-                self.run(state, process).await?;
+            Action::Run { command, user, mounts, offline } => {
+                self.run(state, command, user.as_ref(), mounts, *offline).await?;
             }
             Action::Copy(copy) => self.copy(state, copy).await?,
             Action::Env(pairs) => {
@@ -111,7 +128,7 @@ impl Builder<'_> {
                 }
             }
             Action::Arg { name, value } => {
-                drop(state.arguments.insert(name.clone(), expand(value, &variables)?))
+                drop(state.inherited.arguments.insert(name.clone(), expand(value, &variables)?))
             }
             Action::Workdir(word) => {
                 let path = state.absolute(&expand(word, &variables)?)?;
@@ -119,11 +136,7 @@ impl Builder<'_> {
                 let placement =
                     Placement::Directory { path, owner: Some(state.config.user.clone()) };
                 let key = state.key(("workdir", &placement))?;
-                if !self.reuse(state, &key).await? {
-                    let sandbox = state.sandbox(self.backend).await?;
-                    sandbox.unpack(&placement, no_files()).await?;
-                    state.checkpoint = sandbox.capture(&key).await?;
-                }
+                self.make_directories(state, &key, &[placement]).await?;
             }
             Action::User(word) => {
                 let user = Some(expand(word, &variables)?).filter(|user| !user.is_empty());
@@ -140,6 +153,21 @@ impl Builder<'_> {
             Action::Cmd(command) => {
                 (state.config.cmd, state.has_own_cmd) = (state.config.argv(command), true)
             }
+            Action::Healthcheck(check) => {
+                state.config.healthcheck.clone_from(check);
+                state.inherited.has_own_healthcheck = true;
+            }
+            Action::Volume(words) => {
+                for word in words {
+                    let path = state.absolute(&format!("/{}", expand(word, &variables)?))?;
+                    check_path("the volume", &path)?;
+                    state.inherited.volumes.insert(path);
+                    if state.inherited.volumes.len() > MAX_VOLUMES {
+                        return Err(invalid(format!("there are over {MAX_VOLUMES} volumes")));
+                    }
+                }
+            }
+            Action::Onbuild(instruction) => state.config.triggers.push(instruction.clone()),
         }
         Ok(())
     }
@@ -153,38 +181,20 @@ impl Builder<'_> {
         Ok(true)
     }
 
-    async fn run(&self, state: &mut State, process: Process) -> Result<()> {
-        let key = state.key(("run", &process))?;
-        if self.reuse(state, &key).await? {
-            return Ok(());
-        }
-        let backend = self.backend;
-        let sandbox = state.sandbox(backend).await?;
-        let mut tail = Tail::default();
-        let mut output = |bytes: &[u8]| {
-            backend.report(Event::Output(bytes));
-            tail.push(bytes);
-        };
-        match sandbox.run(&process, &mut output).await? {
-            0 => state.checkpoint = sandbox.capture(&key).await?,
-            code => return Err(tail.failure("it", code)),
+    /// Those that exist are left as they are.
+    pub(super) async fn make_directories(
+        &self,
+        state: &mut State,
+        key: &str,
+        directories: &[Placement],
+    ) -> Result<()> {
+        if !self.reuse(state, key).await? {
+            let sandbox = state.sandbox(self.backend).await?;
+            for directory in directories {
+                sandbox.unpack(directory, no_files()).await?;
+            }
+            state.checkpoint = sandbox.capture(key).await?;
         }
         Ok(())
-    }
-}
-
-/// The end of a command's output.
-#[derive(Default)]
-pub struct Tail(Vec<u8>);
-
-impl Tail {
-    pub fn push(&mut self, bytes: &[u8]) {
-        self.0.extend_from_slice(bytes);
-        self.0.drain(..self.0.len().saturating_sub(TAIL_BYTES));
-    }
-
-    pub fn failure(&self, subject: &str, exit_code: i32) -> Error {
-        let output = String::from_utf8_lossy(&self.0);
-        Code::BuildFailed.because(format!("{subject} exited with {exit_code}\n{output}").trim_end())
     }
 }

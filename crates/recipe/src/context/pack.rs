@@ -8,32 +8,22 @@ use std::path::Path;
 
 use warren_model::Result;
 
-use super::pattern::{Pattern, WILDCARDS};
-use crate::streams::about;
-use warren_protocol::archive::{Kind, Member, Writer, clean, join, split};
-
-struct Rule {
-    pattern: Pattern,
-    /// For a rule that starts with `!`, the text before its first wildcard.
-    exception: Option<Vec<u8>>,
-}
+use super::Ignore;
+use crate::streams::{about, invalid};
+use warren_protocol::archive::{Kind, Member, Writer, join};
 
 /// Writes `folder` as a tar archive, without what its `.dockerignore` excludes. Links are stored,
 /// never followed; devices, FIFOs and sockets are left out. It blocks.
-pub fn pack_context(folder: &Path, out: impl Write) -> Result<()> {
-    let rules = rules(&folder.join(".dockerignore"))?;
+pub fn pack_context(folder: &Path, dockerfile: Option<&Path>, out: impl Write) -> Result<()> {
+    let rules = rules(folder, dockerfile)?;
     let mut archive = Writer::new(out);
     let mut pending = vec![(Vec::new(), folder.join("."))];
     // Excluded directories, held back until something in them turns out to be included.
     let mut held: Vec<(Vec<u8>, Member)> = Vec::new();
     while let Some((name, file)) = pending.pop() {
         let mut visit = || {
-            let excluded = is_excluded(&rules, &name);
-            let inside = &[&name[..], b"/"].concat();
-            let mut exceptions = rules.iter().filter_map(|rule| rule.exception.as_ref());
-            if excluded
-                && !exceptions.any(|start| start.starts_with(inside) || inside.starts_with(start))
-            {
+            let excluded = rules.excludes(&name);
+            if excluded && !rules.may_include_beneath(&name) {
                 return Ok(());
             }
             let Some(member) = describe(&file)? else { return Ok(()) };
@@ -79,32 +69,17 @@ fn describe(file: &Path) -> io::Result<Option<Member>> {
     Ok(Some(Member { modified, ..Member::new(kind, metadata.mode() & 0o7777) }))
 }
 
-fn rules(file: &Path) -> Result<Vec<Rule>> {
-    let text = match fs::read_to_string(file) {
-        Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
-        text => text.map_err(about(file.display()))?,
-    };
-    let lines = text
-        .trim_start_matches('\u{feff}')
-        .split(['\r', '\n'])
-        .filter(|line| !line.starts_with('#'));
-    let rule = |line: &str| {
-        let exception = line.strip_prefix('!').map(str::trim);
-        let start = |text: &str| clean(text.split(WILDCARDS).next().unwrap_or_default().as_bytes());
-        Ok(Rule {
-            pattern: Pattern::new(exception.unwrap_or(line))?,
-            exception: exception.map(start),
-        })
-    };
-    lines.map(str::trim).filter(|line| !line.is_empty()).map(rule).collect()
-}
-
-/// The last rule that matches the path, or a directory above it, decides.
-fn is_excluded(rules: &[Rule], path: &[u8]) -> bool {
-    let paths = || {
-        std::iter::successors(Some(path), |path| Some(split(path).0))
-            .take_while(|it| !it.is_empty())
-    };
-    let last = rules.iter().rfind(|rule| paths().any(|path| rule.pattern.matches(path)));
-    last.is_some_and(|rule| rule.exception.is_none())
+/// A Dockerfile's own list, such as `Dockerfile.dockerignore`, takes the place of the folder's.
+fn rules(folder: &Path, dockerfile: Option<&Path>) -> Result<Ignore> {
+    let own = dockerfile.map(|file| file.with_added_extension("dockerignore"));
+    for file in own.into_iter().chain([folder.join(".dockerignore")]) {
+        match fs::read_to_string(&file) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            text => {
+                let rules = Ignore::from_file(&text.map_err(about(file.display()))?);
+                return rules.map_err(|error| invalid(format!("{}: {error}", file.display())));
+            }
+        }
+    }
+    Ok(Ignore::default())
 }

@@ -4,7 +4,7 @@ use warren_model::Result;
 
 use super::at_line;
 use crate::streams::invalid;
-use crate::words::{self, Variables};
+use crate::words::{self, Escape, Variables};
 
 pub(super) struct Instruction {
     pub line: u32,
@@ -21,26 +21,35 @@ pub(super) struct Document {
     pub expand: bool,
 }
 
-pub(super) fn instructions(text: &str) -> Result<Vec<Instruction>> {
-    let directives = text.lines().map_while(|line| line.trim().strip_prefix('#')?.split_once('='));
-    for (line, (name, value)) in (1..).zip(directives) {
-        if name.trim().eq_ignore_ascii_case("escape") && value.trim() != "\\" {
-            return Err(at_line(line)(invalid("only \\ is supported as the escape character")));
-        }
+/// Reads the directives, which are the comments of the form `# name=value` at the very top.
+pub(super) fn escape(text: &str) -> Result<Escape> {
+    let directives = text.lines().map_while(|line| {
+        let (name, value) = line.trim().strip_prefix('#')?.split_once('=')?;
+        let name = name.trim().to_ascii_lowercase();
+        matches!(&name[..], "syntax" | "escape" | "check").then(|| (name, value.trim()))
+    });
+    match (1..).zip(directives).find(|(_, (name, _))| name == "escape") {
+        None | Some((_, (_, "\\"))) => Ok(Escape::Backslash),
+        Some((_, (_, "`"))) => Ok(Escape::Backtick),
+        Some((line, _)) => Err(at_line(line)(invalid("the escape character is \\ or `"))),
     }
+}
+
+pub(super) fn instructions(text: &str, escape: Escape) -> Result<Vec<Instruction>> {
     let is_code =
         |(_, text): &(u32, &str)| !matches!(text.trim_start().chars().next(), None | Some('#'));
     let (mut lines, mut instructions) = ((1..).zip(text.lines()), Vec::new());
     while let Some((line, mut part)) = lines.find(is_code) {
         let mut whole = String::new();
-        while let Some(start) = part.trim_end().strip_suffix('\\') {
+        while let Some(start) = continued(part, escape.character()) {
             whole += start;
             part = lines.find(is_code).map_or("", |(_, text)| text);
         }
         whole += part;
         let (keyword, arguments) = first_word(&whole);
         let (keyword, mut documents) = (keyword.to_ascii_uppercase(), Vec::new());
-        if matches!(&keyword[..], "RUN" | "COPY" | "ADD") {
+        let inner = if keyword == "ONBUILD" { first_word(arguments).0 } else { &keyword };
+        if ["RUN", "COPY", "ADD"].iter().any(|name| name.eq_ignore_ascii_case(inner)) {
             for marker in shell_words(arguments).iter().filter_map(|word| marker(word)) {
                 documents.push(document(marker, &mut lines).map_err(at_line(line))?);
             }
@@ -48,6 +57,11 @@ pub(super) fn instructions(text: &str) -> Result<Vec<Instruction>> {
         instructions.push(Instruction { line, keyword, arguments: arguments.into(), documents });
     }
     Ok(instructions)
+}
+
+/// The line without its final escape character, if it has one that is not itself escaped.
+fn continued(line: &str, escape: char) -> Option<&str> {
+    line.trim_end().strip_suffix(escape).filter(|start| !start.ends_with(escape))
 }
 
 pub(super) fn first_word(text: &str) -> (&str, &str) {

@@ -1,20 +1,24 @@
-//! From a Dockerfile to a recipe. Pure. What is not supported is refused with its line's number.
+//! From a Dockerfile to a recipe. Pure. Every refusal gives its line's number.
 
+mod copy;
+mod flags;
+mod healthcheck;
 mod lines;
+mod run;
+mod scope;
 
 use std::collections::BTreeMap;
 
-use lines::{Document, Instruction, first_word, marker, shell_words};
+use flags::Flags;
+use lines::{Document, Instruction, first_word, shell_words};
+pub use scope::Scope;
 use warren_model::{Error, Result};
 
 use crate::streams::invalid;
-use crate::words::{self, MAX_EXPANDED_BYTES, Variables, expand, literal};
-use crate::{Action, Base, Command, CopyFiles, Recipe, Source, Stage, Step};
+use crate::words::{self, Escape, Variables};
+use crate::{Action, Command, Recipe, Stage, Step};
 
 const MAX_BYTES: usize = 1 << 20;
-/// Of an image, once it is expanded.
-const MAX_NAME_BYTES: usize = 512;
-const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 
 /// `arguments` override the values of `ARG`s. The recipe ends with the stage `target`, if given.
 pub fn parse_dockerfile(
@@ -29,218 +33,118 @@ pub fn parse_dockerfile(
     let text = text.ok_or_else(|| invalid("the Dockerfile is not UTF-8 text; save it as that"))?;
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
     let text = if text.contains('\n') { text } else { text.replace('\r', "\n") };
-    let platform = [
-        ("PLATFORM", &format!("linux/{ARCHITECTURE}")[..]),
-        ("OS", "linux"),
-        ("ARCH", ARCHITECTURE),
-    ]
-    .map(|(name, value)| {
-        ["BUILD", "TARGET"].map(|side| (format!("{side}{name}"), value.to_owned()))
-    });
-    let globals = platform.into_iter().flatten().collect();
-    let mut parser = Parser {
-        arguments,
-        globals,
-        declared_bytes: 0,
-        names: BTreeMap::new(),
-        stages: Vec::new(),
-    };
-    for instruction in lines::instructions(&text)? {
+    let escape = lines::escape(&text)?;
+    let (mut scope, mut stages) = (Scope::new(arguments, target), Vec::new());
+    for instruction in lines::instructions(&text, escape)? {
         let line = instruction.line;
-        parser.read(instruction).map_err(at_line(line))?;
+        read(instruction, &mut stages, &mut scope, escape).map_err(at_line(line))?;
     }
-    let Parser { mut stages, names, .. } = parser;
     if let Some(target) = target {
-        let last = names.get(&target.to_lowercase());
-        stages.truncate(last.ok_or_else(|| invalid(format!("there is no stage {target:?}")))? + 1);
+        stages.truncate(scope.target(target)? + 1);
     }
     if stages.is_empty() {
         return Err(invalid("the Dockerfile has no FROM"));
     }
-    Ok(Recipe { stages, ..Recipe::default() })
+    Ok(Recipe { stages, scope, ..Recipe::default() })
+}
+
+/// Reads what followed an `ONBUILD`, for the Dockerfile that `scope` belongs to.
+pub(crate) fn parse_trigger(text: &str, scope: &mut Scope) -> Result<Vec<Action>> {
+    match <[_; 1]>::try_from(lines::instructions(text, Escape::Backslash)?) {
+        Ok([Instruction { keyword, .. }]) if matches!(&keyword[..], "FROM" | "ONBUILD") => {
+            Err(invalid(format!("{keyword} cannot follow ONBUILD")))
+        }
+        Ok([instruction]) => actions(instruction, scope, Escape::Backslash),
+        Err(_) => Err(invalid("ONBUILD takes one instruction")),
+    }
 }
 
 fn at_line(line: u32) -> impl Fn(Error) -> Error {
     move |error| error.code.because(format!("line {line}: {error}"))
 }
 
-struct Parser<'a> {
-    arguments: &'a Variables,
-    /// The `ARG`s before the first `FROM`.
-    globals: Variables,
-    /// The values of all `ARG`s so far. A word of two bytes can copy a large one.
-    declared_bytes: usize,
-    names: BTreeMap<String, usize>,
-    stages: Vec<Stage>,
+fn read(
+    instruction: Instruction,
+    stages: &mut Vec<Stage>,
+    scope: &mut Scope,
+    escape: Escape,
+) -> Result<()> {
+    let (line, text) = (Some(instruction.line), escape.to_backslashes(&instruction.arguments));
+    match (&instruction.keyword[..], stages.last_mut()) {
+        ("FROM", _) => stages.push(Stage { line, ..stage(&text, stages.len(), scope)? }),
+        ("ARG", None) => drop(scope.declare(&text, true)?),
+        (keyword, None) => return Err(invalid(format!("{keyword} comes before any FROM"))),
+        (_, Some(stage)) => {
+            let actions = actions(instruction, scope, escape)?.into_iter();
+            stage.steps.extend(actions.map(|action| Step { line, action, force: false }));
+        }
+    }
+    Ok(())
 }
 
-impl Parser<'_> {
-    fn read(
-        &mut self,
-        Instruction { line, keyword, arguments, documents }: Instruction,
-    ) -> Result<()> {
-        let known: &[_] = match &keyword[..] {
-            "FROM" => &["platform"],
-            "COPY" => &["from", "chown", "chmod"],
-            "ADD" => &["chown", "chmod"],
-            _ => &[],
-        };
-        let (flags, rest) = flags(&keyword, &arguments, known)?;
-        let actions = match &keyword[..] {
-            "FROM" => return self.start_stage(line, rest, flags.get("platform").copied()),
-            "ARG" => self.declare(rest)?,
-            "RUN" => vec![Action::Run { command: command(rest, documents), user: None }],
-            "COPY" | "ADD" => {
-                vec![Action::Copy(self.copy(rest, &flags, documents, keyword == "ADD")?)]
-            }
-            "ENV" => vec![Action::Env(pairs(rest)?)],
-            "WORKDIR" => vec![Action::Workdir(rest.into())],
-            "USER" => vec![Action::User(rest.into())],
-            "SHELL" => {
-                let shell = json_list(rest).filter(|shell| !shell.is_empty());
-                vec![Action::Shell(
-                    shell
-                        .ok_or_else(|| invalid(r#"SHELL takes a list, such as ["bash", "-c"]"#))?,
-                )]
-            }
-            "ENTRYPOINT" => vec![Action::Entrypoint(command(rest, documents))],
-            "CMD" => vec![Action::Cmd(command(rest, documents))],
-            "EXPOSE" | "LABEL" => Vec::new(),
-            _ => return Err(invalid(format!("the instruction {keyword:?} is not supported"))),
-        };
-        match self.stages.last_mut() {
-            _ if rest.is_empty() => return Err(invalid(format!("{keyword} needs an argument"))),
-            Some(stage) => {
-                stage.steps.extend(actions.into_iter().map(|action| Step {
-                    line: Some(line),
-                    action,
-                    force: false,
-                }));
-            }
-            None if keyword == "ARG" => {}
-            None => return Err(invalid(format!("{keyword} comes before any FROM"))),
-        }
-        Ok(())
-    }
+fn stage(text: &str, index: usize, scope: &mut Scope) -> Result<Stage> {
+    let (flags, text) = Flags::read("FROM", text, Escape::Backslash)?;
+    let platform = flags.one("platform")?.map(|word| scope.expand(word)).transpose()?;
+    let (image, name) = match Vec::from_iter(words::split(text))[..] {
+        [image] => (image, None),
+        [image, word, name] if word.eq_ignore_ascii_case("as") => (image, Some(name)),
+        _ => return Err(invalid("FROM takes an image, and optionally AS and a name")),
+    };
+    let from = scope.base(image)?;
+    name.map(|name| scope.name_stage(name, index)).transpose()?;
+    Ok(Stage { platform, ..Stage::only(from) })
+}
 
-    fn start_stage(&mut self, line: u32, text: &str, platform: Option<&str>) -> Result<()> {
-        if let Some(platform) = platform.map(|word| expand(word, &self.globals)).transpose()?
-            && !platform.split('/').take(2).eq(["linux", ARCHITECTURE])
-        {
+/// For any instruction within a stage.
+fn actions(instruction: Instruction, scope: &mut Scope, escape: Escape) -> Result<Vec<Action>> {
+    let Instruction { keyword, arguments, documents, .. } = instruction;
+    let (flags, text) = Flags::read(&keyword, &arguments, escape)?;
+    if text.is_empty() {
+        return Err(invalid(format!("{keyword} needs an argument")));
+    }
+    let word = escape.to_backslashes(text);
+    Ok(vec![match &keyword[..] {
+        "ARG" => return scope.declare(&word, false),
+        "RUN" => run::parse(command(text, &documents), &flags, scope)?,
+        "COPY" | "ADD" => {
+            Action::Copy(copy::parse(keyword == "ADD", text, &flags, documents, (scope, escape))?)
+        }
+        "ENV" => Action::Env(pairs(&word)?),
+        "WORKDIR" => Action::Workdir(word),
+        "USER" => Action::User(word),
+        "VOLUME" => Action::Volume(
+            json_list(text).unwrap_or_else(|| words::split(&word).map(String::from).collect()),
+        ),
+        "SHELL" => Action::Shell(
+            (json_list(text).filter(|shell| !shell.is_empty()))
+                .ok_or_else(|| invalid(r#"SHELL takes a list, such as ["bash", "-c"]"#))?,
+        ),
+        "ENTRYPOINT" => Action::Entrypoint(command(text, &documents)),
+        "CMD" => Action::Cmd(command(text, &documents)),
+        "HEALTHCHECK" => Action::Healthcheck(healthcheck::parse(text, &flags)?),
+        "ONBUILD" => {
+            let trigger = with_documents(text, &documents);
+            // Read now too, so that a mistake is shown to its author. It declares nothing global.
+            parse_trigger(&trigger, scope)?;
+            Action::Onbuild(trigger)
+        }
+        // A sandbox is paused and never sent a signal to stop, and the rest is only description.
+        "EXPOSE" | "LABEL" | "MAINTAINER" | "STOPSIGNAL" => return Ok(Vec::new()),
+        _ => {
             return Err(invalid(format!(
-                "cannot build for {platform}, only for linux/{ARCHITECTURE}"
+                "there is no instruction {keyword:?}; check its spelling, and that the line \
+                 before it does not lack a final backslash"
             )));
         }
-        let (image, name) = match words::split(text)[..] {
-            [image] => (image, None),
-            [image, word, name] if word.eq_ignore_ascii_case("as") => (image, Some(name)),
-            _ => return Err(invalid("FROM takes an image, and optionally AS and a name")),
-        };
-        let from = self.base(image)?;
-        if let Some(name) = name
-            && self.names.insert(name.to_lowercase(), self.stages.len()).is_some()
-        {
-            return Err(invalid(format!("two stages are named {name:?}")));
-        }
-        self.stages.push(Stage { line: Some(line), from, steps: Vec::new() });
-        Ok(())
-    }
-
-    fn base(&self, word: &str) -> Result<Base> {
-        let name = expand(word, &self.globals)?;
-        Ok(match self.names.get(&name.to_lowercase()) {
-            Some(&stage) => Base::Stage(stage),
-            None if name == "scratch" => Base::Scratch,
-            None if name.is_empty() => return Err(invalid(format!("{word} is empty"))),
-            None if name.len() > MAX_NAME_BYTES => return Err(invalid("the name is too long")),
-            None => Base::Name(name),
-        })
-    }
-
-    fn declare(&mut self, text: &str) -> Result<Vec<Action>> {
-        let mut actions = Vec::new();
-        for word in words::split(text) {
-            let (name, default) =
-                word.split_once('=').map_or((word, None), |(name, it)| (name, Some(it)));
-            let value = (self.arguments.get(name).map(|value| literal(value)))
-                .or(default.map(String::from))
-                .or_else(|| self.globals.get(name).map(|value| literal(value)));
-            let Some(value) = value else { continue };
-            if self.stages.is_empty() {
-                let value = expand(&value, &self.globals)?;
-                self.declared_bytes += value.len();
-                self.globals.insert(name.into(), value);
-            } else {
-                self.declared_bytes += value.len();
-                actions.push(Action::Arg { name: name.into(), value });
-            }
-            if self.declared_bytes > MAX_EXPANDED_BYTES {
-                return Err(invalid("the values of the ARGs are over 1 MiB in all"));
-            }
-        }
-        Ok(actions)
-    }
-
-    fn copy(
-        &self,
-        text: &str,
-        flags: &BTreeMap<&str, &str>,
-        documents: Vec<Document>,
-        extract: bool,
-    ) -> Result<CopyFiles> {
-        let mut paths = json_list(text).unwrap_or_else(|| shell_words(text));
-        let destination = paths.pop().filter(|last| !paths.is_empty() && marker(last).is_none());
-        let destination =
-            destination.ok_or_else(|| invalid("it needs a source and a destination"))?;
-        let mut documents = documents.into_iter();
-        let source = |path: String| match marker(&path).and_then(|_| documents.next()) {
-            Some(Document { name, content, expand }) => Ok(Source::Text { name, content, expand }),
-            None if path.contains("://") || path.starts_with("git@") => {
-                Err(invalid("a URL is not supported as a source; fetch it with RUN"))
-            }
-            None => Ok(Source::Path(path)),
-        };
-        let from = flags
-            .get("from")
-            .map(|from| from.parse().map(Base::Stage).or_else(|_| self.base(from)));
-        Ok(CopyFiles {
-            sources: paths.into_iter().map(source).collect::<Result<_>>()?,
-            destination,
-            from: from.transpose()?,
-            context: None,
-            owner: flags.get("chown").map(|&owner| owner.into()),
-            mode: flags.get("chmod").map(|&mode| mode.into()),
-            extract,
-        })
-    }
-}
-
-fn flags<'a>(
-    keyword: &str,
-    mut text: &'a str,
-    known: &[&str],
-) -> Result<(BTreeMap<&'a str, &'a str>, &'a str)> {
-    let mut flags = BTreeMap::new();
-    while let Some(rest) = text.strip_prefix("--") {
-        let (flag, rest) = first_word(rest);
-        let (name, value) = flag.split_once('=').unwrap_or((flag, ""));
-        if !known.contains(&name) {
-            return Err(invalid(format!("{keyword} --{name} is not supported")));
-        }
-        if value.is_empty() || flags.insert(name, value).is_some() {
-            return Err(invalid(format!("--{name} takes one value, after a =")));
-        }
-        text = rest;
-    }
-    Ok((flags, text))
+    }])
 }
 
 fn json_list(text: &str) -> Option<Vec<String>> {
     serde_json::from_str(text).ok()
 }
 
-fn command(text: &str, documents: Vec<Document>) -> Command {
-    match (json_list(text), &documents[..]) {
+fn command(text: &str, documents: &[Document]) -> Command {
+    match (json_list(text), documents) {
         (Some(argv), _) => Command::Exec(argv),
         (None, [Document { content, .. }])
             if shell_words(text).len() == 1 && !text.contains('>') =>
@@ -251,11 +155,13 @@ fn command(text: &str, documents: Vec<Document>) -> Command {
                 Command::Shell(content.clone())
             }
         }
-        (None, _) => {
-            let bodies = documents.iter().flat_map(|it| ["\n", &it.content, &it.name]);
-            Command::Shell([text].into_iter().chain(bodies).collect())
-        }
+        (None, _) => Command::Shell(with_documents(text, documents)),
     }
+}
+
+fn with_documents(text: &str, documents: &[Document]) -> String {
+    let bodies = documents.iter().flat_map(|it| ["\n", &it.content, &it.name]);
+    [text].into_iter().chain(bodies).collect()
 }
 
 /// `A=1 B=2`, or the older `A 1`.
@@ -268,5 +174,5 @@ fn pairs(text: &str) -> Result<Variables> {
         Some((name, value)) if !name.is_empty() => Ok((name.into(), value.into())),
         _ => Err(invalid(format!("{word:?} is not of the form NAME=VALUE"))),
     };
-    words::split(text).into_iter().map(pair).collect()
+    words::split(text).map(pair).collect()
 }

@@ -15,7 +15,8 @@ use std::path::Path;
 pub use credentials::{Credentials, docker_credentials};
 use flatten::{Flattened, Layer};
 pub use http::{Access, AddressRule};
-use manifest::{Configuration, MAX_DOCUMENT_BYTES, Manifest, digits, parse, verify};
+use manifest::{Configuration, MAX_DOCUMENT_BYTES, Manifest, parse};
+pub(crate) use manifest::{digits, verify};
 pub use reference::Reference;
 use registry::Registry;
 use serde::Deserialize;
@@ -31,8 +32,6 @@ const MAX_INDEX_DEPTH: usize = 4;
 
 pub(crate) struct Image {
     pub config: Config,
-    /// Whether it has `ONBUILD` instructions.
-    pub has_triggers: bool,
     /// These alone decide its files.
     pub diff_ids: Vec<String>,
     source: Source,
@@ -60,6 +59,7 @@ struct Saved {
 impl Image {
     pub(crate) async fn pull(
         reference: &Reference,
+        platform: &str,
         credentials: Option<Credentials>,
         rule: AddressRule,
     ) -> Result<Self> {
@@ -68,14 +68,14 @@ impl Image {
         if reference.version.contains(':') {
             verify("its manifest", &reference.version, &Sha256::of(&top))?;
         }
-        Self::descend(Source::Registry(registry.into()), top).await
+        Self::descend(Source::Registry(registry.into()), top, platform).await
     }
 
     /// Takes an OCI layout, or the output of `docker save`.
-    pub(crate) async fn open(archive: Context) -> Result<Self> {
+    pub(crate) async fn open(archive: Context, platform: &str) -> Result<Self> {
         if archive.file("index.json").is_ok() {
             let index = read_document(&archive, "index.json").await?;
-            return Self::descend(Source::Archive(archive), index).await;
+            return Self::descend(Source::Archive(archive), index, platform).await;
         }
         if archive.file("manifest.json").is_err() {
             return Err(invalid("it is neither an OCI layout nor the output of `docker save`"));
@@ -90,15 +90,21 @@ impl Image {
         if digits(&digest).is_ok() {
             verify("its config", &digest, &Sha256::of(&config))?;
         }
-        Self::new(Source::Archive(archive), &config, layers.into_iter().map(Blob::Named).collect())
+        Self::new(
+            Source::Archive(archive),
+            &config,
+            layers.into_iter().map(Blob::Named).collect(),
+            platform,
+        )
     }
 
-    async fn descend(mut source: Source, mut document: Vec<u8>) -> Result<Self> {
+    async fn descend(mut source: Source, mut document: Vec<u8>, platform: &str) -> Result<Self> {
         for _ in 0..MAX_INDEX_DEPTH {
             match parse("its manifest", &document)? {
                 Manifest::Index { manifests } => {
-                    document =
-                        source.document("manifests", &manifest::choose(manifests)?.digest).await?;
+                    document = source
+                        .document("manifests", &manifest::choose(manifests, platform)?.digest)
+                        .await?;
                 }
                 Manifest::Image { config, layers } => {
                     let config = source.document("blobs", &config.digest).await?;
@@ -106,6 +112,7 @@ impl Image {
                         source,
                         &config,
                         layers.into_iter().map(Blob::Described).collect(),
+                        platform,
                     );
                 }
             }
@@ -113,7 +120,7 @@ impl Image {
         Err(invalid("its indexes are nested too deeply"))
     }
 
-    fn new(source: Source, config: &[u8], layers: Vec<Blob>) -> Result<Self> {
+    fn new(source: Source, config: &[u8], layers: Vec<Blob>, platform: &str) -> Result<Self> {
         let mut configuration: Configuration = parse("its config", config)?;
         let diff_ids = configuration.rootfs.diff_ids.take().unwrap_or_default();
         if layers.len() > MAX_LAYERS {
@@ -122,8 +129,7 @@ impl Image {
         if layers.len() != diff_ids.len() {
             return Err(invalid("its manifest and its config disagree on the number of layers"));
         }
-        let has_triggers = configuration.has_triggers();
-        Ok(Self { config: configuration.into_config()?, has_triggers, diff_ids, source, layers })
+        Ok(Self { config: configuration.into_config(platform)?, diff_ids, source, layers })
     }
 
     /// Every layer has been checked by the time this returns. Downloads are nameless files in
@@ -195,10 +201,10 @@ async fn read_document(archive: &Context, name: &str) -> Result<Vec<u8>> {
     .await
 }
 
-async fn digest_of(content: Slice) -> Result<String> {
+pub(crate) async fn digest_of(content: Slice) -> Result<String> {
     blocking(u64::MAX, |allowance| {
         let mut hash = Sha256::new();
-        io::copy(&mut allowance.meter(content), &mut hash).map_err(about("a layer"))?;
+        io::copy(&mut allowance.meter(content), &mut hash).map_err(about("a download"))?;
         Ok(hash.finish())
     })
     .await

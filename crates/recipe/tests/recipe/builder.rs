@@ -2,7 +2,8 @@ use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::time::SystemTime;
 
-use warren_recipe::{Recipe, Start};
+use warren_model::Code;
+use warren_recipe::{Command, Config, Recipe, Start, parse_dockerfile};
 
 use crate::recorder::{Recorder, names, parse};
 
@@ -116,4 +117,87 @@ async fn a_small_dockerfile_cannot_expand_into_much_memory() {
     let text = format!("FROM base\n{}COPY {markers} /d/\n{documents}", large("ENV"));
     let error = Recorder::new().build(&text).await.unwrap_err();
     assert!(error.detail.contains("over 1 MiB"), "{error}");
+}
+
+#[tokio::test]
+async fn patterns_trim_and_replace_as_in_docker() {
+    for (word, expected) in [
+        ("${V#*.}", "2.3-rc*"),
+        ("${V##*.}", "3-rc*"),
+        ("${V%.*}", "v1.2"),
+        ("${V%%.*}", "v1"),
+        ("${V#?}", "1.2.3-rc*"),
+        (r"${V%\*}", "v1.2.3-rc"),
+        ("${V%$END}", "v1.2.3"),
+        ("${V#none}", "v1.2.3-rc*"),
+        ("${V/./_}", "v1_2.3-rc*"),
+        ("${V//./$END}", "v1-*2-*3-rc*"),
+        ("${V//-*/}", "v1.2.3"),
+        (r"${DIR//\//-}", "-a-b"),
+        ("${DIR##*/}", "b"),
+        ("${UNSET%x}", ""),
+    ] {
+        let text = format!("FROM base\nENV V=v1.2.3-rc* END=-* DIR=/a/b\nENV OUT={word}");
+        assert_eq!(
+            Recorder::new().build(&text).await.unwrap().config.env["OUT"],
+            expected,
+            "{word}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn platform_arguments_choose_a_stage_and_other_platforms_stages_are_skipped() {
+    let recorder = Recorder::new();
+    let text = "FROM --platform=linux/s390x base AS for-s390x\nRUN fail\n\
+        FROM --platform=$BUILDPLATFORM base AS for-linux\nARG TARGETVARIANT TARGETSTAGE\n\
+        FROM for-$TARGETOS AS last\nRUN x\nFROM base\nRUN fail";
+    let recipe = parse_dockerfile(text.as_bytes(), &Default::default(), Some("last")).unwrap();
+    recorder.run(recipe).await.unwrap();
+    let env = &recorder.record().processes[0].env;
+    assert_eq!([&env["TARGETVARIANT"], &env["TARGETSTAGE"]], ["", "last"]);
+}
+
+#[tokio::test]
+async fn a_healthcheck_is_the_ready_check_unless_one_is_given() {
+    let startup = async |lines: &str, ready| {
+        let start = Some(Start { ready, ..Start::default() });
+        let recipe = Recipe { start, ..parse(&format!("FROM base\nCMD serve\n{lines}")).unwrap() };
+        let startup = Recorder::new().run(recipe).await.unwrap().startup.unwrap();
+        let ready = startup.ready.map(|mut ready| (ready.argv.pop().unwrap(), ready.timeout_s));
+        (ready, startup.ready_timeout_s)
+    };
+    let check = "HEALTHCHECK --start-period=5m --timeout=1500ms --retries=2 CMD probe";
+    assert_eq!(startup(check, None).await, (Some(("probe".into(), Some(2))), 364));
+    assert_eq!(startup(&format!("{check}\nHEALTHCHECK none"), None).await, (None, 120));
+    let own = Some(Command::Shell("own".into()));
+    assert_eq!(startup(check, own).await, (Some(("own".into(), None)), 120));
+}
+
+#[tokio::test]
+async fn onbuild_instructions_run_in_the_next_stage_only_and_may_need_other_stages() {
+    let recorder = Recorder::new();
+    recorder.write("out", "");
+    let parent = "FROM base AS parent\nONBUILD ARG A\nONBUILD COPY --from=maker out /\n\
+        onbuild RUN <<E\ntrigger\nE\n";
+    assert_eq!(recorder.build(parent).await.unwrap().config.triggers.len(), 3);
+    assert_eq!(recorder.record().calls, [""; 0]);
+
+    let text =
+        format!("{parent}FROM base AS maker\nRUN make\nFROM parent AS child\nFROM child\nRUN x");
+    let recipe = parse_dockerfile(text.as_bytes(), &[("A".into(), "given".into())].into(), None);
+    assert_eq!(recorder.run(recipe.unwrap()).await.unwrap().config.triggers, [""; 0]);
+    let processes = recorder.record().processes.clone();
+    assert_eq!(Vec::from_iter(processes.iter().map(|it| &it.argv[2])), ["make", "trigger\n", "x"]);
+    assert_eq!(processes[1].env["A"], "given");
+
+    let recipe = parse("FROM base AS parent\nONBUILD COPY . .\nFROM parent").unwrap();
+    assert_eq!(recorder.run(recipe).await.unwrap_err().code, Code::ContextRequired);
+}
+
+#[tokio::test]
+async fn a_config_without_a_healthcheck_or_triggers_is_stored_without_them() {
+    let stored = r#"{"env":{},"user":"root","workdir":null,"shell":["/bin/sh","-c"],"entrypoint":[],"cmd":[]}"#;
+    assert_eq!(serde_json::from_str::<Config>(stored).unwrap(), Config::default());
+    assert_eq!(serde_json::to_string(&Config::default()).unwrap(), stored);
 }

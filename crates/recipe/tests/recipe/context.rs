@@ -17,11 +17,25 @@ fn dockerignore_is_read_as_docker_reads_it() {
         "\u{feff}*.md\r\n!keep.md\n#va\n **/*.pyc\n/out/\n!out/*/keep\nv[0-9]\n.*\n**.env",
     );
     let mut bytes = Vec::new();
-    pack_context(recorder.folder.path(), &mut bytes).unwrap();
+    pack_context(recorder.folder.path(), None, &mut bytes).unwrap();
     assert_eq!(
         names(&bytes),
         ["", "keep.md", "out", "out/y", "out/y/keep", "sub", "sub/b.md", "va"]
     );
+}
+
+#[test]
+fn a_dockerfiles_own_ignore_file_takes_the_place_of_the_folders() {
+    let recorder = Recorder::new();
+    recorder.write("context/a", "");
+    recorder.write("context/b", "");
+    recorder.write("context/.dockerignore", "a\n.*");
+    recorder.write("app.Dockerfile.dockerignore", "b\n.*");
+    for (dockerfile, kept) in [("app.Dockerfile", "a"), ("Dockerfile", "b")] {
+        let (folder, mut bytes) = (recorder.folder.path(), Vec::new());
+        pack_context(&folder.join("context"), Some(&folder.join(dockerfile)), &mut bytes).unwrap();
+        assert_eq!(names(&bytes), ["", kept]);
+    }
 }
 
 #[tokio::test]
@@ -29,8 +43,10 @@ async fn links_and_dots_in_a_context_never_reach_the_host() {
     let (recorder, outside) = (Recorder::new(), Recorder::new());
     let secret = outside.write("secret", "");
     symlink(outside.folder.path(), recorder.folder.path().join("link")).unwrap();
-    for source in ["link/secret".into(), "link/*".into(), format!("../../..{}", secret.display())] {
+    for source in ["link/secret".into(), format!("../../..{}", secret.display())] {
         let error = recorder.build(&format!("FROM scratch\nCOPY {source} /")).await.unwrap_err();
         assert!(error.detail.contains("there is no"), "{error}");
     }
+    recorder.build("FROM scratch\nCOPY link/* /").await.unwrap();
+    assert!(recorder.record().archives.is_empty());
 }

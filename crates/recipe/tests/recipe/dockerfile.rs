@@ -1,6 +1,6 @@
 use warren_recipe::{Action, Command};
 
-use crate::recorder::parse;
+use crate::recorder::{Recorder, parse};
 
 #[test]
 fn dockerfiles_as_people_save_them_give_the_same_recipe() {
@@ -19,14 +19,68 @@ fn dockerfiles_as_people_save_them_give_the_same_recipe() {
     }
 }
 
-#[test]
-fn what_is_not_supported_is_refused_with_its_line() {
-    let lines = "VOLUME /a;HEALTHCHECK NONE;FORM x;RUN --mount=type=cache x;COPY --link a b;COPY a;RUN;\
-        ADD https://example.com/a /;RUN <<END;ENV A;SHELL bash;FROM --platform=linux/s390x x;FROM a b";
-    for line in lines.split(';') {
-        let error = parse(&format!("FROM base\n# comment\n{line}")).unwrap_err();
-        assert!(error.detail.starts_with("line 3: "), "{line}: {error}");
+#[tokio::test]
+async fn a_mistake_or_what_cannot_be_done_is_refused_with_its_line_and_a_way_round() {
+    for (line, advice) in [
+        ("FORM x", "spelling"),
+        ("RUN", "needs an argument"),
+        ("RUN <<END", "a last line"),
+        ("RUN --mount=type=cache x", "needs a target"),
+        ("RUN --mount=type=volume,target=/a x", "bind, cache"),
+        ("RUN --mount=type=cache,target=/a,szie=1 x", "no option \"szie\""),
+        ("RUN --mount=type=cache,target=/a,uid=ada x", "a number"),
+        ("RUN --mount=type=tmpfs,target=/a,size=lots x", "64m"),
+        ("RUN --mount=target=/ x", "cannot be /"),
+        ("RUN --mount=type=ssh,required=true x", "HTTPS"),
+        ("RUN --device=example.com/gpu=all,required x", "leave out `required`"),
+        ("RUN --network=bridge x", "default, none, host"),
+        ("COPY --lnk a b", "--link"),
+        ("COPY --link=maybe a b", "true or false"),
+        ("COPY --chmod=rwx a b", "u=rwX"),
+        ("COPY a", "a destination"),
+        ("COPY https://example.com/a /", "use ADD"),
+        ("ADD git@example.com:a/b.git /", "https://"),
+        ("ADD --checksum=sha256:00 a /", "a URL"),
+        ("ADD --checksum=md5:00 https://example.com/a /", "sha256"),
+        ("HEALTHCHECK curl", "CMD"),
+        ("HEALTHCHECK --interval=5 CMD x", "1m30s"),
+        ("ONBUILD ONBUILD RUN x", "cannot follow"),
+        ("ONBUILD FROM x", "cannot follow"),
+        ("ENV A", "NAME=VALUE"),
+        ("ENV A=${B:0:2}", "##"),
+        ("SHELL bash", "a list"),
+        ("FROM --platform=linux/s390x x", "$BUILDPLATFORM"),
+        ("FROM a b", "AS"),
+    ] {
+        let text = format!("FROM base\n# comment\n{line}");
+        let error = Recorder::new().build(&text).await.unwrap_err().detail;
+        assert!(error.starts_with("line 3: ") && error.contains(advice), "{line}: {error}");
     }
+}
+
+#[test]
+fn what_means_nothing_in_a_sandbox_changes_nothing() {
+    let plain = parse("FROM base\nRUN x\nCOPY a b").unwrap();
+    let decorated = "FROM base\nRUN --security=insecure --network=default --device=example.com/a x\n\
+        COPY --link a b\nMAINTAINER A <a@example.com>\nSTOPSIGNAL 9\nEXPOSE 80\nLABEL a=b";
+    assert_eq!(parse(decorated).unwrap(), plain);
+}
+
+#[test]
+fn no_beginning_of_a_dockerfile_makes_the_parser_panic() {
+    let text = "# escape=`\nARG é=${é/é/é}\nFROM --platform=é é\nONBUILD RUN --mount='dst=é,\"ro\"' <<é\né\n\
+        ADD --unpack --exclude=\"é `\"\" é é\nHEALTHCHECK --timeout=1s CMD é";
+    text.char_indices().for_each(|(end, _)| drop(parse(&text[..end])));
+    assert_eq!(parse(text).unwrap().stages[0].steps.len(), 3);
+}
+
+#[tokio::test]
+async fn a_backtick_can_be_the_escape_character() {
+    let text = "# syntax=x\n#Escape = `\nFROM base\nENV A=c:\\ B=`$A` b `\n C=\"`\"\\`d\"\nRUN a\\\nRUN b `\n`c`;";
+    let recorder = Recorder::new();
+    let env = recorder.build(text).await.unwrap().config.env;
+    assert_eq!([&env["A"], &env["B"], &env["C"]], ["c:\\", "$A b", "\"\\`d"]);
+    assert_eq!(recorder.record().calls[1..], ["run a\\", "run b `c`;"]);
 }
 
 #[test]
@@ -42,6 +96,6 @@ fn here_documents_reach_the_shell() {
         ("<<E\n#!/bin/awk\nE", Command::Script("#!/bin/awk\n".into())),
     ] {
         let recipe = parse(&format!("FROM base\nRUN {text}")).unwrap();
-        assert_eq!(recipe.stages[0].steps[0].action, Action::Run { command, user: None });
+        assert_eq!(recipe.stages[0].steps[0].action, Action::run(command, None));
     }
 }

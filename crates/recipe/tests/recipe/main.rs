@@ -3,6 +3,8 @@
 
 mod builder;
 mod context;
+mod copy;
 mod dockerfile;
+mod mounts;
 mod recorder;
 mod registry;

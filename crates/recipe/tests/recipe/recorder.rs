@@ -17,8 +17,11 @@ pub(crate) struct Record {
     pub calls: Vec<String>,
     pub processes: Vec<Process>,
     pub archives: Vec<(Placement, Vec<u8>)>,
+    pub mounts: Vec<GuestMount>,
+    /// Of the last sandbox.
+    pub network: Option<Network>,
     pub running: usize,
-    cache: HashMap<String, String>,
+    pub cache: HashMap<String, String>,
     captures: usize,
 }
 
@@ -51,6 +54,7 @@ impl Recorder {
                 if ip.is_loopback() { Access::HttpsOrHttp } else { Access::Refused }
             }),
             credentials: BTreeMap::new(),
+            placeholders: BTreeMap::new(),
             force: false,
         };
         Self { folder: TempDir::new().unwrap(), options, record: Arc::default() }
@@ -94,13 +98,14 @@ impl Backend for Recorder {
 
     async fn upload(&self, _: &str) -> Result<File> {
         let file = tempfile::tempfile().unwrap();
-        pack_context(self.folder.path(), &file).map(|()| file)
+        pack_context(self.folder.path(), None, &file).map(|()| file)
     }
 
-    async fn launch(&self, checkpoint: &str) -> Result<Box<dyn Sandbox>> {
+    async fn launch(&self, checkpoint: &str, network: Network) -> Result<Box<dyn Sandbox>> {
         let mut record = self.record();
         record.calls.push(format!("launch {checkpoint}"));
         record.running += 1;
+        record.network = Some(network);
         assert_eq!(record.running, 1);
         Ok(Box::new(Fake(self.record.clone(), self.folder.path().into())))
     }
@@ -133,9 +138,21 @@ impl Sandbox for Fake {
 
     async fn pack(&mut self, path: &str) -> Result<ByteStream> {
         let mut bytes = Vec::new();
-        pack_context(&self.1, &mut bytes).unwrap();
+        pack_context(&self.1, None, &mut bytes).unwrap();
         self.0.lock().unwrap().calls.push(format!("pack {path}"));
         Ok(stream::iter([Ok(bytes.into())]).boxed())
+    }
+
+    async fn mount(&mut self, mounts: Vec<GuestMount>) -> Result<()> {
+        let mut record = self.0.lock().unwrap();
+        record.calls.push("mount".into());
+        record.mounts = mounts;
+        Ok(())
+    }
+
+    async fn unmount(&mut self) -> Result<()> {
+        self.0.lock().unwrap().calls.push("unmount".into());
+        Ok(())
     }
 
     async fn capture(&mut self, key: &str) -> Result<String> {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant, SystemTime};
 use serde_json::json;
 use warren_model::Code;
 use warren_protocol::archive::{Kind, Member, Writer};
-use warren_recipe::{Access, Credentials};
+use warren_recipe::{Access, Base, Command, Credentials, Recipe, Stage, Start};
 
 use crate::recorder::{Recorder, names};
 
@@ -48,7 +48,8 @@ fn registry(token_host: &str, store_host: &str) -> (String, Requests, Requests) 
     layer.append(b"file", &Member::new(Kind::File { size: 1 }, 0o644), &b"x"[..]).unwrap();
     let layer = layer.finish().unwrap();
     let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
-    let config = json!({"os": "linux", "architecture": architecture, "rootfs": {"diff_ids": [digest(&layer)]}}).to_string();
+    let settings = json!({"Cmd": ["serve"], "OnBuild": ["RUN trigger"], "Healthcheck": {"Test": ["CMD", "probe"]}});
+    let config = json!({"os": "linux", "architecture": architecture, "rootfs": {"diff_ids": [digest(&layer)]}, "config": settings}).to_string();
     let describe = |bytes: &[u8]| json!({"digest": digest(bytes), "size": bytes.len()});
     let manifest =
         json!({"config": describe(config.as_bytes()), "layers": [describe(&layer)]}).to_string();
@@ -126,4 +127,22 @@ async fn a_short_rate_limit_is_waited_out_and_a_long_one_ends_the_pull_with_advi
         let advice = format!("in {minutes} min, or run `docker login`");
         assert!(error.detail.contains(&advice), "{error}");
     }
+}
+
+#[tokio::test]
+async fn an_images_triggers_run_for_a_dockerfile_and_its_healthcheck_goes_with_its_cmd() {
+    let (address, recorder) = (registry("127.0.0.1", "127.0.0.1").0, Recorder::new());
+    let of_image = async |command| {
+        let stages = vec![Stage::only(Base::Image(format!("{address}/x")))];
+        let start = Some(Start { command, ..Start::default() });
+        recorder.run(Recipe { stages, start, ..Recipe::default() }).await.unwrap()
+    };
+    let built = of_image(None).await;
+    assert_eq!(built.startup.unwrap().ready.unwrap().argv, ["probe"]);
+    assert_eq!(built.config.triggers, ["RUN trigger"]);
+    assert_eq!(of_image(Some(Command::Shell("other".into()))).await.startup.unwrap().ready, None);
+    assert_eq!(recorder.record().processes, []);
+
+    recorder.build(&format!("FROM {address}/x")).await.unwrap();
+    assert_eq!(recorder.record().calls, ["launch c1", "run trigger"]);
 }

@@ -1,32 +1,26 @@
 //! From the command line to a build: reads the Dockerfile, sends the files, and finds the logins.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
-use std::io::{BufWriter, Seek};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail, ensure};
-use futures_util::TryStreamExt;
-use reqwest::{Body, Method};
-use tokio_util::io::ReaderStream;
+use reqwest::Method;
 use warren_model::{
     Code, CreateSandbox, Operation, Outcome, Template, random_bytes, template_name,
 };
 use warren_recipe::{
-    Base, BuildTemplate, Command, Credentials, Recipe, Reference, Stage, Start, docker_credentials,
-    pack_context, parse_dockerfile,
+    Base, BuildTemplate, Command, Credentials, Reference, Stage, Start, docker_credentials,
+    parse_dockerfile,
 };
 
-use super::follow::{follow, transfer_bar};
+use super::follow::follow;
+use super::upload::{Files, send};
 use crate::client::{Client, code_of};
 use crate::commands::network::Access;
 use crate::commands::sandboxes::Size;
 use crate::commands::{Context, Pair, variable};
 use crate::output::note;
-use crate::progress::Progress;
 use crate::signals::{Caught, Signals};
-
-const CHUNK_BYTES: usize = 256 << 10;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("source").required(true).args(["folder", "from", "checkpoint"]))]
@@ -61,11 +55,11 @@ pub(crate) struct Build {
     /// As --start, with the image's ENTRYPOINT and CMD
     #[arg(long)]
     start_entrypoint: bool,
-    /// Repeated until it succeeds, to learn that what was started is ready
+    /// Repeated until it succeeds, to learn that what was started is ready [default: HEALTHCHECK]
     #[arg(long, value_name = "CMD", value_parser = command, requires = "starts")]
     ready: Option<Command>,
-    /// How long --ready may take to succeed [default: 120]
-    #[arg(long, value_name = "SECONDS", requires = "ready")]
+    /// How long that check may take to succeed [default: 120]
+    #[arg(long, value_name = "SECONDS", requires = "starts")]
     ready_timeout: Option<u32>,
     #[command(
         flatten,
@@ -85,16 +79,14 @@ impl Build {
     pub(super) async fn run(self, context: &Context) -> Result<Template> {
         template_name(&self.name)?;
         let upload = hex::encode(random_bytes::<16>());
-        let (stages, files) = self.source(&upload)?;
+        let (source, files) = self.source(&upload)?;
         let (network, mirrors) = self.access.resolve()?;
         let starts = self.start.is_some() || self.start_entrypoint;
         let start =
             Start { command: self.start, ready: self.ready, ready_timeout_s: self.ready_timeout };
-        let request = BuildTemplate {
+        let mut request = BuildTemplate {
             name: self.name,
-            stages,
             checkpoint: self.checkpoint,
-            context: self.folder.and(files.as_ref()).map(|_| upload.clone()),
             start: starts.then_some(start),
             vcpus: self.size.vcpus,
             memory_mib: self.size.memory_mib,
@@ -102,11 +94,21 @@ impl Build {
             network: Some(network),
             env: Some(mirrors.env),
             force: Some(self.no_cache),
-            ..BuildTemplate::default()
+            ..source
         };
         let client = context.connect().await?;
         let mut signals = Signals::catch()?;
         let Some(files) = files else { return build(&client, request, &mut signals).await };
+        if !files.is_needed {
+            // Only the server can learn that a base's ONBUILD instructions read the context.
+            match build(&client, request.clone(), &mut signals).await {
+                Err(error) if code_of(&error) == Some(Code::ContextRequired) => {
+                    note("the base's ONBUILD instructions need the folder, so it is sent");
+                }
+                built => return built,
+            }
+        }
+        request.context = self.folder.map(|_| upload.clone());
         signals.interrupt(send(&client, &upload, files)).await?;
         let built = build(&client, request, &mut signals).await;
         // One that is left behind lapses.
@@ -114,15 +116,12 @@ impl Build {
         built
     }
 
-    /// The stages, and the file or folder that they need as `upload`.
-    fn source(&self, upload: &str) -> Result<(Option<Vec<Stage>>, Option<PathBuf>)> {
-        let only = |base| Some(vec![Stage::only(base)]);
+    /// The part of the request that says what to build, and what it may need as `upload`.
+    fn source(&self, upload: &str) -> Result<(BuildTemplate, Option<Files>)> {
+        let only =
+            |base| BuildTemplate { stages: Some(vec![Stage::only(base)]), ..Default::default() };
         match (&self.folder, &self.from) {
-            (Some(folder), _) => {
-                let recipe = self.read_dockerfile(folder)?;
-                let files = recipe.needs_context().then(|| folder.clone());
-                Ok((Some(recipe.stages), files))
-            }
+            (Some(folder), _) => self.read_dockerfile(folder),
             (None, Some(from)) if is_local(from) => {
                 let path = Path::new(from);
                 ensure!(path.exists(), "there is no file or folder {from}");
@@ -130,17 +129,18 @@ impl Build {
                     !path.is_dir() || path.join("index.json").exists(),
                     "{from} is not an OCI layout: it has no index.json"
                 );
-                Ok((only(Base::Archive(upload.into())), Some(path.into())))
+                let files = Files { path: path.into(), dockerfile: None, is_needed: true };
+                Ok((only(Base::Archive(upload.into())), Some(files)))
             }
             (None, Some(image)) => {
                 image.parse::<Reference>()?;
                 Ok((only(Base::Image(image.clone())), None))
             }
-            (None, None) => Ok((None, None)),
+            (None, None) => Ok((BuildTemplate::default(), None)),
         }
     }
 
-    fn read_dockerfile(&self, folder: &Path) -> Result<Recipe> {
+    fn read_dockerfile(&self, folder: &Path) -> Result<(BuildTemplate, Option<Files>)> {
         ensure!(
             folder.is_dir(),
             "{} is not a folder; give a Dockerfile with --file",
@@ -150,8 +150,17 @@ impl Build {
         let text =
             std::fs::read(&file).with_context(|| format!("cannot read {}", file.display()))?;
         let arguments = self.build_arg.iter().cloned().collect();
-        parse_dockerfile(&text, &arguments, self.target.as_deref())
-            .with_context(|| file.display().to_string())
+        // Read here too, so that a mistake is found before anything is sent.
+        let recipe = parse_dockerfile(&text, &arguments, self.target.as_deref())
+            .with_context(|| file.display().to_string())?;
+        let request = BuildTemplate {
+            dockerfile: Some(String::from_utf8(text)?),
+            build_args: Some(arguments),
+            target: self.target.clone(),
+            ..BuildTemplate::default()
+        };
+        let is_needed = recipe.needs_context();
+        Ok((request, Some(Files { path: folder.into(), dockerfile: Some(file), is_needed })))
     }
 }
 
@@ -199,8 +208,8 @@ async fn build(
     mut request: BuildTemplate,
     signals: &mut Signals,
 ) -> Result<Template> {
-    let stages = request.stages.as_deref().unwrap_or_default();
-    request.credentials = Some(signals.interrupt(logins(client, stages)).await?);
+    let stages = request.recipe()?.unwrap_or_default().stages;
+    request.credentials = Some(signals.interrupt(logins(client, &stages)).await?);
     let operation: Operation =
         signals.defer(async { client.post(&["templates"], &request).await?.read().await }).await?;
     let id = operation.id.clone();
@@ -246,25 +255,4 @@ async fn logins(client: &Client, stages: &[Stage]) -> Result<BTreeMap<String, Cr
     };
     Ok(tokio::task::spawn_blocking(move || registries.into_iter().filter_map(login).collect())
         .await?)
-}
-
-async fn send(client: &Client, upload: &str, path: PathBuf) -> Result<()> {
-    let opening = tokio::task::spawn_blocking(move || {
-        if !path.is_dir() {
-            return File::open(&path).with_context(|| format!("cannot read {}", path.display()));
-        }
-        let mut archive = tempfile::tempfile().context("cannot make a temporary file")?;
-        pack_context(&path, BufWriter::with_capacity(CHUNK_BYTES, &archive))?;
-        archive.rewind()?;
-        Ok(archive)
-    });
-    let file = Progress::during("Packing the files", opening).await??;
-    let bar = transfer_bar("Uploading", file.metadata()?.len());
-    let chunks = ReaderStream::with_capacity(tokio::fs::File::from_std(file), CHUNK_BYTES);
-    let counter = bar.clone();
-    let body = Body::wrap_stream(chunks.inspect_ok(move |chunk| counter.inc(chunk.len() as u64)));
-    let request = client.request(Method::PUT, &["templates", "uploads", upload]).await?;
-    let sent = request.body(body).send().await;
-    bar.finish_and_clear();
-    sent.map(drop)
 }

@@ -2,6 +2,7 @@
 
 mod build;
 mod follow;
+mod upload;
 
 use anyhow::Result;
 use reqwest::Method;

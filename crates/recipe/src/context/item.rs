@@ -1,0 +1,104 @@
+//! What one source of a `COPY` or a mount stands for, and how it is written to an archive.
+
+use std::collections::HashMap;
+use std::io::{self, Read, Write};
+use std::sync::Arc;
+
+use warren_protocol::archive::{Kind, Member, Reader, Writer, join, shown};
+
+use super::{Context, Ignore, relative};
+use crate::streams::{Slice, decompressed};
+use crate::tree::Inode;
+
+pub(crate) struct Item {
+    /// In the archive. A directory without one gives its contents, and not itself.
+    pub name: Vec<u8>,
+    pub content: Content,
+}
+
+pub(crate) enum Content {
+    /// Made up by the builder, such as a here-document.
+    Text(Member, String),
+    File(Context, Arc<Inode>),
+    /// By its path in the context.
+    Directory(Context, Vec<u8>),
+    /// A tar archive, which gives its members.
+    Archive(Slice),
+}
+
+impl Item {
+    pub(crate) fn text(name: &[u8], text: String, mode: u32) -> Self {
+        let member = Member::new(Kind::File { size: text.len() as u64 }, mode);
+        Self { name: name.into(), content: Content::Text(member, text) }
+    }
+
+    pub(crate) fn is_directory(&self) -> bool {
+        matches!(self.content, Content::Directory(..))
+    }
+
+    /// If it is a tar archive, it becomes its members.
+    pub(crate) fn unpacked(self) -> Self {
+        match &self.content {
+            Content::File(context, inode) if is_archive(&context.content(inode)) => {
+                Self { content: Content::Archive(context.content(inode)), ..self }
+            }
+            _ => self,
+        }
+    }
+
+    /// Appends its members, each passed through `adjust`. `ignore` applies within a directory.
+    pub(crate) fn write(
+        &self,
+        out: &mut Writer<impl Write>,
+        ignore: &Ignore,
+        adjust: &dyn Fn(&mut Member),
+    ) -> io::Result<()> {
+        let mut append = |name: &[u8], mut member: Member, content: &mut dyn Read| {
+            adjust(&mut member);
+            out.append(name, &member, content)
+        };
+        match &self.content {
+            Content::Text(member, text) => append(&self.name, member.clone(), &mut text.as_bytes()),
+            Content::File(context, inode) => {
+                append(&self.name, inode.member.clone(), &mut context.content(inode))
+            }
+            Content::Directory(context, directory) => {
+                if let Some(top) = context.tree.get(directory).filter(|_| !self.name.is_empty()) {
+                    // The mode of a context's own folder is no part of the context.
+                    let mode = if directory.is_empty() { 0o755 } else { top.member.mode };
+                    append(&self.name, Member { mode, ..top.member.clone() }, &mut io::empty())?;
+                }
+                let mut first_paths = HashMap::new();
+                let name = |path| join(&self.name, relative(path, directory));
+                let all = context.tree.beneath(directory);
+                for (path, inode) in all.filter(|(path, _)| !ignore.excludes(&name(path))) {
+                    let mut member = inode.member.clone();
+                    let first = *first_paths.entry(inode.position).or_insert(path);
+                    if first != path && member.kind != Kind::Directory {
+                        member.kind = Kind::HardLink(name(first));
+                    }
+                    append(&name(path), member, &mut context.content(inode))?;
+                }
+                Ok(())
+            }
+            Content::Archive(content) => {
+                let mut archive = Reader::new(decompressed(content)?);
+                while let Some((name, member)) = archive.next_member()? {
+                    let named = |error: io::Error| {
+                        io::Error::new(error.kind(), format!("{}: {error}", shown(&name)))
+                    };
+                    append(&name, member, &mut archive).map_err(named)?;
+                }
+                Ok(())
+            }
+        }
+    }
+}
+
+fn is_archive(content: &Slice) -> bool {
+    match decompressed(content).and_then(|plain| Reader::new(plain).next_member()) {
+        Ok(first) => first.is_some(),
+        // One that takes too much memory to read must be refused, and not copied as it is.
+        Err(error) => error.kind() == io::ErrorKind::OutOfMemory,
+    }
+}
