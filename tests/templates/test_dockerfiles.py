@@ -76,7 +76,7 @@ def test_every_instruction_does_what_dockers_does(build, api, layout, public, tm
     )
     assert sandbox.run("cat", "seen", "artefact") == "spicy linux root /app\nmade"
     assert sandbox.sh("cd bundle/inner; cat gz xz bz2") == "kept" * 3
-    assert sandbox.sh("stat -c '%n %a' tree/src/*") == "tree/src/kept 600"
+    assert sandbox.sh("stat -c '%n %a' tree/src/*", user="root") == "tree/src/kept 600"
     assert "data" in sandbox.names_in("/")
     assert "app" in sandbox.names_in("/run")
     assert sandbox.names_in("src") == ["kept", "link"]

@@ -53,7 +53,7 @@ def test_a_cache_mount_lasts_between_builds_and_no_mount_is_left_in_the_template
     assert not [name for name in sandbox.names_in("/") if "warren" in name]
     # Nor is it in the disk's free blocks.
     app, base = (api.get(f"/v1/templates/{name}")["stored_bytes"] for name in ["app", "base"])
-    assert app - base < 4 * MIB
+    assert 0 < app - base < 4 * MIB
 
 
 def test_mounts_and_scripts_need_no_shell_in_the_image(build, layout, public, tmp_path):

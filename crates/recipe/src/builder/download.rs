@@ -139,3 +139,39 @@ impl Builder<'_> {
         Ok(items)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_repository_is_fetched_at_its_reference_and_checked_against_its_commit() {
+        let folder = tempfile::tempdir().unwrap();
+        let run = |argv: &[&str]| {
+            let mut command = std::process::Command::new(argv[0]);
+            command.args(&argv[1..]).current_dir(&folder).env("GIT_CONFIG_GLOBAL", "/dev/null");
+            let output = command.output().unwrap();
+            output.status.success().then(|| String::from_utf8(output.stdout).unwrap())
+        };
+        let script =
+            "git init -q source; cd source; git config user.name n; git config user.email e
+            git commit -qm one --allow-empty; git tag -am one v1; git rev-parse --short HEAD
+            git commit -qm two --allow-empty";
+        let tagged = run(&["sh", "-ec", script]).unwrap();
+        let fetches = |path, suffix, keep_git| {
+            let url = format!("https://example.com/a.git{suffix}");
+            let mut download = Download::new(&url, Some(tagged.trim()), keep_git).unwrap();
+            if let Download::Repository { url, .. } = &mut download {
+                assert_eq!(url, "https://example.com/a.git");
+                *url = folder.path().join("source").display().to_string();
+            }
+            let argv = Config::default().argv(&download.command(path));
+            run(&Vec::from_iter(argv.iter().map(String::as_str)))?;
+            Some(folder.path().join(path).join(".git").exists())
+        };
+        assert_eq!(fetches("a", "#v1", false), Some(false));
+        assert_eq!(fetches("b", "?tag=v1", true), Some(true));
+        assert_eq!(fetches("c", "", true), None);
+        assert_eq!(fetches("d", "#--all", true), None);
+    }
+}

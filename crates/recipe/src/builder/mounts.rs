@@ -143,7 +143,7 @@ impl Builder<'_> {
                 ));
             }
             (MountKind::Ssh, ..) => Source::SshAgent,
-            (_, Some("/"), _) => return Err(invalid("a mount's target cannot be /")),
+            (_, Some("/"), _) => return Err(invalid("a mount needs a target, which cannot be /")),
             (MountKind::Secret, path, _) => {
                 let name =
                     path.map(|path| String::from_utf8_lossy(split(path.as_bytes()).1).into());

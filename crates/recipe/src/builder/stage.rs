@@ -167,7 +167,13 @@ impl Builder<'_> {
                     }
                 }
             }
-            Action::Onbuild(instruction) => state.config.triggers.push(instruction.clone()),
+            Action::Onbuild(instruction) => {
+                state.config.triggers.push(instruction.clone());
+                let bytes = state.config.triggers.iter().map(|it| it.len() + 1).sum::<usize>();
+                if bytes > MAX_EXPANDED_BYTES {
+                    return Err(invalid("the ONBUILD instructions are over 1 MiB in all"));
+                }
+            }
         }
         Ok(())
     }

@@ -63,13 +63,14 @@ impl Context {
     /// What `source` names. A wildcard may match nothing. With `parents`, each item is named by
     /// its path, from the `/./` in `source` if it has one.
     pub(crate) fn select(&self, source: &str, parents: bool) -> Result<Vec<Item>> {
-        let (plain, pivot) = (clean(source.as_bytes()), source.split_once("/./"));
-        let pivot = clean(pivot.map_or("", |(above, _)| above).as_bytes());
+        let plain = clean(source.as_bytes());
+        let above = clean(source.split_once("/./").map_or("", |(above, _)| above).as_bytes());
+        let dropped = ancestors(&above).count();
         let item = |shown: &[u8], path: &[u8]| {
             let mut item = self.item(path)?;
             if parents {
-                let below = shown.strip_prefix(&pivot[..]).unwrap_or(shown);
-                item.name = clean(below);
+                let kept = shown.splitn(dropped + 1, |&byte| byte == b'/').nth(dropped);
+                item.name = kept.unwrap_or(&item.name).into();
             }
             Some(item)
         };

@@ -29,8 +29,12 @@ pub fn parse_dockerfile(
     if bytes.len() > MAX_BYTES {
         return Err(invalid("the Dockerfile is over 1 MiB"));
     }
-    let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-    let text = text.ok_or_else(|| invalid("the Dockerfile is not UTF-8 text; save it as that"))?;
+    let text = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
+    let text = text.split('\0').next().unwrap_or_default();
+    if text.len() < bytes.len() {
+        let error = invalid("it is not UTF-8 text, or holds a NUL; save the Dockerfile as UTF-8");
+        return Err(at_line(text.split('\n').count() as u32)(error));
+    }
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
     let text = if text.contains('\n') { text } else { text.replace('\r', "\n") };
     let escape = lines::escape(&text)?;
@@ -73,7 +77,7 @@ fn read(
     match (&instruction.keyword[..], stages.last_mut()) {
         ("FROM", _) => stages.push(Stage { line, ..stage(&text, stages.len(), scope)? }),
         ("ARG", None) => drop(scope.declare(&text, true)?),
-        (keyword, None) => return Err(invalid(format!("{keyword} comes before any FROM"))),
+        (keyword, None) => return Err(invalid(format!("{keyword:?} comes before any FROM"))),
         (_, Some(stage)) => {
             let actions = actions(instruction, scope, escape)?.into_iter();
             stage.steps.extend(actions.map(|action| Step { line, action, force: false }));

@@ -91,10 +91,8 @@ fn mount(text: &str, scope: &Scope) -> Result<Mount> {
             _ => return Err(invalid(format!("a mount of the type {name} has no option {key:?}"))),
         }
     }
-    if mount.target.is_none() && matches!(kind, Bind | Cache | Tmpfs) {
-        return Err(invalid(
-            "a mount needs a target, as in --mount=type=cache,target=/root/.cache",
-        ));
+    if matches!(kind, Bind | Cache | Tmpfs) {
+        mount.target.get_or_insert_with(|| ".".into());
     }
     Ok(mount)
 }

@@ -195,8 +195,27 @@ async fn onbuild_instructions_run_in_the_next_stage_only_and_may_need_other_stag
     assert_eq!(recorder.run(recipe).await.unwrap_err().code, Code::ContextRequired);
 }
 
+/// Users' caches hold steps under these keys.
 #[tokio::test]
-async fn a_config_without_a_healthcheck_or_triggers_is_stored_without_them() {
+async fn a_step_without_mounts_or_newer_flags_keeps_its_key() {
+    let digest = |bytes: &[u8]| {
+        format!("sha256:{}", hex::encode(ring::digest::digest(&ring::digest::SHA256, bytes)))
+    };
+    let run =
+        r#"[1,["base",["run",{"argv":["x"],"env":{"FROM_BASE":"b"},"user":"root","cwd":"/"}]]]"#;
+    let no_files = digest(&[0; 1024]);
+    let copy = format!(
+        r#"[1,["ran",["copy","base",["a"],"{no_files}","/b",null,420,[false,false,false]]]]"#
+    );
+    let recorder = Recorder::new();
+    let steps = [(run, "ran"), (&copy, "copied")];
+    recorder.record().cache.extend(steps.map(|(key, id)| (digest(key.as_bytes()), id.into())));
+    let built = recorder.build("FROM base\nRUN [\"x\"]\nCOPY --from=base --chmod=644 a /b").await;
+    assert_eq!(built.unwrap().checkpoint, "copied");
+}
+
+#[test]
+fn a_config_without_a_healthcheck_or_triggers_is_stored_without_them() {
     let stored = r#"{"env":{},"user":"root","workdir":null,"shell":["/bin/sh","-c"],"entrypoint":[],"cmd":[]}"#;
     assert_eq!(serde_json::from_str::<Config>(stored).unwrap(), Config::default());
     assert_eq!(serde_json::to_string(&Config::default()).unwrap(), stored);

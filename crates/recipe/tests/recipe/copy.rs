@@ -27,6 +27,7 @@ async fn parents_and_exclude_choose_the_names_that_are_copied() {
     for (instruction, expected) in [
         ("--parents ./x/a.txt top.md", "x/a.txt top.md"),
         ("--parents x/./y/*.txt", "y/b.txt"),
+        ("--parents */./y/*.txt", "y/b.txt"),
         ("--parents x/**/*.txt", "x/a.txt x/y/b.txt"),
         ("--parents x/**", "x/a.txt x/y x/y/b.txt x/y/c.md"),
         ("--parents=false x/y/b.txt top.md", "b.txt top.md"),

@@ -46,6 +46,7 @@ async fn a_mistake_or_what_cannot_be_done_is_refused_with_its_line_and_a_way_rou
         ("HEALTHCHECK --interval=5 CMD x", "1m30s"),
         ("ONBUILD ONBUILD RUN x", "cannot follow"),
         ("ONBUILD FROM x", "cannot follow"),
+        ("ENV A=\0", "NUL"),
         ("ENV A", "NAME=VALUE"),
         ("ENV A=${B:0:2}", "##"),
         ("SHELL bash", "a list"),

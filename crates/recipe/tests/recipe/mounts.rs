@@ -9,7 +9,7 @@ async fn the_options_of_mounts_reach_the_guest_with_their_variables_expanded() {
     let text = r#"FROM base
         ARG SIZE=1.5k
         WORKDIR /w
-        RUN --mount=dst=. --mount="type=tmpfs,target=/a b,size=$SIZE" --mount=target=/c,rw x"#;
+        RUN --mount=ro --mount="type=tmpfs,target=/a b,size=$SIZE" --mount=dst=/c,rw x"#;
     recorder.build(text).await.unwrap();
     let mounts = recorder.record().mounts.clone();
     assert_eq!(

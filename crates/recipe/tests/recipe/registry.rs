@@ -41,14 +41,24 @@ fn response(head: &str, body: &[u8]) -> Vec<u8> {
 
 /// Gives the registry's address, and the requests to its token server and its blob store.
 fn registry(token_host: &str, store_host: &str) -> (String, Requests, Requests) {
+    let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
+    registry_for(architecture, token_host, store_host)
+}
+
+fn registry_for(
+    architecture: &str,
+    token_host: &str,
+    store_host: &str,
+) -> (String, Requests, Requests) {
     let digest = |bytes: &[u8]| {
         format!("sha256:{}", hex::encode(ring::digest::digest(&ring::digest::SHA256, bytes)))
     };
     let mut layer = Writer::new(Vec::new());
     layer.append(b"file", &Member::new(Kind::File { size: 1 }, 0o644), &b"x"[..]).unwrap();
     let layer = layer.finish().unwrap();
-    let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
-    let settings = json!({"Cmd": ["serve"], "OnBuild": ["RUN trigger"], "Healthcheck": {"Test": ["CMD", "probe"]}});
+    let triggers = if architecture == "s390x" { &[][..] } else { &["RUN trigger"] };
+    let settings =
+        json!({"Cmd": ["serve"], "OnBuild": triggers, "Healthcheck": {"Test": ["CMD", "probe"]}});
     let config = json!({"os": "linux", "architecture": architecture, "rootfs": {"diff_ids": [digest(&layer)]}, "config": settings}).to_string();
     let describe = |bytes: &[u8]| json!({"digest": digest(bytes), "size": bytes.len()});
     let manifest =
@@ -145,4 +155,20 @@ async fn an_images_triggers_run_for_a_dockerfile_and_its_healthcheck_goes_with_i
 
     recorder.build(&format!("FROM {address}/x")).await.unwrap();
     assert_eq!(recorder.record().calls, ["launch c1", "run trigger"]);
+}
+
+#[tokio::test]
+async fn an_image_for_another_platform_can_be_copied_from_but_not_run() {
+    let (address, recorder) = (registry_for("s390x", "127.0.0.1", "127.0.0.1").0, Recorder::new());
+    recorder.write("file", "");
+    let build = async |platform: &str, step: &str| {
+        let last = "FROM base\nCOPY --from=0 file /";
+        recorder.build(&format!("FROM --platform={platform} {address}/x\n{step}\n{last}")).await
+    };
+    build("linux/s390x", "").await.unwrap();
+    assert!(recorder.record().calls.contains(&"pack /file".into()));
+    let error = build("linux/s390x", "RUN x").await.unwrap_err().detail;
+    assert!(error.starts_with("line 2") && error.contains("can only be copied from"), "{error}");
+    let error = build("linux/riscv64", "").await.unwrap_err().detail;
+    assert!(error.contains("--platform asks for linux/riscv64"), "{error}");
 }
