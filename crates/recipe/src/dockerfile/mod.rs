@@ -1,4 +1,4 @@
-//! From a Dockerfile to a recipe. Pure. Every refusal gives its line's number.
+//! From a Dockerfile to a recipe. Pure. An error gives its instruction's line.
 
 mod copy;
 mod flags;
