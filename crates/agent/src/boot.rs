@@ -12,23 +12,35 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use rustix::fs::Mode;
-use rustix::io::Errno;
-use rustix::mount::{MountFlags, mount_move};
+use rustix::mount::{MountFlags, MountPropagationFlags, mount_change, mount_move};
 use rustix::process::{Resource, Rlimit, chdir, chroot, setrlimit, umask};
-use warren_protocol::{BOOT_MODULES_LIST, MODULES_DEVICE, ROOT_DEVICE};
+use warren_protocol::{MODULES_DEVICE, ROOT_DEVICE};
 
 use crate::failure::{Context, Result};
-use crate::{cgroup, identity, kernel, network, tolerate};
+use crate::{cgroup, devices, identity, kernel, modules, network, tolerate};
 
 const NEW_ROOT: &str = "/sysroot";
 const DEVICE_WAIT: Duration = Duration::from_secs(10);
 const NO_DEVICES: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 const NO_PROGRAMS: MountFlags = NO_DEVICES.union(MountFlags::NOEXEC);
 
-const SETTINGS: [(&str, &str); 4] = [
+/// What systemd mounts besides. An operator's own kernel may lack any of them.
+const OPTIONAL_FILE_SYSTEMS: [(&str, &str, &CStr); 6] = [
+    ("mqueue", "/dev/mqueue", c""),
+    ("hugetlbfs", "/dev/hugepages", c""),
+    ("bpf", "/sys/fs/bpf", c"mode=700"),
+    ("debugfs", "/sys/kernel/debug", c""),
+    ("securityfs", "/sys/kernel/security", c""),
+    ("tracefs", "/sys/kernel/tracing", c""),
+];
+
+const SETTINGS: [(&str, &str); 6] = [
     // Well above the workload's own limit, so that a fork bomb leaves threads for the agent.
     ("kernel/threads-max", "131072"),
-    ("kernel/pid_max", "131072"),
+    // These three as systemd raises them on Debian.
+    ("kernel/pid_max", "4194304"),
+    ("fs/file-max", "9223372036854775807"),
+    ("net/unix/max_dgram_qlen", "512"),
     // The gateway speaks IPv4 only.
     ("net/ipv6/conf/eth0/disable_ipv6", "1"),
     ("net/ipv4/ping_group_range", "0 2147483647"),
@@ -36,12 +48,12 @@ const SETTINGS: [(&str, &str); 4] = [
 
 pub(crate) fn boot() -> Result<()> {
     umask(Mode::from_raw_mode(0o022));
-    for module in fs::read_to_string(BOOT_MODULES_LIST).unwrap_or_default().lines() {
-        tolerate(load_module(module));
-    }
+    modules::load_from_initramfs();
     switch_root()?;
     mount_kernel_file_systems()?;
     tolerate(mount_modules());
+    tolerate(modules::load_on_demand());
+    devices::populate();
     for (name, value) in SETTINGS {
         tolerate(fs::write(Path::new("/proc/sys").join(name), value).context(name));
     }
@@ -50,16 +62,6 @@ pub(crate) fn boot() -> Result<()> {
     network::configure()?;
     tolerate(identity::write_resolver());
     Ok(())
-}
-
-fn load_module(path: &str) -> Result<()> {
-    const COMPRESSED: i32 = 4;
-    let flags = if path.ends_with(".ko") { 0 } else { COMPRESSED };
-    match rustix::system::finit_module(File::open(path).context(path)?, c"", flags) {
-        // The initramfs stays in memory, and has no more use for the file.
-        Ok(()) | Err(Errno::EXIST) => fs::remove_file(path).context(path),
-        error => error.context(path),
-    }
 }
 
 fn switch_root() -> Result<()> {
@@ -96,18 +98,29 @@ fn mount_kernel_file_systems() -> Result<()> {
             tolerate(rustix::fs::chmod(shared, Mode::from_raw_mode(0o1777)).context(shared));
         }
     }
-    for (link, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
-        symlink(format!("/proc/self/fd{target}"), format!("/dev/{link}")).context(link)?;
+    for (kind, target, options) in OPTIONAL_FILE_SYSTEMS {
+        tolerate(mount(kind, target, kind, NO_PROGRAMS, options));
     }
+    // As systemd does. Container engines count on it to pass mounts on.
+    let shared = MountPropagationFlags::SHARED | MountPropagationFlags::REC;
+    tolerate(mount_change("/", shared).context("sharing the mounts"));
     Ok(())
+}
+
+/// The links that systemd keeps on the disk. What an image has in their place stays.
+pub(crate) fn make_links() {
+    for (link, target) in [("/etc/mtab", "../proc/self/mounts"), ("/run/shm", "/dev/shm")] {
+        if fs::symlink_metadata(link).is_err() {
+            tolerate(symlink(target, link).context(link));
+        }
+    }
 }
 
 fn mount_modules() -> Result<()> {
     if !Path::new(MODULES_DEVICE).exists() {
         return Ok(());
     }
-    let target = format!("/lib/modules/{}", rustix::system::uname().release().to_string_lossy());
-    mount(MODULES_DEVICE, &target, "squashfs", MountFlags::RDONLY, c"")
+    mount(MODULES_DEVICE, &modules::directory(), "squashfs", MountFlags::RDONLY, c"")
 }
 
 /// Commands inherit these. Their number of processes is bounded by their cgroup.

@@ -6,6 +6,7 @@
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
 
 use warren_protocol::{HOST_ADDRESS, Purpose, Wake};
 
@@ -50,6 +51,15 @@ fn hosts(old: &[u8], hostname: &str) -> Vec<u8> {
     }
     new.extend(format!("127.0.1.1\t{hostname} {MARK}\n").bytes());
     new
+}
+
+pub(crate) fn write(path: &str, text: &str) -> Result<()> {
+    make_parent(path)?;
+    update(path, |_| text.into())
+}
+
+pub(crate) fn make_parent(path: &str) -> Result<()> {
+    Path::new(path).parent().map_or(Ok(()), fs::create_dir_all).context(path)
 }
 
 pub(crate) fn update(path: &str, change: impl FnOnce(&[u8]) -> Vec<u8>) -> Result<()> {

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
+use std::ffi::CString;
 use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
@@ -20,6 +21,13 @@ fn check(result: libc::c_int) -> io::Result<()> {
 pub(crate) fn poll(descriptors: &mut [PollFd<'_>], limit: Option<Duration>) -> io::Result<bool> {
     let limit = limit.and_then(|limit| Timespec::try_from(limit).ok());
     Ok(retry_on_intr(|| rustix::event::poll(descriptors, limit.as_ref()))? > 0)
+}
+
+/// Whether `text` fits a shell pattern, with its `*`, `?` and `[...]`.
+pub(crate) fn matches_pattern(pattern: &str, text: &str) -> bool {
+    let (Ok(pattern), Ok(text)) = (CString::new(pattern), CString::new(text)) else { return false };
+    // SAFETY: both pointers are to live strings that end in a NUL.
+    unsafe { libc::fnmatch(pattern.as_ptr(), text.as_ptr(), 0) == 0 }
 }
 
 /// Grows the mounted ext4 file system that holds `file`.

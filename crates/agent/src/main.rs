@@ -8,11 +8,14 @@ mod boot;
 mod cgroup;
 mod commands;
 mod connection;
+mod devices;
 mod failure;
 mod files;
 mod identity;
 mod kernel;
+mod login;
 mod machine;
+mod modules;
 mod mounts;
 mod network;
 mod process;
@@ -34,6 +37,11 @@ use crate::failure::Result;
 use crate::threads::spawn_thread;
 
 fn main() -> ExitCode {
+    let mut arguments = std::env::args_os();
+    if arguments.next().is_some_and(|name| name == modules::HELPER) {
+        // The kernel gives its helper nowhere to print.
+        return modules::serve_request(arguments).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
     if !rustix::process::getpid().is_init() {
         log("this program only runs as the first process of a sandbox");
         return ExitCode::FAILURE;

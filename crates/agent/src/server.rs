@@ -17,7 +17,9 @@ use crate::connection::Connection;
 use crate::failure::{Context, Result, failure};
 use crate::machine::Machine;
 use crate::workload::Workload;
-use crate::{files, identity, log, mounts, network, relay, spawn_thread, tolerate, trust};
+use crate::{
+    boot, files, identity, log, login, mounts, network, relay, spawn_thread, tolerate, trust,
+};
 
 /// With more connections than this, only requests that steer the sandbox are served.
 const MAX_ORDINARY_CONNECTIONS: usize = 1024;
@@ -131,7 +133,10 @@ impl Server {
             Request::Wake(wake) => self.wake(number, &wake).map(done),
             Request::Rehearse(spec) => return self.rehearsals.run_alone(host, spec),
             Request::Trust { certificate } => {
+                // The host asks this after each boot, unless it only wants to read the disk.
                 trust::install(&certificate);
+                tolerate(login::keep_path());
+                boot::make_links();
                 Ok(Reply::Done)
             }
 

@@ -9,7 +9,7 @@ use std::path::Path;
 use rustix::fs::Mode;
 
 use crate::failure::{Context, Result};
-use crate::identity::update;
+use crate::identity::{make_parent, update, write};
 use crate::tolerate;
 
 /// Where Debian's and Alpine's `update-ca-certificates` look when they rebuild the bundle.
@@ -86,15 +86,6 @@ fn keep_variables() -> Result<()> {
     let names = VARIABLES.map(|(name, _)| name).join(" ");
     write(SUDOERS, &format!("Defaults env_keep += \"{names} {MIRROR_VARIABLES}\"\n"))?;
     rustix::fs::chmod(SUDOERS, Mode::from_raw_mode(0o440)).context(SUDOERS)
-}
-
-fn write(path: &str, text: &str) -> Result<()> {
-    make_parent(path)?;
-    update(path, |_| text.into())
-}
-
-fn make_parent(path: &str) -> Result<()> {
-    Path::new(path).parent().map_or(Ok(()), fs::create_dir_all).context(path)
 }
 
 #[cfg(test)]

@@ -109,6 +109,20 @@ impl Names {
     }
 }
 
+/// The numbers of all groups, read once for many devices.
+pub(crate) struct Groups(String);
+
+impl Groups {
+    pub(crate) fn read() -> Self {
+        Self(read_database("/etc/group"))
+    }
+
+    pub(crate) fn id(&self, name: &str) -> Option<u32> {
+        let mut groups = self.0.lines().filter_map(Group::parse);
+        groups.find(|group| group.name == name).map(|group| group.gid)
+    }
+}
+
 struct Group<'a> {
     name: &'a str,
     gid: u32,

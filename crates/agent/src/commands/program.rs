@@ -11,8 +11,8 @@ use warren_protocol::FailureKind::Invalid;
 
 use crate::failure::{Result, failure};
 use crate::process::Program;
-use crate::trust;
 use crate::users::User;
+use crate::{login, trust};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -35,6 +35,7 @@ pub(super) fn prepare(spec: &CommandSpec, user: &User) -> Result<Program> {
     env.extend(trust::VARIABLES);
     env.extend(spec.terminal.map(|_| ("TERM", "xterm-256color")));
     env.extend(spec.env.iter().map(|(key, value)| (key.as_str(), value.as_str())));
+    env.extend(spec.env.get("PATH").map(|path| (login::PATH_COPY, path.as_str())));
 
     let paths = if name.is_empty() || name.contains('/') {
         vec![PathBuf::from(name)]
