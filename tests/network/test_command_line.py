@@ -191,8 +191,9 @@ def test_port_carries_plain_tcp_or_exposes_a_port(warren, guest, in_background):
                 assert peer.makefile("rb").read().endswith(request)
     assert guest.api.items(f"{guest.path}/ports") == []
 
-    printed = warren("port", guest.id, "9000", "--expose").stdout
+    printed = warren("port", guest.id, "9000", "--expose", "--host-header", "keep").stdout
     [port] = guest.api.items(f"{guest.path}/ports")
     assert not port["public"] and all(port[it] in printed for it in ("url", "token", "link"))
+    assert port["host_header"] == "keep"
     guest.api.delete(f"{guest.path}/ports/9000")
     site.signal("SIGKILL")

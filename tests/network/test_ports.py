@@ -86,6 +86,45 @@ def test_a_public_port_opens_to_anyone_and_has_no_api_on_its_origin(guest, brows
         assert browser.get(port["url"] + path).text.startswith(f"GET {path} HTTP/1.1")
 
 
+def headers_in(request):
+    lines = request.lower().partition("\r\n\r\n")[0].splitlines()[1:]
+    return dict(line.split(": ", 1) for line in lines)
+
+
+def test_a_dev_server_sees_its_own_page_as_local_and_any_other_as_foreign(guest, browser):
+    port = guest.expose(PORT, public=True)
+    url, local = port["url"], f"localhost:{PORT}"
+    assert port["host_header"] == "local"
+    own = {"Origin": url, "Referer": f"{url}/page", "X-Forwarded-Host": urlsplit(url).netloc}
+    for request in (browser.post(url, headers=own).text, *talk(url, headers=own)):
+        seen = headers_in(request)
+        assert (seen["host"], seen["warren-port-url"]) == (local, url)
+        assert (seen["origin"], seen["referer"]) == (f"http://{local}", f"http://{local}/page")
+        assert not [name for name in seen if "forwarded" in name]
+
+    neighbour = url.replace(f"{PORT}-", f"{PORT + 1}-")
+    for origin, expected in ((neighbour, neighbour), (f"http://{local}", "null")):
+        assert headers_in(*talk(url, headers={"Origin": origin}))["origin"] == expected
+
+    redirect = browser.get(url, headers={"Redirect-To": "/next?a"})
+    assert redirect.headers["location"] == f"{url}/next?a"
+
+
+def test_a_port_can_keep_its_host_or_name_another(guest, browser):
+    url = guest.expose(PORT)["url"]
+    public = urlsplit(url).netloc
+    for setting, host in (("keep", public), ("app.example.com:${PORT}", f"app.example.com:{PORT}")):
+        assert guest.expose(PORT, public=True, host_header=setting)["host_header"] == setting
+        sent = {"Origin": url, "X-Forwarded-Host": "example.org"}
+        seen = headers_in(browser.get(url, headers=sent).text)
+        assert (seen["host"], seen["origin"]) == (host, url)
+        assert (seen["x-forwarded-host"], seen["x-forwarded-proto"]) == (public, "http")
+
+    body = {"port": PORT, "host_header": "a\r\nCookie: b"}
+    refusal = guest.api.http.post(f"{guest.path}/ports", json=body)
+    assert refusal.status_code == 400 and "host_header" in refusal.json()["detail"]
+
+
 @pytest.mark.parametrize("status, closes", [(202, False), (413, True)])
 def test_only_a_refusal_tells_an_uploading_client_to_stop(guest, status, closes):
     url = urlsplit(guest.expose(PORT, public=True)["url"])

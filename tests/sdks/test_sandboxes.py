@@ -6,6 +6,8 @@ import urllib.request
 import httpx
 import pytest
 from harness import MEMORY_MIB, MIB, patience, wait_until
+from harness import Sandbox as NativeSandbox
+from network.lab import Guest
 
 from .conftest import both_ways
 
@@ -184,6 +186,39 @@ def test_ports_are_public_unless_the_sandbox_says_otherwise(create, public):
     assert httpx.get(f"https://{fork.get_host(8000)}/", headers=token).is_success == public
 
 
+@pytest.mark.parametrize("addressing", ["wildcard"])
+def test_a_mask_replaces_the_host_also_after_a_connect_and_in_a_fork(create, api):
+    def host_seen_by(sandbox):
+        reply = httpx.get(f"https://{sandbox.get_host(8000)}/")
+        return reply.raise_for_status().text.partition("Host: ")[2].split()[0]
+
+    with pytest.raises(e2b.SandboxException, match="maskRequestHost"):
+        create(network={"mask_request_host": "example.com/path"})
+    assert api.sandboxes() == []
+
+    plain, masked = create(), create(network={"mask_request_host": "example.com:${PORT}"})
+    for sandbox in (plain, masked):
+        Guest(NativeSandbox(api, sandbox.sandbox_id)).serve(8000)
+    assert host_seen_by(plain) == plain.get_host(8000)
+    assert masked.get_info().network["mask_request_host"] == "example.com:${PORT}"
+    for sandbox in (masked, masked.connect(), *masked.fork()):
+        assert host_seen_by(sandbox) == "example.com:8000"
+
+
+def test_commands_and_terminals_keep_the_path_that_they_are_given(create):
+    sandbox = create(envs={"PATH": "/opt/sandbox:/usr/bin"})
+    assert "/opt/sandbox:/usr/bin" in sandbox.commands.run("echo $PATH").stdout
+    assert (
+        "/opt/own:/bin" in sandbox.commands.run("echo $PATH", envs={"PATH": "/opt/own:/bin"}).stdout
+    )
+
+    screen = bytearray()
+    terminal = sandbox.pty.create(e2b.PtySize(rows=24, cols=80))
+    sandbox.pty.send_stdin(terminal.pid, b"echo $PATH; exit\n")
+    terminal.wait(on_pty=screen.extend)
+    assert b"/opt/sandbox:/usr/bin" in screen
+
+
 @both_ways
 def test_no_sandbox_route_opens_without_that_sandboxs_token(create, api, addressing):
     sandbox, other = create(), create()
@@ -208,7 +243,7 @@ def test_what_is_not_offered_is_refused_by_name(create, api):
         "iam": lambda: create(iam=identity),
         "volumes": lambda: e2b.Volume.create("data"),
         "mcp-gateway": lambda: Sandbox.create("mcp-gateway"),
-        "maskRequestHost": lambda: create(network={"mask_request_host": "example.com"}),
+        "dnsServers": lambda: create(network={"dns_servers": ["192.0.2.1"]}),
     }.items():
         with pytest.raises(Exception, match=f"does not support.*{name}"):
             attempt()

@@ -44,7 +44,7 @@ pub use control::{Config, Control, Totals, host_name, survey};
 pub use data_dir::{DataDir, Role};
 pub use idempotency::Claim;
 pub use keys::{Caller, holds_key};
-pub use ports::{Exposed, PORT_TOKEN_PREFIX};
+pub use ports::{Exposed, PORT_TOKEN_PREFIX, PortSettings};
 pub use sandboxes::{Filter, Selected};
 pub use warren_gateway::IpNet;
 pub use warren_node::{

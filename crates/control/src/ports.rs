@@ -3,7 +3,7 @@
 use sqlx::query;
 use warren_model::limits::{PORTS_PER_SANDBOX, check_range};
 use warren_model::{
-    Code, E2B_PORTS, EVERY_PORT, Error, ExposePort, Page, Paging, Result, random_bytes,
+    Code, E2B_PORTS, EVERY_PORT, Error, ExposePort, HostHeader, Page, Paging, Result, random_bytes,
 };
 use warren_node::{Tunnel, Waking};
 
@@ -14,10 +14,17 @@ use crate::{Control, Selected};
 /// Lets a token be recognised, and kept from a guest, whichever port it is for.
 pub const PORT_TOKEN_PREFIX: &str = "warrenport_";
 
+/// What a port's owner chooses.
+#[derive(Clone)]
+pub struct PortSettings {
+    pub public: bool,
+    pub host_header: HostHeader,
+}
+
 pub struct Exposed {
     pub sandbox: String,
     pub port: u16,
-    pub public: bool,
+    pub settings: PortSettings,
     pub token: String,
 }
 
@@ -37,7 +44,9 @@ impl Control {
         let (sandbox, port) = (row.text("sandbox_id")?, row.number("port")?);
         let claim = format!("warren port 1\n{sandbox}\n{port}\n{}", row.text("salt")?);
         let token = format!("{PORT_TOKEN_PREFIX}{}", hex::encode(self.derived_key(&claim)));
-        Ok(Exposed { sandbox, port, public: row.flag("public")?, token })
+        let settings =
+            PortSettings { public: row.flag("public")?, host_header: row.word("host_header")? };
+        Ok(Exposed { sandbox, port, settings, token })
     }
 
     /// A port that is exposed already keeps its token.
@@ -48,12 +57,20 @@ impl Control {
                 Code::InvalidRequest.because("that port is kept for E2B's SDKs; use another")
             );
         }
-        self.put_port(selected, expose.port, expose.public.unwrap_or(false)).await
+        let settings = PortSettings {
+            public: expose.public.unwrap_or(false),
+            host_header: expose.host_header.unwrap_or_default(),
+        };
+        self.put_port(selected, expose.port, settings).await
     }
 
-    /// With one token for all. A port that is exposed by its number keeps its own setting.
-    pub async fn expose_every_port(&self, selected: &Selected, public: bool) -> Result<Exposed> {
-        self.put_port(selected, EVERY_PORT, public).await
+    /// With one token for all. A port that is exposed by its number keeps its own settings.
+    pub async fn expose_every_port(
+        &self,
+        selected: &Selected,
+        settings: PortSettings,
+    ) -> Result<Exposed> {
+        self.put_port(selected, EVERY_PORT, settings).await
     }
 
     /// The ids of the sandboxes, in any project, that have every port exposed.
@@ -63,9 +80,14 @@ impl Control {
         listing.fetch_all(&mut *self.books.db.read().await?).await.sql()
     }
 
-    async fn put_port(&self, selected: &Selected, port: u16, public: bool) -> Result<Exposed> {
+    async fn put_port(
+        &self,
+        selected: &Selected,
+        port: u16,
+        settings: PortSettings,
+    ) -> Result<Exposed> {
         let port = i64::from(port);
-        if public {
+        if settings.public {
             selected.caller.require_whole_project("make a port public")?;
         }
         let mut tx = self.books.db.write_sandbox(selected.id()).await?;
@@ -79,12 +101,14 @@ impl Control {
             )));
         }
         let row = query(
-            "INSERT INTO ports (sandbox_id, port, public, salt) VALUES ($1, $2, $3, $4)
-             ON CONFLICT (sandbox_id, port) DO UPDATE SET public = excluded.public RETURNING *",
+            "INSERT INTO ports (sandbox_id, port, public, host_header, salt) VALUES ($1, $2, $3, $4, $5)
+             ON CONFLICT (sandbox_id, port)
+             DO UPDATE SET public = excluded.public, host_header = excluded.host_header RETURNING *",
         )
         .bind(selected.id())
         .bind(port)
-        .bind(i64::from(public))
+        .bind(i64::from(settings.public))
+        .bind(settings.host_header.to_string())
         .bind(hex::encode(random_bytes::<16>()))
         .fetch_one(&mut *tx)
         .await

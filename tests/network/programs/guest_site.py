@@ -1,7 +1,8 @@
 """A site on a guest's loopback. It answers each request with the request itself, and prints it.
 
 A WebSocket gets the request as its first message, and then its own short messages back. A request
-with `Answer-Early: STATUS` gets that status before its body is read.
+with `Answer-Early: STATUS` gets that status before its body is read. One with `Redirect-To: PATH`
+is sent there, by a URL that is made from its `Host`.
 """
 
 import base64
@@ -22,6 +23,9 @@ def serve(peer):
         if status := fields.get(b"answer-early"):
             peer.sendall(b"HTTP/1.1 %b Early\r\nContent-Length: 0\r\n\r\n" % status)
             return stream.read(int(fields[b"content-length"]))
+        if path := fields.get(b"redirect-to"):
+            redirect = b"HTTP/1.1 302 Found\r\nContent-Length: 0\r\nLocation: http://%b%b\r\n\r\n"
+            return peer.sendall(redirect % (fields[b"host"], path))
         request = head + b"\r\n" + stream.read(int(fields.get(b"content-length", 0)))
         print(request[:2000], flush=True)
         if key := fields.get(b"sec-websocket-key"):

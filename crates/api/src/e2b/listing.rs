@@ -7,7 +7,7 @@ use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use warren_control::{Caller, Filter};
-use warren_model::{OnTimeout, Sandbox, State};
+use warren_model::{HostHeader, OnTimeout, Sandbox, State};
 
 use super::access::Subject;
 use super::sandboxes::{CLIENT_ID, ENVD_VERSION};
@@ -48,9 +48,12 @@ fn detail(sandbox: Sandbox) -> Value {
 }
 
 pub(super) async fn inspect(e2b: Shared, Subject(selected, _): Subject) -> Result<Json<Value>> {
-    let public = e2b.ports_are_public(selected.id()).await?.unwrap_or(false);
+    let ports = e2b.port_settings(selected.id()).await?;
     let mut detail = detail(selected.sandbox());
-    detail["network"]["allowPublicTraffic"] = public.into();
+    detail["network"]["allowPublicTraffic"] = ports.public.into();
+    if let HostHeader::Named(name) = ports.host_header {
+        detail["network"]["maskRequestHost"] = name.into();
+    }
     Ok(Json(detail))
 }
 

@@ -1,13 +1,14 @@
-//! Between E2B's network settings and a policy. Pure.
+//! Between E2B's network settings and a policy, or the settings of ports. Pure.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use warren_model::{Inject, Policy};
+use warren_control::PortSettings;
+use warren_model::{HostHeader, Inject, Policy};
 
 use super::unsupported;
-use crate::native::problem::Result;
+use crate::native::problem::{Result, invalid};
 
 const EVERYWHERE: &str = "0.0.0.0/0";
 const ANY: &str = "*";
@@ -17,7 +18,7 @@ const OUR_SECRET: &str = "${secret:";
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub(super) struct Network {
-    pub allow_public_traffic: Option<bool>,
+    allow_public_traffic: Option<bool>,
     #[serde(rename = "allow_internet_access")]
     pub allow_internet_access: Option<bool>,
     allow_out: Vec<String>,
@@ -26,7 +27,7 @@ pub(super) struct Network {
     dns_servers: Vec<Value>,
     https_ports: Vec<Value>,
     egress_proxy: Option<Value>,
-    mask_request_host: Option<Value>,
+    pub mask_request_host: Option<String>,
     expose_localhost_ports: Option<bool>,
 }
 
@@ -49,7 +50,6 @@ impl Network {
             ("`dnsServers`", !self.dns_servers.is_empty()),
             ("`httpsPorts`", !self.https_ports.is_empty()),
             ("`egressProxy`", self.egress_proxy.is_some()),
-            ("`maskRequestHost`", self.mask_request_host.is_some()),
             ("turning `exposeLocalhostPorts` off", self.expose_localhost_ports == Some(false)),
         ];
         if let Some((name, _)) = refused.into_iter().find(|(_, given)| *given) {
@@ -63,6 +63,16 @@ impl Network {
             (false, false) => (vec![ANY.into()], self.deny_out.clone()),
         };
         Ok(Policy { allow, deny, inject: self.injections()?, passthrough: Vec::new() })
+    }
+
+    /// As at E2B, ports are public and their servers are sent the URL's host.
+    pub(super) fn ports(&self) -> Result<PortSettings> {
+        let host_header = match self.mask_request_host.as_deref() {
+            None | Some("") => HostHeader::Keep,
+            Some(name) => HostHeader::named(name)
+                .map_err(|why| invalid(format!("`maskRequestHost` is not valid: {why}")))?,
+        };
+        Ok(PortSettings { public: self.allow_public_traffic.unwrap_or(true), host_header })
     }
 
     fn injections(&self) -> Result<Vec<Inject>> {

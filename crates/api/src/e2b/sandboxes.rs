@@ -8,10 +8,10 @@ use axum::{Extension, Json};
 use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use warren_control::{Caller, Purge, Selected, Waking};
+use warren_control::{Caller, PortSettings, Purge, Selected, Waking};
 use warren_model::{
-    Code, CreateSandbox, EVERY_PORT, ForkSandbox, OnTimeout, Options, Outcome, PauseSandbox,
-    ResumeSandbox, State, limits,
+    Code, CreateSandbox, EVERY_PORT, ForkSandbox, HostHeader, OnTimeout, Options, Outcome,
+    PauseSandbox, ResumeSandbox, State, limits,
 };
 
 use super::access::Subject;
@@ -96,7 +96,7 @@ async fn create(
     }
     let mut network = create.network.unwrap_or_default();
     network.allow_internet_access = create.allow_internet_access;
-    let policy = network.policy()?;
+    let (policy, ports) = (network.policy()?, network.ports()?);
     e2b.ensure_built_in(templates::native_name(&create.template)).await?;
     let (template, checkpoint) = e2b.origin_of(&caller, &create.template).await?;
     let request = CreateSandbox {
@@ -122,8 +122,7 @@ async fn create(
     let sandbox = creating.sandbox_id.clone();
     e2b.outcome(&caller, creating).await?;
     let selected = e2b.control.select(&caller, &sandbox, None).await?;
-    let public = network.allow_public_traffic.unwrap_or(true);
-    Ok((StatusCode::CREATED, Json(e2b.hand_over(&selected, public).await?)))
+    Ok((StatusCode::CREATED, Json(e2b.hand_over(&selected, ports).await?)))
 }
 
 impl E2b {
@@ -146,17 +145,19 @@ impl E2b {
         }
     }
 
-    /// Whether every port is exposed and, if so, to anyone.
-    pub(super) async fn ports_are_public(&self, sandbox: &str) -> Result<Option<bool>> {
+    /// The settings that all its ports share. Those of a sandbox that has none yet are private.
+    pub(super) async fn port_settings(&self, sandbox: &str) -> Result<PortSettings> {
         match self.control.exposed(sandbox, EVERY_PORT).await {
-            Err(error) if error.code == Code::NotFound => Ok(None),
-            found => Ok(Some(found?.public)),
+            Err(error) if error.code == Code::NotFound => {
+                Ok(PortSettings { public: false, host_header: HostHeader::Keep })
+            }
+            found => Ok(found?.settings),
         }
     }
 
     /// Exposes the sandbox's ports, and gives what an SDK needs in order to use it.
-    async fn hand_over(&self, selected: &Selected, public: bool) -> Result<Value> {
-        let ports = self.control.expose_every_port(selected, public).await?;
+    async fn hand_over(&self, selected: &Selected, settings: PortSettings) -> Result<Value> {
+        let ports = self.control.expose_every_port(selected, settings).await?;
         Ok(json!({
             "sandboxID": selected.id(),
             "templateID": selected.sandbox().template,
@@ -198,9 +199,9 @@ async fn connect(
         let resume = ResumeSandbox { memory, vcpus, memory_mib, disk_mib: None };
         e2b.outcome(&caller, e2b.control.resume(&selected, resume).await?).await?;
     }
-    let public = e2b.ports_are_public(selected.id()).await?.unwrap_or(false);
+    let ports = e2b.port_settings(selected.id()).await?;
     let status = if runs { StatusCode::OK } else { StatusCode::CREATED };
-    Ok((status, Json(e2b.hand_over(&selected, public).await?)))
+    Ok((status, Json(e2b.hand_over(&selected, ports).await?)))
 }
 
 async fn kill(e2b: Shared, Subject(selected, caller): Subject) -> Result<StatusCode> {
@@ -246,6 +247,9 @@ async fn set_network(
     Subject(selected, _): Subject,
     Input(network): Input<Network>,
 ) -> Result<StatusCode> {
+    if network.mask_request_host.is_some() {
+        return Err(unsupported("changing `maskRequestHost`; give it when the sandbox is created"));
+    }
     e2b.control.set_network(&selected, network.policy()?).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -291,7 +295,7 @@ async fn fork(
     Subject(parent, caller): Subject,
     Input(Fork { count, timeout }): Input<Fork>,
 ) -> Result<(StatusCode, Json<Value>)> {
-    let public = e2b.ports_are_public(parent.id()).await?.unwrap_or(false);
+    let ports = e2b.port_settings(parent.id()).await?;
     let request =
         ForkSandbox { count, timeout_s: Some(seconds(timeout)), ..ForkSandbox::default() };
     let outcome = e2b.outcome(&caller, e2b.control.fork(&parent, request).await?).await?;
@@ -299,7 +303,7 @@ async fn fork(
     let mut copies = Vec::new();
     for copy in forked.sandboxes {
         let copy = e2b.control.select(&caller, &copy.id, None).await?;
-        copies.push(json!({"sandbox": e2b.hand_over(&copy, public).await?}));
+        copies.push(json!({"sandbox": e2b.hand_over(&copy, ports.clone()).await?}));
     }
     Ok((StatusCode::CREATED, Json(copies.into())))
 }

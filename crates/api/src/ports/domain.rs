@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 use axum::http::Uri;
-use warren_control::Exposed;
+use warren_control::{Exposed, PortSettings};
 use warren_model::Port;
 
 use super::credentials::LINK_PARAMETER;
@@ -52,9 +52,17 @@ impl Domain {
         format!("{}{}", self.name, self.port)
     }
 
-    pub(crate) fn describe(&self, Exposed { sandbox, port, public, token }: Exposed) -> Port {
+    pub(crate) fn describe(&self, Exposed { sandbox, port, settings, token }: Exposed) -> Port {
+        let PortSettings { public, host_header } = settings;
         let url = format!("{}://{port}-{sandbox}.{}", self.scheme, self.suffix());
-        Port { link: format!("{url}/?{LINK_PARAMETER}={token}"), port, public, url, token }
+        Port {
+            link: format!("{url}/?{LINK_PARAMETER}={token}"),
+            port,
+            public,
+            host_header,
+            url,
+            token,
+        }
     }
 
     /// The `PORT` and `ID` of a host that looks like a port's, whether or not there is such a port.

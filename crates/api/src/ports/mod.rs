@@ -6,6 +6,7 @@
 mod credentials;
 mod domain;
 mod forward;
+mod host;
 
 use std::sync::Arc;
 
@@ -13,7 +14,7 @@ use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::header::{AUTHORIZATION, CACHE_CONTROL, HOST, LOCATION, SET_COOKIE};
 use axum::http::uri::Authority;
-use axum::http::{HeaderValue, Method, StatusCode};
+use axum::http::{Method, StatusCode};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use hyper::service::Service;
@@ -25,6 +26,7 @@ use warren_model::{Code, E2B_PORTS, EVERY_PORT, Result};
 pub(crate) use self::credentials::E2B_TOKEN_HEADER;
 pub(crate) use self::domain::Domain;
 pub(crate) use self::forward::forward;
+use self::host::Names;
 use crate::e2b::Addressed;
 use crate::native::{Refusal, bearer};
 
@@ -73,7 +75,7 @@ impl Ports {
                 [(LOCATION, location), (SET_COOKIE, cookie), (CACHE_CONTROL, "no-store".into())];
             return Ok((StatusCode::SEE_OTHER, headers).into_response());
         }
-        if !exposed.public
+        if !exposed.settings.public
             && !credentials::offered(request.headers(), authority)
                 .any(|token| exposed.opens_with(token))
         {
@@ -96,14 +98,17 @@ impl Ports {
         {
             headers.remove(AUTHORIZATION);
         }
-        for (name, value) in [("host", authority), ("x-forwarded-proto", &self.domain.scheme)] {
-            let value = HeaderValue::from_str(value)
-                .map_err(|error| Code::InvalidRequest.because(error))?;
-            headers.insert(name, value);
-        }
+        let names = Names {
+            scheme: &self.domain.scheme,
+            authority,
+            port,
+            host_header: &exposed.settings.host_header,
+        };
+        names.rewrite_request(headers)?;
         let tunnel = self.control.connect(&exposed, port).await?;
         let mut response = forward(request, tunnel, self.stop.clone()).await?;
         credentials::confine(response.headers_mut());
+        names.rewrite_response(response.headers_mut());
         Ok(response)
     }
 }

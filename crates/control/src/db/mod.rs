@@ -36,6 +36,7 @@ const MIGRATIONS: &[(&str, &str)] = &[
     ("templates", include_str!("../../migrations/0003_templates.sql")),
     ("secret versions", include_str!("../../migrations/0004_secret_versions.sql")),
     ("cluster", include_str!("../../migrations/0005_cluster.sql")),
+    ("host header", include_str!("../../migrations/0006_host_header.sql")),
 ];
 /// In each of a replica's two pools.
 const POSTGRES_CONNECTIONS: u32 = 12;

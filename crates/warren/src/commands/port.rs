@@ -10,7 +10,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_tungstenite::tungstenite::Message;
 use tokio_util::io::ReaderStream;
-use warren_model::{ExposePort, Sandbox};
+use warren_model::{ExposePort, HostHeader, Sandbox};
 
 use super::Context;
 use crate::client::Client;
@@ -31,6 +31,10 @@ pub(crate) struct Port {
     /// Let in anyone who has the URL
     #[arg(long, requires = "expose")]
     public: bool,
+    /// The Host that the server is sent: `local` for localhost:PORT, `keep` for the URL's, or a name
+    /// [default: local]
+    #[arg(long, value_name = "HOST", requires = "expose")]
+    host_header: Option<HostHeader>,
     /// Take the port's URL away, and void its token
     #[arg(long, conflicts_with = "expose")]
     unexpose: bool,
@@ -49,7 +53,8 @@ impl Port {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
         let (client, (local, port)) = (context.connect().await?, self.ports);
         if self.expose {
-            let expose = ExposePort { port, public: Some(self.public) };
+            let expose =
+                ExposePort { port, public: Some(self.public), host_header: self.host_header };
             let request = client.post(&["sandboxes", &self.sandbox, "ports"], &expose).await?;
             return context
                 .format
