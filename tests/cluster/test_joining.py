@@ -1,8 +1,11 @@
 """Who may be part of a cluster, and what keeps a data directory from the wrong one."""
 
+from contextlib import closing
+
 import pytest
 from harness import Server, wait_until
-from harness.cluster import Part
+from harness.cluster import HUB, Part
+from harness.services import PgBouncer
 
 pytestmark = pytest.mark.host_only
 
@@ -67,3 +70,23 @@ def test_a_node_that_control_cannot_reach_is_told_so_and_does_not_join(cluster, 
 def test_a_replica_names_a_wrong_setting_of_the_object_store(stranger, name, value):
     stranger.role = "control"
     assert name in refusal(stranger, **{name: value})
+
+
+def test_a_replica_works_through_pgbouncer_unless_that_shares_sessions(cluster, stranger):
+    with cluster.hub.entered():
+        pooler = PgBouncer(cluster.home / "pgbouncer")
+    with closing(pooler):
+        pooler.start()
+        stranger.role, url = "control", f"postgres://warren@{HUB}:{pooler.port}"
+        assert "pool_mode to session" in refusal(stranger, WARREN_DATABASE_URL=f"{url}/transaction")
+
+        stranger.launch("--database-url", f"{url}/session")
+        api = "http://{}:{}".format(*stranger.api_address)
+        environment = cluster.environment(WARREN_URL=api, NO_PROXY="*")
+
+        def create_project():
+            return stranger.cli("project", "create", "pooled", env=environment, check=False)
+
+        wait_until(lambda: create_project().returncode == 0, "the replica takes a write")
+        stranger.stop()
+    assert "pooled" in cluster.column("SELECT name FROM projects")

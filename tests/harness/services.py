@@ -1,4 +1,4 @@
-"""A real PostgreSQL and a real S3 server, each in the namespace that it is made in."""
+"""A real PostgreSQL, PgBouncer and S3 server, each in the namespace that it is made in."""
 
 import os
 import shutil
@@ -98,6 +98,28 @@ class Postgres(Service):
     def stop(self, how: signal.Signals = signal.SIGQUIT) -> None:
         """By default as a crash, which takes its other processes along."""
         super().stop(how)
+
+
+class PgBouncer(Service):
+    """With its default settings, before the `Postgres` of its namespace. A database's name is its
+    pool mode."""
+
+    port = 6432
+
+    def __init__(self, folder: Path) -> None:
+        program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+        if not program:
+            pytest.skip("install Debian's `pgbouncer`")
+        folder.mkdir()
+        target = f"host=127.0.0.1 port={Postgres.port} dbname=postgres user=warren"
+        lines = ["[databases]"]
+        lines += [f"{mode} = {target} pool_mode={mode}" for mode in ("session", "transaction")]
+        lines += ["[pgbouncer]", "listen_addr = *", "auth_type = any", "unix_socket_dir ="]
+        (folder / "settings.ini").write_text("\n".join(lines) + "\n")
+        super().__init__(folder, [program, folder / "settings.ini"], user="postgres")
+
+    def _answers(self) -> bool:
+        return True
 
 
 class SeaweedFs(Service):

@@ -5,6 +5,7 @@
 
 mod cursor;
 mod errors;
+mod postgres;
 mod statement;
 mod values;
 
@@ -51,7 +52,8 @@ pub(crate) struct Db {
 }
 
 fn pool(size: u32, settings: &'static str) -> AnyPoolOptions {
-    sqlx::any::install_default_drivers();
+    // It fails only if an earlier call has installed them.
+    let _ = sqlx::any::install_drivers(&[postgres::DRIVER, sqlx::sqlite::any::DRIVER]);
     let options = AnyPoolOptions::new().max_connections(size).test_before_acquire(false);
     options
         .after_connect(move |db, _| Box::pin(async move { db.execute(settings).await.map(drop) }))
@@ -97,12 +99,7 @@ impl Db {
             checked.connect_lazy(url).context("the database's URL is not valid")
         };
         let (writers, readers) = (lazily()?, lazily()?);
-        // A pool would hide the cause behind its own timeout.
-        drop(
-            Connection::connect(url)
-                .await
-                .map_err(|error| anyhow!("cannot connect to the database: {error}"))?,
-        );
+        postgres::check(url).await?;
         migrate(&writers).await?;
         Ok(Self { writers, readers, is_shared: true })
     }

@@ -1,0 +1,33 @@
+//! Connecting to PostgreSQL, directly or through a pooler such as PgBouncer.
+
+mod driver;
+mod unused_types;
+
+use anyhow::{Context, anyhow, ensure};
+use sqlx::{Connection as _, Executor, Row as _};
+
+pub(super) use self::driver::DRIVER;
+use super::Connection;
+
+/// Says why the database cannot be used. A pool would hide the cause behind its own timeout.
+pub(super) async fn check(url: &str) -> anyhow::Result<()> {
+    let connect = async || {
+        let connecting = Connection::connect(url).await;
+        connecting.map_err(|error| anyhow!("cannot connect to the database: {error}"))
+    };
+    let (mut one, mut other) = (connect().await?, connect().await?);
+    // A pooler that lends a session for one transaction at a time gives two idle clients the same
+    // one, or one client several. A prepared statement could then be taken for another client's.
+    let sessions = [session(&mut one).await?, session(&mut other).await?, session(&mut one).await?];
+    ensure!(
+        sessions[0] != sessions[1] && sessions[0] == sessions[2],
+        "the database's pooler shares sessions between clients; set its pool_mode to session"
+    );
+    Ok(())
+}
+
+/// With no arguments the query is not prepared, so any pooler passes it.
+async fn session(db: &mut Connection) -> anyhow::Result<i32> {
+    let row = db.fetch_one("SELECT pg_backend_pid()").await;
+    row.and_then(|row| row.try_get(0)).context("cannot query the database")
+}
