@@ -31,6 +31,11 @@ const PART_BYTES: usize = 16 << 20;
 const PARTS_AT_ONCE: usize = 2;
 /// Callers try again by themselves, and a user may be waiting.
 const RETRY_TIME: Duration = Duration::from_secs(5);
+/// How long a request may wait for its reply to begin or go on. It includes sending one part, so a
+/// slow link needs a longer `AWS_READ_TIMEOUT`.
+const SILENCE_LIMIT: &str = "60s";
+const SILENCE_LIMIT_KEY: AmazonS3ConfigKey =
+    AmazonS3ConfigKey::Client(ClientConfigKey::ReadTimeout);
 
 pub struct Bucket {
     store: Arc<dyn ObjectStore>,
@@ -42,17 +47,22 @@ pub struct Bucket {
 impl Bucket {
     /// Takes its endpoint and credentials from the `AWS_*` variables.
     pub fn open(url: &str, secret: [u8; 32]) -> anyhow::Result<Self> {
+        Self::open_with(AmazonS3Builder::from_env(), url, secret)
+    }
+
+    fn open_with(builder: AmazonS3Builder, url: &str, secret: [u8; 32]) -> anyhow::Result<Self> {
         let rest =
             url.strip_prefix("s3://").filter(|rest| !rest.starts_with('/') && !rest.is_empty());
         let rest =
             rest.context("the object store must be given as s3://BUCKET or s3://BUCKET/PREFIX")?;
         let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
-        let builder = AmazonS3Builder::from_env();
         check_endpoint(&builder)?;
+        let silence = builder.get_config_value(&SILENCE_LIMIT_KEY).unwrap_or(SILENCE_LIMIT.into());
         let store = builder
             .with_bucket_name(bucket)
             // It covers a whole download, so the default would cut off a large one.
             .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), "15m")
+            .with_config(SILENCE_LIMIT_KEY, silence)
             .with_retry(RetryConfig { retry_timeout: RETRY_TIME, ..RetryConfig::default() })
             .build()
             .context("cannot use the object store")?;
@@ -198,6 +208,46 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         bucket.get(key, file.reopen().unwrap()).await?;
         Ok(std::fs::read(file).unwrap())
+    }
+
+    /// A store that sends `reply` to each request, and then nothing. Time then jumps to each timer.
+    async fn stalled_store(reply: &'static str) -> Bucket {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let builder = AmazonS3Builder::new()
+            .with_endpoint(format!("http://{}", listener.local_addr().unwrap()))
+            .with_allow_http(true)
+            .with_skip_signature(true);
+        tokio::spawn(async move {
+            let (mut client, _) = listener.accept().await.unwrap();
+            assert!(client.read(&mut [0; 4096]).await.unwrap() > 0);
+            client.write_all(reply.as_bytes()).await.unwrap();
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            tokio::time::pause();
+            std::future::pending::<()>().await;
+        });
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        Bucket::open_with(builder, "s3://bucket", [1; 32]).unwrap()
+    }
+
+    async fn assert_fails_after_a_minute<T: std::fmt::Debug>(
+        call: impl Future<Output = Result<T>>,
+    ) {
+        let began = tokio::time::Instant::now();
+        assert_eq!(call.await.unwrap_err().code, Code::StorageUnavailable);
+        assert!((60..70).contains(&began.elapsed().as_secs()), "{:?}", began.elapsed());
+    }
+
+    #[tokio::test]
+    async fn an_upload_that_gets_no_reply_fails_after_a_minute() {
+        let bucket = stalled_store("").await;
+        assert_fails_after_a_minute(bucket.put("a", tempfile::tempfile().unwrap())).await;
+    }
+
+    #[tokio::test]
+    async fn a_download_that_stops_halfway_fails_after_a_minute() {
+        let bucket =
+            stalled_store("HTTP/1.1 200 OK\r\nETag: a\r\nContent-Length: 8\r\n\r\nhalf").await;
+        assert_fails_after_a_minute(read(&bucket, "a")).await;
     }
 
     #[tokio::test]
