@@ -45,6 +45,7 @@ ROLE_OPTIONS = {
 OPTIONS = {
     "image": PLACES["image"] | {"pullSecrets": ["registry"]},
     "objectStore": PLACES["objectStore"] | {"endpoint": "https://s3.example.com"},
+    "extraCa": {"certificates": "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n"},
     "allowInternal": ["10.1.0.0/16", "10.2.0.1"],
     "control": {
         **ROLE_OPTIONS,
@@ -384,6 +385,39 @@ def test_a_cluster_port_is_open_to_the_other_role_alone(role, other):
     assert peers == [[{"podSelector": selector(other)}]]
 
 
+@each_set_of_values
+def test_autoscalers_are_told_to_leave_a_node_alone_but_not_control(values):
+    objects = render(values)
+    marks = {
+        "karpenter.sh/do-not-disrupt": "true",
+        "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+    }
+    assert marks.items() <= pod_of(objects, "node")["metadata"]["annotations"].items()
+    assert not marks.keys() & pod_of(objects, "control")["metadata"].get("annotations", {}).keys()
+
+
+@pytest.mark.parametrize("role", ["control", "node"])
+def test_an_extra_ca_is_mounted_where_the_program_looks_beside_the_public_ones(role):
+    def trusted(objects):
+        """The ConfigMap behind each folder of SSL_CERT_DIR, or else the folder."""
+        pod = pod_of(objects, role)["spec"]
+        maps = {it["name"]: it["configMap"]["name"] for it in pod["volumes"] if "configMap" in it}
+        mounts = {it["mountPath"]: it["name"] for it in pod["containers"][0]["volumeMounts"]}
+        folders = environment_of(objects, role)["SSL_CERT_DIR"].split(":")
+        return [maps[mounts[folder]] if folder in mounts else folder for folder in folders]
+
+    objects = render(OPTIONS)
+    (made,) = (item for item in objects if item["kind"] == "ConfigMap")
+    assert list(made["data"].values()) == [OPTIONS["extraCa"]["certificates"]]
+    assert trusted(objects) == ["/etc/ssl/certs", made["metadata"]["name"]]
+    renewed = changed(OPTIONS, "extraCa.certificates", OPTIONS["extraCa"]["certificates"] * 2)
+    assert pod_of(render(renewed), role) != pod_of(objects, role)
+
+    own = render(changed(DEFAULT, "extraCa.existingConfigMap", "own"))
+    assert trusted(own) == ["/etc/ssl/certs", "own"]
+    assert "SSL_CERT_DIR" not in environment_of(render(DEFAULT), role)
+
+
 def test_zero_and_large_numbers_are_passed_on_and_unset_values_are_not():
     environment = environment_of(render(OPTIONS), "node")
     assert environment["WARREN_STANDBY_MEMORY_MIB"] == "0"
@@ -395,6 +429,9 @@ def test_zero_and_large_numbers_are_passed_on_and_unset_values_are_not():
     ("path", "value", "complaint"),
     [
         ("image.repository", "", "set image.repository"),
+        ("extraCa.certificates", "ca.crt", "extraCa.certificates"),
+        ("extraCa.certificates", "-----BEGIN CERTIFICATE----- PRIVATE KEY", "holds a private key"),
+        ("extraCa", OPTIONS["extraCa"] | {"existingConfigMap": "own"}, "not both"),
         ("objectStore.url", "", "set objectStore.url"),
         ("objectStore.url", "bucket", "objectStore.url"),
         ("secrets.databaseUrl", "", "set secrets.databaseUrl, or control.existingSecret"),

@@ -29,6 +29,14 @@ secrets:
   awsAccessKeyId: ""
   awsSecretAccessKey: ""
 
+# Certificate authorities that both roles trust besides the public ones: for the database, the object
+# store, registries, and the hosts that sandboxes reach through the gateway. Set one of the two.
+extraCa:
+  # In PEM, as from --set-file extraCa.certificates=ca.crt
+  certificates: ""
+  # A ConfigMap whose every key holds PEM. It is read when a pod starts.
+  existingConfigMap: ""
+
 # Internal addresses or ranges that Warren may reach for its users all the same.
 allowInternal: []
 

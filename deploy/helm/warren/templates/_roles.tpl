@@ -43,12 +43,57 @@ aws-secret-access-key: {{ $secrets.awsSecretAccessKey | required "set secrets.aw
 {{- end }}
 
 {{- define "warren.podMetadata" -}}
+{{- $values := (first .).Values -}}
+{{- $annotations := dict -}}
+{{- /* A pod reads these only as it starts, so a change must replace it. */}}
+{{- if not (get $values (last .)).existingSecret }}
+{{- $_ := set $annotations "checksum/secret" (include "warren.secretData" . | sha256sum) }}
+{{- end }}
+{{- with $values.extraCa.certificates }}
+{{- $_ := set $annotations "checksum/extra-ca" (sha256sum .) }}
+{{- end }}
+{{- /* Kubernetes cannot see VMs, so to an autoscaler a node's machine looks empty. */}}
+{{- if eq (last .) "node" }}
+{{- $_ := set $annotations "karpenter.sh/do-not-disrupt" "true" }}
+{{- $_ := set $annotations "cluster-autoscaler.kubernetes.io/safe-to-evict" "false" }}
+{{- /* If the machine is removed all the same, the pod is at least told, and starts to drain. */}}
+{{- $_ := set $annotations "cluster-autoscaler.kubernetes.io/enable-ds-eviction" "true" }}
+{{- end -}}
 labels:
   {{- include "warren.labels" . | nindent 2 }}
-{{- if not (get (first .).Values (last .)).existingSecret }}
+{{- with $annotations }}
 annotations:
-  # A pod reads its Secret only as it starts, so a change must replace it.
-  checksum/secret: {{ include "warren.secretData" . | sha256sum | quote }}
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{/* Takes $. The name of the ConfigMap that holds the extra CAs, or nothing. */}}
+{{- define "warren.extraCa" -}}
+{{- $own := .Values.extraCa -}}
+{{- if and $own.certificates $own.existingConfigMap }}
+{{- fail "set extraCa.certificates or extraCa.existingConfigMap, not both" }}
+{{- else if $own.certificates }}
+{{- include "warren.name" (list . "extra-ca") }}
+{{- else }}
+{{- $own.existingConfigMap }}
+{{- end }}
+{{- end }}
+
+{{/* Takes $. */}}
+{{- define "warren.extraCaMount" -}}
+{{- if include "warren.extraCa" . }}
+- name: extra-ca
+  mountPath: /etc/warren/extra-ca
+  readOnly: true
+{{- end }}
+{{- end }}
+
+{{/* Takes $. */}}
+{{- define "warren.extraCaVolume" -}}
+{{- with include "warren.extraCa" . }}
+- name: extra-ca
+  configMap:
+    name: {{ quote . }}
 {{- end }}
 {{- end }}
 
@@ -115,6 +160,7 @@ resources:
   "WARREN_ALLOW_INTERNAL" (join "," $values.allowInternal)
   "WARREN_LOG_FORMAT" $values.log.format
   "WARREN_LOG_LEVEL" $values.log.level
+  "SSL_CERT_DIR" (include "warren.extraCa" (first .) | empty | ternary "" "/etc/ssl/certs:/etc/warren/extra-ca")
   "AWS_REGION" $values.objectStore.region
   "AWS_ENDPOINT" $values.objectStore.endpoint
   "AWS_ALLOW_HTTP" (hasPrefix "http://" $values.objectStore.endpoint | ternary "true" "")

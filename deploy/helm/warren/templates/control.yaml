@@ -90,6 +90,7 @@ spec:
               exec:
                 command: [sleep, "5"]
           volumeMounts:
+            {{- include "warren.extraCaMount" . | indent 12 }}
             - name: scratch
               mountPath: /var/lib/warren
             {{- if $own.tlsSecret }}
@@ -98,6 +99,7 @@ spec:
               readOnly: true
             {{- end }}
       volumes:
+        {{- include "warren.extraCaVolume" . | indent 8 }}
         - name: scratch
           emptyDir:
             sizeLimit: {{ $own.scratchSizeLimit | quote }}

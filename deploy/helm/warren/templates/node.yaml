@@ -74,6 +74,7 @@ spec:
             timeoutSeconds: 10
             failureThreshold: 4
           volumeMounts:
+            {{- include "warren.extraCaMount" . | indent 12 }}
             # VMs keep the store's image mounted through a crash of the server. The next server
             # must find that mount, and not mount the image a second time.
             - name: data
@@ -85,6 +86,7 @@ spec:
           # The usual place is in /dev, which is now the machine's.
           terminationMessagePath: /run/termination-log
       volumes:
+        {{- include "warren.extraCaVolume" . | indent 8 }}
         - name: data
           hostPath:
             path: {{ $own.dataDir | quote }}
