@@ -2,7 +2,9 @@
 
 import asyncio
 import selectors
+import signal
 import socket
+import sqlite3
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
@@ -123,6 +125,20 @@ def test_a_port_can_keep_its_host_or_name_another(guest, browser):
     body = {"port": PORT, "host_header": "a\r\nCookie: b"}
     refusal = guest.api.http.post(f"{guest.path}/ports", json=body)
     assert refusal.status_code == 400 and "host_header" in refusal.json()["detail"]
+
+
+@pytest.mark.one_machine("it edits the server's own database")
+def test_a_port_stored_before_there_were_host_headers_keeps_its_host(server, guest, browser):
+    port = guest.expose(PORT)
+    server.stop(signal.SIGQUIT)
+    with closing(sqlite3.connect(server.data_dir / "warren.db")) as database:
+        database.executescript(
+            "DROP TABLE port_host_headers; DELETE FROM _sqlx_migrations WHERE version = 6"
+        )
+    server.start()
+    assert guest.api.items(f"{guest.path}/ports") == [port | {"host_header": "keep"}]
+    seen = headers_in(browser.get(port["url"], headers=token_of(port)).text)
+    assert seen["host"] == urlsplit(port["url"]).netloc
 
 
 @pytest.mark.parametrize("status, closes", [(202, False), (413, True)])

@@ -7,7 +7,7 @@ use warren_model::{
 };
 use warren_node::{Tunnel, Waking};
 
-use crate::db::{Columns, Row, Sql};
+use crate::db::{Columns, Connection, Row, Sql, Statement};
 use crate::keys::sha256;
 use crate::{Control, Selected};
 
@@ -37,6 +37,19 @@ impl Exposed {
 
 fn not_exposed(port: u16) -> Error {
     Code::NotFound.because(format!("port {port} of the sandbox is not exposed"))
+}
+
+/// The sandbox's id follows.
+const SELECT: &str =
+    "SELECT sandbox_id, port, public, salt, COALESCE(host_header, 'keep') AS host_header
+    FROM ports LEFT JOIN port_host_headers USING (sandbox_id, port) WHERE sandbox_id = ";
+
+/// The port's own row, or else that of [`EVERY_PORT`].
+async fn find(db: &mut Connection, sandbox: &str, port: u16) -> Result<Row> {
+    let mut lookup = Statement::new(SELECT);
+    lookup.push_bind(sandbox).push(" AND port IN (").push_bind(i64::from(port));
+    let found = lookup.push(", 0) ORDER BY port DESC").build().fetch_optional(db).await.sql()?;
+    found.ok_or_else(|| not_exposed(port))
 }
 
 impl Control {
@@ -86,7 +99,6 @@ impl Control {
         port: u16,
         settings: PortSettings,
     ) -> Result<Exposed> {
-        let port = i64::from(port);
         if settings.public {
             selected.caller.require_whole_project("make a port public")?;
         }
@@ -94,25 +106,30 @@ impl Control {
         let counting =
             sqlx::query_scalar("SELECT COUNT(*) FROM ports WHERE sandbox_id = $1 AND port <> $2");
         let others: i64 =
-            counting.bind(selected.id()).bind(port).fetch_one(&mut *tx).await.sql()?;
+            counting.bind(selected.id()).bind(i64::from(port)).fetch_one(&mut *tx).await.sql()?;
         if others >= PORTS_PER_SANDBOX as i64 {
             return Err(Code::QuotaExceeded.because(format!(
                 "the sandbox has {others} ports exposed, which is the limit; delete some"
             )));
         }
-        let row = query(
-            "INSERT INTO ports (sandbox_id, port, public, host_header, salt) VALUES ($1, $2, $3, $4, $5)
-             ON CONFLICT (sandbox_id, port)
-             DO UPDATE SET public = excluded.public, host_header = excluded.host_header RETURNING *",
+        let adding = query(
+            "INSERT INTO ports (sandbox_id, port, public, salt) VALUES ($1, $2, $3, $4)
+             ON CONFLICT (sandbox_id, port) DO UPDATE SET public = excluded.public",
         )
         .bind(selected.id())
-        .bind(port)
+        .bind(i64::from(port))
         .bind(i64::from(settings.public))
-        .bind(settings.host_header.to_string())
-        .bind(hex::encode(random_bytes::<16>()))
-        .fetch_one(&mut *tx)
-        .await
-        .sql()?;
+        .bind(hex::encode(random_bytes::<16>()));
+        adding.execute(&mut *tx).await.sql()?;
+        let naming = query(
+            "INSERT INTO port_host_headers (sandbox_id, port, host_header) VALUES ($1, $2, $3)
+             ON CONFLICT (sandbox_id, port) DO UPDATE SET host_header = excluded.host_header",
+        )
+        .bind(selected.id())
+        .bind(i64::from(port))
+        .bind(settings.host_header.to_string());
+        naming.execute(&mut *tx).await.sql()?;
+        let row = find(&mut tx, selected.id(), port).await?;
         tx.commit().await.sql()?;
         self.parse_port(&row)
     }
@@ -124,10 +141,9 @@ impl Control {
             Code::InvalidRequest
                 .because("`cursor` is not one of this list's; pass a `next_cursor` unchanged")
         })?;
-        let listing =
-            query("SELECT * FROM ports WHERE sandbox_id = $1 AND port > $2 ORDER BY port")
-                .bind(selected.id())
-                .bind(i64::from(after));
+        let mut listing = Statement::new(SELECT);
+        listing.push_bind(selected.id()).push(" AND port > ").push_bind(i64::from(after));
+        let listing = listing.push(" ORDER BY port").build();
         let rows = listing.fetch_all(&mut *self.books.db.read().await?).await.sql()?;
         let ports = rows.iter().map(|row| self.parse_port(row)).collect::<Result<_>>()?;
         Ok(Page::cut(ports, limit, |exposed| exposed.port.to_string()))
@@ -147,13 +163,7 @@ impl Control {
     /// For anyone. The error does not say whether the sandbox exists. The result may be
     /// [`EVERY_PORT`].
     pub async fn exposed(&self, sandbox: &str, port: u16) -> Result<Exposed> {
-        let lookup = query(
-            "SELECT * FROM ports WHERE sandbox_id = $1 AND port IN ($2, 0) ORDER BY port DESC",
-        )
-        .bind(sandbox)
-        .bind(i64::from(port));
-        let row = lookup.fetch_optional(&mut *self.books.db.read().await?).await.sql()?;
-        self.parse_port(&row.ok_or_else(|| not_exposed(port))?)
+        self.parse_port(&find(&mut *self.books.db.read().await?, sandbox, port).await?)
     }
 
     /// For a visitor whom the caller has let in. Wakes the sandbox if it has `auto_resume`.

@@ -10,7 +10,7 @@ use crate::tables::sandboxes;
 use crate::{DataDir, Role};
 
 /// Each after those that it refers to.
-const TABLES: [&str; 15] = [
+const TABLES: [&str; 16] = [
     "projects",
     "checkpoints",
     "template_versions",
@@ -23,6 +23,7 @@ const TABLES: [&str; 15] = [
     "name_maps",
     "secrets",
     "ports",
+    "port_host_headers",
     "usage",
     "operations",
     "idempotency",
