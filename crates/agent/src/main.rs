@@ -2,7 +2,7 @@
 //!
 //! It boots the root disk without running any program from it, then serves `warren_protocol`, one
 //! thread for each connection. As process 1 it is never chosen by the out-of-memory killer, and it
-//! ends only by ending the VM.
+//! ends only by ending the VM. The kernel also runs this program to load [`modules`].
 
 mod boot;
 mod cgroup;

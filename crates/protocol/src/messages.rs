@@ -28,7 +28,8 @@ pub enum Request {
     /// trace among its commands. It brings in the pages that a real command will need.
     Rehearse(CommandSpec),
     /// Makes the guest's programs trust a certificate authority, given as PEM. Sent once after a
-    /// boot. A file that cannot be written is skipped, so that a full disk still boots.
+    /// boot, unless the disk is only to be read, so the agent also writes its other files then. A
+    /// file that cannot be written is skipped, so that a full disk still boots.
     Trust {
         certificate: String,
     },
