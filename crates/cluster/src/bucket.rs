@@ -57,13 +57,8 @@ impl Bucket {
             rest.context("the object store must be given as s3://BUCKET or s3://BUCKET/PREFIX")?;
         let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
         check_endpoint(&builder)?;
-        let silence = builder.get_config_value(&SILENCE_LIMIT_KEY).unwrap_or(SILENCE_LIMIT.into());
-        let store = builder
+        let store = with_time_limits(builder)
             .with_bucket_name(bucket)
-            // It covers a whole download, so the default would cut off a large one.
-            .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), "15m")
-            .with_config(SILENCE_LIMIT_KEY, silence)
-            .with_retry(RetryConfig { retry_timeout: RETRY_TIME, ..RetryConfig::default() })
             .build()
             .context("cannot use the object store")?;
         Ok(Self {
@@ -173,6 +168,15 @@ impl Bucket {
     }
 }
 
+fn with_time_limits(builder: AmazonS3Builder) -> AmazonS3Builder {
+    let silence = builder.get_config_value(&SILENCE_LIMIT_KEY).unwrap_or(SILENCE_LIMIT.into());
+    builder
+        .with_config(SILENCE_LIMIT_KEY, silence)
+        // It covers a whole download, so the default would cut off a large one.
+        .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), "15m")
+        .with_retry(RetryConfig { retry_timeout: RETRY_TIME, ..RetryConfig::default() })
+}
+
 /// The client finds out only at its first request, and may panic then.
 fn check_endpoint(builder: &AmazonS3Builder) -> anyhow::Result<()> {
     let allows_http =
@@ -210,44 +214,42 @@ mod tests {
         Ok(std::fs::read(file).unwrap())
     }
 
-    /// A store that sends `reply` to each request, and then nothing. Time then jumps to each timer.
+    /// A store that sends `reply` to the first request, and then nothing.
     async fn stalled_store(reply: &'static str) -> Bucket {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        // It is its own proxy, so that one in the environment is not used.
         let builder = AmazonS3Builder::new()
-            .with_endpoint(format!("http://{}", listener.local_addr().unwrap()))
+            .with_endpoint(&url)
+            .with_proxy_url(url)
+            .with_config("aws_read_timeout".parse().unwrap(), "1s")
             .with_allow_http(true)
             .with_skip_signature(true);
         tokio::spawn(async move {
             let (mut client, _) = listener.accept().await.unwrap();
             assert!(client.read(&mut [0; 4096]).await.unwrap() > 0);
             client.write_all(reply.as_bytes()).await.unwrap();
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            tokio::time::pause();
             std::future::pending::<()>().await;
         });
+        #[allow(deprecated, reason = "it is the provider that the program uses")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         Bucket::open_with(builder, "s3://bucket", [1; 32]).unwrap()
     }
 
-    async fn assert_fails_after_a_minute<T: std::fmt::Debug>(
-        call: impl Future<Output = Result<T>>,
-    ) {
-        let began = tokio::time::Instant::now();
-        assert_eq!(call.await.unwrap_err().code, Code::StorageUnavailable);
-        assert!((60..70).contains(&began.elapsed().as_secs()), "{:?}", began.elapsed());
-    }
-
     #[tokio::test]
-    async fn an_upload_that_gets_no_reply_fails_after_a_minute() {
-        let bucket = stalled_store("").await;
-        assert_fails_after_a_minute(bucket.put("a", tempfile::tempfile().unwrap())).await;
-    }
+    async fn a_request_fails_once_the_store_has_been_silent_for_the_limit() {
+        let by_default = with_time_limits(AmazonS3Builder::new());
+        assert_eq!(by_default.get_config_value(&SILENCE_LIMIT_KEY).unwrap(), "60s");
 
-    #[tokio::test]
-    async fn a_download_that_stops_halfway_fails_after_a_minute() {
-        let bucket =
+        let silent = stalled_store("").await;
+        let halfway =
             stalled_store("HTTP/1.1 200 OK\r\nETag: a\r\nContent-Length: 8\r\n\r\nhalf").await;
-        assert_fails_after_a_minute(read(&bucket, "a")).await;
+        let upload = silent.put("a", tempfile::tempfile().unwrap());
+        let all = async { tokio::join!(upload, silent.delete("a"), read(&halfway, "a")) };
+        let (put, deleted, got) = tokio::time::timeout(Duration::from_secs(50), all).await.unwrap();
+        for error in [put.unwrap_err(), deleted.unwrap_err(), got.unwrap_err()] {
+            assert_eq!(error.code, Code::StorageUnavailable);
+        }
     }
 
     #[tokio::test]
