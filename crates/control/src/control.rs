@@ -5,7 +5,6 @@ use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::Context;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
@@ -163,7 +162,7 @@ impl Control {
         let place = Place::new(&name, &local.report(), local.clone());
         let control = ground.with(Fleet::One(local.clone(), place));
 
-        control.ensure_base(Some(progress)).await.context("cannot build the base template")?;
+        control.ensure_base(Some(progress)).await?;
         control.end_interrupted_operations().await?;
         let mut tx = control.books.db.write().await?;
         sandboxes::give_all_to(&mut tx, &name).await?;

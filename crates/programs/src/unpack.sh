@@ -82,6 +82,9 @@ command_for() {
         echo "exec $loader \"\$root/usr/bin/perl\" -I\"\$libraries/perl/$perl\"" \
             "-I\"\$root/usr/share/perl/$perl\" \"\$root/usr/bin/mmdebstrap\""
         ;;
+    mmtarfilter)
+        echo 'export PYTHONHOME="$root/usr";' "exec $loader \"\$root/usr/bin/python3\" -Bs \"\$root/usr/bin/$1\""
+        ;;
     qemu-system-x86_64)
         echo 'export QEMU_MODULE_DIR="$libraries/qemu";' "exec $loader \"\$root/usr/bin/$1\"" \
             '-L "$root/usr/share/qemu" -L "$root/usr/share/seabios"'
