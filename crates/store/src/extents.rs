@@ -53,6 +53,12 @@ pub(crate) fn differences(a: &File, b: &File, end: u64) -> io::Result<Vec<Range<
     Ok(compare(&map(a)?, &map(b)?, end))
 }
 
+/// Where the file differs from an empty one. Writes out its dirty pages first.
+pub(crate) fn data(file: &File, end: u64) -> io::Result<Vec<Range<u64>>> {
+    // Blocks may be allocated beyond the end of the file.
+    Ok(compare(&map(file)?, &[], end.min(file.metadata()?.len())))
+}
+
 #[allow(unsafe_code)]
 fn map(file: &File) -> io::Result<Vec<Extent>> {
     let mut extents = Vec::new();

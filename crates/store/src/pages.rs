@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 
-use crate::{Result, Step};
+use crate::{Result, Step, extents};
 
 pub(crate) const PAGE: usize = 4096;
 pub(crate) const ZERO_PAGE: [u8; PAGE] = [0; PAGE];
@@ -79,6 +79,15 @@ fn read_or_zero(file: &File, mut buffer: &mut [u8], mut offset: u64) -> io::Resu
 
 /// The parts of `file` below `end` that are not holes, widened to whole pages.
 pub fn data_ranges(file: &File, end: u64) -> io::Result<Vec<Range<u64>>> {
+    // Before Linux 6.9, `SEEK_DATA` on XFS skips data in a clone that has been written to. So it is
+    // used only where there are no extent maps, as on tmpfs.
+    match extents::data(file, end) {
+        Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => seek_data(file, end),
+        mapped => mapped,
+    }
+}
+
+fn seek_data(file: &File, end: u64) -> io::Result<Vec<Range<u64>>> {
     let mut ranges = Vec::new();
     let mut offset = 0;
     while offset < end {

@@ -14,8 +14,6 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use rustix::fs::{SeekFrom, seek};
-
 use crate::Process;
 
 /// The smallest that Linux reports.
@@ -29,9 +27,8 @@ pub(super) struct UsedBlocks(BTreeSet<u64>);
 
 impl UsedBlocks {
     pub(super) fn of_image(image: &File) -> Self {
-        let first_from =
-            |offset| seek(image, SeekFrom::Data(offset)).ok().map(|data| data - data % BLOCK);
-        Self(std::iter::successors(first_from(0), |block| first_from(block + BLOCK)).collect())
+        let data = warren_store::data_ranges(image, u64::MAX).unwrap_or_default();
+        Self(data.iter().flat_map(blocks_of).collect())
     }
 
     /// Those that are empty now. The guest must be stopped, and stay so until its snapshot is taken.
@@ -53,9 +50,7 @@ impl UsedBlocks {
 
     /// Takes note of a snapshot, and returns its `written` ranges with the `emptied` blocks added.
     pub(super) fn advance(&mut self, emptied: &[u64], written: Vec<Range<u64>>) -> Vec<Range<u64>> {
-        for range in &written {
-            self.0.extend((range.start - range.start % BLOCK..range.end).step_by(BLOCK as usize));
-        }
+        self.0.extend(written.iter().flat_map(blocks_of));
         for block in emptied {
             self.0.remove(block);
         }
@@ -71,6 +66,10 @@ impl UsedBlocks {
         });
         ranges
     }
+}
+
+fn blocks_of(range: &Range<u64>) -> impl Iterator<Item = u64> + use<> {
+    (range.start - range.start % BLOCK..range.end).step_by(BLOCK as usize)
 }
 
 /// A part of the image that Firecracker has mapped over, and the address of the image's offset 0.
