@@ -168,7 +168,7 @@ Examples:
   warren serve --listen 0.0.0.0:7420 --tls-cert cert.pem --tls-key key.pem
   warren serve --role control --database-url postgres://db.example.com/warren --object-store s3://warren
   warren serve --role node --join control.example.com:7421")]
-    Serve(serve::Serve),
+    Serve(Box<serve::Serve>),
     /// Pause every sandbox, stop the local server, and unmount its store
     Down(host::Options),
     /// Copy the database, keys and checkpoints to a new folder
