@@ -61,3 +61,12 @@ def test_mounts_and_scripts_need_no_shell_in_the_image(build, layout, public, tm
     _, log = build("app", NO_SHELL.format(image=public.push(layout, "no-shell")))
     for line in ["from-the-context", "root:x:0:0", "from-a-script"]:
         assert f"\n    {line}" in log
+
+
+def test_what_is_mounted_inside_a_cache_is_not_kept_in_it(build, tmp_path):
+    (tmp_path / "settings.xml").write_text("password")
+    run = "FROM base\nUSER root\nRUN --mount=type=cache,target=/m2"
+    inner = "--mount=source=settings.xml,target=/m2/settings.xml --mount=type=cache,target=/m2/in"
+    build("first", f"{run} {inner} touch /m2/jar /m2/in/other")
+    _, log = build("second", f"{run} echo holds $(find /m2 -mindepth 1) only")
+    assert "holds /m2/jar only" in log

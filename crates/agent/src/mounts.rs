@@ -11,7 +11,10 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
-use rustix::mount::{MountFlags, UnmountFlags, mount_bind, mount_remount, unmount};
+use rustix::mount::{
+    MountFlags, MountPropagationFlags, UnmountFlags, mount_bind, mount_change, mount_remount,
+    unmount,
+};
 use warren_protocol::{MOUNT_STAGING, Mount, MountSource};
 
 use crate::connection::BATCH_BYTES;
@@ -62,7 +65,8 @@ fn attach(mount: &Mount, changes: &mut Vec<Change>) -> io::Result<()> {
         }
     }
     changes.push(Change::Mounted(fs::canonicalize(target)?));
-    Ok(())
+    // Or what is mounted inside this one would appear in its source too.
+    Ok(mount_change(target, MountPropagationFlags::PRIVATE)?)
 }
 
 fn make_point(target: &Path, is_directory: bool, changes: &mut Vec<Change>) -> io::Result<()> {
@@ -79,6 +83,12 @@ fn make_point(target: &Path, is_directory: bool, changes: &mut Vec<Change>) -> i
 }
 
 pub(crate) fn unmount_all() -> Result<()> {
+    detach_all()?;
+    erase(Path::new(MOUNT_STAGING)).context("erasing what was mounted")
+}
+
+/// Leaves what is staged, without the mount points that were made in it.
+pub(crate) fn detach_all() -> Result<()> {
     for change in CHANGES.lock().drain(..).rev() {
         match change {
             Change::Mounted(path) => match unmount(&path, UnmountFlags::DETACH) {
@@ -90,7 +100,7 @@ pub(crate) fn unmount_all() -> Result<()> {
             Change::Made(path) => drop(fs::remove_dir(&path).or_else(|_| fs::remove_file(&path))),
         }
     }
-    erase(Path::new(MOUNT_STAGING)).context("erasing what was mounted")
+    Ok(())
 }
 
 /// A checkpoint holds the disk's free blocks too, so deleting the files is not enough.

@@ -174,7 +174,9 @@ impl Server {
             Request::Pack { directory } => return files::pack(host, &directory),
             Request::Unpack { directory } => files::unpack(host, &directory).map(Reply::Entry),
             Request::Import { placement } => files::import(host, &placement).map(Reply::Entry),
-            Request::Export { path } => return files::export(host, &path),
+            Request::Export { path } => {
+                return mounts::detach_all().and_then(|()| files::export(host, &path));
+            }
             Request::Mount { mounts } => mounts::mount_all(&mounts).map(done),
             Request::Unmount => mounts::unmount_all().map(done),
 

@@ -155,7 +155,8 @@ pub enum Request {
         placement: Placement,
     },
     /// As `Pack`, keeping what `Import` does, for whatever `path` leads to and under that name. The
-    /// archive is empty if that is nothing.
+    /// archive is empty if that is nothing. It first undoes `Mount`, so that a cache holds nothing
+    /// of what was mounted inside it.
     Export {
         path: String,
     },
