@@ -74,8 +74,11 @@ impl Sources {
 impl Builder<'_> {
     pub(super) async fn copy(&mut self, state: &mut State, copy: &CopyFiles) -> Result<()> {
         let variables = state.variables();
-        let owner = expand_optional(&copy.owner, &variables)?;
-        let mode = expand_optional(&copy.mode, &variables)?.map(|it| it.parse()).transpose()?;
+        let flag = |word| -> Result<_> {
+            Ok(expand_optional(word, &variables)?.filter(|text| !text.is_empty()))
+        };
+        let owner = flag(&copy.owner)?;
+        let mode = flag(&copy.mode)?.map(|it| it.parse()).transpose()?;
         let destination = expand(&copy.destination, &variables)?;
         let path = state.absolute(&destination)?;
         let into_directory =

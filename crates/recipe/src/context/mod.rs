@@ -122,7 +122,7 @@ impl Context {
 }
 
 fn missing(source: &str) -> Error {
-    invalid(format!("there is no {source:?} to copy; check the path, and .dockerignore"))
+    invalid(format!("there is no {source:?}; check the path, and .dockerignore"))
 }
 
 fn relative<'a>(path: &'a [u8], directory: &[u8]) -> &'a [u8] {

@@ -95,7 +95,9 @@ fn stage(text: &str, index: usize, scope: &mut Scope) -> Result<Stage> {
         _ => return Err(invalid("FROM takes an image, and optionally AS and a name")),
     };
     let from = scope.base(image)?;
-    name.map(|name| scope.name_stage(name, index)).transpose()?;
+    if let Some(name) = name {
+        scope.name_stage(name, index);
+    }
     Ok(Stage { platform, ..Stage::only(from) })
 }
 

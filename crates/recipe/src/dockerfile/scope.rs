@@ -53,11 +53,9 @@ impl Scope {
         expand(word, &self.globals)
     }
 
-    pub(super) fn name_stage(&mut self, name: &str, index: usize) -> Result<()> {
-        match self.stages.insert(name.to_lowercase(), index) {
-            Some(_) => Err(invalid(format!("two stages are named {name:?}"))),
-            None => Ok(()),
-        }
+    /// As in Docker, a later stage may take the name over.
+    pub(super) fn name_stage(&mut self, name: &str, index: usize) {
+        self.stages.insert(name.to_lowercase(), index);
     }
 
     pub(super) fn target(&self, name: &str) -> Result<usize> {

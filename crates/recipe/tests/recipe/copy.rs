@@ -79,3 +79,15 @@ async fn a_download_is_checked_and_is_repeated_only_without_a_checksum() {
     recorder.build("FROM scratch\nADD --unpack=false download-0 /d/").await.unwrap();
     assert_eq!(names(&recorder.record().archives.pop().unwrap().1), ["download-0"]);
 }
+
+#[tokio::test]
+async fn an_empty_owner_or_mode_is_none() {
+    let (placement, _) = copied("a", "ARG NONE\nCOPY --chown=$NONE --chmod=$NONE a /d/").await;
+    assert_eq!(placement, Placement::Directory { path: "/d".into(), owner: None });
+}
+
+#[tokio::test]
+async fn a_name_that_two_stages_have_means_the_later() {
+    let stages = "FROM scratch AS s\nCOPY a /\nFROM scratch AS s\nCOPY b /\nFROM s";
+    assert_eq!(copied("a b", stages).await.1, ["b"]);
+}
