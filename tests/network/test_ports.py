@@ -117,6 +117,7 @@ def test_a_port_can_keep_its_host_or_name_another(guest, browser):
     public = urlsplit(url).netloc
     for setting, host in (("keep", public), ("app.example.com:${PORT}", f"app.example.com:{PORT}")):
         assert guest.expose(PORT, public=True, host_header=setting)["host_header"] == setting
+        assert guest.expose(PORT, public=True)["host_header"] == setting
         sent = {"Origin": url, "X-Forwarded-Host": "example.org"}
         seen = headers_in(browser.get(url, headers=sent).text)
         assert (seen["host"], seen["origin"]) == (host, url)

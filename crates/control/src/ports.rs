@@ -62,7 +62,7 @@ impl Control {
         Ok(Exposed { sandbox, port, settings, token })
     }
 
-    /// A port that is exposed already keeps its token.
+    /// A port that is exposed already keeps its token, and its `Host` unless another is given.
     pub async fn expose(&self, selected: &Selected, expose: ExposePort) -> Result<Exposed> {
         check_range("port", Some(expose.port.into()), 1..=u16::MAX.into())?;
         if E2B_PORTS.contains(&expose.port) {
@@ -70,10 +70,14 @@ impl Control {
                 Code::InvalidRequest.because("that port is kept for E2B's SDKs; use another")
             );
         }
-        let settings = PortSettings {
-            public: expose.public.unwrap_or(false),
-            host_header: expose.host_header.unwrap_or_default(),
+        let host_header = match (expose.host_header, self.exposed(selected.id(), expose.port).await)
+        {
+            (Some(chosen), _) => chosen,
+            (None, Ok(before)) if before.port == expose.port => before.settings.host_header,
+            (None, Err(error)) if error.code != Code::NotFound => return Err(error),
+            (None, _) => HostHeader::default(),
         };
+        let settings = PortSettings { public: expose.public.unwrap_or(false), host_header };
         self.put_port(selected, expose.port, settings).await
     }
 

@@ -100,7 +100,7 @@ pub struct ExposePort {
     pub public: Option<bool>,
     /// The `Host` that the sandbox's server is sent. `local`, the default, is `localhost:PORT`, which
     /// dev servers accept. `keep` is the URL's own. Any other text is a name, in which `${PORT}`
-    /// stands for the port.
+    /// stands for the port. If absent, a port that is exposed already keeps its own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<String>, min_length = 1, max_length = 255)]
     pub host_header: Option<HostHeader>,
