@@ -47,6 +47,10 @@ impl Loader {
     /// `uid` is the VMM's.
     pub(super) fn listen(root: &Path, uid: u32, image: File) -> Result<Self> {
         let listen = || {
+            let setting = std::fs::read_to_string("/proc/sys/vm/unprivileged_userfaultfd");
+            if !Path::new("/dev/userfaultfd").exists() && setting.is_ok_and(|it| it.trim() == "0") {
+                return Err(io::Error::other("set the sysctl vm.unprivileged_userfaultfd to 1"));
+            }
             let root = File::open(root)?;
             let path = crate::path_of(&root).join(SOCKET);
             let listener = UnixListener::bind(&path)?;
