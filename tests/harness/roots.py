@@ -27,6 +27,10 @@ PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 def run_in(root: Path, server: Server, script: str, *, network: bool) -> str:
     """Returns what it printed. The server's home is shared, and the root must have `umount`."""
     unshare = ["unshare", "--mount", *([] if network else ["--net"])]
+    environment = server.environment(PATH=PATH)
+    if not network:
+        # These would name this host's certificates, which the root lacks.
+        environment = {k: v for k, v in environment.items() if not k.startswith("SSL_CERT_")}
     done = subprocess.run(
         # Without its last word, the command line marks processes for the server to clean up.
         [
@@ -40,7 +44,7 @@ def run_in(root: Path, server: Server, script: str, *, network: bool) -> str:
             server.home,
             script,
         ],
-        env=server.environment(PATH=PATH),
+        env=environment,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
