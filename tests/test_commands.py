@@ -74,6 +74,23 @@ def test_a_background_process_neither_delays_its_command_nor_dies_with_it(sandbo
     wait_until(lambda: has_process(sandbox, "sleep 100000"), "the background process shows")
 
 
+def test_output_that_passes_through_a_filter_is_whole(sandbox):
+    for _ in range(3):
+        assert sandbox.run("bash", "-c", "exec > >(tee log) 2>&1; echo one").strip() == "one"
+    slow = "exec > >(while read line; do sleep 0.3; echo $line; done); seq 3"
+    assert sandbox.run("bash", "-c", slow).split() == ["1", "2", "3"]
+
+
+def test_a_busy_background_job_does_not_hold_its_command_until_it_ends(sandbox):
+    assert sandbox.sh("yes >/dev/null & echo $! >job; echo hi") == "hi"
+    sandbox.sh("kill $(cat job)")
+
+
+def test_a_command_under_setsid_gives_its_own_output_and_status(sandbox):
+    result = sandbox.exec("setsid", "sh", "-c", "sleep 0.5; echo hi; exit 7")
+    assert (result["exit_code"], result["stdout"]) == (7, "hi\n")
+
+
 def test_a_timeout_fires_though_a_grandchild_holds_the_pipe_and_leaves_no_descendant(sandbox):
     began = time.monotonic()
     script = "(setsid sleep 100001 &); echo started; sleep 100002"

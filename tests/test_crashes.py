@@ -31,7 +31,7 @@ class Trial:
     def __init__(self, server, api, chance):
         self.server, self.api, self.chance = server, api, chance
         self.numbers = itertools.count()
-        self.sandbox = witness.start(api.create(checkpoint_interval_s=0))
+        self.sandbox = witness.start(api.create(checkpoint_interval_s=0, on_crash="rewind"))
         self.steps = ()
         self.generation = 1
         # Acknowledged checkpoints, with and without memory, and the steps that each must hold.
@@ -74,7 +74,7 @@ class Trial:
 
     def create(self, crash):
         source = self.any_checkpoint()
-        if created := crash(self.api.post("/v1/sandboxes", checkpoint=source)):
+        if created := crash(self.api.post("/v1/sandboxes", checkpoint=source, on_crash="rewind")):
             self.verify_and_delete(
                 Sandbox(self.api, created["sandbox_id"]), self.checkpoints[source]
             )

@@ -35,6 +35,7 @@ interface Sandbox {
   network: Policy;
   timeout_s: number;
   on_timeout: string;
+  on_crash: string;
   idle_timeout_s: number;
   auto_resume: boolean;
   paused_retention_s: number;

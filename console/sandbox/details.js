@@ -36,6 +36,7 @@ export function detailsTab({ watch }) {
         ["Pauses when idle", after(it.idle_timeout_s)],
         ["Wakes on request", it.auto_resume ? "yes" : "no"],
         ["Times out", it.timeout_s ? `${after(it.timeout_s)}: ${it.on_timeout}` : "never"],
+        ["After a crash", it.on_crash],
         ["Deleted when paused", after(it.paused_retention_s)],
         ["Next deadline", it.expires_at ? new Date(it.expires_at).toLocaleString() : "none"],
         ["Checkpoints itself", interval ? `every ${duration(interval)}` : "never"],

@@ -40,6 +40,16 @@ impl Cgroup {
         Ok(counter(&read(&open(self, file, OFlags::RDONLY)?.into())?, key))
     }
 
+    pub(crate) fn cpu_micros(&self) -> u64 {
+        self.get("cpu.stat", "usage_usec").unwrap_or(0)
+    }
+
+    /// The first few hundred.
+    pub(crate) fn processes(&self) -> io::Result<Vec<u32>> {
+        let listing = read(&open(self, "cgroup.procs", OFlags::RDONLY)?.into())?;
+        Ok(listing.lines().filter_map(|pid| pid.parse().ok()).collect())
+    }
+
     pub(crate) fn kill(&self) -> io::Result<()> {
         self.set("cgroup.kill", 1)
     }

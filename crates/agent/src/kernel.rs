@@ -70,11 +70,11 @@ pub(crate) fn create_files_as(uid: u32, gid: u32) -> io::Result<()> {
     Ok(set_capabilities(None, powers)?)
 }
 
-/// Signals the group that `leader` leads, or the process alone if it is too new to lead one.
-pub(crate) fn signal_group(leader: Pid, signal: i32) -> io::Result<()> {
+/// Signals the group that `member` is in.
+pub(crate) fn signal_group(member: Pid, signal: i32) -> io::Result<()> {
+    let group = rustix::process::getpgid(Some(member))?;
     // SAFETY: the call takes plain numbers.
-    let kill = |target| check(unsafe { libc::kill(target, signal) });
-    kill(-leader.as_raw_pid()).or_else(|_| kill(leader.as_raw_pid()))
+    check(unsafe { libc::kill(-group.as_raw_pid(), signal) })
 }
 
 #[derive(PartialEq)]

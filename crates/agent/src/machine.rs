@@ -12,7 +12,10 @@ use warren_protocol::{FailureKind, ROOT_DEVICE, Status, VERSION};
 
 use crate::cgroup::{counter, read};
 use crate::failure::{Context, Result, failure};
-use crate::{kernel, spawn_thread};
+use crate::{kernel, spawn_thread, tolerate};
+
+/// How long a command's writes may wait to be flushed with those of the commands that follow it.
+const FLUSH_DELAY: Duration = Duration::from_millis(200);
 
 /// Its files are opened at boot, so they work whatever the workload does to `/dev` and `/proc`.
 pub(crate) struct Machine {
@@ -23,6 +26,7 @@ pub(crate) struct Machine {
     errors: Option<(File, String)>,
     flushing: Mutex<()>,
     flush_failed: AtomicBool,
+    flush_is_due: AtomicBool,
 }
 
 impl Machine {
@@ -36,6 +40,7 @@ impl Machine {
             errors: errors.and_then(|file| read(&file).map(|count| (file, count))).ok(),
             flushing: Mutex::new(()),
             flush_failed: AtomicBool::new(false),
+            flush_is_due: AtomicBool::new(false),
         }))
     }
 
@@ -56,15 +61,33 @@ impl Machine {
         spawn_thread(move || {
             // Only one thread at a time stays behind on a stuck disk.
             if let Some(_turn) = machine.flushing.try_lock_for(limit) {
-                let result = rustix::fs::syncfs(&machine.root);
-                machine.flush_failed.fetch_or(result.is_err(), Relaxed);
-                let _ = done.send(result);
+                let _ = done.send(machine.flush_now());
             }
         })?;
         outcome
             .recv_timeout(limit.saturating_sub(began.elapsed()))
             .map_err(|_| failure(FailureKind::TimedOut, "the disk was not flushed in time"))?
-            .context("flushing the disk")
+    }
+
+    /// Returns once all that has been written would survive a power cut.
+    pub(crate) fn flush_now(&self) -> Result<()> {
+        let result = rustix::fs::syncfs(&self.root);
+        self.flush_failed.fetch_or(result.is_err(), Relaxed);
+        result.context("flushing the disk")
+    }
+
+    pub(crate) fn flush_soon(self: &Arc<Self>) {
+        if self.flush_is_due.swap(true, Relaxed) {
+            return;
+        }
+        let machine = self.clone();
+        let flushing = spawn_thread(move || {
+            std::thread::sleep(FLUSH_DELAY);
+            let _turn = machine.flushing.lock();
+            machine.flush_is_due.store(false, Relaxed);
+            tolerate(machine.flush_now());
+        });
+        tolerate(flushing.inspect_err(|_| self.flush_is_due.store(false, Relaxed)));
     }
 
     /// Fills in all but what concerns the workload.

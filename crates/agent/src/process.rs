@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::ffi::{CString, c_char};
+use std::ffi::{CString, c_char, c_int, c_void};
 use std::io::{self, PipeReader, Read};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::{mem, ptr};
@@ -21,6 +21,9 @@ use crate::cgroup::Cgroup;
 type OnExit = Box<dyn FnOnce(WaitStatus) + Send>;
 
 static CHILDREN: Mutex<BTreeMap<i32, OnExit>> = Mutex::new(BTreeMap::new());
+
+/// For the few calls that a process makes before it runs its program.
+const STACK_BYTES: usize = 64 << 10;
 
 pub(crate) struct Program {
     /// Tried in order, as a shell tries the directories of `PATH`.
@@ -65,43 +68,71 @@ pub(crate) fn reap() {
     }
 }
 
-/// Starts `program` as the leader of a new session. If it cannot be run, the process says why on
-/// its stderr and exits with 126 or 127. `on_exit` runs on the reaper's thread, and must not block.
+/// Starts `program` in a new session. If it cannot be run, the process says why on its stderr
+/// and exits with 126 or 127. `on_exit` runs on the reaper's thread, and must not block.
 pub(crate) fn spawn(
     program: &Program,
     stdio: Stdio,
     cgroup: &Cgroup,
     on_exit: impl FnOnce(WaitStatus) + Send + 'static,
 ) -> io::Result<Child> {
-    const CLONE_INTO_CGROUP: u64 = 1 << 33;
     let (argv, env) = (pointers(&program.argv), pointers(&program.env));
     let (launch, report) = io::pipe()?;
-    let mut pidfd: libc::c_int = -1;
-    // SAFETY: the structure holds only integers, for which zero means "not used".
-    let mut arguments: libc::clone_args = unsafe { mem::zeroed() };
-    arguments.flags = CLONE_INTO_CGROUP | libc::CLONE_PIDFD as u64;
-    arguments.pidfd = &raw mut pidfd as u64;
-    arguments.exit_signal = libc::SIGCHLD as u64;
-    arguments.cgroup = cgroup.as_fd().as_raw_fd() as u64;
-
-    // Held until the child is listed, so that the reaper cannot take it for an orphan.
-    let mut children = CHILDREN.lock();
-    // SAFETY: without CLONE_VM this is a fork. Other threads' locks stay locked in the child, so
-    // it makes only system calls, allocates nothing, and never returns from this function.
-    let result =
-        unsafe { libc::syscall(libc::SYS_clone3, &raw mut arguments, size_of_val(&arguments)) };
-    if result < 0 {
-        return Err(io::Error::last_os_error());
-    }
-    let Some(pid) = Pid::from_raw(result as i32) else {
+    let run = || {
         let Err(error) = enter(program, &stdio).and_then(|()| execute(program, &argv, &env));
         let _ = rustix::io::write(&report, &[1]);
         give_up(program, error)
     };
+    let mut birth = Birth { cgroup, run: &run, outcome: Err(Errno::CHILD) };
+    let mut stack = Vec::<u128>::with_capacity(STACK_BYTES / size_of::<u128>());
+    let top = stack.spare_capacity_mut().as_mut_ptr_range().end;
+    let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_FILES | libc::SIGCHLD;
+
+    // Held until the child is listed, so that the reaper cannot take it for an orphan.
+    let mut children = CHILDREN.lock();
+    // SAFETY: this thread waits until `lead_session` has ended, so `birth` and `stack` outlive it.
+    if unsafe { libc::clone(lead_session, top.cast(), flags, (&raw mut birth).cast()) } < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    let (pid, pidfd) = birth.outcome?;
     children.insert(pid.as_raw_pid(), Box::new(on_exit));
-    // SAFETY: the kernel has just stored a new descriptor there, which nothing else owns.
-    let pidfd = unsafe { OwnedFd::from_raw_fd(pidfd) };
     Ok(Child { pid, pidfd, launch: Launch(launch) })
+}
+
+struct Birth<'a> {
+    cgroup: &'a Cgroup,
+    run: &'a dyn Fn() -> Infallible,
+    outcome: Result<(Pid, OwnedFd), Errno>,
+}
+
+/// Founds the command's session and process group, starts the command as its own sibling, and ends.
+///
+/// If the command led them itself, `setsid PROGRAM` would fork, and exit with 0 at once. This shares
+/// the agent's memory and descriptors, so it costs far less than a fork.
+extern "C" fn lead_session(birth: *mut c_void) -> c_int {
+    const CLONE_INTO_CGROUP: u64 = 1 << 33;
+    // SAFETY: `spawn` passes a `Birth`, and does not run until this has ended.
+    let birth = unsafe { &mut *birth.cast::<Birth<'_>>() };
+    let mut pidfd: c_int = -1;
+    // SAFETY: the structure holds only integers, for which zero means "not used".
+    let mut arguments: libc::clone_args = unsafe { mem::zeroed() };
+    arguments.flags = CLONE_INTO_CGROUP | (libc::CLONE_PIDFD | libc::CLONE_PARENT) as u64;
+    arguments.pidfd = &raw mut pidfd as u64;
+    arguments.cgroup = birth.cgroup.as_fd().as_raw_fd() as u64;
+
+    birth.outcome = rustix::process::setsid().and_then(|_| {
+        // SAFETY: without CLONE_VM this is a fork. Other threads' locks stay locked in the child, so
+        // it makes only system calls, allocates nothing, and never returns from this function.
+        let result =
+            unsafe { libc::syscall(libc::SYS_clone3, &raw mut arguments, size_of_val(&arguments)) };
+        if result < 0 {
+            return Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO));
+        }
+        let Some(pid) = Pid::from_raw(result as i32) else { match (birth.run)() {} };
+        // SAFETY: the kernel has just stored a new descriptor there, which nothing else owns.
+        Ok((pid, unsafe { OwnedFd::from_raw_fd(pidfd) }))
+    });
+    0
 }
 
 fn pointers(strings: &[CString]) -> Vec<*const c_char> {
@@ -110,10 +141,11 @@ fn pointers(strings: &[CString]) -> Vec<*const c_char> {
 
 /// In the child: sheds what was the agent's. Its other descriptors all close on `execve`.
 fn enter(program: &Program, streams: &Stdio) -> Result<(), Errno> {
-    rustix::process::setsid()?;
     let [input, output, errors] = match streams {
         Stdio::Plain(streams) => streams.each_ref(),
         Stdio::Terminal(terminal) => {
+            // Only the leader of a session can take a terminal.
+            rustix::process::setsid()?;
             rustix::process::ioctl_tiocsctty(terminal)?;
             [terminal; 3]
         }

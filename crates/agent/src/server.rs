@@ -66,8 +66,9 @@ impl Server {
         let root_cgroup = Cgroup::root().context("the root cgroup")?;
         let workload = Arc::new(Workload::new(&root_cgroup, "workload", total - used)?);
         let stage = Arc::new(Workload::new(&root_cgroup, "rehearsals", total - used)?);
-        let rehearsals = Commands::new(stage.clone());
-        let commands = Commands::new(workload.clone());
+        let rehearsals = Commands::new(stage.clone(), || {});
+        let disk = machine.clone();
+        let commands = Commands::new(workload.clone(), move || disk.flush_soon());
         let (watchers, connections, last_thaw) = Default::default();
         Ok(Arc::new(Self {
             machine,
@@ -122,6 +123,7 @@ impl Server {
     fn answer(&self, number: u64, host: &Connection, request: Request) -> Result<()> {
         let commands = &self.commands;
         let done = |()| Reply::Done;
+        let must_be_durable = changes_files(&request);
         let reply = match request {
             Request::Status => self.status().map(Reply::Status),
             Request::Freeze { limit_ms } => {
@@ -182,7 +184,11 @@ impl Server {
 
             Request::Connect { port } => return relay::connect(host, port),
         };
-        host.reply(&reply?)
+        let reply = reply?;
+        if must_be_durable {
+            self.machine.flush_now()?;
+        }
+        host.reply(&reply)
     }
 
     fn status(&self) -> Result<Status> {
@@ -235,6 +241,19 @@ impl Server {
             Purpose::Inspect => self.workload.freeze(),
         }
     }
+}
+
+fn changes_files(request: &Request) -> bool {
+    use Request::*;
+    matches!(
+        request,
+        Write { .. }
+            | Overwrite { .. }
+            | MakeDirectory { .. }
+            | Move { .. }
+            | Remove { .. }
+            | Unpack { .. }
+    )
 }
 
 fn steers(request: &Request) -> bool {

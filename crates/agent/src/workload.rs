@@ -100,6 +100,6 @@ impl Workload {
     }
 
     pub(crate) fn cpu_micros(&self) -> u64 {
-        self.cgroup.get("cpu.stat", "usage_usec").unwrap_or(0)
+        self.cgroup.cpu_micros()
     }
 }

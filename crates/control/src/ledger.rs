@@ -146,7 +146,9 @@ impl Ledger for NodeLedger {
             }
         }
         if let Some(kept) = &entry.standing.kept_checkpoint {
-            checkpoints::count_as_left_behind(&mut tx, kept, &entry.sandbox).await?;
+            let crashed = entry.checkpoint.as_ref().is_some_and(|it| it.cause == Cause::Crash);
+            let cause = if crashed { Cause::Crash } else { Cause::Rollback };
+            checkpoints::count_as_left_behind(&mut tx, kept, &entry.sandbox, cause).await?;
         }
 
         let reserved_before = sandbox.reserved_mib();

@@ -96,6 +96,9 @@ pub struct ExecResult {
     pub out_of_memory: bool,
     /// A stream was longer than the limit, and only its start is here.
     pub truncated: bool,
+    /// In the first reply after a crash: what the sandbox has lost.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub notice: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -116,6 +119,9 @@ pub struct StartedCommand {
     pub id: String,
     pub pid: u32,
     pub attach: Attach,
+    /// In the first reply after a crash: what the sandbox has lost.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub notice: Option<String>,
 }
 
 /// Opens one command's output, and nothing else.

@@ -23,7 +23,7 @@ pub struct Sandbox {
     pub id: String,
     pub name: Option<String>,
     pub state: State,
-    /// Why the sandbox is in this state, if it paused by itself, was rewound or failed.
+    /// Why the sandbox is in this state, if it paused by itself, was rolled back, crashed or failed.
     pub reason: Option<String>,
     /// Rises at each rollback or recovery.
     pub generation: u32,
@@ -36,9 +36,10 @@ pub struct Sandbox {
     pub network: Policy,
     #[serde(flatten)]
     pub schedule: Schedule,
-    /// The checkpoint that a resume or a recovery would start from. Null if that is the template.
+    /// The checkpoint that a resume would start from. Null if that is the template.
     pub checkpoint_id: Option<String>,
-    /// What the last rollback or recovery left behind: the state before it, or the crashed disk.
+    /// What the last rollback or recovery left behind: the state before a rollback, the processes
+    /// before a reboot, or the disk before a rewind.
     pub kept_checkpoint_id: Option<String>,
     pub created_at: Timestamp,
     /// When `timeout_s` runs out or, for a paused sandbox, `paused_retention_s`.

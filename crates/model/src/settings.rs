@@ -60,6 +60,16 @@ pub enum OnTimeout {
     Delete,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum OnCrash {
+    /// Boots the crashed disk, which keeps the files and loses the processes.
+    #[default]
+    Reboot,
+    /// Launches the newest checkpoint, with its processes and its older files.
+    Rewind,
+}
+
 /// When a sandbox pauses, wakes, is saved and is deleted. A time of 0 means never.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Schedule {
@@ -69,6 +79,8 @@ pub struct Schedule {
     pub auto_resume: bool,
     pub paused_retention_s: u32,
     pub checkpoint_interval_s: u32,
+    #[serde(default)]
+    pub on_crash: OnCrash,
 }
 
 impl Default for Schedule {
@@ -80,6 +92,7 @@ impl Default for Schedule {
             auto_resume: true,
             paused_retention_s: 0,
             checkpoint_interval_s: 60,
+            on_crash: OnCrash::Reboot,
         }
     }
 }
@@ -102,6 +115,7 @@ macro_rules! with_options {
                     auto_resume: self.auto_resume,
                     paused_retention_s: self.paused_retention_s,
                     checkpoint_interval_s: self.checkpoint_interval_s,
+                    on_crash: self.on_crash,
                 }
             }
         }
@@ -137,6 +151,8 @@ macro_rules! with_options {
             /// Time between automatic checkpoints. 60 by default; 0 for none.
             #[schema(maximum = 315360000)]
             pub checkpoint_interval_s: Option<u32>,
+            /// How the sandbox comes back after a crash; `reboot` by default.
+            pub on_crash: Option<OnCrash>,
         }
     };
 }
@@ -200,6 +216,7 @@ impl Options {
             auto_resume: self.auto_resume.unwrap_or(old.auto_resume),
             paused_retention_s: self.paused_retention_s.unwrap_or(old.paused_retention_s),
             checkpoint_interval_s: self.checkpoint_interval_s.unwrap_or(old.checkpoint_interval_s),
+            on_crash: self.on_crash.unwrap_or(old.on_crash),
         }
     }
 }

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use warren_gateway::NameMap;
-use warren_model::{Cause, Policy, Result, Schedule, Size, State};
+use warren_model::{Cause, Policy, Result, Schedule, Size, StartCommand, State};
 
 use crate::Purge;
 
@@ -81,16 +81,19 @@ pub struct Standing {
     pub switching: bool,
     /// It stopped only because it had to leave a node, and is to run again as soon as it can.
     pub displaced: bool,
-    /// It went back to an older checkpoint while it had no VM, so its next launch keeps the reason.
+    /// It lost its VM, so its next launch keeps the reason, and tells the next command of it.
     pub rewound: bool,
 }
 
 /// What commands and file calls get unless they say otherwise.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Defaults {
     pub user: String,
     pub cwd: Option<String>,
     pub env: BTreeMap<String, String>,
+    /// The template's start command, which runs again whenever the sandbox boots.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub start: Option<StartCommand>,
 }
 
 impl Defaults {

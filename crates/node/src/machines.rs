@@ -26,7 +26,7 @@ pub(crate) trait Machines: Send + Sync {
 
     /// Captures the disk of a dead VM, on top of any earlier checkpoint of it. `None` if the disk
     /// is gone too.
-    async fn salvage(&self, vm: &str, base: &str, size: Size) -> Result<Option<Captured>>;
+    async fn salvage(&self, vm: &str, base: &str, size: Size) -> Result<Option<Salvaged>>;
 
     /// A new checkpoint with the same contents.
     async fn copy(&self, checkpoint: &str, contents: Contents) -> Result<Captured>;
@@ -54,6 +54,9 @@ pub(crate) trait Machine: Send + Sync {
     fn id(&self) -> &str;
     fn size(&self) -> Size;
     fn agent(&self) -> &Agent;
+
+    /// Whether its launch booted a disk, and so brought back no process.
+    fn has_just_booted(&self) -> bool;
 
     /// Whether it was adopted in a configuration that is unsafe, and that no launch would give it.
     fn needs_relaunch(&self) -> bool {
@@ -103,6 +106,12 @@ pub(crate) enum Role<'a> {
     Standby(&'a str),
     /// Serves files, with its workload frozen.
     Inspection,
+}
+
+pub(crate) struct Salvaged {
+    pub disk: Captured,
+    /// It is not the same as the disk of the checkpoint beneath it.
+    pub has_changed: bool,
 }
 
 /// What follows a capture.

@@ -38,15 +38,19 @@ impl Store {
 }
 
 impl Draft {
-    pub fn add(&mut self, image: Image, delta: Delta<'_>) -> Result<()> {
+    /// Returns whether the image differs from its parent's, as far as `delta` lets that be told.
+    pub fn add(&mut self, image: Image, delta: Delta<'_>) -> Result<bool> {
         let store = self.checkpoint.store().clone();
         let mut make_room = store.room_maker();
+        let mut differs = false;
         self.write(image, delta.parent, delta.pages.image_bytes, |writer| {
             delta.pages.visit_changed(delta.compare_with, |number, page| {
                 make_room(page.len())?;
+                differs = true;
                 writer.add(number, page)
             })
-        })
+        })?;
+        Ok(differs)
     }
 
     /// The same image as `parent` has.

@@ -2,12 +2,14 @@
 
 mod command;
 mod input;
+mod leftovers;
 mod output;
 mod program;
 mod streams;
 mod supervisor;
 
 use std::collections::VecDeque;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -32,6 +34,7 @@ use crate::workload::Workload;
 
 pub(crate) struct Commands {
     workload: Arc<Workload>,
+    on_exit: Box<dyn Fn() + Send + Sync>,
     /// Locked before any command's own state.
     table: Mutex<Table>,
     /// The memory that all kept output takes.
@@ -50,9 +53,13 @@ struct Table {
 }
 
 impl Commands {
-    pub(crate) fn new(workload: Arc<Workload>) -> Arc<Self> {
+    /// `on_exit` is called as each command ends.
+    pub(crate) fn new(
+        workload: Arc<Workload>,
+        on_exit: impl Fn() + Send + Sync + 'static,
+    ) -> Arc<Self> {
         let (table, output_bytes, running, busy) = Default::default();
-        Arc::new(Self { workload, table, output_bytes, running, busy })
+        Arc::new(Self { workload, on_exit: Box::new(on_exit), table, output_bytes, running, busy })
     }
 
     pub(crate) fn start(
@@ -99,6 +106,7 @@ impl Commands {
     ) -> Result<(Arc<Command>, Launch)> {
         let Streams { child, input, outputs, terminal } =
             Streams::open(spec.terminal, user).context("the command's input and output")?;
+        let input_inode = input.metadata().context("the command's input")?.ino();
         let output = Output::new(self.output_bytes.clone());
         let command = Command::new(spec, &cgroup, input, terminal, output, follow);
 
@@ -127,6 +135,7 @@ impl Commands {
             command: command.clone(),
             cgroup: cgroup.clone(),
             pidfd: child.pidfd,
+            input_inode,
             outputs,
             deadline: timeout.map(|timeout| self.workload.clock() + timeout),
             timed_out: false,

@@ -1,8 +1,8 @@
 //! The thread that sees a command through: collects its output, enforces its timeout, and reports
 //! its exit.
 //!
-//! A command is complete once its main process has exited and what was then in its pipes is kept.
-//! Processes that it left behind live on. Their output is read and discarded, so that they neither
+//! A command is complete once its main process has exited and its output has been passed on.
+//! Processes that it left behind live on. Their later output is read and discarded, so that they neither
 //! block nor die of `SIGPIPE`.
 
 use std::fs::File;
@@ -17,6 +17,7 @@ use warren_protocol::{Exit, KEPT_OUTPUT_BYTES, Stream};
 
 use super::Commands;
 use super::command::Command;
+use super::leftovers::Leftovers;
 use crate::cgroup::Cgroup;
 use crate::connection::{BATCH_BYTES, PEER_CHECK_INTERVAL};
 use crate::failure::Context;
@@ -31,12 +32,14 @@ const TERMINAL_BYTES: usize = 128 << 10;
 const KILL_WAIT: Duration = Duration::from_secs(1);
 /// Keeps a nearly expired timeout from spinning while the workload, and its clock, are frozen.
 const SHORTEST_WAIT: Duration = Duration::from_millis(10);
+const LEFTOVERS_INTERVAL: Duration = Duration::from_millis(5);
 
 pub(super) struct Supervisor {
     pub commands: Arc<Commands>,
     pub command: Arc<Command>,
     pub cgroup: Arc<Cgroup>,
     pub pidfd: OwnedFd,
+    pub input_inode: u64,
     /// Those that have not reached their end.
     pub outputs: Vec<(Stream, File)>,
     /// On the workload's clock.
@@ -48,8 +51,10 @@ impl Supervisor {
     pub(super) fn run(mut self) {
         let mut buffer = vec![0; BATCH_BYTES];
         let status = self.collect(&mut buffer);
+        self.collect_from_leftovers(&mut buffer);
         self.drain(&mut buffer);
         self.report(status);
+        (self.commands.on_exit)();
 
         let Self { command, cgroup, mut outputs, .. } = self;
         // A blocked writer soon notices the exit and lets go. An idle request may not, and must
@@ -71,7 +76,7 @@ impl Supervisor {
         let mut exited = false;
         loop {
             let limit = if exited { None } else { self.enforce_timeout() };
-            let window = MAX_OWED_BYTES.min(self.commands.fair_share() / 2) as u64;
+            let window = self.window();
             let mut state = self.command.state.lock();
             if let Some(status) = state.status {
                 return status;
@@ -83,12 +88,42 @@ impl Supervisor {
             drop(state);
 
             exited = wait_for_output(&self.outputs, Some(&self.pidfd), limit);
-            let mut outputs = std::mem::take(&mut self.outputs);
-            outputs.retain(|(stream, file)| {
-                read(file, buffer).inspect(|bytes| self.keep(*stream, bytes)).is_some()
-            });
-            self.outputs = outputs;
+            self.keep_next(buffer);
         }
+    }
+
+    /// A terminal hangs up when its session's leader ends, as it would under `ssh`.
+    fn collect_from_leftovers(&mut self, buffer: &mut [u8]) {
+        let (cgroup, workload) = (self.cgroup.clone(), self.commands.workload.clone());
+        self.keep_next(buffer);
+        if self.outputs.is_empty() || self.command.has_terminal() {
+            return;
+        }
+        let leftovers = Leftovers::new(&cgroup, self.input_inode, workload.clock());
+        while !self.outputs.is_empty() && leftovers.may_have_output(workload.clock()) {
+            let window = self.window();
+            let mut state = self.command.state.lock();
+            if state.owed_bytes() >= window {
+                self.command.unblocked.wait_for(&mut state, PEER_CHECK_INTERVAL);
+                continue;
+            }
+            drop(state);
+            wait_for_output(&self.outputs, None, Some(LEFTOVERS_INTERVAL));
+            self.keep_next(buffer);
+        }
+    }
+
+    fn window(&self) -> u64 {
+        MAX_OWED_BYTES.min(self.commands.fair_share() / 2) as u64
+    }
+
+    /// Keeps what one read of each stream gives, and forgets the streams that have ended.
+    fn keep_next(&mut self, buffer: &mut [u8]) {
+        let mut outputs = std::mem::take(&mut self.outputs);
+        outputs.retain(|(stream, file)| {
+            read(file, buffer).inspect(|bytes| self.keep(*stream, bytes)).is_some()
+        });
+        self.outputs = outputs;
     }
 
     /// Kills the command if its time is up. Otherwise returns when to look again.

@@ -65,9 +65,10 @@ async fn start_command(
     issuer: Issuer,
     Input(start): Input<StartCommand>,
 ) -> Result<(StatusCode, Json<StartedCommand>)> {
-    let Command { id, pid, .. } = subject.guest().await?.start(start).await?;
+    let guest = subject.guest().await?;
+    let Command { id, pid, .. } = guest.start(start).await?;
     let attach = issuer.issue(subject.selected.id(), &id);
-    Ok((StatusCode::CREATED, Json(StartedCommand { id, pid, attach })))
+    Ok((StatusCode::CREATED, Json(StartedCommand { id, pid, attach, notice: guest.notice() })))
 }
 
 /// List commands, oldest first

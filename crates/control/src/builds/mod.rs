@@ -195,7 +195,7 @@ impl Control {
                     .runner
                     .checkpoint(Wanted::CopyOf(source.id.clone(), Contents::DiskAndMemory), None)
                     .await?;
-                let Defaults { user, cwd, env } = source.defaults;
+                let Defaults { user, cwd, env, .. } = source.defaults;
                 let config = Config { user, workdir: cwd, env, ..Config::default() };
                 let spec = Spec { config, size: source.size, ..Spec::default() };
                 let bytes =

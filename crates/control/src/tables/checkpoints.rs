@@ -285,15 +285,17 @@ pub(super) async fn release_of_sandbox(
     Ok(())
 }
 
-/// What the rollback of a paused sandbox leaves is a routine checkpoint, which thinning would take.
+/// What a reboot or the rollback of a paused sandbox leaves is a routine checkpoint, which thinning
+/// would take.
 pub(crate) async fn count_as_left_behind(
     db: &mut Connection,
     id: &str,
     sandbox: &str,
+    cause: Cause,
 ) -> Result<()> {
-    let sql = "UPDATE checkpoints SET cause = 'rollback', expendable = hidden
+    let sql = "UPDATE checkpoints SET cause = $3, expendable = hidden
         WHERE id = $1 AND sandbox_id = $2 AND cause IN ('interval', 'pause', 'fork')";
-    query(sql).bind(id).bind(sandbox).execute(db).await.sql()?;
+    query(sql).bind(id).bind(sandbox).bind(warren_model::word(&cause)).execute(db).await.sql()?;
     Ok(())
 }
 

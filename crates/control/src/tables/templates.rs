@@ -62,12 +62,14 @@ impl Version {
 
     pub(crate) fn source(&self) -> checkpoints::Source {
         let Config { user, workdir, env, .. } = self.spec.config.clone();
+        let start = self.spec.startup.as_ref();
+        let start = start.map(|it| crate::builds::command(&it.command, &Default::default()));
         checkpoints::Source {
             id: self.checkpoint.clone(),
             has_memory: self.has_memory,
             template: self.name.clone(),
             size: self.saved_size,
-            defaults: Defaults { user, cwd: workdir, env },
+            defaults: Defaults { user, cwd: workdir, env, start },
         }
     }
 

@@ -61,6 +61,9 @@ impl Tool for Command {
             status += "; the sandbox ran out of memory, and killed a process";
         }
         let mut answer = Answer::of(status);
+        if let Some(notice) = &result.notice {
+            answer.say(format!("The sandbox crashed before this command: {notice}"));
+        }
         answer.quote("stdout", &result.stdout);
         answer.quote("stderr", &result.stderr);
         if result.truncated {

@@ -85,6 +85,7 @@ impl Guest {
             timed_out: exit.timed_out,
             out_of_memory: exit.out_of_memory,
             truncated,
+            notice: self.notice(),
         })
     }
 

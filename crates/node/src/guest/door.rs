@@ -53,6 +53,8 @@ struct Inside {
     /// Visits under way that have changed the sandbox, and may change it more.
     changers: usize,
     changed: bool,
+    /// For every visitor, until one has changed the sandbox.
+    notice: Option<String>,
 }
 
 impl Inside {
@@ -68,6 +70,13 @@ impl Door {
         let mut inside = self.0.lock();
         inside.line = Some(Arc::new(line));
         inside.last_activity = Some(Instant::now());
+    }
+
+    /// Says that the sandbox is not as its user left it.
+    pub(crate) fn leave_notice(&self, notice: Option<String>) {
+        if notice.is_some() {
+            self.0.lock().notice = notice;
+        }
     }
 
     /// Keeps new visitors out. Those inside go on until their agent is interrupted.
@@ -101,12 +110,13 @@ impl Door {
 
     /// `None` while the door is closed.
     pub(crate) fn enter(self: Arc<Self>, waking: Waking) -> Option<Result<Guest>> {
-        let line = {
+        let (line, notice) = {
             let mut inside = self.0.lock();
             let line = inside.line.clone()?;
             if waking == Waking::Unnoticed {
                 return Some(Ok(Guest {
                     line,
+                    notice: None,
                     visit: Arc::new(Visit::Throwaway { _vm: Box::new(()) }),
                 }));
             }
@@ -116,10 +126,10 @@ impl Door {
                 ))));
             }
             inside.visitors += 1;
-            line
+            (line, inside.notice.clone())
         };
         let visit = Visit::Sandbox { door: self, changing: AtomicBool::new(false) };
-        Some(Ok(Guest { line, visit: Arc::new(visit) }))
+        Some(Ok(Guest { line, notice, visit: Arc::new(visit) }))
     }
 }
 
@@ -139,7 +149,9 @@ impl Visit {
         if let Self::Sandbox { door, changing } = self
             && !changing.swap(true, Ordering::Relaxed)
         {
-            door.0.lock().changers += 1;
+            let mut inside = door.0.lock();
+            inside.changers += 1;
+            inside.notice = None;
         }
     }
 }
@@ -161,6 +173,10 @@ impl Drop for Visit {
 impl Guest {
     /// A guest that belongs to no sandbox. `vm` is dropped with the last of its streams.
     pub(crate) fn throwaway(line: Line, vm: impl Any + Send + Sync) -> Self {
-        Self { line: Arc::new(line), visit: Arc::new(Visit::Throwaway { _vm: Box::new(vm) }) }
+        Self {
+            line: Arc::new(line),
+            notice: None,
+            visit: Arc::new(Visit::Throwaway { _vm: Box::new(vm) }),
+        }
     }
 }

@@ -16,6 +16,8 @@ pub struct Terms {
     generation: u32,
     size: Size,
     defaults: Defaults,
+    #[serde(default)]
+    notice: Option<String>,
     pub counters: Counters,
 }
 
@@ -23,7 +25,7 @@ impl Guest {
     pub fn terms(&self) -> Terms {
         let Line { agent, generation, size, defaults, .. } = &*self.line;
         let (generation, size, defaults) = (*generation, *size, defaults.clone());
-        Terms { generation, size, defaults, counters: agent.counters() }
+        Terms { generation, size, defaults, notice: self.notice(), counters: agent.counters() }
     }
 
     /// A connection to the agent for a borrower, and what to keep for as long as it is open.
@@ -43,7 +45,7 @@ impl Guest {
 
     /// `loan` is dropped with the last of the guest's streams, and interrupts them if it ends first.
     pub fn borrowed(
-        Terms { generation, size, defaults, .. }: Terms,
+        Terms { generation, size, defaults, notice, .. }: Terms,
         wire: Arc<dyn Wire>,
         loan: impl Future<Output = Interruption> + Send + 'static,
     ) -> Self {
@@ -51,6 +53,6 @@ impl Guest {
         let line = Line::new(agent.clone(), generation, size, defaults);
         let watching = async move { agent.interrupt(loan.await) };
         tokio::spawn(returned.clone().run_until_cancelled_owned(watching));
-        Self::throwaway(line, returned.drop_guard())
+        Self { notice, ..Self::throwaway(line, returned.drop_guard()) }
     }
 }

@@ -37,12 +37,18 @@ pub use self::tunnel::Tunnel;
 #[derive(Clone)]
 pub struct Guest {
     line: Arc<Line>,
+    notice: Option<String>,
     visit: Arc<Visit>,
 }
 
 impl Guest {
     pub fn generation(&self) -> u32 {
         self.line.generation
+    }
+
+    /// What a crash has done to the sandbox, if nothing has changed it since.
+    pub fn notice(&self) -> Option<String> {
+        self.notice.clone()
     }
 
     /// The variables that every command gets.

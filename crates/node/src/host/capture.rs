@@ -16,7 +16,7 @@ use warren_vmm::{Since, Snapshot};
 
 use super::errors::{Explain, blocking};
 use super::machine::RealMachine;
-use crate::machines::{Machine, Then};
+use crate::machines::{Machine, Salvaged, Then};
 use crate::{Captured, Contents};
 
 /// For the guest to freeze its workload and flush its file system, and for it to say so.
@@ -213,7 +213,7 @@ pub(super) fn salvage(
     directory: &Path,
     base: Option<Checkpoint>,
     size: Size,
-) -> Result<Option<Captured>> {
+) -> Result<Option<Salvaged>> {
     let bytes = u64::from(size.disk_mib) << 20;
     match std::fs::metadata(directory.join(Disk::LIVE)) {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
@@ -229,13 +229,13 @@ pub(super) fn salvage(
     };
     let (base, pages) = (base.explain()?, disk.changes(store.volume().has_reflinks()).explain()?);
     let mut draft = store.draft(&IdKind::Checkpoint.generate());
-    draft
+    let has_changed = draft
         .add(
             Image::Disk,
             Delta { parent: base.as_ref(), pages: &pages, compare_with: Some(disk.shadow()) },
         )
         .explain()?;
-    Ok(Some(publish(draft, size, None, None)?.0))
+    Ok(Some(Salvaged { disk: publish(draft, size, None, None)?.0, has_changed }))
 }
 
 pub(super) fn copy(

@@ -172,6 +172,10 @@ impl Machine for RealMachine {
         &self.agent
     }
 
+    fn has_just_booted(&self) -> bool {
+        self.notes.memory_base.is_none()
+    }
+
     fn needs_relaunch(&self) -> bool {
         // Warren 0.1 recorded no snapshot version, and mapped memory from a file whatever the VMM.
         let warren_store::Machine { vmm, vmm_version, snapshot_version, .. } = &self.notes.identity;

@@ -42,7 +42,7 @@ pub use self::standbys::StandbyCounts;
 use self::standbys::Standbys;
 pub use self::survey::{Finding, Survey, Verdict, survey};
 use self::vmms::Vmms;
-use crate::machines::{Launch, Machine, Machines};
+use crate::machines::{Launch, Machine, Machines, Salvaged};
 use crate::{Captured, Contents};
 
 /// Starts the id of each checkpoint that holds a kernel's modules. These are never collected:
@@ -178,7 +178,7 @@ impl Machines for Arc<Host> {
         Ok(RealMachine::adopt(self, vm)?.map(|machine| Box::new(machine) as Box<dyn Machine>))
     }
 
-    async fn salvage(&self, vm: &str, base: &str, size: Size) -> Result<Option<Captured>> {
+    async fn salvage(&self, vm: &str, base: &str, size: Size) -> Result<Option<Salvaged>> {
         let (store, directory, base) =
             (self.store.clone(), self.vms.join(vm), self.store.hold(base).ok());
         blocking(move || capture::salvage(&store, &directory, base, size)).await

@@ -16,7 +16,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use tokio::time::{Instant, sleep_until};
-use warren_model::{Code, Interruption, Result, State};
+use warren_model::{Code, Interruption, Result, Size, State};
 
 use self::egress::Egress;
 use self::watch::Watch;
@@ -216,15 +216,18 @@ impl Task {
 
     fn open_door(&self) {
         if let Some(Running { machine, visitors, .. }) = &self.running {
-            let (generation, mut defaults) =
-                (self.record.standing.generation, self.record.defaults.clone());
-            if let Some(egress) = &self.egress {
-                // A variable that the user has set wins over a placeholder.
-                let placeholders = egress.network.policy().placeholders();
-                defaults.env = placeholders.into_iter().chain(defaults.env).collect();
-            }
-            self.door.open(Line::new(visitors.clone(), generation, machine.size(), defaults));
+            self.door.open(self.line(visitors.clone(), machine.size()));
         }
+    }
+
+    fn line(&self, agent: Agent, size: Size) -> Line {
+        let mut defaults = self.record.defaults.clone();
+        if let Some(egress) = &self.egress {
+            // A variable that the user has set wins over a placeholder.
+            let placeholders = egress.network.policy().placeholders();
+            defaults.env = placeholders.into_iter().chain(defaults.env).collect();
+        }
+        Line::new(agent, self.record.standing.generation, size, defaults)
     }
 
     /// Ends the VM's service and its process. Its disk stays until the VM is discarded.

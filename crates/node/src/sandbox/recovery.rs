@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use tokio::time::Instant;
-use warren_model::{Cause, Code, Interruption, Result, State};
+use warren_model::{Cause, Code, Interruption, OnCrash, Result, State};
 
 use super::Task;
 use super::transitions::undone;
+use crate::machines::Salvaged;
 use crate::{Contents, Standing};
 
 /// This many crashes within the window end the recoveries.
@@ -58,7 +59,7 @@ impl Task {
         }
     }
 
-    /// Keeps the dead VM's disk as a checkpoint, then launches the newest checkpoint before it.
+    /// Keeps the dead VM's disk as a checkpoint, then launches that or the newest one before it.
     /// After an error the disk is still there, and `take_over` tries again.
     async fn recover(&mut self, why: &str) -> Result<()> {
         let dead = self.standing();
@@ -80,12 +81,18 @@ impl Task {
                 ),
             )
         } else {
-            match self.launch_as(wanted, Contents::DiskAndMemory, None).await {
+            let mut launched = self.launch_as(wanted.clone(), Contents::DiskAndMemory, None).await;
+            if launched.as_ref().is_err_and(|error| error.code == Code::MemoryIncompatible) {
+                let reason = Some(format!("it was booted from its disk, since {why}"));
+                launched =
+                    self.launch_as(Standing { reason, ..wanted }, Contents::DiskOnly, None).await;
+            }
+            match launched {
                 Ok(()) => return Ok(()),
                 Err(error) => (
                     // A shortage passes, and the next request then wakes it.
                     if error.code == Code::NoCapacity { State::Paused } else { State::Failed },
-                    format!("{why}, and its newest checkpoint did not launch: {error}"),
+                    format!("{why}, and it did not launch again: {error}"),
                 ),
             }
         };
@@ -102,30 +109,46 @@ impl Task {
     /// Takes the sandbox to its next generation, with no VM. A crash from here on leaves it paused.
     async fn keep_crashed_disk(&mut self, why: &str) -> Result<()> {
         let (machines, dead) = (self.node.machines.clone(), self.standing());
-        let disk = machines
+        let salvaged = machines
             .salvage(dead.vm.as_deref().unwrap_or_default(), &dead.checkpoint, dead.size)
             .await?;
-        let taken = machines
-            .created_at(&dead.checkpoint)
-            .await
-            .map(|time| format!(", taken at {time}"))
-            .unwrap_or_default();
-        let kept = disk
-            .as_ref()
-            .map(|disk| format!("; the crashed disk is checkpoint {}", disk.id))
-            .unwrap_or_default();
-        let rewound = Standing {
+        let taken = machines.created_at(&dead.checkpoint).await;
+        let taken = taken.map(|time| format!(", taken at {time}")).unwrap_or_default();
+        let newest = dead.checkpoint.clone();
+        // Older memory over a newer disk would corrupt it, so one of the two is left behind.
+        let reboots = self.record.schedule.on_crash == OnCrash::Reboot;
+        let (checkpoint, kept_checkpoint, outcome) = match &salvaged {
+            Some(Salvaged { disk, has_changed: true }) if reboots => {
+                let outcome = format!(
+                    "it was rebooted with its files, and its processes were lost; they were last saved in checkpoint {newest}{taken}"
+                );
+                (disk.id.clone(), Some(newest), outcome)
+            }
+            Some(Salvaged { disk, has_changed }) => {
+                let files = if *has_changed {
+                    "the crashed disk is"
+                } else {
+                    "its disk had not changed, and is"
+                };
+                let outcome = format!(
+                    "it went back to checkpoint {newest}{taken}; {files} checkpoint {}",
+                    disk.id
+                );
+                (newest, Some(disk.id.clone()), outcome)
+            }
+            None => (newest.clone(), None, format!("it went back to checkpoint {newest}{taken}")),
+        };
+        let recovering = Standing {
             state: if dead.state == State::Failed { State::Paused } else { State::Starting },
-            reason: Some(format!(
-                "recovered from checkpoint {}{taken}, since {why}{kept}",
-                dead.checkpoint
-            )),
+            reason: Some(format!("{why}, so {outcome}")),
             generation: dead.generation + 1,
-            kept_checkpoint: disk.as_ref().map(|disk| disk.id.clone()),
+            checkpoint,
+            kept_checkpoint,
             vm: None,
+            rewound: true,
             ..dead
         };
-        self.commit(rewound, disk.as_ref().map(|disk| disk.describe(Cause::Crash, None)), None)
-            .await
+        let crashed = salvaged.as_ref().map(|it| it.disk.describe(Cause::Crash, None));
+        self.commit(recovering, crashed, None).await
     }
 }

@@ -1,11 +1,11 @@
 //! Each accepted request, as a sequence of launches, captures and entries in the ledger.
 
 use jiff::Timestamp;
-use warren_model::{Cause, Interruption, Result, Size, State};
+use warren_model::{Cause, Interruption, OnCrash, Result, Size, State};
 
 use super::{Running, Task};
 use crate::machines::{Launch, Machine, Role, Then};
-use crate::{Captured, Contents, Purge, Standing};
+use crate::{Captured, Contents, Guest, Purge, Standing};
 
 impl Task {
     /// Launches the sandbox's checkpoint: for a create, a resume or a recovery.
@@ -42,6 +42,7 @@ impl Task {
             )
             .await?;
         }
+        let notice = wanted.reason.clone().filter(|_| wanted.rewound);
         let launched = async {
             let machine = self.launch(&wanted.checkpoint, contents, wanted.size).await?;
             let running = running_on(&*machine, wanted);
@@ -54,7 +55,10 @@ impl Task {
             }
         };
         match launched.await {
-            Ok(machine) => self.serve(machine),
+            Ok(machine) => {
+                self.door.leave_notice(notice);
+                self.serve(machine);
+            }
             Err(error) if before.state == State::Starting => return Err(error),
             Err(error) => {
                 self.declare(before).await;
@@ -161,13 +165,15 @@ impl Task {
             checkpoint,
             generation: before.generation + 1,
             kept_checkpoint: None,
+            rewound: false,
             ..before.clone()
         };
         if self.running.is_some() {
             self.switch(wanted, keep, operation).await?;
         } else {
             // What it leaves is a checkpoint already, or after a failure, the crashed disk.
-            let left = if before.state == State::Failed {
+            let has_rewound = self.record.schedule.on_crash == OnCrash::Rewind;
+            let left = if before.state == State::Failed && has_rewound {
                 before.kept_checkpoint
             } else {
                 Some(before.checkpoint)
@@ -287,10 +293,18 @@ impl Task {
         size: Size,
     ) -> Result<Box<dyn Machine>> {
         let network = self.network().await?;
-        self.node
-            .machines
-            .launch(Launch { checkpoint, contents, size, role: Role::Sandbox(&self.id, &network) })
-            .await
+        let launch = Launch { checkpoint, contents, size, role: Role::Sandbox(&self.id, &network) };
+        let machine = self.node.machines.launch(launch).await?;
+        if let Some(start) =
+            self.record.defaults.start.clone().filter(|_| machine.has_just_booted())
+        {
+            let guest = Guest::throwaway(self.line(machine.agent().fresh(), machine.size()), ());
+            // The sandbox's files must stay within reach, whatever has become of that command.
+            if let Err(error) = guest.start_service(start).await {
+                tracing::warn!(%error, "the template's start command did not start");
+            }
+        }
+        Ok(machine)
     }
 
     /// If the guest does not come back, the watch tries again and in the end recovers it.

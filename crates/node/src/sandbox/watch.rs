@@ -143,7 +143,7 @@ impl Task {
                 self.crashed(format!("the guest gave no answer for {} s", silence.as_secs())).await;
                 return Ok(None);
             }
-            Err(_) => return Ok(Some("the guest is not answering; if that lasts, the sandbox is recovered from its newest checkpoint".into())),
+            Err(_) => return Ok(Some("the guest is not answering; if that lasts, the sandbox is recovered as after a crash".into())),
         };
         if limit(schedule.idle_timeout_s).is_some_and(|limit| self.door.close_if_idle_for(limit)) {
             let reason = format!("it was idle for {} s", schedule.idle_timeout_s);

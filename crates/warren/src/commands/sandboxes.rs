@@ -2,8 +2,8 @@
 
 use anyhow::{Result, bail};
 use warren_model::{
-    CreateSandbox, ForkSandbox, OnTimeout, Outcome, PauseSandbox, ResumeSandbox, Sandbox, State,
-    word,
+    CreateSandbox, ForkSandbox, OnCrash, OnTimeout, Outcome, PauseSandbox, ResumeSandbox, Sandbox,
+    State, word,
 };
 
 use super::network::Access;
@@ -84,6 +84,10 @@ struct Settings {
     /// Time between automatic checkpoints; 0 for none [default: 60]
     #[arg(long, value_name = "SECONDS")]
     checkpoint_interval: Option<u32>,
+    /// After a crash: reboot keeps the files, and rewind goes back to the newest checkpoint
+    /// [default: reboot]
+    #[arg(long, value_name = "ACTION", value_parser = api_word::<OnCrash>)]
+    on_crash: Option<OnCrash>,
 }
 
 /// Lays [`Settings`] over a request. The model's requests repeat these fields, and share no type.
@@ -99,6 +103,7 @@ macro_rules! with_settings {
             auto_resume: $settings.no_auto_resume.then_some(false),
             paused_retention_s: $settings.paused_retention,
             checkpoint_interval_s: $settings.checkpoint_interval,
+            on_crash: $settings.on_crash,
             $($rest)*
         }
     };

@@ -128,7 +128,10 @@ impl<'a> Process<'a> {
             .get(GENERATION_HEADER)
             .and_then(|value| value.to_str().ok())
             .map(str::to_owned);
-        let StartedCommand { id, attach, .. } = response.json().await?;
+        let StartedCommand { id, attach, notice, .. } = response.json().await?;
+        if let Some(notice) = notice {
+            note(format_args!("the sandbox crashed before this command: {notice}"));
+        }
         Ok((Self { client, sandbox, id, generation, timeout }, attach))
     }
 

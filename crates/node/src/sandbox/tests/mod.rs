@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use warren_gateway::{Authority, Config, Gateway};
-use warren_model::{Code, Policy, Schedule, Size, State};
+use warren_model::{Code, OnCrash, Policy, Schedule, Size, State};
 
 use self::world::World;
 use crate::{Contents, Defaults, Node, Order, Purge, Record, Request, Standing, Waking};
@@ -198,6 +198,26 @@ async fn play(world: &World, node: &Arc<Node>, run: &Run, number: usize) {
                 assert!(!completed && error.code != Code::Internal, "{request:?}: {error}")
             }
         }
+    }
+}
+
+#[test]
+fn a_crash_keeps_the_work_unless_the_sandbox_asks_to_be_rewound() {
+    for (on_crash, kept) in [(OnCrash::Reboot, 7), (OnCrash::Rewind, 0)] {
+        let world = World::default();
+        world.facts().checkpoints.insert("template".into(), 0);
+        with_server(&world, async |node| {
+            let schedule = Schedule { on_crash, ..Schedule::default() };
+            world.facts().records.insert("a".into(), Record { schedule, ..new_record() });
+            node.submit("a", Request::Start.into()).await.unwrap();
+            for vm in world.facts().vms.values_mut() {
+                vm.work = 7;
+                vm.dead.cancel();
+            }
+            let recovered = node.submit("a", Request::Refresh.into()).await.unwrap();
+            assert_eq!(world.facts().vms[&recovered.vm.unwrap()].work, kept);
+            assert_eq!(node.guest("a", Waking::Never).await.unwrap().notice(), recovered.reason);
+        });
     }
 }
 

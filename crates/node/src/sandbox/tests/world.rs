@@ -12,7 +12,7 @@ use warren_model::{Code, Result, Size};
 use warren_protocol::Status;
 
 use crate::guest::{Agent, Counters, Errand, Stream, Wire};
-use crate::machines::{Launch, Machine, Machines, Then};
+use crate::machines::{Launch, Machine, Machines, Salvaged, Then};
 use crate::{Captured, Contents, Entry, Ledger, Owner, PlainSecret, Purge, Record, Used};
 
 #[derive(Clone, Default)]
@@ -169,11 +169,12 @@ impl Machines for World {
             .then(|| self.machine(vm.into())))
     }
 
-    async fn salvage(&self, vm: &str, _: &str, _: Size) -> Result<Option<Captured>> {
+    async fn salvage(&self, vm: &str, base: &str, _: Size) -> Result<Option<Salvaged>> {
         self.attempt(|facts| {
             assert!(facts.living(vm).is_err(), "a living VM's disk was salvaged");
             let work = facts.vms.get(vm).expect("a crashed disk was discarded unsaved").work;
-            Ok(Some(facts.save(work)))
+            let has_changed = work != facts.checkpoints[base];
+            Ok(Some(Salvaged { disk: facts.save(work), has_changed }))
         })
         .await
     }
@@ -218,6 +219,10 @@ impl Machine for FakeMachine {
 
     fn agent(&self) -> &Agent {
         &self.agent
+    }
+
+    fn has_just_booted(&self) -> bool {
+        false
     }
 
     async fn status(&self) -> Result<Status> {
