@@ -103,3 +103,23 @@ def test_a_template_whose_boot_no_longer_launches_is_booted_again(new_server):
 
     assert api.create().run("echo", "booted").strip() == "booted"
     wait_until(lambda: not list(server.store.glob(f"*/{damaged}*")), "the damaged boot is gone")
+
+
+def test_damage_that_the_collector_finds_is_logged_counted_and_shown(new_server):
+    server = new_server().restore().start()
+    api = server.new_project()
+    running = witness.start(api.create(checkpoint_interval_s=0), 1)
+    damaged = running.checkpoint()["id"]
+    [paused] = running.fork()
+    paused.pause()
+    flip_a_bit(server.store / FILES["memory"].format(damaged))
+    api.delete(f"/v1/checkpoints/{damaged}")
+
+    for sandbox in running, paused:
+        wait_until(
+            lambda it=sandbox: "damaged" in (it.info()["reason"] or ""), "its reason says so"
+        )
+    assert "warren_store_damaged_layers 1" in server.admin.request("GET", "/metrics").text
+    assert [
+        line for line in server.log_tail(1000).splitlines() if "ERROR" in line and damaged in line
+    ]

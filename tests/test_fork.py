@@ -76,3 +76,19 @@ def test_a_hundred_copies_are_the_most(sandbox, full):
         sandbox.fork(count=101)
     if full:
         assert len({fork.run("hostname") for fork in sandbox.fork(count=100)}) == 100
+
+
+def test_a_fork_keeps_its_way_back_when_its_parent_is_purged(api, sandbox):
+    sandbox.write("version", b"first")
+    first = sandbox.checkpoint()["id"]
+    sandbox.write("version", b"second")
+    [copy] = sandbox.fork()
+    later = sandbox.checkpoint()["id"]
+    sandbox.delete(purge=True)
+
+    kept = {checkpoint["id"] for checkpoint in api.items("/v1/checkpoints")}
+    assert first in kept and later not in kept
+    copy.rollback(first)
+    assert copy.read("version") == b"first"
+    copy.delete(purge=True)
+    assert api.items("/v1/checkpoints") == []

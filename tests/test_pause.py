@@ -1,6 +1,8 @@
 """Pause and resume, on request and by the clock."""
 
+import sqlite3
 import time
+from contextlib import closing
 
 import pytest
 from harness import MEMORY_MIB, MIB, host, patience, refused, wait_until, witness
@@ -150,3 +152,21 @@ def test_a_checkpoint_without_memory_takes_none_from_a_paused_sandbox(sandbox):
     witness.start(sandbox, 1).pause()
     assert not sandbox.checkpoint(memory=False)["has_memory"]
     assert witness.verified_steps(sandbox) == (1,)
+
+
+def test_a_busy_process_in_the_background_keeps_a_sandbox_awake(api):
+    sandbox = api.create(idle_timeout_s=2, auto_resume=False)
+    # The file is made only after 8 s, well past the timeout.
+    sandbox.sh("(timeout 8 sh -c 'while :; do :; done' || touch done) >/dev/null 2>&1 &")
+    sandbox.wait_for(state="paused")
+    assert sandbox.read("done", checkpoint=sandbox.info()["checkpoint_id"]) == b""
+
+
+@pytest.mark.one_machine("it edits the server's own database")
+def test_the_stored_settings_decide_even_if_the_node_was_not_told(server, api):
+    sandbox = api.create(timeout_s=4, on_timeout="delete", network={"allow": ["example.com"]})
+    with closing(sqlite3.connect(server.data_dir / "warren.db")) as database, database:
+        extended = "schedule = json_set(schedule, '$.timeout_s', 3600), network = '{}'"
+        database.execute(f"UPDATE sandboxes SET {extended} WHERE id = ?", [sandbox.id])
+    sandbox.run("sleep", "5")
+    assert sandbox.exec("getent", "ahostsv4", "example.com")["exit_code"] != 0

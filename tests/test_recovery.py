@@ -64,6 +64,7 @@ def test_a_dead_vmm_loses_no_acknowledged_write_and_the_next_command_is_told(ser
     host.kill(server.vm_of(sandbox).pid)
     rebooted = sandbox.wait_for(state="running", generation=2)
     assert rebooted["kept_checkpoint_id"] == newest
+    sandbox.write("script", b"written before the next command")
     first = sandbox.exec("pgrep", "-x", "python3")
     assert first["exit_code"] == 1
     assert "processes were lost" in first["notice"] and newest in first["notice"]

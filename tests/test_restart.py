@@ -1,5 +1,6 @@
 """The server stops, in good order or not, and starts again."""
 
+import os
 import signal
 
 import pytest
@@ -89,3 +90,17 @@ def test_a_second_server_on_the_data_directory_is_refused(server, sandbox):
     assert second.returncode != 0
     assert "another server" in second.stderr
     assert sandbox.run("echo", "unharmed") == "unharmed"
+
+
+def test_a_restart_does_not_finish_a_delete_whose_condition_it_cannot_check(server, api, sandbox):
+    saved = sandbox.checkpoint()["id"]
+    # The rollback waits for the stopped VMM, and the delete behind it.
+    vm = server.vm_of(sandbox)
+    os.kill(vm.pid, signal.SIGSTOP)
+    api.post(f"{sandbox.path}/rollback", checkpoint=saved)
+    deleting = api.request("DELETE", sandbox.path, headers={"Warren-Generation": "1"}).json()
+    server.kill()
+    server.start()
+    with refused("interrupted"):
+        api.finish(deleting)
+    assert sandbox.run("echo", "alive") == "alive"

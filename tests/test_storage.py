@@ -21,6 +21,7 @@ def test_deleting_a_parent_sandbox_or_checkpoint_harms_no_descendant(server, api
     descendant = running.checkpoint()
 
     parent.delete(purge=True)
+    api.delete(f"/v1/checkpoints/{oldest['id']}")
     manifest = server.store / "checkpoints" / oldest["id"]
     wait_until(lambda: not manifest.exists(), "the oldest checkpoint is collected")
     # What remains must be whole without the help of any cache.

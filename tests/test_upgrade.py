@@ -1,18 +1,24 @@
-"""What the last release left on a host opens in this one, with its memory."""
+"""What the last release left on a host, or in a backup, opens whole in this one."""
 
 import os
 import signal
+from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
-from harness import VMM, wait_until, witness
+from harness import VMM, Sandbox, wait_until, witness
 from harness import server as servers
 
 PREVIOUS = Path(os.environ.get("WARREN_TEST_PREVIOUS", "/nowhere"))
+PROGRAMS = ["warren", *(["firecracker", "jailer"] if VMM == "firecracker" else [])]
 
 pytestmark = [
     pytest.mark.smoke,
-    pytest.mark.skipif(not PREVIOUS.exists(), reason="set WARREN_TEST_PREVIOUS to run it"),
+    pytest.mark.skipif(
+        not all((PREVIOUS / name).exists() for name in PROGRAMS),
+        reason=f"needs the last release's {PROGRAMS}; see `scripts/test --help`",
+    ),
 ]
 
 
@@ -20,12 +26,13 @@ def maps_a_file(server, sandbox):
     return " /memory\n" in (server.vm_of(sandbox).proc / "maps").read_text()
 
 
-def test_paused_and_running_sandboxes_come_through_an_upgrade(new_server, monkeypatch):
-    server = new_server()
+@contextmanager
+def on_the_last_release(server):
     # Where the release keeps the Firecracker that it downloads.
     installed = server.data_dir / "guest/firecracker-v1.16.1"
-    with monkeypatch.context() as release:
+    with pytest.MonkeyPatch.context() as release:
         release.setattr(servers, "BINARY", PREVIOUS / "warren")
+        release.setenv("PATH", str(PREVIOUS / "bin"), prepend=os.pathsep)
         server.restore(PREVIOUS / "seed")
         flags = ()
         if VMM == "firecracker":
@@ -34,21 +41,33 @@ def test_paused_and_running_sandboxes_come_through_an_upgrade(new_server, monkey
                 (installed / name).write_bytes((PREVIOUS / name).read_bytes())
                 (installed / name).chmod(0o755)
             flags = ("--firecracker", str(installed / "firecracker"))
-        api = server.start(*flags).new_project()
-        running = witness.start(api.create(checkpoint_interval_s=0), 1)
+        yield server.start(*flags).new_project()
+        server.stop(signal.SIGQUIT)
+
+
+def test_running_paused_and_forked_sandboxes_come_through_an_upgrade(new_server):
+    server, elsewhere = new_server(), new_server()
+    with on_the_last_release(server) as api:
+        running = witness.start(api.create(checkpoint_interval_s=0, metadata={"team": "a"}), 1)
         checkpoint = running.checkpoint()["id"]
         witness.step(running, 2)
-        [paused] = running.fork()
+        paused, forked = running.fork(count=2)
         paused.pause()
+        older_key = api.post("/v1/keys")["id"]
+        port = api.post(f"{forked.path}/ports", port=8000)
+        listed = {route: api.items(route) for route in ("/v1/checkpoints", "/v1/keys")}
         before = server.vm_of(running)
         assert VMM == "qemu" or maps_a_file(server, running)
-        server.stop(signal.SIGQUIT)
+        server.cli("backup", elsewhere.home / "backup")
 
     server.start()
     if VMM == "firecracker":
         # That Firecracker must not have a balloon and memory that is mapped from a file.
         wait_until(lambda: server.vm_of(running) != before, "the running sandbox is relaunched")
-    for sandbox in running, paused:
+    for route, items in listed.items():
+        assert all(item["id"] in {it["id"] for it in api.items(route)} for item in items)
+    for sandbox in running, paused, forked:
+        assert sandbox.info()["metadata"] == {"team": "a"}
         assert witness.step(sandbox, 3) == (1, 2, 3)
         sandbox.pause()
         assert witness.verified_steps(sandbox) == (1, 2, 3)
@@ -56,3 +75,18 @@ def test_paused_and_running_sandboxes_come_through_an_upgrade(new_server, monkey
     running.rollback(checkpoint)
     assert witness.verified_steps(running) == (1,)
     assert witness.verified_steps(witness.start(api.create(), 4)) == (4,)
+
+    # Its tokens name no key, so they last until any key that could have had them is deleted.
+    def status_at_port():
+        headers = {"Host": urlsplit(port["url"]).netloc, "Warren-Port-Token": port["token"]}
+        return api.http.get("/", headers=headers).status_code
+
+    api.delete(f"/v1/keys/{api.post('/v1/keys')['id']}")
+    assert status_at_port() == 502
+    api.delete(f"/v1/keys/{older_key}")
+    assert status_at_port() == 401
+    api.delete_everything()
+
+    restored = elsewhere.restore(elsewhere.home / "backup").start().client(api.key)
+    for sandbox in running, paused, forked:
+        assert witness.verified_steps(Sandbox(restored, sandbox.id)) == (1, 2)

@@ -9,7 +9,6 @@ export const WAIT = { Prefer: "wait=25" };
  * @typedef {object} Options
  * @property {Record<string, string | number | null | undefined>} [query] Empty values are left out.
  * @property {unknown} [json]
- * @property {Blob} [body]
  * @property {Record<string, string>} [headers]
  * @property {AbortSignal} [signal]
  * @property {boolean} [keepalive] Outlives the page.
@@ -65,12 +64,35 @@ export async function send(method, path, { query, json, key, headers, ...rest } 
   const response = await fetch(request).catch((error) => {
     throw request.signal.aborted ? error : new Error(`no answer from the server: ${error.message}`);
   });
+  return checked(response, key);
+}
+
+/** @param {Response} response @param {string} [key] */
+async function checked(response, key) {
   if (response.ok) return response;
   const problem = await response.json().catch(() => null);
   if (!problem?.code) throw new Error(`the server answered ${response.status}`);
   const refusal = new Refused(problem);
   if (refusal.code === "unauthenticated" && !key) credentials?.onRejected(refusal);
   throw refusal;
+}
+
+/**
+ * A PUT that tells how many bytes have gone, which `fetch` cannot.
+ * @param {string[]} path @param {Options["query"]} query @param {Blob} body
+ * @param {(sent: number) => void} onProgress
+ */
+export async function upload(path, query, body, onProgress) {
+  const request = new XMLHttpRequest();
+  request.open("PUT", address(path, query));
+  request.setRequestHeader("Authorization", `Bearer ${credentials?.key}`);
+  request.upload.onprogress = ({ loaded }) => onProgress(loaded);
+  await new Promise((resolve, reject) => {
+    request.onload = resolve;
+    request.onerror = () => reject(new Error("no answer from the server"));
+    request.send(body);
+  });
+  await checked(new Response(request.responseText, { status: request.status }));
 }
 
 /** @param {string} method @param {string[]} path @param {Options} [options] */

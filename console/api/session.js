@@ -9,8 +9,20 @@ const FAREWELL = "farewell";
 
 /** @typedef {{ key: string, id?: string, project: string }} Session `id` if the console made it. */
 
+/** @typedef {{ kind: "wanted" | "offered" | "changed", session?: Session }} Word Between tabs. */
+
 /** Reaches this origin's other tabs, and no other page. */
 const tabs = new BroadcastChannel("session");
+
+/** @param {Word} word */
+function tell(word) {
+  tabs.postMessage(word);
+}
+
+/** @param {Session} session */
+function store(session) {
+  sessionStorage.setItem(STORED, JSON.stringify(session));
+}
 
 /** @returns {Session | null} */
 function stored() {
@@ -20,22 +32,32 @@ function stored() {
 /** Uses the stored session, if there is one, and offers it to tabs that open later. */
 export function resume() {
   const session = stored();
-  if (session) {
-    useKey(session.key, (refusal) => forget(`You were signed out: ${refusal.message}`));
-    tabs.onmessage = ({ data }) => data === "wanted" && tabs.postMessage(session);
-  }
+  if (!session) return null;
+  useKey(session.key, (refusal) => forget(`You were signed out: ${refusal.message}`));
+  tabs.onmessage = async (/** @type {MessageEvent<Word>} */ { data }) => {
+    if (data.kind === "wanted") return tell({ kind: "offered", session });
+    if (data.kind === "offered" || data.session?.key === session.key) return;
+    // The browser has one session, so this tab follows the one that signed in or out.
+    tabs.onmessage = null;
+    useKey(session.key, () => {});
+    sessionStorage.removeItem(STORED);
+    await revoke(session).catch(() => {});
+    if (!data.session) return forget("");
+    store(data.session);
+    location.reload();
+  };
   return session;
 }
 
 /** @param {() => void} then Called if another tab is signed in, and shares its session. */
 export function borrow(then) {
-  tabs.onmessage = ({ data }) => {
-    if (data === "wanted") return;
+  tabs.onmessage = (/** @type {MessageEvent<Word>} */ { data }) => {
+    if (!data.session) return;
     tabs.onmessage = null;
-    sessionStorage.setItem(STORED, JSON.stringify(data));
+    store(data.session);
     then();
   };
-  tabs.postMessage("wanted");
+  tell({ kind: "wanted" });
 }
 
 /**
@@ -47,7 +69,7 @@ export async function signIn(key) {
   const create = (admin) =>
     call("POST", ["keys"], {
       key,
-      json: { name: "console", admin, expires_in_s: SESSION_SECONDS },
+      json: { name: "console", admin, expires_in_s: SESSION_SECONDS, session: true },
     });
   /** @param {unknown} error */
   const unlessForbidden = (error) => (isRefusal(error, "forbidden") ? null : Promise.reject(error));
@@ -62,7 +84,11 @@ export async function signIn(key) {
         project: (await get(["projects", made.project_id], { key })).name,
       }
     : { key, project: "one sandbox" };
-  sessionStorage.setItem(STORED, JSON.stringify(session));
+  const earlier = stored();
+  store(session);
+  tell({ kind: "changed", session });
+  // It may have expired already.
+  await revoke(earlier).catch(() => {});
 }
 
 /**
@@ -77,6 +103,8 @@ export async function signInWithLink(ticket) {
 
 export async function signOut() {
   const stays = "You are signed out, but the key could not be deleted. It expires within 12 hours.";
+  tabs.onmessage = null;
+  tell({ kind: "changed" });
   forget(
     await revoke(stored()).then(
       () => "",
@@ -87,7 +115,11 @@ export async function signOut() {
 
 /** @param {Session | null} session */
 async function revoke(session) {
-  if (session?.id) await call("DELETE", ["keys", session.id], { key: session.key });
+  if (!session?.id) return;
+  await call("DELETE", ["keys", session.id], { key: session.key }).catch((error) => {
+    // Another tab may have been first.
+    if (!isRefusal(error, "unauthenticated", "not_found")) throw error;
+  });
 }
 
 /** A new page holds nothing of what the key showed. @param {string} reason */

@@ -10,29 +10,41 @@ import { troubleSpot } from "../ui/notices.js";
 import { pageHead } from "../ui/page.js";
 import { table } from "../ui/table.js";
 
+/**
+ * A browser would turn the line breaks in pasted text into spaces, unseen in a password's field.
+ * @param {{ show: (error?: unknown) => void }} trouble
+ */
+function valueInput(trouble) {
+  const element = input({ name: "value", type: "password", required: true });
+  /** @param {Event} event @param {string | null | undefined} text */
+  const check = (event, text) => {
+    if (!/[\r\n]/.test(text?.trimEnd() ?? "")) return trouble.show();
+    event.preventDefault();
+    trouble.show("The value has line breaks, which a header cannot carry, so it was not pasted.");
+  };
+  element.addEventListener("paste", (it) => check(it, it.clipboardData?.getData("text")));
+  element.addEventListener("drop", (it) => check(it, it.dataTransfer?.getData("text")));
+  element.addEventListener("beforeinput", (it) => check(it, it.data));
+  return element;
+}
+
 /** @param {string | undefined} name @param {() => void} then */
 function askToSet(name, then) {
   const hint = name
     ? "Empty keeps its hosts; * allows any."
     : "Empty allows any that a policy names.";
+  const trouble = troubleSpot();
   const fields = [
     !name && field("Name", input({ name: "name", required: true })),
-    field(
-      "Value",
-      input({ name: "value", type: "password", required: true }),
-      "It is never shown again.",
-    ),
+    field("Value", valueInput(trouble), "It is never shown again."),
+    trouble.element,
     field("Hosts", input({ name: "hosts", placeholder: "api.example.com" }), hint),
   ];
   ask({ title: name ? `Replace ${name}` : "New secret", verb: "Save", fields }, async (values) => {
     const chosen = name ?? values.text("name") ?? "";
-    /** @type {{ items: Secret[] }} */
-    const { items } = await list(["secrets"]);
-    if (!name && items.some((it) => it.name === chosen)) {
-      throw new Error(`There is a secret called ${chosen} already. Choose Replace on its row.`);
-    }
     const json = { value: values.text("value"), hosts: values.words("hosts") };
-    await call("PUT", ["secrets", chosen], { json }).then(then);
+    const headers = { [name ? "If-Match" : "If-None-Match"]: "*" };
+    await call("PUT", ["secrets", chosen], { json, headers }).then(then);
   });
 }
 

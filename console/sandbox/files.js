@@ -1,15 +1,16 @@
 // A sandbox's directories, as they are or as they were at a checkpoint.
 
-import { call, get, isRefusal, list } from "../api/client.js";
+import { call, get, list } from "../api/client.js";
 import { button, form, input, rowButton } from "../ui/controls.js";
-import { ask, confirmDelete } from "../ui/dialog.js";
+import { confirmDelete } from "../ui/dialog.js";
 import { fill, h, update } from "../ui/dom.js";
 import { ago, bytes, nameOf, oneLine } from "../ui/format.js";
-import { announce, report, troubleSpot } from "../ui/notices.js";
+import { report, troubleSpot } from "../ui/notices.js";
 import { go, href } from "../ui/route.js";
 import { table } from "../ui/table.js";
 import { untilAwake } from "./awake.js";
 import { download, preview } from "./file.js";
+import { offerUploads } from "./upload.js";
 
 /** @param {number} mode */
 function permissions(mode) {
@@ -134,31 +135,11 @@ export function filesTab({ id, pathOf, query, signal }) {
     onchange: () => offerUpload().catch((error) => report("Upload", error)),
   });
 
-  /** @returns {Promise<void>} */
-  async function offerUpload() {
-    const chosen = [...(picker.files ?? [])];
+  /** @returns {Promise<unknown>} */
+  function offerUpload() {
+    const uploads = [...(picker.files ?? [])].map((file) => ({ file, path: within(file.name) }));
     picker.value = "";
-    const taken = [];
-    for (const { name } of chosen) {
-      const stat = get([...files, "stat"], { query: { path: within(name) }, signal });
-      const unlessAbsent = (/** @type {unknown} */ error) =>
-        isRefusal(error, "file_not_found") ? null : Promise.reject(error);
-      if (await stat.catch(unlessAbsent)) taken.push(name);
-    }
-    if (taken.length === 0) return upload(chosen);
-    const fields = taken.map((name) => h("p", { class: "mono" }, oneLine(name)));
-    ask({ title: "Replace what is there?", verb: "Replace", danger: true, fields }, () =>
-      upload(chosen),
-    );
-  }
-
-  /** @param {File[]} chosen */
-  async function upload(chosen) {
-    for (const file of chosen) {
-      await call("PUT", files, { query: { path: within(file.name) }, body: file });
-      announce(`Uploaded ${oneLine(file.name)}`);
-    }
-    await load();
+    return offerUploads(id, uploads, () => load().catch(trouble.show));
   }
 
   const bar = form(

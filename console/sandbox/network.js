@@ -1,6 +1,6 @@
 // A sandbox's network policy, beside the gateway's decisions.
 
-import { call, get, LIST_ITEMS, WAIT } from "../api/client.js";
+import { call, get, isRefusal, LIST_ITEMS, send, WAIT } from "../api/client.js";
 import { poll } from "../api/poll.js";
 import { form, input, rowButton } from "../ui/controls.js";
 import { h, update } from "../ui/dom.js";
@@ -50,12 +50,21 @@ export function networkTab({ id, signal, watch, refresh }) {
   let shown = decisions;
   let [cursor, count, missed] = ["", 0, 0];
 
-  /** The API replaces the whole policy, so this starts from the latest. @type {Edit} */
+  /**
+   * The API replaces the whole policy, so this starts again if another edit comes between.
+   * @type {Edit}
+   */
   async function edit(change) {
+    const reply = await send("GET", path);
     /** @type {Policy} */
-    const policy = await get(path);
-    await call("PUT", path, { json: { ...policy, allow: [...new Set(change(policy.allow))] } });
-    refresh();
+    const policy = await reply.json();
+    const json = { ...policy, allow: [...new Set(change(policy.allow))] };
+    const headers = { "If-Match": reply.headers.get("ETag") ?? "" };
+    await call("PUT", path, { json, headers }).then(refresh, (error) =>
+      isRefusal(error, "precondition_failed") && headers["If-Match"]
+        ? edit(change)
+        : Promise.reject(error),
+    );
   }
 
   /** @param {Row} decision */

@@ -31,7 +31,13 @@ export function button(label, action, attributes = {}) {
  * @param {"leading" | ""} style The leading one is what the row is there for.
  */
 export function rowButton(label, subject, action, style = "") {
-  return button(label, action, { class: `quiet ${style}`, "aria-label": `${label} ${subject}` });
+  const element = button(label, action, {
+    class: `quiet ${style}`,
+    "aria-label": `${label} ${subject}`,
+  });
+  // By a double click's second half, another row may have moved under the pointer.
+  element.addEventListener("click", (it) => it.detail > 1 && it.stopImmediatePropagation(), true);
+  return element;
 }
 
 /** For names, paths and code. @param {import("./dom.js").Attributes} attributes */

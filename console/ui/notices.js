@@ -31,6 +31,16 @@ export function announce(text) {
   setTimeout(() => notice.remove(), SHOWN_MS);
 }
 
+/**
+ * Shows what `work` says of itself, for as long as it lasts.
+ * @template T @param {(say: (text: string) => void) => Promise<T>} work
+ */
+export function withProgress(work) {
+  const notice = h("p", { class: "notice" });
+  post(notice);
+  return work((text) => fill(notice, text)).finally(() => notice.remove());
+}
+
 /** It stays until it is dismissed. @param {string} action @param {unknown} error */
 export function report(action, error) {
   if (isCancellation(error)) return;

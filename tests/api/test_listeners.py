@@ -34,7 +34,7 @@ def test_an_attach_token_opens_its_command_and_nothing_else(server, shared):
     ]:
         problem(response, 401, "unauthenticated")
     log = server.log.read_text()
-    assert urlsplit(url).path in log and token.split(".")[1] not in log
+    assert urlsplit(url).path in log and token.split(".")[-1] not in log
 
 
 def test_a_page_on_any_origin_may_attach_but_not_call_the_api(shared):

@@ -66,3 +66,9 @@ def test_projects_keys_and_lists(server, api, tmp_path, cleanup):
     assert name not in warren.out("project", "ls")
     assert VMM in warren.out("node", "ls")
     assert "base" in warren.out("template", "ls")
+
+
+def test_a_forks_labels_are_added_to_its_parents(warren, sandbox):
+    sandbox.update(metadata={"team": "a", "attempt": "0"})
+    copy = warren.out("fork", sandbox.id, "--metadata", "attempt=1")
+    assert warren.json("inspect", copy)["metadata"] == {"team": "a", "attempt": "1"}

@@ -161,6 +161,9 @@ def test_checkpoints_outwait_the_object_store_and_a_lost_node_that_returns(clust
     witness.step(sandbox, 3)
     newest = sandbox.checkpoint()["id"]
     assert [it["id"] for it in sandbox.checkpoints() if it["replicated"]] == [safe]
+    assert (
+        sandbox.info()["replicated_at"] == sandbox.api.get(f"/v1/checkpoints/{safe}")["created_at"]
+    )
 
     first.kill_with_its_vms()
     cluster.objects.start()

@@ -86,3 +86,19 @@ def test_branches_keep_to_their_lanes_and_siblings_share_one(tab, server):
         [0, 0, [0]],
         [0, None, [0, 1]],
     ]
+
+
+def test_a_secret_is_neither_changed_by_pasting_nor_made_again_by_replacing(tab, api):
+    api.request("PUT", "/v1/secrets/token", json={"value": "old", "hosts": ["api.example.com"]})
+    tab.sign_in()
+    tab.follow("Secrets")
+    tab.button("Replace token").click()
+    dialog = tab.page.get_by_role("dialog")
+    dialog.get_by_label("Value").focus()
+    tab.page.keyboard.insert_text("two\nlines")
+    expect(dialog).to_contain_text("line breaks")
+    expect(dialog.get_by_label("Value")).to_have_value("")
+
+    api.delete("/v1/secrets/token")
+    expect(tab.submit("Save", Value="new")).to_contain_text("it may have been deleted")
+    assert api.items("/v1/secrets") == []

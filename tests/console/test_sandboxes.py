@@ -146,3 +146,38 @@ def test_a_refused_host_is_allowed_in_one_click(tab, api):
 
     sandbox.delete()
     expect(tab.page.get_by_role("status")).to_have_text("deleted")
+
+
+def test_an_edit_of_the_allowlist_changes_only_its_own_entry(tab, api):
+    hosts = [f"{name}.invalid" for name in "abcd"]
+    sandbox = api.create(network={"allow": hosts})
+    path = f"{sandbox.path}/network"
+    tab.sign_in()
+    tab.open(f"sandboxes/{sandbox.id}/network")
+    others = [{"allow": hosts[:3]}]
+
+    def let_another_edit_come_between(route):
+        if route.request.method == "PUT" and others:
+            api.request("PUT", path, json=others.pop())
+        route.continue_()
+
+    tab.page.route(f"**{path}", let_another_edit_come_between)
+    tab.button("Remove a.invalid").click()
+    expect(tab.button("Remove a.invalid")).to_have_count(0)
+    # The second half of a double click, which lands on the entry that has moved up.
+    tab.button("Remove b.invalid").dispatch_event("click", {"detail": 2})
+    tab.button("Remove c.invalid").click()
+    expect(tab.button("Remove c.invalid")).to_have_count(0)
+    assert api.get(path)["allow"] == ["b.invalid"]
+
+
+def test_an_upload_goes_on_when_its_tab_is_left(tab, sandbox):
+    tab.sign_in()
+    tab.open(f"sandboxes/{sandbox.id}/files")
+    expect(tab.page.get_by_label("Directory")).to_have_value("/home/user")
+    sandbox.pause()
+    file = {"name": "notes.txt", "mimeType": "text/plain", "buffer": b"arrived"}
+    tab.page.locator("input[type=file]").set_input_files(file)
+    tab.follow("Details")
+    expect(tab.page.get_by_text("Uploaded notes.txt")).to_be_visible()
+    assert sandbox.read("notes.txt") == b"arrived"

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from harness import refused, wait_until
 
+from .tab import Tab
+
 expect = pytest.importorskip("playwright.sync_api", reason="the console needs playwright").expect
 pytestmark = pytest.mark.host_only
 
@@ -76,3 +78,23 @@ def test_the_browser_gets_a_private_file_and_no_key_in_its_arguments(tab, tmp_pa
 
     failed = tab.run_cli(BROWSER="false")
     assert "false failed" in failed.stderr and "#sign-in=" in failed.stdout
+
+
+def test_the_browsers_tabs_sign_in_and_out_together(tab, api, server):
+    tab.sign_in()
+    first_key = tab.key()
+    with tab.page.context.new_page() as page:
+        other = Tab(page, server, api)
+        other.sign_in()
+        wait_until(lambda: server.client(first_key).http.get("/v1/keys").is_error, "it is revoked")
+        expect(tab.find("heading", "Sandboxes")).to_be_visible()
+        other.button("Sign out").click()
+        expect(tab.page.get_by_label("API key")).to_be_visible()
+    assert not [key for key in api.items("/v1/keys") if key["name"] == "console"]
+
+
+def test_a_session_ends_with_the_key_that_signed_it_in(tab, api):
+    made = api.post("/v1/keys")
+    tab.sign_in(key=made["key"])
+    api.delete(f"/v1/keys/{made['id']}")
+    expect(tab.page.get_by_role("alert")).to_contain_text("You were signed out")

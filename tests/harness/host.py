@@ -5,7 +5,7 @@ import re
 import signal
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -134,6 +134,32 @@ def remove_cgroup(cgroup: Path) -> None:
         return not cgroup.exists()
 
     wait_until(removed, f"{cgroup} is removed", seconds=10)
+
+
+@contextmanager
+def container(name: str, memory_bytes: int) -> Iterator[tuple[list[str], Callable[[], int]]]:
+    """A cgroup with a memory limit, as a container has.
+
+    Gives a prefix for a command line that sees it as the root, and a count of its OOM kills.
+    """
+    is_v2 = (CGROUPS / "cgroup.controllers").exists()
+    root = CGROUPS if is_v2 else CGROUPS / "memory"
+    if is_v2:
+        (root / "cgroup.subtree_control").write_text("+cpu +memory +pids")
+    cgroup = root / name
+    cgroup.mkdir()
+    (cgroup / ("memory.max" if is_v2 else "memory.limit_in_bytes")).write_text(str(memory_bytes))
+
+    def oom_kills() -> int:
+        files = cgroup.rglob("memory.events" if is_v2 else "memory.oom_control")
+        return sum(int(re.findall(r"oom_kill (\d+)", file.read_text())[0]) for file in files)
+
+    script = 'echo $$ >"$1/cgroup.procs"; mount --bind "$1" "$2"; shift 2; exec "$@"'
+    try:
+        yield ["unshare", "--mount", "sh", "-ec", script, "sh", str(cgroup), str(root)], oom_kills
+    finally:
+        for folder, _, _ in os.walk(cgroup, topdown=False):
+            remove_cgroup(Path(folder))
 
 
 def mount_new_xfs(directory: Path, size: int) -> None:

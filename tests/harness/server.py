@@ -38,12 +38,14 @@ class Server:
     Only this server's processes, cgroups and mounts are ever looked at: others may be running.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, home: Path | None = None) -> None:
         # Holds the data directory, the log, and whatever else a test wants removed with them.
-        self.home = Path(tempfile.mkdtemp(prefix="warren-")).resolve()
+        self.home = home or Path(tempfile.mkdtemp(prefix="warren-")).resolve()
         self.data_dir = self.home / "data"
         self.log = self.home / "server.log"
         self.flags: tuple[str, ...] = ()
+        # A command line that ends by running the rest as the server.
+        self.wrapper: list[str] = []
         self._process: subprocess.Popen[bytes] | None = None
         self._mark = (1 << 30) + secrets.randbits(30)
         self._vm_ids: set[str] = set()
@@ -102,7 +104,7 @@ class Server:
         self.flags = flags
         with self.log.open("ab") as log:
             self._process = subprocess.Popen(
-                self.command_line("serve", *flags),
+                [*self.wrapper, *self.command_line("serve", *flags)],
                 env=self.environment(WARREN_MEMORY_CAPACITY_MIB=str(CAPACITY_MIB)),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -118,7 +120,8 @@ class Server:
         assert self.running, f"the server exited:\n{self.log_tail()}"
         try:
             return json.loads((self.data_dir / "server.json").read_text())["pid"] == self.pid
-        except FileNotFoundError:
+        # A power cut may leave the last server's empty.
+        except (FileNotFoundError, json.JSONDecodeError):
             return False
 
     def stop(self, how: signal.Signals = signal.SIGTERM) -> int:

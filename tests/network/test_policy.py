@@ -136,3 +136,12 @@ def test_an_adopted_vm_keeps_its_policy_and_its_addresses(guest, server):
     assert "served" in guest.get(FIRST, address=cached)
     assert reachable(guest) == {FIRST}
     assert server.vm_of(guest) == vm
+
+
+def test_a_policy_is_replaced_only_if_it_is_as_it_was_read(api, sandbox):
+    path = f"{sandbox.path}/network"
+    stale = {"If-Match": api.request("GET", path).headers["ETag"]}
+    api.request("PUT", path, headers=stale, json={"allow": ["one.example.com"]})
+    with refused("precondition_failed"):
+        api.request("PUT", path, headers=stale, json={"allow": ["two.example.com"]})
+    assert api.get(path)["allow"] == ["one.example.com"]

@@ -215,6 +215,12 @@ def test_strangers_who_crowd_a_public_port_do_not_shut_its_owner_out(guest):
         [(turned_away, _)] = answered.select(patience())
         assert turned_away.fileobj.recv(12) == b"HTTP/1.1 429"
         assert guest.run("echo", "served") == "served"
+        # New settings must not start the count afresh.
+        guest.api.patch(guest.path, metadata={"crowded": "yes"})
+        assert (
+            httpx.get(f"http://127.0.0.1:{url.port}", headers={"Host": url.netloc}).status_code
+            == 429
+        )
 
 
 def test_a_closed_port_is_a_502_and_an_unexposed_one_a_404_whose_token_is_dead(guest, browser):

@@ -151,3 +151,20 @@ def test_an_mcp_client_gets_a_chart_as_an_image(api, transport, full):
 @both_ways
 def test_the_javascript_sdk(node):
     assert node("interpreter.mjs") == "done"
+
+
+def test_copies_draw_different_numbers_unless_the_user_gave_a_seed(api, sandbox):
+    def draws_of_two_copies():
+        draw = "print(random.random(), numpy.random.random(), generator.random())"
+        copies = NativeSandbox(api, sandbox.sandbox_id).fork(count=2)
+        draws = [api.post(f"{copy.path}/code", code=draw)["stdout"].split() for copy in copies]
+        for copy in copies:
+            copy.delete()
+        return [first == second for first, second in zip(*draws, strict=True)]
+
+    sandbox.run_code("import numpy, random; generator = numpy.random.default_rng()")
+    assert draws_of_two_copies() == [False] * 3
+    sandbox.run_code(
+        "random.seed(0); numpy.random.seed(0); generator = numpy.random.default_rng(0)"
+    )
+    assert draws_of_two_copies() == [True] * 3

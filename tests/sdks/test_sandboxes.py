@@ -70,6 +70,8 @@ def test_files_go_in_and_out_with_metadata_and_by_signed_urls(create):
     for wrong in (url.replace("signed", "other"), expired, sandbox.upload_url("signed")):
         assert httpx.get(wrong).status_code == 401
     assert httpx.post(url, files={"file": b"no"}).status_code == 401
+    for malformed in ("x", "v1_", "v1_AAAA"):
+        assert httpx.get(httpx.URL(url).copy_set_param("signature", malformed)).status_code == 401
 
 
 def test_a_watcher_sees_into_new_folders_and_outlives_a_pause(create):

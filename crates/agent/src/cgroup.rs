@@ -50,6 +50,10 @@ impl Cgroup {
         Ok(listing.lines().filter_map(|pid| pid.parse().ok()).collect())
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.get("cgroup.events", "populated").is_ok_and(|populated| populated == 0)
+    }
+
     pub(crate) fn kill(&self) -> io::Result<()> {
         self.set("cgroup.kill", 1)
     }

@@ -18,14 +18,16 @@ const MARK: &str = "# this sandbox";
 /// Room for a hosts file that blocks a few hundred thousand names. A larger file is left alone.
 const MAX_FILE_BYTES: u64 = 8 << 20;
 
-pub(crate) fn assume(wake: &Wake) -> Result<()> {
-    rustix::system::sethostname(wake.hostname.as_bytes()).context("the host name")?;
+pub(crate) fn set_host_name(wake: &Wake) -> Result<()> {
+    rustix::system::sethostname(wake.hostname.as_bytes()).context("the host name")
+}
+
+pub(crate) fn write_files(wake: &Wake) {
     if wake.purpose != Purpose::Inspect {
         tolerate(update("/etc/hostname", |_| format!("{}\n", wake.hostname).into()));
         tolerate(update("/etc/machine-id", |_| format!("{}\n", wake.machine_id).into()));
         tolerate(update("/etc/hosts", |old| hosts(old, &wake.hostname)));
     }
-    Ok(())
 }
 
 pub(crate) fn write_resolver() -> Result<()> {

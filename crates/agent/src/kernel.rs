@@ -77,6 +77,25 @@ pub(crate) fn signal_group(member: Pid, signal: i32) -> io::Result<()> {
     check(unsafe { libc::kill(-group.as_raw_pid(), signal) })
 }
 
+#[derive(Clone, Copy)]
+pub(crate) enum Priority {
+    Ordinary,
+    Spinner,
+    AboveSpinners,
+}
+
+/// Thread 0 is the calling one. This may be called between a fork and an exec.
+pub(crate) fn set_priority(thread: i32, priority: Priority) -> io::Result<()> {
+    let (policy, level): (_, libc::c_int) = match priority {
+        Priority::Ordinary => (libc::SCHED_OTHER, 0),
+        Priority::Spinner => (libc::SCHED_FIFO, 98),
+        Priority::AboveSpinners => (libc::SCHED_RR, 99),
+    };
+    // SAFETY: the kernel reads one integer through the pointer.
+    check(unsafe { libc::syscall(libc::SYS_sched_setscheduler, thread, policy, &raw const level) }
+        as _)
+}
+
 #[derive(PartialEq)]
 pub(crate) enum Event {
     ChildEnded,

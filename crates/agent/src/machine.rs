@@ -21,7 +21,7 @@ const FLUSH_DELAY: Duration = Duration::from_millis(200);
 pub(crate) struct Machine {
     random: File,
     meminfo: File,
-    root: File,
+    pub root: File,
     /// ext4's count of errors, which outlives a reboot, and its value at boot.
     errors: Option<(File, String)>,
     flushing: Mutex<()>,

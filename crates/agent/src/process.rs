@@ -17,6 +17,7 @@ use rustix::process::{Gid, Pid, Uid, WaitOptions, WaitStatus};
 use rustix::{stdio, thread};
 
 use crate::cgroup::Cgroup;
+use crate::kernel::{Priority, set_priority};
 
 type OnExit = Box<dyn FnOnce(WaitStatus) + Send>;
 
@@ -34,6 +35,8 @@ pub(crate) struct Program {
     pub uid: Uid,
     pub gid: Gid,
     pub groups: Vec<Gid>,
+    /// It keeps the agent's priority, and so runs while the workload is held.
+    pub is_rehearsal: bool,
 }
 
 /// What a process gets as its descriptors 0, 1 and 2.
@@ -141,6 +144,9 @@ fn pointers(strings: &[CString]) -> Vec<*const c_char> {
 
 /// In the child: sheds what was the agent's. Its other descriptors all close on `execve`.
 fn enter(program: &Program, streams: &Stdio) -> Result<(), Errno> {
+    if !program.is_rehearsal {
+        set_priority(0, Priority::Ordinary).map_err(|_| Errno::PERM)?;
+    }
     let [input, output, errors] = match streams {
         Stdio::Plain(streams) => streams.each_ref(),
         Stdio::Terminal(terminal) => {

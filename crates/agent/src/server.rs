@@ -15,10 +15,11 @@ use crate::cgroup::Cgroup;
 use crate::commands::Commands;
 use crate::connection::Connection;
 use crate::failure::{Context, Result, failure};
+use crate::hold::Scheduler;
 use crate::machine::Machine;
 use crate::workload::Workload;
 use crate::{
-    boot, files, identity, log, login, mounts, network, relay, spawn_thread, tolerate, trust,
+    boot, files, identity, log, login, mounts, network, relay, spawn_thread, tolerate, trim, trust,
 };
 
 /// With more connections than this, only requests that steer the sandbox are served.
@@ -35,12 +36,14 @@ pub(crate) fn listen() -> Result<TcpListener> {
 
 pub(crate) struct Server {
     machine: Arc<Machine>,
+    scheduler: Arc<Scheduler>,
     workload: Arc<Workload>,
     commands: Arc<Commands>,
     /// In a cgroup of their own, `stage`, which runs while the workload is frozen.
     rehearsals: Arc<Commands>,
     stage: Arc<Workload>,
     watchers: files::Watchers,
+    listings: files::Listings,
     /// Numbered in order of arrival.
     connections: Mutex<BTreeMap<u64, Arc<Connection>>>,
     /// The number of the newest connection that asked for one.
@@ -69,14 +72,16 @@ impl Server {
         let rehearsals = Commands::new(stage.clone(), || {});
         let disk = machine.clone();
         let commands = Commands::new(workload.clone(), move || disk.flush_soon());
-        let (watchers, connections, last_thaw) = Default::default();
+        let (watchers, listings, connections, last_thaw) = Default::default();
         Ok(Arc::new(Self {
             machine,
+            scheduler: Scheduler::open().context("the scheduler's settings")?,
             workload,
             commands,
             rehearsals,
             stage,
             watchers,
+            listings,
             connections,
             last_thaw,
         }))
@@ -126,14 +131,16 @@ impl Server {
         let must_be_durable = changes_files(&request);
         let reply = match request {
             Request::Status => self.status().map(Reply::Status),
-            Request::Freeze { limit_ms } => {
-                self.freeze(number, Duration::from_millis(limit_ms)).map(done)
+            Request::Freeze { limit_ms, unnoticed } => {
+                let freeze = if unnoticed { Self::hold } else { Self::freeze };
+                freeze(self, number, Duration::from_millis(limit_ms)).map(done)
             }
             Request::Thaw { unix_nanos } => {
                 self.machine.set_clock(unix_nanos).and(self.thaw(number)).map(done)
             }
             Request::Wake(wake) => self.wake(number, &wake).map(done),
-            Request::Rehearse(spec) => return self.rehearsals.run_alone(host, spec),
+            Request::Rehearse(spec) => return self.rehearsals.rehearse(host, spec),
+            Request::Trim => return trim::offer_free_space(host, &self.machine.root),
             Request::Trust { certificate } => {
                 // The host asks this after each boot, unless it only wants to read the disk.
                 trust::install(&certificate);
@@ -165,7 +172,7 @@ impl Server {
             Request::RemoveWatcher { id } => self.watchers.remove(&id).map(done),
             Request::Stat { file } => files::stat(&file).map(Reply::Entry),
             Request::List { directory, after, limit } => {
-                return files::list(host, &directory, after.as_deref(), limit);
+                return files::list(host, &self.listings, &directory, after.as_deref(), limit);
             }
             Request::Walk { root } => return files::walk(host, &root),
             Request::MakeDirectory { directory } => {
@@ -203,17 +210,25 @@ impl Server {
         let began = Instant::now();
         // So that the workload waits only for what it has written since.
         let early = self.machine.flush(limit / 2);
+        self.unless_thawed_since(number, || self.workload.freeze())?;
+        self.workload.wait_until_frozen(began.checked_add(limit))?;
+        self.machine.flush(limit.saturating_sub(began.elapsed()))?;
+        // The kernel reports a failed write only once.
+        early.or_else(|why| if why.kind == FailureKind::TimedOut { Ok(()) } else { Err(why) })
+    }
+
+    fn hold(&self, number: u64, limit: Duration) -> Result<()> {
+        let flushed = self.machine.flush(limit);
+        self.unless_thawed_since(number, || self.workload.hold(&self.scheduler)).and(flushed)
+    }
+
+    fn unless_thawed_since(&self, number: u64, stop: impl FnOnce() -> Result<()>) -> Result<()> {
         let last_thaw = self.last_thaw.lock();
         // Its sender has died or given up, so nobody would thaw the workload again.
         if number < *last_thaw {
             return Err(failure(FailureKind::TimedOut, "a later request has thawed the workload"));
         }
-        self.workload.freeze()?;
-        drop(last_thaw);
-        self.workload.wait_until_frozen(began.checked_add(limit))?;
-        self.machine.flush(limit.saturating_sub(began.elapsed()))?;
-        // The kernel reports a failed write only once.
-        early.or_else(|why| if why.kind == FailureKind::TimedOut { Ok(()) } else { Err(why) })
+        stop()
     }
 
     fn thaw(&self, number: u64) -> Result<()> {
@@ -225,20 +240,24 @@ impl Server {
     fn wake(&self, number: u64, wake: &Wake) -> Result<()> {
         self.machine.set_clock(wake.unix_nanos)?;
         self.machine.reseed(wake.entropy)?;
+        identity::set_host_name(wake)?;
+        match wake.purpose {
+            Purpose::Run | Purpose::Claim => self.workload.begin_waking(),
+            Purpose::Standby => self.workload.hold(&self.scheduler)?,
+            Purpose::Inspect => self.workload.freeze()?,
+        }
         for (_, earlier) in self.connections.lock().range(..number) {
             earlier.cancel();
         }
         if wake.purpose != Purpose::Claim {
             tolerate(network::reset_outside_connections().context("resetting connections"));
         }
-        identity::assume(wake)?;
+        identity::write_files(wake);
         match wake.purpose {
             Purpose::Run | Purpose::Claim => self.thaw(number),
             // Thawing is rehearsed too.
-            Purpose::Standby => {
-                self.workload.freeze().and(self.stage.freeze()).and(self.stage.thaw())
-            }
-            Purpose::Inspect => self.workload.freeze(),
+            Purpose::Standby => self.stage.freeze().and(self.stage.thaw()),
+            Purpose::Inspect => Ok(()),
         }
     }
 }

@@ -10,7 +10,8 @@ use warren_protocol::{FailureKind, KEPT_OUTPUT_TOTAL_BYTES};
 use crate::cgroup::Cgroup;
 use crate::connection::{Connection, PEER_CHECK_INTERVAL};
 use crate::failure::{Context, Result, failure};
-use crate::tolerate;
+use crate::hold::{Hold, Scheduler, Stage};
+use crate::{log, tolerate};
 
 /// Kept from the workload, for the agent's output, threads and sockets.
 const RESERVED_BYTES: u64 = 2 * KEPT_OUTPUT_TOTAL_BYTES as u64;
@@ -19,15 +20,26 @@ const BYTES_PER_PROCESS: u64 = 128 << 10;
 /// Against 100 for each of the agent's threads.
 const CPU_WEIGHT: u32 = 10;
 
+impl State {
+    fn stop_clock(&mut self) {
+        self.ran_before +=
+            self.running_since.take().map_or(Duration::ZERO, |since| since.elapsed());
+    }
+}
+
 pub(crate) struct Workload {
     cgroup: Arc<Cgroup>,
     state: Mutex<State>,
     thawed: Condvar,
 }
 
+#[derive(Default)]
 struct State {
-    /// Absent while frozen.
+    /// Absent while frozen or held.
     running_since: Option<Instant>,
+    hold: Option<Hold>,
+    /// Counts the holds, so that a late word from one cannot end the next.
+    holds: u64,
     ran_before: Duration,
     cgroups_made: u64,
 }
@@ -47,8 +59,7 @@ impl Workload {
             tolerate(enabled.and_then(|()| cgroup.set(file, value)).context(file));
         }
         tolerate(cgroup.set("cgroup.subtree_control", "+memory").context("memory accounting"));
-        let running_since = Some(Instant::now());
-        let state = State { running_since, ran_before: Duration::ZERO, cgroups_made: 0 };
+        let state = State { running_since: Some(Instant::now()), ..State::default() };
         Ok(Self { cgroup, state: Mutex::new(state), thawed: Condvar::new() })
     }
 
@@ -68,12 +79,50 @@ impl Workload {
     }
 
     pub(crate) fn freeze(&self) -> Result<()> {
-        let mut state = self.state.lock();
+        self.freeze_locked(&mut self.state.lock())
+    }
+
+    fn freeze_locked(&self, state: &mut State) -> Result<()> {
         self.cgroup.set("cgroup.freeze", 1).context("freezing the workload")?;
-        if let Some(since) = state.running_since.take() {
-            state.ran_before += since.elapsed();
-        }
+        state.stop_clock();
+        state.hold = None;
         Ok(())
+    }
+
+    /// As `freeze`, in a way that no process can tell. One that is stopped already stays as it is.
+    pub(crate) fn hold(self: &Arc<Self>, scheduler: &Arc<Scheduler>) -> Result<()> {
+        let mut state = self.state.lock();
+        if state.running_since.is_none() {
+            return Ok(());
+        } else if self.cgroup.is_empty() {
+            return self.freeze_locked(&mut state);
+        }
+        state.holds += 1;
+        let (workload, number) = (self.clone(), state.holds);
+        match scheduler.hold(move |stage| tolerate(workload.end_overlong_hold(number, stage))) {
+            Ok(hold) => state.hold = Some(hold),
+            // A user's own kernel may not allow it.
+            Err(error) => {
+                log(format_args!("holding the workload: {error}"));
+                return self.freeze_locked(&mut state);
+            }
+        }
+        state.stop_clock();
+        Ok(())
+    }
+
+    /// From now on, a hold that lasts too long ends in a thaw.
+    pub(crate) fn begin_waking(&self) {
+        self.state.lock().hold.iter().for_each(Hold::begin_waking);
+    }
+
+    fn end_overlong_hold(&self, number: u64, stage: Stage) -> Result<()> {
+        let mut state = self.state.lock();
+        match stage {
+            _ if state.hold.is_none() || state.holds != number => Ok(()),
+            Stage::Waiting => self.freeze_locked(&mut state),
+            Stage::Waking | Stage::Over => self.thaw_locked(&mut state),
+        }
     }
 
     pub(crate) fn wait_until_frozen(&self, deadline: Option<Instant>) -> Result<()> {
@@ -86,8 +135,13 @@ impl Workload {
     }
 
     pub(crate) fn thaw(&self) -> Result<()> {
-        let mut state = self.state.lock();
-        self.cgroup.set("cgroup.freeze", 0).context("thawing the workload")?;
+        self.thaw_locked(&mut self.state.lock())
+    }
+
+    fn thaw_locked(&self, state: &mut State) -> Result<()> {
+        if state.hold.take().is_none() {
+            self.cgroup.set("cgroup.freeze", 0).context("thawing the workload")?;
+        }
         state.running_since.get_or_insert_with(Instant::now);
         self.thawed.notify_all();
         Ok(())

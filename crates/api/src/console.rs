@@ -64,6 +64,7 @@ const FILES: &[(&str, &[u8])] = embed![
     "sandbox/screen.js",
     "sandbox/shell.js",
     "sandbox/terminal.js",
+    "sandbox/upload.js",
     "sandbox/usage.js",
     "styles/controls.css",
     "styles/data.css",

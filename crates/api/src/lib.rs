@@ -8,6 +8,7 @@
 mod console;
 mod e2b;
 mod interpreter;
+mod lifeline;
 mod native;
 mod ports;
 mod serving;
@@ -15,6 +16,7 @@ mod telemetry;
 
 use std::sync::Arc;
 
+use axum::middleware::from_fn;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use warren_control::Control;
@@ -67,9 +69,11 @@ pub async fn serve(
     let serve = |listener, router: axum::Router| {
         serving::serve(
             listener,
-            ports.before(
-                telemetry.observe(router.merge(e2b.sandbox_routes()).merge(e2b.upload_route())),
-            ),
+            ports
+                .before(
+                    telemetry.observe(router.merge(e2b.sandbox_routes()).merge(e2b.upload_route())),
+                )
+                .layer(from_fn(lifeline::attach)),
             settings.tls.clone(),
             stop.clone(),
         )

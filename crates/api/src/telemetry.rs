@@ -48,6 +48,7 @@ pub(crate) struct Telemetry {
     memory_reserved: Gauge,
     memory_capacity: Gauge,
     store_free: Gauge,
+    store_damaged: Gauge,
 }
 
 impl Telemetry {
@@ -97,6 +98,12 @@ impl Telemetry {
                 to,
                 "store_free_bytes",
                 "Room for disks and checkpoints",
+                Gauge::default(),
+            ),
+            store_damaged: add(
+                to,
+                "store_damaged_layers",
+                "Files of checkpoints that have been found damaged",
                 Gauge::default(),
             ),
             registry,
@@ -149,6 +156,7 @@ impl Telemetry {
         self.memory_reserved.set(sum(|node| node.memory_reserved_mib) << 20);
         self.memory_capacity.set(sum(|node| node.memory_capacity_mib) << 20);
         self.store_free.set(totals.store_free_bytes);
+        self.store_damaged.set(totals.damaged_layers);
 
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &self.registry)

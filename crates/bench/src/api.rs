@@ -1,6 +1,7 @@
 //! The HTTP API, as a client that keeps its connections uses it.
 
 use anyhow::{Context, Result, ensure};
+use futures_util::future::join_all;
 use reqwest::{Client, Method};
 use serde_json::{Value, json};
 use warren_model::NodeInfo;
@@ -36,6 +37,24 @@ impl Api {
 
     pub(crate) async fn get(&self, path: &str) -> Result<Value> {
         self.call(Method::GET, path, None).await
+    }
+
+    /// Returns once the reply has begun, and reads none of it.
+    pub(crate) async fn open(&self, path: &str) -> Result<reqwest::Response> {
+        let request = self.client.get(format!("{}{path}", self.url)).bearer_auth(&self.key);
+        Ok(request.send().await?.error_for_status()?)
+    }
+
+    /// Returns the id of an operation, and does not wait for it.
+    pub(crate) async fn begin(&self, path: &str, body: Value) -> Result<String> {
+        let request = self.client.post(format!("{}{path}", self.url)).bearer_auth(&self.key);
+        id_of(&request.json(&body).send().await?.error_for_status()?.json().await?)
+    }
+
+    pub(crate) async fn in_new_project(&self, name: &str) -> Result<Self> {
+        self.call(Method::POST, "/v1/projects", Some(json!({"name": name}))).await?;
+        let created = self.call(Method::POST, "/v1/keys", Some(json!({"project": name}))).await?;
+        Self::new(self.url.clone(), created["key"].as_str().context("a reply has no key")?.into())
     }
 
     /// Sees an operation through, and returns its result.
@@ -88,6 +107,13 @@ impl Api {
         self.call(Method::POST, &path, Some(json!({"cmd": argv}))).await.map(drop)
     }
 
+    pub(crate) async fn start_as_root(&self, sandbox: &str, script: &str) -> Result<()> {
+        let command = json!({"cmd": ["sh", "-c", script], "user": "root"});
+        self.call(Method::POST, &format!("/v1/sandboxes/{sandbox}/commands"), Some(command))
+            .await
+            .map(drop)
+    }
+
     /// One of a sandbox's operations, such as `resume`.
     pub(crate) async fn act(&self, sandbox: &str, action: &str, body: Value) -> Result<Value> {
         self.operate(Method::POST, &format!("/v1/sandboxes/{sandbox}/{action}"), Some(body)).await
@@ -113,7 +139,14 @@ impl Api {
             if page.is_empty() {
                 return Ok(());
             }
-            futures_util::future::try_join_all(page.iter().map(|id| self.delete(id))).await?;
+            for (id, deleted) in
+                page.iter().zip(join_all(page.iter().map(|id| self.delete(id))).await)
+            {
+                // A create that fails takes its sandbox with it.
+                if self.get(&format!("/v1/sandboxes/{id}")).await.is_ok() {
+                    deleted?;
+                }
+            }
         }
     }
 }

@@ -37,7 +37,7 @@ Examples:
   warren bench create exec --samples 100 --json
   warren bench soak --from /backups/just-set-up")]
 pub struct Bench {
-    /// What to measure [default: all but soak]
+    /// What to measure [default: all but neighbours and soak]
     #[arg(value_name = "ROWS")]
     groups: Vec<Group>,
     /// Start from this backup, which holds no sandboxes, and save setting up afresh
@@ -141,7 +141,7 @@ impl Bench {
 
     fn chosen(&self) -> impl Iterator<Item = Group> {
         Group::value_variants().iter().copied().filter(|group| match self.groups[..] {
-            [] => *group != Group::Soak,
+            [] => ![Group::Neighbours, Group::Soak].contains(group),
             _ => self.groups.contains(group),
         })
     }

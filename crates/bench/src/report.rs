@@ -54,7 +54,7 @@ impl Summary {
     }
 }
 
-/// How Warren's median is set against a reference's.
+/// How Warren's figure is set against a reference's.
 #[derive(Clone, Copy, Debug, Serialize)]
 #[serde(rename_all = "snake_case")]
 enum Bound {
@@ -178,6 +178,12 @@ impl Row {
         let reference = Summary::of(samples);
         let medians = self.warren.zip(reference).map(|(ours, theirs)| (ours.p50, theirs.p50));
         self.compare(name, reference, medians, target, None)
+    }
+
+    pub(crate) fn tail_against(self, name: &str, samples: &[f64], target: Target) -> Self {
+        let reference = Summary::of(samples);
+        let tails = self.warren.zip(reference).map(|(ours, theirs)| (ours.p90, theirs.p90));
+        self.compare(name, reference, tails, target, None)
     }
 
     pub(crate) fn not_against(self, name: &str, why: &str, target: Target) -> Self {

@@ -131,6 +131,8 @@ fn report(fingerprint: &str) -> Report {
         vms: 0,
         store_free_bytes: 0,
         standbys: Default::default(),
+        damaged_layers: 0,
+        addresses: Vec::new(),
         cached: (0..32).map(|_| IdKind::Checkpoint.generate()).collect(),
     }
 }

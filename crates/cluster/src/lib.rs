@@ -26,3 +26,8 @@ pub fn derive_key(secret: &[u8], purpose: &str) -> [u8; 32] {
     );
     std::array::from_fn(|index| tag.as_ref()[index])
 }
+
+/// The addresses of `HOST:PORT`, or none if it does not resolve.
+pub async fn resolve(address: &str) -> Vec<std::net::IpAddr> {
+    tokio::net::lookup_host(address).await.into_iter().flatten().map(|found| found.ip()).collect()
+}

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use warren_gateway::NameMap;
 use warren_model::Size;
 use warren_node::{
-    Allowance, Contents, Defaults, Entry, Errand, Order, Owner, Purge, Report, Terms, Used, Waking,
-    Wanted,
+    Allowance, Contents, Defaults, DiskUse, Entry, Errand, Order, Owner, Purge, Report, Tenant,
+    Terms, Used, Waking, Wanted,
 };
 
 /// The join token lets a machine into the cluster, and these say which node it is. Only that node
@@ -50,6 +50,9 @@ pub enum Ask {
         leaving: bool,
     },
 
+    /// The `IpAddr`s of the replica, its database and every node.
+    Addresses,
+
     // These are the ledger's.
     Read {
         sandbox: String,
@@ -62,6 +65,11 @@ pub enum Ask {
     },
     AdmitCheckpoint {
         sandbox: String,
+    },
+    ReportDisk {
+        sandbox: String,
+        vm: String,
+        used: DiskUse,
     },
     AddUsage {
         sandbox: String,
@@ -121,10 +129,14 @@ pub enum Call {
         waking: Waking,
     },
     Inspect {
+        #[serde(default)]
+        project: String,
         checkpoints: Vec<String>,
         defaults: Defaults,
     },
     Workshop {
+        #[serde(default)]
+        tenant: Tenant,
         disk: String,
         size: Size,
         allowance: Option<Allowance>,
@@ -171,6 +183,9 @@ pub struct Unreplicated {
     pub checkpoint: String,
     /// `None` for a template's.
     pub sandbox: Option<String>,
+    /// `None` for a built-in template's.
+    #[serde(default)]
+    pub project: Option<String>,
 }
 
 /// A part of a checkpoint, in the object store.

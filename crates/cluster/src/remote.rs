@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 use warren_model::{Code, Decision, Error, Interruption, NetworkLog, Result, Size};
 use warren_node::{
     Allowance, Captured, Contents, Counters, Defaults, Errand, Guest, Order, Pending, Progress,
-    Runner, Stream, Waking, Wanted, Wire, Workshop,
+    Runner, Stream, Tenant, Waking, Wanted, Wire, Workshop,
 };
 
 use crate::messages::Loan;
@@ -104,7 +104,7 @@ impl Remote {
         let (Loan { id, guests }, mut channel) = self.call(call).await?;
         let remote = self.clone();
         let loan = async move {
-            remote.unless_lost(channel.receive()).await.unwrap_or(Interruption::Lost)
+            remote.unless_lost(channel.receive()).await.unwrap_or((Interruption::Lost, None))
         };
         let loan = loan.shared();
         let guests = guests.into_iter().enumerate().map(|(guest, terms)| {
@@ -152,18 +152,28 @@ impl Runner for Remote {
         self.ask(Call::NetworkLog { sandbox: sandbox.into(), after, limit, wait }).await
     }
 
-    async fn inspect(&self, checkpoints: &[String], defaults: &Defaults) -> Result<Vec<Guest>> {
-        let call = Call::Inspect { checkpoints: checkpoints.into(), defaults: defaults.clone() };
+    async fn inspect(
+        &self,
+        project: &str,
+        checkpoints: &[String],
+        defaults: &Defaults,
+    ) -> Result<Vec<Guest>> {
+        let call = Call::Inspect {
+            project: project.into(),
+            checkpoints: checkpoints.into(),
+            defaults: defaults.clone(),
+        };
         Ok(self.borrow(call).await?.1)
     }
 
     async fn workshop(
         &self,
+        tenant: Tenant,
         disk: &str,
         size: Size,
         allowance: Option<Allowance>,
     ) -> Result<Box<dyn Workshop>> {
-        let call = Call::Workshop { disk: disk.into(), size, allowance };
+        let call = Call::Workshop { tenant, disk: disk.into(), size, allowance };
         let (loan, guest) = self.borrow_one(call).await?;
         Ok(Box::new(RemoteWorkshop { remote: self.clone(), loan, guest }))
     }

@@ -4,10 +4,10 @@ use tokio::sync::Notify;
 use warren_model::Result;
 
 use crate::db::{Db, Sql, Transaction};
-use crate::quotas;
 use crate::tables::checkpoints;
 use crate::tickets::Tickets;
 use crate::vault::Vault;
+use crate::{quotas, storage};
 
 pub(crate) struct Books {
     pub db: Db,
@@ -47,6 +47,6 @@ impl Books {
     pub(crate) async fn admit_checkpoint(&self, project: &str) -> Result<()> {
         let mut db = self.db.read().await?;
         let quotas = quotas::of_project(&mut db, project).await?;
-        quotas::check_storage(&mut db, project, quotas).await
+        storage::check(&mut db, project, quotas).await
     }
 }

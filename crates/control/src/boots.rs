@@ -8,13 +8,14 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 use warren_model::{Cause, Code, Error, Result, Size};
-use warren_node::{Captured, Contents, Event, Events, Guest};
+use warren_node::{Captured, Contents, Event, Events, Guest, HOST_PROJECT};
 use warren_recipe::{Process, Startup, Tail};
 
 use crate::builds::{Environment, Log, command};
 use crate::db::{Connection, Transaction};
 use crate::fleet::{Place, Wish};
 use crate::tables::boots;
+use crate::tables::operations::OperationRow;
 use crate::tables::templates::{self, Version};
 use crate::{BASE, Control, network};
 
@@ -22,8 +23,8 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 /// Without a readiness check, this is how long the start command has in which to fail.
 const UNCHECKED_START: Duration = Duration::from_secs(1);
 
-/// A lock for each version that is being booted, so that creates which arrive together share a
-/// boot, and a slow start command holds up no other template.
+/// A lock for each version and size that is being booted, so that creates which arrive together
+/// share a boot, and wait for no other.
 #[derive(Default)]
 pub(crate) struct Booting(Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>);
 
@@ -41,7 +42,8 @@ impl Control {
     /// Boots the base template at the default size, so that the first create is quick too.
     pub async fn boot_base(&self) -> Result<()> {
         let base = templates::find(&mut *self.books.db.read().await?, None, BASE).await?;
-        self.boot(&self.place(&Wish::default()).await?, &base, Size::default(), None, None).await
+        let place = self.place(&Wish::default()).await?;
+        self.boot(&place, &base, Size::default(), None, None).await
     }
 
     /// Sees that the version has a booted checkpoint for `size`, and makes that the origin of the
@@ -54,9 +56,11 @@ impl Control {
         version: &Version,
         size: Size,
         failed: Option<&str>,
-        operation: Option<&str>,
+        create: Option<&OperationRow>,
     ) -> Result<()> {
-        let lock = self.booting.lock_for(&version.id);
+        let operation = create.map(|row| row.operation.id.as_str());
+        let project = create.map_or(HOST_PROJECT, |row| &row.project);
+        let lock = self.booting.lock_for(&format!("{} {size:?}", version.id));
         let _turn = lock.lock().await;
         let mut captured: Option<Captured> = None;
         loop {
@@ -70,11 +74,11 @@ impl Control {
                 if let Some(failed) = booted {
                     boots::remove(&mut tx, failed).await?;
                 }
-                self.store_boot(&mut tx, place, version, captured).await?;
+                self.store_boot(&mut tx, place, version, captured, project).await?;
                 return self.start_from(tx, captured.id(), operation).await;
             }
             drop(tx);
-            captured = Some(self.boot_afresh(place, version, size, None).await?);
+            captured = Some(self.boot_afresh(place, version, size, project, None).await?);
         }
     }
 
@@ -84,6 +88,7 @@ impl Control {
         place: &Place,
         version: &Version,
         boot: &Captured,
+        project: &str,
     ) -> Result<()> {
         let in_use: Vec<_> = self.reports().into_iter().map(|report| report.fingerprint).collect();
         boots::insert(
@@ -92,6 +97,7 @@ impl Control {
             &boot.describe(Cause::Template, None),
             &place.fingerprint,
             &in_use,
+            project,
         )
         .await
     }
@@ -113,17 +119,20 @@ impl Control {
         place: &Place,
         version: &Version,
         size: Size,
+        project: &str,
         log: Option<&Log>,
     ) -> Result<Captured> {
+        let tenant = self.tenant(project).await?;
         let Some(startup) = &version.spec.startup else {
-            let workshop = place.runner.workshop(&version.checkpoint, size, None).await?;
+            let workshop = place.runner.workshop(tenant, &version.checkpoint, size, None).await?;
             return workshop.capture(Contents::DiskAndMemory).await;
         };
         // A built-in template has no project, and no network either.
         let project = version.project.as_deref().unwrap_or_default();
         let rules = network::check(version.spec.network.clone())?;
         let allowance = self.allowance(place, project, &rules);
-        let workshop = place.runner.workshop(&version.checkpoint, size, Some(allowance)).await?;
+        let workshop =
+            place.runner.workshop(tenant, &version.checkpoint, size, Some(allowance)).await?;
         let placeholders = rules.placeholders();
         let starting = start(workshop.guest(), startup, &placeholders, log);
         let started = self.stopping.run_until_cancelled(starting).await;

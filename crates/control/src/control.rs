@@ -12,13 +12,16 @@ use tokio_util::task::TaskTracker;
 use warren_cluster::derive_key;
 use warren_gateway::{Gateway, IpNet};
 use warren_model::{IdKind, Result, State};
-use warren_node::{Host, HostConfig, Local, Mirror, Progress, Request, Survey, VmmChoice};
+use warren_node::{
+    Host, HostConfig, Local, Mirror, Progress, Request, ServerTurns, Survey, VmmChoice,
+};
 
 use crate::books::Books;
 use crate::boots::Booting;
 use crate::builds::{Builds, Uploads};
 use crate::db::{Connection, Db};
 use crate::fleet::{Fleet, Place};
+use crate::grants::OpenRequests;
 use crate::installation::Installation;
 use crate::ledger::{Keeper, NodeLedger, Seat};
 use crate::operations::Underway;
@@ -68,6 +71,7 @@ pub async fn survey(config: &Config) -> Survey {
 pub struct Totals {
     pub sandboxes: Vec<(State, u64)>,
     pub store_free_bytes: u64,
+    pub damaged_layers: u64,
 }
 
 pub struct Control {
@@ -80,6 +84,8 @@ pub struct Control {
     pub(crate) gateway: Gateway,
     pub(crate) booting: Booting,
     pub(crate) builds: Builds,
+    pub turns: ServerTurns,
+    pub(crate) open_requests: OpenRequests,
     pub(crate) uploads: Uploads,
     /// The subjects of the upkeep that is under way.
     pub(crate) in_hand: Mutex<HashSet<String>>,
@@ -123,7 +129,9 @@ impl Ground {
             underway: Underway::default(),
             gateway: self.gateway,
             booting: Booting::default(),
-            builds: Builds::new(),
+            builds: Builds::default(),
+            turns: ServerTurns::default(),
+            open_requests: OpenRequests::default(),
             uploads: Uploads::new(self.data_dir.path().into()),
             in_hand: Mutex::default(),
             tasks: TaskTracker::new(),
@@ -213,7 +221,9 @@ impl Control {
 
     pub async fn totals(&self) -> Result<Totals> {
         let sandboxes = sandboxes::count_by_state(&mut *self.books.db.read().await?).await?;
-        let store_free_bytes = self.reports().iter().map(|report| report.store_free_bytes).sum();
-        Ok(Totals { sandboxes, store_free_bytes })
+        let reports = self.reports();
+        let store_free_bytes = reports.iter().map(|report| report.store_free_bytes).sum();
+        let damaged_layers = reports.iter().map(|report| report.damaged_layers).sum();
+        Ok(Totals { sandboxes, store_free_bytes, damaged_layers })
     }
 }

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::FallocateFlags;
 use warren_gateway::Authority;
 use warren_model::random_bytes;
 
@@ -16,6 +17,7 @@ const FORMAT: &str = "1";
 const HARMLESS: [&str; 4] = ["lock", "lost+found", "server.log", "start.lock"];
 /// A server that was just killed may have a child between fork and exec, still holding the lock.
 const LOCK_TRIES: u32 = 20;
+const RESERVE_BYTES: u64 = 32 << 20;
 
 /// What a data directory is for. Taken for another role's, its store would be collected as garbage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,6 +97,24 @@ impl DataDir {
             }
         }
         Ok(None)
+    }
+
+    /// Keeps a little of the disk in a file, and gives it up when the disk is full. The server can then
+    /// still start, and record the deletions that make room. Call it often.
+    pub fn tend_reserve(&self) -> std::io::Result<()> {
+        if !self.format().exists() {
+            return Ok(());
+        }
+        let free_bytes = rustix::fs::statvfs(&self.0).map(|it| it.f_bavail * it.f_frsize)?;
+        let mut options = File::options();
+        let reserve = options.create(true).write(true).mode(0o600).open(self.0.join("reserve"))?;
+        match reserve.metadata()?.len() {
+            1.. if free_bytes < RESERVE_BYTES / 4 => reserve.set_len(0),
+            0 if free_bytes > 8 * RESERVE_BYTES => {
+                Ok(rustix::fs::fallocate(&reserve, FallocateFlags::empty(), 0, RESERVE_BYTES)?)
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Lets go of the store's mount, if it has one. No server or VM may be using it.

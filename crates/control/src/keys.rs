@@ -11,7 +11,7 @@ use warren_model::{Code, CreateKey, CreatedKey, IdKind, Key, Page, Paging, Resul
 use crate::db::{Columns, Connection, Cursor, Row, Sql, now};
 use crate::tables::checkpoints::Among;
 use crate::tables::sandboxes;
-use crate::{Control, projects};
+use crate::{Control, grants, projects};
 
 const KEYS_PER_PROJECT: i64 = 10_000;
 /// The id of the key in `admin.key`.
@@ -79,7 +79,7 @@ fn parse(row: &Row) -> Result<Key> {
 async fn insert(db: &mut Connection, key: &Key, secret: &str) -> Result<()> {
     query(
         "INSERT INTO keys (id, project_id, sandbox_id, name, sha256, admin, created_at, expires_at)
-         VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT (id) DO UPDATE SET sha256 = excluded.sha256",
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT (id) DO NOTHING",
     )
     .bind(&key.id)
     .bind(&key.project_id)
@@ -106,7 +106,25 @@ pub(crate) async fn install_first(db: &mut Connection, secret: &str) -> Result<(
         created_at: Timestamp::now(),
         expires_at: None,
     };
+    let sql = "SELECT id FROM keys WHERE id = $1 AND sha256 <> $2";
+    if query(sql)
+        .bind(FIRST_KEY_ID)
+        .bind(sha256(secret))
+        .fetch_optional(&mut *db)
+        .await
+        .sql()?
+        .is_some()
+    {
+        remove(db, FIRST_KEY_ID).await?;
+    }
     insert(db, &key, secret).await
+}
+
+/// With all that came from it.
+async fn remove(db: &mut Connection, id: &str) -> Result<()> {
+    grants::end_unattributed(db, id).await?;
+    let sql = "DELETE FROM keys WHERE id = $1 OR id IN (SELECT key_id FROM sessions WHERE origin_id = $1)";
+    query(sql).bind(id).execute(db).await.sql().map(drop)
 }
 
 pub(crate) async fn forget_expired_before(db: &mut Connection, time: i64) -> Result<()> {
@@ -177,6 +195,14 @@ impl Control {
         };
         let key = generate();
         insert(&mut tx, &info, &key).await?;
+        if create.session == Some(true) {
+            let sql = "INSERT INTO sessions (key_id, origin_id) SELECT $1, COALESCE(origin_id, id)
+                FROM keys LEFT JOIN sessions ON key_id = id WHERE id = $2";
+            let tying = query(sql).bind(&info.id).bind(&caller.key.id).execute(&mut *tx);
+            if tying.await.sql()?.rows_affected() == 0 {
+                return Err(Code::Unauthenticated.because("the key has just been deleted"));
+            }
+        }
         tx.commit().await.sql()?;
         Ok(CreatedKey { info, key })
     }
@@ -208,12 +234,14 @@ impl Control {
             return Err(Code::InUse.because("this is the key in admin.key; to replace it, delete that file and restart the server"));
         }
         let mut tx = self.books.db.write().await?;
-        let sql = "DELETE FROM keys WHERE id = $3 AND ($1 = 1 OR (project_id = $2 AND admin = 0))";
-        let deleting =
+        let sql =
+            "SELECT id FROM keys WHERE id = $3 AND ($1 = 1 OR (project_id = $2 AND admin = 0))";
+        let finding =
             query(sql).bind(i64::from(caller.key.admin)).bind(&caller.key.project_id).bind(id);
-        if deleting.execute(&mut *tx).await.sql()?.rows_affected() == 0 {
+        if finding.fetch_optional(&mut *tx).await.sql()?.is_none() {
             return Err(Code::NotFound.because(format!("there is no key with the id {id:?}")));
         }
+        remove(&mut tx, id).await?;
         tx.commit().await.sql()
     }
 }

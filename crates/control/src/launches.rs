@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use jiff::Timestamp;
@@ -14,7 +15,7 @@ use warren_model::{
 use warren_node::{Order, Purge, Record, Request, Runner, Standing};
 
 use crate::cluster::Intent;
-use crate::db::Sql;
+use crate::db::{Sql, Transaction};
 use crate::fleet::{Place, Wish};
 use crate::operations::is_in_doubt;
 use crate::tables::boots;
@@ -22,7 +23,24 @@ use crate::tables::checkpoints::{self, Source};
 use crate::tables::operations::OperationRow;
 use crate::tables::sandboxes::{self, SandboxRow};
 use crate::tables::templates::{self, Version};
-use crate::{BASE, Caller, Control, Selected, network, quotas};
+use crate::{BASE, Caller, Control, Selected, network, quotas, storage};
+
+enum Asked {
+    Create(Caller, CreateSandbox),
+    Fork(Box<Selected>, ForkSandbox),
+}
+
+struct Plan {
+    new: Vec<SandboxRow>,
+    places: Vec<Place>,
+    preparation: Preparation,
+}
+
+/// `None` for a request that will not wait for room.
+pub(crate) fn queue_time(queue_s: Option<u32>) -> Result<Option<Duration>> {
+    check_range("queue_s", queue_s, limits::QUEUE_SECONDS)?;
+    Ok(queue_s.filter(|seconds| *seconds > 0).map(|seconds| Duration::from_secs(seconds.into())))
+}
 
 /// What must happen before the new sandboxes can start.
 enum Preparation {
@@ -55,18 +73,22 @@ impl Control {
         caller: &Caller,
         create: CreateSandbox,
     ) -> Result<Operation> {
-        self.placing(|| self.try_create(caller, create.clone())).await
+        let id = IdKind::Sandbox.generate();
+        let row = OperationRow::new(OperationKind::Create, &caller.key.project_id, &id);
+        self.launch(row, create.queue_s, Asked::Create(caller.clone(), create)).await
     }
 
     pub async fn fork(self: &Arc<Self>, parent: &Selected, fork: ForkSandbox) -> Result<Operation> {
-        self.placing(|| self.try_fork(parent, fork.clone())).await
+        let row = OperationRow::new(OperationKind::Fork, &parent.row.project, parent.id());
+        self.launch(row, fork.queue_s, Asked::Fork(parent.clone().into(), fork)).await
     }
 
-    async fn try_create(
+    async fn plan_create(
         self: &Arc<Self>,
         caller: &Caller,
         create: CreateSandbox,
-    ) -> Result<Operation> {
+        id: &str,
+    ) -> Result<Plan> {
         caller.require_whole_project("create sandboxes")?;
         self.ensure_built_in(create.template.as_deref().unwrap_or(BASE)).await?;
         let resized = |size: Size| size.with(create.vcpus, create.memory_mib, create.disk_mib);
@@ -119,15 +141,15 @@ impl Control {
         sandbox.apply(&create.options())?;
         sandbox.record.network =
             network::check(create.network.unwrap_or_default())?.policy().clone();
-        let operation = OperationRow::new(OperationKind::Create, &sandbox.project, &sandbox.id);
-        self.launch(operation, vec![sandbox], vec![place], preparation).await
+        sandbox.id = id.into();
+        Ok(Plan { new: vec![sandbox], places: vec![place], preparation })
     }
 
-    async fn try_fork(self: &Arc<Self>, parent: &Selected, fork: ForkSandbox) -> Result<Operation> {
+    async fn plan_fork(&self, parent: &Selected, fork: ForkSandbox) -> Result<Plan> {
         parent.caller.require_whole_project("fork it")?;
         check_range("count", fork.count, limits::FORK_COUNT)?;
         let count = fork.count.unwrap_or(1);
-        let SandboxRow { record, metadata, template, project, .. } = &parent.row;
+        let SandboxRow { record, metadata, template, .. } = &parent.row;
         let (id, size, preparation) = match &fork.checkpoint {
             Some(checkpoint) => {
                 let source = self.checkpoint_in_tree(parent, checkpoint).await?;
@@ -170,53 +192,89 @@ impl Control {
                 .map(|name| if count == 1 { name.clone() } else { format!("{name}-{number}") });
             copy.apply(&Options { name, ..options.clone() }).map(|()| copy)
         });
-        let copies = copies.collect::<Result<_>>()?;
-        self.launch(
-            OperationRow::new(OperationKind::Fork, project, parent.id()),
-            copies,
-            places,
-            preparation,
-        )
-        .await
+        Ok(Plan { new: copies.collect::<Result<_>>()?, places, preparation })
     }
 
     async fn launch(
         self: &Arc<Self>,
         row: OperationRow,
-        new: Vec<SandboxRow>,
-        places: Vec<Place>,
-        preparation: Preparation,
+        queue_s: Option<u32>,
+        asked: Asked,
     ) -> Result<Operation> {
+        let (control, own_row) = (self.clone(), row.clone());
+        let wait = match (queue_time(queue_s)?, self.placing(|| self.reserve(&row, &asked)).await) {
+            (Some(wait), Err(Error { code: Code::NoCapacity, .. })) => wait,
+            (Some(wait), Ok(_)) if !self.turns.room.is_empty() => wait,
+            (_, reserved) => {
+                let (tx, plan) = reserved?;
+                return self.begin(tx, row, move || control.carry_out_plan(own_row, plan)).await;
+            }
+        };
+        // Its sandboxes do not exist until there is room for them.
+        let place = self.turns.room.join(&row.project, wait)?;
+        let work = || async move {
+            let reserving = place.wait(|| async {
+                let (tx, plan) = control.placing(|| control.reserve(&own_row, &asked)).await?;
+                tx.commit().await.sql().map(|()| plan)
+            });
+            let plan = control
+                .stopping
+                .run_until_cancelled(reserving)
+                .await
+                .ok_or_else(Error::stopping)??;
+            control.carry_out_plan(own_row, plan).await
+        };
+        self.begin(self.books.db.write_rows().await?, row, work).await
+    }
+
+    /// Writes the new sandboxes' rows, if the project and the nodes have room for them.
+    async fn reserve(
+        self: &Arc<Self>,
+        row: &OperationRow,
+        asked: &Asked,
+    ) -> Result<(Transaction, Plan)> {
+        let plan = match asked {
+            Asked::Create(caller, create) => {
+                self.plan_create(caller, create.clone(), &row.operation.sandbox_id).await?
+            }
+            Asked::Fork(parent, fork) => {
+                self.plan_fork(&self.select_again(parent).await?, fork.clone()).await?
+            }
+        };
         let mut tx = self.books.db.write_rows().await?;
-        for sandbox in &new {
+        for sandbox in &plan.new {
             sandboxes::insert(&mut tx, sandbox, &row.operation.id).await?;
         }
         let quotas = quotas::of_project(&mut tx, &row.project).await?;
         quotas::check_sandboxes(&mut tx, &row.project, quotas).await?;
-        quotas::check_storage(&mut tx, &row.project, quotas).await?;
+        storage::check(&mut tx, &row.project, quotas).await?;
         quotas::check_memory(&mut tx, &row.project, quotas).await?;
-        self.confirm(&mut tx, &places).await?;
+        self.confirm(&mut tx, &plan.places).await?;
+        Ok((tx, plan))
+    }
 
-        let (control, operation) = (self.clone(), row.operation.clone());
-        let ids: Vec<_> = new.into_iter().map(|sandbox| sandbox.id).collect();
-        self.begin(tx, row, move || async move {
-            let outcome = control.start_all(&operation, &ids, preparation).await;
-            // One that is in doubt may have succeeded. Upkeep deletes whatever a failure leaves.
-            if outcome.as_ref().is_err_and(|error| !is_in_doubt(error)) {
-                let delete = |id| control.submit(id, Request::Delete(Purge::All).into());
-                join_all(ids.iter().map(String::as_str).map(delete)).await;
-            }
-            outcome
-        })
-        .await
+    async fn carry_out_plan(
+        self: Arc<Self>,
+        row: OperationRow,
+        plan: Plan,
+    ) -> Result<Option<Outcome>> {
+        let ids: Vec<_> = plan.new.into_iter().map(|sandbox| sandbox.id).collect();
+        let outcome = self.start_all(&row, &ids, plan.preparation).await;
+        // One that is in doubt may have succeeded. Upkeep deletes whatever a failure leaves.
+        if outcome.as_ref().is_err_and(|error| !is_in_doubt(error)) {
+            let delete = |id| self.submit(id, Request::Delete(Purge::All).into());
+            join_all(ids.iter().map(String::as_str).map(delete)).await;
+        }
+        outcome
     }
 
     async fn start_all(
         &self,
-        operation: &Operation,
+        row: &OperationRow,
         ids: &[String],
         preparation: Preparation,
     ) -> Result<Option<Outcome>> {
+        let operation = &row.operation;
         let creating = operation.kind == OperationKind::Create;
         let order =
             Order { operation: creating.then(|| operation.id.clone()), ..Request::Start.into() };
@@ -235,7 +293,7 @@ impl Control {
                         started => return started.map(|()| None),
                     }
                 }
-                self.boot(place, version, *size, booted.as_deref(), Some(&operation.id)).await?
+                self.boot(place, version, *size, booted.as_deref(), Some(row)).await?
             }
             Preparation::Capture { parent, order } => {
                 let capture = |runner: Arc<dyn Runner>| async move {
@@ -286,6 +344,7 @@ fn new_sandbox(
         vm: None,
         switching: false,
         displaced: false,
+        preempted: false,
         rewound: false,
     };
     SandboxRow {
@@ -301,6 +360,8 @@ fn new_sandbox(
             timeout_set_at: now,
             defaults: source.defaults,
             network: Policy::default(),
+            project: caller.key.project_id.clone(),
+            ceilings: Default::default(),
         },
         node: place.name.clone(),
         vmm: place.vmm,

@@ -6,14 +6,14 @@ use async_trait::async_trait;
 use warren_cluster::Credentials;
 use warren_gateway::NameMap;
 use warren_model::{Cause, Code, Outcome, Result, Vmm};
-use warren_node::{Entry, Ledger, NewCheckpoint, Owner, PlainSecret, Purge, Record, Used};
+use warren_node::{DiskUse, Entry, Ledger, NewCheckpoint, Owner, PlainSecret, Purge, Record, Used};
 
 use crate::books::Books;
 use crate::db::{Connection, Sql};
 use crate::tables::nodes::{self, NodeRow};
 use crate::tables::sandboxes::SandboxRow;
 use crate::tables::{checkpoints, name_maps, operations, sandboxes, usage};
-use crate::{quotas, secrets};
+use crate::{quotas, secrets, storage};
 
 /// The node whose ledger it is.
 pub(crate) enum Keeper {
@@ -73,6 +73,7 @@ impl NodeLedger {
     async fn reserve(&self, db: &mut Connection, seat: &Seat, project: &str) -> Result<()> {
         let quotas = quotas::of_project(db, project).await?;
         quotas::check_memory(db, project, quotas).await?;
+        storage::check_resume(db, project, quotas).await?;
         if !seat.takes_sandboxes {
             return Err(
                 Code::NodeUnavailable.because(format!("node {} is being drained", seat.name))
@@ -116,7 +117,10 @@ async fn is_repeat(
 #[async_trait]
 impl Ledger for NodeLedger {
     async fn read(&self, sandbox: &str) -> Result<Record> {
-        Ok(self.own(&mut *self.books.db.read().await?, sandbox).await?.record)
+        let mut db = self.books.db.read().await?;
+        let record = self.own(&mut db, sandbox).await?.record;
+        let ceilings = quotas::of_project(&mut db, &record.project).await?.into();
+        Ok(Record { ceilings, ..record })
     }
 
     async fn write(&self, entry: Entry) -> Result<()> {
@@ -141,6 +145,7 @@ impl Ledger for NodeLedger {
             let holder = matches!(self.keeper, Keeper::Member(_)).then(|| seat.name.clone());
             checkpoints::insert(&mut tx, &NewCheckpoint { holder, ..checkpoint.clone() }, &sandbox)
                 .await?;
+            storage::forget_before(&mut tx, &entry.sandbox, &checkpoint.id).await?;
             if checkpoint.cause != Cause::Request {
                 checkpoints::thin(&mut tx, &entry.sandbox).await?;
             }
@@ -189,6 +194,22 @@ impl Ledger for NodeLedger {
     async fn admit_checkpoint(&self, sandbox: &str) -> Result<()> {
         let project = self.own(&mut *self.books.db.read().await?, sandbox).await?.project;
         self.books.admit_checkpoint(&project).await
+    }
+
+    async fn report_disk(&self, sandbox: &str, vm: &str, used: DiskUse) -> Result<u64> {
+        let db = &self.books.db;
+        if !storage::is_on_record(&mut *db.read().await?, sandbox, vm, &used).await? {
+            let mut tx = db.write_sandbox(sandbox).await?;
+            if self.own(&mut tx, sandbox).await?.record.standing.vm.as_deref() != Some(vm) {
+                return Err(Code::Interrupted.because("that VM is not the sandbox's at present"));
+            }
+            storage::record(&mut tx, sandbox, vm, &used).await?;
+            tx.commit().await.sql()?;
+        }
+        let mut db = db.read().await?;
+        let project = self.own(&mut db, sandbox).await?.project;
+        let quotas = quotas::of_project(&mut db, &project).await?;
+        storage::excess_bytes(&mut db, &project, quotas).await
     }
 
     async fn names(&self, sandbox: &str) -> Result<NameMap> {

@@ -16,6 +16,7 @@ mod control;
 mod data_dir;
 mod db;
 mod fleet;
+mod grants;
 mod idempotency;
 mod installation;
 mod keys;
@@ -29,6 +30,7 @@ mod projects;
 mod quotas;
 mod sandboxes;
 mod secrets;
+mod storage;
 mod tables;
 mod templates;
 mod thinning;
@@ -42,12 +44,15 @@ pub use built_in::{BASE, INTERPRETER};
 pub use cluster::{ReplicaConfig, import};
 pub use control::{Config, Control, Totals, host_name, survey};
 pub use data_dir::{DataDir, Role};
+pub use grants::{Authority, Grant};
 pub use idempotency::Claim;
 pub use keys::{Caller, holds_key};
+pub use network::policy_tag;
 pub use ports::{Exposed, PORT_TOKEN_PREFIX, PortSettings};
 pub use sandboxes::{Filter, Selected};
 pub use warren_gateway::IpNet;
 pub use warren_node::{
     Attributes, ByteStream, Change, ChangeKind, Details, EntryKind, Event, Events, Finding, Guest,
-    Progress, Purge, Survey, Target, Tunnel, Verdict, VmmChoice, Waking,
+    OPEN_REQUESTS, Progress, Purge, Survey, Target, Tunnel, Turn, Turns, Verdict, VmmChoice,
+    Waking,
 };

@@ -10,6 +10,7 @@ use warren_node::Runner;
 
 use crate::cluster::Intent;
 use crate::db::json;
+use crate::keys::sha256;
 use crate::tables::sandboxes;
 use crate::{Control, Selected};
 
@@ -23,16 +24,28 @@ pub(crate) fn check(policy: Policy) -> Result<Rules> {
     }
 }
 
+/// Changes whenever the policy does.
+pub fn policy_tag(policy: &Policy) -> Result<String> {
+    Ok(format!("{:.32}", sha256(json(policy)?)))
+}
+
 impl Control {
-    /// Returns once the policy is in force, for open connections too. It wakes nothing.
+    /// Returns once the policy is in force, for open connections too. It wakes nothing. With
+    /// `if_match`, the policy that it replaces must have one of those tags.
     pub async fn set_network(
         self: &Arc<Self>,
         selected: &Selected,
         policy: Policy,
+        if_match: Option<&[&str]>,
     ) -> Result<Policy> {
         let rules = check(policy)?;
         let mut tx = self.books.db.write_sandbox(selected.id()).await?;
         let old = sandboxes::get(&mut tx, selected.id()).await?.record.network;
+        let tag = policy_tag(&old)?;
+        if if_match.is_some_and(|tags| !tags.contains(&tag.as_str())) {
+            return Err(Code::PreconditionFailed
+                .because("the policy has changed since it was read; read it again"));
+        }
         if let Err(refusal) = selected.caller.require_whole_project("widen its network policy")
             && !rules.narrows(&check(old)?)
         {

@@ -51,6 +51,7 @@ impl OperationRow {
             operation,
             project: project.to_owned(),
             purge: Purge::Automatic,
+            condition: None,
             replica: String::new(),
         }
     }
@@ -198,12 +199,14 @@ impl Control {
         Ok(ended)
     }
 
-    /// Ends what the last server left under way. Deletes are finished. The rest had not taken
+    /// Ends what the last server left under way. Plain deletes are finished. The rest had not taken
     /// effect, or they would have ended in the same commit, so they fail and their sandboxes go.
     pub(crate) async fn end_interrupted_operations(&self) -> Result<()> {
         let mut tx = self.books.db.write().await?;
         for OperationRow { operation, purge, .. } in operations::unfinished(&mut tx).await? {
-            if operation.kind == OperationKind::Delete {
+            // Only the sandbox's task could tell whether a condition holds.
+            let is_conditional = operations::condition(&mut tx, &operation.id).await?.is_some();
+            if operation.kind == OperationKind::Delete && !is_conditional {
                 sandboxes::remove(&mut tx, &operation.sandbox_id, purge).await?;
                 operations::succeed(&mut tx, &operation.id).await?;
                 continue;
@@ -234,7 +237,9 @@ impl Control {
             if kind != OperationKind::Delete {
                 operations::fail(&mut db, &id, &cut_short()).await?;
             } else if operations::take_over(&mut db, &row, &self.replica).await? {
-                let order = Order { operation: Some(id), ..Request::Delete(row.purge).into() };
+                let generation = operations::condition(&mut db, &id).await?;
+                let order =
+                    Order { request: Request::Delete(row.purge), operation: Some(id), generation };
                 let control = self.clone();
                 self.take_up(row, async move {
                     control.submit(&sandbox_id, order).await.map(|()| None)

@@ -1,5 +1,7 @@
 //! Which ports of a sandbox are exposed, and the tokens that open them.
 
+use std::collections::HashSet;
+
 use sqlx::query;
 use warren_model::limits::{PORTS_PER_SANDBOX, check_range};
 use warren_model::{
@@ -9,7 +11,7 @@ use warren_node::{Tunnel, Waking};
 
 use crate::db::{Columns, Connection, Row, Sql, Statement};
 use crate::keys::sha256;
-use crate::{Control, Selected};
+use crate::{Authority, Control, Grant, Selected};
 
 /// Lets a token be recognised, and kept from a guest, whichever port it is for.
 pub const PORT_TOKEN_PREFIX: &str = "warrenport_";
@@ -25,14 +27,7 @@ pub struct Exposed {
     pub sandbox: String,
     pub port: u16,
     pub settings: PortSettings,
-    pub token: String,
-}
-
-impl Exposed {
-    /// Compares hashes, so that the time it takes says nothing of the token.
-    pub fn opens_with(&self, token: &str) -> bool {
-        sha256(token) == sha256(&self.token)
-    }
+    claim: String,
 }
 
 fn not_exposed(port: u16) -> Error {
@@ -56,10 +51,34 @@ impl Control {
     fn parse_port(&self, row: &Row) -> Result<Exposed> {
         let (sandbox, port) = (row.text("sandbox_id")?, row.number("port")?);
         let claim = format!("warren port 1\n{sandbox}\n{port}\n{}", row.text("salt")?);
-        let token = format!("{PORT_TOKEN_PREFIX}{}", hex::encode(self.derived_key(&claim)));
         let settings =
             PortSettings { public: row.flag("public")?, host_header: row.word("host_header")? };
-        Ok(Exposed { sandbox, port, settings, token })
+        Ok(Exposed { sandbox, port, settings, claim })
+    }
+
+    /// Each key gets a token of its own, which ends with it.
+    pub fn port_token(&self, exposed: &Exposed, grant: &Grant) -> String {
+        format!(
+            "{PORT_TOKEN_PREFIX}{}",
+            hex::encode(self.derived_key(&grant.claim(&exposed.claim)))
+        )
+    }
+
+    /// The key that one of these tokens came from, if any opens the port.
+    pub async fn port_opened_by(
+        &self,
+        exposed: &Exposed,
+        tokens: &[&str],
+    ) -> Result<Option<Authority>> {
+        // Hashes are compared, so that the time it takes says nothing of a token.
+        let offered = HashSet::<String>::from_iter(tokens.iter().map(sha256));
+        let opens = |grant: &Grant| offered.contains(&sha256(self.port_token(exposed, grant)));
+        Ok(self
+            .grants(&exposed.sandbox)
+            .await?
+            .into_iter()
+            .find(opens)
+            .map(|grant| grant.authority))
     }
 
     /// A port that is exposed already keeps its token, and its `Host` unless another is given.
@@ -88,13 +107,6 @@ impl Control {
         settings: PortSettings,
     ) -> Result<Exposed> {
         self.put_port(selected, EVERY_PORT, settings).await
-    }
-
-    /// The ids of the sandboxes, in any project, that have every port exposed.
-    pub async fn sandboxes_with_every_port(&self) -> Result<Vec<String>> {
-        let sql = "SELECT sandbox_id FROM ports WHERE port = $1";
-        let listing = sqlx::query_scalar(sql).bind(i64::from(EVERY_PORT));
-        listing.fetch_all(&mut *self.books.db.read().await?).await.sql()
     }
 
     async fn put_port(

@@ -27,22 +27,6 @@ pub(crate) async fn check_sandboxes(
     check(db, project, quotas.sandboxes, sql, "sandboxes; delete some").await
 }
 
-pub(crate) async fn check_storage(
-    db: &mut Connection,
-    project: &str,
-    quotas: Quotas,
-) -> Result<()> {
-    let sql = "SELECT (CAST(COALESCE(SUM(stored_bytes), 0) AS BIGINT) + 1048575) / 1048576 FROM checkpoints WHERE project_id = $1";
-    check(
-        db,
-        project,
-        quotas.storage_mib,
-        sql,
-        "MiB of checkpoints, templates and cached build steps; delete some",
-    )
-    .await
-}
-
 pub(crate) async fn check_memory(db: &mut Connection, project: &str, quotas: Quotas) -> Result<()> {
     let sql = "SELECT CAST(COALESCE(SUM(reserved_mib), 0) AS BIGINT) FROM sandboxes WHERE reserved_mib > 0 AND project_id = $1";
     check(db, project, quotas.memory_mib, sql, "MiB of memory; pause or delete a sandbox").await

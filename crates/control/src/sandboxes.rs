@@ -6,15 +6,17 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use warren_model::{
-    Code, CreateCheckpoint, IdKind, Operation, OperationKind, Options, Page, Paging, PauseSandbox,
-    Result, ResumeSandbox, RollbackSandbox, Sandbox, State, limits,
+    Code, CreateCheckpoint, Error, IdKind, Operation, OperationKind, Options, Page, Paging,
+    PauseSandbox, Result, ResumeSandbox, RollbackSandbox, Sandbox, State, limits,
 };
 use warren_node::{Contents, Order, Purge, Request};
 
 use crate::db::{Cursor, Sql, Transaction};
 use crate::fleet::Fleet;
+use crate::launches::queue_time;
 use crate::tables::checkpoints::{self, Among};
 use crate::tables::operations::OperationRow;
+use crate::tables::replication;
 use crate::tables::sandboxes::{self, SandboxRow};
 use crate::{Caller, Control, quotas};
 
@@ -86,6 +88,21 @@ impl Control {
         }
         Order::check_generation(demanded_generation, row.record.standing.generation)?;
         Ok(Selected { row, caller: caller.clone(), demanded_generation })
+    }
+
+    /// The sandbox, with what is too costly to find for a list.
+    pub async fn sandbox_in_full(&self, selected: &Selected) -> Result<Sandbox> {
+        if !self.books.db.is_shared() {
+            return Ok(selected.sandbox());
+        }
+        let safest = replication::safest(&mut *self.books.db.read().await?, selected.id()).await?;
+        let replicated_at = safest.filter(|it| !it.is_template).map(|it| it.created_at);
+        Ok(Sandbox { replicated_at, ..selected.sandbox() })
+    }
+
+    /// As it stands now.
+    pub(crate) async fn select_again(&self, selected: &Selected) -> Result<Selected> {
+        self.select(&selected.caller, selected.id(), selected.demanded_generation).await
     }
 
     /// Newest first, unless the filter says otherwise.
@@ -172,7 +189,33 @@ impl Control {
                 local.host.check_fits(size)?;
             }
         }
-        self.ask_node(selected, OperationKind::Resume, Request::Resume { contents, size }).await
+        let request = Request::Resume { contents, size };
+        let Some(wait) = queue_time(resume.queue_s)? else {
+            return self.ask_node(selected, OperationKind::Resume, request).await;
+        };
+        let row = OperationRow::new(OperationKind::Resume, &selected.row.project, selected.id());
+        let order = Order { operation: Some(row.operation.id.clone()), ..selected.order(request) };
+        let (control, id) = (self.clone(), selected.id().to_owned());
+        let project = row.project.clone();
+        let work = move || async move {
+            let attempt = || control.submit(&id, order.clone());
+            let resuming = async {
+                if control.turns.room.is_empty() {
+                    match attempt().await {
+                        Err(error) if error.code == Code::NoCapacity => {}
+                        outcome => return outcome,
+                    }
+                }
+                control.turns.room.join(&project, wait)?.wait(attempt).await
+            };
+            control
+                .stopping
+                .run_until_cancelled(resuming)
+                .await
+                .ok_or_else(Error::stopping)?
+                .map(|()| None)
+        };
+        self.begin(self.books.db.write_rows().await?, row, work).await
     }
 
     pub async fn checkpoint(
@@ -211,7 +254,7 @@ impl Control {
     ) -> Result<Operation> {
         let mut row = OperationRow::new(kind, &selected.row.project, selected.id());
         if let Request::Delete(purge) = request {
-            row.purge = purge;
+            (row.purge, row.condition) = (purge, selected.demanded_generation);
         }
         let order = Order { operation: Some(row.operation.id.clone()), ..selected.order(request) };
         let (control, id) = (self.clone(), selected.id().to_owned());

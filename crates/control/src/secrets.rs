@@ -60,7 +60,14 @@ pub(crate) async fn open(
 
 impl Control {
     /// One that exists keeps its hosts unless others are given, so a new value never widens them.
-    pub async fn set_secret(&self, caller: &Caller, name: &str, set: SetSecret) -> Result<Secret> {
+    /// `exists` demands that it does so already, or does not.
+    pub async fn set_secret(
+        &self,
+        caller: &Caller,
+        name: &str,
+        set: SetSecret,
+        exists: Option<bool>,
+    ) -> Result<Secret> {
         caller.require_whole_project("set secrets")?;
         if !is_secret_name(name) {
             return Err(Code::InvalidRequest
@@ -75,14 +82,16 @@ impl Control {
         set.metadata.as_ref().map_or(Ok(()), check_metadata)?;
 
         let (project, mut tx) = (&caller.key.project_id, self.books.db.write().await?);
-        let hosts = match &set.hosts {
-            Some(hosts) => Some(json(hosts)?),
-            None => {
-                let sql = "SELECT hosts FROM secrets WHERE project_id = $1 AND name = $2";
-                let finding = sqlx::query_scalar(sql).bind(project).bind(name);
-                finding.fetch_optional(&mut *tx).await.sql()?.flatten()
-            }
-        };
+        let sql = "SELECT hosts FROM secrets WHERE project_id = $1 AND name = $2";
+        let finding = sqlx::query_scalar(sql).bind(project).bind(name);
+        let old_hosts: Option<Option<String>> = finding.fetch_optional(&mut *tx).await.sql()?;
+        if exists.is_some_and(|exists| exists != old_hosts.is_some()) {
+            return Err(Code::PreconditionFailed.because(match old_hosts {
+                Some(_) => format!("there is a secret called {name:?} already"),
+                None => format!("there is no secret {name:?} to replace; it may have been deleted"),
+            }));
+        }
+        let hosts = set.hosts.as_ref().map(json).transpose()?.or(old_hosts.flatten());
         let sealed =
             self.books.vault.seal(Label { project, name, hosts: hosts.as_deref() }, set.value)?;
         let counting =

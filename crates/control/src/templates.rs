@@ -60,11 +60,16 @@ impl Control {
     pub async fn delete_template(&self, caller: &Caller, reference: &str) -> Result<()> {
         caller.require_whole_project("delete templates")?;
         let mut tx = self.books.db.write().await?;
-        let Some(project) = templates::find(&mut tx, caller.templates(), reference).await?.project
-        else {
-            return Err(Code::InUse.because("a built-in template cannot be deleted"));
-        };
-        templates::remove(&mut tx, &project, reference).await?;
+        match templates::find(&mut tx, caller.templates(), reference).await? {
+            Version { project: Some(project), .. } => {
+                templates::remove(&mut tx, &project, reference).await?
+            }
+            // Its next use builds it again, with this release's server in it.
+            Version { name, .. } if name == INTERPRETER && caller.key.admin => {
+                templates::remove_built_in(&mut tx, &name).await?;
+            }
+            _ => return Err(Code::InUse.because("a built-in template cannot be deleted")),
+        }
         self.books.prune_and_commit(tx).await
     }
 

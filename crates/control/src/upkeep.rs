@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::OptionFuture;
 use warren_model::Result;
-use warren_node::{Host, Purge, Request};
+use warren_node::{DAMAGED, Host, Purge, Request};
 
 use crate::builds::UPLOADS_KEPT;
 use crate::db::{Sql, now, within_limit};
@@ -25,6 +25,8 @@ impl Control {
     pub(crate) async fn keep_up(self: &Arc<Self>) {
         let forgetting_here = || async { self.uploads.forget_unused() }.map(Ok);
         tokio::join!(
+            self.turns.room.run(),
+            self.each_replica_every(SECOND, "ending requests", || self.end_unauthorised_requests()),
             self.every(SECOND, "retention", || self.delete_past_retention()),
             self.every(SECOND, "undoing launches", || self.undo_failed_launches()),
             self.every(MINUTE, "metering", || self.meter_storage()),
@@ -64,6 +66,12 @@ impl Control {
         let sizes = host.collect(garbage).await?;
 
         let mut tx = self.books.db.write().await?;
+        if host.store().damaged_layers() > 0 {
+            for checkpoint in host.damaged_among(stored.keys()) {
+                let reason = format!("{DAMAGED}; roll it back, or restore a backup");
+                sandboxes::explain_paused_on(&mut tx, checkpoint, &reason).await?;
+            }
+        }
         for (id, bytes) in sizes {
             if stored.get(&id).is_some_and(|known| known.cast_unsigned() != bytes) {
                 checkpoints::set_size(&mut tx, &id, bytes.cast_signed()).await?;

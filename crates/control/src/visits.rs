@@ -62,7 +62,9 @@ impl Control {
         checkpoints: [String; N],
     ) -> Result<[Guest; N]> {
         let runner = self.place(&Wish::to_read(&checkpoints)).await?.runner;
-        let guests = runner.inspect(&checkpoints, &selected.row.record.defaults).await?;
+        let guests = runner
+            .inspect(&selected.row.project, &checkpoints, &selected.row.record.defaults)
+            .await?;
         guests.try_into().map_err(|_| Code::Internal.because("a throwaway VM went missing"))
     }
 }

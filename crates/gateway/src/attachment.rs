@@ -67,12 +67,12 @@ fn dispatch(
     closing: CancellationToken,
 ) -> io::Result<()> {
     let dialled = rustix::net::sockopt::ip_original_dst(&socket)?;
-    let guest = Stream::guest(socket, sandbox.meter.clone())?;
+    let guest = Stream::guest(socket, sandbox.clone(), closing.clone())?;
     let address = *dialled.ip();
     let host = sandbox.stand_ins.name(address).map_or(Host::Address(address), Host::Name);
     let target = Target { host, port: dialled.port() };
 
-    let Ok(slot) = sandbox.connections.clone().try_acquire_owned() else {
+    let Some(slot) = sandbox.slots.take() else {
         let detail = format!("the sandbox has {} connections open", limits::CONNECTIONS);
         sandbox.record(Kind::Connection, &target, &Verdict::new(Reason::ConnectionLimit, detail));
         return Ok(());
@@ -80,7 +80,7 @@ fn dispatch(
     let sandbox = sandbox.clone();
     spawn_until(&closing.clone(), async move {
         // The tasks that a connection starts end with it.
-        let _held = (slot, closing.clone().drop_guard());
+        let _held = (slot.await, closing.clone().drop_guard());
         match target.host {
             // Whichever server was meant, as over UDP.
             Host::Address(_) if target.port == dns::PORT => {

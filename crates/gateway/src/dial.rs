@@ -99,7 +99,7 @@ impl Connection {
     }
 
     async fn resolve(&self) -> io::Result<Vec<Candidate>> {
-        let host = self.target.host.clone();
+        let (host, gateway) = (self.target.host.clone(), self.sandbox.gateway.clone());
         let lookup = self.sandbox.on_thread(move || {
             let addresses = match host {
                 Host::Address(address) => vec![address.into()],
@@ -107,7 +107,7 @@ impl Connection {
                     (name.as_str(), 0).to_socket_addrs()?.map(|it| it.ip()).collect()
                 }
             };
-            let own: Vec<_> = if_addrs::get_if_addrs()?.iter().map(|it| it.ip()).collect();
+            let own = gateway.own_addresses()?;
             let classify =
                 |address| Candidate { address, is_internal: address::is_internal(address, &own) };
             Ok(addresses.into_iter().map(classify).collect())

@@ -1,9 +1,12 @@
 //! What all sandboxes share: the operator's settings.
 
+use std::collections::HashSet;
+use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use ipnet::IpNet;
+use parking_lot::Mutex;
 use rustls::pki_types::CertificateDer;
 
 use crate::address;
@@ -59,12 +62,30 @@ pub(crate) struct Shared {
     pub tls: Tls,
     pub allow_internal: Vec<IpNet>,
     pub proxy: Option<Proxy>,
+    cluster: Mutex<HashSet<IpAddr>>,
+}
+
+impl Shared {
+    /// Those of this machine, and of the others in its cluster.
+    pub(crate) fn own_addresses(&self) -> io::Result<Vec<IpAddr>> {
+        Ok(host_addresses()?.into_iter().chain(self.cluster.lock().iter().copied()).collect())
+    }
+}
+
+pub fn host_addresses() -> io::Result<Vec<IpAddr>> {
+    Ok(if_addrs::get_if_addrs()?.iter().map(|it| it.ip()).collect())
 }
 
 impl Gateway {
     pub fn new(config: Config) -> Result<Self, ConfigError> {
         let Config { authority, allow_internal, proxy, roots } = config;
-        Ok(Self(Arc::new(Shared { tls: Tls::new(authority, roots)?, allow_internal, proxy })))
+        let (tls, cluster) = (Tls::new(authority, roots)?, Mutex::default());
+        Ok(Self(Arc::new(Shared { tls, allow_internal, proxy, cluster })))
+    }
+
+    /// These count as internal from now on, as the host's own do, in place of any given before.
+    pub fn set_cluster_addresses(&self, addresses: HashSet<IpAddr>) {
+        *self.0.cluster.lock() = addresses;
     }
 
     pub fn authority(&self) -> &Authority {
@@ -73,8 +94,7 @@ impl Gateway {
 
     /// Whether `address` is not on the public internet. In doubt, it is not.
     pub fn is_internal(&self, address: IpAddr) -> bool {
-        let Ok(own) = if_addrs::get_if_addrs() else { return true };
-        address::is_internal(address, &own.iter().map(|it| it.ip()).collect::<Vec<_>>())
+        self.0.own_addresses().map_or(true, |own| address::is_internal(address, &own))
     }
 
     /// Whether the operator has opened `address` with `allow_internal`.

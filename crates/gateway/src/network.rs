@@ -19,8 +19,10 @@ use crate::limits;
 use crate::log::{Kind, Log};
 use crate::name::Target;
 use crate::namespace::{AttachError, Listeners};
+use crate::pace::Pace;
 use crate::policy::{Grant, Rules};
 use crate::secret::Secrets;
+use crate::slots::Slots;
 use crate::stand_in::{NameMap, NameStore, StandIns};
 use crate::stream::{Meter, Traffic};
 use crate::verdict::{Reason, Verdict};
@@ -34,8 +36,9 @@ pub(crate) struct Sandbox {
     pub secrets: Arc<dyn Secrets>,
     pub stand_ins: Arc<StandIns>,
     pub log: Log,
-    pub meter: Arc<Meter>,
-    pub connections: Arc<Semaphore>,
+    pub meter: Meter,
+    pub pace: Pace,
+    pub slots: Slots,
     threads: Arc<Semaphore>,
     state: Mutex<State>,
 }
@@ -67,8 +70,9 @@ impl Network {
             secrets,
             stand_ins: StandIns::new(names, store),
             log: Log::default(),
-            meter: Arc::default(),
-            connections: Arc::new(Semaphore::new(limits::CONNECTIONS)),
+            meter: Meter::default(),
+            pace: Pace::default(),
+            slots: Slots::new(),
             threads: Arc::new(Semaphore::new(limits::THREADS)),
             state: Mutex::default(),
         }))
@@ -104,6 +108,11 @@ impl Network {
             false
         });
         state.rules = Arc::new(rules);
+    }
+
+    /// Of both directions and all connections together, open ones too.
+    pub fn set_rate(&self, bytes_per_s: Option<u64>) {
+        self.0.pace.set(bytes_per_s);
     }
 
     /// The map to store with a checkpoint. Take it once the guest's memory has been captured.

@@ -11,6 +11,10 @@ use bytes::{Buf, BytesMut};
 use rustix::net::sockopt;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
+use tokio_util::sync::CancellationToken;
+
+use crate::network::Sandbox;
+use crate::pace::Debt;
 
 /// Frees the slot of a connection whose upstream vanished without a word.
 const KEEPALIVE: Duration = Duration::from_secs(60);
@@ -31,10 +35,15 @@ impl Stream {
 
     /// The guest's end. Its bytes are counted, and unless it is shut down in good order, dropping
     /// it resets it, so that nothing that was cut off looks complete.
-    pub(crate) fn guest(socket: TcpStream, meter: Arc<Meter>) -> io::Result<Self> {
+    pub(crate) fn guest(
+        socket: TcpStream,
+        sandbox: Arc<Sandbox>,
+        closing: CancellationToken,
+    ) -> io::Result<Self> {
         socket.set_nodelay(true)?;
         sockopt::set_socket_linger(&socket, Some(Duration::ZERO))?;
-        Ok(Self::new(GuestSocket { socket, meter }))
+        let (closing, (reading, writing)) = (Arc::new(closing), Default::default());
+        Ok(Self::new(GuestSocket { socket, sandbox, closing, reading, writing }))
     }
 
     pub(crate) fn upstream(socket: TcpStream) -> io::Result<Self> {
@@ -111,7 +120,10 @@ impl Meter {
 
 struct GuestSocket {
     socket: TcpStream,
-    meter: Arc<Meter>,
+    sandbox: Arc<Sandbox>,
+    closing: Arc<CancellationToken>,
+    reading: Debt,
+    writing: Debt,
 }
 
 impl AsyncRead for GuestSocket {
@@ -120,9 +132,15 @@ impl AsyncRead for GuestSocket {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let before = buf.filled().len();
-        ready!(Pin::new(&mut self.socket).poll_read(cx, buf))?;
-        self.meter.sent.fetch_add((buf.filled().len() - before) as u64, Relaxed);
+        let (Self { socket, sandbox, closing, reading, .. }, room) = (&mut *self, buf.remaining());
+        ready!(reading.poll_paid(cx));
+        ready!(Pin::new(socket).poll_read(cx, buf))?;
+        let count = room - buf.remaining();
+        if count == 0 && room > 0 {
+            sandbox.slots.note_half_closed(closing);
+        }
+        sandbox.meter.sent.fetch_add(count as u64, Relaxed);
+        reading.incur(&sandbox.pace, count);
         Poll::Ready(Ok(()))
     }
 }
@@ -133,8 +151,11 @@ impl AsyncWrite for GuestSocket {
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let count = ready!(Pin::new(&mut self.socket).poll_write(cx, buf))?;
-        self.meter.received.fetch_add(count as u64, Relaxed);
+        let Self { socket, sandbox, writing, .. } = &mut *self;
+        ready!(writing.poll_paid(cx));
+        let count = ready!(Pin::new(socket).poll_write(cx, buf))?;
+        sandbox.meter.received.fetch_add(count as u64, Relaxed);
+        writing.incur(&sandbox.pace, count);
         Poll::Ready(Ok(count))
     }
 

@@ -19,11 +19,12 @@ const INTERPRETER_PACKAGES: &str = "nodejs python3-ipykernel python3-matplotlib 
 /// What apt needs of the host's to reach the mirror from inside a root file system.
 const HOSTS_FILES: [&str; 3] =
     ["etc/hosts", "etc/resolv.conf", "etc/ssl/certs/ca-certificates.crt"];
-const INTERPRETER_FILES: [(&str, &str); 6] = [
+const INTERPRETER_FILES: [(&str, &str); 7] = [
     ("contexts.py", include_str!("debian/interpreter/contexts.py")),
     ("repl.js", include_str!("debian/interpreter/repl.js")),
     ("repl.sh", include_str!("debian/interpreter/repl.sh")),
     ("repl_kernel.py", include_str!("debian/interpreter/repl_kernel.py")),
+    ("reseeding.py", include_str!("debian/interpreter/reseeding.py")),
     ("server.py", include_str!("debian/interpreter/server.py")),
     ("start.sh", include_str!("debian/interpreter/start.sh")),
 ];

@@ -14,9 +14,17 @@ pub struct Quotas {
     /// Of the sandboxes that are not paused or failed.
     #[schema(maximum = 4294967295u32)]
     pub memory_mib: Option<u32>,
-    /// Of checkpoints.
+    /// Of checkpoints, templates, and what running sandboxes have written.
     #[schema(maximum = 4294967295u32)]
     pub storage_mib: Option<u32>,
+    /// For each sandbox, whatever its own option says.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(maximum = 4294967295u32)]
+    pub disk_mib_per_s: Option<u32>,
+    /// For each sandbox, whatever its own option says.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(maximum = 4294967295u32)]
+    pub network_mib_per_s: Option<u32>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -68,6 +76,9 @@ pub struct CreateKey {
     pub sandbox: Option<String>,
     #[schema(minimum = 1, maximum = 315360000)]
     pub expires_in_s: Option<u32>,
+    /// Deletes the key along with the caller's. If that is a session too, along with the same key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub session: Option<bool>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

@@ -57,6 +57,7 @@ codes! {
     CheckpointDamaged 409 false,
     MemoryIncompatible 409 false,
     IdempotencyKeyBusy 409 true,
+    PreconditionFailed 412 false,
     TooLarge 413 false,
     RangeNotSatisfiable 416 false,
     IdempotencyKeyReused 422 false,

@@ -37,6 +37,8 @@ pub const DISK_MIB: RangeInclusive<u32> = 1024..=262_144;
 pub const FORK_COUNT: RangeInclusive<u32> = 1..=100;
 pub const PAGE_ITEMS: RangeInclusive<u32> = 1..=1000;
 pub const READY_SECONDS: RangeInclusive<u32> = 1..=3600;
+pub const QUEUE_SECONDS: RangeInclusive<u32> = 0..=3600;
+pub const MIB_PER_S: RangeInclusive<u32> = 0..=1_000_000;
 /// Ten years.
 pub const SECONDS: RangeInclusive<u32> = 0..=315_360_000;
 

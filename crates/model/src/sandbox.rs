@@ -41,6 +41,10 @@ pub struct Sandbox {
     /// What the last rollback or recovery left behind: the state before a rollback, the processes
     /// before a reboot, or the disk before a rewind.
     pub kept_checkpoint_id: Option<String>,
+    /// In a cluster, the time that it would go back to if its node were lost. Null if it would start
+    /// again from its template. Only the GET of one sandbox gives it.
+    #[serde(default)]
+    pub replicated_at: Option<Timestamp>,
     pub created_at: Timestamp,
     /// When `timeout_s` runs out or, for a paused sandbox, `paused_retention_s`.
     pub expires_at: Option<Timestamp>,
@@ -65,6 +69,9 @@ pub struct ResumeSandbox {
     /// A disk can only grow.
     #[schema(minimum = 1024, maximum = 262144)]
     pub disk_mib: Option<u32>,
+    /// Waits this long for the host to have room, in turn. 0, the default, fails at once.
+    #[schema(maximum = 3600)]
+    pub queue_s: Option<u32>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

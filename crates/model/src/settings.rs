@@ -70,7 +70,8 @@ pub enum OnCrash {
     Rewind,
 }
 
-/// When a sandbox pauses, wakes, is saved and is deleted. A time of 0 means never.
+/// When a sandbox pauses, wakes, is saved and is deleted, and how fast it may go. A time of 0 means
+/// never, and a rate of 0 no limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Schedule {
     pub timeout_s: u32,
@@ -81,6 +82,10 @@ pub struct Schedule {
     pub checkpoint_interval_s: u32,
     #[serde(default)]
     pub on_crash: OnCrash,
+    #[serde(default)]
+    pub disk_mib_per_s: u32,
+    #[serde(default)]
+    pub network_mib_per_s: u32,
 }
 
 impl Default for Schedule {
@@ -93,6 +98,8 @@ impl Default for Schedule {
             paused_retention_s: 0,
             checkpoint_interval_s: 60,
             on_crash: OnCrash::Reboot,
+            disk_mib_per_s: 0,
+            network_mib_per_s: 0,
         }
     }
 }
@@ -116,6 +123,8 @@ macro_rules! with_options {
                     paused_retention_s: self.paused_retention_s,
                     checkpoint_interval_s: self.checkpoint_interval_s,
                     on_crash: self.on_crash,
+                    disk_mib_per_s: self.disk_mib_per_s,
+                    network_mib_per_s: self.network_mib_per_s,
                 }
             }
         }
@@ -139,7 +148,7 @@ macro_rules! with_options {
             pub timeout_s: Option<u32>,
             /// What `timeout_s` does; `pause` by default.
             pub on_timeout: Option<OnTimeout>,
-            /// Pauses after this long with no request and no running command. 900 by default; 0
+            /// Pauses after this long with no request, no running command and no busy process. 900 by default; 0
             /// for never.
             #[schema(maximum = 315360000)]
             pub idle_timeout_s: Option<u32>,
@@ -153,6 +162,12 @@ macro_rules! with_options {
             pub checkpoint_interval_s: Option<u32>,
             /// How the sandbox comes back after a crash; `reboot` by default.
             pub on_crash: Option<OnCrash>,
+            /// Limits the disk's reads and writes together. 0, the default, sets no limit.
+            #[schema(maximum = 1000000)]
+            pub disk_mib_per_s: Option<u32>,
+            /// Limits what goes through the gateway, both ways together. 0, the default, sets no limit.
+            #[schema(maximum = 1000000)]
+            pub network_mib_per_s: Option<u32>,
         }
     };
 }
@@ -180,6 +195,9 @@ with_options! {
         pub disk_mib: Option<u32>,
         /// What it may reach; nothing by default, also when it starts from a checkpoint.
         pub network: Option<Policy>,
+        /// Waits this long for the host to have room, in turn. 0, the default, fails at once.
+        #[schema(maximum = 3600)]
+        pub queue_s: Option<u32>,
     }
 }
 
@@ -194,6 +212,9 @@ with_options! {
         pub checkpoint: Option<String>,
         /// In place of the parent's present policy.
         pub network: Option<Policy>,
+        /// Waits this long for the host to have room, in turn. 0, the default, fails at once.
+        #[schema(maximum = 3600)]
+        pub queue_s: Option<u32>,
     }
 }
 
@@ -202,6 +223,8 @@ impl Options {
         limits::check_name(self.name.as_deref(), IdKind::Sandbox)?;
         self.env.as_ref().map_or(Ok(()), limits::check_env)?;
         self.metadata.as_ref().map_or(Ok(()), limits::check_metadata)?;
+        check_range("disk_mib_per_s", self.disk_mib_per_s, limits::MIB_PER_S)?;
+        check_range("network_mib_per_s", self.network_mib_per_s, limits::MIB_PER_S)?;
         check_range("timeout_s", self.timeout_s, limits::SECONDS)?;
         check_range("idle_timeout_s", self.idle_timeout_s, limits::SECONDS)?;
         check_range("paused_retention_s", self.paused_retention_s, limits::SECONDS)?;
@@ -217,6 +240,8 @@ impl Options {
             paused_retention_s: self.paused_retention_s.unwrap_or(old.paused_retention_s),
             checkpoint_interval_s: self.checkpoint_interval_s.unwrap_or(old.checkpoint_interval_s),
             on_crash: self.on_crash.unwrap_or(old.on_crash),
+            disk_mib_per_s: self.disk_mib_per_s.unwrap_or(old.disk_mib_per_s),
+            network_mib_per_s: self.network_mib_per_s.unwrap_or(old.network_mib_per_s),
         }
     }
 }

@@ -7,9 +7,9 @@ use async_trait::async_trait;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use warren_gateway::NameMap;
-use warren_model::{Cause, Policy, Result, Schedule, Size, StartCommand, State};
+use warren_model::{Cause, Policy, Quotas, Result, Schedule, Size, StartCommand, State};
 
-use crate::Purge;
+use crate::{DiskUse, Purge};
 
 #[async_trait]
 pub trait Ledger: Send + Sync {
@@ -23,6 +23,9 @@ pub trait Ledger: Send + Sync {
 
     /// Whether the sandbox's project has room for a checkpoint that it could do without.
     async fn admit_checkpoint(&self, sandbox: &str) -> Result<()>;
+
+    /// Returns by how many bytes the project is now over its storage quota.
+    async fn report_disk(&self, sandbox: &str, vm: &str, used: DiskUse) -> Result<u64>;
 
     async fn add_usage(&self, sandbox: &str, used: Used) -> Result<()>;
 
@@ -60,6 +63,30 @@ pub struct Record {
     pub timeout_set_at: Timestamp,
     pub defaults: Defaults,
     pub network: Policy,
+    #[serde(default)]
+    pub project: String,
+    #[serde(default)]
+    pub ceilings: Ceilings,
+}
+
+/// What a node must know of a project's quotas.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Ceilings {
+    pub storage_mib: Option<u32>,
+    pub disk_mib_per_s: Option<u32>,
+    pub network_mib_per_s: Option<u32>,
+}
+
+impl From<Quotas> for Ceilings {
+    fn from(Quotas { storage_mib, disk_mib_per_s, network_mib_per_s, .. }: Quotas) -> Self {
+        Self { storage_mib, disk_mib_per_s, network_mib_per_s }
+    }
+}
+
+/// The lower of a sandbox's own rate, where 0 is none, and its project's ceiling.
+pub(crate) fn bytes_per_s(chosen_mib: u32, ceiling_mib: Option<u32>) -> Option<u64> {
+    let lowest = Some(chosen_mib).filter(|mib| *mib > 0).into_iter().chain(ceiling_mib).min()?;
+    Some(u64::from(lowest.max(1)) << 20)
 }
 
 /// The part of a sandbox's record that only its task writes.
@@ -81,6 +108,9 @@ pub struct Standing {
     pub switching: bool,
     /// It stopped only because it had to leave a node, and is to run again as soon as it can.
     pub displaced: bool,
+    /// It was paused because its host was short of memory, which its user did not choose.
+    #[serde(default)]
+    pub preempted: bool,
     /// It lost its VM, so its next launch keeps the reason, and tells the next command of it.
     pub rewound: bool,
 }
@@ -146,10 +176,15 @@ impl Record {
             State::Running | State::Pausing => {
                 (since.max(self.timeout_set_at), self.schedule.timeout_s)
             }
+            State::Paused if self.standing.preempted || self.standing.displaced => return None,
             State::Paused => (since, self.schedule.paused_retention_s),
             State::Starting | State::Failed => return None,
         };
         from.checked_add(SignedDuration::from_secs(seconds.into())).ok().filter(|_| seconds > 0)
+    }
+
+    pub fn wakes_on_request(&self) -> bool {
+        self.schedule.auto_resume || self.standing.preempted
     }
 
     pub fn has_expired(&self) -> bool {

@@ -36,12 +36,17 @@ pub enum Request {
     Shutdown,
     /// Pauses the sandbox, so that it can go on at another node.
     Evict,
+    /// Pauses the sandbox, since its host is short of memory.
+    Preempt,
 }
 
 impl Request {
     /// Whether it is meant to leave the sandbox without a VM.
     pub fn stops(&self) -> bool {
-        matches!(self, Self::Pause(_) | Self::Delete(_) | Self::Shutdown | Self::Evict)
+        matches!(
+            self,
+            Self::Pause(_) | Self::Delete(_) | Self::Shutdown | Self::Evict | Self::Preempt
+        )
     }
 }
 
@@ -90,8 +95,8 @@ pub(crate) fn decide(state: State, request: &Request) -> Decision {
 
     match (state, request) {
         (_, R::Delete(_) | R::Refresh | R::Reconcile) | (Starting, R::Start) => Accept,
-        (Running | Pausing, R::Shutdown | R::Evict) => Accept,
-        (_, R::Start | R::Shutdown | R::Evict) => NoOp,
+        (Running | Pausing, R::Shutdown | R::Evict | R::Preempt) => Accept,
+        (_, R::Start | R::Shutdown | R::Evict | R::Preempt) => NoOp,
         (Starting, _) => refuse(
             Code::SandboxStarting,
             "the sandbox is still being created; wait for that operation",

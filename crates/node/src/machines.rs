@@ -3,6 +3,8 @@
 
 use std::any::Any;
 use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
@@ -12,6 +14,7 @@ use warren_model::{Cause, Result, Size};
 use warren_protocol::Status;
 use warren_store::{Checkpoint, Manifest};
 
+use crate::admission::live_disk::LiveDisk;
 use crate::guest::Agent;
 use crate::host::Platform;
 use crate::{Contents, NewCheckpoint};
@@ -22,7 +25,7 @@ pub(crate) trait Machines: Send + Sync {
     async fn launch(&self, launch: Launch<'_>) -> Result<Box<dyn Machine>>;
 
     /// Takes over a VM from an earlier server, in whatever state that left it. `None` if it is dead.
-    async fn adopt(&self, vm: &str) -> Result<Option<Box<dyn Machine>>>;
+    async fn adopt(&self, vm: &str, project: &str) -> Result<Option<Box<dyn Machine>>>;
 
     /// Captures the disk of a dead VM, on top of any earlier checkpoint of it. `None` if the disk
     /// is gone too.
@@ -38,7 +41,7 @@ pub(crate) trait Machines: Send + Sync {
     async fn discard(&self, vm: &str);
 
     /// Says which checkpoint a sandbox is likely to be rolled back to, in place of any before.
-    fn expect_rollback(&self, sandbox: &str, checkpoint: &str);
+    async fn expect_rollback(&self, project: &str, sandbox: &str, checkpoint: &str);
 
     /// Returns once whatever was made ready for that rollback has gone.
     async fn expect_no_rollback(&self, sandbox: &str);
@@ -47,6 +50,12 @@ pub(crate) trait Machines: Send + Sync {
 
     /// Returns once VMs may run, which they may not while the node is without a lease.
     async fn thawed(&self) {}
+
+    /// Yields when a sandbox should be paused for want of memory, with the least time for which it
+    /// must have been idle.
+    async fn short_of_memory(&self) -> Duration {
+        std::future::pending().await
+    }
 }
 
 #[async_trait]
@@ -60,6 +69,16 @@ pub(crate) trait Machine: Send + Sync {
 
     /// Whether it was adopted in a configuration that is unsafe, and that no launch would give it.
     fn needs_relaunch(&self) -> bool {
+        false
+    }
+
+    /// Absent only in tests.
+    fn disk(&self) -> Option<&Arc<LiveDisk>> {
+        None
+    }
+
+    /// Whether the store has found damage beneath the checkpoint that its next will lie on.
+    async fn is_damaged(&self) -> bool {
         false
     }
 
@@ -89,6 +108,7 @@ pub(crate) trait Machine: Send + Sync {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Launch<'a> {
+    pub project: &'a str,
     pub checkpoint: &'a str,
     /// A checkpoint without memory boots its disk, whatever this says.
     pub contents: Contents,

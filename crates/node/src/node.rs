@@ -3,15 +3,18 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, sleep, timeout};
 use tracing::Instrument;
 use warren_gateway::Gateway;
 use warren_model::{Code, Error, Result};
 
+use crate::admission::memory::SAMPLE_INTERVAL;
 use crate::guest::Door;
 use crate::machines::Machines;
 use crate::networks::Networks;
@@ -19,6 +22,9 @@ use crate::{Guest, Host, Ledger, Request, Standing, Waking, sandbox};
 
 /// Requests waiting for one sandbox. Deletion and shutdown are never turned away.
 const QUEUE_LIMIT: usize = 256;
+/// The wait for one sandbox to give up its memory, before the next is asked too.
+const PREEMPTION_PATIENCE: Duration = Duration::from_secs(20);
+const PREEMPTION_RETRY: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Order {
@@ -70,7 +76,9 @@ pub struct Node {
 
 impl Node {
     pub fn new(host: Arc<Host>, ledger: Arc<dyn Ledger>, gateway: Gateway) -> Arc<Self> {
-        Self::with_machines(Arc::new(host), ledger, gateway)
+        let node = Self::with_machines(Arc::new(host.clone()), ledger, gateway);
+        host.until_closed(node.clone().relieve_memory());
+        node
     }
 
     pub(crate) fn with_machines(
@@ -105,8 +113,7 @@ impl Node {
         order: Order,
         reply: oneshot::Sender<Result<Standing>>,
     ) -> Result<Arc<()>> {
-        let urgent =
-            matches!(order.request, Request::Delete(_) | Request::Shutdown | Request::Evict);
+        let urgent = order.request.stops() && !matches!(order.request, Request::Pause(_));
         let mut tasks = self.tasks.lock();
         if tasks.stopping && !urgent {
             return Err(Error::stopping());
@@ -151,6 +158,29 @@ impl Node {
             self.submit(sandbox, Request::Visit(waking).into()).await?;
         }
         Err(Code::Interrupted.because("the sandbox keeps being paused or rolled back; try again"))
+    }
+
+    /// Never returns. Pauses one sandbox at a time, the idlest first, while memory is short.
+    async fn relieve_memory(self: Arc<Self>) {
+        let mut asked: HashMap<String, Instant> = HashMap::new();
+        loop {
+            let least_idle = self.machines.short_of_memory().await;
+            asked.retain(|_, when| when.elapsed() < PREEMPTION_RETRY);
+            let idlest = {
+                let tasks = self.tasks.lock();
+                let candidates = tasks.handles.iter().filter(|(id, _)| !asked.contains_key(*id));
+                let idle =
+                    candidates.filter_map(|(id, it)| Some((it.door.open_and_idle_for()?, id)));
+                idle.max().filter(|(idle, _)| *idle >= least_idle).map(|(_, id)| id.clone())
+            };
+            let Some(sandbox) = idlest else { continue };
+            match timeout(PREEMPTION_PATIENCE, self.submit(&sandbox, Request::Preempt.into())).await
+            {
+                // Until a sample shows what it has freed.
+                Ok(Ok(_)) => sleep(2 * SAMPLE_INTERVAL).await,
+                _ => drop(asked.insert(sandbox, Instant::now())),
+            }
+        }
     }
 
     /// Takes over from an earlier server, given each unsettled sandbox and its VM. Every other VM

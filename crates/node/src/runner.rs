@@ -1,5 +1,6 @@
 //! A node as control sees it, whether it is in the same process or on another machine.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,9 +12,10 @@ use warren_gateway::{Gateway, Rules};
 use warren_model::{Code, Decision, NetworkLog, Policy, Result, Size, Vmm};
 
 use crate::host::Platform;
+use crate::ledger::bytes_per_s;
 use crate::machines::Machines;
 use crate::{
-    Captured, Contents, Defaults, Flavour, Guest, Host, Ledger, Node, Order, Progress,
+    Captured, Ceilings, Contents, Defaults, Flavour, Guest, Host, Ledger, Node, Order, Progress,
     StandbyCounts, Standing, Waking,
 };
 
@@ -43,11 +45,17 @@ pub trait Runner: Send + Sync {
     ) -> Result<NetworkLog>;
 
     /// A throwaway VM with each checkpoint's files, its workload frozen and no way out.
-    async fn inspect(&self, checkpoints: &[String], defaults: &Defaults) -> Result<Vec<Guest>>;
+    async fn inspect(
+        &self,
+        project: &str,
+        checkpoints: &[String],
+        defaults: &Defaults,
+    ) -> Result<Vec<Guest>>;
 
     /// Boots a checkpoint's disk. Without an allowance it has no network.
     async fn workshop(
         &self,
+        tenant: Tenant,
         disk: &str,
         size: Size,
         allowance: Option<Allowance>,
@@ -66,6 +74,13 @@ pub trait Workshop: Send + Sync {
 
     /// What the gateway has refused it so far.
     async fn refusals(&self) -> Result<Vec<Decision>>;
+}
+
+/// The project for which a workshop works.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Tenant {
+    pub project: String,
+    pub ceilings: Ceilings,
 }
 
 /// What a build's VM may reach.
@@ -110,6 +125,11 @@ pub struct Report {
     pub store_free_bytes: u64,
     pub standbys: StandbyCounts,
     pub cached: Vec<String>,
+    #[serde(default)]
+    pub damaged_layers: u64,
+    /// Of all its interfaces, which no guest of the cluster may reach.
+    #[serde(default)]
+    pub addresses: Vec<IpAddr>,
 }
 
 impl Report {
@@ -160,6 +180,8 @@ impl Local {
             store_free_bytes: host.store_free_bytes(),
             standbys: host.standby_counts(),
             cached: host.recently_used().into_iter().take(CACHED_REPORTED).collect(),
+            damaged_layers: host.store().damaged_layers() as u64,
+            addresses: Vec::new(),
         }
     }
 }
@@ -188,12 +210,18 @@ impl Runner for Local {
         Ok(NetworkLog { items: page.decisions, next_cursor, missed: page.missed })
     }
 
-    async fn inspect(&self, checkpoints: &[String], defaults: &Defaults) -> Result<Vec<Guest>> {
-        self.host.inspect(checkpoints, defaults).await
+    async fn inspect(
+        &self,
+        project: &str,
+        checkpoints: &[String],
+        defaults: &Defaults,
+    ) -> Result<Vec<Guest>> {
+        self.host.inspect(project, checkpoints, defaults).await
     }
 
     async fn workshop(
         &self,
+        tenant: Tenant,
         disk: &str,
         size: Size,
         allowance: Option<Allowance>,
@@ -202,9 +230,10 @@ impl Runner for Local {
             let network = self.node.networks.for_build(ticket);
             // Control has checked it. In doubt, all is refused.
             network.set_policy(Rules::new(policy).unwrap_or_default());
+            network.set_rate(bytes_per_s(0, tenant.ceilings.network_mib_per_s));
             network
         });
-        Ok(Box::new(self.host.workshop(disk, size, network).await?))
+        Ok(Box::new(self.host.workshop(tenant, disk, size, network).await?))
     }
 
     async fn checkpoint(&self, wanted: Wanted, progress: Option<Progress>) -> Result<Captured> {

@@ -1,5 +1,7 @@
 //! Requests and replies.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -17,6 +19,10 @@ pub enum Request {
     /// workload stays as frozen as it got. Commands cannot start while it is frozen: they wait.
     Freeze {
         limit_ms: u64,
+        /// No system call of the workload fails for it. The flush then comes first, and the last
+        /// instant's writes may be only in memory.
+        #[serde(default)]
+        unnoticed: bool,
     },
     /// Sets the clock, which stood still during a capture, and lets the workload run.
     Thaw {
@@ -33,6 +39,11 @@ pub enum Request {
     Trust {
         certificate: String,
     },
+
+    /// Holds back all writes to the root disk, and answers with [`Reply::Free`] for each large
+    /// stretch that its file system does not use, then [`Reply::Done`]. The host may erase those
+    /// until it closes the connection.
+    Trim,
 
     /// Answered with [`Reply::Command`]. With `follow`, the exchange goes on as for `Attach`, and
     /// the command is lossless for as long as this connection lasts.
@@ -222,6 +233,8 @@ pub enum Reply {
     Entry(Entry),
     Details(Box<Details>),
     Change(Box<Change>),
+    /// In bytes.
+    Free(Range<u64>),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

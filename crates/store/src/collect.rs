@@ -3,11 +3,12 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
+use std::sync::Weak;
 
 use crate::layer::{Reader, Summary, Writer, checkpoint_of};
 use crate::pages::{PAGE, PageSet};
 use crate::store::Index;
-use crate::{Error, Result, Step, Store, remove_if_present, sync_directory};
+use crate::{Checkpoint, Error, Image, Result, Step, Store, remove_if_present, sync_directory};
 
 /// 32 MiB: a merge this small is always worth its writing.
 const CHEAP_PAGES: u64 = 8192;
@@ -15,7 +16,24 @@ const CHEAP_PAGES: u64 = 8192;
 impl Index {
     fn is_live(&self, layer: &str) -> bool {
         let id = checkpoint_of(layer);
-        self.checkpoints.contains(id) || self.holds.contains_key(id)
+        self.checkpoints.contains(id)
+            || self.holds.contains_key(id)
+            || self.pins.iter().filter_map(Weak::upgrade).any(|pinned| *pinned == layer)
+    }
+
+    pub(crate) fn note_damage(&mut self, error: &Error) {
+        if let Error::Damaged { file, .. } = error
+            && self.damaged.insert(file.file_name().unwrap_or_default().to_string_lossy().into())
+        {
+            tracing::error!(%error, "the store is damaged, so some checkpoints will not launch");
+        }
+    }
+
+    /// The layer, and those beneath it.
+    fn descend(&self, layer: String) -> impl Iterator<Item = String> {
+        let chain = std::iter::successors(Some(layer), |it| self.layers.get(it)?.parent.clone());
+        // A damaged header could make a circle.
+        chain.take(self.layers.len())
     }
 
     /// Each dead layer, with the layers that lie directly on it.
@@ -63,7 +81,39 @@ impl Index {
     }
 }
 
+impl Checkpoint {
+    /// The size of its disk's own layer, and of the dead ones directly beneath that.
+    pub fn disk_bytes(&self) -> u64 {
+        let index = self.store().index.lock();
+        let own = index.descend(Image::Disk.layer_of(self.id())).enumerate();
+        let own = own.take_while(|(depth, layer)| *depth == 0 || !index.is_live(layer));
+        own.filter_map(|(_, layer)| Some(index.layers.get(&layer)?.file_bytes)).sum()
+    }
+
+    /// At least what its memory takes once all of it is read.
+    pub fn memory_bytes(&self) -> u64 {
+        let index = self.store().index.lock();
+        let chain = index.descend(Image::Memory.layer_of(self.id()));
+        let summaries: Vec<_> = chain.filter_map(|layer| index.layers.get(&layer)).collect();
+        let whole = summaries.first().map_or(0, |summary| summary.image_bytes);
+        whole.min(summaries.iter().map(|summary| summary.pages * PAGE as u64).sum())
+    }
+
+    /// Whether it lies on a layer that is known to be damaged.
+    pub fn is_damaged(&self) -> bool {
+        let index = self.store().index.lock();
+        let layers =
+            [Image::Disk, Image::Memory].map(|image| index.descend(image.layer_of(self.id())));
+        !index.damaged.is_empty()
+            && layers.into_iter().flatten().any(|it| index.damaged.contains(&it))
+    }
+}
+
 impl Store {
+    pub fn damaged_layers(&self) -> usize {
+        self.index.lock().damaged.len()
+    }
+
     /// The checkpoints that nobody holds, and those that somebody does.
     pub fn unheld_and_held(&self) -> (Vec<String>, Vec<String>) {
         let index = self.index.lock();
@@ -75,6 +125,7 @@ impl Store {
     pub fn collect(&self, garbage: &[String]) -> Result<HashMap<String, u64>> {
         let exclusive = File::open(self.volume.path()).step("lock the store")?;
         if exclusive.try_lock().is_ok() {
+            self.index.lock().pins.retain(|pin| pin.strong_count() > 0);
             self.remove_manifests(garbage)?;
             self.remove_unneeded_layers()?;
             self.merge_dead_layers()?;
@@ -103,19 +154,22 @@ impl Store {
     }
 
     fn remove_unneeded_layers(&self) -> Result<()> {
-        let unneeded: Vec<String> = {
-            let index = self.index.lock();
+        // Forgotten in the same step, so that no download comes to count on one.
+        let unneeded: Vec<_> = {
+            let mut index = self.index.lock();
             let mut needed = HashSet::new();
             for live in index.layers.keys().filter(|layer| index.is_live(layer)) {
-                let mut next = Some(live);
-                while let Some(layer) = next.filter(|layer| needed.insert(*layer)) {
-                    next = index.layers.get(layer).and_then(|summary| summary.parent.as_ref());
-                }
+                index.descend(live.clone()).all(|layer| needed.insert(layer));
             }
-            index.layers.keys().filter(|layer| !needed.contains(layer)).cloned().collect()
+            index.damaged.retain(|layer| needed.contains(layer));
+            index.layers.extract_if(|layer, _| !needed.contains(layer)).collect()
         };
-        // A dead layer can gain no child, since its checkpoint can no longer be held.
-        unneeded.iter().try_for_each(|layer| self.remove_layer(layer))
+        unneeded.iter().try_for_each(|(layer, _)| {
+            let index = self.index.lock();
+            // It may have been downloaded again.
+            let is_back = index.layers.contains_key(layer);
+            if is_back { Ok(()) } else { remove_if_present(&self.layers.join(layer)) }
+        })
     }
 
     fn merge_dead_layers(&self) -> Result<()> {
@@ -125,6 +179,9 @@ impl Store {
                 let index = self.index.lock();
                 let mergeable = index.dead_layers().into_iter().filter_map(|(dead, children)| {
                     match children[..] {
+                        [child] if [dead, child].iter().any(|it| index.damaged.contains(*it)) => {
+                            None
+                        }
                         [child]
                             if !failed.contains(dead) && index.is_worth_merging(dead, child) =>
                         {
@@ -142,7 +199,7 @@ impl Store {
             match self.merge(&dead, &child) {
                 // Both layers are as they were, and other merges may still work.
                 Err(error @ (Error::Damaged { .. } | Error::Full)) => {
-                    tracing::debug!(%error, "two layers cannot be merged");
+                    self.index.lock().note_damage(&error);
                     failed.insert(dead);
                 }
                 merged => merged?,
@@ -177,13 +234,6 @@ impl Store {
         }
         // The old parent must outlive any crash that would bring the old child back.
         sync_directory(&self.layers)?;
-        self.remove_layer(dead)
-    }
-
-    fn remove_layer(&self, layer: &str) -> Result<()> {
-        let mut index = self.index.lock();
-        remove_if_present(&self.layers.join(layer))?;
-        index.layers.remove(layer);
-        Ok(())
+        self.remove_unneeded_layers()
     }
 }

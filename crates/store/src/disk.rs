@@ -5,8 +5,12 @@
 //! old and fragmented the disk is.
 
 use std::fs::File;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use rustix::fs::FallocateFlags;
 
 use crate::pages::{PAGE, add_range, clone_file, copy_ranges, data_ranges};
 use crate::{Checkpoint, Image, Pages, Result, Step, extents};
@@ -53,6 +57,37 @@ impl Disk {
     /// Writes out what the guest has written, so that little is left for while it is stopped.
     pub fn flush(&self) -> Result<()> {
         self.live.sync_data().step("flush a VM's disk")
+    }
+
+    /// When it was last written to, and the bytes that it then had allocated.
+    pub fn stamp(&self) -> Result<(SystemTime, u64)> {
+        let stamp = |found: std::fs::Metadata| Ok((found.modified()?, found.blocks() * 512));
+        self.live.metadata().and_then(stamp).step("look at a VM's disk")
+    }
+
+    /// The bytes that have been written since the last checkpoint, and those that have been erased.
+    pub fn growth(&self, reflinks: bool) -> Result<(u64, u64)> {
+        if reflinks {
+            return extents::growth(&self.live, &self.shadow, self.bytes)
+                .step("measure a VM's disk");
+        }
+        let before = self.shadow.metadata().step("measure a VM's disk")?.blocks() * 512;
+        let now = self.stamp()?.1;
+        Ok((now.saturating_sub(before), before.saturating_sub(now)))
+    }
+
+    /// Gives back the room of ranges that the guest does not use, and does not write to meanwhile.
+    pub fn erase(&self, ranges: &[Range<u64>]) -> Result<()> {
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        for range in ranges {
+            let start = range.start.min(self.bytes).next_multiple_of(PAGE as u64);
+            let end = range.end.min(self.bytes) / PAGE as u64 * PAGE as u64;
+            if start < end {
+                rustix::fs::fallocate(&self.live, punch, start, end - start)
+                    .step("erase a disk's free space")?;
+            }
+        }
+        Ok(())
     }
 
     /// Makes the shadow equal `base`, or all zeros, when what it holds is in doubt.
@@ -105,7 +140,7 @@ impl Disk {
     }
 
     /// Without extent maps to go by, every page that either file holds is compared.
-    fn copy_changed_pages(&self, to: &File) -> Result<Vec<std::ops::Range<u64>>> {
+    fn copy_changed_pages(&self, to: &File) -> Result<Vec<Range<u64>>> {
         let list = |file| data_ranges(file, self.bytes).step("find a disk's data");
         let mut held = [list(&self.live)?, list(&self.shadow)?].concat();
         held.sort_by_key(|range| range.start);

@@ -50,24 +50,38 @@ struct RawMap {
 
 /// Writes out both files' dirty pages first.
 pub(crate) fn differences(a: &File, b: &File, end: u64) -> io::Result<Vec<Range<u64>>> {
-    Ok(compare(&map(a)?, &map(b)?, end))
+    Ok(compare(&map(a, FLAG_SYNC)?, &map(b, FLAG_SYNC)?, end))
+}
+
+/// How many bytes `new` holds that `old` lacks or has otherwise, and how many only `old` holds. It
+/// waits for no writeback, and so may not see the last seconds' overwrites.
+pub(crate) fn growth(new: &File, old: &File, end: u64) -> io::Result<(u64, u64)> {
+    let (new, old) = (map(new, 0)?, map(old, 0)?);
+    let bytes = |ranges: Vec<Range<u64>>| ranges.iter().map(|it| it.end - it.start).sum::<u64>();
+    let alike = |extents: &[Extent]| -> Vec<_> {
+        extents.iter().map(|it| Extent { range: it.range.clone(), shift: Some(0) }).collect()
+    };
+    let in_one_only = bytes(compare(&alike(&new), &alike(&old), end));
+    let (in_new, in_old) = (bytes(compare(&new, &[], end)), bytes(compare(&old, &[], end)));
+    let in_old_only = (in_one_only + in_old).saturating_sub(in_new) / 2;
+    Ok((bytes(compare(&new, &old, end)).saturating_sub(in_old_only), in_old_only))
 }
 
 /// Where the file differs from an empty one. Writes out its dirty pages first.
 pub(crate) fn data(file: &File, end: u64) -> io::Result<Vec<Range<u64>>> {
     // Blocks may be allocated beyond the end of the file.
-    Ok(compare(&map(file)?, &[], end.min(file.metadata()?.len())))
+    Ok(compare(&map(file, FLAG_SYNC)?, &[], end.min(file.metadata()?.len())))
 }
 
 #[allow(unsafe_code)]
-fn map(file: &File) -> io::Result<Vec<Extent>> {
+fn map(file: &File, flags: u32) -> io::Result<Vec<Extent>> {
     let mut extents = Vec::new();
     let mut start = 0;
     loop {
         let mut raw = RawMap {
             start,
             length: u64::MAX - start,
-            flags: FLAG_SYNC,
+            flags,
             mapped: 0,
             capacity: BATCH as u32,
             reserved: 0,

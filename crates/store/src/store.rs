@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
@@ -31,6 +31,10 @@ pub(crate) struct Index {
     pub checkpoints: HashSet<String>,
     pub layers: HashMap<String, Summary>,
     pub holds: HashMap<String, usize>,
+    /// Layers that a download under way will lie on. They are kept as if they were alive.
+    pub pins: Vec<Weak<String>>,
+    /// The layers that have been found damaged since the store was opened.
+    pub damaged: HashSet<String>,
 }
 
 /// A checkpoint that is not collected while this, or a clone of it, exists.
@@ -82,7 +86,10 @@ impl Store {
         for name in names_in(&layers)? {
             let summary = match Reader::open(&layers, &name) {
                 // It is reported to whoever launches it, and can still be collected.
-                Err(Error::Damaged { .. }) => Summary::default(),
+                Err(error @ Error::Damaged { .. }) => {
+                    index.note_damage(&error);
+                    Summary::default()
+                }
                 opened => opened?.summary,
             };
             index.layers.insert(name, summary);

@@ -54,6 +54,29 @@ fn forget_cache(directory: &Path) -> Arc<Store> {
     open(directory)
 }
 
+#[test]
+fn collection_goes_on_during_a_download_and_spares_what_that_will_lie_on() {
+    let (here, there) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let (store, origin) = (open(here.path()), open(there.path()));
+    for store in [&store, &origin] {
+        save(store, "parent", None, &[(0, 1)].into());
+    }
+    save(&origin, "child", Some("parent"), &[(1, 2)].into());
+    save(&store, "garbage", None, &[(0, 3)].into());
+
+    let mut intake = store.intake("child");
+    for mut part in origin.hold("child").unwrap().parts().unwrap() {
+        if intake.lacks(&part.name) {
+            std::io::copy(&mut part.file, &mut intake.add(&part.name, part.parent, 0).unwrap())
+                .unwrap();
+        }
+    }
+    store.collect(&["parent".into(), "garbage".into()]).unwrap();
+    assert!(!here.path().join("layers/garbage.disk").exists());
+    drop(intake.publish().unwrap());
+    assert!(image(&store, "child").unwrap() == image(&origin, "child").unwrap());
+}
+
 #[derive(Clone, Debug)]
 enum Action {
     Save { parent: usize, writes: BTreeMap<usize, u8> },

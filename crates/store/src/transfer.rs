@@ -9,7 +9,7 @@ use tempfile::NamedTempFile;
 
 use crate::layer::{Reader, checkpoint_of};
 use crate::store::Index;
-use crate::{Checkpoint, Error, Export, Image, Result, Step, Store, damaged, sync_directory};
+use crate::{Checkpoint, Error, Image, Result, Step, Store, damaged, sync_directory};
 
 /// A manifest, named after its checkpoint, or a layer.
 pub struct Part {
@@ -59,24 +59,29 @@ pub struct Intake {
     received: Vec<(String, NamedTempFile)>,
     /// The layers that those lie on.
     parents: Vec<String>,
-    /// A dead layer is about to gain a child, so nothing may be collected meanwhile.
-    _no_collection: Export,
+    /// Each layer that it has asked about. A dead one may be about to gain a child.
+    pins: Vec<Arc<String>>,
 }
 
 impl Store {
-    pub fn intake(self: &Arc<Self>, id: &str) -> Result<Intake> {
-        let _no_collection = Export::begin(self.volume.path())?;
+    pub fn intake(self: &Arc<Self>, id: &str) -> Intake {
         let checkpoint = self.hold_in(&mut self.index.lock(), id);
-        Ok(Intake { checkpoint, received: Vec::new(), parents: Vec::new(), _no_collection })
+        Intake { checkpoint, received: Vec::new(), parents: Vec::new(), pins: Vec::new() }
     }
 }
 
 impl Intake {
     /// Whether the part belongs to the checkpoint or lies under one that was added, and is not here.
-    pub fn lacks(&self, name: &str) -> bool {
+    pub fn lacks(&mut self, name: &str) -> bool {
         let is_needed = checkpoint_of(name) == self.checkpoint.id()
             || self.parents.iter().any(|parent| parent == name);
-        is_needed && self.checkpoint.store().index.lock().chain(name).is_none()
+        if !is_needed {
+            return false;
+        }
+        let (mut index, pin) = (self.checkpoint.store().index.lock(), Arc::new(name.to_owned()));
+        index.pins.push(Arc::downgrade(&pin));
+        self.pins.push(pin);
+        index.chain(name).is_none()
     }
 
     /// A file to fill with a part. Add each part before the one that it lies on.

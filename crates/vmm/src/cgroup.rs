@@ -1,7 +1,7 @@
 //! Each VM's cgroup, v1 or v2. It limits the VMM, and is how the VMM is found again.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -23,6 +23,13 @@ const EXTRA_THREADS: u32 = 96;
 pub enum Cgroups {
     V1,
     V2,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct MemoryLimit {
+    pub bytes: u64,
+    /// With the page cache, which the kernel takes back by itself.
+    pub available_bytes: u64,
 }
 
 impl Cgroups {
@@ -69,8 +76,33 @@ impl Cgroups {
             delegate(root)
                 .and_then(|()| delegate(&root.join(PARENT)))
                 .step("enable the cgroup controllers")?;
+            for cgroup in [root, &root.join(PARENT)] {
+                // Where it is missing, only the disk's own scheduler shares it out.
+                let _ = fs::write(cgroup.join("cgroup.subtree_control"), "+io");
+            }
         }
         Ok(())
+    }
+
+    /// The limits on the memory of all VMs together: an operator's on their parent cgroup, and that
+    /// of the container in which this runs. Those of `above_bytes` or more are left out.
+    pub fn memory_limits(self, above_bytes: u64) -> Vec<MemoryLimit> {
+        let (root, used_file, prefix) = match self {
+            Self::V1 => (Path::new(ROOT).join("memory"), "memory.usage_in_bytes", "total_"),
+            Self::V2 => (ROOT.into(), "memory.current", ""),
+        };
+        let limit_of = |cgroup: PathBuf| {
+            let read = |name| fs::read_to_string(cgroup.join(name)).ok();
+            let number = |name| read(name)?.trim().parse::<u64>().ok();
+            let limit_file = if self == Self::V1 { "memory.limit_in_bytes" } else { "memory.max" };
+            let bytes = number(limit_file).filter(|bytes| *bytes < above_bytes)?;
+            let stat = read("memory.stat")?;
+            let count = |name| counter(&stat, &format!("{prefix}{name}"));
+            let cached = count("active_file")? + count("inactive_file")?;
+            let used = number(used_file)?.saturating_sub(cached);
+            Some(MemoryLimit { bytes, available_bytes: bytes.saturating_sub(used) })
+        };
+        [root.join(PARENT), root].into_iter().filter_map(limit_of).collect()
     }
 
     pub(crate) fn of_vm(self, id: &str) -> Cgroup {
@@ -83,6 +115,10 @@ impl Cgroups {
             Self::V2 => &[""],
         }
     }
+}
+
+fn counter(text: &str, name: &str) -> Option<u64> {
+    text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '))?.parse().ok()
 }
 
 fn move_processes(from: &Path, to: &Path) -> io::Result<()> {
@@ -143,12 +179,21 @@ impl Cgroup {
         let read = |name| fs::read_to_string(self.file(name)).ok();
         match self.version {
             Cgroups::V1 => read("cpuacct.usage")?.trim().parse().ok().map(Duration::from_nanos),
-            Cgroups::V2 => read("cpu.stat")?
-                .lines()
-                .find_map(|line| line.strip_prefix("usage_usec "))?
-                .parse()
-                .ok()
-                .map(Duration::from_micros),
+            Cgroups::V2 => counter(&read("cpu.stat")?, "usage_usec").map(Duration::from_micros),
+        }
+    }
+
+    pub(crate) fn divide_share(&self, parts: u32) {
+        // Each with a value 64 times the kernel's default, which leaves room to divide, and its least.
+        let weights: &[(&str, u32, u32)] = match self.version {
+            Cgroups::V1 => &[("cpu.shares", 65_536, 2)],
+            Cgroups::V2 => &[("cpu.weight", 6400, 1), ("io.weight", 6400, 1)],
+        };
+        for (name, whole, least) in weights {
+            // The VM may have ended, and not every kernel weighs I/O.
+            let file = File::options().write(true).open(self.file(name));
+            let weight = (whole / parts.max(1)).max(*least).to_string();
+            let _ = file.and_then(|mut file| file.write_all(weight.as_bytes()));
         }
     }
 

@@ -28,13 +28,14 @@ pub use self::version::has_balloon_flaw;
 use crate::network::TAP;
 use crate::spawn::{Confinement, spawn, spawn_bare};
 use crate::{
-    Error, Jail, KERNEL_ARGUMENTS, MAX_MONITOR_REPLY_BYTES, Monitor, Plan, Process, Result, Since,
-    Snapshot, Start, Step, Vmm, blocking, patiently,
+    Error, Jail, KERNEL_ARGUMENTS, MAX_MONITOR_REPLY_BYTES, Monitor, Plan, Process, Result,
+    Scratch, Since, Snapshot, Start, Step, Vmm, blocking, patiently,
 };
 
 const SOCKET: &str = "api.sock";
 /// A tmpfs in the jail. Firecracker syncs a snapshot while the guest is stopped, which is free there.
 const SNAPSHOTS: &str = "snapshots";
+const SNAPSHOTS_ON_DISK: &str = "snapshots-on-disk";
 const SOCKET_POLL: Duration = Duration::from_millis(1);
 
 pub struct Firecracker {
@@ -336,9 +337,35 @@ impl Monitor for Api {
         self.call(Method::PATCH, "/vm", json!({"state": "Resumed"})).await
     }
 
-    async fn snapshot(&mut self, since: Since) -> Result<Snapshot> {
+    async fn limit_disk(&self, bytes_per_s: Option<u64>) -> Result<()> {
+        // A bucket of size 0 sets no limit.
+        let bandwidth = json!({"size": bytes_per_s.unwrap_or(0), "refill_time": 1000});
+        let drive = json!({"drive_id": "disk", "rate_limiter": {"bandwidth": bandwidth}});
+        self.call(Method::PATCH, "/drives/disk", drive).await
+    }
+
+    fn another(&self) -> Box<dyn Monitor> {
+        Box::new(Self {
+            is_bare: self.is_bare,
+            ..Self::new(self.process.clone(), self.size, self.uid)
+        })
+    }
+
+    async fn snapshot(&mut self, since: Since, scratch: Scratch) -> Result<Snapshot> {
+        // Only a tmpfs is sure to tell a diff's pages from its holes.
+        let (since, place) = match scratch {
+            Scratch::Memory => (since, SNAPSHOTS),
+            Scratch::Disk => (Since::Launch, SNAPSHOTS_ON_DISK),
+        };
         let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let folder = rustix::fs::openat(self.open_root()?, SNAPSHOTS, flags, Mode::empty())
+        let root = self.open_root()?;
+        if scratch == Scratch::Disk {
+            // It may be there already.
+            let _ = rustix::fs::mkdirat(&root, place, Mode::empty());
+        }
+        let folder = rustix::fs::openat(root, place, flags, Mode::empty())
+            .step("open the jail's folder for snapshots")?;
+        rustix::fs::fchmod(&folder, Mode::from_raw_mode(0o755))
             .step("open the jail's folder for snapshots")?;
         let remove = |name| _ = rustix::fs::unlinkat(&folder, name, AtFlags::empty());
         // We make the files and keep them open, so the VMM cannot have us read another.
@@ -356,7 +383,7 @@ impl Monitor for Api {
         let (memory, state) = (create("memory")?, create("state")?);
         // Writing a diff clears the record of dirty pages, so a lost one leaves only a full snapshot.
         let kind = if since == Since::Launch { "Full" } else { "Diff" };
-        let request = json!({"snapshot_type": kind, "mem_file_path": format!("{SNAPSHOTS}/memory"), "snapshot_path": format!("{SNAPSHOTS}/state")});
+        let request = json!({"snapshot_type": kind, "mem_file_path": format!("{place}/memory"), "snapshot_path": format!("{place}/state")});
         // First, since writing the snapshot touches its pages. Had the VMM died and so seemed empty,
         // the snapshot would fail.
         let emptied = self.used.emptied(&self.process).unwrap_or_default();

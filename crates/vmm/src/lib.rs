@@ -25,12 +25,12 @@ use warren_model::Size;
 use warren_store::{Checkpoint, Pages};
 
 pub use bare::{BareVm, Berth};
-pub use cgroup::Cgroups;
+pub use cgroup::{Cgroups, MemoryLimit};
 pub use firecracker::{Firecracker, has_balloon_flaw};
 pub use network::Network;
 pub use process::Process;
 pub use qemu::Qemu;
-pub use vm::{Jail, Vm};
+pub use vm::{Controls, Jail, Vm};
 
 /// The wait for a VMM to answer. A full snapshot of a large guest takes the longest.
 const MONITOR_PATIENCE: Duration = Duration::from_secs(300);
@@ -83,6 +83,14 @@ pub enum Since {
     Launch,
 }
 
+/// Where a snapshot is held until it is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scratch {
+    Memory,
+    /// Slower, for a host that is short of memory.
+    Disk,
+}
+
 pub struct Snapshot {
     pub memory: Pages,
     /// Many of the pages may be as they were in the last snapshot.
@@ -110,8 +118,12 @@ pub trait Vmm: Send + Sync {
 pub trait Monitor: Send + Sync {
     async fn stop(&self) -> Result<()>;
     async fn run(&self) -> Result<()>;
-    /// The guest must be stopped. The snapshot is held in memory, so it may run again at once.
-    async fn snapshot(&mut self, since: Since) -> Result<Snapshot>;
+    /// The guest must be stopped, and may run again as soon as this returns.
+    async fn snapshot(&mut self, since: Since, scratch: Scratch) -> Result<Snapshot>;
+    /// Of reads and writes together. Lift it before a snapshot, or that may keep it.
+    async fn limit_disk(&self, bytes_per_s: Option<u64>) -> Result<()>;
+    /// Another handle to the same VMM, which must take no snapshots.
+    fn another(&self) -> Box<dyn Monitor>;
 }
 
 /// What both VMMs tell the kernel. A panic or a reboot ends the VMM, which the host then sees.

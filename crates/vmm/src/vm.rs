@@ -156,19 +156,58 @@ impl Vm {
         signal(cgroups, directory, Signal::STOP)
     }
 
+    /// Keeps trying until the VMM of `directory` has been signalled. Its disk stays.
+    pub async fn kill(cgroups: Cgroups, directory: &Path) {
+        while signal(cgroups, directory, Signal::KILL).is_err() {
+            tokio::time::sleep(REMOVAL_INTERVAL).await;
+        }
+    }
+
     pub fn thaw(cgroups: Cgroups, directory: &Path) -> Result<()> {
         signal(cgroups, directory, Signal::CONT)
     }
 
-    /// Gives the CPU time that the VMM has used so far.
-    pub fn cpu_meter(&self) -> impl Fn() -> Option<Duration> + Send + Sync + use<> {
-        let cgroup = self.cgroup.clone();
-        move || cgroup.cpu_time()
+    pub fn controls(&self) -> Controls {
+        Controls { cgroup: self.cgroup.clone(), process: self.process.clone() }
     }
 
     /// The end of the console, fit to follow a sentence in an error. Empty if there is none.
     pub fn last_words(&self) -> String {
         self.console.as_deref().map(last_words).unwrap_or_default()
+    }
+}
+
+/// What the host's kernel can tell of a VMM and do to it, without the VMM's help.
+#[derive(Clone)]
+pub struct Controls {
+    cgroup: Cgroup,
+    process: Process,
+}
+
+impl Controls {
+    pub fn cpu_time(&self) -> Option<Duration> {
+        self.cgroup.cpu_time()
+    }
+
+    /// The memory that it shares with no other, and that the kernel cannot take back.
+    pub fn private_bytes(&self) -> Option<u64> {
+        let status =
+            std::fs::read_to_string(format!("/proc/{}/status", self.process.pid())).ok()?;
+        let kib = status.lines().find_map(|line| line.strip_prefix("RssAnon:"))?;
+        Some(kib.trim().strip_suffix(" kB")?.parse::<u64>().ok()? << 10)
+    }
+
+    /// Under contention, it gets one part in `parts` of the weight of a VM that has been idle.
+    pub fn divide_share(&self, parts: u32) {
+        self.cgroup.divide_share(parts);
+    }
+
+    pub fn freeze(&self) {
+        self.process.signal(Signal::STOP);
+    }
+
+    pub fn thaw(&self) {
+        self.process.signal(Signal::CONT);
     }
 }
 

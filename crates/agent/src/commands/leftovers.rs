@@ -30,8 +30,14 @@ pub(super) struct Leftovers<'a> {
 }
 
 impl<'a> Leftovers<'a> {
-    pub(super) fn new(cgroup: &'a Cgroup, input: u64, now: Duration) -> Self {
-        Self { cgroup, input, until: now + LONGEST_WAIT, cpu_micros_at_exit: cgroup.cpu_micros() }
+    pub(super) fn new(
+        cgroup: &'a Cgroup,
+        input: u64,
+        now: Duration,
+        deadline: Option<Duration>,
+    ) -> Self {
+        let until = deadline.unwrap_or(Duration::MAX).min(now + LONGEST_WAIT);
+        Self { cgroup, input, until, cpu_micros_at_exit: cgroup.cpu_micros() }
     }
 
     pub(super) fn may_have_output(&self, now: Duration) -> bool {

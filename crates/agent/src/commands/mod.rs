@@ -68,8 +68,18 @@ impl Commands {
         spec: CommandSpec,
         follow: bool,
     ) -> Result<()> {
+        self.run(host, spec, follow, false)
+    }
+
+    fn run(
+        self: &Arc<Self>,
+        host: &Connection,
+        spec: CommandSpec,
+        follow: bool,
+        is_rehearsal: bool,
+    ) -> Result<()> {
         let user = User::find(&spec.user)?;
-        let program = program::prepare(&spec, &user)?;
+        let program = Program { is_rehearsal, ..program::prepare(&spec, &user)? };
         let cgroup = self.workload.admit(host)?;
         let (command, launch) = self.launch(&spec, &user, &program, cgroup, follow)?;
         let follower = follow.then(|| command.reader(true));
@@ -89,9 +99,9 @@ impl Commands {
     }
 
     /// Runs a command, and ends whatever it left behind.
-    pub(crate) fn run_alone(self: &Arc<Self>, host: &Connection, spec: CommandSpec) -> Result<()> {
+    pub(crate) fn rehearse(self: &Arc<Self>, host: &Connection, spec: CommandSpec) -> Result<()> {
         let id = spec.id.clone();
-        let outcome = self.start(host, spec, true);
+        let outcome = self.run(host, spec, true, true);
         // A command that never started is not found, which must not hide why it did not start.
         outcome.and(self.find(&id).and_then(|command| command.signal(libc::SIGKILL)))
     }

@@ -51,6 +51,7 @@ pub(super) fn prepare(spec: &CommandSpec, user: &User) -> Result<Program> {
         uid: Uid::from_raw(user.uid),
         gid: Gid::from_raw(user.gid),
         groups: user.groups.iter().map(|&gid| Gid::from_raw(gid)).collect(),
+        is_rehearsal: false,
     })
 }
 

@@ -99,7 +99,7 @@ impl Supervisor {
         if self.outputs.is_empty() || self.command.has_terminal() {
             return;
         }
-        let leftovers = Leftovers::new(&cgroup, self.input_inode, workload.clock());
+        let leftovers = Leftovers::new(&cgroup, self.input_inode, workload.clock(), self.deadline);
         while !self.outputs.is_empty() && leftovers.may_have_output(workload.clock()) {
             let window = self.window();
             let mut state = self.command.state.lock();

@@ -63,10 +63,7 @@ pub(super) fn append(
     member: &Member,
 ) -> io::Result<()> {
     match member.kind {
-        // The file may shrink while it is read, and the archive must match its header.
-        Kind::File { .. } => {
-            archive.append(name, member, open_without_waiting(path)?.chain(io::repeat(0)))
-        }
+        Kind::File { .. } => archive.append(name, member, open_without_waiting(path)?),
         _ => archive.append(name, member, io::empty()),
     }
 }
@@ -92,4 +89,19 @@ pub(super) fn explain(error: io::Error) -> Failure {
         _ => crate::failure::kind_of(&error),
     };
     failure(kind, format_args!("the archive cannot be unpacked: {error}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_shrinks_while_it_is_packed_fails_the_archive() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, "long at first").unwrap();
+        let member = member(file.path(), &fs::metadata(&file).unwrap()).unwrap().unwrap();
+        fs::write(&file, "short").unwrap();
+        let error = append(&mut Writer::new(Vec::new()), b"log", file.path(), &member).unwrap_err();
+        assert!(error.to_string().contains("shrank"), "{error}");
+    }
 }

@@ -1,7 +1,5 @@
 //! What is in a directory, or beneath it. Whatever vanishes while it is being listed is left out.
 
-use std::collections::BinaryHeap;
-use std::ffi::OsString;
 use std::fs::{self, Metadata};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
@@ -9,41 +7,26 @@ use std::path::{Path, PathBuf};
 
 use warren_protocol::{Place, Reply};
 
-use super::{describe, locate};
+use super::{Listings, describe, locate};
 use crate::connection::Connection;
 use crate::failure::{Context, Result};
 
 pub(crate) fn list(
     host: &Connection,
+    listings: &Listings,
     directory: &Place,
     after: Option<&str>,
     limit: u32,
 ) -> Result<()> {
     let directory = locate(directory)?;
     let mut batch = host.batch();
-    for name in page(&directory, after, limit as usize).context(directory.display())? {
+    for name in listings.page(&directory, after, limit as usize).context(directory.display())? {
         let path = directory.join(name);
         if let Some(metadata) = unless_gone(fs::symlink_metadata(&path), &path)? {
             batch.push(&Reply::Entry(describe(&path, &metadata)))?;
         }
     }
     batch.finish(&Reply::Done)
-}
-
-/// Holds no more than `limit` names, however large the directory.
-fn page(directory: &Path, after: Option<&str>, limit: usize) -> io::Result<Vec<OsString>> {
-    let mut first = BinaryHeap::new();
-    for child in fs::read_dir(directory)? {
-        let name = child?.file_name();
-        let sent = name.to_string_lossy().into_owned();
-        if after.is_none_or(|after| sent.as_str() > after) {
-            first.push((sent, name));
-        }
-        if first.len() > limit {
-            first.pop();
-        }
-    }
-    Ok(first.into_sorted_vec().into_iter().map(|(_, name)| name).collect())
 }
 
 pub(crate) fn walk(host: &Connection, root: &Place) -> Result<()> {
@@ -128,16 +111,5 @@ mod tests {
         .unwrap();
         assert_eq!(sent.len(), 12);
         assert!(sent.is_sorted(), "{sent:?}");
-    }
-
-    #[test]
-    fn pages_follow_each_other_in_order_of_name() {
-        let root = tempfile::tempdir().unwrap();
-        for name in ["d", "b", "e", "a", "c"] {
-            fs::write(root.path().join(name), "").unwrap();
-        }
-        assert_eq!(page(root.path(), None, 2).unwrap(), ["a", "b"]);
-        assert_eq!(page(root.path(), Some("b"), 2).unwrap(), ["c", "d"]);
-        assert_eq!(page(root.path(), Some("d"), 2).unwrap(), ["e"]);
     }
 }

@@ -11,12 +11,15 @@ use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, Engine};
 use jiff::Timestamp;
 use ring::digest::{self, SHA256};
 use ring::hmac::{self, HMAC_SHA256, Key};
-use warren_control::{Caller, Guest, Selected, Target, Waking};
+use tokio::task::spawn_blocking;
+use warren_control::{Authority, Caller, Grant, Guest, Selected, Target, Waking};
 use warren_model::Code;
 
 use super::{E2b, Shared};
+use crate::lifeline::Lifeline;
 use crate::native::extract::{Path, header};
 use crate::native::problem::{Refusal, Result, invalid};
+use crate::serving::Peer;
 use crate::telemetry::KeyId;
 
 /// Lets a token be recognised, and kept from a guest.
@@ -33,6 +36,7 @@ pub(super) async fn authenticate(
     let caller = e2b.control.authenticate(key).await?;
     // It would be handed a token that outlasts it.
     caller.require_whole_project("use E2B's API")?;
+    Lifeline::of(request.extensions()).tie(&e2b.control, &(&caller.key).into())?;
     let key = KeyId(caller.key.id.clone());
     request.extensions_mut().insert(caller);
     let mut response = next.run(request).await;
@@ -54,7 +58,8 @@ impl FromRequestParts<Arc<E2b>> for Subject {
     }
 }
 
-/// A sandbox's token is derived from its id, so it is stored nowhere and lasts as long as that does.
+/// A token is derived from a grant, so it is stored nowhere and lasts as long as that does.
+#[derive(Clone)]
 pub(super) struct Tokens(Key);
 
 impl Tokens {
@@ -62,13 +67,16 @@ impl Tokens {
         Self(Key::new(HMAC_SHA256, key))
     }
 
-    pub(super) fn of(&self, sandbox: &str) -> String {
-        format!("{ACCESS_TOKEN_PREFIX}{}", hex::encode(hmac::sign(&self.0, sandbox.as_bytes())))
+    pub(super) fn of(&self, grant: &Grant) -> String {
+        let tag = hmac::sign(&self.0, grant.claim(&grant.sandbox).as_bytes());
+        format!("{ACCESS_TOKEN_PREFIX}{}", hex::encode(tag))
     }
 
-    fn opens(&self, token: &str, sandbox: &str) -> bool {
+    fn came_from(&self, token: &str, grant: &Grant) -> bool {
         let tag = token.strip_prefix(ACCESS_TOKEN_PREFIX).and_then(|tag| hex::decode(tag).ok());
-        tag.is_some_and(|tag| hmac::verify(&self.0, sandbox.as_bytes(), &tag).is_ok())
+        tag.is_some_and(|tag| {
+            hmac::verify(&self.0, grant.claim(&grant.sandbox).as_bytes(), &tag).is_ok()
+        })
     }
 }
 
@@ -92,7 +100,14 @@ pub(super) struct Inside {
 
 impl Inside {
     /// For a request that has been let in.
-    pub(super) async fn of(e2b: &E2b, sandbox: &str, user: Option<String>) -> Result<Self> {
+    pub(super) async fn of(
+        e2b: &E2b,
+        parts: &Parts,
+        sandbox: &str,
+        authority: &Authority,
+        user: Option<String>,
+    ) -> Result<Self> {
+        Lifeline::of(&parts.extensions).tie(&e2b.control, authority)?;
         let guest = e2b.control.guest_by_id(sandbox, Waking::Allowed).await?;
         Ok(Self { guest, sandbox: sandbox.into(), user: user.filter(|user| !user.is_empty()) })
     }
@@ -114,12 +129,20 @@ impl FromRequestParts<Arc<E2b>> for Inside {
 
     async fn from_request_parts(parts: &mut Parts, e2b: &Arc<E2b>) -> Result<Self> {
         let token = header(&parts.headers, ACCESS_TOKEN_HEADER)?.unwrap_or_default();
-        let sandbox = addressed(parts)?.filter(|sandbox| e2b.tokens.opens(token, sandbox));
-        let sandbox = sandbox.ok_or_else(|| {
+        let refused = || {
             Code::Unauthenticated.because(
-                "send the sandbox's id as `E2b-Sandbox-Id`, and its token as `X-Access-Token`",
+                "send the sandbox's id as `E2b-Sandbox-Id`, and as `X-Access-Token` a token whose key still exists",
             )
-        })?;
+        };
+        let sandbox = addressed(parts)?
+            .filter(|_| token.starts_with(ACCESS_TOKEN_PREFIX))
+            .ok_or_else(refused)?;
+        let grants = e2b.control.grants(sandbox).await?;
+        let Some(grant) = grants.iter().find(|grant| e2b.tokens.came_from(token, grant)) else {
+            // The SDKs must be able to tell that their sandbox has ended.
+            e2b.control.require_sandbox(sandbox).await?;
+            return Err(refused().into());
+        };
         let user = |encoded| {
             let login = String::from_utf8(BASE64_STANDARD.decode(encoded).ok()?).ok()?;
             Some(login.split_once(':')?.0.to_owned())
@@ -127,7 +150,8 @@ impl FromRequestParts<Arc<E2b>> for Inside {
         let basic =
             header(&parts.headers, "Authorization")?.and_then(|it| it.strip_prefix("Basic "));
         let unreadable = || invalid("the Authorization header names no user");
-        Self::of(e2b, sandbox, basic.map(|it| user(it).ok_or_else(unreadable)).transpose()?).await
+        let user = basic.map(|it| user(it).ok_or_else(unreadable)).transpose()?;
+        Self::of(e2b, parts, sandbox, &grant.authority, user).await
     }
 }
 
@@ -142,33 +166,44 @@ pub(super) struct Signed<'a> {
 }
 
 impl E2b {
-    /// The sandbox whose token made the signature. Unless its host does, such a URL names none.
-    pub(super) async fn signer(&self, named: Option<&str>, signed: Signed<'_>) -> Result<String> {
+    /// The grant whose token made the signature. Unless its host does, such a URL names no sandbox,
+    /// so all must be tried.
+    pub(super) async fn signer(&self, parts: &Parts, signed: Signed<'_>) -> Result<Grant> {
+        let not_valid = || {
+            Code::Unauthenticated
+                .because("the signature is not valid, or its sandbox or key is gone")
+        };
         let Signed { path, operation, user, expiry, signature } = signed;
+        let given = signature.strip_prefix("v1_").unwrap_or_default().replace(' ', "+");
+        let given = BASE64_STANDARD_NO_PAD.decode(given).ok();
+        let given =
+            given.filter(|bytes| bytes.len() == SHA256.output_len()).ok_or_else(not_valid)?;
         let mut start = digest::Context::new(&SHA256);
         start.update(format!("{path}:{operation}:{user}:").as_bytes());
         let end = expiry.map(|expiry| format!(":{expiry}")).unwrap_or_default();
         // Hashed again, so that the time that comparing takes says nothing.
         let hashed = |bytes: &[u8]| digest::digest(&SHA256, bytes);
-        let given = signature.strip_prefix("v1_").unwrap_or_default().replace(' ', "+");
-        let given = hashed(&BASE64_STANDARD_NO_PAD.decode(given).unwrap_or_default());
-        let made_it = |sandbox: &String| {
+        let (given, tokens) = (hashed(&given), self.tokens.clone());
+        let made_it = move |grant: &Grant| {
             let mut claim = start.clone();
-            claim.update(format!("{}{end}", self.tokens.of(sandbox)).as_bytes());
+            claim.update(format!("{}{end}", tokens.of(grant)).as_bytes());
             hashed(claim.finish().as_ref()).as_ref() == given.as_ref()
         };
-        let candidates = match named {
-            Some(sandbox) => vec![sandbox.to_owned()],
-            None => self.control.sandboxes_with_every_port().await?,
-        };
-        let refusal = match candidates.into_iter().find(made_it) {
-            None => "the signature is not valid, or its sandbox is gone",
-            // The SDKs' tests expect these words.
-            Some(_) if expiry.is_some_and(|it| it < Timestamp::now().as_second()) => {
-                "signature is already expired"
+        let found = match addressed(parts)? {
+            Some(sandbox) => self.control.grants(sandbox).await?.into_iter().find(made_it),
+            None => {
+                let client = parts.extensions.get().map(|Peer(address)| address.ip().to_string());
+                let turn = self.control.turns.searches.take(&client.unwrap_or_default()).await;
+                let grants = self.control.grants_with_every_port().await?;
+                let searching = spawn_blocking(move || (grants.into_iter().find(made_it), turn).0);
+                searching.await.map_err(|error| Code::Internal.because(error))?
             }
-            Some(sandbox) => return Ok(sandbox),
         };
-        Err(Code::Unauthenticated.because(refusal).into())
+        let grant = found.ok_or_else(not_valid)?;
+        if expiry.is_some_and(|it| it < Timestamp::now().as_second()) {
+            // The SDKs' tests expect these words.
+            return Err(Code::Unauthenticated.because("signature is already expired").into());
+        }
+        Ok(grant)
     }
 }

@@ -40,12 +40,14 @@ impl FromRequestParts<Arc<E2b>> for Visitor {
         }
         let token = header(&parts.headers, E2B_TOKEN_HEADER)?.unwrap_or_default();
         let sandbox = addressed(parts)?.unwrap_or_default();
-        match e2b.control.exposed(sandbox, EVERY_PORT).await {
-            Ok(ports) if ports.opens_with(token) => Inside::of(e2b, sandbox, None).await.map(Self),
-            Err(error) if error.code != Code::NotFound => Err(error.into()),
-            _ => Err(Code::Unauthenticated
-                .because("send one of the sandbox's tokens, if it still exists"))?,
-        }
+        let authority = match e2b.control.exposed(sandbox, EVERY_PORT).await {
+            Err(error) if error.code == Code::NotFound => None,
+            ports => e2b.control.port_opened_by(&ports?, &[token]).await?,
+        };
+        let refused = || {
+            Code::Unauthenticated.because("send one of the sandbox's tokens, if it still exists")
+        };
+        Inside::of(e2b, parts, sandbox, &authority.ok_or_else(refused)?, None).await.map(Self)
     }
 }
 

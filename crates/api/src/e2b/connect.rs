@@ -35,7 +35,7 @@ impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Framed<T> {
     type Rejection = Refusal;
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
-        match &whole_body(request.into_body()).await?[..] {
+        match &whole_body(request).await?.1[..] {
             [0, a, b, c, d, message @ ..]
                 if u32::from_be_bytes([*a, *b, *c, *d]) as usize == message.len() =>
             {

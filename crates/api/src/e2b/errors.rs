@@ -12,7 +12,11 @@ use warren_model::{Code, Error};
 use super::connect;
 
 pub(super) async fn for_control(request: Request, next: Next) -> Response {
-    rewrite(next.run(request).await, |error| plain(error.code.status(), &error.detail))
+    rewrite(next.run(request).await, |error| {
+        // E2B's clients wait for room on this status.
+        let code = if error.code == Code::NoCapacity { Code::TooManyRequests } else { error.code };
+        plain(code.status(), &error.detail)
+    })
 }
 
 pub(super) async fn for_sandbox(request: Request, next: Next) -> Response {

@@ -20,7 +20,7 @@ use tokio_util::io::{ReaderStream, StreamReader};
 use warren_control::{Attributes, ByteStream};
 use warren_model::{Code, Error, FileInfo, limits};
 
-use super::access::{Inside, Signed, addressed};
+use super::access::{Inside, Signed};
 use super::filesystem::METADATA_PREFIX;
 use super::{E2b, Routes};
 use crate::native::extract::{Query, header};
@@ -66,8 +66,8 @@ impl FromRequestParts<Arc<E2b>> for Transfer {
             expiry: asked.signature_expiration,
             signature,
         };
-        let sandbox = e2b.signer(addressed(parts)?, signed).await?;
-        Ok(Self(Inside::of(e2b, &sandbox, user).await?, path))
+        let grant = e2b.signer(parts, signed).await?;
+        Ok(Self(Inside::of(e2b, parts, &grant.sandbox, &grant.authority, user).await?, path))
     }
 }
 

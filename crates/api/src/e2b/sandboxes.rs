@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use warren_control::{Caller, PortSettings, Purge, Selected, Waking};
 use warren_model::{
-    Code, CreateSandbox, EVERY_PORT, ForkSandbox, HostHeader, OnTimeout, Options, Outcome,
+    Code, CreateSandbox, EVERY_PORT, Error, ForkSandbox, HostHeader, OnTimeout, Options, Outcome,
     PauseSandbox, ResumeSandbox, State, limits,
 };
 
@@ -43,6 +43,11 @@ pub(super) fn routes() -> Routes {
 /// At E2B 0 means now, and here never.
 fn seconds(timeout: Option<u32>) -> u32 {
     timeout.unwrap_or(DEFAULT_TIMEOUT_S).max(1)
+}
+
+/// E2B refuses a team that has too many sandboxes with a 429, on which its clients wait and retry.
+fn as_rate_limit(error: Error) -> Error {
+    if error.code == Code::QuotaExceeded { Code::TooManyRequests.because(error) } else { error }
 }
 
 /// E2B's lower bound also keeps a 0 that was meant as "for ever" from deleting anything.
@@ -118,7 +123,7 @@ async fn create(
         paused_retention_s: Some(retention_s(create.paused_retention_seconds)?),
         ..CreateSandbox::default()
     };
-    let creating = e2b.control.create(&caller, request).await?;
+    let creating = e2b.control.create(&caller, request).await.map_err(as_rate_limit)?;
     let sandbox = creating.sandbox_id.clone();
     e2b.outcome(&caller, creating).await?;
     let selected = e2b.control.select(&caller, &sandbox, None).await?;
@@ -158,13 +163,14 @@ impl E2b {
     /// Exposes the sandbox's ports, and gives what an SDK needs in order to use it.
     async fn hand_over(&self, selected: &Selected, settings: PortSettings) -> Result<Value> {
         let ports = self.control.expose_every_port(selected, settings).await?;
+        let grant = self.control.grant(selected).await?;
         Ok(json!({
             "sandboxID": selected.id(),
             "templateID": selected.sandbox().template,
             "clientID": CLIENT_ID,
             "envdVersion": ENVD_VERSION,
-            "envdAccessToken": self.tokens.of(selected.id()),
-            "trafficAccessToken": ports.token,
+            "envdAccessToken": self.tokens.of(&grant),
+            "trafficAccessToken": self.control.port_token(&ports, &grant),
             "domain": self.domain.suffix(),
         }))
     }
@@ -196,8 +202,9 @@ async fn connect(
     }
     if !runs {
         let Connect { memory, cpu_count: vcpus, memory_mb: memory_mib, .. } = connect;
-        let resume = ResumeSandbox { memory, vcpus, memory_mib, disk_mib: None };
-        e2b.outcome(&caller, e2b.control.resume(&selected, resume).await?).await?;
+        let resume = ResumeSandbox { memory, vcpus, memory_mib, ..ResumeSandbox::default() };
+        let resumed = e2b.outcome(&caller, e2b.control.resume(&selected, resume).await?).await;
+        resumed.map_err(|refusal| as_rate_limit(refusal.0))?;
     }
     let ports = e2b.port_settings(selected.id()).await?;
     let status = if runs { StatusCode::OK } else { StatusCode::CREATED };
@@ -250,7 +257,7 @@ async fn set_network(
     if network.mask_request_host.is_some() {
         return Err(unsupported("changing `maskRequestHost`; give it when the sandbox is created"));
     }
-    e2b.control.set_network(&selected, network.policy()?).await?;
+    e2b.control.set_network(&selected, network.policy()?, None).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -298,7 +305,9 @@ async fn fork(
     let ports = e2b.port_settings(parent.id()).await?;
     let request =
         ForkSandbox { count, timeout_s: Some(seconds(timeout)), ..ForkSandbox::default() };
-    let outcome = e2b.outcome(&caller, e2b.control.fork(&parent, request).await?).await?;
+    let outcome = e2b
+        .outcome(&caller, e2b.control.fork(&parent, request).await.map_err(as_rate_limit)?)
+        .await?;
     let Some(Outcome::Forked(forked)) = outcome else { return Err(unexpected_outcome()) };
     let mut copies = Vec::new();
     for copy in forked.sandboxes {

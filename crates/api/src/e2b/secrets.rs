@@ -53,7 +53,12 @@ async fn create(
     } else if e2b.control.secret(&caller, &name).await.is_ok() {
         return Err(Code::NameTaken.because(format!("there is a secret {name:?} already")).into());
     }
-    let secret = e2b.control.set_secret(&caller, &name, SetSecret { value, hosts: None, metadata });
+    let secret = e2b.control.set_secret(
+        &caller,
+        &name,
+        SetSecret { value, hosts: None, metadata },
+        Some(false),
+    );
     Ok((StatusCode::CREATED, Json(show(secret.await?))))
 }
 
@@ -64,7 +69,7 @@ async fn update(
     Input(set): Input<SetSecret>,
 ) -> Result<Json<Value>> {
     e2b.control.secret(&caller, &name).await?;
-    Ok(Json(show(e2b.control.set_secret(&caller, &name, set).await?)))
+    Ok(Json(show(e2b.control.set_secret(&caller, &name, set, Some(true)).await?)))
 }
 
 async fn inspect(

@@ -16,6 +16,7 @@ use warren_model::{Code, GENERATION_HEADER};
 use super::extract::{Path, number_header};
 use super::problem::{Refusal, Result};
 use super::{Api, Shared};
+use crate::lifeline::Lifeline;
 use crate::telemetry::KeyId;
 
 pub(crate) fn bearer(headers: &HeaderMap) -> Option<&str> {
@@ -32,6 +33,7 @@ pub(super) async fn authenticate(
     let missing =
         || Code::Unauthenticated.because("send an API key, as `Authorization: Bearer KEY`");
     let caller = api.control.authenticate(bearer(request.headers()).ok_or_else(missing)?).await?;
+    Lifeline::of(request.extensions()).tie(&api.control, &(&caller.key).into())?;
     let key = KeyId(caller.key.id.clone());
     request.extensions_mut().insert(caller);
     let mut response = next.run(request).await;

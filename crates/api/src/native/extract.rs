@@ -3,11 +3,14 @@
 use std::collections::BTreeMap;
 use std::error::Error as _;
 use std::fmt::Display;
+use std::time::Duration;
 
-use axum::body::{Body, HttpBody};
+use axum::body::HttpBody;
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::HeaderMap;
 use axum::http::request::Parts;
+use axum::middleware::Next;
+use axum::response::Response;
 use bytes::Bytes;
 use http_body_util::LengthLimitError;
 use serde::de::DeserializeOwned;
@@ -18,6 +21,12 @@ use warren_model::Code;
 use warren_model::limits::JSON_BODY_BYTES;
 
 use super::problem::{Refusal, Result, invalid};
+use crate::lifeline::Lifeline;
+
+/// With the wait for the project's budget.
+const BODY_TIME: Duration = Duration::from_secs(60);
+/// These need none of that budget, so a project's stalled uploads hold up none of its plain calls.
+const SMALL_BODY_BYTES: u64 = 16 << 10;
 
 /// A JSON object, whatever its `Content-Type`. No body is an empty object.
 pub(crate) struct Input<T>(pub T);
@@ -26,11 +35,12 @@ impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Input<T> {
     type Rejection = Refusal;
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
-        parse_object(&whole_body(request.into_body()).await?).map(Self)
+        parse_object(&whole_body(request).await?.1).map(Self)
     }
 }
 
-pub(crate) async fn whole_body(body: Body) -> Result<Bytes> {
+pub(crate) async fn whole_body(request: Request) -> Result<(Parts, Bytes)> {
+    let (head, body) = request.into_parts();
     let too_large = || {
         Code::TooLarge
             .because(format!(
@@ -41,10 +51,24 @@ pub(crate) async fn whole_body(body: Body) -> Result<Bytes> {
     if body.size_hint().lower() > JSON_BODY_BYTES as u64 {
         return Err(too_large());
     }
-    axum::body::to_bytes(body, JSON_BODY_BYTES).await.map_err(|error| match error.source() {
+    let lifeline = Lifeline::of(&head.extensions);
+    let reading = async {
+        let bytes = body.size_hint().upper().unwrap_or(JSON_BODY_BYTES as u64);
+        let _room = if bytes > SMALL_BODY_BYTES { lifeline.room_for(bytes).await } else { None };
+        axum::body::to_bytes(body, JSON_BODY_BYTES).await
+    };
+    let late = |_| invalid(format!("the body did not arrive in {} s", BODY_TIME.as_secs()));
+    let body = tokio::time::timeout(BODY_TIME, reading).await.map_err(late)?;
+    body.map(|body| (head, body)).map_err(|error| match error.source() {
         Some(cause) if cause.is::<LengthLimitError>() => too_large(),
         _ => invalid(format!("the body broke off: {error}")),
     })
+}
+
+/// For a route whose handler reads its body with no such bounds.
+pub(crate) async fn read_ahead(request: Request, next: Next) -> Result<Response> {
+    let (head, body) = whole_body(request).await?;
+    Ok(next.run(Request::from_parts(head, body.into())).await)
 }
 
 pub(crate) fn parse_object<T: DeserializeOwned>(body: &[u8]) -> Result<T> {

@@ -1,12 +1,14 @@
 //! A sandbox's network policy, and the log of the gateway's decisions.
 
 use axum::Json;
-use axum::http::HeaderMap;
+use axum::http::header::ETAG;
+use axum::http::{HeaderMap, HeaderName};
 use utoipa_axum::routes;
+use warren_control::policy_tag;
 use warren_model::{NetworkLog, Paging, Policy};
 
 use super::access::Subject;
-use super::extract::{Input, Query};
+use super::extract::{Input, Query, header};
 use super::openapi::GuestProblems;
 use super::operations::preferred_wait;
 use super::problem::Result;
@@ -17,22 +19,37 @@ pub(super) fn routes() -> Table {
 }
 
 /// Get a sandbox's network policy
-#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/network", tag = "network", responses((status = 200, body = Policy)))]
-async fn get_network(subject: Subject) -> Json<Policy> {
-    Json(subject.selected.sandbox().network)
+#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/network", tag = "network", responses((status = 200, body = Policy, headers(("ETag" = String, description = "For `If-Match`.")))))]
+async fn get_network(subject: Subject) -> Result<Tagged> {
+    tagged(subject.selected.sandbox().network)
+}
+
+type Tagged = ([(HeaderName, String); 1], Json<Policy>);
+
+fn tagged(policy: Policy) -> Result<Tagged> {
+    Ok(([(ETAG, format!("\"{}\"", policy_tag(&policy)?))], Json(policy)))
 }
 
 /// Replace a sandbox's network policy
 ///
 /// The reply comes once it is in force, for open connections too. A key that is limited to one
 /// sandbox may only narrow it.
-#[utoipa::path(put, path = "/v1/sandboxes/{sandbox}/network", tag = "network", request_body = Policy, responses((status = 200, body = Policy), GuestProblems))]
+#[utoipa::path(put, path = "/v1/sandboxes/{sandbox}/network", tag = "network", request_body = Policy,
+    params(("If-Match" = Option<String>, Header, nullable = false, description = "Refuses the request unless the policy still has this `ETag`.")),
+    responses((status = 200, body = Policy, headers(("ETag" = String, description = "For `If-Match`."))), (status = 412), GuestProblems))]
 async fn set_network(
     api: Shared,
     subject: Subject,
+    headers: HeaderMap,
     Input(policy): Input<Policy>,
-) -> Result<Json<Policy>> {
-    Ok(Json(api.control.set_network(&subject.selected, policy).await?))
+) -> Result<Tagged> {
+    // A proxy that compresses a reply marks its tag as weak.
+    let tags = header(&headers, "If-Match")?.filter(|tags| *tags != "*").map(|tags| {
+        Vec::from_iter(
+            tags.split(',').map(|tag| tag.trim().trim_start_matches("W/").trim_matches('"')),
+        )
+    });
+    tagged(api.control.set_network(&subject.selected, policy, tags.as_deref()).await?)
 }
 
 /// Read the gateway's decisions, oldest first

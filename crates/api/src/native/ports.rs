@@ -1,10 +1,10 @@
 //! Exposing a sandbox's ports, and tunnelling to them. `crate::ports` serves the exposed ones.
 
-use axum::Json;
 use axum::extract::ws::rejection::WebSocketUpgradeRejection;
 use axum::extract::ws::{Message, WebSocket, WebSocketUpgrade};
 use axum::http::StatusCode;
 use axum::response::Response;
+use axum::{Extension, Json};
 use bytes::Bytes;
 use futures_util::{SinkExt, StreamExt};
 use serde::Deserialize;
@@ -19,6 +19,7 @@ use super::extract::{Input, Path, Query};
 use super::openapi::GuestProblems;
 use super::problem::{Result, invalid};
 use super::{Shared, Table};
+use crate::lifeline::Lifeline;
 
 const MESSAGE_BYTES: usize = 1 << 20;
 const READ_BYTES: usize = 64 << 10;
@@ -37,7 +38,7 @@ struct Numbered {
 
 /// Expose a port over HTTP and WebSocket
 ///
-/// A port that is exposed already keeps its token.
+/// A port that is exposed already keeps its token. Each key gets its own, which ends with that key.
 #[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/ports", tag = "ports", request_body = ExposePort, responses((status = 201, body = Port), (status = 403)))]
 async fn expose_port(
     api: Shared,
@@ -45,19 +46,27 @@ async fn expose_port(
     Input(expose): Input<ExposePort>,
 ) -> Result<(StatusCode, Json<Port>)> {
     let exposed = api.control.expose(&subject.selected, expose).await?;
-    Ok((StatusCode::CREATED, Json(api.domain.describe(exposed))))
+    let token = api.control.port_token(&exposed, &api.control.grant(&subject.selected).await?);
+    Ok((StatusCode::CREATED, Json(api.domain.describe(exposed, token))))
 }
 
 /// List the exposed ports, by number
-#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/ports", tag = "ports", params(Paging), responses((status = 200, body = Page<Port>)))]
+#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/ports", tag = "ports", params(Paging), responses((status = 200, body = Page<Port>), (status = 403)))]
 async fn list_ports(
     api: Shared,
     subject: Subject,
     Query(paging): Query<Paging>,
 ) -> Result<Json<Page<Port>>> {
     let Page { items, next_cursor } = api.control.ports(&subject.selected, &paging).await?;
-    let items = items.into_iter().map(|exposed| api.domain.describe(exposed)).collect();
-    Ok(Json(Page { items, next_cursor }))
+    if items.is_empty() {
+        return Ok(Json(Page { items: Vec::new(), next_cursor }));
+    }
+    let grant = api.control.grant(&subject.selected).await?;
+    let describe = |exposed| {
+        let token = api.control.port_token(&exposed, &grant);
+        api.domain.describe(exposed, token)
+    };
+    Ok(Json(Page { items: items.into_iter().map(describe).collect(), next_cursor }))
 }
 
 /// Stop exposing a port, and void its token
@@ -80,13 +89,15 @@ async fn tunnel_to_port(
     api: Shared,
     subject: Subject,
     Path(Numbered { port }): Path<Numbered>,
+    Extension(lifeline): Extension<Lifeline>,
     upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
 ) -> Result<Response> {
     let upgrade = upgrade.map_err(|why| invalid(format!("this route takes a WebSocket: {why}")))?;
     let (tunnel, stop) = (subject.guest().await?.connect(port).await?, api.stop.clone());
     let upgrade = upgrade.max_message_size(MESSAGE_BYTES).max_frame_size(MESSAGE_BYTES);
     Ok(upgrade.on_upgrade(|socket| async move {
-        if let Some(Err(error)) = stop.run_until_cancelled(carry(socket, tunnel)).await {
+        let carrying = lifeline.until_cut(carry(socket, tunnel));
+        if let Some(Some(Err(error))) = stop.run_until_cancelled(carrying).await {
             tracing::debug!(%error, "a tunnel broke");
         }
     }))

@@ -61,8 +61,8 @@ async fn list_sandboxes(
 
 /// Get a sandbox
 #[utoipa::path(get, path = "/v1/sandboxes/{sandbox}", tag = "sandboxes", responses((status = 200, body = Sandbox)))]
-async fn get_sandbox(subject: Subject) -> Json<Sandbox> {
-    Json(subject.selected.sandbox())
+async fn get_sandbox(api: Shared, subject: Subject) -> Result<Json<Sandbox>> {
+    Ok(Json(api.control.sandbox_in_full(&subject.selected).await?))
 }
 
 /// Change a sandbox's options

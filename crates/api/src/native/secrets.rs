@@ -1,12 +1,12 @@
 //! Secrets. A value comes only in the body of a PUT, which is neither logged nor remembered.
 
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
 use axum::{Extension, Json};
 use utoipa_axum::routes;
 use warren_control::Caller;
-use warren_model::{Page, Paging, Secret, SetSecret};
+use warren_model::{Code, Page, Paging, Secret, SetSecret};
 
-use super::extract::{Input, Path, Query};
+use super::extract::{Input, Path, Query, header};
 use super::problem::Result;
 use super::{Shared, Table};
 
@@ -17,14 +17,30 @@ pub(super) fn routes() -> Table {
 /// Set a secret
 ///
 /// A new value applies to the next request that uses it.
-#[utoipa::path(put, path = "/v1/secrets/{secret}", tag = "secrets", request_body = SetSecret, responses((status = 200, body = Secret), (status = 403)))]
+#[utoipa::path(put, path = "/v1/secrets/{secret}", tag = "secrets", request_body = SetSecret,
+    params(
+        ("If-Match" = Option<String>, Header, nullable = false, description = "`*` only replaces a secret that exists."),
+        ("If-None-Match" = Option<String>, Header, nullable = false, description = "`*` only makes a new one."),
+    ),
+    responses((status = 200, body = Secret), (status = 403), (status = 412)))]
 async fn set_secret(
     api: Shared,
     Extension(caller): Extension<Caller>,
     Path(name): Path<String>,
+    headers: HeaderMap,
     Input(set): Input<SetSecret>,
 ) -> Result<Json<Secret>> {
-    Ok(Json(api.control.set_secret(&caller, &name, set).await?))
+    let exists = match (header(&headers, "If-Match")?, header(&headers, "If-None-Match")?) {
+        (None, None) => None,
+        (Some("*"), None) => Some(true),
+        (None, Some("*")) => Some(false),
+        _ => {
+            return Err(Code::PreconditionFailed
+                .because("a secret has no ETag; send `*`, in one of the two headers")
+                .into());
+        }
+    };
+    Ok(Json(api.control.set_secret(&caller, &name, set, exists).await?))
 }
 
 /// List secrets by name, without their values

@@ -52,7 +52,11 @@ impl Domain {
         format!("{}{}", self.name, self.port)
     }
 
-    pub(crate) fn describe(&self, Exposed { sandbox, port, settings, token }: Exposed) -> Port {
+    pub(crate) fn describe(
+        &self,
+        Exposed { sandbox, port, settings, .. }: Exposed,
+        token: String,
+    ) -> Port {
         let PortSettings { public, host_header } = settings;
         let url = format!("{}://{port}-{sandbox}.{}", self.scheme, self.suffix());
         Port {

@@ -11,6 +11,8 @@ use tokio_util::sync::CancellationToken;
 use warren_control::Tunnel;
 use warren_model::{Code, Result};
 
+use crate::lifeline::Lifeline;
+
 /// Of the guest's response.
 const HEAD_BYTES: usize = 128 << 10;
 const HOP_BY_HOP: [&str; 8] = [
@@ -38,6 +40,7 @@ pub(crate) async fn forward(
             .headers()
             .get(UPGRADE)
             .is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"));
+    let lifeline = Lifeline::of(request.extensions());
     let client = wants_websocket.then(|| hyper::upgrade::on(&mut request));
     renew_hop_by_hop(request.headers_mut(), wants_websocket);
     *request.uri_mut() = request.uri().path_and_query().cloned().map(Uri::from).unwrap_or_default();
@@ -55,9 +58,8 @@ pub(crate) async fn forward(
         let client = client.ok_or_else(|| {
             Code::GuestError.because("the server in the sandbox switched protocols unasked")
         })?;
-        tokio::spawn(
-            stop.run_until_cancelled_owned(splice(client, hyper::upgrade::on(&mut response))),
-        );
+        let splicing = lifeline.until_cut(splice(client, hyper::upgrade::on(&mut response)));
+        tokio::spawn(stop.run_until_cancelled_owned(splicing));
     }
     renew_hop_by_hop(response.headers_mut(), switching);
     *response.version_mut() = Version::HTTP_11;

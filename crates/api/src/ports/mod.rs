@@ -28,6 +28,7 @@ pub(crate) use self::domain::Domain;
 pub(crate) use self::forward::forward;
 use self::host::Names;
 use crate::e2b::Addressed;
+use crate::lifeline::Lifeline;
 use crate::native::{Refusal, bearer};
 
 #[derive(Clone)]
@@ -67,19 +68,17 @@ impl Ports {
             code.because("this port needs its token; open its link, or send `Warren-Port-Token`")
         };
         if let Some((token, location)) = credentials::in_link(request.uri()) {
-            if !exposed.opens_with(token) {
-                return Err(locked());
-            }
+            self.control.port_opened_by(&exposed, &[token]).await?.ok_or_else(locked)?;
             let cookie = credentials::cookie(token, &self.domain.scheme);
             let headers =
                 [(LOCATION, location), (SET_COOKIE, cookie), (CACHE_CONTROL, "no-store".into())];
             return Ok((StatusCode::SEE_OTHER, headers).into_response());
         }
-        if !exposed.settings.public
-            && !credentials::offered(request.headers(), authority)
-                .any(|token| exposed.opens_with(token))
-        {
-            return Err(locked());
+        if !exposed.settings.public {
+            let offered = Vec::from_iter(credentials::offered(request.headers(), authority));
+            let opener =
+                self.control.port_opened_by(&exposed, &offered).await?.ok_or_else(locked)?;
+            Lifeline::of(request.extensions()).tie(&self.control, &opener)?;
         }
         if request.method() == Method::CONNECT {
             return Err(Code::InvalidRequest

@@ -6,6 +6,7 @@ mod create;
 mod exec;
 mod fork;
 mod memory;
+mod neighbours;
 mod relay;
 mod resume;
 mod rollback;
@@ -48,6 +49,8 @@ pub(crate) enum Group {
     Memory,
     /// The gateway's throughput, against socat's
     Relay,
+    /// Create, exec and checkpoint beside a project that misbehaves, against a quiet host
+    Neighbours,
     /// Many sandboxes at once, then many short-lived ones: errors and growth
     Soak,
     /// List and create among many paused sandboxes, against 100
@@ -61,7 +64,12 @@ impl Group {
 
     fn standbys(self) -> Standbys {
         match self {
-            Self::Create | Self::Rollback | Self::Exec | Self::Soak | Self::Stored => Standbys::On,
+            Self::Create
+            | Self::Rollback
+            | Self::Exec
+            | Self::Neighbours
+            | Self::Soak
+            | Self::Stored => Standbys::On,
             _ => Standbys::Off,
         }
     }
@@ -98,6 +106,7 @@ impl<'a> Run<'a> {
             Group::Fork => fork::measure(self).await,
             Group::Memory => memory::measure(self).await,
             Group::Relay => relay::measure(self.counts.samples).await,
+            Group::Neighbours => neighbours::measure(self).await,
             Group::Soak => soak::measure(self).await,
             Group::Stored => stored::measure(self).await,
         }

@@ -68,13 +68,16 @@ impl Member {
                 let guest = local.guest(&sandbox, waking).await;
                 self.lend(guest.map(|guest| Lent::new(vec![guest])), channel).await
             }
-            Call::Inspect { checkpoints, defaults } => {
-                self.lend(local.inspect(&checkpoints, &defaults).await.map(Lent::new), channel)
-                    .await
+            Call::Inspect { project, checkpoints, defaults } => {
+                self.lend(
+                    local.inspect(&project, &checkpoints, &defaults).await.map(Lent::new),
+                    channel,
+                )
+                .await
             }
-            Call::Workshop { disk, size, allowance } => {
+            Call::Workshop { tenant, disk, size, allowance } => {
                 let booted = tokio::select! {
-                    booted = local.workshop(&disk, size, allowance) => booted,
+                    booted = local.workshop(tenant, &disk, size, allowance) => booted,
                     () = channel.closed() => return Ok(None),
                 };
                 let lent = booted.map(|workshop| {

@@ -6,14 +6,15 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures_util::future::join_all;
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 use warren_gateway::NameMap;
 use warren_model::{Code, Error, Result};
-use warren_node::{Entry, Ledger, Owner, PlainSecret, Purge, Record, Used};
+use warren_node::{DiskUse, Entry, Ledger, Owner, PlainSecret, Purge, Record, Used};
 
-use crate::{Ask, Credentials, Envelope, Link, Peer};
+use crate::{Ask, Credentials, Envelope, Link, Peer, resolve};
 
 /// Longer than control waits for its database.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -43,6 +44,17 @@ impl Replicas {
         let find = async |peer: &Peer| Ok(Ok(peer.open().await?.local_address()?.ip()));
         let (turn, peer) = self.next();
         self.judge(turn, peer, find(peer).await)
+    }
+
+    /// Those by which the replicas are called, and those that each of them knows of.
+    pub(super) async fn cluster_addresses(&self, limit: Duration) -> Vec<IpAddr> {
+        let ask = self.envelope(Ask::Addresses);
+        let known_to = async |peer: &Peer| {
+            let reply = timeout(limit, peer.call::<Result<Vec<IpAddr>>>(&ask)).await;
+            let told = reply.ok().and_then(|reply| reply.ok()?.ok());
+            [resolve(peer.address()).await, told.unwrap_or_default()].concat()
+        };
+        join_all(self.peers.iter().map(known_to)).await.concat()
     }
 
     pub(super) async fn ask<T: DeserializeOwned>(&self, ask: Ask) -> Result<T> {
@@ -139,6 +151,10 @@ impl Ledger for Replicas {
 
     async fn admit_checkpoint(&self, sandbox: &str) -> Result<()> {
         self.ask(Ask::AdmitCheckpoint { sandbox: sandbox.into() }).await
+    }
+
+    async fn report_disk(&self, sandbox: &str, vm: &str, used: DiskUse) -> Result<u64> {
+        self.ask(Ask::ReportDisk { sandbox: sandbox.into(), vm: vm.into(), used }).await
     }
 
     async fn add_usage(&self, sandbox: &str, used: Used) -> Result<()> {

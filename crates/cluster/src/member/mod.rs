@@ -3,27 +3,29 @@
 //! It takes orders and lets VMs run only while it has a lease. It counts the lease from before it
 //! asked, and control from after it answered, so the VMs are frozen before they can be replaced.
 
+mod addresses;
 mod answers;
 mod cache;
 mod control;
 mod replication;
 
-use std::sync::Arc;
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, bail};
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio::time::{Instant, sleep, sleep_until};
-use warren_gateway::{Authority, Gateway, IpNet};
+use warren_gateway::{Authority, Gateway, IpNet, host_addresses};
 use warren_model::{Code, Result, Vmm};
 use warren_node::{Host, HostConfig, Local, Progress, Report, Request};
 
 use self::answers::Loans;
 use self::control::Replicas;
 use self::replication::Replication;
-use crate::{Ask, Bucket, Credentials, Link, Settings, Unsettled};
+use crate::{Ask, Bucket, Credentials, Link, Settings, Unsettled, resolve};
 
 const BEATS_PER_LEASE: u32 = 6;
 /// The rest of the lease is the margin for a slow freeze, and for clocks that run at unlike rates.
@@ -58,6 +60,9 @@ pub struct Member {
     control: Arc<Replicas>,
     replication: Arc<Replication>,
     loans: Loans,
+    gateway: Gateway,
+    /// The addresses at which control reaches it, which need not be on any interface.
+    advertised: OnceLock<Vec<IpAddr>>,
     lease: Duration,
     /// `None` until it has joined, and settled what an earlier process left.
     frozen_from: Mutex<Option<Instant>>,
@@ -79,13 +84,16 @@ impl Member {
         let authority = Authority::from_pem(&settings.authority)?;
         admit(&authority)?;
         let host = Host::open(config.host, &authority, progress).await?;
-        let gateway = warren_gateway::Config::from_env(authority, config.allow_internal)?;
+        let gateway =
+            Gateway::new(warren_gateway::Config::from_env(authority, config.allow_internal)?)?;
         let bucket = Bucket::open(&settings.object_store, settings.objects_key)?;
         let replication = Arc::new(Replication::new(control.clone(), bucket, host.store().clone()));
         host.fetch_from(replication.clone());
         let capacity_mib = Local::capacity_mib(&host, config.memory_capacity_mib);
         Ok(Arc::new(Self {
-            local: Local::new(host, control.clone(), Gateway::new(gateway)?, capacity_mib),
+            local: Local::new(host, control.clone(), gateway.clone(), capacity_mib),
+            gateway,
+            advertised: OnceLock::new(),
             control,
             replication,
             loans: Loans::default(),
@@ -119,6 +127,8 @@ impl Member {
                 address.to_string()
             }
         };
+        let advertised = resolve(&address).await;
+        self.advertised.get_or_init(|| advertised);
         let (asked, unsettled): (_, Unsettled) = keep_asking(|| async {
             let (address, report) = (address.clone(), self.report());
             let join = Ask::Join { address, lease: self.lease, report };
@@ -127,6 +137,8 @@ impl Member {
         .await?;
 
         let working = async {
+            let mut addresses = Default::default();
+            self.learn_addresses(&mut addresses).await;
             let reconciled = self.local.node.reconcile(unsettled).await;
             *self.frozen_from.lock() = Some(asked + self.beat_interval() * BEATS_UNTIL_FROZEN);
             joined()?;
@@ -138,7 +150,15 @@ impl Member {
             };
             let (serving, replicating) =
                 (self.link.serve(listener, answer), self.replication.run());
-            tokio::join!(self.fence(), self.keep_probing(), serving, replicating, collecting);
+            let learning = self.keep_learning_addresses(addresses);
+            tokio::join!(
+                self.fence(),
+                self.keep_probing(),
+                serving,
+                replicating,
+                collecting,
+                learning
+            );
             bail!("the node stopped serving")
         };
         tokio::select! {
@@ -178,7 +198,10 @@ impl Member {
     }
 
     fn report(&self) -> Report {
-        Report { object_store_fails: !self.replication.bucket.is_sound(), ..self.local.report() }
+        let mut addresses = host_addresses().unwrap_or_default();
+        addresses.extend(self.advertised.get().into_iter().flatten());
+        let object_store_fails = !self.replication.bucket.is_sound();
+        Report { object_store_fails, addresses, ..self.local.report() }
     }
 
     /// Never returns. So that control learns when the object store can be used, or used again.

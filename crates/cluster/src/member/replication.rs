@@ -5,17 +5,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use futures_util::future::join_all;
+use futures_util::future::FusedFuture;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 use warren_model::{Code, Result};
-use warren_node::{Explain, Origin, blocking};
+use warren_node::{Explain, HOST_PROJECT, Origin, Turns, blocking};
 use warren_store::{Checkpoint, Store};
 
 use super::control::Replicas;
 use crate::{Ask, Bucket, Object, Unreplicated};
 
-const UPLOADS_AT_ONCE: usize = 4;
+const UPLOADS_PER_PROJECT: u64 = 4;
 /// One that has failed lets the others go first for this long.
 const UPLOAD_RETRY: Duration = Duration::from_secs(2);
 /// The wait for another node to replicate a checkpoint.
@@ -35,25 +37,43 @@ impl Replication {
         Self { control, bucket, store, fetching: Mutex::default() }
     }
 
-    /// Never returns.
+    /// Never returns. Each upload begins as soon as it may, whatever the others are doing.
     pub(super) async fn run(&self) {
+        let turns = Turns::new(2 * UPLOADS_PER_PROJECT, UPLOADS_PER_PROJECT);
+        let (mut uploads, mut begun) = (FuturesUnordered::new(), HashSet::new());
         let mut failed: HashMap<String, Instant> = HashMap::new();
+        let mut listing = self.unreplicated().boxed().fuse();
+        let mut is_stale = false;
         loop {
-            failed.retain(|_, when| when.elapsed() < UPLOAD_RETRY);
-            let mut waiting = self.unreplicated().await.unwrap_or_default();
-            waiting.retain(|it| !failed.contains_key(&it.checkpoint));
-            let batch = next_batch(waiting);
-            if batch.is_empty() {
-                self.control.new_checkpoints.notified().await;
-            }
-            let outcomes = join_all(batch.iter().map(|id| self.upload(id))).await;
-            for (checkpoint, outcome) in batch.into_iter().zip(outcomes) {
-                if let Err(error) = outcome {
-                    tracing::warn!(checkpoint, %error, "a checkpoint is not replicated yet");
-                    failed.insert(checkpoint, Instant::now());
+            tokio::select! {
+                waiting = &mut listing, if !listing.is_terminated() => {
+                    failed.retain(|_, when| when.elapsed() < UPLOAD_RETRY);
+                    let mut waiting = waiting.unwrap_or_default();
+                    waiting.retain(|it| !failed.contains_key(&it.checkpoint));
+                    let new = ready(waiting).filter(|it| begun.insert(it.checkpoint.clone()));
+                    uploads.extend(new.map(|it| self.upload_in_turn(it, &turns)));
                 }
+                Some((checkpoint, outcome)) = uploads.next() => {
+                    begun.remove(&checkpoint);
+                    if let Err(error) = outcome {
+                        tracing::warn!(checkpoint, %error, "a checkpoint is not replicated yet");
+                        failed.insert(checkpoint, Instant::now());
+                    }
+                    // One that was asked for earlier may still have it.
+                    (listing, is_stale) = (self.unreplicated().boxed().fuse(), false);
+                }
+                () = self.control.new_checkpoints.notified() => is_stale = true,
+            }
+            if is_stale && listing.is_terminated() {
+                (listing, is_stale) = (self.unreplicated().boxed().fuse(), false);
             }
         }
+    }
+
+    async fn upload_in_turn(&self, it: Unreplicated, turns: &Turns) -> (String, Result<()>) {
+        let _turn = turns.take(it.project.as_deref().unwrap_or(HOST_PROJECT)).await;
+        let outcome = self.upload(&it.checkpoint).await;
+        (it.checkpoint, outcome)
     }
 
     /// Returns once [`Replication::run`] has nothing left to do.
@@ -101,8 +121,7 @@ impl Replication {
 
     async fn download(&self, id: &str) -> Result<Checkpoint> {
         let objects = self.locate(id).await?;
-        let (store, own_id) = (self.store.clone(), id.to_owned());
-        let mut intake = blocking(move || store.intake(&own_id).explain()).await?;
+        let mut intake = self.store.intake(id);
         for object in objects {
             if intake.lacks(&object.name) {
                 let file = intake.add(&object.name, object.parent, object.bytes).explain()?;
@@ -129,12 +148,41 @@ impl Origin for Replication {
     }
 }
 
-/// Two checkpoints that share layers would each upload them, so a batch has one of each sandbox,
-/// and a template's goes alone.
-fn next_batch(waiting: Vec<Unreplicated>) -> Vec<String> {
-    let size =
-        if waiting.first().is_some_and(|it| it.sandbox.is_none()) { 1 } else { UPLOADS_AT_ONCE };
-    let mut sandboxes = HashSet::new();
-    let distinct = waiting.into_iter().filter(|it| sandboxes.insert(it.sandbox.clone()));
-    distinct.take(size).map(|it| it.checkpoint).collect()
+/// Two checkpoints that share layers would each upload them. So each waits for its sandbox's older
+/// ones, and for the older templates that it may lie on.
+fn ready(oldest_first: Vec<Unreplicated>) -> impl Iterator<Item = Unreplicated> {
+    let (mut sandboxes, mut with_templates) = (HashSet::new(), HashSet::new());
+    oldest_first.into_iter().filter(move |it| {
+        let waits = with_templates.contains(&None) || with_templates.contains(&it.project);
+        let is_first = match &it.sandbox {
+            Some(sandbox) => sandboxes.insert(sandbox.clone()),
+            None => with_templates.insert(it.project.clone()),
+        };
+        is_first && !waits
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_upload_waits_only_for_what_it_may_lie_on() {
+        let waiting = [
+            ("a1", Some("a"), Some("one")),
+            ("a2", Some("a"), Some("one")),
+            ("template", None, Some("one")),
+            ("b1", Some("b"), Some("one")),
+            ("c1", Some("c"), Some("two")),
+            ("base", None, None),
+            ("d1", Some("d"), Some("two")),
+        ];
+        let waiting = waiting.map(|(checkpoint, sandbox, project)| Unreplicated {
+            checkpoint: checkpoint.into(),
+            sandbox: sandbox.map(Into::into),
+            project: project.map(Into::into),
+        });
+        let ready = Vec::from_iter(ready(waiting.into()).map(|it| it.checkpoint));
+        assert_eq!(ready, ["a1", "template", "c1", "base"]);
+    }
 }

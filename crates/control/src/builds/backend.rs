@@ -14,7 +14,7 @@ use super::Build;
 use crate::built_in::HOME;
 use crate::db::Sql;
 use crate::tables::{steps, templates};
-use crate::{Control, quotas};
+use crate::{Control, quotas, storage};
 
 /// In the cache, beside the builder's keys.
 const EMPTY_DISK: &str = "empty";
@@ -99,7 +99,7 @@ impl Site {
         let mut tx = books.db.write().await?;
         steps::put(&mut tx, project, &self.key(key), &new, total_bytes).await?;
         let quotas = quotas::of_project(&mut tx, project).await?;
-        quotas::check_storage(&mut tx, project, quotas).await?;
+        storage::check(&mut tx, project, quotas).await?;
         books.prune_and_commit(tx).await?;
         Ok(self.keep(captured, total_bytes))
     }
@@ -148,7 +148,8 @@ impl Backend for Site {
         if network == Network::None {
             allowance.policy = Policy::default();
         }
-        let workshop = self.runner.workshop(checkpoint, self.size, Some(allowance)).await?;
+        let tenant = self.control.tenant(&self.build.project).await?;
+        let workshop = self.runner.workshop(tenant, checkpoint, self.size, Some(allowance)).await?;
         Ok(Box::new(StepVm {
             site: self.clone(),
             workshop,

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use warren_gateway::Rules;
-use warren_node::Allowance;
+use warren_model::Result;
+use warren_node::{Allowance, HOST_PROJECT, Tenant};
 use warren_recipe::{Access, AddressRule};
 
-use crate::Control;
 use crate::fleet::Place;
+use crate::{Control, quotas};
 
 /// What secret mounts hold, by their ids: a secret's name, or the variable that its rule sets.
 pub(super) fn secret_placeholders(rules: &Rules) -> BTreeMap<String, String> {
@@ -18,6 +19,14 @@ pub(super) fn secret_placeholders(rules: &Rules) -> BTreeMap<String, String> {
 }
 
 impl Control {
+    pub(crate) async fn tenant(&self, project: &str) -> Result<Tenant> {
+        if project == HOST_PROJECT {
+            return Ok(Tenant::default());
+        }
+        let quotas = quotas::of_project(&mut *self.books.db.read().await?, project).await?;
+        Ok(Tenant { project: project.into(), ceilings: quotas.into() })
+    }
+
     pub(crate) fn allowance(&self, place: &Place, project: &str, rules: &Rules) -> Allowance {
         Allowance {
             policy: rules.policy().clone(),

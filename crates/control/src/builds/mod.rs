@@ -31,7 +31,7 @@ use crate::tables::operations::{self, OperationRow};
 use crate::tables::templates::{self, Spec, Version};
 use crate::tables::{build_logs, checkpoints};
 use crate::templates::own_name;
-use crate::{Caller, Control, network, quotas};
+use crate::{Caller, Control, network, quotas, storage};
 
 /// With the wait for a turn.
 const TIME_LIMIT: Duration = Duration::from_secs(3 * 3600);
@@ -73,7 +73,7 @@ impl Control {
         let row = OperationRow::new(OperationKind::Build, &caller.key.project_id, "");
         let mut tx = self.books.db.write().await?;
         let quotas = quotas::of_project(&mut tx, &row.project).await?;
-        quotas::check_storage(&mut tx, &row.project, quotas).await?;
+        storage::check(&mut tx, &row.project, quotas).await?;
         if let (Source::Recipe(_), Some(quota)) = (&plan.source, quotas.memory_mib)
             && plan.size.memory_mib > quota
         {
@@ -210,10 +210,13 @@ impl Control {
             }
         };
 
-        if self.builds.turns.available_permits() == 0 {
-            build.log.note("waiting for other builds to end");
-        }
-        let _turn = self.builds.turns.acquire().await;
+        let _turn = match self.turns.builds.try_take(&build.project) {
+            Some(turn) => turn,
+            None => {
+                build.log.note("waiting for other builds to end");
+                self.turns.builds.take(&build.project).await
+            }
+        };
         let policy = rules.policy().clone();
         let allowance = self.allowance(&place, &build.project, &rules);
         let site =
@@ -245,7 +248,14 @@ impl Control {
         if version.spec.startup.is_some() {
             build.log.note("running the start command");
             boot = Some(
-                self.boot_afresh(&place, &version, version.spec.size, Some(&build.log)).await?,
+                self.boot_afresh(
+                    &place,
+                    &version,
+                    version.spec.size,
+                    &build.project,
+                    Some(&build.log),
+                )
+                .await?,
             );
         }
         Ok(Made { place, version, checkpoint, boot })
@@ -264,7 +274,7 @@ impl Control {
         }
         templates::put(&mut tx, &version).await?;
         if let Some(boot) = &boot {
-            self.store_boot(&mut tx, &place, &version, boot).await?;
+            self.store_boot(&mut tx, &place, &version, boot, &build.project).await?;
         }
         let outcome = Outcome::Template(Box::new(version.into()));
         operations::succeed_with(&mut tx, &build.operation, Some(outcome.clone())).await?;

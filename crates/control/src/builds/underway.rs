@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use warren_model::{Code, Error, Result};
 
@@ -12,15 +11,13 @@ use super::Log;
 use crate::Caller;
 use crate::tables::operations::OperationRow;
 
-/// On one machine, or on each replica. Each has one VM at a time, and the others wait.
-const RUNNING: usize = 4;
 const UNFINISHED_PER_PROJECT: usize = 8;
 const ENDED_LOGS_KEPT: usize = 64;
 
+#[derive(Default)]
 pub(crate) struct Builds {
     /// Oldest first.
     known: Mutex<VecDeque<Arc<Build>>>,
-    pub turns: Semaphore,
 }
 
 pub(super) struct Build {
@@ -40,10 +37,6 @@ impl Drop for Unfinished {
 }
 
 impl Builds {
-    pub(crate) fn new() -> Self {
-        Self { known: Mutex::default(), turns: Semaphore::new(RUNNING) }
-    }
-
     pub(super) fn admit(&self, row: &OperationRow) -> Result<Unfinished> {
         let mut known = self.known.lock();
         let own =

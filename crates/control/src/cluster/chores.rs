@@ -26,6 +26,7 @@ impl Control {
             self.each_replica_every(SECOND, "ending operations", || self.end_orphaned_operations());
         tokio::join!(
             ending,
+            self.each_replica_every(5 * SECOND, "addresses", || self.learn_addresses(cluster)),
             self.every(SECOND, "relaunching", || self.relaunch_stranded()),
             self.every(SECOND, "draining", || self.drain(cluster)),
             self.every(SECOND, "collection", || cluster.collect_objects()),

@@ -31,6 +31,7 @@ impl Cluster {
         let ledger = NodeLedger { books: self.books.clone(), keeper: Keeper::Member(from.clone()) };
         match message {
             Ask::Settings => channel.reply(Ok(&self.settings)).await,
+            Ask::Addresses => channel.reply(Ok(self.addresses())).await,
             Ask::Join { address, lease, report } => {
                 channel.reply(self.join(&from, &address, lease, &report).await).await
             }
@@ -45,6 +46,9 @@ impl Cluster {
             }
             Ask::AdmitCheckpoint { sandbox } => {
                 channel.reply(ledger.admit_checkpoint(&sandbox).await).await
+            }
+            Ask::ReportDisk { sandbox, vm, used } => {
+                channel.reply(ledger.report_disk(&sandbox, &vm, used).await).await
             }
             Ask::AddUsage { sandbox, used } => {
                 channel.reply(ledger.add_usage(&sandbox, used).await).await

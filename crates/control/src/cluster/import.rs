@@ -10,22 +10,26 @@ use crate::tables::sandboxes;
 use crate::{DataDir, Role};
 
 /// Each after those that it refers to.
-const TABLES: [&str; 16] = [
+const TABLES: [&str; 20] = [
     "projects",
     "checkpoints",
     "template_versions",
     "template_names",
     "build_steps",
     "boots",
+    "boot_owners",
     "sandboxes",
     "labels",
     "keys",
+    "sessions",
+    "grants",
     "name_maps",
     "secrets",
     "ports",
     "port_host_headers",
     "usage",
     "operations",
+    "delete_conditions",
     "idempotency",
 ];
 

@@ -47,7 +47,7 @@ impl Intent<'_> {
         let is_idle = match self {
             Self::Look | Self::Order(Request::Pause(_)) => true,
             Self::Order(Request::Refresh) => !record.has_expired(),
-            Self::Visit(waking) => waking != Waking::Allowed || !record.schedule.auto_resume,
+            Self::Visit(waking) => waking != Waking::Allowed || !record.wakes_on_request(),
             Self::Order(_) => false,
         };
         is_idle && record.standing.state == State::Paused && !record.standing.displaced

@@ -51,6 +51,7 @@ fn rewound(before: Standing, safest: Whereabouts, node: &str) -> Standing {
     Standing {
         displaced: before.displaced
             || matches!(before.state, State::Running | State::Pausing | State::Starting),
+        preempted: before.preempted,
         state: State::Paused,
         reason: Some(reason),
         rewound: true,

@@ -5,6 +5,7 @@
 //! need be. `desk` answers the nodes, and `catalogue` knows what they have put in the object store.
 //! `leases` notices who has died, `loss` says what that costs, and `chores` sees to the rest.
 
+mod addresses;
 mod catalogue;
 mod chores;
 mod desk;
@@ -17,6 +18,7 @@ mod roster;
 mod routing;
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
@@ -28,6 +30,7 @@ use warren_cluster::{Bucket, Link, Settings, derive_key};
 use warren_gateway::IpNet;
 use warren_model::Result;
 
+use self::addresses::database_address;
 pub use self::import::import;
 pub(crate) use self::intent::Intent;
 use self::roster::Roster;
@@ -64,6 +67,10 @@ pub(crate) struct Cluster {
     settings: Settings,
     object_retention: Duration,
     roster: Roster,
+    /// As `HOST:PORT`.
+    database: String,
+    /// Those of this machine, and of the database.
+    own_addresses: Mutex<Vec<IpAddr>>,
     /// The node at which each of some sandboxes was last visited.
     visited_at: Mutex<HashMap<String, String>>,
     /// A node has tried to join since the last look at the leases.
@@ -106,6 +113,8 @@ impl Control {
             settings,
             object_retention: config.object_retention,
             roster: Roster::new(config.link.clone()),
+            database: database_address(&config.database_url),
+            own_addresses: Mutex::default(),
             visited_at: Mutex::default(),
             knocked: AtomicBool::new(false),
             is_first: AtomicBool::new(false),
@@ -114,6 +123,7 @@ impl Control {
         let control = ground.with(Fleet::Many(cluster.clone()));
         replicas::beat(&mut *control.books.db.write_at_once().await?, &control.replica).await?;
         cluster.refresh().await?;
+        control.learn_addresses(&cluster).await?;
 
         // These two outlast `stopping`, since operations need them in order to end.
         let (desk, replica) = (cluster.clone(), control.replica.clone());

@@ -170,6 +170,8 @@ mod tests {
             vms: 0,
             store_free_bytes: 0,
             standbys: Default::default(),
+            damaged_layers: 0,
+            addresses: Vec::new(),
             cached: vec![cached.to_string()],
         });
         let reports: Vec<_> = reports.collect();

@@ -38,6 +38,7 @@ const MIGRATIONS: &[(&str, &str)] = &[
     ("secret versions", include_str!("../../migrations/0004_secret_versions.sql")),
     ("cluster", include_str!("../../migrations/0005_cluster.sql")),
     ("host header", include_str!("../../migrations/0006_host_header.sql")),
+    ("grants and live disks", include_str!("../../migrations/0007_grants_and_live_disks.sql")),
 ];
 /// In each of a replica's two pools.
 const POSTGRES_CONNECTIONS: u32 = 12;

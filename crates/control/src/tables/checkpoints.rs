@@ -316,13 +316,21 @@ pub(crate) async fn thin(db: &mut Connection, sandbox: &str) -> Result<()> {
     Ok(())
 }
 
-/// The expendable rows that nothing needs.
+/// The expendable rows that nothing needs. A deleted sandbox's stay while they are in the tree of a
+/// living one, which can be rolled back to them.
 pub(crate) async fn unneeded(db: &mut Connection) -> Result<Vec<String>> {
-    let sql = "SELECT id FROM checkpoints c WHERE expendable = 1
-        AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE checkpoint_id = c.id)
-        AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE origin_id = c.id)
-        AND NOT EXISTS (SELECT 1 FROM template_versions WHERE checkpoint_id = c.id)
-        AND NOT EXISTS (SELECT 1 FROM build_steps WHERE checkpoint_id = c.id)";
+    let sql = "WITH RECURSIVE unused AS (SELECT id, sandbox_id, hidden FROM checkpoints c WHERE expendable = 1
+            AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE checkpoint_id = c.id)
+            AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE origin_id = c.id)
+            AND NOT EXISTS (SELECT 1 FROM template_versions WHERE checkpoint_id = c.id)
+            AND NOT EXISTS (SELECT 1 FROM build_steps WHERE checkpoint_id = c.id)),
+        orphans AS (SELECT id FROM unused u WHERE hidden = 0
+            AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE id = u.sandbox_id)),
+        descendants (id) AS (SELECT id FROM orphans
+            UNION SELECT c.id FROM checkpoints c JOIN descendants d ON c.parent_id = d.id),
+        inherited (id) AS (SELECT id FROM descendants d WHERE EXISTS (SELECT 1 FROM sandboxes WHERE origin_id = d.id)
+            UNION SELECT c.parent_id FROM checkpoints c JOIN inherited i ON c.id = i.id WHERE c.parent_id IS NOT NULL)
+        SELECT id FROM unused WHERE id NOT IN (SELECT id FROM inherited WHERE id IN (SELECT id FROM orphans))";
     sqlx::query_scalar(sql).fetch_all(db).await.sql()
 }
 

@@ -15,6 +15,8 @@ pub(crate) struct OperationRow {
     pub operation: Operation,
     pub project: String,
     pub purge: Purge,
+    /// For a new delete, the generation that it demands. [`condition`] reads it back.
+    pub condition: Option<u32>,
     /// The one that is seeing it through.
     pub replica: String,
 }
@@ -34,6 +36,7 @@ fn parse(row: &Row) -> Result<OperationRow> {
         operation,
         project: row.text("project_id")?,
         purge,
+        condition: None,
         replica: row.text("replica")?,
     })
 }
@@ -67,10 +70,25 @@ pub(crate) async fn insert(db: &mut Connection, row: &OperationRow) -> Result<()
     .bind(i64::from(row.purge == Purge::All))
     .bind(operation.created_at.as_millisecond())
     .bind(&row.replica)
-    .execute(db)
+    .execute(&mut *db)
     .await
     .sql()?;
-    Ok(())
+    match row.condition {
+        Some(generation) => set_condition(db, &operation.id, generation).await,
+        None => Ok(()),
+    }
+}
+
+async fn set_condition(db: &mut Connection, delete: &str, generation: u32) -> Result<()> {
+    let sql = "INSERT INTO delete_conditions (operation_id, generation) VALUES ($1, $2)";
+    query(sql).bind(delete).bind(i64::from(generation)).execute(db).await.sql().map(drop)
+}
+
+/// The generation that a delete demanded.
+pub(crate) async fn condition(db: &mut Connection, delete: &str) -> Result<Option<u32>> {
+    let finding =
+        query("SELECT generation FROM delete_conditions WHERE operation_id = $1").bind(delete);
+    finding.fetch_optional(db).await.sql()?.map(|row| row.number("generation")).transpose()
 }
 
 /// False if another replica has taken it over first.

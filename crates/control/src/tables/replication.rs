@@ -66,10 +66,12 @@ pub(crate) async fn held_by(
     node: &str,
     limit: i64,
 ) -> Result<Vec<Unreplicated>> {
-    let sql =
-        "SELECT id, sandbox_id FROM checkpoints WHERE holder = $1 ORDER BY created_at LIMIT $2";
+    let sql = "SELECT id, sandbox_id, project_id FROM checkpoints WHERE holder = $1 ORDER BY created_at LIMIT $2";
     let rows = sqlx::query_as(sql).bind(node).bind(limit).fetch_all(db).await.sql()?;
-    Ok(rows.into_iter().map(|(checkpoint, sandbox)| Unreplicated { checkpoint, sandbox }).collect())
+    Ok(rows
+        .into_iter()
+        .map(|(checkpoint, sandbox, project)| Unreplicated { checkpoint, sandbox, project })
+        .collect())
 }
 
 /// `series` is for memory that was saved before there was a cluster.

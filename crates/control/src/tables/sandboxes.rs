@@ -6,11 +6,15 @@ use jiff::Timestamp;
 use sqlx::query;
 use warren_cluster::Unsettled;
 use warren_model::{Code, Error, Page, Policy, Result, Sandbox, State, Vmm, word};
-use warren_node::{Purge, Record, Standing};
+use warren_node::{Ceilings, Purge, Record, Standing};
 
 use super::{checkpoints, labels};
 use crate::Filter;
 use crate::db::{Columns, Connection, Cursor, Row, Sql, Statement, json};
+
+/// The values of the column `displaced`, besides 0.
+const DISPLACED: i64 = 1;
+const PREEMPTED: i64 = 2;
 
 /// Also gives the checkpoints that a sandbox points to, where users may see them.
 macro_rules! select {
@@ -52,7 +56,8 @@ impl SandboxRow {
             kept_checkpoint: row.maybe_text("kept_checkpoint_id")?,
             vm: row.maybe_text("vm_id")?,
             switching: row.flag("switching")?,
-            displaced: row.flag("displaced")?,
+            displaced: row.number::<i64>("displaced")? == DISPLACED,
+            preempted: row.number::<i64>("displaced")? == PREEMPTED,
             rewound: row.flag("rewound")?,
         };
         Ok(Self {
@@ -68,6 +73,8 @@ impl SandboxRow {
                 timeout_set_at: row.time("timeout_set_at")?,
                 defaults: row.json("defaults")?,
                 network: row.json("network")?,
+                project: row.text("project_id")?,
+                ceilings: Ceilings::default(),
             },
             node: row.text("node")?,
             vmm: row.word("vmm")?,
@@ -107,6 +114,7 @@ impl From<SandboxRow> for Sandbox {
             schedule: row.record.schedule,
             checkpoint_id: row.shown_checkpoint,
             kept_checkpoint_id: row.shown_kept,
+            replicated_at: None,
             created_at: row.created_at,
             expires_at,
         }
@@ -253,13 +261,24 @@ pub(crate) async fn update_standing(db: &mut Connection, sandbox: &SandboxRow) -
     .bind(word(&sandbox.vmm))
     .bind(sandbox.record.expires_at().map(Timestamp::as_millisecond))
     .bind(i64::from(sandbox.reserved_mib()))
-    .bind(i64::from(standing.displaced))
+    .bind(if standing.displaced { DISPLACED } else { i64::from(standing.preempted) * PREEMPTED })
     .bind(sandbox.record.revision.cast_signed())
     .bind(i64::from(standing.rewound))
     .execute(db)
     .await
     .sql()?;
     Ok(())
+}
+
+/// A paused sandbox has no task that could say it.
+pub(crate) async fn explain_paused_on(
+    db: &mut Connection,
+    checkpoint: &str,
+    reason: &str,
+) -> Result<()> {
+    let sql = "UPDATE sandboxes SET reason = $2
+        WHERE checkpoint_id = $1 AND state = 'paused' AND COALESCE(reason, '') <> $2";
+    query(sql).bind(checkpoint).bind(reason).execute(db).await.sql().map(drop)
 }
 
 /// Points an operation's new sandboxes at the checkpoint that has been made for them.

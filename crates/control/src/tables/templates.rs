@@ -221,3 +221,9 @@ pub(super) async fn remove_nameless(db: &mut Connection) -> Result<()> {
     checkpoints::release_all(db, unneeded).await?;
     boots::remove_orphans(db).await
 }
+
+pub(crate) async fn remove_built_in(db: &mut Connection, name: &str) -> Result<()> {
+    let sql = "DELETE FROM template_names WHERE project_id IS NULL AND name = $1";
+    query(sql).bind(name).execute(&mut *db).await.sql()?;
+    remove_nameless(db).await
+}

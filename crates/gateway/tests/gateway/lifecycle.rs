@@ -1,17 +1,27 @@
 //! Changes of policy, attaching and detaching, and limits.
 
+use std::net::Ipv4Addr;
+use std::time::{Duration, Instant};
+
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpSocket, TcpStream};
 use warren_gateway::{NameMap, Policy, Reason, Rules, limits};
 use warren_protocol::{AGENT_PORT, GUEST_ADDRESS};
 
-use crate::sites::{ECHO, GREETER, tls_client};
+use crate::sites::{CLINGER, ECHO, GREETER, tls_client};
 use crate::world::{Vm, assert_reset, isolated, read_through, within};
 
 async fn assert_echoes(stream: &mut TcpStream) {
     stream.write_all(b"\0ping").await.unwrap();
     read_through(stream, "\0ping").await;
+}
+
+/// Both ends of both halves of each connection are in this process.
+fn raise_file_limit() {
+    let mut files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    files.current = files.maximum;
+    rustix::process::setrlimit(rustix::process::Resource::Nofile, files).unwrap();
 }
 
 #[test]
@@ -95,10 +105,7 @@ fn the_server_reaches_the_agent_on_connections_from_before_and_after_attaching()
 #[test]
 fn a_sandbox_at_its_connection_limit_stalls_no_other() {
     isolated(async |world| {
-        // Both ends of both halves of each connection are in this process.
-        let mut files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
-        files.current = files.maximum;
-        rustix::process::setrlimit(rustix::process::Resource::Nofile, files).unwrap();
+        raise_file_limit();
         world.set_policy(json!({"allow": ["*"]}));
         let address = world.vm.resolve("api.example.com").await.unwrap();
         let greeted = async || {
@@ -125,5 +132,50 @@ fn a_sandbox_at_its_connection_limit_stalls_no_other() {
 
         open.pop();
         while greeted().await.is_err() {}
+    });
+}
+
+#[test]
+fn connections_that_the_guest_has_closed_give_way_to_new_ones() {
+    isolated(async |world| {
+        raise_file_limit();
+        world.set_policy(json!({"allow": ["*"]}));
+        let address = world.vm.resolve("api.example.com").await.unwrap();
+        for _ in 0..limits::CONNECTIONS + 10 {
+            let mut stream = world.vm.connect_to(address, CLINGER).await.unwrap();
+            stream.read_u8().await.unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_rate_limits_both_directions_together() {
+    isolated(async |world| {
+        world.set_policy(json!({"allow": ["*"]}));
+        let mut stream = world.vm.connect("api.example.com", ECHO).await;
+        assert_echoes(&mut stream).await;
+        world.network.set_rate(Some(1 << 20));
+        let (began, mut piece) = (Instant::now(), vec![0; 16 << 10]);
+        for _ in 0..48 {
+            stream.write_all(&piece).await.unwrap();
+            stream.read_exact(&mut piece).await.unwrap();
+        }
+        // A slow host only makes it longer.
+        assert!(began.elapsed() > Duration::from_secs(1));
+    });
+}
+
+#[test]
+fn the_clusters_other_machines_are_refused_as_the_host_is() {
+    isolated(async |world| {
+        world.set_policy(json!({"allow": ["*"]}));
+        // The test's namespace has no route to it.
+        let machine = Ipv4Addr::new(203, 0, 113, 7);
+        assert!(!world.gateway.is_internal(machine.into()));
+        world.gateway.set_cluster_addresses([machine.into()].into());
+        if let Ok(mut stream) = world.vm.connect_to(machine, GREETER).await {
+            assert!(stream.read_u8().await.is_err());
+        }
+        world.logged(Reason::InternalAddress).await;
     });
 }

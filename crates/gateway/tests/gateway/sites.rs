@@ -28,6 +28,8 @@ use crate::world::read_through;
 pub(crate) const ADDRESS: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 10);
 /// Greets first, as SSH does, and then echoes.
 pub(crate) const GREETER: u16 = 2222;
+/// Greets, and never closes its side.
+pub(crate) const CLINGER: u16 = 2223;
 pub(crate) const ECHO: u16 = 7000;
 pub(crate) const TLS_ECHO: u16 = 7001;
 pub(crate) const PROXY: u16 = 3128;
@@ -45,7 +47,7 @@ impl Sites {
     pub(crate) async fn start() -> Self {
         let (root, tls) = certificates();
         let seen = Record::default();
-        for port in [80, 443, 8080, 8443, GREETER, ECHO, TLS_ECHO, PROXY] {
+        for port in [80, 443, 8080, 8443, GREETER, CLINGER, ECHO, TLS_ECHO, PROXY] {
             let listener = TcpListener::bind((ADDRESS, port)).await.unwrap();
             let (tls, seen) = (tls.clone(), seen.clone());
             tokio::spawn(async move {
@@ -98,6 +100,10 @@ async fn serve(port: u16, mut stream: TcpStream, tls: TlsAcceptor, seen: Record)
         GREETER => {
             stream.write_all(b"SSH-2.0-mock\r\n").await?;
             echo(stream).await
+        }
+        CLINGER => {
+            stream.write_all(b"hello\r\n").await?;
+            std::future::pending().await
         }
         _ => {
             let head = read_through(&mut stream, "\r\n\r\n").await;

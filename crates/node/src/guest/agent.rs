@@ -1,8 +1,10 @@
 //! The host's end of the agent protocol.
 
+use std::any::Any;
 use std::fmt::Display;
 use std::io;
-use std::sync::Arc;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -18,6 +20,7 @@ use warren_protocol::{Failure, FailureKind, Reply, Request, Status};
 pub(super) const PATIENCE: Duration = Duration::from_secs(120);
 /// A healthy agent gives its status in milliseconds, whatever the workload does.
 const STATUS_PATIENCE: Duration = Duration::from_secs(15);
+const FREE_RANGES: usize = 100_000;
 /// How much of the guest's own words goes into an error.
 const QUOTED_CHARS: usize = 5000;
 
@@ -30,6 +33,8 @@ impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Stream for T {}
 pub enum Errand {
     Read,
     Change,
+    /// A change whose reply tells of a crash.
+    Command,
     Tunnel,
 }
 
@@ -52,11 +57,12 @@ pub struct Counters {
 pub(crate) struct Agent {
     wire: Arc<dyn Wire>,
     interruption: watch::Sender<Option<Interruption>>,
+    cause: Arc<OnceLock<Error>>,
 }
 
 impl Agent {
     pub(crate) fn new(wire: Arc<dyn Wire>) -> Self {
-        Self { wire, interruption: watch::Sender::new(None) }
+        Self { wire, interruption: watch::Sender::new(None), cause: Arc::default() }
     }
 
     /// Another handle to the same agent, which is interrupted separately.
@@ -68,6 +74,16 @@ impl Agent {
     /// closes no connections, so nothing else would.
     pub(crate) fn interrupt(&self, reason: Interruption) {
         self.interruption.send_replace(Some(reason));
+    }
+
+    /// As for a VM that is lost, with the error that exchanges end in.
+    pub(crate) fn interrupt_with(&self, cause: Error) {
+        self.cause.get_or_init(|| cause);
+        self.interrupt(Interruption::Lost);
+    }
+
+    pub(super) fn cause(&self) -> Option<Error> {
+        self.cause.get().cloned()
     }
 
     pub(super) fn interruption(&self) -> Option<Interruption> {
@@ -92,6 +108,19 @@ impl Agent {
             Reply::Status(status) => Ok(status),
             _ => Err(out_of_turn()),
         }
+    }
+
+    /// The unused parts of the guest's disk, to which it does not write until the second is dropped.
+    pub(crate) async fn free_space(&self) -> Result<(Vec<Range<u64>>, impl Any + Send + use<>)> {
+        let (mut exchange, mut free) = (self.ask(&Request::Trim).await?, Vec::new());
+        while free.len() < FREE_RANGES {
+            match exchange.reply().await? {
+                Reply::Free(range) => free.push(range),
+                Reply::Done => break,
+                _ => return Err(out_of_turn()),
+            }
+        }
+        Ok((free, exchange))
     }
 
     /// For a request that is answered with `Done` alone.
@@ -132,6 +161,7 @@ impl Agent {
                 return outcome.map_err(|_| silent(patience))?.map_err(broken);
             }
         }
+        self.cause().map_or(Ok(()), Err)?;
         Err(Code::Interrupted.because(match self.interruption() {
             Some(Interruption::Paused) => "the sandbox was paused during the request",
             Some(Interruption::RolledBack) => "the sandbox was rolled back during the request",

@@ -10,8 +10,8 @@ use warren_protocol::{
     self as protocol, CommandInfo, CommandSpec, Reply, Request, Stream, TerminalSize,
 };
 
-use super::Guest;
 use super::agent::{Agent, Exchange, PATIENCE, out_of_turn};
+use super::{Errand, Guest};
 
 /// A list longer than this, or with more text in it, cannot have come from an honest agent.
 const MAX_LISTED: usize = protocol::MAX_RUNNING_COMMANDS + protocol::MAX_ENDED_COMMANDS;
@@ -54,7 +54,8 @@ impl Guest {
     pub async fn exec(&self, exec: Exec) -> Result<ExecResult> {
         let spec = self.spec(exec.into())?;
         let id = spec.id.clone();
-        let mut exchange = self.change(&Request::Start { spec, follow: true }).await?;
+        let mut exchange =
+            self.ask_on(Errand::Command, &Request::Start { spec, follow: true }).await?;
         described(&mut exchange).await?;
         exchange.patience = None;
 
@@ -92,7 +93,8 @@ impl Guest {
     pub async fn start(&self, command: StartCommand) -> Result<Command> {
         let spec = self.spec(command)?;
         let id = spec.id.clone();
-        let mut exchange = self.change(&Request::Start { spec, follow: false }).await?;
+        let mut exchange =
+            self.ask_on(Errand::Command, &Request::Start { spec, follow: false }).await?;
         Ok(Command { id, ..described(&mut exchange).await? })
     }
 

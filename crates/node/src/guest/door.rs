@@ -11,7 +11,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 use warren_model::{Code, Result, Size};
 
-use super::{Agent, Guest};
+use super::{Agent, Errand, Guest};
 use crate::{Defaults, Waking};
 
 /// Open requests and streams for one sandbox.
@@ -49,11 +49,12 @@ pub(crate) struct Door(Mutex<Inside>);
 struct Inside {
     line: Option<Arc<Line>>,
     visitors: usize,
+    tunnels: Option<Arc<Semaphore>>,
     last_activity: Option<Instant>,
     /// Visits under way that have changed the sandbox, and may change it more.
     changers: usize,
     changed: bool,
-    /// For every visitor, until one has changed the sandbox.
+    /// For every visitor, until a command has been told.
     notice: Option<String>,
 }
 
@@ -67,9 +68,15 @@ impl Inside {
 
 impl Door {
     pub(crate) fn open(&self, line: Line) {
+        self.replace(line);
+        self.note_activity();
+    }
+
+    /// As `open`, for new settings. The tunnels that are open go on counting.
+    pub(crate) fn replace(&self, line: Line) {
         let mut inside = self.0.lock();
-        inside.line = Some(Arc::new(line));
-        inside.last_activity = Some(Instant::now());
+        let tunnels = inside.tunnels.get_or_insert(line.tunnels).clone();
+        inside.line = Some(Arc::new(Line { tunnels, ..line }));
     }
 
     /// Says that the sandbox is not as its user left it.
@@ -96,6 +103,12 @@ impl Door {
 
     pub(crate) fn idle_for(&self) -> Duration {
         self.0.lock().idle_for()
+    }
+
+    /// `None` while it is closed.
+    pub(crate) fn open_and_idle_for(&self) -> Option<Duration> {
+        let inside = self.0.lock();
+        inside.line.as_ref().map(|_| inside.idle_for())
     }
 
     pub(crate) fn note_activity(&self) {
@@ -145,13 +158,12 @@ pub(super) enum Visit {
 }
 
 impl Visit {
-    pub(super) fn note_change(&self) {
-        if let Self::Sandbox { door, changing } = self
-            && !changing.swap(true, Ordering::Relaxed)
+    pub(super) fn note(&self, errand: Errand) {
+        if let (Self::Sandbox { door, changing }, Errand::Change | Errand::Command) = (self, errand)
         {
             let mut inside = door.0.lock();
-            inside.changers += 1;
-            inside.notice = None;
+            inside.changers += usize::from(!changing.swap(true, Ordering::Relaxed));
+            inside.notice.take_if(|_| errand == Errand::Command);
         }
     }
 }

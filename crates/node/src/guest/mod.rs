@@ -46,7 +46,7 @@ impl Guest {
         self.line.generation
     }
 
-    /// What a crash has done to the sandbox, if nothing has changed it since.
+    /// What a crash has done to the sandbox, if no command has been told yet.
     pub fn notice(&self) -> Option<String> {
         self.notice.clone()
     }
@@ -80,7 +80,11 @@ impl Guest {
 
     /// As `ask`, for a request that changes the sandbox and so calls for a checkpoint.
     async fn change(&self, request: &Request) -> Result<Exchange> {
-        self.visit.note_change();
-        self.line.agent.ask_on(Errand::Change, request).await
+        self.ask_on(Errand::Change, request).await
+    }
+
+    async fn ask_on(&self, errand: Errand, request: &Request) -> Result<Exchange> {
+        self.visit.note(errand);
+        self.line.agent.ask_on(errand, request).await
     }
 }

@@ -8,53 +8,75 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::TryFutureExt;
+use futures_util::future::OptionFuture;
 use jiff::Timestamp;
 use warren_model::{Code, IdKind, Result, Size};
 use warren_protocol::Request;
 use warren_store::{Checkpoint, Delta, Disk, Draft, Image, Manifest, Pages, Store};
-use warren_vmm::{Since, Snapshot};
+use warren_vmm::{Scratch, Since, Snapshot};
 
 use super::errors::{Explain, blocking};
 use super::machine::RealMachine;
-use crate::machines::{Machine, Salvaged, Then};
+use crate::admission::live_disk::Phase;
+use crate::admission::memory::Reservation;
+use crate::machines::{Machine, Machines, Salvaged, Then};
 use crate::{Captured, Contents};
 
-/// For the guest to freeze its workload and flush its file system, and for it to say so.
+/// For the guest to flush its file system and stop its workload.
 const FREEZE_LIMIT: Duration = Duration::from_secs(30);
-const FREEZE_REPLY_LIMIT: Duration = Duration::from_secs(40);
+/// The same, for a guest whose disk has been slowed to a trickle, or whose host is short of memory.
+const HURRIED_FREEZE_LIMIT: Duration = Duration::from_secs(1);
+/// The time beyond either in which it must say so.
+const REPLY_TIME: Duration = Duration::from_secs(10);
+/// A guest that takes longer than this lets the project's next capture begin.
+const TURN_PATIENCE: Duration = Duration::from_secs(1);
 
 pub(super) async fn capture(
     machine: &mut RealMachine,
     contents: Contents,
     then: Then,
 ) -> Result<Captured> {
-    let host = machine.host.clone();
-    let _turn = host.captures.acquire().await;
-    let changes = set_aside(machine, contents).await;
-    if changes.is_err() || then != Then::End {
-        let_run(machine).await;
-    }
-    let stored = store(machine, changes?, then).await;
-    if stored.is_err() && then == Then::End {
+    let (host, project) = (machine.host.clone(), machine.share.project());
+    let _no_trims = machine.disk.exclude_trims().await;
+    let own_turn = host.turns.captures.own.take(&project).await;
+    prepare(machine).await?;
+    host.thawed().await;
+    let _exemption = machine.share.exempt();
+
+    let (own_turn, stopped) = own_turn.kept_for(TURN_PATIENCE, stop(machine, contents, then)).await;
+    let changes = async {
+        stopped?;
+        let turn = host.turns.captures.shared.take(&project).await;
+        set_aside(machine, contents).await.map(|changes| (changes, turn))
+    };
+    let changes = changes.await;
+    let running_on = (changes.is_err() || then != Then::End).then(|| let_run(machine));
+    let storing = async {
+        let ((changes, _turn), _own_turn) = (changes?, own_turn);
+        store(machine, changes, then).await
+    };
+    let (ran_on, stored) = tokio::join!(OptionFuture::from(running_on), storing);
+    if stored.is_err() && ran_on.is_none() {
         let_run(machine).await;
     }
     stored
 }
 
 /// A guest that does not come back is for its sandbox's task to notice. The checkpoint is good.
-async fn let_run(machine: &RealMachine) {
-    if let Err(error) = machine.proceed().await {
+fn let_run(machine: &RealMachine) -> impl Future<Output = ()> + use<> {
+    machine.proceeding().unwrap_or_else(|error| {
         tracing::warn!(%error, "the guest did not run on after a capture");
-    }
+    })
 }
 
 struct Changes {
     disk: Pages,
     memory: Option<Snapshot>,
+    _room: Option<Reservation>,
 }
 
-/// Leaves the guest stopped.
-async fn set_aside(machine: &mut RealMachine, contents: Contents) -> Result<Changes> {
+async fn prepare(machine: &mut RealMachine) -> Result<()> {
     let lost_base = || {
         Code::CheckpointDamaged.because(
             "a checkpoint that the sandbox started from is gone from the store; copy its files out",
@@ -65,7 +87,7 @@ async fn set_aside(machine: &mut RealMachine, contents: Contents) -> Result<Chan
     }
     let (store, disk, base) = (
         machine.host.store.clone(),
-        machine.disk.clone(),
+        machine.disk.files.clone(),
         machine.disk_base.clone().ok_or_else(lost_base)?,
     );
     let shadow_in_doubt = machine.notes.shadow_in_doubt;
@@ -76,39 +98,65 @@ async fn set_aside(machine: &mut RealMachine, contents: Contents) -> Result<Chan
     })
     .await?;
     machine.notes.shadow_in_doubt = false;
+    Ok(())
+}
 
+/// Has the guest flush its disk and stop its workload, and then stops its CPUs.
+async fn stop(machine: &mut RealMachine, contents: Contents, then: Then) -> Result<()> {
+    let (memory, has_memory) = (&machine.host.memory, contents == Contents::DiskAndMemory);
+    let is_hurried = has_memory && (machine.disk.is_braked().await || !memory.has_to_spare(0));
+    let limit = if is_hurried { HURRIED_FREEZE_LIMIT } else { FREEZE_LIMIT };
+    // Where only the disk goes on, it matters more that it has the very last write.
+    let unnoticed = has_memory || then == Then::Run;
+    let freeze = Request::Freeze { limit_ms: limit.as_millis() as u64, unnoticed };
+    machine.disk.enter(Phase::Flushing).await?;
     machine.vm.monitor.run().await.explain()?;
-    let freeze = Request::Freeze { limit_ms: FREEZE_LIMIT.as_millis() as u64 };
-    match machine.tell_within(FREEZE_REPLY_LIMIT, freeze).await {
+    let frozen = tokio::select! {
+        frozen = machine.tell_within(limit + REPLY_TIME, freeze) => frozen,
+        () = machine.growth_while_exhausted() => {
+            Err(Code::GuestUnresponsive.because("the guest took the host's last memory"))
+        }
+    };
+    match frozen {
         // Memory holds whatever was not flushed, and a guest must not be able to refuse a pause.
-        Err(error)
-            if contents == Contents::DiskAndMemory
-                && !matches!(error.code, Code::VmFailed | Code::NoCapacity) =>
-        {
+        Err(error) if has_memory && !matches!(error.code, Code::VmFailed | Code::NoCapacity) => {
             tracing::warn!(%error, "capturing a guest that did not freeze");
+            machine.halt().await?;
         }
         frozen => frozen?,
     }
-    let disk = machine.disk.clone();
+    let disk = machine.disk.files.clone();
     blocking(move || disk.flush().explain()).await?;
+    machine.halt().await
+}
 
-    let since = if machine.notes.memory_in_doubt { Since::Launch } else { Since::LastSnapshot };
+async fn set_aside(machine: &mut RealMachine, contents: Contents) -> Result<Changes> {
+    let (mut memory, mut room) = (None, None);
     if contents == Contents::DiskAndMemory {
+        let whole = u64::from(machine.size().memory_mib) << 20;
+        let (since, bytes) = match machine.notes.memory_in_doubt {
+            true => (Since::Launch, whole),
+            false => (Since::LastSnapshot, machine.share.controls.private_bytes().unwrap_or(whole)),
+        };
+        room = machine.host.memory.reserve(bytes);
+        let scratch = if room.is_some() { Scratch::Memory } else { Scratch::Disk };
+        if scratch == Scratch::Disk {
+            let store = machine.host.store.clone();
+            blocking(move || store.make_room(whole).explain()).await?;
+        }
+        machine.disk.enter(Phase::Saving).await?;
         machine.notes.memory_in_doubt = true;
-        machine.save_notes()?;
+        machine.save_notes().await?;
+        memory = Some(machine.vm.monitor.snapshot(since, scratch).await.explain()?);
     }
-    machine.halt().await?;
-    let memory = match contents {
-        Contents::DiskAndMemory => Some(machine.vm.monitor.snapshot(since).await.explain()?),
-        Contents::DiskOnly => None,
-    };
-    let (disk, reflinks) = (machine.disk.clone(), machine.host.has_reflinks());
-    Ok(Changes { disk: blocking(move || disk.changes(reflinks).explain()).await?, memory })
+    let (disk, reflinks) = (machine.disk.files.clone(), machine.host.has_reflinks());
+    let disk = blocking(move || disk.changes(reflinks).explain()).await?;
+    Ok(Changes { disk, memory, _room: room })
 }
 
 async fn store(machine: &mut RealMachine, changes: Changes, then: Then) -> Result<Captured> {
-    let Changes { disk: disk_changes, memory } = changes;
-    let (store, disk) = (machine.host.store.clone(), machine.disk.clone());
+    let Changes { disk: disk_changes, memory, _room } = changes;
+    let (store, disk) = (machine.host.store.clone(), machine.disk.files.clone());
     let (disk_base, memory_base) = (machine.disk_base.clone(), machine.memory_base.clone());
     let (size, identity) = (machine.notes.size, machine.notes.identity.clone());
     let (template, names) = (machine.notes.sandbox.is_none(), machine.uplink.names()?);
@@ -162,20 +210,21 @@ async fn store(machine: &mut RealMachine, changes: Changes, then: Then) -> Resul
         (machine.notes.memory_base, machine.notes.memory_in_doubt) =
             (Some(captured.id.clone()), false);
     }
-    machine.save_notes().inspect_err(|_| machine.notes = before)?;
+    machine.save_notes().await.inspect_err(|_| machine.notes = before)?;
     machine.disk_base = Some(checkpoint.clone());
     if captured.has_memory() {
         machine.memory_base = Some(checkpoint.clone());
     }
 
-    let disk = machine.disk.clone();
+    let disk = machine.disk.files.clone();
     let settling = blocking(move || {
         disk.settle(&disk_changes).explain()?;
         if then == Then::Run { Ok(()) } else { disk.cache_shadow_as(&checkpoint).explain() }
     });
     // The checkpoint is whole either way. A failure here only slows the next capture.
     machine.notes.shadow_in_doubt = settling.await.is_err();
-    let _ = machine.save_notes();
+    machine.disk.rebase(machine.disk_base.clone());
+    let _ = machine.save_notes().await;
     Ok(captured)
 }
 

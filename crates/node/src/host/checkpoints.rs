@@ -7,7 +7,7 @@ use std::time::Instant;
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use warren_model::{Code, IdKind, Result};
-use warren_store::Checkpoint;
+use warren_store::{Checkpoint, Manifest};
 
 use super::errors::{Explain, blocking};
 use super::{Host, MODULES_PREFIX, capture};
@@ -56,6 +56,11 @@ impl Host {
         blocking(move || Ok(Captured::new(held.clone(), &held.read().explain()?.0, 0))).await
     }
 
+    pub(super) async fn manifest_of(&self, checkpoint: &str) -> Result<Manifest> {
+        let (store, id) = (self.store.clone(), checkpoint.to_owned());
+        blocking(move || Ok(store.hold(&id).and_then(|held| held.read()).explain()?.0)).await
+    }
+
     pub(crate) async fn empty_disk(&self) -> Result<Captured> {
         let (store, scratch) = (self.store.clone(), self.guest_directory.clone());
         blocking(move || {
@@ -72,6 +77,14 @@ impl Host {
         };
         let (unheld, held) = self.store.unheld_and_held();
         (collectable(unheld), collectable(held))
+    }
+
+    /// Those of these checkpoints that lie on a layer which is known to be damaged.
+    pub fn damaged_among<'a>(
+        &self,
+        checkpoints: impl Iterator<Item = &'a String>,
+    ) -> Vec<&'a String> {
+        checkpoints.filter(|id| self.store.hold(id).is_ok_and(|held| held.is_damaged())).collect()
     }
 
     /// Returns the bytes that each remaining checkpoint accounts for.

@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io;
 
+use warren_vmm::MemoryLimit;
+
 /// How the flags of `/proc/cpuinfo` start that name instructions or registers which a guest may come
 /// to rely on. The other flags come and go with the kernel's version.
 const INSTRUCTION_SETS: &[&str] = &[
@@ -51,6 +53,12 @@ pub(super) fn memory_mib(name: &str) -> io::Result<u64> {
     let kib: u64 =
         field("/proc/meminfo", name)?.trim_end_matches(" kB").parse().map_err(io::Error::other)?;
     Ok(kib >> 10)
+}
+
+pub(super) fn memory() -> io::Result<MemoryLimit> {
+    let (bytes, available_bytes) =
+        (memory_mib("MemTotal")? << 20, memory_mib("MemAvailable")? << 20);
+    Ok(MemoryLimit { bytes, available_bytes })
 }
 
 /// Cloud hosts give many CPUs one name, so their numbers are part of it.

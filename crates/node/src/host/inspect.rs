@@ -3,15 +3,21 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep};
 use warren_model::{Code, Result, Size};
 
 use super::Host;
-use crate::guest::Line;
+use crate::guest::{Agent, Line};
 use crate::machines::{Launch, Machine, Machines, Role};
-use crate::{Contents, Defaults, Guest};
+use crate::{Contents, Defaults, Guest, Turn};
 
 const QUEUE_LIMIT: Duration = Duration::from_secs(60);
+const STALL_LIMIT: Duration = Duration::from_secs(15 * 60);
+/// The same, while another of the project's requests waits for the turn.
+const CONTENDED_STALL_LIMIT: Duration = Duration::from_secs(30);
+const STALL_POLL: Duration = Duration::from_secs(1);
+const PROGRESS_BYTES: u64 = 4096;
 /// For a checkpoint whose disk must be booted. The disk's own size applies.
 const BOOT_SIZE: Size = Size { vcpus: 1, memory_mib: 256, disk_mib: 0 };
 
@@ -20,21 +26,23 @@ impl Host {
     /// its guest and that guest's streams are dropped.
     pub(crate) async fn inspect(
         self: &Arc<Self>,
+        project: &str,
         checkpoints: &[String],
         defaults: &Defaults,
     ) -> Result<Vec<Guest>> {
         // Taken together, or two callers could each hold one and wait for the other's.
-        let turns = self.inspections.clone().acquire_many_owned(checkpoints.len() as u32);
+        let turns = self.turns.inspections.take_many(project, checkpoints.len() as u64);
         let waiting = tokio::time::timeout(QUEUE_LIMIT, turns);
         let busy = || {
             Code::TooManyRequests
-                .because("too many old checkpoints are being read at once; try again")
+                .because("the project is reading too many old checkpoints at once; try again")
         };
-        let turn = Arc::new(waiting.await.ok().and_then(Result::ok).ok_or_else(busy)?);
+        let turn = Arc::new(waiting.await.ok().ok_or_else(busy)?);
 
         let launched = checkpoints.iter().map(|checkpoint| {
             let (reply, guest) = oneshot::channel();
             self.background.spawn(self.clone().serve_files(
+                project.into(),
                 checkpoint.into(),
                 defaults.clone(),
                 reply,
@@ -52,12 +60,13 @@ impl Host {
     /// In a task of its own, so that a caller who hangs up leaves no VM behind.
     async fn serve_files(
         self: Arc<Self>,
+        project: String,
         checkpoint: String,
         defaults: Defaults,
         reply: oneshot::Sender<Result<Guest>>,
-        _turn: Arc<OwnedSemaphorePermit>,
+        _turn: Arc<Turn>,
     ) {
-        let machine = match self.launch_for_files(&checkpoint).await {
+        let machine = match self.launch_for_files(&project, &checkpoint).await {
             Ok(machine) => machine,
             Err(error) => return drop(reply.send(Err(error))),
         };
@@ -65,15 +74,41 @@ impl Host {
         let finished = self.closing.child_token();
         let line = Line::new(agent.clone(), 0, machine.size(), defaults);
         let _ = reply.send(Ok(Guest::throwaway(line, finished.clone().drop_guard())));
-        finished.run_until_cancelled(machine.exited()).await;
+        tokio::select! {
+            () = finished.cancelled() => {}
+            _ = machine.exited() => {}
+            () = self.stall(&project, &agent) => {}
+        }
         agent.interrupt(warren_model::Interruption::Lost);
         machine.kill().await;
         self.discard(machine.id()).await;
     }
 
+    /// Yields once a reader has taken nothing for too long.
+    async fn stall(&self, project: &str, agent: &Agent) {
+        let (mut sent, mut since) = (0, Instant::now());
+        loop {
+            sleep(STALL_POLL).await;
+            let now = agent.counters().sent_bytes;
+            // A connection that is only kept open sends a little too.
+            if now > sent + PROGRESS_BYTES {
+                (sent, since) = (now, Instant::now());
+            }
+            let is_wanted = self.turns.inspections.is_waited_for_by(project);
+            if since.elapsed() > if is_wanted { CONTENDED_STALL_LIMIT } else { STALL_LIMIT } {
+                return;
+            }
+        }
+    }
+
     /// Files are never stranded by memory that cannot be loaded.
-    async fn launch_for_files(self: &Arc<Self>, checkpoint: &str) -> Result<Box<dyn Machine>> {
+    async fn launch_for_files(
+        self: &Arc<Self>,
+        project: &str,
+        checkpoint: &str,
+    ) -> Result<Box<dyn Machine>> {
         let launch = Launch {
+            project,
             checkpoint,
             contents: Contents::DiskAndMemory,
             size: BOOT_SIZE,

@@ -6,7 +6,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use warren_model::{Code, IdKind, Result, Size, random_bytes};
+use warren_model::{Code, IdKind, Result, Size, Vmm, random_bytes};
 use warren_protocol::{AGENT_PORT, Purpose, Request, Wake};
 use warren_store::{Checkpoint, Disk};
 use warren_vmm::{Plan, Start, Vm};
@@ -22,6 +22,8 @@ use crate::machines::{Launch, Machine, Machines, Role};
 const BOOT_LIMIT: Duration = Duration::from_secs(300);
 const BOOT_POLL: Duration = Duration::from_millis(50);
 const WAKE_LIMIT: Duration = Duration::from_secs(120);
+/// A guest that takes longer than this lets the project's next launch begin.
+const TURN_PATIENCE: Duration = Duration::from_secs(10);
 
 pub(super) async fn launch(host: &Arc<Host>, launch: Launch<'_>) -> Result<RealMachine> {
     let (Role::Sandbox(..), Contents::DiskAndMemory) = (launch.role, launch.contents) else {
@@ -30,7 +32,7 @@ pub(super) async fn launch(host: &Arc<Host>, launch: Launch<'_>) -> Result<RealM
     host.thawed().await;
     host.note_use(launch.checkpoint);
     let mut demand = host.standbys.demand(launch.checkpoint);
-    let claimed = claim(host, demand.standby.take(), launch.role).await;
+    let claimed = claim(host, demand.standby.take(), launch).await;
     let hit = claimed.is_some();
     let machine = match claimed {
         Some(machine) => machine,
@@ -44,9 +46,10 @@ pub(super) async fn launch(host: &Arc<Host>, launch: Launch<'_>) -> Result<RealM
 async fn claim(
     host: &Arc<Host>,
     standby: Option<RealMachine>,
-    role: Role<'_>,
+    Launch { project, role, .. }: Launch<'_>,
 ) -> Option<RealMachine> {
     let mut machine = standby?;
+    host.shares.give(&machine.share, project);
     let woken = async {
         machine.vm.monitor.run().await.explain()?;
         wake(&mut machine, role, Purpose::Claim).await
@@ -59,7 +62,7 @@ async fn claim(
     Some(machine)
 }
 
-pub(super) async fn launch_afresh(host: &Arc<Host>, launch: Launch<'_>) -> Result<RealMachine> {
+async fn launch_afresh(host: &Arc<Host>, launch: Launch<'_>) -> Result<RealMachine> {
     launch_unless(host, launch, pending()).await
 }
 
@@ -74,11 +77,15 @@ pub(super) async fn launch_unless(
     let checkpoint = host.obtain(launch.checkpoint).await?;
     let waiting = async {
         host.thawed().await;
-        Ok(host.launches.acquire().await)
+        let own_turn = host.turns.launches.own.take(launch.project).await;
+        make_room(host, &checkpoint, launch).await?;
+        Ok((own_turn, host.turns.launches.shared.take(launch.project).await))
     };
-    let _turn = unless(&mut unwanted, waiting).await?;
+    let (own_turn, shared_turn) = unless(&mut unwanted, waiting).await?;
     let id = IdKind::Vm.generate();
-    let mut machine = match start(host, &id, checkpoint, launch).await {
+    let started = start(host, &id, checkpoint, launch).await;
+    drop(shared_turn);
+    let mut machine = match started {
         Ok(machine) => machine,
         Err(error) => {
             host.discard(&id).await;
@@ -100,11 +107,21 @@ pub(super) async fn launch_unless(
         };
         wake(&mut machine, launch.role, purpose).await
     };
-    if let Err(error) = unless(unwanted, woken).await {
+    if let (_, Err(error)) = own_turn.kept_for(TURN_PATIENCE, unless(unwanted, woken)).await {
         host.end(machine).await;
         return Err(error);
     }
     Ok(machine)
+}
+
+async fn make_room(host: &Host, checkpoint: &Checkpoint, launch: Launch<'_>) -> Result<()> {
+    // QEMU holds the whole image in memory, where Firecracker reads a file as the guest needs it.
+    let is_loaded = host.vmm() == Vmm::Qemu && launch.contents == Contents::DiskAndMemory;
+    let bytes = if is_loaded { checkpoint.memory_bytes() } else { 0 };
+    match launch.role {
+        Role::Standby(_) if !host.memory.has_to_spare(bytes) => Err(host.memory.refusal()),
+        _ => host.memory.make_room(bytes).await,
+    }
 }
 
 async fn unless<T>(unwanted: impl Future, step: impl Future<Output = Result<T>>) -> Result<T> {
@@ -122,7 +139,8 @@ async fn start(
     checkpoint: Checkpoint,
     launch: Launch<'_>,
 ) -> Result<RealMachine> {
-    let (manifest, device_state) = checkpoint.read().explain()?;
+    let held = checkpoint.clone();
+    let (manifest, device_state) = blocking(move || held.read().explain()).await?;
     let saved = manifest.machine.filter(|_| launch.contents == Contents::DiskAndMemory);
     let (vmm, size, modules, start) = match &saved {
         Some(saved) => (
@@ -148,7 +166,6 @@ async fn start(
     let (own_host, own_directory, base) = (host.clone(), directory.clone(), checkpoint.clone());
     let disk = blocking(move || {
         own_host.store.make_room(0).explain()?;
-        own_host.check_room()?;
         std::fs::create_dir(&own_directory).explain()?;
         Disk::create(&own_directory, &base, u64::from(size.disk_mib) << 20).explain()
     })
@@ -176,7 +193,7 @@ async fn start(
         shadow_in_doubt: false,
         memory_in_doubt: false,
     };
-    let mut machine = RealMachine::new(host, id, vm, disk, notes);
+    let mut machine = RealMachine::new(host, launch.project, id, vm, disk, notes);
     machine.of_template = manifest.template;
     machine.uplink = Uplink::new(listeners, manifest.names)?;
     Ok(machine)
@@ -227,6 +244,6 @@ async fn wake(machine: &mut RealMachine, role: Role<'_>, purpose: Purpose) -> Re
         machine_id: format!("{:0>32}", hex::encode(tail)),
         purpose,
     };
-    machine.save_notes()?;
+    machine.save_notes().await?;
     machine.tell_within(WAKE_LIMIT, Request::Wake(wake)).await
 }

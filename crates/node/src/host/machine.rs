@@ -10,11 +10,14 @@ use serde::{Deserialize, Serialize};
 use warren_model::{Code, Result, Size};
 use warren_protocol::{AGENT_PORT, Request, Status};
 use warren_store::{Checkpoint, Disk};
-use warren_vmm::{Network, Vm};
+use warren_vmm::{Controls, Network, Vm};
 
-use super::errors::Explain;
+use super::errors::{Explain, blocking};
 use super::uplink::Uplink;
 use super::{Host, capture};
+use crate::admission::live_disk::{LiveDisk, Phase};
+use crate::admission::memory::SAMPLE_INTERVAL;
+use crate::admission::shares::Share;
 use crate::guest::{Agent, Counters, Errand, Stream, Wire};
 use crate::machines::{Machine, Then};
 use crate::{Captured, Contents};
@@ -24,6 +27,7 @@ const WARM_LIMIT: Duration = Duration::from_secs(120);
 /// What most commands start with. One that an image lacks costs nothing.
 pub(super) const COMMON_PROGRAMS: &[&[&str]] =
     &[&["python3", "-c", "pass"], &["bash", "-lc", "true"], &["true"]];
+const EXHAUSTED_GROWTH_BYTES: u64 = 32 << 20;
 const THAW_LIMIT: Duration = Duration::from_secs(20);
 
 /// Never synced: after a power cut there is no VM to adopt.
@@ -48,7 +52,8 @@ pub(super) struct Notes {
 pub(super) struct RealMachine {
     pub host: Arc<Host>,
     pub vm: Vm,
-    pub disk: Arc<Disk>,
+    pub disk: Arc<LiveDisk>,
+    pub share: Arc<Share>,
     pub notes: Notes,
     /// Those that the notes name. `None` for one that has gone from the store.
     pub disk_base: Option<Checkpoint>,
@@ -61,15 +66,28 @@ pub(super) struct RealMachine {
 }
 
 impl RealMachine {
-    pub(super) fn new(host: &Arc<Host>, id: &str, vm: Vm, disk: Disk, notes: Notes) -> Self {
-        let wire = Tap { network: vm.network.clone(), cpu_time: vm.cpu_meter() };
+    pub(super) fn new(
+        host: &Arc<Host>,
+        project: &str,
+        id: &str,
+        vm: Vm,
+        disk: Disk,
+        notes: Notes,
+    ) -> Self {
+        let agent =
+            Agent::new(Arc::new(Tap { network: vm.network.clone(), controls: vm.controls() }));
+        let (monitor, is_full) = (vm.monitor.another(), host.is_full.subscribe());
+        let disk = LiveDisk::new(disk, host.has_reflinks(), agent.clone(), monitor, is_full);
+        let disk_base = host.store.hold(&notes.disk_base).ok();
+        disk.rebase(disk_base.clone());
         Self {
             host: host.clone(),
             of_template: false,
             uplink: Uplink::default(),
             id: id.into(),
-            agent: Agent::new(Arc::new(wire)),
-            disk_base: host.store.hold(&notes.disk_base).ok(),
+            agent,
+            share: host.shares.add(project, vm.controls()),
+            disk_base,
             memory_base: notes.memory_base.as_ref().and_then(|id| host.store.hold(id).ok()),
             disk: Arc::new(disk),
             vm,
@@ -77,14 +95,14 @@ impl RealMachine {
         }
     }
 
-    pub(super) fn adopt(host: &Arc<Host>, id: &str) -> Result<Option<Self>> {
+    pub(super) fn adopt(host: &Arc<Host>, id: &str, project: &str) -> Result<Option<Self>> {
         let directory = host.vms.join(id);
         let Some(notes) = read_notes(&directory).explain()? else { return Ok(None) };
         let vm = Vm::adopt(notes.identity.vmm, host.cgroups, &directory, notes.size, notes.uid)
             .explain()?;
         let Some(vm) = vm else { return Ok(None) };
         let disk = Disk::open(&directory, u64::from(notes.size.disk_mib) << 20).explain()?;
-        let machine = Self::new(host, id, vm, disk, notes);
+        let machine = Self::new(host, project, id, vm, disk, notes);
         if machine.disk_base.is_none()
             || machine.memory_base.is_some() != machine.notes.memory_base.is_some()
         {
@@ -96,12 +114,14 @@ impl RealMachine {
         Ok(Some(machine))
     }
 
-    pub(super) fn save_notes(&self) -> Result<()> {
+    pub(super) async fn save_notes(&self) -> Result<()> {
         let path = self.host.vms.join(&self.id).join(NOTES);
         let partial = path.with_extension("partial");
         let text =
             serde_json::to_vec(&self.notes).map_err(|error| Code::Internal.because(error))?;
-        std::fs::write(&partial, text).and_then(|()| std::fs::rename(partial, path)).explain()
+        let write =
+            move || std::fs::write(&partial, text).and_then(|()| std::fs::rename(partial, path));
+        blocking(move || write().explain()).await
     }
 
     /// Brings in the pages that first commands need and, under emulation, translates their code.
@@ -112,27 +132,36 @@ impl RealMachine {
             }
             Ok(())
         };
-        self.within(WARM_LIMIT, rehearsing).await
+        self.while_alive(answered_within(WARM_LIMIT, rehearsing)).await
+    }
+
+    /// Yields if the guest goes on taking memory when the host has almost none left.
+    pub(super) async fn growth_while_exhausted(&self) {
+        self.host.memory.exhausted_for(Duration::ZERO).await;
+        let before =
+            self.share.controls.private_bytes().map(|bytes| bytes + EXHAUSTED_GROWTH_BYTES);
+        while self.share.controls.private_bytes() <= before {
+            tokio::time::sleep(SAMPLE_INTERVAL).await;
+        }
+    }
+
+    /// As [`Machine::proceed`], for a caller who goes on using the machine meanwhile.
+    pub(super) fn proceeding(&self) -> impl Future<Output = Result<()>> + use<> {
+        let (monitor, agent) = (self.vm.monitor.another(), self.agent.clone());
+        let (process, disk) = (self.vm.process.clone(), self.disk.clone());
+        async move {
+            disk.enter(Phase::Running).await.and(monitor.run().await.explain())?;
+            let thaw = Request::Thaw { unix_nanos: unix_nanos() };
+            tokio::select! {
+                thawed = answered_within(THAW_LIMIT, agent.tell(&thaw)) => thawed,
+                () = process.exited() => Err(Code::VmFailed.because("its VMM exited")),
+            }
+        }
     }
 
     /// Gives up on a guest that does not answer, and at once on a VMM that has gone.
     pub(super) async fn tell_within(&self, limit: Duration, request: Request) -> Result<()> {
-        self.within(limit, self.agent.tell(&request)).await
-    }
-
-    async fn within(
-        &self,
-        limit: Duration,
-        exchange: impl Future<Output = Result<()>>,
-    ) -> Result<()> {
-        let silent = |_| {
-            Code::GuestUnresponsive.because(format!(
-                "the agent in the sandbox gave no answer in {} s",
-                limit.as_secs()
-            ))
-        };
-        self.while_alive(async { tokio::time::timeout(limit, exchange).await.map_err(silent)? })
-            .await
+        self.while_alive(answered_within(limit, self.agent.tell(&request))).await
     }
 
     pub(super) async fn while_alive<T>(
@@ -144,6 +173,17 @@ impl RealMachine {
             why = self.exited() => Err(Code::VmFailed.because(why)),
         }
     }
+}
+
+async fn answered_within(
+    limit: Duration,
+    exchange: impl Future<Output = Result<()>>,
+) -> Result<()> {
+    tokio::time::timeout(limit, exchange).await.map_err(|_| {
+        let seconds = limit.as_secs();
+        Code::GuestUnresponsive
+            .because(format!("the agent in the sandbox gave no answer in {seconds} s"))
+    })?
 }
 
 /// `None` where a power cut has lost them.
@@ -184,8 +224,20 @@ impl Machine for RealMachine {
             && warren_vmm::has_balloon_flaw(vmm_version)
     }
 
+    fn disk(&self) -> Option<&Arc<LiveDisk>> {
+        Some(&self.disk)
+    }
+
+    async fn is_damaged(&self) -> bool {
+        let bases = [self.disk_base.clone(), self.memory_base.clone()];
+        blocking(move || Ok(bases.iter().flatten().any(Checkpoint::is_damaged))).await == Ok(true)
+    }
+
     async fn status(&self) -> Result<Status> {
-        self.while_alive(self.agent.status()).await
+        tokio::select! {
+            status = self.while_alive(self.agent.status()) => status,
+            () = self.share.frozen() => Err(self.host.memory.refusal()),
+        }
     }
 
     async fn capture(&mut self, contents: Contents, then: Then) -> Result<Captured> {
@@ -197,8 +249,7 @@ impl Machine for RealMachine {
     }
 
     async fn proceed(&self) -> Result<()> {
-        self.vm.monitor.run().await.explain()?;
-        self.tell_within(THAW_LIMIT, Request::Thaw { unix_nanos: unix_nanos() }).await
+        self.proceeding().await
     }
 
     async fn go_online(&mut self, network: &warren_gateway::Network) -> Result<()> {
@@ -219,19 +270,19 @@ impl Machine for RealMachine {
     }
 }
 
-struct Tap<Meter> {
+struct Tap {
     network: Arc<Network>,
-    cpu_time: Meter,
+    controls: Controls,
 }
 
 #[async_trait]
-impl<Meter: Fn() -> Option<Duration> + Send + Sync> Wire for Tap<Meter> {
+impl Wire for Tap {
     async fn connect(&self, _: Errand) -> io::Result<Box<dyn Stream>> {
         Ok(Box::new(self.network.connect(AGENT_PORT).await?))
     }
 
     fn counters(&self) -> Counters {
         let (sent_bytes, received_bytes) = self.network.traffic().unwrap_or_default();
-        Counters { cpu: (self.cpu_time)().unwrap_or_default(), sent_bytes, received_bytes }
+        Counters { cpu: self.controls.cpu_time().unwrap_or_default(), sent_bytes, received_bytes }
     }
 }

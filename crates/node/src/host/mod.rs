@@ -10,6 +10,7 @@ mod launch;
 mod machine;
 mod mounts;
 mod platform;
+mod pressure;
 mod setup;
 mod standbys;
 mod survey;
@@ -25,7 +26,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use warren_model::{Code, Result, Size};
@@ -42,14 +43,18 @@ pub use self::standbys::StandbyCounts;
 use self::standbys::Standbys;
 pub use self::survey::{Finding, Survey, Verdict, survey};
 use self::vmms::Vmms;
+use crate::admission::NodeTurns;
+use crate::admission::memory::Memory;
+use crate::admission::shares::Shares;
 use crate::machines::{Launch, Machine, Machines, Salvaged};
 use crate::{Captured, Contents};
 
 /// Starts the id of each checkpoint that holds a kernel's modules. These are never collected:
 /// there is one for each kernel that the installation has had, and any memory may need its own.
 const MODULES_PREFIX: &str = "modules";
-/// No VM is launched when the host has less memory available than this.
-const MEMORY_FLOOR_MIB: u64 = 256;
+/// Begins the `reason` of a sandbox whose checkpoint lies on a damaged layer.
+pub const DAMAGED: &str =
+    "a file beneath its checkpoint is damaged on the host, so that will not launch";
 /// A VM cannot be removed while the host is out of descriptors.
 const DISCARD_RETRY: Duration = Duration::from_secs(2);
 
@@ -67,11 +72,11 @@ pub struct Host {
     /// The certificate of the gateway's authority, as PEM.
     authority: String,
     fingerprint: String,
-    /// A burst of launches would otherwise starve each other into timing out.
-    launches: Semaphore,
-    /// Each capture holds its changed pages in memory until they are packed.
-    captures: Semaphore,
-    inspections: Arc<Semaphore>,
+    turns: NodeTurns,
+    memory: Memory,
+    shares: Shares,
+    /// Whether only the reserve is left of the store's disk.
+    is_full: watch::Sender<bool>,
     standbys: Standbys,
     debian_builds: Arc<tokio::sync::Mutex<()>>,
     origin: OnceLock<Arc<dyn Origin>>,
@@ -142,11 +147,12 @@ impl Host {
 
     /// Whether it can take one more VM now.
     pub fn check_room(&self) -> Result<()> {
-        match facts::memory_mib("MemAvailable").explain()? {
-            available if available < MEMORY_FLOOR_MIB => Err(Code::NoCapacity
-                .because(format!("the host has only {available} MiB of memory free; try again when some sandboxes have paused or ended"))),
-            _ => self.store.volume().check_room(0).explain(),
-        }
+        self.memory.check_room(0)?;
+        self.store.volume().check_room(0).explain()
+    }
+
+    pub(crate) fn until_closed(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.background.spawn(self.closing.clone().run_until_cancelled_owned(work));
     }
 
     /// Ends standbys, throwaway VMs and background work. Sandboxes' VMs are left alone.
@@ -174,8 +180,18 @@ impl Machines for Arc<Host> {
         Ok(Box::new(launch::launch(self, launch).await?))
     }
 
-    async fn adopt(&self, vm: &str) -> Result<Option<Box<dyn Machine>>> {
-        Ok(RealMachine::adopt(self, vm)?.map(|machine| Box::new(machine) as Box<dyn Machine>))
+    async fn adopt(&self, vm: &str, project: &str) -> Result<Option<Box<dyn Machine>>> {
+        let (host, vm, project) = (self.clone(), vm.to_owned(), project.to_owned());
+        let Some(machine) = blocking(move || RealMachine::adopt(&host, &vm, &project)).await?
+        else {
+            return Ok(None);
+        };
+        machine.disk.forget_rate().await;
+        // The last server may have died while it had the VM frozen for want of memory.
+        if !*self.frozen.borrow() {
+            machine.share.controls.thaw();
+        }
+        Ok(Some(Box::new(machine)))
     }
 
     async fn salvage(&self, vm: &str, base: &str, size: Size) -> Result<Option<Salvaged>> {
@@ -190,25 +206,25 @@ impl Machines for Arc<Host> {
     }
 
     async fn created_at(&self, checkpoint: &str) -> Option<Timestamp> {
-        let (manifest, _) =
-            self.store.hold(checkpoint).and_then(|checkpoint| checkpoint.read()).ok()?;
-        Timestamp::from_second(manifest.created_unix_ms / 1000).ok()
+        Timestamp::from_second(self.manifest_of(checkpoint).await.ok()?.created_unix_ms / 1000).ok()
     }
 
     async fn discard(&self, vm: &str) {
         let (cgroups, directory) = (self.cgroups, self.vms.join(vm));
         if let Err(error) = Vm::destroy(cgroups, &directory).await {
             tracing::error!(vm, %error, "a VM is not wholly gone yet");
-            self.background.spawn(self.closing.clone().run_until_cancelled_owned(async move {
+            self.until_closed(async move {
                 while Vm::destroy(cgroups, &directory).await.is_err() {
                     tokio::time::sleep(DISCARD_RETRY).await;
                 }
-            }));
+            });
         }
     }
 
-    fn expect_rollback(&self, sandbox: &str, checkpoint: &str) {
-        self.stand_by_for_rollback(sandbox, checkpoint);
+    async fn expect_rollback(&self, project: &str, sandbox: &str, checkpoint: &str) {
+        if let Ok(manifest) = self.manifest_of(checkpoint).await {
+            self.stand_by_for_rollback(project, sandbox, checkpoint, manifest.size);
+        }
     }
 
     async fn expect_no_rollback(&self, sandbox: &str) {
@@ -223,5 +239,18 @@ impl Machines for Arc<Host> {
     async fn thawed(&self) {
         // This fails only once the sender is gone, and `self` has it.
         let _ = self.frozen.subscribe().wait_for(|frozen| !frozen).await;
+    }
+
+    async fn short_of_memory(&self) -> Duration {
+        loop {
+            let least_idle = self.memory.short().await;
+            // Standbys go first, since nobody misses them.
+            let counts = self.standby_counts();
+            if counts.ready + counts.starting == 0 {
+                return least_idle;
+            }
+            let ending = self.end_standbys(|_, _| true);
+            let _ = tokio::time::timeout(DISCARD_RETRY, ending).await;
+        }
     }
 }

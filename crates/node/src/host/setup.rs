@@ -3,11 +3,9 @@
 use std::fs::{self, File};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use ring::digest::{SHA256, digest};
-use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -22,11 +20,11 @@ use super::trial::{self, Stakes};
 use super::vmms::{self, Vmms};
 use super::{Host, MODULES_PREFIX, Standbys, capture, facts};
 use crate::Captured;
+use crate::admission::NodeTurns;
+use crate::admission::memory::Memory;
+use crate::admission::shares::Shares;
 
 pub(super) const KVM_REMEDY: &str = "use bare metal or turn on nested virtualisation, and load kvm_intel or kvm_amd; a container needs --privileged, and a PVM host its own kernel, given with --kernel";
-const GROWTH_INTERVAL: Duration = Duration::from_millis(250);
-/// Throwaway VMs that serve old files, at once.
-const INSPECTIONS: usize = 4;
 
 /// Told of each slow step of setting up, in a short line for the user.
 pub type Progress = Arc<dyn Fn(&str) + Send + Sync>;
@@ -92,8 +90,7 @@ impl Host {
         let report = progress.clone();
         let ground = Arc::new(spawn_blocking(move || Ground::prepare(config, &*report)).await??);
         let host = ground.choose_vmm(authority, &progress).await?;
-        host.background
-            .spawn(host.closing.clone().run_until_cancelled_owned(grow_ahead(host.store.clone())));
+        host.watch_pressure();
         host.background.spawn(host.clone().retire_standbys());
         Ok(host)
     }
@@ -214,21 +211,12 @@ impl Ground {
             origin: Default::default(),
             uses: Default::default(),
             frozen: Default::default(),
-            launches: Semaphore::new(4 * cpus),
-            captures: Semaphore::new(cpus.clamp(2, 8)),
-            inspections: Arc::new(Semaphore::new(INSPECTIONS)),
+            turns: NodeTurns::new(cpus as u64),
+            memory: Memory::new(self.cgroups, facts::memory()?),
+            shares: Shares::new(cpus),
+            is_full: Default::default(),
             background: TaskTracker::new(),
             closing: CancellationToken::new(),
         }))
-    }
-}
-
-/// Guests write to their disks without asking, so the store is grown before they need it.
-async fn grow_ahead(store: Arc<Store>) {
-    loop {
-        tokio::time::sleep(GROWTH_INTERVAL).await;
-        let store = store.clone();
-        // Whoever next needs the room reports that there is none.
-        let _ = spawn_blocking(move || store.make_room(0)).await;
     }
 }

@@ -11,17 +11,16 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use warren_model::{IdKind, Result, Size, Vmm};
 
 use super::Host;
-use super::launch::launch_afresh;
+use super::launch::launch_unless;
 use super::machine::{COMMON_PROGRAMS, RealMachine};
-use crate::Contents;
 use crate::machines::{Launch, Machine, Role};
+use crate::{Contents, HOST_PROJECT};
 
 /// A generous guess at a warmed VM's private memory.
 const STANDBY_MIB: u64 = 128;
@@ -33,6 +32,8 @@ const POOLS_KEPT: usize = 1024;
 const REFILL_DELAY: Duration = Duration::from_millis(250);
 /// No standby is made for a checkpoint that the next one follows at once.
 const ROLLBACK_DELAY: Duration = Duration::from_secs(1);
+/// A guest that takes longer than this lets the next standby begin.
+const TURN_PATIENCE: Duration = Duration::from_secs(10);
 const UNUSED_LIMIT: Duration = Duration::from_secs(30 * 60);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -47,8 +48,6 @@ pub struct StandbyCounts {
 pub(super) struct Standbys {
     budget_mib: u64,
     max_depth: usize,
-    /// Launches ahead of need take at most half of the CPUs.
-    turns: Semaphore,
     state: Mutex<State>,
 }
 
@@ -72,6 +71,8 @@ pub(super) struct Pool {
     launching: Arc<()>,
     /// The sandbox that may be rolled back to it.
     owner: Option<String>,
+    /// Whose turns its launches take. A template's are the host's.
+    project: String,
 }
 
 /// One launch's call on a pool.
@@ -93,6 +94,7 @@ impl Pool {
             last_used: Instant::now(),
             launching: Arc::default(),
             owner: None,
+            project: HOST_PROJECT.into(),
         }
     }
 
@@ -107,8 +109,7 @@ impl Pool {
 
 impl Standbys {
     pub(super) fn new(budget_mib: u64, cpus: usize) -> Self {
-        let turns = Semaphore::new(cpus.div_ceil(2));
-        Self { budget_mib, max_depth: DEPTH_PER_CPU * cpus, turns, state: Mutex::default() }
+        Self { budget_mib, max_depth: DEPTH_PER_CPU * cpus, state: Mutex::default() }
     }
 
     pub(super) fn demand(&self, checkpoint: &str) -> Demand {
@@ -149,21 +150,27 @@ impl Host {
             pool.depth = (pool.depth + 1).min(self.standbys.max_depth);
             pool.each_mib =
                 if launched.of_template { STANDBY_MIB } else { self.standby_mib(launched.size()) };
+            if !launched.of_template {
+                pool.project = launched.share.project();
+            }
         }
         self.refill(&mut state, &demand.checkpoint, REFILL_DELAY);
     }
 
-    pub(super) fn stand_by_for_rollback(self: &Arc<Self>, sandbox: &str, checkpoint: &str) {
-        let Ok((manifest, _)) = self.store.hold(checkpoint).and_then(|held| held.read()) else {
-            return;
-        };
+    pub(super) fn stand_by_for_rollback(
+        self: &Arc<Self>,
+        project: &str,
+        sandbox: &str,
+        checkpoint: &str,
+        size: Size,
+    ) {
         let mut state = self.standbys.state.lock();
         for (_, earlier) in state.pools.extract_if(|_, pool| pool.is_for(sandbox)) {
             self.background.spawn(self.clone().end_pool(earlier));
         }
         let pool = state.pools.entry(checkpoint.into()).or_insert_with(Pool::new);
-        (pool.depth, pool.each_mib, pool.owner) =
-            (1, self.standby_mib(manifest.size), Some(sandbox.into()));
+        (pool.depth, pool.each_mib) = (1, self.standby_mib(size));
+        (pool.owner, pool.project) = (Some(sandbox.into()), project.into());
         self.refill(&mut state, checkpoint, ROLLBACK_DELAY);
     }
 
@@ -213,8 +220,11 @@ impl Host {
             let candidates = state.pools.iter().filter(|(_, other)| {
                 state.pools.len() >= POOLS_KEPT || (over_budget && other.depth > 0)
             });
-            let oldest =
-                candidates.min_by_key(|(_, other)| other.last_used).map(|(id, _)| id.clone());
+            // A project pushes out its own pools first, and the templates' last.
+            let rank = |other: &Pool| {
+                (other.project != pool.project, other.project == HOST_PROJECT, other.last_used)
+            };
+            let oldest = candidates.min_by_key(|(_, other)| rank(other)).map(|(id, _)| id.clone());
             let Some(evicted) = oldest.and_then(|id| state.pools.remove(&id)) else { break };
             self.background.spawn(self.clone().end_pool(evicted));
         }
@@ -222,6 +232,7 @@ impl Host {
             // Its owner will find its name right. For others, this rehearses the renaming.
             let name = pool.owner.clone().unwrap_or_else(|| IdKind::Sandbox.generate());
             pool.starting.spawn(self.clone().add_standby(
+                pool.project.clone(),
                 checkpoint.into(),
                 name,
                 pool.closed.clone(),
@@ -233,6 +244,7 @@ impl Host {
 
     async fn add_standby(
         self: Arc<Self>,
+        project: String,
         checkpoint: String,
         name: String,
         closed: CancellationToken,
@@ -240,25 +252,31 @@ impl Host {
     ) {
         let waiting = async {
             sleep(delay).await;
-            self.standbys.turns.acquire().await
+            self.turns.standbys.take(&project).await
         };
-        let Some(_turn) =
+        let Some(turn) =
             closed.run_until_cancelled(waiting).await.filter(|_| !self.closing.is_cancelled())
         else {
             return;
         };
         let launch = Launch {
+            project: &project,
             checkpoint: &checkpoint,
             contents: Contents::DiskAndMemory,
             size: Size::default(),
             role: Role::Standby(&name),
         };
-        let machine = match launch_afresh(&self, launch).await {
+        turn.kept_for(TURN_PATIENCE, self.launch_standby(launch, closed)).await;
+    }
+
+    async fn launch_standby(self: &Arc<Self>, launch: Launch<'_>, closed: CancellationToken) {
+        let checkpoint = launch.checkpoint;
+        let machine = match launch_unless(self, launch, closed.cancelled()).await {
             Ok(machine) => machine,
             Err(error) => return tracing::debug!(checkpoint, %error, "a standby did not launch"),
         };
         let unused = match closed.run_until_cancelled(warm_and_stop(&machine)).await {
-            Some(Ok(())) => match self.standbys.state.lock().pools.get_mut(&checkpoint) {
+            Some(Ok(())) => match self.standbys.state.lock().pools.get_mut(checkpoint) {
                 Some(pool) if !closed.is_cancelled() => return pool.ready.push(machine),
                 _ => machine,
             },

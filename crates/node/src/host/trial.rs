@@ -16,7 +16,7 @@ use super::machine::RealMachine;
 use super::{Host, Progress, facts, launch};
 use crate::guest::Line;
 use crate::machines::{Launch, Machine, Role, Then};
-use crate::{Captured, Contents, Defaults, Guest, Target};
+use crate::{Captured, Contents, Defaults, Guest, HOST_PROJECT, Target};
 
 const SIZE: Size = Size { vcpus: 1, memory_mib: 256, disk_mib: 1024 };
 /// In the guest's memory, and not on its disk.
@@ -83,7 +83,13 @@ async fn run(host: &Arc<Host>, limit: Duration, made: &mut Vec<Captured>) -> Res
     for round in 0..=CAPTURES {
         let step = if round == 0 { "boot" } else { "start from its checkpoint" };
         let (checkpoint, contents) = (made[round].id(), Contents::DiskAndMemory);
-        let launch = Launch { checkpoint, contents, size: SIZE, role: Role::Inspection };
+        let launch = Launch {
+            project: HOST_PROJECT,
+            checkpoint,
+            contents,
+            size: SIZE,
+            role: Role::Inspection,
+        };
         let launched = launch::launch_unless(host, launch, tokio::time::sleep(limit)).await;
         let mut machine = match launched {
             Err(error) if error.code == warren_model::Code::Cancelled => {

@@ -1,6 +1,7 @@
 //! The VMs in which templates are built and booted. They belong to no sandbox.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use tokio::sync::{mpsc, oneshot};
@@ -9,9 +10,14 @@ use warren_model::{Code, Decision, Error, Interruption, Result, Size};
 
 use super::machine::{COMMON_PROGRAMS, RealMachine};
 use super::{Host, launch};
+use crate::admission::disk_guard::{DiskLimits, Guard, Overflow, Quota};
 use crate::guest::Line;
+use crate::ledger::bytes_per_s;
 use crate::machines::{Launch, Machine, Role, Then};
-use crate::{Captured, Contents, Defaults, Guest, Workshop};
+use crate::{Captured, Contents, Defaults, DiskUse, Guest, Tenant, Workshop};
+
+/// Long enough for sandboxes to be paused in its stead.
+const EXHAUSTION_LIMIT: Duration = Duration::from_secs(60);
 
 type Order = (Contents, oneshot::Sender<Result<Captured>>);
 
@@ -39,6 +45,16 @@ impl Workshop for RealWorkshop {
     }
 }
 
+/// In MiB. What the project holds already is counted when the step is stored.
+struct StepQuota(u32);
+
+#[async_trait]
+impl Quota for StepQuota {
+    async fn report(&self, used: DiskUse) -> Result<u64> {
+        Ok(used.written_bytes.saturating_sub(u64::from(self.0) << 20))
+    }
+}
+
 fn lost<Cause>(_: Cause) -> Error {
     Code::VmFailed.because("the template's VM was lost")
 }
@@ -47,24 +63,32 @@ impl Host {
     /// Boots a checkpoint's disk.
     pub(crate) async fn workshop(
         self: &Arc<Self>,
+        tenant: Tenant,
         disk: &str,
         size: Size,
         network: Option<Network>,
     ) -> Result<RealWorkshop> {
         let (reply, workshop) = oneshot::channel();
-        self.background.spawn(self.clone().keep_workshop(disk.into(), size, network, reply));
+        self.background.spawn(self.clone().keep_workshop(
+            tenant,
+            disk.into(),
+            size,
+            network,
+            reply,
+        ));
         workshop.await.map_err(lost)?
     }
 
     /// In a task of its own, so that a caller who is cancelled leaves no VM behind.
     async fn keep_workshop(
         self: Arc<Self>,
+        Tenant { project, ceilings }: Tenant,
         disk: String,
         size: Size,
         network: Option<Network>,
         mut reply: oneshot::Sender<Result<RealWorkshop>>,
     ) {
-        let launching = self.launch_online(&disk, size, network.as_ref(), reply.closed());
+        let launching = self.launch_online(&project, &disk, size, network.as_ref(), reply.closed());
         let mut machine = match launching.await {
             Ok(machine) => machine,
             Err(error) => return drop(reply.send(Err(error))),
@@ -73,10 +97,29 @@ impl Host {
         let line = Line::new(agent.clone(), 0, machine.size(), defaults);
         let (orders, mut queue) = mpsc::channel(1);
         let _ = reply.send(Ok(RealWorkshop { guest: Guest::throwaway(line, ()), network, orders }));
+        let bytes_per_s = bytes_per_s(0, ceilings.disk_mib_per_s);
+        let limits = DiskLimits { bytes_per_s, has_quota: ceilings.storage_mib.is_some() };
+        let mut guard = Guard::new(
+            machine.disk.clone(),
+            limits,
+            StepQuota(ceilings.storage_mib.unwrap_or_default()),
+        );
+        // It cannot be paused, as a sandbox would be.
+        let end_for = |why: &str| {
+            agent.interrupt_with(
+                Code::BuildFailed.because(format!("the template's VM was ended, since {why}")),
+            );
+            None
+        };
         let last = loop {
             let order = tokio::select! {
                 order = queue.recv() => order,
                 _ = machine.exited() => None,
+                Ok(()) = guard.overflow.changed() => match *guard.overflow.borrow() {
+                    Some(Overflow::Quota) => end_for("it wrote more than the project's storage quota"),
+                    _ => end_for("the host's disk is nearly full"),
+                },
+                () = self.memory.exhausted_for(EXHAUSTION_LIMIT) => end_for("the host is out of memory"),
                 () = self.closing.cancelled() => None,
             };
             match order {
@@ -103,13 +146,19 @@ impl Host {
 
     async fn launch_online(
         self: &Arc<Self>,
+        project: &str,
         checkpoint: &str,
         size: Size,
         network: Option<&Network>,
         unwanted: impl Future<Output = ()>,
     ) -> Result<RealMachine> {
-        let launch =
-            Launch { checkpoint, contents: Contents::DiskOnly, size, role: Role::Template };
+        let launch = Launch {
+            project,
+            checkpoint,
+            contents: Contents::DiskOnly,
+            size,
+            role: Role::Template,
+        };
         let mut machine = launch::launch_unless(self, launch, unwanted).await?;
         if let Some(network) = network
             && let Err(error) = machine.go_online(network).await

@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use warren_gateway::{Network, Rules};
-use warren_model::{Policy, Result};
+use warren_model::Result;
 
 use super::Task;
+use crate::Record;
+use crate::ledger::bytes_per_s;
 
 pub(super) struct Egress {
     pub network: Arc<Network>,
@@ -14,8 +16,9 @@ pub(super) struct Egress {
 }
 
 impl Egress {
-    pub(super) fn enforce(&self, policy: &Policy) {
-        self.network.set_policy(Rules::new(policy.clone()).unwrap_or_else(|error| {
+    pub(super) fn enforce(&self, Record { network, schedule, ceilings, .. }: &Record) {
+        self.network.set_rate(bytes_per_s(schedule.network_mib_per_s, ceilings.network_mib_per_s));
+        self.network.set_policy(Rules::new(network.clone()).unwrap_or_else(|error| {
             tracing::error!(%error, "the stored network policy is not valid, so all is refused");
             Rules::default()
         }));
@@ -34,7 +37,7 @@ impl Task {
         }
         let network = self.node.networks.of(&self.id).await?;
         let egress = Egress { reported_bytes: network.traffic().sent, network: network.clone() };
-        self.egress.insert(egress).enforce(&self.record.network);
+        self.egress.insert(egress).enforce(&self.record);
         Ok(network)
     }
 }

@@ -6,6 +6,7 @@
 
 mod displacement;
 mod egress;
+mod limits;
 mod recovery;
 #[cfg(test)]
 mod tests;
@@ -15,11 +16,13 @@ mod watch;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use tokio::time::{Instant, sleep_until};
 use warren_model::{Code, Interruption, Result, Size, State};
 
 use self::egress::Egress;
 use self::watch::Watch;
+use crate::admission::disk_guard::Guard;
 use crate::guest::{Agent, Door, Line};
 use crate::lifecycle::{Decision, decide};
 use crate::machines::Machine;
@@ -48,6 +51,9 @@ struct Running {
     /// The handle that visitors get, which can be interrupted while the task's own goes on working.
     visitors: Agent,
     watch: Watch,
+    guard: Option<Guard>,
+    /// It is halted until the host's disk has room.
+    is_stalled: bool,
 }
 
 pub(crate) async fn run(node: Arc<Node>, id: String, door: Arc<Door>, mut queue: Queue) {
@@ -103,6 +109,9 @@ impl Task {
         &mut self,
         queue: &mut Queue,
     ) -> Option<(Order, tokio::sync::oneshot::Sender<Result<Standing>>)> {
+        let mut overflow =
+            self.running.as_ref().and_then(|it| Some(it.guard.as_ref()?.overflow.clone()));
+        let overflowed = async { overflow.as_mut()?.changed().await.ok() };
         let exited = async {
             match &self.running {
                 Some(running) => running.machine.exited().await,
@@ -111,7 +120,10 @@ impl Task {
         };
         let (next_due, machines) = (self.next_due(), self.node.machines.clone());
         let due = async {
-            sleep_until(next_due).await;
+            tokio::select! {
+                () = sleep_until(next_due) => {}
+                Some(()) = overflowed => {}
+            }
             // A frozen guest would be taken for one that has crashed.
             machines.thawed().await;
         };
@@ -135,8 +147,19 @@ impl Task {
         }
         self.settle_displacement(&request).await?;
         Order::check_generation(generation, self.record.standing.generation)?;
-        if request == Request::Visit(Waking::Allowed) && !self.record.schedule.auto_resume {
-            request = Request::Visit(Waking::Never);
+        let standing = self.standing();
+        match request {
+            Request::Visit(_) if self.is_stalled() => return Err(limits::stalled()),
+            Request::Visit(Waking::Allowed) if !self.record.wakes_on_request() => {
+                request = Request::Visit(Waking::Never);
+            }
+            // From now on it is the user's own pause.
+            Request::Pause(_) if standing.preempted => {
+                let (reason, since) = (None, Timestamp::now());
+                self.commit(Standing { preempted: false, reason, since, ..standing }, None, None)
+                    .await?;
+            }
+            _ => {}
         }
         match decide(self.record.standing.state, &request) {
             Decision::Refuse(error) => return Err(error),
@@ -154,6 +177,7 @@ impl Task {
             Request::Resume { contents, size } => self.start(contents, size, operation).await,
             Request::Pause(contents) => self.pause(contents, None, operation).await,
             Request::Evict => self.evict().await,
+            Request::Preempt => self.preempt().await,
             Request::Shutdown => {
                 self.pause(Contents::DiskAndMemory, Some("the server stopped".into()), None).await
             }
@@ -210,12 +234,13 @@ impl Task {
     /// Makes `machine` the sandbox's VM, and lets visitors in.
     fn serve(&mut self, machine: Box<dyn Machine>) {
         let (visitors, watch) = (machine.agent().fresh(), Watch::new(machine.agent().counters()));
-        self.running = Some(Running { machine, visitors, watch });
+        let guard = self.guard_disk(&*machine);
+        self.running = Some(Running { machine, visitors, watch, guard, is_stalled: false });
         self.open_door();
     }
 
     fn open_door(&self) {
-        if let Some(Running { machine, visitors, .. }) = &self.running {
+        if let Some(Running { machine, visitors, is_stalled: false, .. }) = &self.running {
             self.door.open(self.line(visitors.clone(), machine.size()));
         }
     }

@@ -25,7 +25,7 @@ impl Task {
             standing = undone(standing);
         }
         self.network().await?;
-        let Some(machine) = self.node.machines.adopt(&vm).await? else {
+        let Some(machine) = self.node.machines.adopt(&vm, &self.record.project).await? else {
             self.record.standing = standing;
             return self.recover("its VM was gone, as after a reboot of the host").await;
         };
@@ -90,8 +90,11 @@ impl Task {
             match launched {
                 Ok(()) => return Ok(()),
                 Err(error) => (
-                    // A shortage passes, and the next request then wakes it.
-                    if error.code == Code::NoCapacity { State::Paused } else { State::Failed },
+                    match error.code {
+                        // A shortage passes, and the next request then wakes it.
+                        Code::NoCapacity | Code::QuotaExceeded => State::Paused,
+                        _ => State::Failed,
+                    },
                     format!("{why}, and it did not launch again: {error}"),
                 ),
             }
@@ -100,6 +103,7 @@ impl Task {
             state,
             reason: Some(reason),
             since: Timestamp::now(),
+            preempted: state == State::Paused,
             ..self.standing()
         })
         .await;

@@ -5,7 +5,7 @@ use warren_model::{Cause, Interruption, OnCrash, Result, Size, State};
 
 use super::{Running, Task};
 use crate::machines::{Launch, Machine, Role, Then};
-use crate::{Captured, Contents, Guest, Purge, Standing};
+use crate::{Captured, Contents, Guest, Purge, Record, Standing};
 
 impl Task {
     /// Launches the sandbox's checkpoint: for a create, a resume or a recovery.
@@ -121,11 +121,15 @@ impl Task {
             let described = copy.describe(Cause::Request, name);
             return self.commit(self.standing(), Some(described), operation).await;
         }
+        if self.record.ceilings.storage_mib.is_some() {
+            self.admit_checkpoint().await?;
+        }
         let captured = self.machine()?.capture(contents, Then::Run).await?;
         self.stand_on(captured, Cause::Request, name, operation).await?;
         match contents {
             Contents::DiskAndMemory => {
-                self.node.machines.expect_rollback(&self.id, &self.record.standing.checkpoint);
+                let Record { project, standing, .. } = &self.record;
+                self.node.machines.expect_rollback(project, &self.id, &standing.checkpoint).await;
             }
             // Until the next automatic checkpoint, a recovery would have no memory.
             Contents::DiskOnly => {
@@ -293,7 +297,8 @@ impl Task {
         size: Size,
     ) -> Result<Box<dyn Machine>> {
         let network = self.network().await?;
-        let launch = Launch { checkpoint, contents, size, role: Role::Sandbox(&self.id, &network) };
+        let (project, role) = (&self.record.project, Role::Sandbox(&self.id, &network));
+        let launch = Launch { project, checkpoint, contents, size, role };
         let machine = self.node.machines.launch(launch).await?;
         if let Some(start) =
             self.record.defaults.start.clone().filter(|_| machine.has_just_booted())
@@ -337,6 +342,7 @@ fn running_on(machine: &dyn Machine, wanted: Standing) -> Standing {
         size: machine.size(),
         switching: false,
         displaced: false,
+        preempted: false,
         rewound: false,
         ..wanted
     }

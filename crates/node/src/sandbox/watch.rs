@@ -4,17 +4,24 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use tokio::time::Instant;
-use warren_model::{Cause, OnTimeout, Policy, Result, State};
+use warren_gateway::Rules;
+use warren_model::{Cause, Code, OnTimeout, Result, State};
 use warren_protocol::Status;
 
+use super::limits::{disk_limits, stalled};
 use super::{Egress, Running, Task};
 use crate::guest::Counters;
 use crate::machines::Then;
-use crate::{Contents, Purge, Used};
+use crate::{Contents, DAMAGED, Purge, Record, Used};
 
 /// Soon enough to learn the workload's CPU time at launch, and after a first command has begun.
 const FIRST_PROBE: Duration = Duration::from_millis(500);
 const PROBE_INTERVAL: Duration = Duration::from_secs(10);
+/// How often the stored settings are read, in case word of a change was lost.
+const SETTINGS_INTERVAL: Duration = Duration::from_secs(10);
+const SETTINGS_PATIENCE: Duration = Duration::from_secs(5);
+/// A workload that uses this part of one CPU is at work, even with no command running.
+const BUSY_DIVISOR: u32 = 20;
 /// A guest that stays silent for this long is taken to have crashed.
 const SILENCE_LIMIT: Duration = Duration::from_secs(180);
 /// A freeze and a thaw wake every sleeping process, which is no reason for another checkpoint.
@@ -29,6 +36,9 @@ pub(super) struct Watch {
     not_before: Instant,
     silent_since: Option<Instant>,
     had_commands: bool,
+    /// The workload's CPU time at an earlier probe.
+    probed: Option<(Instant, u64)>,
+    settings_read: Instant,
     /// When the need for an automatic checkpoint was last weighed, and the workload's CPU time then.
     weighed: (Instant, Option<u64>),
     /// It has not been probed since an automatic checkpoint.
@@ -48,6 +58,8 @@ impl Watch {
             not_before: now,
             silent_since: None,
             had_commands: false,
+            probed: None,
+            settings_read: now,
             weighed: (now, None),
             just_thawed: false,
             unsaved_changes: false,
@@ -59,6 +71,16 @@ impl Watch {
     /// For a VM of which it is not known what it has done since its last checkpoint.
     pub(super) fn assume_changed(&mut self) {
         self.unsaved_changes = true;
+    }
+
+    fn has_been_busy(&mut self, cpu_micros: u64) -> bool {
+        let (then, earlier) = *self.probed.get_or_insert((Instant::now(), cpu_micros));
+        // One timer's tick would fill too short a time.
+        if then.elapsed() < FIRST_PROBE / 2 {
+            return false;
+        }
+        self.probed = Some((Instant::now(), cpu_micros));
+        Duration::from_micros(cpu_micros.saturating_sub(earlier)) > then.elapsed() / BUSY_DIVISOR
     }
 }
 
@@ -101,20 +123,56 @@ impl Task {
     /// Reads the settings again.
     pub(super) async fn refresh(&mut self) -> Result<()> {
         let stored = self.node.ledger.read(&self.id).await;
-        if let Some(egress) = &self.egress {
+        if let (Err(_), Some(egress)) = (&stored, &self.egress) {
             // A policy that cannot be read may have been tightened, so it counts as the empty one.
-            egress.enforce(stored.as_ref().map_or(&Policy::default(), |stored| &stored.network));
+            egress.network.set_policy(Rules::default());
         }
-        self.record = crate::Record { standing: self.standing(), ..stored? };
-        self.open_door();
+        self.take_up(stored?);
+        self.door.note_activity();
         if self.record.standing.state == State::Paused && self.record.has_expired() {
             self.delete(Purge::Automatic, None).await?;
         }
         Ok(())
     }
 
+    fn take_up(&mut self, stored: Record) {
+        self.record = Record { standing: self.standing(), ..stored };
+        self.egress.iter().for_each(|egress| egress.enforce(&self.record));
+        let Some(running) = &self.running else { return };
+        if let Some(guard) = &running.guard {
+            let limits = disk_limits(&self.record);
+            guard.limits.send_if_modified(|old| std::mem::replace(old, limits) != limits);
+        }
+        if !running.is_stalled {
+            self.door.replace(self.line(running.visitors.clone(), running.machine.size()));
+        }
+    }
+
+    /// A deadline is never acted on from this task's copy, since it may have been extended.
+    async fn reread_settings_if_due(&mut self) -> Result<()> {
+        let Some(Running { watch, .. }) = &mut self.running else { return Ok(()) };
+        let has_expired = self.record.has_expired();
+        if !has_expired && watch.settings_read.elapsed() < SETTINGS_INTERVAL {
+            return Ok(());
+        }
+        watch.settings_read = Instant::now();
+        let late = |_| Code::StorageUnavailable.because("the database gave no answer");
+        let reading = tokio::time::timeout(SETTINGS_PATIENCE, self.node.ledger.read(&self.id));
+        match reading.await.map_err(late).flatten() {
+            Ok(stored) => self.take_up(stored),
+            Err(error) if has_expired => {
+                return Err(during("its timeout may have run out, but", error));
+            }
+            Err(_) => {}
+        }
+        Ok(())
+    }
+
     /// Returns what is wrong with the sandbox, if anything.
     async fn tend_vm(&mut self) -> Result<Option<String>> {
+        // This marks the guard's word as heard, whatever comes of the rest.
+        self.running.as_mut().map(Running::overflow);
+        self.reread_settings_if_due().await?;
         let schedule = self.record.schedule;
         if self.record.has_expired() {
             let reason = format!("its timeout of {} s ran out", schedule.timeout_s);
@@ -130,6 +188,13 @@ impl Task {
                 .map_err(|error| during("its timeout has run out, but", error));
         }
 
+        if self
+            .stop_if_overflowing()
+            .await
+            .map_err(|error| during("it writes too much, but", error))?
+        {
+            return Ok(self.is_stalled().then(|| stalled().detail));
+        }
         if self.running.as_ref().is_some_and(|running| running.machine.needs_relaunch()) {
             let reason = Some("its VMM had a security flaw".into());
             let paused = self.pause(Contents::DiskAndMemory, reason, None).await;
@@ -143,6 +208,7 @@ impl Task {
                 self.crashed(format!("the guest gave no answer for {} s", silence.as_secs())).await;
                 return Ok(None);
             }
+            Err(Duration::ZERO) => return Ok(Some("the host is short of memory or descriptors".into())),
             Err(_) => return Ok(Some("the guest is not answering; if that lasts, the sandbox is recovered as after a crash".into())),
         };
         if limit(schedule.idle_timeout_s).is_some_and(|limit| self.door.close_if_idle_for(limit)) {
@@ -162,10 +228,13 @@ impl Task {
             return Ok(Some("the guest's disk has failed writes, as when the host's disk is full; roll the sandbox back".into()));
         }
         let saved = self.checkpoint_if_due(status.workload_cpu_micros).await;
+        if self.machine()?.is_damaged().await {
+            return Ok(Some(format!("{DAMAGED}; copy its files out while it runs")));
+        }
         saved.map(|()| None).map_err(|error| during("automatic checkpoints are failing:", error))
     }
 
-    /// The error is how long the guest has been silent.
+    /// The error is how long the guest has been silent, or zero if the host is at fault.
     async fn probe(&mut self) -> Result<Status, Duration> {
         if self.running.as_ref().is_some_and(|running| running.watch.owes_thaw) {
             self.run_on().await;
@@ -176,17 +245,20 @@ impl Task {
         watch.next_probe = Instant::now() + PROBE_INTERVAL;
         let status = status.map_err(|error| match error.code {
             // The host's trouble, not the guest's.
-            warren_model::Code::NoCapacity => Duration::ZERO,
-            _ => watch.silent_since.get_or_insert_with(Instant::now).elapsed(),
+            Code::NoCapacity => Duration::ZERO,
+            _ => watch
+                .silent_since
+                .get_or_insert_with(Instant::now)
+                .elapsed()
+                .max(Duration::from_millis(1)),
         })?;
         watch.owes_thaw |= watch.silent_since.take().is_some();
         // A command may have ended at any time since it was last seen running.
-        if std::mem::replace(&mut watch.had_commands, status.running_commands > 0)
-            || watch.had_commands
-        {
+        let had_commands = std::mem::replace(&mut watch.had_commands, status.running_commands > 0);
+        let cpu_micros = status.workload_cpu_micros;
+        if watch.has_been_busy(cpu_micros) || had_commands || watch.had_commands {
             self.door.note_activity();
         }
-        let cpu_micros = status.workload_cpu_micros;
         let weighed = watch.weighed.1.get_or_insert(cpu_micros);
         if std::mem::take(&mut watch.just_thawed) && cpu_micros.abs_diff(*weighed) < THAW_CPU_MICROS
         {
@@ -206,7 +278,7 @@ impl Task {
         };
         watch.unsaved_changes |= self.door.take_changed() || watch.weighed.1 != Some(cpu_micros);
         if watch.unsaved_changes {
-            self.node.ledger.admit_checkpoint(&self.id).await?;
+            self.admit_checkpoint().await?;
             let captured = self.machine()?.capture(Contents::DiskAndMemory, Then::Run).await?;
             self.stand_on(captured, Cause::Interval, None, None).await?;
         }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use rustix::fs::{MemfdFlags, Mode, OFlags, memfd_create, open};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use warren_model::Size;
@@ -14,8 +15,8 @@ use warren_model::Size;
 use super::memory::{Fingerprints, written_pages};
 use super::{DEVICE_STATE, DEVICE_STATE_PATH, SOCKET};
 use crate::{
-    Error, MAX_MONITOR_REPLY_BYTES, Monitor, Process, Result, Since, Snapshot, Step, blocking,
-    patiently,
+    Error, MAX_MONITOR_REPLY_BYTES, Monitor, Process, Result, Scratch, Since, Snapshot, Step,
+    blocking, patiently,
 };
 
 const LOAD_POLL: Duration = Duration::from_millis(1);
@@ -100,7 +101,17 @@ impl Monitor for Control {
         self.execute("cont", json!({})).await.map(drop)
     }
 
-    async fn snapshot(&mut self, since: Since) -> Result<Snapshot> {
+    async fn limit_disk(&self, bytes_per_s: Option<u64>) -> Result<()> {
+        let limits = json!({"device": "disk", "bps": bytes_per_s.unwrap_or(0),
+            "bps_rd": 0, "bps_wr": 0, "iops": 0, "iops_rd": 0, "iops_wr": 0});
+        self.execute("block_set_io_throttle", limits).await.map(drop)
+    }
+
+    fn another(&self) -> Box<dyn Monitor> {
+        Box::new(Self::adopt(&self.directory, self.process.clone(), self.size))
+    }
+
+    async fn snapshot(&mut self, since: Since, scratch: Scratch) -> Result<Snapshot> {
         let path = std::fs::read_to_string(self.directory.join(DEVICE_STATE_PATH))
             .step("find the device state")?;
         // Despite its name, this saves any machine's devices, without its memory.
@@ -112,9 +123,18 @@ impl Monitor for Control {
         let saved = self.saved.take().filter(|_| since == Since::LastSnapshot);
         let repeats_pages = saved.is_none();
         let (process, bytes) = (self.process.clone(), u64::from(self.size.memory_mib) << 20);
+        let directory = self.directory.clone();
         let (memory, saved) = blocking(move || {
-            let mut saved = saved.unwrap_or_default();
-            Ok((written_pages(&process, bytes, &mut saved).step("read the guest's memory")?, saved))
+            let file = match scratch {
+                Scratch::Memory => memfd_create("snapshot", MemfdFlags::CLOEXEC),
+                Scratch::Disk => {
+                    open(directory, OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC, Mode::RUSR)
+                }
+            };
+            let (file, mut saved) =
+                (file.step("create a snapshot's file")?, saved.unwrap_or_default());
+            let pages = written_pages(&process, bytes, &mut saved, file.into());
+            Ok((pages.step("read the guest's memory")?, saved))
         })
         .await?;
         self.saved = Some(saved);

@@ -10,7 +10,6 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use rustix::fs::MemfdFlags;
 use warren_store::Pages;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -30,15 +29,12 @@ pub(super) fn written_pages(
     process: &Process,
     image_bytes: u64,
     saved: &mut Fingerprints,
+    file: File,
 ) -> io::Result<Pages> {
     let proc = |name| format!("/proc/{}/{name}", process.pid());
     let (page_map, memory) = (File::open(proc("pagemap"))?, File::open(proc("mem"))?);
     let base = guest_base(&fs::read_to_string(proc("maps"))?)?;
-    let mut pages = Pages {
-        file: rustix::fs::memfd_create("snapshot", MemfdFlags::CLOEXEC)?.into(),
-        ranges: Vec::new(),
-        image_bytes,
-    };
+    let mut pages = Pages { file, ranges: Vec::new(), image_bytes };
 
     let (mut entries, mut bytes) = ([0; BATCH_PAGES * 8], vec![0; BATCH_PAGES * PAGE]);
     for batch in (0..image_bytes).step_by(bytes.len()) {

@@ -51,6 +51,7 @@ impl KeyCommand {
                     admin: Some(admin),
                     sandbox,
                     expires_in_s: expires_in,
+                    session: None,
                 };
                 let created: CreatedKey = client.post(&["keys"], &create).await?.read().await?;
                 context.format.show(&created, |created| escape(&created.key))
@@ -118,9 +119,15 @@ pub(crate) struct QuotaChanges {
     /// The most memory of running sandboxes, or `none`
     #[arg(long, value_name = "MIB", value_parser = limit)]
     memory_mib: Option<Limit>,
-    /// The most room for checkpoints, or `none`
+    /// The most room for checkpoints, templates and running sandboxes' writes, or `none`
     #[arg(long, value_name = "MIB", value_parser = limit)]
     storage_mib: Option<Limit>,
+    /// The most that each sandbox's disk may read and write, or `none`
+    #[arg(long, value_name = "N", value_parser = limit)]
+    disk_mib_per_s: Option<Limit>,
+    /// The most that each sandbox may send and receive, or `none`
+    #[arg(long, value_name = "N", value_parser = limit)]
+    network_mib_per_s: Option<Limit>,
 }
 
 type Limit = Option<u32>;
@@ -137,6 +144,8 @@ impl QuotaChanges {
             sandboxes: self.sandboxes.unwrap_or(old.sandboxes),
             memory_mib: self.memory_mib.unwrap_or(old.memory_mib),
             storage_mib: self.storage_mib.unwrap_or(old.storage_mib),
+            disk_mib_per_s: self.disk_mib_per_s.unwrap_or(old.disk_mib_per_s),
+            network_mib_per_s: self.network_mib_per_s.unwrap_or(old.network_mib_per_s),
         }
     }
 }

@@ -61,6 +61,7 @@ async fn create_key(client: &Client) -> Result<CreatedKey> {
             name: Some("console-link".into()),
             admin: Some(admin),
             expires_in_s: Some(SESSION_SECONDS),
+            session: Some(true),
             ..CreateKey::default()
         };
         client.post(&["keys"], &create).await?.read().await

@@ -27,6 +27,13 @@ pub(super) struct Size {
     pub disk_mib: Option<u32>,
 }
 
+#[derive(clap::Args)]
+struct Patience {
+    /// Wait this long for the host to have room [default: 0]
+    #[arg(long, value_name = "SECONDS")]
+    queue: Option<u32>,
+}
+
 /// What a new sandbox starts from.
 #[derive(clap::Args)]
 pub(super) struct Origin {
@@ -38,6 +45,8 @@ pub(super) struct Origin {
     checkpoint: Option<String>,
     #[command(flatten)]
     size: Size,
+    #[command(flatten)]
+    patience: Patience,
 }
 
 impl Origin {
@@ -50,6 +59,7 @@ impl Origin {
             vcpus,
             memory_mib,
             disk_mib,
+            queue_s: self.patience.queue,
             ..CreateSandbox::default()
         }
     }
@@ -72,7 +82,7 @@ struct Settings {
     /// What --timeout does: pause, pause_without_memory or delete [default: pause]
     #[arg(long, value_name = "ACTION", value_parser = api_word::<OnTimeout>)]
     on_timeout: Option<OnTimeout>,
-    /// Pause after this long with no request and no command; 0 for never [default: 900]
+    /// Pause after this long with no request, command or busy process; 0 for never [default: 900]
     #[arg(long, value_name = "SECONDS")]
     idle_timeout: Option<u32>,
     /// Stay paused until `warren resume`, whatever requests come
@@ -88,6 +98,12 @@ struct Settings {
     /// [default: reboot]
     #[arg(long, value_name = "ACTION", value_parser = api_word::<OnCrash>)]
     on_crash: Option<OnCrash>,
+    /// Limit the disk's reads and writes together [default: 0, no limit]
+    #[arg(long, value_name = "N")]
+    disk_mib_per_s: Option<u32>,
+    /// Limit what goes through the gateway, both ways together [default: 0, no limit]
+    #[arg(long, value_name = "N")]
+    network_mib_per_s: Option<u32>,
 }
 
 /// Lays [`Settings`] over a request. The model's requests repeat these fields, and share no type.
@@ -104,6 +120,8 @@ macro_rules! with_settings {
             paused_retention_s: $settings.paused_retention,
             checkpoint_interval_s: $settings.checkpoint_interval,
             on_crash: $settings.on_crash,
+            disk_mib_per_s: $settings.disk_mib_per_s,
+            network_mib_per_s: $settings.network_mib_per_s,
             $($rest)*
         }
     };
@@ -144,17 +162,28 @@ pub(crate) struct Fork {
     /// Copy this checkpoint of the sandbox, not its present state
     #[arg(long)]
     checkpoint: Option<String>,
+    #[command(flatten)]
+    patience: Patience,
     #[command(flatten, next_help_heading = "Options that the copies otherwise inherit")]
     settings: Settings,
 }
 
 impl Fork {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let fork = with_settings!(
+        let mut fork = with_settings!(
             self.settings,
-            ForkSandbox { count: self.count, checkpoint: self.checkpoint, network: None }
+            ForkSandbox {
+                count: self.count,
+                checkpoint: self.checkpoint,
+                network: None,
+                queue_s: self.patience.queue
+            }
         );
         let client = context.connect().await?;
+        if let Some(added) = fork.metadata.take() {
+            let parent: Sandbox = client.get(&["sandboxes", &self.sandbox]).await?;
+            fork.metadata = Some(parent.metadata.into_iter().chain(added).collect());
+        }
         let request = client.post(&["sandboxes", &self.sandbox, "fork"], &fork).await?;
         let Some(Outcome::Forked(forked)) =
             Progress::during("Forking", client.operate(request)).await?.result
@@ -278,6 +307,8 @@ pub(crate) struct Resume {
     /// Boot the disk afresh: files stay, processes do not, and the size may change
     #[arg(long)]
     no_memory: bool,
+    #[command(flatten)]
+    patience: Patience,
     #[command(flatten, next_help_heading = "A new size, with --no-memory")]
     size: Size,
 }
@@ -285,7 +316,13 @@ pub(crate) struct Resume {
 impl Resume {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
         let Size { vcpus, memory_mib, disk_mib } = self.size;
-        let resume = ResumeSandbox { memory: Some(!self.no_memory), vcpus, memory_mib, disk_mib };
+        let resume = ResumeSandbox {
+            memory: Some(!self.no_memory),
+            vcpus,
+            memory_mib,
+            disk_mib,
+            queue_s: self.patience.queue,
+        };
         let client = context.connect().await?;
         let path = ["sandboxes", &self.sandbox, "resume"];
         context.format.show_only_json(

@@ -24,6 +24,7 @@ use super::stops::Stops;
 use super::{EMULATION_WARNING, cluster, log, node, sudo};
 
 const DEFAULT_PORT: u16 = 7420;
+const RESERVE_INTERVAL: Duration = Duration::from_millis(500);
 const PORT_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
@@ -108,6 +109,7 @@ impl Serve {
                 other.pid
             );
         }
+        keep_reserve(data_dir.clone());
         // Setting up may take minutes, so whatever else can fail comes first.
         let config = Config {
             allow_internal: self.allow_internal.clone(),
@@ -257,6 +259,19 @@ impl Serve {
         }
         Ok(())
     }
+}
+
+/// Tends it once at once, since nothing else may work until then.
+fn keep_reserve(data_dir: DataDir) {
+    // Without it, a full disk is still reported by whatever needs the room.
+    let tend = move || drop(data_dir.tend_reserve());
+    tend();
+    std::thread::spawn(move || {
+        loop {
+            std::thread::sleep(RESERVE_INTERVAL);
+            tend();
+        }
+    });
 }
 
 /// A server that was just killed may have a child between fork and exec, still holding its port.

@@ -1,7 +1,7 @@
 //! A command's output, for the holder of a token.
 //!
-//! This is the data plane: it takes no API key, wakes no sandbox, and reads no database while the
-//! sandbox runs.
+//! This is the data plane: it takes no API key, wakes no sandbox, and outlasts a failure of the
+//! database while the sandbox runs.
 
 mod event_stream;
 mod origin;
@@ -11,6 +11,7 @@ mod token;
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::Extension;
 use axum::extract::ws::WebSocketUpgrade;
 use axum::extract::ws::rejection::WebSocketUpgradeRejection;
 use axum::extract::{FromRequestParts, Request};
@@ -28,16 +29,18 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::routes;
 use warren_control::{Caller, Event, Events, Waking};
-use warren_model::{Attach, Code, GENERATION_HEADER, Interruption};
+use warren_model::{Attach, Code, GENERATION_HEADER, Interruption, Key};
 
 pub(crate) use self::origin::Origin;
 use self::terminal::Keyboard;
 pub(super) use self::token::Tokens;
+use self::token::{Token, expired};
 use super::access::bearer;
 use super::extract::{Path, Query, number_header};
 use super::openapi::GuestProblems;
 use super::problem::{Refusal, Result, invalid};
 use super::{Api, Shared, Table};
+use crate::lifeline::Lifeline;
 
 const TOKEN_LIFE: SignedDuration = SignedDuration::from_mins(10);
 /// How often a silent stream shows proxies that it is alive, and finds out if its reader is.
@@ -54,16 +57,16 @@ pub(super) fn routes() -> Table {
 pub(super) struct Issuer {
     api: Arc<Api>,
     base_url: String,
-    key_expires_at: Option<Timestamp>,
+    key: Key,
 }
 
 impl FromRequestParts<Arc<Api>> for Issuer {
     type Rejection = Refusal;
 
     async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<Self> {
-        let key_expires_at =
-            parts.extensions.get::<Caller>().and_then(|caller| caller.key.expires_at);
-        Ok(Self { api: api.clone(), base_url: api.origin.base_url(parts)?, key_expires_at })
+        let key = parts.extensions.get::<Caller>().map(|caller| caller.key.clone());
+        let key = key.ok_or_else(|| Code::Internal.because("a route lacks its layers"))?;
+        Ok(Self { api: api.clone(), base_url: api.origin.base_url(parts)?, key })
     }
 }
 
@@ -72,10 +75,15 @@ impl Issuer {
     pub(super) fn issue(&self, sandbox: &str, command: &str) -> Attach {
         let usual = Timestamp::now().checked_add(TOKEN_LIFE).ok();
         let expiry =
-            usual.into_iter().chain(self.key_expires_at).min().unwrap_or_default().as_second();
+            usual.into_iter().chain(self.key.expires_at).min().unwrap_or_default().as_second();
+        let token = Token {
+            expiry,
+            key_id: &self.key.id,
+            key_created_ms: self.key.created_at.as_millisecond(),
+        };
         Attach {
             url: format!("{}/v1/attach/{sandbox}/{command}", self.base_url),
-            token: self.api.tokens.sign(sandbox, command, expiry),
+            token: self.api.tokens.sign(sandbox, command, token),
             expires_at: Timestamp::from_second(expiry).unwrap_or_default(),
         }
     }
@@ -109,10 +117,13 @@ async fn attach(
     Path((sandbox, command)): Path<(String, String)>,
     Query(opening): Query<Opening>,
     headers: HeaderMap,
+    Extension(lifeline): Extension<Lifeline>,
     upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
 ) -> Result<Response> {
     let token = opening.token.as_deref().or(bearer(&headers)).unwrap_or_default();
-    api.tokens.check(token, &sandbox, &command, Timestamp::now().as_second())?;
+    let token = api.tokens.check(token, &sandbox, &command, Timestamp::now().as_second())?;
+    let key = api.control.key_in_force(token.key_id, token.key_created_ms).await?;
+    lifeline.tie(&api.control, &key.ok_or_else(expired)?)?;
     let offset = number_header(&headers, "Last-Event-ID")?.or(opening.offset).unwrap_or(0);
     let wants_websocket =
         headers.get(UPGRADE).is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"));
@@ -148,7 +159,7 @@ async fn attach(
         }
     };
     let response = match upgrade {
-        Some(upgrade) => terminal::respond(upgrade, output, keyboard, api.stop.clone()),
+        Some(upgrade) => terminal::respond(upgrade, output, keyboard, api.stop.clone(), lifeline),
         None => event_stream::respond(output),
     };
     Ok((generation, response).into_response())

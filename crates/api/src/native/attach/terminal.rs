@@ -17,6 +17,7 @@ use warren_control::{Event, Guest};
 use warren_model::{Code, Gap, Interrupted, Pty};
 
 use super::{HEARTBEAT, Output};
+use crate::lifeline::Lifeline;
 
 /// Of one message from the client, such as a paste.
 const MESSAGE_BYTES: usize = 1 << 20;
@@ -41,6 +42,7 @@ pub(super) fn respond(
     output: Output,
     keyboard: Option<Keyboard>,
     stop: CancellationToken,
+    lifeline: Lifeline,
 ) -> Response {
     let upgrade = upgrade.max_message_size(MESSAGE_BYTES).max_frame_size(MESSAGE_BYTES);
     upgrade.on_upgrade(|socket| async move {
@@ -48,6 +50,7 @@ pub(super) fn respond(
         let farewell = tokio::select! {
             farewell = show(output, &mut to_client) => farewell,
             farewell = listen(&mut from_client, keyboard) => farewell,
+            () = lifeline.cut() => farewell(close_code::POLICY, "the token's key is gone"),
             () = stop.cancelled() => farewell(close_code::RESTART, "the server is stopping; attach again"),
         };
         let closing = async {

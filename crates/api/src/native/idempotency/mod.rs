@@ -73,8 +73,7 @@ pub(super) async fn once(
         return Err(invalid(format!("the {HEADER} header must have 1 to {KEY_BYTES} characters")));
     }
     let seal = Seal::new(bearer(request.headers()).unwrap_or_default(), &key)?;
-    let (head, body) = request.into_parts();
-    let body = whole_body(body).await?;
+    let (head, body) = whole_body(request).await?;
     let attempt = Attempt { api, caller, seen, key, seal };
 
     // In a task of its own, so that a client who hangs up cannot leave the claim open.

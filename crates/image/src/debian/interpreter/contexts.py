@@ -5,6 +5,7 @@ import json
 import queue
 import re
 import shlex
+import socket
 import tempfile
 import time
 from collections.abc import AsyncIterator, Callable
@@ -30,6 +31,15 @@ FORMATS = {
     "application/json": "json",
     "application/javascript": "javascript",
 }
+RESEED_PYTHON = """exec('''
+import sys
+sys.path.append("/opt/interpreter")
+try:
+    from reseeding import reseed
+finally:
+    sys.path.pop()
+reseed()
+''', {})"""
 COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -53,16 +63,12 @@ def set_in_javascript(name: str, value: str | None) -> str:
 class Language:
     kernel: str
     set_variable: Callable[[str, str | None], str]
-    # Run before the first cell. A template's kernel would give every sandbox the same numbers.
+    # Run before the first cell in each sandbox, since a copy's kernel has its parent's generators.
     reseed: str = ""
 
 
 LANGUAGES = {
-    "python": Language(
-        "python3",
-        set_in_python,
-        "[m.seed() for m in map(__import__('sys').modules.get, ['random', 'numpy.random']) if m]",
-    ),
+    "python": Language("python3", set_in_python, RESEED_PYTHON),
     "bash": Language("bash", set_in_bash),
     "javascript": Language("javascript", set_in_javascript),
 }
@@ -77,7 +83,7 @@ class Context:
         self._manager: Any = None
         self._client: Any = None
         self._applied: dict[str, str] = {}
-        self._is_fresh = True
+        self._reseeded_for = ""
 
     async def ensure_started(self) -> None:
         if self._manager and await self._manager.is_alive():
@@ -100,7 +106,7 @@ class Context:
         self._client = manager.client()
         self._client.start_channels(hb=False, stdin=False)
         await self._client.wait_for_ready(START_SECONDS)
-        self._applied, self._is_fresh = {}, True
+        self._applied, self._reseeded_for = {}, ""
 
     async def stop(self) -> None:
         manager, client = self._manager, self._client
@@ -125,9 +131,10 @@ class Context:
             for name, value in changes.items()
             if value is None or self._applied.get(name) != value
         ]
-        if self._is_fresh and self._language.reseed:
+        # The host name is the sandbox's id.
+        if self._reseeded_for != socket.gethostname() and self._language.reseed:
             lines.append(self._language.reseed)
-        self._applied, self._is_fresh = variables, False
+        self._applied, self._reseeded_for = variables, socket.gethostname()
         if lines:
             await self.run_silently("\n".join(lines))
 

@@ -146,6 +146,7 @@ async def serve() -> None:
     python = add_context("python", "python", None)
     await python.ensure_started()
     await python.run_silently(PRELOAD)
+    await python.prepare({})
     routes = [
         ("/execute", Execute),
         ("/contexts", Contexts),

@@ -52,6 +52,7 @@ fn step() -> impl Strategy<Value = Step> {
             Request::Visit(Waking::Allowed),
             Request::Visit(Waking::Never),
             Request::Refresh,
+            Request::Preempt,
         ]),
         1 => Just(Request::Delete(Purge::All)),
     ];
@@ -79,6 +80,7 @@ fn new_record() -> Record {
         vm: None,
         switching: false,
         displaced: false,
+        preempted: false,
         rewound: false,
     };
     Record {
@@ -88,6 +90,8 @@ fn new_record() -> Record {
         timeout_set_at: Timestamp::now(),
         defaults: Defaults::default(),
         network: Policy::default(),
+        project: String::new(),
+        ceilings: Default::default(),
     }
 }
 

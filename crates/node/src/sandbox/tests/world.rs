@@ -13,7 +13,7 @@ use warren_protocol::Status;
 
 use crate::guest::{Agent, Counters, Errand, Stream, Wire};
 use crate::machines::{Launch, Machine, Machines, Salvaged, Then};
-use crate::{Captured, Contents, Entry, Ledger, Owner, PlainSecret, Purge, Record, Used};
+use crate::{Captured, Contents, DiskUse, Entry, Ledger, Owner, PlainSecret, Purge, Record, Used};
 
 #[derive(Clone, Default)]
 pub(super) struct World(Arc<Mutex<Facts>>);
@@ -144,6 +144,10 @@ impl Ledger for World {
         self.attempt(|_| Ok(())).await
     }
 
+    async fn report_disk(&self, _: &str, _: &str, _: DiskUse) -> Result<u64> {
+        Ok(0)
+    }
+
     async fn add_usage(&self, _: &str, _: Used) -> Result<()> {
         self.attempt(|_| Ok(())).await
     }
@@ -162,7 +166,7 @@ impl Machines for World {
         Ok(self.machine(launching.await?))
     }
 
-    async fn adopt(&self, vm: &str) -> Result<Option<Box<dyn Machine>>> {
+    async fn adopt(&self, vm: &str, _: &str) -> Result<Option<Box<dyn Machine>>> {
         Ok(self
             .attempt(|facts| Ok(facts.living(vm).is_ok()))
             .await?
@@ -191,7 +195,7 @@ impl Machines for World {
         self.act(|facts| facts.vms.remove(vm).map(|vm| vm.dead.cancel())).await;
     }
 
-    fn expect_rollback(&self, _: &str, _: &str) {}
+    async fn expect_rollback(&self, _: &str, _: &str, _: &str) {}
 
     async fn expect_no_rollback(&self, _: &str) {}
 

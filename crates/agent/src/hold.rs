@@ -1,0 +1,151 @@
+//! Keeps the workload off the CPUs without its knowledge.
+//!
+//! The cgroup freezer wakes every sleeping process, and some system calls then fail with `EINTR`.
+//! Here, a real-time thread spins on each CPU instead, so that nothing of ordinary priority runs.
+//! The agent's own threads, and the kernel's that deliver its packets, are raised above those.
+//!
+//! The kernel's other threads starve too. So the disk must be flushed before a hold, and whatever
+//! the agent does during one may block. The spinners notice that, since they then get the CPU.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::fs::Dir;
+use rustix::thread::{CpuSet, gettid, sched_getaffinity, sched_setaffinity};
+
+use crate::cgroup::read;
+use crate::kernel::{Priority, set_priority};
+
+/// The wait for the host, which may have died.
+const WAITING_LIMIT: Duration = Duration::from_secs(30);
+/// The wait for the last steps of a wake, which may need a lock that a held process has.
+const WAKING_LIMIT: Duration = Duration::from_secs(2);
+/// A longer gap between two turns of a spinner is time in which it did not run, or the VM stood still.
+const LONGEST_TURN: Duration = Duration::from_millis(1);
+const STACK_BYTES: usize = 128 << 10;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Stage {
+    Waiting,
+    /// The guest has its new clock and randomness, so little harm comes of ending the hold early.
+    Waking,
+    Over,
+}
+
+/// Its files are opened at boot, so they work whatever the workload does to `/proc`.
+pub(crate) struct Scheduler {
+    own_threads: File,
+    softirq_threads: Vec<i32>,
+    /// How much of each second real-time threads may take.
+    real_time_share: File,
+}
+
+/// Ends when it is dropped.
+pub(crate) struct Hold {
+    scheduler: Arc<Scheduler>,
+    stage: Arc<AtomicU8>,
+    usual_share: String,
+}
+
+impl Scheduler {
+    pub(crate) fn open() -> io::Result<Arc<Self>> {
+        let is_softirq = |pid: &i32| {
+            fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name.starts_with(b"ksoftirqd/"))
+        };
+        let share = "/proc/sys/kernel/sched_rt_runtime_us";
+        Ok(Arc::new(Self {
+            own_threads: File::open("/proc/self/task")?,
+            softirq_threads: ids_in(&File::open("/proc")?)?.filter(is_softirq).collect(),
+            real_time_share: File::options().read(true).write(true).open(share)?,
+        }))
+    }
+
+    /// `overrun` is called, by one or more of the spinners, if a stage lasts too long.
+    pub(crate) fn hold(
+        self: &Arc<Self>,
+        overrun: impl Fn(Stage) + Clone + Send + 'static,
+    ) -> io::Result<Hold> {
+        let (stage, usual_share) = (Arc::default(), read(&self.real_time_share)?);
+        let hold = Hold { scheduler: self.clone(), stage, usual_share };
+        self.real_time_share.write_all_at(b"-1", 0)?;
+        set_priority(0, Priority::AboveSpinners)?;
+        self.prioritise(Priority::AboveSpinners, HashSet::new())?;
+
+        let (cpus, (started, spinners)) = (sched_getaffinity(None)?, mpsc::channel());
+        for cpu in (0..CpuSet::MAX_CPU).filter(|cpu| cpus.is_set(*cpu)).take(cpus.count() as usize)
+        {
+            let (stage, started, overrun) = (hold.stage.clone(), started.clone(), overrun.clone());
+            thread::Builder::new().stack_size(STACK_BYTES).spawn(move || {
+                let _ = started.send(take_cpu(cpu));
+                drop(started);
+                spin(&stage).into_iter().for_each(overrun);
+            })?;
+        }
+        drop(started);
+        // Again, for threads that were born on another CPU meanwhile.
+        self.prioritise(Priority::AboveSpinners, spinners.iter().collect::<io::Result<_>>()?)?;
+        Ok(hold)
+    }
+
+    /// A thread inherits its parent's priority, so this goes on until it finds no new one.
+    fn prioritise(&self, priority: Priority, mut done: HashSet<i32>) -> io::Result<()> {
+        loop {
+            let all = ids_in(&self.own_threads)?.chain(self.softirq_threads.iter().copied());
+            let new: Vec<_> = all.filter(|thread| done.insert(*thread)).collect();
+            if new.is_empty() {
+                return Ok(());
+            }
+            // It may have ended.
+            new.into_iter().for_each(|thread| drop(set_priority(thread, priority)));
+        }
+    }
+}
+
+impl Hold {
+    pub(crate) fn begin_waking(&self) {
+        self.stage.store(Stage::Waking as u8, SeqCst);
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.stage.store(Stage::Over as u8, SeqCst);
+        let _ = self.scheduler.real_time_share.write_all_at(self.usual_share.as_bytes(), 0);
+        let _ = self.scheduler.prioritise(Priority::Ordinary, HashSet::new());
+    }
+}
+
+fn ids_in(directory: &File) -> io::Result<impl Iterator<Item = i32> + use<>> {
+    let entries = Dir::read_from(directory)?.map_while(Result::ok);
+    Ok(entries.filter_map(|entry| entry.file_name().to_str().ok()?.parse().ok()))
+}
+
+/// Returns the thread's id.
+fn take_cpu(cpu: usize) -> io::Result<i32> {
+    let mut only = CpuSet::new();
+    only.set(cpu);
+    sched_setaffinity(None, &only)?;
+    set_priority(0, Priority::Spinner).map(|()| gettid().as_raw_pid())
+}
+
+/// Returns the stage that has lasted too long, or `None` once the hold is over.
+fn spin(current: &AtomicU8) -> Option<Stage> {
+    for (stage, limit) in [(Stage::Waiting, WAITING_LIMIT), (Stage::Waking, WAKING_LIMIT)] {
+        let (mut spent, mut last) = (Duration::ZERO, Instant::now());
+        while current.load(SeqCst) == stage as u8 {
+            if spent > limit {
+                return Some(stage);
+            }
+            std::hint::spin_loop();
+            let now = Instant::now();
+            (spent, last) = (spent + LONGEST_TURN.min(now - last), now);
+        }
+    }
+    None
+}

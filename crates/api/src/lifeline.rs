@@ -1,0 +1,110 @@
+//! Ties a request to the key on whose authority it is served. When that key is deleted or expires,
+//! the request ends, and so does the stream or WebSocket that it began.
+
+use std::pin::Pin;
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll};
+
+use axum::body::{Body, HttpBody};
+use axum::extract::Request;
+use axum::http::Extensions;
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
+use hyper::body::{Frame, SizeHint};
+use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
+use warren_control::{Authority, Control, OPEN_REQUESTS, Turn, Turns};
+use warren_model::{Code, Error, Result};
+
+use crate::native::Refusal;
+
+/// In the extensions of each request that comes from a listener.
+#[derive(Clone, Default)]
+pub(crate) struct Lifeline {
+    cut: Arc<CancellationToken>,
+    tied: Arc<OnceLock<Tie>>,
+}
+
+struct Tie {
+    project: String,
+    bodies: Turns,
+    _place: Turn,
+}
+
+impl Lifeline {
+    /// A request that the server makes of itself gets one that is never cut.
+    pub(crate) fn of(extensions: &Extensions) -> Self {
+        extensions.get().cloned().unwrap_or_default()
+    }
+
+    pub(crate) fn tie(&self, control: &Control, authority: &Authority) -> Result<()> {
+        let _place = control.turns.requests.try_take(&authority.project).ok_or_else(|| {
+            Code::TooManyRequests.because(format!(
+                "the project has {OPEN_REQUESTS} requests and streams open; close some"
+            ))
+        })?;
+        let (project, bodies) = (authority.project.clone(), control.turns.bodies.clone());
+        self.tied.get_or_init(|| Tie { project, bodies, _place });
+        control.end_with(authority, &self.cut);
+        Ok(())
+    }
+
+    /// Waits until the project may have this much more of request bodies in memory.
+    pub(crate) async fn room_for(&self, bytes: u64) -> Option<Turn> {
+        let Tie { project, bodies, .. } = self.tied.get()?;
+        Some(bodies.take_many(project, bytes).await)
+    }
+
+    pub(crate) async fn cut(&self) {
+        self.cut.cancelled().await;
+    }
+
+    pub(crate) async fn until_cut<T>(self, work: impl Future<Output = T>) -> Option<T> {
+        self.cut.run_until_cancelled(work).await
+    }
+}
+
+fn ended() -> Error {
+    Code::Unauthenticated.because("the key behind this request has been deleted, or has expired")
+}
+
+pub(crate) async fn attach(mut request: Request, next: Next) -> Response {
+    let lifeline = Lifeline::default();
+    request.extensions_mut().insert(lifeline.clone());
+    match lifeline.clone().until_cut(next.run(request)).await {
+        Some(response) => response.map(|body| {
+            let cut = Box::pin((*lifeline.cut).clone().cancelled_owned());
+            Body::new(TiedBody { body, cut, _lifeline: lifeline })
+        }),
+        None => Refusal(ended()).into_response(),
+    }
+}
+
+struct TiedBody {
+    body: Body,
+    cut: Pin<Box<WaitForCancellationFutureOwned>>,
+    _lifeline: Lifeline,
+}
+
+impl HttpBody for TiedBody {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
+        if self.cut.as_mut().poll(context).is_ready() {
+            return Poll::Ready(Some(Err(axum::Error::new(ended()))));
+        }
+        Pin::new(&mut self.body).poll_frame(context)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

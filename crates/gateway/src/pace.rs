@@ -1,0 +1,46 @@
+//! A limit on the bytes that all of a sandbox's connections carry together.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::{Instant, Sleep, sleep_until};
+
+/// How much unused time may be made up for at once.
+const BURST: Duration = Duration::from_millis(250);
+
+/// The rate in bytes a second, and when all that has passed so far will have been paid for.
+#[derive(Default)]
+pub(crate) struct Pace(Mutex<Option<(u64, Instant)>>);
+
+impl Pace {
+    pub(crate) fn set(&self, bytes_per_s: Option<u64>) {
+        let mut pace = self.0.lock();
+        let paid_at = pace.map_or_else(Instant::now, |(_, paid_at)| paid_at);
+        *pace = bytes_per_s.map(|rate| (rate.max(1), paid_at));
+    }
+}
+
+/// One direction of one connection.
+#[derive(Default)]
+pub(crate) struct Debt(Option<Pin<Box<Sleep>>>);
+
+impl Debt {
+    pub(crate) fn poll_paid(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if let Some(sleep) = &mut self.0 {
+            ready!(sleep.as_mut().poll(cx));
+        }
+        self.0 = None;
+        Poll::Ready(())
+    }
+
+    pub(crate) fn incur(&mut self, pace: &Pace, bytes: usize) {
+        if let Some((rate, paid_at)) = &mut *pace.0.lock() {
+            let now = Instant::now();
+            let from = (*paid_at).max(now.checked_sub(BURST).unwrap_or(now));
+            *paid_at = from + Duration::from_secs_f64(bytes as f64 / *rate as f64);
+            self.0 = (*paid_at > now).then(|| Box::pin(sleep_until(*paid_at)));
+        }
+    }
+}

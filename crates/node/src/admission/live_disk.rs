@@ -1,0 +1,164 @@
+//! A running VM's disk, as `disk_guard` and captures see it: how much it takes, and how fast it goes.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Mutex, OwnedMutexGuard, watch};
+use tokio::time::timeout;
+use warren_model::Result;
+use warren_store::{Checkpoint, Disk};
+use warren_vmm::Monitor;
+
+use crate::guest::Agent;
+use crate::{Explain, blocking};
+
+const TRICKLE_BYTES_PER_S: u64 = 256 << 10;
+/// For the guest to list its free space. It can write for as long.
+const TRIM_LIMIT: Duration = Duration::from_secs(5);
+
+/// What a running VM's disk takes on the host.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct DiskUse {
+    /// The last that the VM was launched from or captured as.
+    pub checkpoint: String,
+    /// Since that checkpoint.
+    pub written_bytes: u64,
+    /// What the disk still needs of that checkpoint, and of deleted ones before it.
+    pub kept_bytes: u64,
+    /// The whole file, which is not compressed as checkpoints are.
+    pub expanded_bytes: u64,
+}
+
+pub(crate) struct LiveDisk {
+    pub files: Arc<Disk>,
+    reflinks: bool,
+    pub(super) agent: Agent,
+    monitor: Box<dyn Monitor>,
+    pub(super) host_is_full: watch::Receiver<bool>,
+    base: parking_lot::Mutex<Option<Checkpoint>>,
+    measured: parking_lot::Mutex<Option<Measured>>,
+    rate: Mutex<Rate>,
+    /// Held for a capture or a trim, which must not overlap.
+    exclusive: Arc<Mutex<()>>,
+}
+
+/// See [`Disk::stamp`].
+pub(crate) type Stamp = (SystemTime, u64);
+
+struct Measured {
+    stamp: Stamp,
+    checkpoint: String,
+    growth: (u64, u64),
+}
+
+#[derive(Default)]
+struct Rate {
+    chosen: Option<u64>,
+    is_braked: bool,
+    phase: Phase,
+    /// What the VMM has been told. `None` if that is not known.
+    applied: Option<Option<u64>>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Phase {
+    #[default]
+    Running,
+    /// For a capture, which a limit that the user chose must not make late.
+    Flushing,
+    /// The guest is stopped, and its snapshot must hold no limit.
+    Saving,
+}
+
+impl LiveDisk {
+    pub(crate) fn new(
+        files: Disk,
+        reflinks: bool,
+        agent: Agent,
+        monitor: Box<dyn Monitor>,
+        host_is_full: watch::Receiver<bool>,
+    ) -> Self {
+        let (files, (base, measured, exclusive)) = (Arc::new(files), Default::default());
+        let rate = Mutex::new(Rate { applied: Some(None), ..Rate::default() });
+        Self { files, reflinks, agent, monitor, host_is_full, base, measured, rate, exclusive }
+    }
+
+    /// For a VM that an earlier server may have limited.
+    pub(crate) async fn forget_rate(&self) {
+        self.rate.lock().await.applied = None;
+    }
+
+    /// Names the checkpoint that the disk's shadow now equals.
+    pub(crate) fn rebase(&self, base: Option<Checkpoint>) {
+        *self.base.lock() = base;
+    }
+
+    pub(crate) async fn exclude_trims(&self) -> OwnedMutexGuard<()> {
+        self.exclusive.clone().lock_owned().await
+    }
+
+    pub(crate) async fn is_braked(&self) -> bool {
+        self.rate.lock().await.is_braked
+    }
+
+    pub(crate) async fn enter(&self, phase: Phase) -> Result<()> {
+        self.change_rate(|rate| rate.phase = phase).await
+    }
+
+    pub(super) async fn limit(&self, bytes_per_s: Option<u64>) -> Result<()> {
+        self.change_rate(|rate| rate.chosen = bytes_per_s).await
+    }
+
+    /// Slows it to a trickle, whatever its limit.
+    pub(super) async fn brake(&self, is_braked: bool) -> Result<()> {
+        self.change_rate(|rate| rate.is_braked = is_braked).await
+    }
+
+    async fn change_rate(&self, change: impl FnOnce(&mut Rate)) -> Result<()> {
+        let mut rate = self.rate.lock().await;
+        change(&mut rate);
+        let wanted = match rate.phase {
+            Phase::Saving => None,
+            _ if rate.is_braked => Some(TRICKLE_BYTES_PER_S),
+            Phase::Flushing => None,
+            Phase::Running => rate.chosen,
+        };
+        if rate.applied.take() != Some(wanted) {
+            self.monitor.limit_disk(wanted).await.explain()?;
+        }
+        rate.applied = Some(wanted);
+        Ok(())
+    }
+
+    /// Erases what the guest has freed, unless a capture is under way.
+    pub(crate) async fn trim(&self) -> Result<()> {
+        let Ok(exclusive) = self.exclusive.clone().try_lock_owned() else { return Ok(()) };
+        let Ok(offered) = timeout(TRIM_LIMIT, self.agent.free_space()).await else { return Ok(()) };
+        let ((free, standstill), files) = (offered?, self.files.clone());
+        blocking(move || {
+            // Owned by this thread, which goes on even if the guard ends.
+            let _held = (standstill, exclusive);
+            files.erase(&free).explain()
+        })
+        .await
+    }
+
+    pub(crate) async fn measure(self: &Arc<Self>) -> Result<(DiskUse, Stamp)> {
+        let disk = self.clone();
+        blocking(move || {
+            let (base, earlier) = (disk.base.lock().clone(), disk.measured.lock().take());
+            let checkpoint = base.as_ref().map(|base| base.id().to_owned()).unwrap_or_default();
+            let stamp = disk.files.stamp().explain()?;
+            let growth @ (written_bytes, erased_bytes) = match earlier {
+                Some(it) if (it.stamp, &it.checkpoint) == (stamp, &checkpoint) => it.growth,
+                _ => disk.files.growth(disk.reflinks).explain()?,
+            };
+            *disk.measured.lock() =
+                Some(Measured { stamp, checkpoint: checkpoint.clone(), growth });
+            let kept_bytes = base.map_or(0, |base| base.disk_bytes()).saturating_sub(erased_bytes);
+            Ok((DiskUse { checkpoint, written_bytes, kept_bytes, expanded_bytes: stamp.1 }, stamp))
+        })
+        .await
+    }
+}

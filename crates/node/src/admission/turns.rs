@@ -1,0 +1,172 @@
+//! A semaphore that is fair between projects, however many requests each has waiting.
+
+use std::collections::{HashMap, VecDeque};
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+/// Clones share their turns.
+#[derive(Clone)]
+pub struct Turns(Arc<Mutex<State>>);
+
+struct State {
+    free: u64,
+    /// The most that one project may hold.
+    each: u64,
+    held: HashMap<String, u64>,
+    /// A project goes to the back when it is served.
+    waiting: VecDeque<(String, VecDeque<Waiter>)>,
+}
+
+struct Waiter {
+    count: u64,
+    grant: oneshot::Sender<Turn>,
+}
+
+/// Given back when it is dropped.
+pub struct Turn {
+    turns: Turns,
+    project: String,
+    count: u64,
+}
+
+impl Turns {
+    pub fn new(total: u64, each: u64) -> Self {
+        let (held, waiting) = Default::default();
+        Self(Arc::new(Mutex::new(State { free: total, each, held, waiting })))
+    }
+
+    /// For which projects do not compete.
+    pub fn per_project(each: u64) -> Self {
+        Self::new(u64::MAX, each)
+    }
+
+    pub async fn take(&self, project: &str) -> Turn {
+        self.take_many(project, 1).await
+    }
+
+    /// More than a project may hold counts as all that it may.
+    pub async fn take_many(&self, project: &str, count: u64) -> Turn {
+        match self.join(project, count).await {
+            Ok(turn) => turn,
+            // The sender is dropped unused only once this receiver has been.
+            Err(_) => std::future::pending().await,
+        }
+    }
+
+    pub fn try_take(&self, project: &str) -> Option<Turn> {
+        self.join(project, 1).try_recv().ok()
+    }
+
+    pub fn is_waited_for_by(&self, project: &str) -> bool {
+        let state = self.0.lock();
+        let own = state.waiting.iter().filter(|(waiting, _)| waiting == project);
+        own.flat_map(|(_, queue)| queue).any(|waiter| !waiter.grant.is_closed())
+    }
+
+    fn join(&self, project: &str, count: u64) -> oneshot::Receiver<Turn> {
+        let (grant, granted) = oneshot::channel();
+        self.serve_after(|state| {
+            let waiter = Waiter { count: count.min(state.each), grant };
+            match state.waiting.iter_mut().find(|(waiting, _)| waiting == project) {
+                Some((_, queue)) => queue.push_back(waiter),
+                None => state.waiting.push_back((project.into(), [waiter].into())),
+            }
+        });
+        granted
+    }
+
+    fn serve_after(&self, change: impl FnOnce(&mut State)) {
+        let served: Vec<_> = {
+            let mut state = self.0.lock();
+            change(&mut state);
+            std::iter::from_fn(|| state.serve_next()).collect()
+        };
+        // Outside the lock, since a turn that nobody wants any more comes straight back.
+        for (project, Waiter { count, grant }) in served {
+            let _ = grant.send(Turn { turns: self.clone(), project, count });
+        }
+    }
+}
+
+impl State {
+    /// Of the projects that hold least, the one that has gone longest without a turn.
+    fn serve_next(&mut self) -> Option<(String, Waiter)> {
+        self.waiting.retain_mut(|(_, queue)| {
+            while queue.pop_front_if(|waiter| waiter.grant.is_closed()).is_some() {}
+            !queue.is_empty()
+        });
+        let claims = self.waiting.iter().enumerate().filter_map(|(place, (project, queue))| {
+            let (held, count) = (self.held.get(project).map_or(0, |it| *it), queue.front()?.count);
+            (held + count <= self.each).then_some((held, place, count))
+        });
+        let (_, place, count) = claims.min()?;
+        self.free = self.free.checked_sub(count)?;
+        let (project, mut queue) = self.waiting.remove(place)?;
+        let waiter = queue.pop_front()?;
+        *self.held.entry(project.clone()).or_default() += count;
+        self.waiting.push_back((project.clone(), queue));
+        Some((project, waiter))
+    }
+}
+
+impl Turn {
+    /// Waits for a guest. The turn is given back if that takes longer than `limit`.
+    pub async fn kept_for<T>(
+        self,
+        limit: Duration,
+        work: impl Future<Output = T>,
+    ) -> (Option<Self>, T) {
+        let mut work = pin!(work);
+        if let Ok(done) = tokio::time::timeout(limit, &mut work).await {
+            return (Some(self), done);
+        }
+        drop(self);
+        (None, work.await)
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        self.turns.serve_after(|state| {
+            state.free += self.count;
+            let held = state.held.remove(&self.project).unwrap_or_default() - self.count;
+            state.held.extend((held > 0).then(|| (self.project.clone(), held)));
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn projects_take_turns_however_long_each_ones_queue_is() {
+        let turns = Turns::new(1, 1);
+        let mut held = turns.try_take("first");
+        let mut waiting = Vec::from_iter("aaabbc".chars().map(|it| turns.join(&it.to_string(), 1)));
+        let mut order = String::new();
+        while held.take().is_some() {
+            held = waiting.iter_mut().find_map(|granted| granted.try_recv().ok());
+            order.extend(held.iter().map(|turn| turn.project.as_str()));
+        }
+        assert_eq!(order, "abcaba");
+    }
+
+    #[test]
+    fn one_project_cannot_take_all_and_one_who_gives_up_keeps_nothing() {
+        let turns = Turns::new(4, 2);
+        let held = [turns.try_take("a").unwrap(), turns.try_take("a").unwrap()];
+        assert!(turns.try_take("a").is_none() && turns.try_take("b").is_some());
+
+        let impatient = turns.join("a", 9);
+        assert!(turns.is_waited_for_by("a"));
+        drop(held);
+        drop(impatient);
+        let state = turns.0.lock();
+        assert_eq!((state.free, state.held.len(), state.waiting.len()), (4, 0, 0));
+    }
+}

@@ -1,0 +1,97 @@
+//! Keeping a running sandbox within its limits, and within what the host has.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use warren_model::{Code, Error, Result};
+
+use super::{Running, Task};
+use crate::admission::disk_guard::{DiskLimits, Guard, Overflow, Quota};
+use crate::ledger::bytes_per_s;
+use crate::machines::Machine;
+use crate::{Contents, DiskUse, Ledger, Record, Standing};
+
+struct ProjectQuota {
+    ledger: Arc<dyn Ledger>,
+    sandbox: String,
+    vm: String,
+}
+
+#[async_trait]
+impl Quota for ProjectQuota {
+    async fn report(&self, used: DiskUse) -> Result<u64> {
+        self.ledger.report_disk(&self.sandbox, &self.vm, used).await
+    }
+}
+
+pub(super) fn disk_limits(Record { schedule, ceilings, .. }: &Record) -> DiskLimits {
+    DiskLimits {
+        bytes_per_s: bytes_per_s(schedule.disk_mib_per_s, ceilings.disk_mib_per_s),
+        has_quota: ceilings.storage_mib.is_some(),
+    }
+}
+
+pub(super) fn stalled() -> Error {
+    Code::HostDiskFull.because(
+        "the sandbox kept writing when the host's disk was nearly full, so it stands still until there is room; delete sandboxes or checkpoints",
+    )
+}
+
+impl Running {
+    pub(super) fn overflow(&mut self) -> Option<Overflow> {
+        *self.guard.as_mut()?.overflow.borrow_and_update()
+    }
+}
+
+impl Task {
+    pub(super) fn guard_disk(&self, machine: &dyn Machine) -> Option<Guard> {
+        let (ledger, sandbox) = (self.node.ledger.clone(), self.id.clone());
+        let quota = ProjectQuota { ledger, sandbox, vm: machine.id().into() };
+        Some(Guard::new(machine.disk()?.clone(), disk_limits(&self.record), quota))
+    }
+
+    /// Whether the project has room for a checkpoint, with all that the guest has written so far.
+    pub(super) async fn admit_checkpoint(&self) -> Result<()> {
+        let machine = self.running.as_ref().map(|running| &running.machine);
+        if let (Some(machine), Some(_)) = (machine, self.record.ceilings.storage_mib)
+            && let Some(disk) = machine.disk()
+        {
+            // This flushes the disk too. A guest that refuses only forgoes the room that it has freed.
+            let _ = disk.trim().await;
+            self.node.ledger.report_disk(&self.id, machine.id(), disk.measure().await?.0).await?;
+        }
+        self.node.ledger.admit_checkpoint(&self.id).await
+    }
+
+    pub(super) async fn preempt(&mut self) -> Result<()> {
+        let reason = Some("its host was short of memory; the next request wakes it".into());
+        let paused = Standing { reason, preempted: true, ..self.standing() };
+        self.pause_as(paused, Contents::DiskAndMemory, None).await
+    }
+
+    /// Returns whether the sandbox has been stopped for writing too much.
+    pub(super) async fn stop_if_overflowing(&mut self) -> Result<bool> {
+        let Some(running) = &mut self.running else { return Ok(false) };
+        let overflow = running.overflow();
+        // A pause would need as much room again, so the guest is only halted.
+        if overflow == Some(Overflow::Host) {
+            running.is_stalled = true;
+            self.door.close();
+            return running.machine.halt().await.map(|()| true);
+        }
+        if std::mem::take(&mut running.is_stalled) {
+            self.run_on().await;
+            self.open_door();
+        }
+        if overflow == Some(Overflow::Quota) {
+            let reason =
+                "it wrote past its project's storage quota; delete files, checkpoints or sandboxes";
+            self.pause(Contents::DiskAndMemory, Some(reason.into()), None).await?;
+        }
+        Ok(overflow.is_some())
+    }
+
+    pub(super) fn is_stalled(&self) -> bool {
+        self.running.as_ref().is_some_and(|running| running.is_stalled)
+    }
+}
