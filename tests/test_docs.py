@@ -322,6 +322,14 @@ def test_e2bs_sdk(shell, api):
     assert len(api.sandboxes()) == 1
 
 
+@runs("docs/sharing.md", "warren project create")
+def test_capping_a_project(shell, server):
+    shell.environment["WARREN_API_KEY"] = server.admin.key
+    project = f"/v1/projects/{shell.through('warren project create').strip()}"
+    assert server.admin.get(project)["quotas"]["disk_mib_per_s"] == 200
+    server.admin.delete(project)
+
+
 @runs("docs/console.md", "warren console")
 def test_the_consoles_link_where_there_is_no_desktop(shell, api):
     assert shell.through("warren console").startswith(f"{api.url}/#")
