@@ -168,6 +168,8 @@ def test_nothing_that_was_acknowledged_is_lost(capsys, record_property):
         os.sync()
     else:
         skip_the_trial(server)
+        # The harness knows its server by pid, which a new boot is likely to give out again.
+        (server.data_dir / "server.json").unlink(missing_ok=True)
         api = server.start().admin
     worker, sleeper = (Sandbox(api, id) for id in journal.all("sandboxes")[0]["ids"])
 

@@ -120,8 +120,7 @@ class Server:
         assert self.running, f"the server exited:\n{self.log_tail()}"
         try:
             return json.loads((self.data_dir / "server.json").read_text())["pid"] == self.pid
-        # A power cut may leave the last server's empty.
-        except (FileNotFoundError, json.JSONDecodeError):
+        except FileNotFoundError:
             return False
 
     def stop(self, how: signal.Signals = signal.SIGTERM) -> int:

@@ -10,7 +10,7 @@ use crate::tables::sandboxes;
 use crate::{DataDir, Role};
 
 /// Each after those that it refers to.
-const TABLES: [&str; 20] = [
+const TABLES: [&str; 21] = [
     "projects",
     "checkpoints",
     "template_versions",
@@ -20,6 +20,7 @@ const TABLES: [&str; 20] = [
     "boot_owners",
     "sandboxes",
     "labels",
+    "expanded_disks",
     "keys",
     "sessions",
     "grants",
