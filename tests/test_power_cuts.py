@@ -25,6 +25,7 @@ HOME = Path("/var/tmp/power-cuts")
 JOURNAL = "/dev/vdd"
 JOURNAL_BYTES = 4 << 20
 STATUS_PORT = Path("/dev/ttyS2")
+OPERATIONS = ("checkpoint", "fork", "paused")
 
 pytestmark = [
     pytest.mark.skipif(not CUTS, reason="run it with `scripts/test --power-cuts`"),
@@ -101,7 +102,8 @@ def check(server, api, journal, worker, sleeper):
 
 def work(journal, chance, worker, sleeper, *, is_control):
     """Does not return: the power is cut."""
-    failures = []
+    # A slow host would seldom finish a fork before a random cut, so each boot waits for one kind.
+    failures, first = [], OPERATIONS[len(journal.all("boot")) % len(OPERATIONS)]
 
     def upload():
         for number in itertools.count(len(journal.entries) * 1000):
@@ -110,15 +112,15 @@ def work(journal, chance, worker, sleeper, *, is_control):
             journal.add("upload", name=name)
 
     def operate():
-        while True:
-            time.sleep(chance.uniform(0, 2))
+        for kind in itertools.chain([first], iter(lambda: chance.choice(OPERATIONS), None)):
+            time.sleep(chance.uniform(0, 1))
             uploads, mark = len(journal.all("upload")), str(chance.random())
-            match chance.choice(["checkpoint", "fork", "pause"]):
+            match kind:
                 case "checkpoint":
                     journal.add("checkpoint", id=worker.checkpoint()["id"], uploads=uploads)
                 case "fork" if not journal.since_last_boot("fork"):
                     journal.add("fork", id=worker.fork()[0].id, uploads=uploads)
-                case "pause":
+                case "paused":
                     journal.add("waking")
                     sleeper.write("/dev/shm/mark", mark)
                     sleeper.pause()
@@ -140,7 +142,9 @@ def work(journal, chance, worker, sleeper, *, is_control):
         start(operate)
     start(upload)
     wait_until(lambda: failures or journal.since_last_boot("upload"), "an upload is acknowledged")
-    time.sleep(3 if is_control else chance.uniform(0, 12))
+    if not is_control:
+        wait_until(lambda: failures or journal.since_last_boot(first), f"{first} is acknowledged")
+    time.sleep(3 if is_control else chance.uniform(0, 6))
     assert not failures
     STATUS_PORT.write_text("cut\n")
     time.sleep(60)
@@ -184,5 +188,5 @@ def test_nothing_that_was_acknowledged_is_lost(capsys, record_property):
     assert lost, "the control lost nothing, so this test could not see a missing sync"
     api.delete_everything()
     server.assert_no_leaks()
-    counts = {kind: len(journal.all(kind)) for kind in ("upload", "checkpoint", "fork", "paused")}
+    counts = {kind: len(journal.all(kind)) for kind in ("upload", *OPERATIONS)}
     record_property(f"Acknowledged over {CUTS} cuts", f"{counts}; the control lost {len(lost)}")
