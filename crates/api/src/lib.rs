@@ -1,49 +1,34 @@
 //! Warren's HTTP API.
 //!
-//! `serving` turns listeners into requests and knows no route. `native` is the `/v1` API: each of
-//! its handlers parses, authorises and calls [`Control`]. `e2b` does the same for E2B's SDKs.
-//! `telemetry` counts and logs what passes between them. `ports` takes the requests that are for a
-//! server in a sandbox, and `interpreter` speaks to the one that runs code.
+//! `serving` turns listeners into requests, and knows no route. Four fronts answer them: `native` is
+//! the `/v1` API, `e2b` is for E2B's SDKs, `ports` reaches servers in sandboxes, and `console` serves
+//! the web pages. A handler parses, authorises and calls [`Control`]. `base` has what they share.
 
+mod base;
 mod console;
 mod e2b;
-mod interpreter;
-mod lifeline;
 mod native;
 mod ports;
 mod serving;
-mod telemetry;
 
-use std::sync::Arc;
+use std::sync::{Arc};
 
-use axum::middleware::from_fn;
-use tokio::net::TcpListener;
-use tokio_util::sync::CancellationToken;
-use warren_control::Control;
+use axum::middleware::{from_fn};
+use tokio::net::{TcpListener};
+use tokio_util::sync::{CancellationToken};
+use warren_control::{Control};
 
-use crate::e2b::E2b;
-use crate::native::{Api, Origin};
-use crate::ports::{Domain, Ports};
-pub use crate::serving::Tls;
-use crate::telemetry::Telemetry;
+use crate::e2b::{E2b};
+use crate::native::{Api};
+use crate::base::origin::{Origin};
+use crate::base::domain::{Domain};
+use crate::ports::{Ports};
+pub use serving::{Tls};
+use crate::base::telemetry::{Telemetry};
+pub use base::settings::{Listeners, Settings};
+use crate::base::{lifeline};
 
-#[derive(Clone, Default)]
-pub struct Settings {
-    /// Where clients reach the API listener. Without it, each request's `Host` says.
-    pub public_url: Option<String>,
-    /// Where clients reach the data listener.
-    pub data_url: Option<String>,
-    /// Exposed ports are served at `PORT-ID.DOMAIN`; `localhost` by default.
-    pub domain: Option<String>,
-    /// For both listeners.
-    pub tls: Option<Tls>,
-}
 
-pub struct Listeners {
-    pub api: TcpListener,
-    /// Serves command output, and takes no API key. Attach URLs point here if it is present.
-    pub data: Option<TcpListener>,
-}
 
 /// Serves until `stop`. Requests under way then get a moment to end.
 pub async fn serve(

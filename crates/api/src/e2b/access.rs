@@ -1,29 +1,29 @@
 //! Who may call: an API key on the control routes, and a token or a signature in a sandbox.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::collections::{BTreeMap};
+use std::sync::{Arc};
 
 use axum::extract::{FromRequestParts, Request};
-use axum::http::request::Parts;
-use axum::middleware::Next;
-use axum::response::Response;
+use axum::http::request::{Parts};
+use axum::middleware::{Next};
+use axum::response::{Response};
 use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, Engine};
-use jiff::Timestamp;
+use jiff::{Timestamp};
 use ring::digest::{self, SHA256};
 use ring::hmac::{self, HMAC_SHA256, Key};
-use tokio::task::spawn_blocking;
+use tokio::task::{spawn_blocking};
 use warren_control::{Authority, Caller, Grant, Guest, Selected, Target, Waking};
-use warren_model::Code;
+use warren_model::{Code};
 
 use super::{E2b, Shared};
-use crate::lifeline::Lifeline;
-use crate::native::extract::{Path, header};
-use crate::native::problem::{Refusal, Result, invalid};
-use crate::serving::Peer;
-use crate::telemetry::KeyId;
+use crate::base::lifeline::{Lifeline};
+use crate::base::extract::{Path, header};
+use crate::base::problem::{Refusal, Result, invalid};
+use crate::serving::{Peer};
+use crate::base::telemetry::{KeyId};
+use crate::base::tokens::{ACCESS_TOKEN_PREFIX};
+use crate::base::domain::{Addressed};
 
-/// Lets a token be recognised, and kept from a guest.
-pub(crate) const ACCESS_TOKEN_PREFIX: &str = "warrenaccess_";
 pub(super) const ACCESS_TOKEN_HEADER: &str = "X-Access-Token";
 
 pub(super) async fn authenticate(
@@ -80,9 +80,6 @@ impl Tokens {
     }
 }
 
-/// In a request's extensions, the sandbox that its host name gave.
-#[derive(Clone)]
-pub(crate) struct Addressed(pub String);
 
 pub(super) fn addressed(parts: &Parts) -> Result<Option<&str>> {
     match parts.extensions.get::<Addressed>() {

@@ -1,23 +1,22 @@
 //! The Connect protocol, with JSON for its codec. In a stream each message follows a flag byte and
 //! its length, and the last says how the call ended.
 
-use std::convert::Infallible;
-use std::time::Duration;
+use std::convert::{Infallible};
+use std::time::{Duration};
 
-use axum::body::Body;
+use axum::body::{Body};
 use axum::extract::{FromRequest, Request};
-use axum::http::HeaderMap;
-use axum::http::header::CONTENT_TYPE;
+use axum::http::{HeaderMap, StatusCode};
+use axum::http::header::{CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
-use bytes::Bytes;
+use bytes::{Bytes};
 use futures_util::{Stream, StreamExt, stream};
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned};
 use serde_json::{Value, json};
-use warren_model::Error;
+use warren_model::{Error, Code};
 
-use super::errors::in_connect;
-use crate::native::extract::{parse_object, whole_body};
-use crate::native::problem::{Refusal, Result, invalid};
+use crate::base::extract::{parse_object, whole_body};
+use crate::base::problem::{Refusal, Result, invalid};
 
 pub(super) const STREAM_TYPE: &str = "application/connect+json";
 const END: u8 = 2;
@@ -73,3 +72,29 @@ fn frame(flags: u8, message: &Value) -> Bytes {
     let message = message.to_string();
     [&[flags], &(message.len() as u32).to_be_bytes()[..], message.as_bytes()].concat().into()
 }
+
+pub(super) fn is_unknown_user(error: &Error) -> bool {
+    error.code == Code::InvalidRequest && error.detail.starts_with("there is no user ")
+}
+
+pub(super) fn in_connect(error: &Error) -> (StatusCode, Value) {
+    let (status, code) = match error.code {
+        _ if is_unknown_user(error) => (StatusCode::UNAUTHORIZED, "unauthenticated"),
+        Code::Unauthenticated => (StatusCode::UNAUTHORIZED, "unauthenticated"),
+        Code::InvalidRequest | Code::FileConflict => (StatusCode::BAD_REQUEST, "invalid_argument"),
+        Code::CommandConflict => (StatusCode::BAD_REQUEST, "failed_precondition"),
+        Code::Forbidden => (StatusCode::FORBIDDEN, "permission_denied"),
+        Code::FileNotFound | Code::CommandNotFound => (StatusCode::NOT_FOUND, "not_found"),
+        Code::NameTaken => (StatusCode::CONFLICT, "already_exists"),
+        Code::TooManyRequests | Code::TooLarge | Code::GuestDiskFull => {
+            (StatusCode::TOO_MANY_REQUESTS, "resource_exhausted")
+        }
+        Code::GuestUnresponsive => (StatusCode::GATEWAY_TIMEOUT, "deadline_exceeded"),
+        Code::Interrupted | Code::NoCapacity | Code::NodeUnavailable | Code::StorageUnavailable => {
+            (StatusCode::SERVICE_UNAVAILABLE, "unavailable")
+        }
+        _ => (StatusCode::INTERNAL_SERVER_ERROR, "internal"),
+    };
+    (status, json!({"code": code, "message": error.detail}))
+}
+

@@ -1,15 +1,15 @@
 //! Errors, in the three forms that the SDKs parse.
 
-use axum::Json;
-use axum::extract::Request;
-use axum::http::StatusCode;
+use axum::{Json};
+use axum::extract::{Request};
+use axum::http::{StatusCode};
 use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
-use axum::middleware::Next;
+use axum::middleware::{Next};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 use warren_model::{Code, Error};
 
-use super::connect;
+use super::connect::{self, in_connect, is_unknown_user};
 
 pub(super) async fn for_control(request: Request, next: Next) -> Response {
     rewrite(next.run(request).await, |error| {
@@ -66,27 +66,4 @@ fn stopped(error: &Error) -> Option<Response> {
         .then(|| plain(502, &format!("a running sandbox was not found: {error}")))
 }
 
-fn is_unknown_user(error: &Error) -> bool {
-    error.code == Code::InvalidRequest && error.detail.starts_with("there is no user ")
-}
 
-pub(super) fn in_connect(error: &Error) -> (StatusCode, Value) {
-    let (status, code) = match error.code {
-        _ if is_unknown_user(error) => (StatusCode::UNAUTHORIZED, "unauthenticated"),
-        Code::Unauthenticated => (StatusCode::UNAUTHORIZED, "unauthenticated"),
-        Code::InvalidRequest | Code::FileConflict => (StatusCode::BAD_REQUEST, "invalid_argument"),
-        Code::CommandConflict => (StatusCode::BAD_REQUEST, "failed_precondition"),
-        Code::Forbidden => (StatusCode::FORBIDDEN, "permission_denied"),
-        Code::FileNotFound | Code::CommandNotFound => (StatusCode::NOT_FOUND, "not_found"),
-        Code::NameTaken => (StatusCode::CONFLICT, "already_exists"),
-        Code::TooManyRequests | Code::TooLarge | Code::GuestDiskFull => {
-            (StatusCode::TOO_MANY_REQUESTS, "resource_exhausted")
-        }
-        Code::GuestUnresponsive => (StatusCode::GATEWAY_TIMEOUT, "deadline_exceeded"),
-        Code::Interrupted | Code::NoCapacity | Code::NodeUnavailable | Code::StorageUnavailable => {
-            (StatusCode::SERVICE_UNAVAILABLE, "unavailable")
-        }
-        _ => (StatusCode::INTERNAL_SERVER_ERROR, "internal"),
-    };
-    (status, json!({"code": code, "message": error.detail}))
-}

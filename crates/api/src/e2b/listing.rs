@@ -1,19 +1,22 @@
 //! Sandboxes as E2B describes and lists them.
 
-use axum::response::Response;
+use axum::response::{Response};
 use axum::{Extension, Json};
-use jiff::Timestamp;
-use percent_encoding::percent_decode_str;
-use serde::Deserialize;
+use jiff::{Timestamp};
+use percent_encoding::{percent_decode_str};
+use serde::{Deserialize};
 use serde_json::{Value, json};
 use warren_control::{Caller, Filter};
 use warren_model::{HostHeader, OnTimeout, Sandbox, State};
 
-use super::access::Subject;
-use super::sandboxes::{CLIENT_ID, ENVD_VERSION};
+use super::access::{Subject};
 use super::{Pages, Shared, listed, network, templates};
-use crate::native::extract::Query;
-use crate::native::problem::{Result, invalid};
+use crate::base::extract::{Query};
+use crate::base::problem::{Result, invalid};
+
+/// The SDKs switch features on by it, and this is the first that has them all.
+pub(super) const ENVD_VERSION: &str = "0.6.4";
+pub(super) const CLIENT_ID: &str = "warren";
 
 /// The `endAt` of a sandbox that has no timeout.
 const NEVER: &str = "9000-01-01T00:00:00Z";

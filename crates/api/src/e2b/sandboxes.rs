@@ -1,28 +1,23 @@
 //! Sandboxes, from create to kill.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap};
 
-use axum::http::StatusCode;
+use axum::http::{StatusCode};
 use axum::routing::{get, post, put};
 use axum::{Extension, Json};
 use jiff::{SignedDuration, Timestamp};
-use serde::Deserialize;
+use serde::{Deserialize};
 use serde_json::{Value, json};
 use warren_control::{Caller, PortSettings, Purge, Selected, Waking};
-use warren_model::{
-    Code, CreateSandbox, EVERY_PORT, Error, ForkSandbox, HostHeader, OnTimeout, Options, Outcome,
-    PauseSandbox, ResumeSandbox, State, limits,
-};
+use warren_model::{Code, CreateSandbox, EVERY_PORT, Error, ForkSandbox, HostHeader, OnTimeout, Options, Outcome, PauseSandbox, ResumeSandbox, State, limits};
 
-use super::access::Subject;
-use super::network::Network;
-use super::{E2b, Routes, Shared, listing, metrics, templates, unexpected_outcome, unsupported};
-use crate::native::extract::Input;
-use crate::native::problem::Result;
+use super::access::{Subject};
+use super::network::{Network};
+use super::{E2b, Routes, Shared, metrics, templates, unexpected_outcome, unsupported};
+use super::listing::{self, CLIENT_ID, ENVD_VERSION};
+use crate::base::extract::{Input};
+use crate::base::problem::{Result};
 
-/// The SDKs switch features on by it, and this is the first that has them all.
-pub(super) const ENVD_VERSION: &str = "0.6.4";
-pub(super) const CLIENT_ID: &str = "warren";
 const DEFAULT_TIMEOUT_S: u32 = 300;
 
 pub(super) fn routes() -> Routes {

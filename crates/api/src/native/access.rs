@@ -1,28 +1,25 @@
 //! Who is asking, and about which sandbox.
 
-use std::sync::Arc;
+use std::sync::{Arc};
 
 use axum::extract::{FromRequestParts, Request};
-use axum::http::header::AUTHORIZATION;
-use axum::http::request::Parts;
+use axum::http::header::{AUTHORIZATION};
+use axum::http::request::{Parts};
 use axum::http::{HeaderMap, HeaderValue};
-use axum::middleware::Next;
-use axum::response::Response;
-use parking_lot::Mutex;
-use serde::Deserialize;
+use axum::middleware::{Next};
+use axum::response::{Response};
+use parking_lot::{Mutex};
+use serde::{Deserialize};
 use warren_control::{Caller, Guest, Selected, Waking};
 use warren_model::{Code, GENERATION_HEADER};
 
-use super::extract::{Path, number_header};
-use super::problem::{Refusal, Result};
+use crate::base::extract::{Path, number_header};
+use crate::base::problem::{Refusal, Result};
 use super::{Api, Shared};
-use crate::lifeline::Lifeline;
-use crate::telemetry::KeyId;
+use crate::base::lifeline::{Lifeline};
+use crate::base::telemetry::{KeyId};
+use crate::base::tokens::{bearer};
 
-pub(crate) fn bearer(headers: &HeaderMap) -> Option<&str> {
-    let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
-}
 
 /// Lets in the holder of a key, and puts the [`Caller`] in the request's extensions.
 pub(super) async fn authenticate(

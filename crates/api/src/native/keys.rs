@@ -1,13 +1,13 @@
 //! API keys.
 
-use axum::http::StatusCode;
+use axum::http::{StatusCode};
 use axum::{Extension, Json};
-use utoipa_axum::routes;
-use warren_control::Caller;
+use utoipa_axum::{routes};
+use warren_control::{Caller};
 use warren_model::{CreateKey, CreatedKey, Key, Page, Paging};
 
-use super::extract::{Input, Path, Query};
-use super::problem::Result;
+use crate::base::extract::{Input, Path, Query};
+use crate::base::problem::{Result};
 use super::{Shared, Table};
 
 pub(super) fn routes() -> Table {

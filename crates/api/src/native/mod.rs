@@ -6,7 +6,6 @@ mod attach;
 mod checkpoints;
 mod code;
 mod commands;
-pub(crate) mod extract;
 mod files;
 mod host;
 mod idempotency;
@@ -16,33 +15,31 @@ mod openapi;
 mod operations;
 mod parameters;
 mod ports;
-pub(crate) mod problem;
 mod projects;
 mod sandboxes;
 mod secrets;
 mod templates;
 
-use std::sync::Arc;
+use std::sync::{Arc};
 
 use axum::http::{Method, Uri};
 use axum::middleware::{from_fn, from_fn_with_state};
 use axum::{Extension, Router};
-use tokio_util::sync::CancellationToken;
-use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
-use warren_control::Control;
-use warren_model::Code;
+use tokio_util::sync::{CancellationToken};
+use utoipa_axum::router::{OpenApiRouter};
+use utoipa_axum::{routes};
+use warren_control::{Control};
+use warren_model::{Code};
 
-pub(crate) use self::access::bearer;
-pub(crate) use self::attach::Origin;
-use self::attach::Tokens;
-pub(crate) use self::files::{download, upload};
-use self::idempotency::Allowances;
-use self::openapi::Document;
-use self::parameters::Parameters;
-pub(crate) use self::problem::Refusal;
-use crate::ports::Domain;
-use crate::telemetry::Telemetry;
+use crate::base::origin::{Origin};
+use self::attach::{Tokens};
+use self::idempotency::{Allowances};
+use self::openapi::{Document};
+use self::parameters::{Parameters};
+use crate::base::{extract};
+use crate::base::problem::{Refusal};
+use crate::base::domain::{Domain};
+use crate::base::telemetry::{Telemetry};
 
 pub(crate) struct Api {
     control: Arc<Control>,

@@ -1,25 +1,25 @@
 //! Exposing a sandbox's ports, and tunnelling to them. `crate::ports` serves the exposed ones.
 
-use axum::extract::ws::rejection::WebSocketUpgradeRejection;
+use axum::extract::ws::rejection::{WebSocketUpgradeRejection};
 use axum::extract::ws::{Message, WebSocket, WebSocketUpgrade};
-use axum::http::StatusCode;
-use axum::response::Response;
+use axum::http::{StatusCode};
+use axum::response::{Response};
 use axum::{Extension, Json};
-use bytes::Bytes;
+use bytes::{Bytes};
 use futures_util::{SinkExt, StreamExt};
-use serde::Deserialize;
-use tokio::io::AsyncWriteExt;
-use tokio_util::io::ReaderStream;
-use utoipa_axum::routes;
-use warren_control::Tunnel;
+use serde::{Deserialize};
+use tokio::io::{AsyncWriteExt};
+use tokio_util::io::{ReaderStream};
+use utoipa_axum::{routes};
+use warren_control::{Tunnel};
 use warren_model::{ExposePort, Page, Paging, Port};
 
-use super::access::Subject;
-use super::extract::{Input, Path, Query};
-use super::openapi::GuestProblems;
-use super::problem::{Result, invalid};
+use super::access::{Subject};
+use crate::base::extract::{Input, Path, Query};
+use super::openapi::{GuestProblems};
+use crate::base::problem::{Result, invalid};
 use super::{Shared, Table};
-use crate::lifeline::Lifeline;
+use crate::base::lifeline::{Lifeline};
 
 const MESSAGE_BYTES: usize = 1 << 20;
 const READ_BYTES: usize = 64 << 10;

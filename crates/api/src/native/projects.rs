@@ -1,16 +1,16 @@
 //! Projects, and what they have used.
 
-use axum::http::StatusCode;
+use axum::http::{StatusCode};
 use axum::{Extension, Json};
-use jiff::Timestamp;
-use serde::Deserialize;
-use utoipa::IntoParams;
-use utoipa_axum::routes;
-use warren_control::Caller;
+use jiff::{Timestamp};
+use serde::{Deserialize};
+use utoipa::{IntoParams};
+use utoipa_axum::{routes};
+use warren_control::{Caller};
 use warren_model::{CreateProject, Page, Paging, Project, UpdateProject, Usage};
 
-use super::extract::{Input, MetadataFilter, Path, Query};
-use super::problem::Result;
+use crate::base::extract::{Input, MetadataFilter, Path, Query};
+use crate::base::problem::{Result};
 use super::{Shared, Table};
 
 pub(super) fn routes() -> Table {

@@ -2,12 +2,12 @@
 
 use axum::http::{HeaderMap, StatusCode};
 use axum::{Extension, Json};
-use utoipa_axum::routes;
-use warren_control::Caller;
+use utoipa_axum::{routes};
+use warren_control::{Caller};
 use warren_model::{Code, Page, Paging, Secret, SetSecret};
 
-use super::extract::{Input, Path, Query, header};
-use super::problem::Result;
+use crate::base::extract::{Input, Path, Query, header};
+use crate::base::problem::{Result};
 use super::{Shared, Table};
 
 pub(super) fn routes() -> Table {

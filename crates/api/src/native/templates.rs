@@ -1,19 +1,19 @@
 //! Templates, their builds, and the uploads that builds read.
 
-use axum::body::Body;
+use axum::body::{Body};
 use axum::http::{HeaderMap, StatusCode};
 use axum::{Extension, Json};
-use futures_util::StreamExt;
-use utoipa_axum::routes;
-use warren_control::Caller;
+use futures_util::{StreamExt};
+use utoipa_axum::{routes};
+use warren_control::{Caller};
 use warren_model::{BuildLog, Page, Paging, TagTemplate, Template, Upload};
-use warren_recipe::BuildTemplate;
+use warren_recipe::{BuildTemplate};
 
-use super::extract::{Input, Path, Query};
-use super::openapi::Binary;
+use crate::base::extract::{Input, Path, Query, self};
+use super::openapi::{Binary};
 use super::operations::{Progress, preferred_wait};
-use super::problem::Result;
-use super::{Shared, Table, files};
+use crate::base::problem::{Result};
+use super::{Shared, Table};
 
 pub(super) fn routes() -> Table {
     Table::default()
@@ -142,7 +142,7 @@ async fn put_upload(
     Path(id): Path<String>,
     body: Body,
 ) -> Result<Json<Upload>> {
-    Ok(Json(api.control.put_upload(&caller, &id, files::upload(body).boxed()).await?))
+    Ok(Json(api.control.put_upload(&caller, &id, extract::upload(body).boxed()).await?))
 }
 
 /// Check that an upload is there

@@ -4,11 +4,8 @@ use axum::http::header::{AUTHORIZATION, COOKIE, ORIGIN, SET_COOKIE};
 use axum::http::{HeaderMap, HeaderValue, Uri};
 use warren_control::{PORT_TOKEN_PREFIX, holds_key};
 
-use crate::e2b::ACCESS_TOKEN_PREFIX;
-use crate::native::bearer;
+use crate::base::tokens::{ACCESS_TOKEN_PREFIX, bearer, E2B_TOKEN_HEADER, LINK_PARAMETER};
 
-pub(super) const LINK_PARAMETER: &str = "warren_port_token";
-pub(crate) const E2B_TOKEN_HEADER: &str = "e2b-traffic-access-token";
 const TOKEN_HEADERS: [&str; 2] = ["warren-port-token", E2B_TOKEN_HEADER];
 const COOKIE_NAME: &str = "warren_port";
 

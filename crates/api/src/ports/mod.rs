@@ -4,32 +4,29 @@
 //! answered here, whatever its path, so a guest's page never shares an origin with the API.
 
 mod credentials;
-mod domain;
-mod forward;
 mod host;
 
-use std::sync::Arc;
+use std::sync::{Arc};
 
-use axum::Router;
+use axum::{Router};
 use axum::extract::{Request, State};
 use axum::http::header::{AUTHORIZATION, CACHE_CONTROL, HOST, LOCATION, SET_COOKIE};
-use axum::http::uri::Authority;
+use axum::http::uri::{Authority};
 use axum::http::{Method, StatusCode};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
-use hyper::service::Service;
-use hyper_util::service::TowerToHyperService;
-use tokio_util::sync::CancellationToken;
-use warren_control::Control;
+use hyper::service::{Service};
+use hyper_util::service::{TowerToHyperService};
+use tokio_util::sync::{CancellationToken};
+use warren_control::{Control};
 use warren_model::{Code, E2B_PORTS, EVERY_PORT, Result};
 
-pub(crate) use self::credentials::E2B_TOKEN_HEADER;
-pub(crate) use self::domain::Domain;
-pub(crate) use self::forward::forward;
-use self::host::Names;
-use crate::e2b::Addressed;
-use crate::lifeline::Lifeline;
-use crate::native::{Refusal, bearer};
+use crate::base::domain::{Domain, Addressed};
+use crate::base::forward::{forward};
+use self::host::{Names};
+use crate::base::lifeline::{Lifeline};
+use crate::base::problem::{Refusal};
+use crate::base::tokens::{bearer};
 
 #[derive(Clone)]
 pub(crate) struct Ports {

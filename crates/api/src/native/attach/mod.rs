@@ -4,43 +4,38 @@
 //! database while the sandbox runs.
 
 mod event_stream;
-mod origin;
 mod terminal;
 mod token;
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc};
+use std::time::{Duration};
 
-use axum::Extension;
-use axum::extract::ws::WebSocketUpgrade;
-use axum::extract::ws::rejection::WebSocketUpgradeRejection;
+use axum::{Extension};
+use axum::extract::ws::{WebSocketUpgrade};
+use axum::extract::ws::rejection::{WebSocketUpgradeRejection};
 use axum::extract::{FromRequestParts, Request};
-use axum::http::header::{
-    ACCESS_CONTROL_ALLOW_HEADERS, ACCESS_CONTROL_ALLOW_METHODS, ACCESS_CONTROL_ALLOW_ORIGIN,
-    ACCESS_CONTROL_EXPOSE_HEADERS, ACCESS_CONTROL_MAX_AGE, UPGRADE,
-};
-use axum::http::request::Parts;
+use axum::http::header::{ACCESS_CONTROL_ALLOW_HEADERS, ACCESS_CONTROL_ALLOW_METHODS, ACCESS_CONTROL_ALLOW_ORIGIN, ACCESS_CONTROL_EXPOSE_HEADERS, ACCESS_CONTROL_MAX_AGE, UPGRADE};
+use axum::http::request::{Parts};
 use axum::http::{HeaderMap, StatusCode};
-use axum::middleware::Next;
+use axum::middleware::{Next};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, BoxStream, StreamExt};
 use jiff::{SignedDuration, Timestamp};
-use serde::Deserialize;
-use utoipa::IntoParams;
-use utoipa_axum::routes;
+use serde::{Deserialize};
+use utoipa::{IntoParams};
+use utoipa_axum::{routes};
 use warren_control::{Caller, Event, Events, Waking};
 use warren_model::{Attach, Code, GENERATION_HEADER, Interruption, Key};
 
-pub(crate) use self::origin::Origin;
-use self::terminal::Keyboard;
-pub(super) use self::token::Tokens;
+use self::terminal::{Keyboard};
+pub(super) use self::token::{Tokens};
 use self::token::{Token, expired};
-use super::access::bearer;
-use super::extract::{Path, Query, number_header};
-use super::openapi::GuestProblems;
-use super::problem::{Refusal, Result, invalid};
+use crate::base::tokens::{bearer};
+use crate::base::extract::{Path, Query, number_header};
+use super::openapi::{GuestProblems};
+use crate::base::problem::{Refusal, Result, invalid};
 use super::{Api, Shared, Table};
-use crate::lifeline::Lifeline;
+use crate::base::lifeline::{Lifeline};
 
 const TOKEN_LIFE: SignedDuration = SignedDuration::from_mins(10);
 /// How often a silent stream shows proxies that it is alive, and finds out if its reader is.

@@ -2,22 +2,22 @@
 //!
 //! The two directions run side by side, so a program that reads no input is still heard.
 
-use std::time::Duration;
+use std::time::{Duration};
 
 use axum::extract::ws::{CloseFrame, Message, WebSocket, WebSocketUpgrade, close_code};
-use axum::response::Response;
-use bytes::Bytes;
+use axum::response::{Response};
+use bytes::{Bytes};
 use futures_util::stream::{SplitSink, SplitStream};
 use futures_util::{SinkExt, StreamExt};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
-use tokio::time::timeout;
-use tokio_util::sync::CancellationToken;
+use serde_json::{json};
+use tokio::time::{timeout};
+use tokio_util::sync::{CancellationToken};
 use warren_control::{Event, Guest};
 use warren_model::{Code, Gap, Interrupted, Pty};
 
 use super::{HEARTBEAT, Output};
-use crate::lifeline::Lifeline;
+use crate::base::lifeline::{Lifeline};
 
 /// Of one message from the client, such as a paste.
 const MESSAGE_BYTES: usize = 1 << 20;

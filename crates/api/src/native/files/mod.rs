@@ -1,26 +1,25 @@
 //! Files and archives. Contents are streamed both ways, at the pace of the slower side.
 
-mod download;
-mod range;
 
-use axum::Json;
-use axum::body::Body;
+
+use axum::{Json};
+use axum::body::{Body};
 use axum::http::{HeaderMap, StatusCode};
-use axum::response::Response;
-use bytes::Bytes;
+use axum::response::{Response};
+use bytes::{Bytes};
 use futures_util::{Stream, TryStreamExt};
-use serde::Deserialize;
-use utoipa::IntoParams;
-use utoipa_axum::routes;
+use serde::{Deserialize};
+use utoipa::{IntoParams};
+use utoipa_axum::{routes};
 use warren_control::{Guest, Target};
 use warren_model::{Code, FileInfo, MakeDirectory, MoveFile, Page, Paging, limits};
 
-pub(crate) use self::download::whole as download;
-use self::range::Range;
-use super::access::Subject;
-use super::extract::{Input, Query};
+use crate::base::{download};
+use crate::base::extract::{upload, Input, Query};
+use crate::base::range::{Range};
+use super::access::{Subject};
 use super::openapi::{Binary, GuestProblems};
-use super::problem::{Result, invalid};
+use crate::base::problem::{Result, invalid};
 use super::{Api, Shared, Table};
 
 pub(super) fn routes() -> Table {
@@ -126,10 +125,6 @@ fn parse_mode(octal: &str) -> Result<u32> {
     mode.ok_or_else(|| invalid(format!("`mode` is {octal:?}; give it in octal, like 644")))
 }
 
-pub(crate) fn upload(body: Body) -> impl Stream<Item = warren_model::Result<Bytes>> {
-    body.into_data_stream()
-        .map_err(|error| Code::InvalidRequest.because(format!("the upload broke off: {error}")))
-}
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]

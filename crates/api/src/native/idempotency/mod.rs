@@ -7,27 +7,28 @@
 mod allowance;
 mod seal;
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc};
+use std::time::{Duration};
 
-use axum::Extension;
+use axum::{Extension};
 use axum::body::{Body, HttpBody};
 use axum::extract::{Request, State};
-use axum::http::header::CONTENT_TYPE;
-use axum::http::request::Parts;
+use axum::http::header::{CONTENT_TYPE};
+use axum::http::request::{Parts};
 use axum::http::{Method, StatusCode};
-use axum::middleware::Next;
+use axum::middleware::{Next};
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 use warren_control::{Caller, Claim};
 use warren_model::{Code, Error, GENERATION_HEADER};
 
-pub(super) use self::allowance::Allowances;
-use self::seal::Seal;
-use super::access::{Seen, bearer};
-use super::extract::{header, whole_body};
+pub(super) use self::allowance::{Allowances};
+use self::seal::{Seal};
+use super::access::{Seen};
+use crate::base::tokens::{bearer};
+use crate::base::extract::{header, whole_body};
 use super::operations::{OperationId, Progress};
-use super::problem::{Refusal, Result, invalid};
+use crate::base::problem::{Refusal, Result, invalid};
 use super::{Api, Shared};
 
 pub(super) const HEADER: &str = "Idempotency-Key";

@@ -1,15 +1,15 @@
 //! Where attach URLs point.
 
-use std::net::Ipv6Addr;
+use std::net::{Ipv6Addr};
 
-use anyhow::ensure;
-use axum::http::Uri;
-use axum::http::request::Parts;
-use axum::http::uri::Authority;
+use anyhow::{ensure};
+use axum::http::{Uri};
+use axum::http::request::{Parts};
+use axum::http::uri::{Authority};
 
-use crate::native::extract::header;
-use crate::native::problem::{Result, invalid};
-use crate::{Listeners, Settings};
+use super::extract::{header};
+use super::problem::{Result, invalid};
+use super::settings::{Listeners, Settings};
 
 #[derive(Clone)]
 pub(crate) enum Origin {

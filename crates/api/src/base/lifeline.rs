@@ -1,22 +1,22 @@
 //! Ties a request to the key on whose authority it is served. When that key is deleted or expires,
 //! the request ends, and so does the stream or WebSocket that it began.
 
-use std::pin::Pin;
+use std::pin::{Pin};
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 
 use axum::body::{Body, HttpBody};
-use axum::extract::Request;
-use axum::http::Extensions;
-use axum::middleware::Next;
+use axum::extract::{Request};
+use axum::http::{Extensions};
+use axum::middleware::{Next};
 use axum::response::{IntoResponse, Response};
-use bytes::Bytes;
+use bytes::{Bytes};
 use hyper::body::{Frame, SizeHint};
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 use warren_control::{Authority, Control, OPEN_REQUESTS, Turn, Turns};
 use warren_model::{Code, Error, Result};
 
-use crate::native::Refusal;
+use super::problem::{Refusal};
 
 /// In the extensions of each request that comes from a listener.
 #[derive(Clone, Default)]

@@ -1,17 +1,17 @@
 //! Passes one request to a guest's server, and its response back, as they come.
 
-use axum::body::Body;
-use axum::extract::Request;
+use axum::body::{Body};
+use axum::extract::{Request};
 use axum::http::header::{CONNECTION, UPGRADE};
 use axum::http::{HeaderMap, HeaderValue, StatusCode, Uri, Version};
-use axum::response::Response;
-use hyper::upgrade::OnUpgrade;
-use hyper_util::rt::TokioIo;
-use tokio_util::sync::CancellationToken;
-use warren_control::Tunnel;
+use axum::response::{Response};
+use hyper::upgrade::{OnUpgrade};
+use hyper_util::rt::{TokioIo};
+use tokio_util::sync::{CancellationToken};
+use warren_control::{Tunnel};
 use warren_model::{Code, Result};
 
-use crate::lifeline::Lifeline;
+use super::lifeline::{Lifeline};
 
 /// Of the guest's response.
 const HEAD_BYTES: usize = 128 << 10;

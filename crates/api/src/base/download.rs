@@ -3,19 +3,17 @@
 //! A browser must not run them, and a reply that breaks off must not look complete: an error in
 //! the body makes the server drop the connection short of its length, or of its last chunk.
 
-use axum::body::Body;
-use axum::http::StatusCode;
-use axum::http::header::{
-    ACCEPT_RANGES, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS,
-};
+use axum::body::{Body};
+use axum::http::{StatusCode};
+use axum::http::header::{ACCEPT_RANGES, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use axum::response::{IntoResponse, Response};
 use bytes::{Bytes, BytesMut};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use warren_control::{ByteStream, Guest, Target};
-use warren_model::Code;
+use warren_model::{Code};
 
-use super::range::Range;
-use crate::native::problem::{Refusal, Result};
+use super::range::{Range};
+use super::problem::{Refusal, Result};
 
 /// A size up to this may be made up: files in `/proc` claim 0 bytes, and those in `/sys` a page.
 const DOUBTFUL_SIZE: u64 = 4096;
@@ -35,7 +33,7 @@ pub(crate) async fn whole(guest: &Guest, file: Target) -> Result<Response> {
     Ok(file_reply(streamed(stream::iter([Ok(start.freeze())]).chain(content).boxed())))
 }
 
-pub(super) async fn part(guest: &Guest, file: Target, range: Range) -> Result<Response> {
+pub(crate) async fn part(guest: &Guest, file: Target, range: Range) -> Result<Response> {
     // Unlike a stat, a read of nothing follows links.
     let size = guest.read(file.clone(), 0, Some(0)).await?.0.size;
     if size == 0 {
@@ -55,7 +53,7 @@ pub(super) async fn part(guest: &Guest, file: Target, range: Range) -> Result<Re
     Ok((StatusCode::PARTIAL_CONTENT, covered, sized(content, length)).into_response())
 }
 
-pub(super) fn archive(content: ByteStream) -> Response {
+pub(crate) fn archive(content: ByteStream) -> Response {
     ([(CONTENT_TYPE, "application/x-tar"), (X_CONTENT_TYPE_OPTIONS, "nosniff")], streamed(content))
         .into_response()
 }

@@ -1,17 +1,21 @@
 //! The names of exposed ports: `PORT-ID.DOMAIN`.
 
-use anyhow::ensure;
-use axum::http::Uri;
+use anyhow::{ensure};
+use axum::http::{Uri};
 use warren_control::{Exposed, PortSettings};
-use warren_model::Port;
+use warren_model::{Port};
 
-use super::credentials::LINK_PARAMETER;
-use crate::{Listeners, Settings};
+use super::tokens::{LINK_PARAMETER};
+use super::settings::{Listeners, Settings};
+
+/// In a request's extensions, the sandbox that its host name gave.
+#[derive(Clone)]
+pub(crate) struct Addressed(pub String);
 
 #[derive(Clone)]
 pub(crate) struct Domain {
     name: String,
-    pub(super) scheme: String,
+    pub(crate) scheme: String,
     /// With its colon, or empty for the scheme's own.
     port: String,
 }
@@ -70,7 +74,7 @@ impl Domain {
     }
 
     /// The `PORT` and `ID` of a host that looks like a port's, whether or not there is such a port.
-    pub(super) fn split(&self, authority: &str) -> Option<(String, String)> {
+    pub(crate) fn split(&self, authority: &str) -> Option<(String, String)> {
         let host = authority.split(':').next()?.trim_end_matches('.').to_ascii_lowercase();
         let (port, sandbox) = host.strip_suffix(&self.name)?.strip_suffix('.')?.split_once('-')?;
         let is_number = !port.is_empty() && port.bytes().all(|byte| byte.is_ascii_digit());

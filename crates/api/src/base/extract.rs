@@ -1,27 +1,27 @@
 //! The parts of a request, parsed. Each refusal names what is wrong.
 
-use std::collections::BTreeMap;
-use std::error::Error as _;
-use std::fmt::Display;
-use std::time::Duration;
+use std::collections::{BTreeMap};
+use std::error::{Error as _};
+use std::fmt::{Display};
+use std::time::{Duration};
 
-use axum::body::HttpBody;
+use axum::body::{HttpBody, Body};
 use axum::extract::{FromRequest, FromRequestParts, Request};
-use axum::http::HeaderMap;
-use axum::http::request::Parts;
-use axum::middleware::Next;
-use axum::response::Response;
-use bytes::Bytes;
-use http_body_util::LengthLimitError;
-use serde::de::DeserializeOwned;
-use utoipa::IntoParams;
-use utoipa::PartialSchema;
+use axum::http::{HeaderMap};
+use axum::http::request::{Parts};
+use axum::middleware::{Next};
+use axum::response::{Response};
+use bytes::{Bytes};
+use http_body_util::{LengthLimitError};
+use serde::de::{DeserializeOwned};
+use utoipa::{IntoParams, PartialSchema};
 use utoipa::openapi::path::{Parameter, ParameterBuilder, ParameterIn};
-use warren_model::Code;
-use warren_model::limits::JSON_BODY_BYTES;
+use warren_model::{Code};
+use warren_model::limits::{JSON_BODY_BYTES};
+use futures_util::{Stream, TryStreamExt};
 
 use super::problem::{Refusal, Result, invalid};
-use crate::lifeline::Lifeline;
+use super::lifeline::{Lifeline};
 
 /// With the wait for the project's budget.
 const BODY_TIME: Duration = Duration::from_secs(60);
@@ -69,6 +69,11 @@ pub(crate) async fn whole_body(request: Request) -> Result<(Parts, Bytes)> {
 pub(crate) async fn read_ahead(request: Request, next: Next) -> Result<Response> {
     let (head, body) = whole_body(request).await?;
     Ok(next.run(Request::from_parts(head, body.into())).await)
+}
+
+pub(crate) fn upload(body: Body) -> impl Stream<Item = warren_model::Result<Bytes>> {
+    body.into_data_stream()
+        .map_err(|error| Code::InvalidRequest.because(format!("the upload broke off: {error}")))
 }
 
 pub(crate) fn parse_object<T: DeserializeOwned>(body: &[u8]) -> Result<T> {

@@ -1,13 +1,13 @@
 //! The `Range` header, for one range of bytes.
 
-use axum::http::HeaderMap;
-use axum::http::header::IF_RANGE;
+use axum::http::{HeaderMap};
+use axum::http::header::{IF_RANGE};
 
-use crate::native::extract::header;
-use crate::native::problem::{Result, invalid};
+use super::extract::{header};
+use super::problem::{Result, invalid};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Range {
+pub(crate) enum Range {
     /// Both ends count.
     Between(u64, u64),
     Last(u64),
@@ -16,7 +16,7 @@ pub(super) enum Range {
 impl Range {
     /// As RFC 9110 asks, another unit is ignored, and so is a range that depends on `If-Range`:
     /// files have no validator for it to match.
-    pub(super) fn requested(headers: &HeaderMap) -> Result<Option<Self>> {
+    pub(crate) fn requested(headers: &HeaderMap) -> Result<Option<Self>> {
         let Some(text) = header(headers, "Range")? else { return Ok(None) };
         let malformed =
             || invalid(format!("the Range header is {text:?}; give one range, like `bytes=0-99`"));
@@ -39,7 +39,7 @@ impl Range {
     }
 
     /// The offsets that it covers in a file of `size` bytes, which may be none.
-    pub(super) fn within(self, size: u64) -> std::ops::Range<u64> {
+    pub(crate) fn within(self, size: u64) -> std::ops::Range<u64> {
         match self {
             Self::Between(first, last) => first..last.saturating_add(1).min(size),
             Self::Last(count) => size.saturating_sub(count)..size,

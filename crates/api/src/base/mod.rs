@@ -1,0 +1,14 @@
+//! What the fronts share. It imports none of them, and they do not import each other.
+
+pub(crate) mod domain;
+pub(crate) mod download;
+pub(crate) mod extract;
+pub(crate) mod forward;
+pub(crate) mod interpreter;
+pub(crate) mod lifeline;
+pub(crate) mod origin;
+pub(crate) mod problem;
+pub(crate) mod range;
+pub(crate) mod settings;
+pub(crate) mod telemetry;
+pub(crate) mod tokens;

@@ -1,0 +1,14 @@
+//! The forms of credentials that more than one front must recognise.
+
+use axum::http::HeaderMap;
+use axum::http::header::AUTHORIZATION;
+
+/// Lets a token be recognised, and kept from a guest.
+pub(crate) const ACCESS_TOKEN_PREFIX: &str = "warrenaccess_";
+pub(crate) const LINK_PARAMETER: &str = "warren_port_token";
+pub(crate) const E2B_TOKEN_HEADER: &str = "e2b-traffic-access-token";
+
+pub(crate) fn bearer(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
+}
