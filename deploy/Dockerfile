@@ -11,7 +11,7 @@ RUN --mount=type=cache,target=/usr/local/cargo/registry \
 # The guest and the programs that a node runs, so that it starts without a network.
 RUN /opt/warren/warren bundle /opt/warren/bundle
 
-# The releases that crates/image/src/firecracker/release.rs pins. Otherwise nodes would download them.
+# The releases that crates/guest-image/src/firecracker/release.rs pins. Otherwise nodes would download them.
 FROM debian:bookworm-slim AS firecracker
 ARG RELEASES=https://github.com/firecracker-microvm/firecracker/releases/download
 ADD --checksum=sha256:06094a1108ae9e82aa4c23a775aa92758f53f1175d422270d9d6162cb9ade558 \

@@ -476,7 +476,7 @@ def test_systemd_finds_no_fault_in_a_unit(unit, tmp_path):
 
 
 def test_the_image_has_each_firecracker_that_a_node_would_otherwise_download():
-    source = (CHECKOUT / "crates/image/src/firecracker/release.rs").read_text()
+    source = (CHECKOUT / "crates/guest-image/src/firecracker/release.rs").read_text()
     pins = re.findall(r'version: "(.+)",\s+sha256: "(.+)"', source)
     added = r"sha256:(\w+) \\\s+\S+/firecracker-v(\S+)-x86_64.tgz"
     in_image = re.findall(added, (DEPLOY / "Dockerfile").read_text())

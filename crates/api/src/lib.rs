@@ -11,24 +11,21 @@ mod native;
 mod ports;
 mod serving;
 
-use std::sync::{Arc};
+use std::sync::Arc;
 
-use axum::middleware::{from_fn};
-use tokio::net::{TcpListener};
-use tokio_util::sync::{CancellationToken};
-use warren_control::{Control};
+use axum::middleware::from_fn;
+use tokio_util::sync::CancellationToken;
+use warren_control::Control;
 
-use crate::e2b::{E2b};
-use crate::native::{Api};
-use crate::base::origin::{Origin};
-use crate::base::domain::{Domain};
-use crate::ports::{Ports};
-pub use serving::{Tls};
-use crate::base::telemetry::{Telemetry};
+use crate::base::domain::Domain;
+use crate::base::origin::Origin;
+use crate::base::request_guard;
+use crate::base::telemetry::Telemetry;
+use crate::e2b::E2b;
+use crate::native::Api;
+use crate::ports::Ports;
 pub use base::settings::{Listeners, Settings};
-use crate::base::{lifeline};
-
-
+pub use serving::Tls;
 
 /// Serves until `stop`. Requests under way then get a moment to end.
 pub async fn serve(
@@ -58,7 +55,7 @@ pub async fn serve(
                 .before(
                     telemetry.observe(router.merge(e2b.sandbox_routes()).merge(e2b.upload_route())),
                 )
-                .layer(from_fn(lifeline::attach)),
+                .layer(from_fn(request_guard::attach)),
             settings.tls.clone(),
             stop.clone(),
         )

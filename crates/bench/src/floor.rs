@@ -9,8 +9,8 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 use warren_model::Size;
-use warren_store::{Checkpoint, Disk, Export, Image, Store, Volume};
-use warren_vmm::{BareVm, Berth, Firecracker, Plan, Qemu, Start, Vmm};
+use warren_store::{Checkpoint, Disk, Export, Filesystem, Image, Store};
+use warren_vmm::{BareVm, Firecracker, Plan, PreparedJail, Qemu, Start, Vmm};
 
 use crate::agent;
 use crate::report::millis;
@@ -33,7 +33,7 @@ pub(crate) struct Floor {
 
 /// All that a floor's start does not count: a network namespace and a clone of the disk.
 pub(crate) struct Prepared {
-    berth: Berth,
+    jail: PreparedJail,
     plan: Plan,
     directory: TempDir,
 }
@@ -53,7 +53,7 @@ impl Floor {
         }
         drop(no_collection);
 
-        let store = Store::open(Volume::open(directory.path())?)?;
+        let store = Store::open(Filesystem::open(directory.path())?)?;
         let checkpoint = store.hold(checkpoint)?;
         let (manifest, device_state) = checkpoint.read()?;
         let machine = manifest.machine.context("the checkpoint has no memory")?;
@@ -67,7 +67,7 @@ impl Floor {
             }
             warren_model::Vmm::Firecracker => {
                 // The server keeps a copy of whichever it runs.
-                let kept = warren_image::Firecracker::all_in(&server.path().join("guest"));
+                let kept = warren_guest_image::Firecracker::all_in(&server.path().join("guest"));
                 let firecracker = kept
                     .iter()
                     .filter_map(|files| Firecracker::new(&files.binary, &files.jailer).ok())
@@ -106,12 +106,16 @@ impl Floor {
             modules: self.modules.clone(),
             start: Start::Load { checkpoint, device_state, balloon: self.balloon },
         };
-        Ok(Prepared { berth: Berth::new(directory.path(), self.size).await?, plan, directory })
+        Ok(Prepared {
+            jail: PreparedJail::new(directory.path(), self.size).await?,
+            plan,
+            directory,
+        })
     }
 
     /// Returns once the guest has been woken and has run its first command.
     pub(crate) async fn start(&self, prepared: Prepared) -> Result<FloorVm> {
-        let vm = prepared.berth.start(&*self.vmm, prepared.plan).await?;
+        let vm = prepared.jail.start(&*self.vmm, prepared.plan).await?;
         agent::wake(&vm.network).await?;
         agent::run_true(&vm.network, &self.user).await?;
         Ok(FloorVm { vm, _directory: prepared.directory })

@@ -1,6 +1,6 @@
 //! Measures a cluster's control plane against simulated nodes. `tests/cluster/test_scale.py` runs it.
 //!
-//! Each node joins, keeps its lease and writes its ledger over the real link, as a real one does for
+//! Each node joins, keeps its lease and writes its records over the real link, as a real one does for
 //! a create and a delete. It starts no VM.
 
 use std::sync::Arc;
@@ -12,9 +12,11 @@ use futures_util::future::try_join_all;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::net::TcpListener;
-use warren_cluster::{Ask, Call, Channel, Credentials, Envelope, Link, Peer, Settings, Unsettled};
+use warren_cluster::{
+    Channel, ControlCall, Credentials, Envelope, Link, NodeCall, Peer, Settings, Unsettled,
+};
 use warren_model::{Code, IdKind, Operation, OperationState, State, Vmm};
-use warren_node::{Entry, Order, Record, Report, Request, Standing, Used};
+use warren_node::{Record, Report, Request, Standing, StateUpdate, Submission, Used};
 
 const WARM_UP: usize = 50;
 const TIMED: usize = 300;
@@ -58,15 +60,15 @@ impl SimulatedNode {
             TcpListener::bind((node.control.open().await?.local_address()?.ip(), 0)).await?;
         let (address, report) =
             (listener.local_addr()?.to_string(), report(&arguments.fingerprint));
-        let Settings { lease, .. } = node.ask(Ask::Settings).await?;
-        node.ask::<Unsettled>(Ask::Join { address, lease, report: report.clone() }).await?;
+        let Settings { lease, .. } = node.ask(ControlCall::Settings).await?;
+        node.ask::<Unsettled>(ControlCall::Join { address, lease, report: report.clone() }).await?;
 
         let (link, answerer) = (link.clone(), node.clone());
         let answer = move |call, channel| answerer.clone().answer(call, channel);
         tokio::spawn(async move { link.serve(listener, answer).await });
         tokio::spawn(async move {
             while node
-                .ask::<bool>(Ask::Beat { report: report.clone(), leaving: false })
+                .ask::<bool>(ControlCall::Beat { report: report.clone(), leaving: false })
                 .await
                 .is_ok()
             {
@@ -76,42 +78,49 @@ impl SimulatedNode {
         Ok(())
     }
 
-    async fn ask<T: DeserializeOwned>(&self, message: Ask) -> warren_model::Result<T> {
+    async fn ask<T: DeserializeOwned>(&self, message: ControlCall) -> warren_model::Result<T> {
         let envelope = Envelope { credentials: self.credentials.clone(), message };
         self.control.call(&envelope).await.map_err(|error| Code::Internal.because(error))?
     }
 
     async fn answer(
         self: Arc<Self>,
-        call: Envelope<Call>,
+        call: Envelope<NodeCall>,
         mut channel: Channel,
     ) -> std::io::Result<Option<Channel>> {
-        let Call::Submit { sandbox, order } = call.message else { return Ok(None) };
+        let NodeCall::Submit { sandbox, submission } = call.message else { return Ok(None) };
         channel.send(&warren_model::Result::<()>::Ok(())).await?;
-        channel.reply(self.carry_out(sandbox, order).await).await
+        channel.reply(self.carry_out(sandbox, submission).await).await
     }
 
-    async fn carry_out(&self, sandbox: String, order: Order) -> warren_model::Result<Standing> {
+    async fn carry_out(
+        &self,
+        sandbox: String,
+        submission: Submission,
+    ) -> warren_model::Result<Standing> {
         let Record { standing, revision, .. } =
-            self.ask(Ask::Read { sandbox: sandbox.clone() }).await?;
-        let completes = order.operation;
-        if let Request::Delete(purge) = order.request {
+            self.ask(ControlCall::Read { sandbox: sandbox.clone() }).await?;
+        let completes = submission.operation;
+        if let Request::Delete(purge) = submission.request {
             let used =
                 Used { running: Duration::from_secs(1), cpu: Duration::ZERO, egress_bytes: 0 };
-            self.ask::<()>(Ask::AddUsage { sandbox: sandbox.clone(), used }).await?;
-            return self.ask(Ask::Remove { sandbox, purge, completes }).await.map(|()| standing);
+            self.ask::<()>(ControlCall::AddUsage { sandbox: sandbox.clone(), used }).await?;
+            return self
+                .ask(ControlCall::Remove { sandbox, purge, completes })
+                .await
+                .map(|()| standing);
         }
-        self.ask::<serde_json::Value>(Ask::Names { sandbox: sandbox.clone() }).await?;
+        self.ask::<serde_json::Value>(ControlCall::Names { sandbox: sandbox.clone() }).await?;
         let standing =
             Standing { state: State::Running, vm: Some(IdKind::Vm.generate()), ..standing };
-        let entry = Entry {
+        let update = StateUpdate {
             sandbox,
             revision: revision + 1,
             standing: standing.clone(),
             checkpoint: None,
             completes,
         };
-        self.ask(Ask::Write(entry)).await.map(|()| standing)
+        self.ask(ControlCall::Write(update)).await.map(|()| standing)
     }
 }
 
@@ -180,7 +189,7 @@ async fn main() -> Result<()> {
     for number in 0..arguments.nodes {
         SimulatedNode::join(&arguments, &link, number).await?;
     }
-    // So that each replica has read the roster again.
+    // So that each replica has read the node cache again.
     tokio::time::sleep(Duration::from_secs(2)).await;
     let http = reqwest::Client::builder().no_proxy().build()?;
     let client =

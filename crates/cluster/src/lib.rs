@@ -12,9 +12,10 @@ mod remote;
 
 pub use bucket::Bucket;
 pub use link::{Channel, Link, Peer};
-pub use member::{Member, MemberConfig, Parting};
+pub use member::{ExitReason, Member, MemberConfig};
 pub use messages::{
-    Ask, Call, Credentials, Envelope, Fate, Object, Settings, Unreplicated, Unsettled,
+    ControlCall, Credentials, Envelope, NodeCall, Object, ReplicaStatus, Settings, Unreplicated,
+    Unsettled,
 };
 pub use remote::Remote;
 

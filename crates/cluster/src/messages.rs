@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use warren_gateway::NameMap;
 use warren_model::Size;
 use warren_node::{
-    Allowance, Contents, Defaults, DiskUse, Entry, Errand, Order, Owner, Purge, Report, Tenant,
-    Terms, Used, Waking, Wanted,
+    BuildNetwork, ConnectionPurpose, Contents, Defaults, DiskUse, GuestInfo, Owner, Purge, Report,
+    StateUpdate, Submission, Tenant, Used, Waking, Wanted,
 };
 
 /// The join token lets a machine into the cluster, and these say which node it is. Only that node
@@ -35,7 +35,7 @@ pub struct Envelope<Message> {
 
 /// From a node to any control replica.
 #[derive(Serialize, Deserialize)]
-pub enum Ask {
+pub enum ControlCall {
     /// [`Settings`].
     Settings,
     /// Begins a lease. [`Unsettled`].
@@ -53,11 +53,11 @@ pub enum Ask {
     /// The `IpAddr`s of the replica, its database and every node.
     Addresses,
 
-    // These are the ledger's.
+    // These are the record store's.
     Read {
         sandbox: String,
     },
-    Write(Entry),
+    Write(StateUpdate),
     Remove {
         sandbox: String,
         purge: Purge,
@@ -101,19 +101,19 @@ pub enum Ask {
     Locate {
         checkpoint: String,
     },
-    /// The [`Fate`] of each.
-    Fates {
+    /// The [`ReplicaStatus`] of each.
+    ReplicaStatuses {
         checkpoints: Vec<String>,
     },
 }
 
 /// From control to a node.
 #[derive(Serialize, Deserialize)]
-pub enum Call {
-    /// `()` once it is queued, and later the standing.
+pub enum NodeCall {
+    /// `()` once it is queued, and later the state.
     Submit {
         sandbox: String,
-        order: Order,
+        submission: Submission,
     },
     NetworkLog {
         sandbox: String,
@@ -122,7 +122,7 @@ pub enum Call {
         wait: Duration,
     },
 
-    // Each of these is a [`Loan`], which lasts until the connection closes. An `Interruption` follows
+    // Each of these is a [`OpenedGuests`], which lasts until the connection closes. An `Interruption` follows
     // if its VM stops serving.
     Guest {
         sandbox: String,
@@ -134,35 +134,35 @@ pub enum Call {
         checkpoints: Vec<String>,
         defaults: Defaults,
     },
-    Workshop {
+    BuildVm {
         #[serde(default)]
         tenant: Tenant,
         disk: String,
         size: Size,
-        allowance: Option<Allowance>,
+        build_network: Option<BuildNetwork>,
     },
     /// `()`, after which the connection leads to that guest's agent.
-    Wire {
-        loan: String,
+    Connect {
+        handle: String,
         guest: usize,
-        errand: Errand,
+        purpose: ConnectionPurpose,
     },
     Refusals {
-        loan: String,
+        handle: String,
     },
 
     // Each of these is a `Captured`, which is held until the connection closes.
     Capture {
-        loan: String,
+        handle: String,
         contents: Contents,
     },
     Checkpoint(Wanted),
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Loan {
+pub(crate) struct OpenedGuests {
     pub id: String,
-    pub guests: Vec<Terms>,
+    pub guests: Vec<GuestInfo>,
 }
 
 /// What is the same for every node.
@@ -199,7 +199,7 @@ pub struct Object {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Fate {
+pub enum ReplicaStatus {
     Deleted,
     Replicated,
     Unreplicated,

@@ -1,4 +1,4 @@
-//! Control's end of the link: a [`Runner`] on another machine.
+//! Control's end of the link: a [`NodeApi`] on another machine.
 //!
 //! `NodeUnavailable` means that nothing was done, so the call may be made again, there or elsewhere.
 
@@ -16,12 +16,12 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::sync::CancellationToken;
 use warren_model::{Code, Decision, Error, Interruption, NetworkLog, Result, Size};
 use warren_node::{
-    Allowance, Captured, Contents, Counters, Defaults, Errand, Guest, Order, Pending, Progress,
-    Runner, Stream, Tenant, Waking, Wanted, Wire, Workshop,
+    AgentConnector, BuildNetwork, BuildVm, Captured, ConnectionPurpose, Contents, Counters,
+    Defaults, Guest, NodeApi, Pending, Progress, Stream, Submission, Tenant, Waking, Wanted,
 };
 
-use crate::messages::Loan;
-use crate::{Call, Channel, Credentials, Envelope, Peer};
+use crate::messages::OpenedGuests;
+use crate::{Channel, Credentials, Envelope, NodeCall, Peer};
 
 /// For this long after a failure to connect, other nodes are preferred.
 const DOUBT_TIME: Duration = Duration::from_secs(10);
@@ -70,7 +70,7 @@ impl Remote {
         Code::Interrupted.because(format!("node {node} went away during the request ({error})"))
     }
 
-    async fn begin(&self, message: Call) -> Result<Channel> {
+    async fn begin(&self, message: NodeCall) -> Result<Channel> {
         let sending = async {
             let mut channel = self.peer.open().await?;
             channel.send(&Envelope { credentials: self.credentials.clone(), message }).await?;
@@ -82,50 +82,51 @@ impl Remote {
     }
 
     /// For a call that does no harm if it is made twice.
-    async fn call<T: DeserializeOwned>(&self, call: Call) -> Result<(T, Channel)> {
+    async fn call<T: DeserializeOwned>(&self, call: NodeCall) -> Result<(T, Channel)> {
         let mut channel = self.begin(call).await?;
         let reply = self.unless_lost(channel.receive::<Result<T>>()).await;
         Ok((reply.map_err(|error| self.unreachable(error))??, channel))
     }
 
-    async fn ask<T: DeserializeOwned>(&self, call: Call) -> Result<T> {
+    async fn ask<T: DeserializeOwned>(&self, call: NodeCall) -> Result<T> {
         let (reply, channel) = self.call(call).await?;
         self.peer.release(channel);
         Ok(reply)
     }
 
-    async fn hold(&self, call: Call) -> Result<Captured> {
+    async fn hold(&self, call: NodeCall) -> Result<Captured> {
         let (captured, channel): (Captured, _) = self.call(call).await?;
         Ok(captured.held_by(&self.credentials.node, channel))
     }
 
-    /// The loan's id, and its guests. It ends when the last of them is dropped.
-    async fn borrow(&self, call: Call) -> Result<(String, Vec<Guest>)> {
-        let (Loan { id, guests }, mut channel) = self.call(call).await?;
+    /// The handle's id, and its guests. It ends when the last of them is dropped.
+    async fn open_guests(&self, call: NodeCall) -> Result<(String, Vec<Guest>)> {
+        let (OpenedGuests { id, guests }, mut channel) = self.call(call).await?;
         let remote = self.clone();
-        let loan = async move {
+        let handle = async move {
             remote.unless_lost(channel.receive()).await.unwrap_or((Interruption::Lost, None))
         };
-        let loan = loan.shared();
-        let guests = guests.into_iter().enumerate().map(|(guest, terms)| {
-            let (remote, counters) = (self.clone(), terms.counters);
-            let wire = Relay { remote, loan: id.clone(), guest, counters };
-            Guest::borrowed(terms, Arc::new(wire), loan.clone())
+        let handle = handle.shared();
+        let guests = guests.into_iter().enumerate().map(|(guest, info)| {
+            let (remote, counters) = (self.clone(), info.counters);
+            let connector = Relay { remote, handle: id.clone(), guest, counters };
+            Guest::remote(info, Arc::new(connector), handle.clone())
         });
         let guests = guests.collect();
         Ok((id, guests))
     }
 
-    async fn borrow_one(&self, call: Call) -> Result<(String, Guest)> {
-        let (loan, mut guests) = self.borrow(call).await?;
-        Ok((loan, guests.pop().ok_or_else(|| Code::Internal.because("the node lent no guest"))?))
+    async fn open_guest(&self, call: NodeCall) -> Result<(String, Guest)> {
+        let (handle, mut guests) = self.open_guests(call).await?;
+        Ok((handle, guests.pop().ok_or_else(|| Code::Internal.because("the node lent no guest"))?))
     }
 }
 
 #[async_trait]
-impl Runner for Remote {
-    async fn submit(&self, sandbox: &str, order: Order) -> Result<Pending> {
-        let mut channel = self.begin(Call::Submit { sandbox: sandbox.into(), order }).await?;
+impl NodeApi for Remote {
+    async fn submit(&self, sandbox: &str, submission: Submission) -> Result<Pending> {
+        let mut channel =
+            self.begin(NodeCall::Submit { sandbox: sandbox.into(), submission }).await?;
         let queued = self.unless_lost(channel.receive::<Result<()>>()).await;
         queued.map_err(|error| self.broke_off(error))??;
         let remote = self.clone();
@@ -139,7 +140,7 @@ impl Runner for Remote {
     }
 
     async fn guest(&self, sandbox: &str, waking: Waking) -> Result<Guest> {
-        Ok(self.borrow_one(Call::Guest { sandbox: sandbox.into(), waking }).await?.1)
+        Ok(self.open_guest(NodeCall::Guest { sandbox: sandbox.into(), waking }).await?.1)
     }
 
     async fn network_log(
@@ -149,7 +150,7 @@ impl Runner for Remote {
         limit: usize,
         wait: Duration,
     ) -> Result<NetworkLog> {
-        self.ask(Call::NetworkLog { sandbox: sandbox.into(), after, limit, wait }).await
+        self.ask(NodeCall::NetworkLog { sandbox: sandbox.into(), after, limit, wait }).await
     }
 
     async fn inspect(
@@ -158,66 +159,66 @@ impl Runner for Remote {
         checkpoints: &[String],
         defaults: &Defaults,
     ) -> Result<Vec<Guest>> {
-        let call = Call::Inspect {
+        let call = NodeCall::Inspect {
             project: project.into(),
             checkpoints: checkpoints.into(),
             defaults: defaults.clone(),
         };
-        Ok(self.borrow(call).await?.1)
+        Ok(self.open_guests(call).await?.1)
     }
 
-    async fn workshop(
+    async fn build_vm(
         &self,
         tenant: Tenant,
         disk: &str,
         size: Size,
-        allowance: Option<Allowance>,
-    ) -> Result<Box<dyn Workshop>> {
-        let call = Call::Workshop { tenant, disk: disk.into(), size, allowance };
-        let (loan, guest) = self.borrow_one(call).await?;
-        Ok(Box::new(RemoteWorkshop { remote: self.clone(), loan, guest }))
+        build_network: Option<BuildNetwork>,
+    ) -> Result<Box<dyn BuildVm>> {
+        let call = NodeCall::BuildVm { tenant, disk: disk.into(), size, build_network };
+        let (handle, guest) = self.open_guest(call).await?;
+        Ok(Box::new(RemoteBuildVm { remote: self.clone(), handle, guest }))
     }
 
     /// Progress goes to the node's own log.
     async fn checkpoint(&self, wanted: Wanted, _: Option<Progress>) -> Result<Captured> {
-        self.hold(Call::Checkpoint(wanted)).await
+        self.hold(NodeCall::Checkpoint(wanted)).await
     }
 }
 
-struct RemoteWorkshop {
+struct RemoteBuildVm {
     remote: Remote,
-    loan: String,
+    handle: String,
     guest: Guest,
 }
 
 #[async_trait]
-impl Workshop for RemoteWorkshop {
+impl BuildVm for RemoteBuildVm {
     fn guest(&self) -> &Guest {
         &self.guest
     }
 
     async fn capture(&self, contents: Contents) -> Result<Captured> {
-        self.remote.hold(Call::Capture { loan: self.loan.clone(), contents }).await
+        self.remote.hold(NodeCall::Capture { handle: self.handle.clone(), contents }).await
     }
 
     async fn refusals(&self) -> Result<Vec<Decision>> {
-        self.remote.ask(Call::Refusals { loan: self.loan.clone() }).await
+        self.remote.ask(NodeCall::Refusals { handle: self.handle.clone() }).await
     }
 }
 
-/// The way to a borrowed guest's agent.
+/// The way to a remote guest's agent.
 struct Relay {
     remote: Remote,
-    loan: String,
+    handle: String,
     guest: usize,
-    /// As they were when the loan began.
+    /// As they were when the guest was opened.
     counters: Counters,
 }
 
 #[async_trait]
-impl Wire for Relay {
-    async fn connect(&self, errand: Errand) -> io::Result<Box<dyn Stream>> {
-        let call = Call::Wire { loan: self.loan.clone(), guest: self.guest, errand };
+impl AgentConnector for Relay {
+    async fn connect(&self, purpose: ConnectionPurpose) -> io::Result<Box<dyn Stream>> {
+        let call = NodeCall::Connect { handle: self.handle.clone(), guest: self.guest, purpose };
         let ((), channel) = self.remote.call(call).await.map_err(io::Error::other)?;
         Ok(Box::new(Relayed { channel, remote: self.remote.clone() }))
     }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use sqlx::sqlite::SqliteConnectOptions;
 use sqlx::{ConnectOptions, Connection};
 use warren_node::copy_tree;
-use warren_store::{Export, Volume};
+use warren_store::{Export, Filesystem};
 
 use crate::DataDir;
 
@@ -24,7 +24,7 @@ pub async fn backup(data_dir: &DataDir, destination: &Path) -> Result<()> {
     destination.check_empty()?;
 
     let no_server = data_dir.try_lock()?;
-    let mounted_here = no_server.is_some() && Volume::mount_existing(&data_dir.store())?;
+    let mounted_here = no_server.is_some() && Filesystem::mount_existing(&data_dir.store())?;
     let copied = copy(data_dir, &destination).await;
     if mounted_here {
         data_dir.unmount()?;
@@ -40,7 +40,7 @@ pub async fn restore(backup: &Path, data_dir: &DataDir) -> Result<()> {
     data_dir.check_empty()?;
 
     let needed = Export::begin(&backup.store())?.bytes()?;
-    Volume::open(&data_dir.store())?.make_room(needed)?;
+    Filesystem::open(&data_dir.store())?.make_room(needed)?;
     let copied = copy(&backup, data_dir).await;
     data_dir.unmount()?;
     copied

@@ -13,7 +13,7 @@ use warren_recipe::{Process, Startup, Tail};
 
 use crate::builds::{Environment, Log, command};
 use crate::db::{Connection, Transaction};
-use crate::fleet::{Place, Wish};
+use crate::fleet::{ChosenNode, PlacementRequest};
 use crate::tables::boots;
 use crate::tables::operations::OperationRow;
 use crate::tables::templates::{self, Version};
@@ -41,8 +41,8 @@ impl Booting {
 impl Control {
     /// Boots the base template at the default size, so that the first create is quick too.
     pub async fn boot_base(&self) -> Result<()> {
-        let base = templates::find(&mut *self.books.db.read().await?, None, BASE).await?;
-        let place = self.place(&Wish::default()).await?;
+        let base = templates::find(&mut *self.db.read().await?, None, BASE).await?;
+        let place = self.place(&PlacementRequest::default()).await?;
         self.boot(&place, &base, Size::default(), None, None).await
     }
 
@@ -52,7 +52,7 @@ impl Control {
     /// One that has `failed` to launch is replaced, but only once the new boot has succeeded.
     pub(crate) async fn boot(
         &self,
-        place: &Place,
+        place: &ChosenNode,
         version: &Version,
         size: Size,
         failed: Option<&str>,
@@ -61,11 +61,11 @@ impl Control {
         let operation = create.map(|row| row.operation.id.as_str());
         let project = create.map_or(HOST_PROJECT, |row| &row.project);
         let lock = self.booting.lock_for(&format!("{} {size:?}", version.id));
-        let _turn = lock.lock().await;
+        let _permit = lock.lock().await;
         let mut captured: Option<Captured> = None;
         loop {
             // Looked up again after the boot, since another replica may have made one too.
-            let mut tx = self.books.db.write().await?;
+            let mut tx = self.db.write().await?;
             let booted = boots::find(&mut tx, version, size).await?.remove(&place.fingerprint);
             if let Some(checkpoint) = booted.as_deref().filter(|id| Some(*id) != failed) {
                 return self.start_from(tx, checkpoint, operation).await;
@@ -85,7 +85,7 @@ impl Control {
     pub(crate) async fn store_boot(
         &self,
         db: &mut Connection,
-        place: &Place,
+        place: &ChosenNode,
         version: &Version,
         boot: &Captured,
         project: &str,
@@ -111,12 +111,12 @@ impl Control {
         if let Some(operation) = operation {
             crate::tables::sandboxes::set_origin(&mut tx, operation, checkpoint).await?;
         }
-        self.books.prune_and_commit(tx).await
+        self.db.prune_and_commit(tx).await
     }
 
     pub(crate) async fn boot_afresh(
         &self,
-        place: &Place,
+        place: &ChosenNode,
         version: &Version,
         size: Size,
         project: &str,
@@ -124,23 +124,23 @@ impl Control {
     ) -> Result<Captured> {
         let tenant = self.tenant(project).await?;
         let Some(startup) = &version.spec.startup else {
-            let workshop = place.runner.workshop(tenant, &version.checkpoint, size, None).await?;
-            return workshop.capture(Contents::DiskAndMemory).await;
+            let build_vm = place.api.build_vm(tenant, &version.checkpoint, size, None).await?;
+            return build_vm.capture(Contents::DiskAndMemory).await;
         };
         // A built-in template has no project, and no network either.
         let project = version.project.as_deref().unwrap_or_default();
         let rules = network::check(version.spec.network.clone())?;
-        let allowance = self.allowance(place, project, &rules);
-        let workshop =
-            place.runner.workshop(tenant, &version.checkpoint, size, Some(allowance)).await?;
+        let build_network = self.build_network(place, project, &rules);
+        let build_vm =
+            place.api.build_vm(tenant, &version.checkpoint, size, Some(build_network)).await?;
         let placeholders = rules.placeholders();
-        let starting = start(workshop.guest(), startup, &placeholders, log);
+        let starting = start(build_vm.guest(), startup, &placeholders, log);
         let started = self.stopping.run_until_cancelled(starting).await;
         if let Some(log) = log {
-            log.note_refusals(&*workshop).await;
+            log.note_refusals(&*build_vm).await;
         }
         started.ok_or_else(Error::stopping)??;
-        workshop.capture(Contents::DiskAndMemory).await
+        build_vm.capture(Contents::DiskAndMemory).await
     }
 }
 

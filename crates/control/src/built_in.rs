@@ -7,7 +7,7 @@ use warren_node::{Flavour, Wanted};
 use warren_recipe::{Config, Process, Startup};
 
 use crate::db::Sql;
-use crate::fleet::Wish;
+use crate::fleet::PlacementRequest;
 use crate::tables::checkpoints;
 use crate::tables::templates::{self, Spec, Version};
 use crate::{Control, Progress};
@@ -60,16 +60,16 @@ impl Control {
         progress: Option<Progress>,
     ) -> Result<()> {
         let lock = self.booting.lock_for(name);
-        let _turn = lock.lock().await;
-        if templates::lookup(&mut *self.books.db.read().await?, None, name).await?.is_some() {
+        let _permit = lock.lock().await;
+        if templates::lookup(&mut *self.db.read().await?, None, name).await?.is_some() {
             return Ok(());
         }
-        let runner = self.place(&Wish::default()).await?.runner;
-        let captured = runner.checkpoint(Wanted::Debian(flavour), progress).await?;
+        let api = self.place(&PlacementRequest::default()).await?.api;
+        let captured = api.checkpoint(Wanted::Debian(flavour), progress).await?;
         let checkpoint = captured.describe(Cause::Template, None);
         let config = Config { user: USER.into(), ..Config::default() };
         let spec = Spec { config, startup, ..Spec::default() };
-        let mut tx = self.books.db.write().await?;
+        let mut tx = self.db.write().await?;
         // Another replica may have built it meanwhile.
         if templates::lookup(&mut tx, None, name).await?.is_some() {
             return Ok(());

@@ -14,7 +14,7 @@ impl Control {
         paging: &Paging,
     ) -> Result<Page<Checkpoint>> {
         checkpoints::list(
-            &mut *self.books.db.read().await?,
+            &mut *self.db.read().await?,
             selected.checkpoints(),
             Cursor::parse(paging)?,
         )
@@ -23,12 +23,8 @@ impl Control {
 
     /// All of the project's, also those of deleted sandboxes, newest first.
     pub async fn checkpoints(&self, caller: &Caller, paging: &Paging) -> Result<Page<Checkpoint>> {
-        checkpoints::list(
-            &mut *self.books.db.read().await?,
-            caller.checkpoints(),
-            Cursor::parse(paging)?,
-        )
-        .await
+        checkpoints::list(&mut *self.db.read().await?, caller.checkpoints(), Cursor::parse(paging)?)
+            .await
     }
 
     /// The project's that were asked for, newest first. `name` may be an id too.
@@ -39,34 +35,32 @@ impl Control {
         name: Option<&str>,
         paging: &Paging,
     ) -> Result<Page<Checkpoint>> {
-        let (mut db, cursor) = (self.books.db.read().await?, Cursor::parse(paging)?);
+        let (mut db, cursor) = (self.db.read().await?, Cursor::parse(paging)?);
         checkpoints::list_explicit(&mut db, caller.checkpoints(), sandbox, name, cursor).await
     }
 
     /// Names one of the sandbox's own checkpoints. Another that had the name keeps only its id.
     pub async fn name_checkpoint(&self, selected: &Selected, id: &str, name: &str) -> Result<()> {
         limits::check_name(Some(name), IdKind::Checkpoint)?;
-        let mut tx = self.books.db.write().await?;
+        let mut tx = self.db.write().await?;
         checkpoints::move_name(&mut tx, selected.id(), name, id).await?;
         tx.commit().await.sql()
     }
 
     /// By id, or by a name that only one checkpoint has.
     pub async fn find_checkpoint(&self, caller: &Caller, reference: &str) -> Result<Checkpoint> {
-        Ok(checkpoints::find(&mut *self.books.db.read().await?, caller.checkpoints(), reference)
-            .await?
-            .0)
+        Ok(checkpoints::find(&mut *self.db.read().await?, caller.checkpoints(), reference).await?.0)
     }
 
     /// Harms no sandbox or later checkpoint: what they need of it stays, unseen.
     pub async fn delete_checkpoint(&self, caller: &Caller, reference: &str) -> Result<()> {
-        let mut tx = self.books.db.write().await?;
+        let mut tx = self.db.write().await?;
         let (checkpoint, _) = checkpoints::find(&mut tx, caller.checkpoints(), reference).await?;
         if !caller.may_see(&caller.key.project_id, &checkpoint.sandbox_id) {
             caller.require_whole_project("delete another sandbox's checkpoint")?;
         }
         checkpoints::hide(&mut tx, &checkpoint.id).await?;
-        self.books.prune_and_commit(tx).await
+        self.db.prune_and_commit(tx).await
     }
 
     pub(crate) async fn checkpoint_in_tree(
@@ -74,7 +68,7 @@ impl Control {
         selected: &Selected,
         reference: &str,
     ) -> Result<Source> {
-        Ok(checkpoints::find(&mut *self.books.db.read().await?, selected.checkpoints(), reference)
+        Ok(checkpoints::find(&mut *self.db.read().await?, selected.checkpoints(), reference)
             .await?
             .1)
     }

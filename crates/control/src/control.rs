@@ -13,18 +13,18 @@ use warren_cluster::derive_key;
 use warren_gateway::{Gateway, IpNet};
 use warren_model::{IdKind, Result, State};
 use warren_node::{
-    Host, HostConfig, Local, Mirror, Progress, Request, ServerTurns, Survey, VmmChoice,
+    Host, HostConfig, Local, Mirror, Progress, Request, ServerAdmission, Survey, VmmChoice,
 };
 
-use crate::books::Books;
 use crate::boots::Booting;
 use crate::builds::{Builds, Uploads};
-use crate::db::{Connection, Db};
-use crate::fleet::{Fleet, Place};
+use crate::database::Database;
+use crate::db::{Connection, Pools};
+use crate::fleet::{ChosenNode, Fleet};
 use crate::grants::OpenRequests;
 use crate::installation::Installation;
-use crate::ledger::{Keeper, NodeLedger, Seat};
 use crate::operations::Underway;
+use crate::records::{NodeIdentity, NodeRecords, WritingNode};
 use crate::tables::{replicas, sandboxes};
 use crate::tickets::Tickets;
 use crate::{DataDir, Role, keys};
@@ -75,7 +75,7 @@ pub struct Totals {
 }
 
 pub struct Control {
-    pub(crate) books: Arc<Books>,
+    pub(crate) db: Arc<Database>,
     pub(crate) fleet: Fleet,
     /// New at each start.
     pub(crate) replica: String,
@@ -84,11 +84,11 @@ pub struct Control {
     pub(crate) gateway: Gateway,
     pub(crate) booting: Booting,
     pub(crate) builds: Builds,
-    pub turns: ServerTurns,
+    pub admission: ServerAdmission,
     pub(crate) open_requests: OpenRequests,
     pub(crate) uploads: Uploads,
     /// The subjects of the upkeep that is under way.
-    pub(crate) in_hand: Mutex<HashSet<String>>,
+    pub(crate) active_jobs: Mutex<HashSet<String>>,
     pub(crate) tasks: TaskTracker,
     pub(crate) stopping: CancellationToken,
     installation_key: String,
@@ -97,7 +97,7 @@ pub struct Control {
 
 /// All that control needs but nodes.
 pub(crate) struct Ground {
-    pub books: Arc<Books>,
+    pub db: Arc<Database>,
     gateway: Gateway,
     data_dir: DataDir,
     installation_key: String,
@@ -107,7 +107,7 @@ pub(crate) struct Ground {
 impl Ground {
     pub(crate) async fn prepare(
         (data_dir, lock): (DataDir, File),
-        db: Db,
+        db: Pools,
         installation: &Installation,
         allow_internal: Vec<IpNet>,
     ) -> anyhow::Result<Self> {
@@ -116,24 +116,24 @@ impl Ground {
         let mut tx = db.write().await?;
         keys::install_first(&mut tx, &installation.admin_key).await?;
         tx.commit().await?;
-        let books = Arc::new(Books { db, vault, tickets, garbage: Notify::new() });
+        let db = Arc::new(Database { pools: db, vault, tickets, garbage: Notify::new() });
         let (gateway, installation_key) = (Gateway::new(gateway)?, installation.key.clone());
-        Ok(Self { books, gateway, data_dir, installation_key, lock })
+        Ok(Self { db, gateway, data_dir, installation_key, lock })
     }
 
     pub(crate) fn with(self, fleet: Fleet) -> Arc<Control> {
         Arc::new(Control {
-            books: self.books,
+            db: self.db,
             fleet,
             replica: IdKind::Replica.generate(),
             underway: Underway::default(),
             gateway: self.gateway,
             booting: Booting::default(),
             builds: Builds::default(),
-            turns: ServerTurns::default(),
+            admission: ServerAdmission::default(),
             open_requests: OpenRequests::default(),
             uploads: Uploads::new(self.data_dir.path().into()),
-            in_hand: Mutex::default(),
+            active_jobs: Mutex::default(),
             tasks: TaskTracker::new(),
             stopping: CancellationToken::new(),
             installation_key: self.installation_key,
@@ -155,24 +155,28 @@ impl Control {
         let lock = data_dir.lock()?;
         data_dir.adopt(Role::Alone)?;
         let installation = Installation::from_files(&data_dir)?;
-        let db = Db::open(&data_dir.database()).await?;
+        let db = Pools::open(&data_dir.database()).await?;
         let ground =
             Ground::prepare((data_dir, lock), db, &installation, config.allow_internal).await?;
 
         let host = Host::open(host_config, ground.gateway.authority(), progress.clone()).await?;
         let (name, capacity_mib) =
             (host_name(), Local::capacity_mib(&host, config.memory_capacity_mib));
-        let seat =
-            Seat { name: name.clone(), vmm: host.vmm(), capacity_mib, takes_sandboxes: true };
-        let ledger =
-            Arc::new(NodeLedger { books: ground.books.clone(), keeper: Keeper::Local(seat) });
-        let local = Local::new(host, ledger, ground.gateway.clone(), capacity_mib);
-        let place = Place::new(&name, &local.report(), local.clone());
+        let writer = WritingNode {
+            name: name.clone(),
+            vmm: host.vmm(),
+            capacity_mib,
+            takes_sandboxes: true,
+        };
+        let records =
+            Arc::new(NodeRecords { db: ground.db.clone(), identity: NodeIdentity::Local(writer) });
+        let local = Local::new(host, records, ground.gateway.clone(), capacity_mib);
+        let place = ChosenNode::new(&name, &local.report(), local.clone());
         let control = ground.with(Fleet::One(local.clone(), place));
 
         control.ensure_base(Some(progress)).await?;
         control.end_interrupted_operations().await?;
-        let mut tx = control.books.db.write().await?;
+        let mut tx = control.db.write().await?;
         sandboxes::give_all_to(&mut tx, &name).await?;
         let unsettled = sandboxes::unsettled(&mut tx, &name).await?;
         tx.commit().await?;
@@ -199,7 +203,7 @@ impl Control {
             }
             Fleet::Many(cluster) => return self.leave_cluster(cluster).await,
         };
-        self.books.db.close().await;
+        self.db.close().await;
         stopped
     }
 
@@ -220,7 +224,7 @@ impl Control {
     }
 
     pub async fn totals(&self) -> Result<Totals> {
-        let sandboxes = sandboxes::count_by_state(&mut *self.books.db.read().await?).await?;
+        let sandboxes = sandboxes::count_by_state(&mut *self.db.read().await?).await?;
         let reports = self.reports();
         let store_free_bytes = reports.iter().map(|report| report.store_free_bytes).sum();
         let damaged_layers = reports.iter().map(|report| report.damaged_layers).sum();

@@ -119,7 +119,7 @@ impl DataDir {
 
     /// Lets go of the store's mount, if it has one. No server or VM may be using it.
     pub fn unmount(&self) -> Result<()> {
-        Ok(warren_store::Volume::unmount(&self.store())?)
+        Ok(warren_store::Filesystem::unmount(&self.store())?)
     }
 
     /// Accepts a directory of our format, or an empty one, which it marks.

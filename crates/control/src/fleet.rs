@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tokio::sync::oneshot;
 use warren_model::{Code, NodeInfo, NodeState, Result, Size, Vmm};
-use warren_node::{Local, Order, Report, Request, Runner};
+use warren_node::{Local, NodeApi, Report, Request, Submission};
 
 use crate::cluster::{Cluster, Intent};
 use crate::db::Connection;
@@ -15,30 +15,30 @@ use crate::{Caller, Control, quotas};
 const PLACEMENT_TRIES: usize = 3;
 
 pub(crate) enum Fleet {
-    One(Arc<Local>, Place),
+    One(Arc<Local>, ChosenNode),
     Many(Arc<Cluster>),
 }
 
 /// A node that has been chosen.
 #[derive(Clone)]
-pub(crate) struct Place {
+pub(crate) struct ChosenNode {
     pub name: String,
     pub vmm: Vmm,
     pub fingerprint: String,
     pub capacity_mib: u64,
-    pub runner: Arc<dyn Runner>,
+    pub api: Arc<dyn NodeApi>,
 }
 
-impl Place {
-    pub(crate) fn new(name: &str, report: &Report, runner: Arc<dyn Runner>) -> Self {
+impl ChosenNode {
+    pub(crate) fn new(name: &str, report: &Report, api: Arc<dyn NodeApi>) -> Self {
         let (vmm, fingerprint) = (report.vmm, report.fingerprint.clone());
-        Self { name: name.into(), vmm, fingerprint, capacity_mib: report.capacity_mib, runner }
+        Self { name: name.into(), vmm, fingerprint, capacity_mib: report.capacity_mib, api }
     }
 }
 
 /// What some work asks of a node.
 #[derive(Default)]
-pub(crate) struct Wish {
+pub(crate) struct PlacementRequest {
     /// That of each sandbox. `None` for work that reserves no memory.
     pub size: Option<Size>,
     /// A checkpoint whose memory is to be loaded, if it has any.
@@ -49,7 +49,7 @@ pub(crate) struct Wish {
     pub beside: Option<String>,
 }
 
-impl Wish {
+impl PlacementRequest {
     pub(crate) fn to_read(checkpoints: &[String]) -> Self {
         Self { reads: checkpoints.into(), ..Self::default() }
     }
@@ -64,26 +64,30 @@ impl Control {
     }
 
     /// A node for each of `count` sandboxes.
-    pub(crate) async fn place_many(&self, wish: &Wish, count: usize) -> Result<Vec<Place>> {
+    pub(crate) async fn place_many(
+        &self,
+        placement: &PlacementRequest,
+        count: usize,
+    ) -> Result<Vec<ChosenNode>> {
         match &self.fleet {
             Fleet::One(local, place) => {
-                if let Some(size) = wish.size {
+                if let Some(size) = placement.size {
                     local.host.check_fits(size)?;
                     local.host.check_room()?;
                 }
                 Ok(vec![place.clone(); count])
             }
-            Fleet::Many(cluster) => cluster.place(wish, count).await,
+            Fleet::Many(cluster) => cluster.place(placement, count).await,
         }
     }
 
-    pub(crate) async fn place(&self, wish: &Wish) -> Result<Place> {
-        let chosen = self.place_many(wish, 1).await?.pop();
+    pub(crate) async fn place(&self, placement: &PlacementRequest) -> Result<ChosenNode> {
+        let chosen = self.place_many(placement, 1).await?.pop();
         chosen.ok_or_else(|| Code::Internal.because("no node was chosen"))
     }
 
     /// For the transaction that has written the sandboxes' rows: the choice may have been outdated.
-    pub(crate) async fn confirm(&self, db: &mut Connection, places: &[Place]) -> Result<()> {
+    pub(crate) async fn confirm(&self, db: &mut Connection, places: &[ChosenNode]) -> Result<()> {
         for (name, place) in BTreeMap::from_iter(places.iter().map(|place| (&place.name, place))) {
             if self.cluster().is_none() {
                 return quotas::check_capacity(db, name, place.capacity_mib).await;
@@ -125,39 +129,39 @@ impl Control {
         &self,
         sandbox: &str,
         intent: Intent<'_>,
-        call: impl Fn(Arc<dyn Runner>) -> Calling,
+        call: impl Fn(Arc<dyn NodeApi>) -> Calling,
     ) -> Result<T> {
         match &self.fleet {
-            Fleet::One(_, place) => call(place.runner.clone()).await,
+            Fleet::One(_, place) => call(place.api.clone()).await,
             Fleet::Many(cluster) => cluster.reach(sandbox, intent, call).await,
         }
     }
 
-    pub(crate) async fn submit(&self, sandbox: &str, order: Order) -> Result<()> {
-        self.submit_and_tell(sandbox, order, oneshot::channel().0).await
+    pub(crate) async fn submit(&self, sandbox: &str, submission: Submission) -> Result<()> {
+        self.submit_and_tell(sandbox, submission, oneshot::channel().0).await
     }
 
-    /// Drops `queued` once the order has its place in the sandbox's queue.
+    /// Drops `queued` once the submission has its place in the sandbox's queue.
     pub(crate) async fn submit_and_tell(
         &self,
         sandbox: &str,
-        order: Order,
+        submission: Submission,
         queued: oneshot::Sender<()>,
     ) -> Result<()> {
         let queued = parking_lot::Mutex::new(Some(queued));
-        let submit = |runner: Arc<dyn Runner>| {
-            let (order, queued) = (order.clone(), &queued);
+        let submit = |api: Arc<dyn NodeApi>| {
+            let (submission, queued) = (submission.clone(), &queued);
             async move {
-                let pending = runner.submit(sandbox, order).await?;
+                let pending = api.submit(sandbox, submission).await?;
                 queued.lock().take();
                 pending.await.map(drop)
             }
         };
-        match (self.cluster(), &order.request) {
+        match (self.cluster(), &submission.request) {
             (Some(cluster), Request::Delete(purge)) => {
-                cluster.delete(sandbox, *purge, &order, submit).await
+                cluster.delete(sandbox, *purge, &submission, submit).await
             }
-            (_, request) => match self.reach(sandbox, Intent::Order(request), submit).await {
+            (_, request) => match self.reach(sandbox, Intent::Submission(request), submit).await {
                 // It is paused as asked, and its next task reads its settings.
                 Err(error) if error.code == Code::SandboxPaused => Ok(()),
                 outcome => outcome,
@@ -186,7 +190,7 @@ impl Control {
         match &self.fleet {
             Fleet::One(local, place) => {
                 let reserved =
-                    quotas::reserved_mib(&mut *self.books.db.read().await?, &place.name).await?;
+                    quotas::reserved_mib(&mut *self.db.read().await?, &place.name).await?;
                 Ok(vec![describe(&place.name, NodeState::Ready, local.report(), reserved)])
             }
             Fleet::Many(cluster) => cluster.nodes().await,

@@ -111,7 +111,7 @@ impl Control {
                 "{GRANTS_PER_SANDBOX} keys have tokens for the sandbox, which is the limit; delete some"
             )));
         }
-        let mut tx = self.books.db.write_sandbox(selected.id()).await?;
+        let mut tx = self.db.write_sandbox(selected.id()).await?;
         let sql = "INSERT INTO grants (sandbox_id, key_id, salt) SELECT s.id, k.id, $3 FROM sandboxes s, keys k
             WHERE s.id = $1 AND k.id = $2 ON CONFLICT (sandbox_id, key_id) DO NOTHING";
         let salt = hex::encode(random_bytes::<16>());
@@ -123,12 +123,12 @@ impl Control {
 
     /// For anyone. There are none if the sandbox does not exist.
     pub async fn grants(&self, sandbox: &str) -> Result<Vec<Grant>> {
-        of_sandbox(&mut *self.books.db.read().await?, sandbox).await
+        of_sandbox(&mut *self.db.read().await?, sandbox).await
     }
 
     /// Ids cannot be guessed, so this tells a stranger nothing.
     pub async fn require_sandbox(&self, id: &str) -> Result<()> {
-        sandboxes::get(&mut *self.books.db.read().await?, id).await.map(drop)
+        sandboxes::get(&mut *self.db.read().await?, id).await.map(drop)
     }
 
     /// In any project.
@@ -136,7 +136,7 @@ impl Control {
         let mut sql = select();
         sql.push("g.sandbox_id IN (SELECT sandbox_id FROM ports WHERE port = ");
         sql.push_bind(i64::from(EVERY_PORT)).push(")");
-        fetch(&mut *self.books.db.read().await?, sql).await
+        fetch(&mut *self.db.read().await?, sql).await
     }
 
     /// Cancels `request` within seconds of the authority's end, unless it has been dropped by then.
@@ -148,7 +148,7 @@ impl Control {
             requests: Vec::new(),
         });
         watched.last_used = Instant::now();
-        // Usually the chore does this, but not while the database is away.
+        // Usually the background job does this, but not while the database is away.
         if watched.requests.len() == watched.requests.capacity() {
             watched.requests.retain(|other| other.strong_count() > 0);
         }
@@ -162,7 +162,7 @@ impl Control {
             let sql = "SELECT project_id FROM keys
                 WHERE id = $1 AND created_at = $2 AND (expires_at IS NULL OR expires_at > $3)";
             let finding = query_scalar(sql).bind(id).bind(created_ms).bind(now());
-            finding.fetch_optional(&mut *self.books.db.read().await?).await.sql()
+            finding.fetch_optional(&mut *self.db.read().await?).await.sql()
         };
         let watched = self.open_requests.0.lock().get(id).map(|watched| watched.project.clone());
         let project = match watched {
@@ -192,8 +192,7 @@ impl Control {
             sql.push(
                 " UNION SELECT sandbox_id FROM grants WHERE key_id IS NULL AND sandbox_id IN ",
             );
-            let living =
-                sql.push_list(some).build().fetch_all(&mut *self.books.db.read().await?).await;
+            let living = sql.push_list(some).build().fetch_all(&mut *self.db.read().await?).await;
             for row in living.sql()? {
                 ended.remove(&row.text("id")?);
             }

@@ -19,7 +19,7 @@ impl Control {
     /// `request` is whatever makes two requests the same.
     pub async fn claim(&self, caller: &Caller, name: &str, request: &[u8]) -> Result<Claim> {
         let (name, request) = (sha256(name), sha256(request));
-        let mut tx = self.books.db.write_rows().await?;
+        let mut tx = self.db.write_rows().await?;
         lock(&mut tx, &name).await?;
         let finding = query("SELECT * FROM idempotency WHERE key_id = $1 AND name_sha256 = $2")
             .bind(&caller.key.id)
@@ -52,7 +52,7 @@ impl Control {
     }
 
     pub async fn remember_reply(&self, caller: &Caller, name: &str, reply: &[u8]) -> Result<()> {
-        let mut tx = self.books.db.write_rows().await?;
+        let mut tx = self.db.write_rows().await?;
         let sql = "UPDATE idempotency SET reply = $3 WHERE key_id = $1 AND name_sha256 = $2";
         query(sql)
             .bind(&caller.key.id)
@@ -66,7 +66,7 @@ impl Control {
 
     /// For a request that was refused before it did anything, and so may be tried again.
     pub async fn release_claim(&self, caller: &Caller, name: &str) -> Result<()> {
-        let mut tx = self.books.db.write_rows().await?;
+        let mut tx = self.db.write_rows().await?;
         let sql = "DELETE FROM idempotency WHERE key_id = $1 AND name_sha256 = $2";
         query(sql).bind(&caller.key.id).bind(sha256(name)).execute(&mut *tx).await.sql()?;
         tx.commit().await.sql()

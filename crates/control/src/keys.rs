@@ -135,7 +135,7 @@ pub(crate) async fn forget_expired_before(db: &mut Connection, time: i64) -> Res
 impl Control {
     pub async fn authenticate(&self, secret: &str) -> Result<Caller> {
         let lookup = query("SELECT * FROM keys WHERE sha256 = $1").bind(sha256(secret));
-        let row = lookup.fetch_optional(&mut *self.books.db.read().await?).await.sql()?;
+        let row = lookup.fetch_optional(&mut *self.db.read().await?).await.sql()?;
         let key = parse(&row.ok_or_else(|| {
             Code::Unauthenticated.because("the key is not known here; check it, or create another")
         })?)?;
@@ -158,7 +158,7 @@ impl Control {
             }
         }
 
-        let mut tx = self.books.db.write().await?;
+        let mut tx = self.db.write().await?;
         let project_id = projects::find(
             &mut tx,
             caller,
@@ -220,7 +220,7 @@ impl Control {
         .bind(cursor.created_at)
         .bind(&cursor.id)
         .bind(cursor.rows())
-        .fetch_all(&mut *self.books.db.read().await?)
+        .fetch_all(&mut *self.db.read().await?)
         .await
         .sql()?;
         Ok(Page::cut(rows.iter().map(parse).collect::<Result<_>>()?, cursor.limit, |key| {
@@ -233,7 +233,7 @@ impl Control {
         if id == FIRST_KEY_ID && caller.key.admin {
             return Err(Code::InUse.because("this is the key in admin.key; to replace it, delete that file and restart the server"));
         }
-        let mut tx = self.books.db.write().await?;
+        let mut tx = self.db.write().await?;
         let sql =
             "SELECT id FROM keys WHERE id = $3 AND ($1 = 1 OR (project_id = $2 AND admin = 0))";
         let finding =

@@ -12,11 +12,11 @@ use warren_model::{
     Code, CreateSandbox, Error, ForkSandbox, Forked, IdKind, Operation, OperationKind, Options,
     Outcome, Policy, Result, Schedule, Size, State,
 };
-use warren_node::{Order, Purge, Record, Request, Runner, Standing};
+use warren_node::{NodeApi, Purge, Record, Request, Standing, Submission};
 
 use crate::cluster::Intent;
 use crate::db::{Sql, Transaction};
-use crate::fleet::{Place, Wish};
+use crate::fleet::{ChosenNode, PlacementRequest};
 use crate::operations::is_in_doubt;
 use crate::tables::boots;
 use crate::tables::checkpoints::{self, Source};
@@ -32,7 +32,7 @@ enum Asked {
 
 struct Plan {
     new: Vec<SandboxRow>,
-    places: Vec<Place>,
+    places: Vec<ChosenNode>,
     preparation: Preparation,
 }
 
@@ -49,12 +49,12 @@ enum Preparation {
     Boot {
         version: Box<Version>,
         size: Size,
-        place: Place,
+        place: ChosenNode,
         booted: Option<String>,
     },
     Capture {
         parent: String,
-        order: Order,
+        submission: Submission,
     },
 }
 
@@ -92,8 +92,8 @@ impl Control {
         caller.require_whole_project("create sandboxes")?;
         self.ensure_built_in(create.template.as_deref().unwrap_or(BASE)).await?;
         let resized = |size: Size| size.with(create.vcpus, create.memory_mib, create.disk_mib);
-        let mut db = self.books.db.read().await?;
-        let (source, wish, unbooted) = match (&create.template, &create.checkpoint) {
+        let mut db = self.db.read().await?;
+        let (source, placement, unbooted) = match (&create.template, &create.checkpoint) {
             (Some(_), Some(_)) => {
                 return Err(
                     Code::InvalidRequest.because("give `template` or `checkpoint`, not both")
@@ -103,7 +103,7 @@ impl Control {
                 let (_, source) =
                     checkpoints::find(&mut db, caller.checkpoints(), checkpoint).await?;
                 let size = source.check_size(resized(source.size)?)?;
-                (Source { size, ..source }, Wish::default(), None)
+                (Source { size, ..source }, PlacementRequest::default(), None)
             }
             (name, None) => {
                 let version =
@@ -112,15 +112,23 @@ impl Control {
                 let saved = version.source();
                 let size = saved.check_size(resized(version.spec.size)?)?;
                 let boots = boots::find(&mut db, &version, size).await?;
-                let wish = Wish { reads: boots.values().cloned().collect(), ..Wish::default() };
+                let placement = PlacementRequest {
+                    reads: boots.values().cloned().collect(),
+                    ..PlacementRequest::default()
+                };
                 let unbooted = (!saved.has_memory).then_some((version, boots));
-                (Source { size, ..saved }, wish, unbooted)
+                (Source { size, ..saved }, placement, unbooted)
             }
         };
         drop(db);
         let size = source.size;
-        let place =
-            self.place(&Wish { size: Some(size), loads: Some(source.id.clone()), ..wish }).await?;
+        let place = self
+            .place(&PlacementRequest {
+                size: Some(size),
+                loads: Some(source.id.clone()),
+                ..placement
+            })
+            .await?;
         let (source, preparation) = match unbooted {
             None => (source, Preparation::None),
             Some((version, mut boots)) => {
@@ -158,14 +166,19 @@ impl Control {
             None => {
                 let capture = Preparation::Capture {
                     parent: parent.id().to_owned(),
-                    order: parent.order(Request::Fork),
+                    submission: parent.submission(Request::Fork),
                 };
                 (record.standing.checkpoint.clone(), record.standing.size, capture)
             }
         };
         let will_capture = fork.checkpoint.is_none() && record.standing.vm.is_some();
         let beside = will_capture.then(|| parent.row.node.clone());
-        let wish = Wish { size: Some(size), loads: Some(id.clone()), beside, ..Wish::default() };
+        let placement = PlacementRequest {
+            size: Some(size),
+            loads: Some(id.clone()),
+            beside,
+            ..PlacementRequest::default()
+        };
         let source = Source {
             id,
             size,
@@ -176,7 +189,7 @@ impl Control {
 
         let options = fork.options();
         let rules = network::check(fork.network.unwrap_or_else(|| record.network.clone()))?;
-        let places = self.place_many(&wish, count as usize).await?;
+        let places = self.place_many(&placement, count as usize).await?;
         let copies = places.iter().zip(1..).map(|(place, number): (_, u32)| {
             let mut copy = new_sandbox(
                 &parent.caller,
@@ -204,14 +217,14 @@ impl Control {
         let (control, own_row) = (self.clone(), row.clone());
         let wait = match (queue_time(queue_s)?, self.placing(|| self.reserve(&row, &asked)).await) {
             (Some(wait), Err(Error { code: Code::NoCapacity, .. })) => wait,
-            (Some(wait), Ok(_)) if !self.turns.room.is_empty() => wait,
+            (Some(wait), Ok(_)) if !self.admission.room.is_empty() => wait,
             (_, reserved) => {
                 let (tx, plan) = reserved?;
                 return self.begin(tx, row, move || control.carry_out_plan(own_row, plan)).await;
             }
         };
         // Its sandboxes do not exist until there is room for them.
-        let place = self.turns.room.join(&row.project, wait)?;
+        let place = self.admission.room.join(&row.project, wait)?;
         let work = || async move {
             let reserving = place.wait(|| async {
                 let (tx, plan) = control.placing(|| control.reserve(&own_row, &asked)).await?;
@@ -224,7 +237,7 @@ impl Control {
                 .ok_or_else(Error::stopping)??;
             control.carry_out_plan(own_row, plan).await
         };
-        self.begin(self.books.db.write_rows().await?, row, work).await
+        self.begin(self.db.write_rows().await?, row, work).await
     }
 
     /// Writes the new sandboxes' rows, if the project and the nodes have room for them.
@@ -241,7 +254,7 @@ impl Control {
                 self.plan_fork(&self.select_again(parent).await?, fork.clone()).await?
             }
         };
-        let mut tx = self.books.db.write_rows().await?;
+        let mut tx = self.db.write_rows().await?;
         for sandbox in &plan.new {
             sandboxes::insert(&mut tx, sandbox, &row.operation.id).await?;
         }
@@ -276,10 +289,12 @@ impl Control {
     ) -> Result<Option<Outcome>> {
         let operation = &row.operation;
         let creating = operation.kind == OperationKind::Create;
-        let order =
-            Order { operation: creating.then(|| operation.id.clone()), ..Request::Start.into() };
+        let submission = Submission {
+            operation: creating.then(|| operation.id.clone()),
+            ..Request::Start.into()
+        };
         let start = async || {
-            let starts = join_all(ids.iter().map(|id| self.submit(id, order.clone()))).await;
+            let starts = join_all(ids.iter().map(|id| self.submit(id, submission.clone()))).await;
             starts.into_iter().collect::<Result<()>>()
         };
         match &preparation {
@@ -295,13 +310,15 @@ impl Control {
                 }
                 self.boot(place, version, *size, booted.as_deref(), Some(row)).await?
             }
-            Preparation::Capture { parent, order } => {
-                let capture = |runner: Arc<dyn Runner>| async move {
-                    runner.submit(parent, order.clone()).await?.await
+            Preparation::Capture { parent, submission } => {
+                let capture = |api: Arc<dyn NodeApi>| async move {
+                    api.submit(parent, submission.clone()).await?.await
                 };
-                let origin =
-                    self.reach(parent, Intent::Order(&order.request), capture).await?.checkpoint;
-                let mut tx = self.books.db.write().await?;
+                let origin = self
+                    .reach(parent, Intent::Submission(&submission.request), capture)
+                    .await?
+                    .checkpoint;
+                let mut tx = self.db.write().await?;
                 sandboxes::set_origin(&mut tx, &operation.id, &origin).await?;
                 tx.commit().await.sql()?;
             }
@@ -311,7 +328,7 @@ impl Control {
         if creating {
             return Ok(None);
         }
-        let mut db = self.books.db.read().await?;
+        let mut db = self.db.read().await?;
         let mut forked = Forked { sandboxes: Vec::new() };
         for id in ids {
             forked.sandboxes.push(sandboxes::get(&mut db, id).await?.into());
@@ -330,7 +347,7 @@ fn new_sandbox(
     source: Source,
     schedule: Schedule,
     metadata: BTreeMap<String, String>,
-    place: &Place,
+    place: &ChosenNode,
 ) -> SandboxRow {
     let now = Timestamp::now();
     let standing = Standing {

@@ -6,7 +6,6 @@
 //! through `fleet`, whether there is one in this process or a `cluster` of them.
 
 mod backup;
-mod books;
 mod boots;
 mod builds;
 mod built_in;
@@ -14,20 +13,22 @@ mod checkpoints;
 mod cluster;
 mod control;
 mod data_dir;
+mod database;
 mod db;
 mod fleet;
 mod grants;
+mod guests;
 mod idempotency;
 mod installation;
 mod keys;
 mod launches;
-mod ledger;
 mod network;
 mod notes;
 mod operations;
 mod ports;
 mod projects;
 mod quotas;
+mod records;
 mod sandboxes;
 mod secrets;
 mod storage;
@@ -37,7 +38,6 @@ mod thinning;
 mod tickets;
 mod upkeep;
 mod vault;
-mod visits;
 
 pub use backup::{backup, restore};
 pub use built_in::{BASE, INTERPRETER};
@@ -52,7 +52,7 @@ pub use ports::{Exposed, PORT_TOKEN_PREFIX, PortSettings};
 pub use sandboxes::{Filter, Selected};
 pub use warren_gateway::IpNet;
 pub use warren_node::{
-    Attributes, ByteStream, Change, ChangeKind, Details, EntryKind, Event, Events, Finding, Guest,
-    OPEN_REQUESTS, Progress, Purge, Survey, Target, Tunnel, Turn, Turns, Verdict, VmmChoice,
-    Waking,
+    Attributes, ByteStream, Change, ChangeKind, Details, EntryKind, Event, Events, FairSemaphore,
+    Finding, Guest, OPEN_REQUESTS, Permit, Progress, Purge, Survey, Target, Tunnel, Verdict,
+    VmmChoice, Waking,
 };

@@ -6,7 +6,7 @@ use std::time::Duration;
 use warren_gateway::Rules;
 use warren_model::limits::POLICY_BYTES;
 use warren_model::{Code, NetworkLog, Paging, Policy, Result};
-use warren_node::Runner;
+use warren_node::NodeApi;
 
 use crate::cluster::Intent;
 use crate::db::json;
@@ -39,7 +39,7 @@ impl Control {
         if_match: Option<&[&str]>,
     ) -> Result<Policy> {
         let rules = check(policy)?;
-        let mut tx = self.books.db.write_sandbox(selected.id()).await?;
+        let mut tx = self.db.write_sandbox(selected.id()).await?;
         let old = sandboxes::get(&mut tx, selected.id()).await?.record.network;
         let tag = policy_tag(&old)?;
         if if_match.is_some_and(|tags| !tags.contains(&tag.as_str())) {
@@ -74,8 +74,8 @@ impl Control {
         })?;
         let id = selected.id();
         let read = |wait| {
-            let call = move |runner: Arc<dyn Runner>| async move {
-                runner.network_log(id, after, limit, wait).await
+            let call = move |api: Arc<dyn NodeApi>| async move {
+                api.network_log(id, after, limit, wait).await
             };
             self.reach(id, Intent::Look, call)
         };

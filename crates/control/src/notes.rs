@@ -22,7 +22,7 @@ impl Control {
         note: &(impl Serialize + Sync),
         life: Duration,
     ) -> Result<()> {
-        let mut tx = self.books.db.write().await?;
+        let mut tx = self.db.write().await?;
         let sql = "INSERT INTO notes (project_id, name, note, expires_at) VALUES ($1, $2, $3, $4)
             ON CONFLICT (project_id, name) DO UPDATE SET note = $3, expires_at = $4";
         let putting = query(sql).bind(project).bind(name).bind(json(note)?);
@@ -36,7 +36,7 @@ impl Control {
     pub async fn note<T: DeserializeOwned>(&self, project: &str, name: &str) -> Result<Option<T>> {
         let sql = "SELECT note FROM notes WHERE project_id = $1 AND name = $2 AND expires_at > $3";
         let finding = query(sql).bind(project).bind(name).bind(now());
-        let row = finding.fetch_optional(&mut *self.books.db.read().await?).await.sql()?;
+        let row = finding.fetch_optional(&mut *self.db.read().await?).await.sql()?;
         row.map(|row| row.json("note")).transpose()
     }
 }

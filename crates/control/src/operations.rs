@@ -10,7 +10,7 @@ use tokio::sync::{broadcast, watch};
 use warren_model::{
     Code, Error, IdKind, Operation, OperationKind, OperationState, Outcome, Result,
 };
-use warren_node::{Order, Purge, Request};
+use warren_node::{Purge, Request, Submission};
 
 use crate::db::{Sql, Transaction, within_limit};
 use crate::tables::operations::{self, OperationRow};
@@ -63,7 +63,7 @@ impl Control {
         let underway = self.underway.operations.lock().get(id).cloned();
         let row = match &underway {
             Some(progress) => progress.borrow().clone(),
-            None => operations::get(&mut *self.books.db.read().await?, id).await?,
+            None => operations::get(&mut *self.db.read().await?, id).await?,
         };
         if !caller.may_see(&row.project, &row.operation.sandbox_id) {
             return Err(operations::missing(id));
@@ -81,9 +81,8 @@ impl Control {
             while !operation.state.has_ended() {
                 tokio::time::sleep(interval).await;
                 interval = LONGEST_POLL.min(interval * 2);
-                let reading = async {
-                    operations::get(&mut *self.books.db.read().await?, &operation.id).await
-                };
+                let reading =
+                    async { operations::get(&mut *self.db.read().await?, &operation.id).await };
                 if let Ok(row) = reading.await {
                     operation = row.operation;
                 }
@@ -127,11 +126,11 @@ impl Control {
     ) -> Operation {
         let (operation, progress) = (row.operation.clone(), watch::Sender::new(row));
         self.underway.operations.lock().insert(operation.id.clone(), progress.subscribe());
-        self.tasks.spawn(self.clone().see_through(progress, work));
+        self.tasks.spawn(self.clone().run_to_end(progress, work));
         operation
     }
 
-    async fn see_through(
+    async fn run_to_end(
         self: Arc<Self>,
         progress: watch::Sender<OperationRow>,
         work: impl Future<Output = Result<Option<Outcome>>>,
@@ -178,11 +177,11 @@ impl Control {
         id: &str,
         outcome: &Result<Option<Outcome>>,
     ) -> Result<OperationRow> {
-        let stored = operations::get(&mut *self.books.db.read().await?, id).await?;
+        let stored = operations::get(&mut *self.db.read().await?, id).await?;
         if stored.operation.state.has_ended() {
             return Ok(stored);
         }
-        let mut tx = self.books.db.write_rows().await?;
+        let mut tx = self.db.write_rows().await?;
         let recorded = match outcome {
             Ok(None) => operations::succeed(&mut tx, id).await,
             Ok(result) => operations::succeed_with(&mut tx, id, result.clone()).await,
@@ -202,7 +201,7 @@ impl Control {
     /// Ends what the last server left under way. Plain deletes are finished. The rest had not taken
     /// effect, or they would have ended in the same commit, so they fail and their sandboxes go.
     pub(crate) async fn end_interrupted_operations(&self) -> Result<()> {
-        let mut tx = self.books.db.write().await?;
+        let mut tx = self.db.write().await?;
         for OperationRow { operation, purge, .. } in operations::unfinished(&mut tx).await? {
             // Only the sandbox's task could tell whether a condition holds.
             let is_conditional = operations::condition(&mut tx, &operation.id).await?.is_some();
@@ -216,13 +215,13 @@ impl Control {
             }
             operations::fail(&mut tx, &operation.id, &cut_short()).await?;
         }
-        self.books.prune_and_commit(tx).await
+        self.db.prune_and_commit(tx).await
     }
 
     /// The same for a cluster's replicas that have died. A node may still be carrying one out, and
-    /// whichever commits first decides: the ledger refuses the effect of one that has failed.
+    /// whichever commits first decides: the record store refuses the effect of one that has failed.
     pub(crate) async fn end_orphaned_operations(self: &Arc<Self>) -> Result<()> {
-        let mut db = self.books.db.write_at_once().await?;
+        let mut db = self.db.write_at_once().await?;
         let unfinished = operations::unfinished(&mut db).await?;
         let living = self.living_replicas(&mut db).await?;
         for row in unfinished {
@@ -238,11 +237,14 @@ impl Control {
                 operations::fail(&mut db, &id, &cut_short()).await?;
             } else if operations::take_over(&mut db, &row, &self.replica).await? {
                 let generation = operations::condition(&mut db, &id).await?;
-                let order =
-                    Order { request: Request::Delete(row.purge), operation: Some(id), generation };
+                let submission = Submission {
+                    request: Request::Delete(row.purge),
+                    operation: Some(id),
+                    generation,
+                };
                 let control = self.clone();
                 self.take_up(row, async move {
-                    control.submit(&sandbox_id, order).await.map(|()| None)
+                    control.submit(&sandbox_id, submission).await.map(|()| None)
                 });
             }
         }
@@ -254,7 +256,7 @@ fn cut_short() -> Error {
     Code::Interrupted.because("the server stopped before the operation took effect; try again")
 }
 
-/// Whether the node may have carried the order out, and only its answer was lost.
+/// Whether the node may have carried the submission out, and only its answer was lost.
 pub(crate) fn is_in_doubt(error: &Error) -> bool {
     error.code == Code::Interrupted
 }

@@ -118,7 +118,7 @@ impl Control {
         if settings.public {
             selected.caller.require_whole_project("make a port public")?;
         }
-        let mut tx = self.books.db.write_sandbox(selected.id()).await?;
+        let mut tx = self.db.write_sandbox(selected.id()).await?;
         let counting =
             sqlx::query_scalar("SELECT COUNT(*) FROM ports WHERE sandbox_id = $1 AND port <> $2");
         let others: i64 =
@@ -160,13 +160,13 @@ impl Control {
         let mut listing = Statement::new(SELECT);
         listing.push_bind(selected.id()).push(" AND port > ").push_bind(i64::from(after));
         let listing = listing.push(" ORDER BY port").build();
-        let rows = listing.fetch_all(&mut *self.books.db.read().await?).await.sql()?;
+        let rows = listing.fetch_all(&mut *self.db.read().await?).await.sql()?;
         let ports = rows.iter().map(|row| self.parse_port(row)).collect::<Result<_>>()?;
         Ok(Page::cut(ports, limit, |exposed| exposed.port.to_string()))
     }
 
     pub async fn unexpose(&self, selected: &Selected, port: u16) -> Result<()> {
-        let mut tx = self.books.db.write().await?;
+        let mut tx = self.db.write().await?;
         let deleting = query("DELETE FROM ports WHERE sandbox_id = $1 AND port = $2")
             .bind(selected.id())
             .bind(i64::from(port));
@@ -179,7 +179,7 @@ impl Control {
     /// For anyone. The error does not say whether the sandbox exists. The result may be
     /// [`EVERY_PORT`].
     pub async fn exposed(&self, sandbox: &str, port: u16) -> Result<Exposed> {
-        self.parse_port(&find(&mut *self.books.db.read().await?, sandbox, port).await?)
+        self.parse_port(&find(&mut *self.db.read().await?, sandbox, port).await?)
     }
 
     /// For a visitor whom the caller has let in. Wakes the sandbox if it has `auto_resume`.

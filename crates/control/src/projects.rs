@@ -63,14 +63,14 @@ impl Control {
     pub async fn create_project(&self, caller: &Caller, create: CreateProject) -> Result<Project> {
         caller.require_admin()?;
         limits::check_name(Some(&create.name), IdKind::Project)?;
-        let mut tx = self.books.db.write().await?;
+        let mut tx = self.db.write().await?;
         let project = insert(&mut tx, &create.name, create.quotas.unwrap_or_default()).await?;
         tx.commit().await.sql()?;
         Ok(project)
     }
 
     pub async fn project(&self, caller: &Caller, reference: &str) -> Result<Project> {
-        find(&mut *self.books.db.read().await?, caller, reference).await
+        find(&mut *self.db.read().await?, caller, reference).await
     }
 
     /// Newest first.
@@ -80,7 +80,7 @@ impl Control {
             ORDER BY created_at DESC, id DESC LIMIT $5";
         let listing = query(sql).bind(i64::from(caller.key.admin)).bind(&caller.key.project_id);
         let listing = listing.bind(cursor.created_at).bind(&cursor.id).bind(cursor.rows());
-        let rows = listing.fetch_all(&mut *self.books.db.read().await?).await.sql()?;
+        let rows = listing.fetch_all(&mut *self.db.read().await?).await.sql()?;
         let projects = rows.iter().map(parse).collect::<Result<_>>()?;
         Ok(Page::cut(projects, cursor.limit, |project| {
             Cursor::after(project.created_at, &project.id)
@@ -94,7 +94,7 @@ impl Control {
         reference: &str,
         update: UpdateProject,
     ) -> Result<Project> {
-        let mut tx = self.books.db.write().await?;
+        let mut tx = self.db.write().await?;
         let project = find(&mut tx, caller, reference).await?;
         caller.require_admin()?;
         let sql = "UPDATE projects SET quotas = $2 WHERE id = $1";
@@ -106,7 +106,7 @@ impl Control {
     /// Takes the project's keys, usage and build cache with it, but never a sandbox, a checkpoint
     /// or a template.
     pub async fn delete_project(&self, caller: &Caller, reference: &str) -> Result<()> {
-        let mut tx = self.books.db.write().await?;
+        let mut tx = self.db.write().await?;
         let project = find(&mut tx, caller, reference).await?;
         caller.require_admin()?;
         if project.name == DEFAULT {
@@ -150,7 +150,6 @@ impl Control {
         if from > to {
             return Err(Code::InvalidRequest.because("`from` is later than `to`; swap them"));
         }
-        usage::total(&mut *self.books.db.read().await?, &caller.key.project_id, from, to, metadata)
-            .await
+        usage::total(&mut *self.db.read().await?, &caller.key.project_id, from, to, metadata).await
     }
 }

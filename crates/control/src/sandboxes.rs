@@ -9,7 +9,7 @@ use warren_model::{
     Code, CreateCheckpoint, Error, IdKind, Operation, OperationKind, Options, Page, Paging,
     PauseSandbox, Result, ResumeSandbox, RollbackSandbox, Sandbox, State, limits,
 };
-use warren_node::{Contents, Order, Purge, Request};
+use warren_node::{Contents, Purge, Request, Submission};
 
 use crate::db::{Cursor, Sql, Transaction};
 use crate::fleet::Fleet;
@@ -63,12 +63,12 @@ impl Selected {
         }
     }
 
-    pub(crate) fn order(&self, request: Request) -> Order {
-        Order { generation: self.demanded_generation, ..request.into() }
+    pub(crate) fn submission(&self, request: Request) -> Submission {
+        Submission { generation: self.demanded_generation, ..request.into() }
     }
 
     pub(crate) fn check_generation(&self, actual: u32) -> Result<()> {
-        Order::check_generation(self.demanded_generation, actual)
+        Submission::check_generation(self.demanded_generation, actual)
     }
 }
 
@@ -81,21 +81,20 @@ impl Control {
         demanded_generation: Option<u32>,
     ) -> Result<Selected> {
         let row =
-            sandboxes::find(&mut *self.books.db.read().await?, &caller.key.project_id, reference)
-                .await?;
+            sandboxes::find(&mut *self.db.read().await?, &caller.key.project_id, reference).await?;
         if !caller.may_see(&row.project, &row.id) {
             return Err(sandboxes::missing(reference));
         }
-        Order::check_generation(demanded_generation, row.record.standing.generation)?;
+        Submission::check_generation(demanded_generation, row.record.standing.generation)?;
         Ok(Selected { row, caller: caller.clone(), demanded_generation })
     }
 
     /// The sandbox, with what is too costly to find for a list.
     pub async fn sandbox_in_full(&self, selected: &Selected) -> Result<Sandbox> {
-        if !self.books.db.is_shared() {
+        if !self.db.is_shared() {
             return Ok(selected.sandbox());
         }
-        let safest = replication::safest(&mut *self.books.db.read().await?, selected.id()).await?;
+        let safest = replication::safest(&mut *self.db.read().await?, selected.id()).await?;
         let replicated_at = safest.filter(|it| !it.is_template).map(|it| it.created_at);
         Ok(Sandbox { replicated_at, ..selected.sandbox() })
     }
@@ -114,7 +113,7 @@ impl Control {
     ) -> Result<Page<Sandbox>> {
         let (key, cursor) = (&caller.key, Cursor::parse(paging)?);
         sandboxes::list(
-            &mut *self.books.db.read().await?,
+            &mut *self.db.read().await?,
             &key.project_id,
             key.sandbox_id.as_deref(),
             filter,
@@ -129,7 +128,7 @@ impl Control {
         options: Options,
     ) -> Result<Sandbox> {
         selected.caller.require_whole_project("change its options")?;
-        let mut tx = self.books.db.write_sandbox(selected.id()).await?;
+        let mut tx = self.db.write_sandbox(selected.id()).await?;
         let mut row = sandboxes::get(&mut tx, selected.id()).await?;
         row.apply(&options)?;
         sandboxes::update_options(&mut tx, &row).await?;
@@ -194,19 +193,22 @@ impl Control {
             return self.ask_node(selected, OperationKind::Resume, request).await;
         };
         let row = OperationRow::new(OperationKind::Resume, &selected.row.project, selected.id());
-        let order = Order { operation: Some(row.operation.id.clone()), ..selected.order(request) };
+        let submission = Submission {
+            operation: Some(row.operation.id.clone()),
+            ..selected.submission(request)
+        };
         let (control, id) = (self.clone(), selected.id().to_owned());
         let project = row.project.clone();
         let work = move || async move {
-            let attempt = || control.submit(&id, order.clone());
+            let attempt = || control.submit(&id, submission.clone());
             let resuming = async {
-                if control.turns.room.is_empty() {
+                if control.admission.room.is_empty() {
                     match attempt().await {
                         Err(error) if error.code == Code::NoCapacity => {}
                         outcome => return outcome,
                     }
                 }
-                control.turns.room.join(&project, wait)?.wait(attempt).await
+                control.admission.room.join(&project, wait)?.wait(attempt).await
             };
             control
                 .stopping
@@ -215,7 +217,7 @@ impl Control {
                 .ok_or_else(Error::stopping)?
                 .map(|()| None)
         };
-        self.begin(self.books.db.write_rows().await?, row, work).await
+        self.begin(self.db.write_rows().await?, row, work).await
     }
 
     pub async fn checkpoint(
@@ -225,11 +227,10 @@ impl Control {
     ) -> Result<Operation> {
         let CreateCheckpoint { name, memory } = checkpoint;
         limits::check_name(name.as_deref(), IdKind::Checkpoint)?;
-        self.books.admit_checkpoint(&selected.row.project).await?;
-        quotas::check_room_for_checkpoint(&mut *self.books.db.read().await?, selected.id()).await?;
+        self.db.admit_checkpoint(&selected.row.project).await?;
+        quotas::check_room_for_checkpoint(&mut *self.db.read().await?, selected.id()).await?;
         if let Some(name) = &name {
-            checkpoints::check_name_free(&mut *self.books.db.read().await?, selected.id(), name)
-                .await?;
+            checkpoints::check_name_free(&mut *self.db.read().await?, selected.id(), name).await?;
         }
         let request = Request::Checkpoint { name, contents: Contents::with_memory(memory) };
         self.ask_node(selected, OperationKind::Checkpoint, request).await
@@ -256,12 +257,15 @@ impl Control {
         if let Request::Delete(purge) = request {
             (row.purge, row.condition) = (purge, selected.demanded_generation);
         }
-        let order = Order { operation: Some(row.operation.id.clone()), ..selected.order(request) };
+        let submission = Submission {
+            operation: Some(row.operation.id.clone()),
+            ..selected.submission(request)
+        };
         let (control, id) = (self.clone(), selected.id().to_owned());
         let (queued, until_queued) = tokio::sync::oneshot::channel();
         let work =
-            || async move { control.submit_and_tell(&id, order, queued).await.map(|()| None) };
-        let operation = self.begin(self.books.db.write_rows().await?, row, work).await?;
+            || async move { control.submit_and_tell(&id, submission, queued).await.map(|()| None) };
+        let operation = self.begin(self.db.write_rows().await?, row, work).await?;
         let _ = tokio::time::timeout(QUEUEING_TIME, until_queued).await;
         Ok(operation)
     }

@@ -81,7 +81,7 @@ impl Control {
         set.hosts.as_deref().map(entries).transpose()?;
         set.metadata.as_ref().map_or(Ok(()), check_metadata)?;
 
-        let (project, mut tx) = (&caller.key.project_id, self.books.db.write().await?);
+        let (project, mut tx) = (&caller.key.project_id, self.db.write().await?);
         let sql = "SELECT hosts FROM secrets WHERE project_id = $1 AND name = $2";
         let finding = sqlx::query_scalar(sql).bind(project).bind(name);
         let old_hosts: Option<Option<String>> = finding.fetch_optional(&mut *tx).await.sql()?;
@@ -93,7 +93,7 @@ impl Control {
         }
         let hosts = set.hosts.as_ref().map(json).transpose()?.or(old_hosts.flatten());
         let sealed =
-            self.books.vault.seal(Label { project, name, hosts: hosts.as_deref() }, set.value)?;
+            self.db.vault.seal(Label { project, name, hosts: hosts.as_deref() }, set.value)?;
         let counting =
             sqlx::query_scalar("SELECT COUNT(*) FROM secrets WHERE project_id = $1 AND name <> $2");
         let others: i64 = counting.bind(project).bind(name).fetch_one(&mut *tx).await.sql()?;
@@ -126,7 +126,7 @@ impl Control {
         caller.require_whole_project("list secrets")?;
         let sql = "SELECT * FROM secrets WHERE project_id = $1 AND name = $2";
         let finding = query(sql).bind(&caller.key.project_id).bind(name);
-        let row = finding.fetch_optional(&mut *self.books.db.read().await?).await.sql()?;
+        let row = finding.fetch_optional(&mut *self.db.read().await?).await.sql()?;
         parse(&row.ok_or_else(|| missing(name))?)
     }
 
@@ -141,7 +141,7 @@ impl Control {
         .bind(&caller.key.project_id)
         .bind(paging.cursor.as_deref().unwrap_or_default())
         .bind(i64::from(limit) + 1)
-        .fetch_all(&mut *self.books.db.read().await?)
+        .fetch_all(&mut *self.db.read().await?)
         .await
         .sql()?;
         Ok(Page::cut(rows.iter().map(parse).collect::<Result<_>>()?, limit, |secret| {
@@ -151,7 +151,7 @@ impl Control {
 
     pub async fn delete_secret(&self, caller: &Caller, name: &str) -> Result<()> {
         caller.require_whole_project("delete secrets")?;
-        let mut tx = self.books.db.write().await?;
+        let mut tx = self.db.write().await?;
         let deleting = query("DELETE FROM secrets WHERE project_id = $1 AND name = $2")
             .bind(&caller.key.project_id)
             .bind(name);

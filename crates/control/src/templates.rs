@@ -26,11 +26,11 @@ impl Caller {
 impl Control {
     /// In order of name.
     pub async fn templates(&self, caller: &Caller, paging: &Paging) -> Result<Page<Template>> {
-        templates::list(&mut *self.books.db.read().await?, caller.templates(), paging).await
+        templates::list(&mut *self.db.read().await?, caller.templates(), paging).await
     }
 
     pub async fn template(&self, caller: &Caller, reference: &str) -> Result<Template> {
-        Ok(templates::find(&mut *self.books.db.read().await?, caller.templates(), reference)
+        Ok(templates::find(&mut *self.db.read().await?, caller.templates(), reference)
             .await?
             .into())
     }
@@ -44,7 +44,7 @@ impl Control {
     ) -> Result<Template> {
         caller.require_whole_project("tag templates")?;
         let name = own_name(name)?.to_owned();
-        let mut tx = self.books.db.write().await?;
+        let mut tx = self.db.write().await?;
         let version =
             Version { name, ..templates::find(&mut tx, caller.templates(), reference).await? };
         if version.project.is_none() {
@@ -52,14 +52,14 @@ impl Control {
                 .because("a built-in template has no other names; build a template from it"));
         }
         templates::put(&mut tx, &version).await?;
-        self.books.prune_and_commit(tx).await?;
+        self.db.prune_and_commit(tx).await?;
         Ok(version.into())
     }
 
     /// Harms no sandbox, checkpoint or template that came from it: what they need of it stays.
     pub async fn delete_template(&self, caller: &Caller, reference: &str) -> Result<()> {
         caller.require_whole_project("delete templates")?;
-        let mut tx = self.books.db.write().await?;
+        let mut tx = self.db.write().await?;
         match templates::find(&mut tx, caller.templates(), reference).await? {
             Version { project: Some(project), .. } => {
                 templates::remove(&mut tx, &project, reference).await?
@@ -70,13 +70,13 @@ impl Control {
             }
             _ => return Err(Code::InUse.because("a built-in template cannot be deleted")),
         }
-        self.books.prune_and_commit(tx).await
+        self.db.prune_and_commit(tx).await
     }
 
     pub async fn clear_build_cache(&self, caller: &Caller) -> Result<()> {
         caller.require_whole_project("clear the build cache")?;
-        let mut tx = self.books.db.write().await?;
+        let mut tx = self.db.write().await?;
         steps::clear(&mut tx, &caller.key.project_id).await?;
-        self.books.prune_and_commit(tx).await
+        self.db.prune_and_commit(tx).await
     }
 }

@@ -17,7 +17,7 @@ use crate::{Control, idempotency, keys, notes};
 const SECOND: Duration = Duration::from_secs(1);
 const MINUTE: Duration = Duration::from_secs(60);
 const HOUR: Duration = Duration::from_secs(3600);
-const IN_HAND: usize = 256;
+const ACTIVE_JOBS: usize = 256;
 /// How long ended operations, replies to replay and expired keys are kept.
 const MEMORY_MS: i64 = 24 * 3_600_000;
 
@@ -25,7 +25,7 @@ impl Control {
     pub(crate) async fn keep_up(self: &Arc<Self>) {
         let forgetting_here = || async { self.uploads.forget_unused() }.map(Ok);
         tokio::join!(
-            self.turns.room.run(),
+            self.admission.room.run(),
             self.each_replica_every(SECOND, "ending requests", || self.end_unauthorised_requests()),
             self.every(SECOND, "retention", || self.delete_past_retention()),
             self.every(SECOND, "undoing launches", || self.undo_failed_launches()),
@@ -47,7 +47,7 @@ impl Control {
             report("collection", self.collect(host).await);
             tokio::time::sleep(SECOND).await;
             // A checkpoint that a VM still held is freed with no word to us, hence the timeout.
-            let _ = tokio::time::timeout(MINUTE, self.books.garbage.notified()).await;
+            let _ = tokio::time::timeout(MINUTE, self.db.garbage.notified()).await;
         }
     }
 
@@ -56,16 +56,16 @@ impl Control {
         // after it has a row, so one that is neither held now nor in a row then is garbage.
         let (mut garbage, mut held) = host.unheld_checkpoints();
         let stored: HashMap<_, _> =
-            checkpoints::sizes(&mut *self.books.db.read().await?).await?.into_iter().collect();
+            checkpoints::sizes(&mut *self.db.read().await?).await?.into_iter().collect();
         garbage.retain(|id| !stored.contains_key(id));
         held.retain(|id| !stored.contains_key(id));
         if !held.is_empty() {
             host.end_standbys_of(&held).await;
-            self.books.garbage.notify_one();
+            self.db.garbage.notify_one();
         }
         let sizes = host.collect(garbage).await?;
 
-        let mut tx = self.books.db.write().await?;
+        let mut tx = self.db.write().await?;
         if host.store().damaged_layers() > 0 {
             for checkpoint in host.damaged_among(stored.keys()) {
                 let reason = format!("{DAMAGED}; roll it back, or restore a backup");
@@ -81,15 +81,15 @@ impl Control {
     }
 
     async fn delete_past_retention(self: &Arc<Self>) -> Result<()> {
-        let due = sandboxes::past_retention(&mut *self.books.db.read().await?, now()).await?;
+        let due = sandboxes::past_retention(&mut *self.db.read().await?, now()).await?;
         // Each task checks its deadline again, in case the sandbox has been woken meanwhile.
         self.submit_apart(due, &[Request::Refresh]);
         Ok(())
     }
 
     async fn undo_failed_launches(self: &Arc<Self>) -> Result<()> {
-        let stillborn = sandboxes::stillborn(&mut *self.books.db.read().await?).await?;
-        self.submit_apart(stillborn, &[Request::Delete(Purge::All)]);
+        let left_by_failure = sandboxes::left_by_failure(&mut *self.db.read().await?).await?;
+        self.submit_apart(left_by_failure, &[Request::Delete(Purge::All)]);
         Ok(())
     }
 
@@ -107,28 +107,28 @@ impl Control {
         }
     }
 
-    /// Does nothing if work on that subject is in hand, or too much is. Its chore finds it again.
+    /// Does nothing if work on that subject is in hand, or too much is. Its background job finds it again.
     pub(crate) fn apart(
         self: &Arc<Self>,
         subject: String,
         work: impl Future<Output = Result<()>> + Send + 'static,
     ) {
-        let mut in_hand = self.in_hand.lock();
-        if in_hand.len() < IN_HAND && in_hand.insert(subject.clone()) {
+        let mut active_jobs = self.active_jobs.lock();
+        if active_jobs.len() < ACTIVE_JOBS && active_jobs.insert(subject.clone()) {
             let control = self.clone();
             self.in_background(async move {
                 report(&subject, tokio::time::timeout(HOUR, work).await.unwrap_or(Ok(())));
-                control.in_hand.lock().remove(&subject);
+                control.active_jobs.lock().remove(&subject);
             });
         }
     }
 
     async fn meter_storage(&self) -> Result<()> {
-        usage::add_storage(&mut *self.books.db.write_at_once().await?, MINUTE).await
+        usage::add_storage(&mut *self.db.write_at_once().await?, MINUTE).await
     }
 
     async fn forget(&self) -> Result<()> {
-        let (before, db) = (now() - MEMORY_MS, &self.books.db);
+        let (before, db) = (now() - MEMORY_MS, &self.db);
         // These can be long, and so shut nobody out.
         operations::forget_before(&mut *db.write_at_once().await?, before).await?;
         idempotency::forget_before(&mut *db.write_at_once().await?, before).await?;
@@ -140,40 +140,40 @@ impl Control {
         nodes::forget_lost_before(&mut tx, before).await?;
         uploads::forget_before(&mut tx, now() - UPLOADS_KEPT.as_millis() as i64).await?;
         steps::trim(&mut tx).await?;
-        self.books.prune_and_commit(tx).await
+        self.db.prune_and_commit(tx).await
     }
 
     /// In a cluster, only one replica does the work.
     pub(crate) async fn every<F: Future<Output = Result<()>>>(
         &self,
         period: Duration,
-        chore: &str,
+        job: &str,
         work: impl Fn() -> F,
     ) {
         let if_ours = || {
-            let work = self.cluster().is_none_or(|cluster| cluster.does_chores()).then(&work);
+            let work = self.cluster().is_none_or(|cluster| cluster.is_leader()).then(&work);
             OptionFuture::from(work).map(|outcome| outcome.unwrap_or(Ok(())))
         };
-        self.each_replica_every(period, chore, if_ours).await;
+        self.each_replica_every(period, job, if_ours).await;
     }
 
     pub(crate) async fn each_replica_every<F: Future<Output = Result<()>>>(
         &self,
         period: Duration,
-        chore: &str,
+        job: &str,
         work: impl Fn() -> F,
     ) {
         let mut ticks = tokio::time::interval_at(tokio::time::Instant::now() + period, period);
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
             ticks.tick().await;
-            report(chore, within_limit(work()).await);
+            report(job, within_limit(work()).await);
         }
     }
 }
 
-fn report(chore: &str, outcome: Result<()>) {
+fn report(job: &str, outcome: Result<()>) {
     if let Err(error) = outcome {
-        tracing::warn!(chore, %error, "upkeep failed, and will be tried again");
+        tracing::warn!(job, %error, "upkeep failed, and will be tried again");
     }
 }

@@ -27,7 +27,7 @@ pub enum Request {
     },
     Delete(Purge),
     /// Succeeds if the sandbox is then running, for a command or a file call.
-    Visit(Waking),
+    Access(Waking),
     /// Reads the settings again, and acts on a deadline that has passed.
     Refresh,
     /// Settles what a server that stopped left half done.
@@ -71,7 +71,7 @@ pub enum Purge {
     All,
 }
 
-/// Whether a visit may resume a paused sandbox.
+/// Whether an access may resume a paused sandbox.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Waking {
     Allowed,
@@ -109,7 +109,7 @@ pub(crate) fn decide(state: State, request: &Request) -> Decision {
         ),
 
         (Running | Pausing, R::Pause(_) | R::Checkpoint { .. } | R::Fork) => Accept,
-        (Running | Pausing, R::Visit(_) | R::Resume { contents: Contents::DiskAndMemory, .. }) => {
+        (Running | Pausing, R::Access(_) | R::Resume { contents: Contents::DiskAndMemory, .. }) => {
             NoOp
         }
         (Running | Pausing, R::Resume { .. }) => refuse(
@@ -117,9 +117,9 @@ pub(crate) fn decide(state: State, request: &Request) -> Decision {
             "the sandbox is running; pause it before you resume it without its memory",
         ),
 
-        (Paused, R::Checkpoint { .. } | R::Visit(Waking::Allowed)) => Accept,
+        (Paused, R::Checkpoint { .. } | R::Access(Waking::Allowed)) => Accept,
         (Paused, R::Pause(_) | R::Fork) => NoOp,
-        (Paused, R::Visit(_)) => {
+        (Paused, R::Access(_)) => {
             refuse(Code::SandboxPaused, "the sandbox is paused; resume it first")
         }
     }

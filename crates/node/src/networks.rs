@@ -12,14 +12,14 @@ use warren_gateway::{
 };
 use warren_model::Result;
 
-use crate::{Ledger, Owner};
+use crate::{Owner, RecordStore};
 
 /// Networks kept though nobody holds them. Of one beyond these, only the log is lost.
 const IDLE_NETWORKS: usize = 256;
 
 pub(crate) struct Networks {
     gateway: Gateway,
-    ledger: Arc<dyn Ledger>,
+    records: Arc<dyn RecordStore>,
     known: Mutex<HashMap<String, Known>>,
 }
 
@@ -29,8 +29,8 @@ struct Known {
 }
 
 impl Networks {
-    pub(crate) fn new(gateway: Gateway, ledger: Arc<dyn Ledger>) -> Self {
-        Self { gateway, ledger, known: Mutex::default() }
+    pub(crate) fn new(gateway: Gateway, records: Arc<dyn RecordStore>) -> Self {
+        Self { gateway, records, known: Mutex::default() }
     }
 
     /// The same one for as long as anybody holds it. A new one refuses everything.
@@ -41,7 +41,7 @@ impl Networks {
         }
         let account = self.account(Owner::Sandbox(sandbox.into()));
         let network =
-            self.gateway.network(account.clone(), self.ledger.names(sandbox).await?, account);
+            self.gateway.network(account.clone(), self.records.names(sandbox).await?, account);
         let new = Known { network: Arc::new(network), last_held: Instant::now() };
         let mut known = self.known.lock();
         let network = known.entry(sandbox.into()).or_insert(new).network.clone();
@@ -56,7 +56,7 @@ impl Networks {
     }
 
     fn account(&self, owner: Owner) -> Arc<Account> {
-        Arc::new(Account { ledger: self.ledger.clone(), owner })
+        Arc::new(Account { records: self.records.clone(), owner })
     }
 
     pub(crate) fn forget(&self, sandbox: &str) {
@@ -78,16 +78,16 @@ fn trim(networks: &mut HashMap<String, Known>) {
     }
 }
 
-/// One owner's part of the ledger, as the gateway sees it.
+/// One owner's part of the record store, as the gateway sees it.
 struct Account {
-    ledger: Arc<dyn Ledger>,
+    records: Arc<dyn RecordStore>,
     owner: Owner,
 }
 
 #[async_trait]
 impl Secrets for Account {
     async fn get(&self, name: &str) -> Result<Secret, SecretError> {
-        let found = self.ledger.secret(&self.owner, name).await.map_err(|error| {
+        let found = self.records.secret(&self.owner, name).await.map_err(|error| {
             tracing::warn!(name, %error, "cannot read a secret");
             SecretError::Unavailable
         })?;
@@ -102,7 +102,9 @@ impl Secrets for Account {
 impl NameStore for Account {
     async fn save(&self, names: NameMap) -> io::Result<()> {
         match &self.owner {
-            Owner::Sandbox(id) => self.ledger.save_names(id, names).await.map_err(io::Error::other),
+            Owner::Sandbox(id) => {
+                self.records.save_names(id, names).await.map_err(io::Error::other)
+            }
             // Its VM is never adopted, and its checkpoints carry their own names.
             Owner::Build(_) => Ok(()),
         }

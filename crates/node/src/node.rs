@@ -15,10 +15,10 @@ use warren_gateway::Gateway;
 use warren_model::{Code, Error, Result};
 
 use crate::admission::memory::SAMPLE_INTERVAL;
-use crate::guest::Door;
+use crate::guest::GuestGate;
 use crate::machines::Machines;
 use crate::networks::Networks;
-use crate::{Guest, Host, Ledger, Request, Standing, Waking, sandbox};
+use crate::{Guest, Host, RecordStore, Request, Standing, Waking, sandbox};
 
 /// Requests waiting for one sandbox. Deletion and shutdown are never turned away.
 const QUEUE_LIMIT: usize = 256;
@@ -27,21 +27,21 @@ const PREEMPTION_PATIENCE: Duration = Duration::from_secs(20);
 const PREEMPTION_RETRY: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Order {
+pub struct Submission {
     pub request: Request,
-    /// The operation to complete, in the entry that makes the request take effect.
+    /// The operation to complete, in the update that makes the request take effect.
     pub operation: Option<String>,
     /// Refuses the request unless the sandbox is at this generation when its turn comes.
     pub generation: Option<u32>,
 }
 
-impl From<Request> for Order {
+impl From<Request> for Submission {
     fn from(request: Request) -> Self {
         Self { request, operation: None, generation: None }
     }
 }
 
-impl Order {
+impl Submission {
     pub fn check_generation(demanded: Option<u32>, actual: u32) -> Result<()> {
         match demanded {
             Some(demanded) if demanded != actual => Err(Code::GenerationMismatch.because(format!(
@@ -52,13 +52,13 @@ impl Order {
     }
 }
 
-pub(crate) type Queue = mpsc::UnboundedReceiver<(Order, oneshot::Sender<Result<Standing>>)>;
+pub(crate) type Queue = mpsc::UnboundedReceiver<(Submission, oneshot::Sender<Result<Standing>>)>;
 
 struct Handle {
-    orders: mpsc::UnboundedSender<(Order, oneshot::Sender<Result<Standing>>)>,
+    submissions: mpsc::UnboundedSender<(Submission, oneshot::Sender<Result<Standing>>)>,
     /// Cloned by each caller who waits, so its count is the length of the queue.
     waiting: Arc<()>,
-    door: Arc<Door>,
+    gate: Arc<GuestGate>,
 }
 
 #[derive(Default)]
@@ -69,36 +69,36 @@ struct Tasks {
 
 pub struct Node {
     pub(crate) machines: Arc<dyn Machines>,
-    pub(crate) ledger: Arc<dyn Ledger>,
+    pub(crate) records: Arc<dyn RecordStore>,
     pub(crate) networks: Networks,
     tasks: Mutex<Tasks>,
 }
 
 impl Node {
-    pub fn new(host: Arc<Host>, ledger: Arc<dyn Ledger>, gateway: Gateway) -> Arc<Self> {
-        let node = Self::with_machines(Arc::new(host.clone()), ledger, gateway);
+    pub fn new(host: Arc<Host>, records: Arc<dyn RecordStore>, gateway: Gateway) -> Arc<Self> {
+        let node = Self::with_machines(Arc::new(host.clone()), records, gateway);
         host.until_closed(node.clone().relieve_memory());
         node
     }
 
     pub(crate) fn with_machines(
         machines: Arc<dyn Machines>,
-        ledger: Arc<dyn Ledger>,
+        records: Arc<dyn RecordStore>,
         gateway: Gateway,
     ) -> Arc<Self> {
-        let networks = Networks::new(gateway, ledger.clone());
-        Arc::new(Self { machines, ledger, networks, tasks: Mutex::default() })
+        let networks = Networks::new(gateway, records.clone());
+        Arc::new(Self { machines, records, networks, tasks: Mutex::default() })
     }
 
-    /// Queues the order at once. It is carried out whether or not the future is awaited, which
-    /// yields the sandbox's standing after it.
+    /// Queues the submission at once. It is carried out whether or not the future is awaited, which
+    /// yields the sandbox's state after it.
     pub fn submit(
         self: &Arc<Self>,
         sandbox: &str,
-        order: Order,
+        submission: Submission,
     ) -> impl Future<Output = Result<Standing>> + use<> {
         let (reply, outcome) = oneshot::channel();
-        let place = self.enqueue(sandbox, order, reply);
+        let place = self.enqueue(sandbox, submission, reply);
         async move {
             let _place = place?;
             outcome
@@ -110,15 +110,15 @@ impl Node {
     fn enqueue(
         self: &Arc<Self>,
         sandbox: &str,
-        order: Order,
+        submission: Submission,
         reply: oneshot::Sender<Result<Standing>>,
     ) -> Result<Arc<()>> {
-        let urgent = order.request.stops() && !matches!(order.request, Request::Pause(_));
+        let urgent = submission.request.stops() && !matches!(submission.request, Request::Pause(_));
         let mut tasks = self.tasks.lock();
         if tasks.stopping && !urgent {
             return Err(Error::stopping());
         }
-        if tasks.handles.get(sandbox).is_some_and(|handle| handle.orders.is_closed()) {
+        if tasks.handles.get(sandbox).is_some_and(|handle| handle.submissions.is_closed()) {
             // Its task panicked. A new one adopts the VM.
             tasks.handles.remove(sandbox);
         }
@@ -129,33 +129,33 @@ impl Node {
             )));
         }
         // If the task is gone, the dropped reply tells the caller.
-        let _ = handle.orders.send((order, reply));
+        let _ = handle.submissions.send((submission, reply));
         Ok(handle.waiting.clone())
     }
 
     fn spawn(self: &Arc<Self>, sandbox: &str) -> Handle {
-        let (orders, queue) = mpsc::unbounded_channel();
-        let door = Arc::<Door>::default();
-        let task = sandbox::run(self.clone(), sandbox.to_owned(), door.clone(), queue);
+        let (submissions, queue) = mpsc::unbounded_channel();
+        let gate = Arc::<GuestGate>::default();
+        let task = sandbox::run(self.clone(), sandbox.to_owned(), gate.clone(), queue);
         tokio::spawn(task.instrument(tracing::info_span!(parent: None, "sandbox", id = sandbox)));
-        Handle { orders, waiting: Arc::default(), door }
+        Handle { submissions, waiting: Arc::default(), gate }
     }
 
-    /// Lets a task end, unless an order has come meanwhile. Orders are sent under the same lock.
+    /// Lets a task end, unless a submission has come meanwhile. Submissions are sent under the same lock.
     pub(crate) fn retire(&self, sandbox: &str, queue: &Queue) -> bool {
         let mut tasks = self.tasks.lock();
         queue.is_empty() && tasks.handles.remove(sandbox).is_some()
     }
 
-    /// A way into the sandbox for commands and files. For a running one it reads no ledger.
+    /// A way into the sandbox for commands and files. For a running one it reads no record store.
     pub async fn guest(self: &Arc<Self>, sandbox: &str, waking: Waking) -> Result<Guest> {
-        // A pause may slip in between the visit and the door, though hardly again and again.
+        // A pause may slip in between the wake and the gate, though hardly again and again.
         for _ in 0..5 {
-            let door = self.tasks.lock().handles.get(sandbox).map(|handle| handle.door.clone());
-            if let Some(guest) = door.and_then(|door| door.enter(waking)) {
+            let gate = self.tasks.lock().handles.get(sandbox).map(|handle| handle.gate.clone());
+            if let Some(guest) = gate.and_then(|gate| gate.enter(waking)) {
                 return guest;
             }
-            self.submit(sandbox, Request::Visit(waking).into()).await?;
+            self.submit(sandbox, Request::Access(waking).into()).await?;
         }
         Err(Code::Interrupted.because("the sandbox keeps being paused or rolled back; try again"))
     }
@@ -170,7 +170,7 @@ impl Node {
                 let tasks = self.tasks.lock();
                 let candidates = tasks.handles.iter().filter(|(id, _)| !asked.contains_key(*id));
                 let idle =
-                    candidates.filter_map(|(id, it)| Some((it.door.open_and_idle_for()?, id)));
+                    candidates.filter_map(|(id, it)| Some((it.gate.open_and_idle_for()?, id)));
                 idle.max().filter(|(idle, _)| *idle >= least_idle).map(|(_, id)| id.clone())
             };
             let Some(sandbox) = idlest else { continue };

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant, SystemTime};
 use parking_lot::Mutex;
 
 use crate::store::remove_temporary_files;
-use crate::{Result, Step, Volume, names_in, remove_if_present};
+use crate::{Filesystem, Result, Step, names_in, remove_if_present};
 
 const SEAL: SystemTime = SystemTime::UNIX_EPOCH;
 /// An image that was just handed out is about to be linked into a jail.
@@ -28,8 +28,8 @@ pub(crate) struct Cache {
 }
 
 impl Cache {
-    pub(crate) fn open(volume: &Volume) -> Result<Self> {
-        let root = volume.path().join("cache");
+    pub(crate) fn open(filesystem: &Filesystem) -> Result<Self> {
+        let root = filesystem.path().join("cache");
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")
             .step("read the host's boot id")?;
         let directory = root.join(boot.trim());
@@ -39,7 +39,7 @@ impl Cache {
         for earlier in names_in(&root)?.iter().filter(|name| *name != boot.trim()) {
             fs::remove_dir_all(root.join(earlier)).step("empty the cache")?;
         }
-        let budget_bytes = (volume.host_bytes() / BUDGET_DIVISOR).max(MIN_BUDGET_BYTES);
+        let budget_bytes = (filesystem.host_bytes() / BUDGET_DIVISOR).max(MIN_BUDGET_BYTES);
         Ok(Self { directory, budget_bytes, last_used: Mutex::default() })
     }
 

@@ -123,7 +123,7 @@ impl Store {
     /// Removes those of `garbage` that are not held by now, and all that only they needed. Returns
     /// the bytes that each remaining checkpoint accounts for. Call it from one thread at a time.
     pub fn collect(&self, garbage: &[String]) -> Result<HashMap<String, u64>> {
-        let exclusive = File::open(self.volume.path()).step("lock the store")?;
+        let exclusive = File::open(self.filesystem.path()).step("lock the store")?;
         if exclusive.try_lock().is_ok() {
             self.index.lock().pins.retain(|pin| pin.strong_count() > 0);
             self.remove_manifests(garbage)?;
@@ -210,7 +210,7 @@ impl Store {
     fn merge(&self, dead: &str, child: &str) -> Result<()> {
         let (older, newer) =
             (Reader::open(&self.layers, dead)?, Reader::open(&self.layers, child)?);
-        self.volume.make_room(older.summary.file_bytes + newer.summary.file_bytes)?;
+        self.filesystem.make_room(older.summary.file_bytes + newer.summary.file_bytes)?;
         let mut writer = Writer::create(
             &self.layers,
             child,

@@ -35,7 +35,7 @@ impl Disk {
         disk.fill(&disk.live, &image)?;
         disk.fill(&disk.shadow, &image)?;
         // A recovery boots this file, and a power cut could leave a copy with its length but no data.
-        if !from.store().volume().has_reflinks() {
+        if !from.store().filesystem().has_reflinks() {
             disk.flush()?;
         }
         Ok(disk)

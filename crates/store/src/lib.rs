@@ -13,6 +13,7 @@ mod disk;
 mod draft;
 mod export;
 mod extents;
+mod filesystem;
 mod flat;
 mod layer;
 mod manifest;
@@ -21,7 +22,6 @@ mod store;
 #[cfg(test)]
 mod tests;
 mod transfer;
-mod volume;
 
 use std::io;
 use std::os::unix::fs::OpenOptionsExt;
@@ -30,12 +30,12 @@ use std::path::{Path, PathBuf};
 pub use disk::Disk;
 pub use draft::{Delta, Draft};
 pub use export::Export;
+pub use filesystem::Filesystem;
 pub use layer::{Image, checkpoint_of};
 pub use manifest::{Machine, Manifest};
 pub use pages::{Pages, data_ranges};
 pub use store::{Checkpoint, Store};
 pub use transfer::{Intake, Part};
-pub use volume::Volume;
 
 pub type Result<T> = std::result::Result<T, Error>;
 

@@ -10,13 +10,13 @@ use parking_lot::Mutex;
 use crate::cache::Cache;
 use crate::flat::SealedImages;
 use crate::layer::{Reader, Summary};
-use crate::{Error, Manifest, Result, Step, Volume, manifest, names_in};
+use crate::{Error, Filesystem, Manifest, Result, Step, manifest, names_in};
 
 pub(crate) const CHECKPOINTS: &str = "checkpoints";
 pub(crate) const LAYERS: &str = "layers";
 
 pub struct Store {
-    pub(crate) volume: Volume,
+    pub(crate) filesystem: Filesystem,
     pub(crate) manifests: PathBuf,
     pub(crate) layers: PathBuf,
     pub(crate) cache: Cache,
@@ -73,14 +73,15 @@ impl Checkpoint {
 
 impl Store {
     /// Only one process may have a store open.
-    pub fn open(volume: Volume) -> Result<Arc<Self>> {
-        let (manifests, layers) = (volume.path().join(CHECKPOINTS), volume.path().join(LAYERS));
+    pub fn open(filesystem: Filesystem) -> Result<Arc<Self>> {
+        let (manifests, layers) =
+            (filesystem.path().join(CHECKPOINTS), filesystem.path().join(LAYERS));
         for directory in [&manifests, &layers] {
             fs::create_dir_all(directory)
                 .and_then(|()| remove_temporary_files(directory))
                 .step("prepare the store")?;
         }
-        crate::sync_directory(volume.path())?;
+        crate::sync_directory(filesystem.path())?;
         let mut index =
             Index { checkpoints: names_in(&manifests)?.into_iter().collect(), ..Index::default() };
         for name in names_in(&layers)? {
@@ -94,9 +95,9 @@ impl Store {
             };
             index.layers.insert(name, summary);
         }
-        let cache = Cache::open(&volume)?;
+        let cache = Cache::open(&filesystem)?;
         Ok(Arc::new(Self {
-            volume,
+            filesystem,
             manifests,
             layers,
             cache,
@@ -105,8 +106,8 @@ impl Store {
         }))
     }
 
-    pub fn volume(&self) -> &Volume {
-        &self.volume
+    pub fn filesystem(&self) -> &Filesystem {
+        &self.filesystem
     }
 
     /// Reads nothing, so a damaged checkpoint can be held too.
@@ -125,9 +126,9 @@ impl Store {
 
     /// Grows the volume, or else gives up cached images, until `bytes` can be written.
     pub fn make_room(&self, bytes: u64) -> Result<()> {
-        self.volume.make_room(bytes).or_else(|_| {
+        self.filesystem.make_room(bytes).or_else(|_| {
             self.cache.trim(0)?;
-            self.volume.make_room(bytes)
+            self.filesystem.make_room(bytes)
         })
     }
 

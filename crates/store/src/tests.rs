@@ -24,7 +24,7 @@ fn manifest() -> Manifest {
 }
 
 fn open(directory: &Path) -> Arc<Store> {
-    Store::open(Volume::plain(directory)).unwrap()
+    Store::open(Filesystem::plain(directory)).unwrap()
 }
 
 /// Saves a checkpoint in which each of `writes` fills a page with a byte.
@@ -183,7 +183,7 @@ fn nothing_is_collected_while_it_is_held_or_exported() {
 fn track_generations(store: &Arc<Store>) {
     save(store, "0", None, &(0..100).map(|page| (page, 1)).collect());
     let mut base = store.hold("0").unwrap();
-    let vm = TempDir::new_in(store.volume().path()).unwrap();
+    let vm = TempDir::new_in(store.filesystem().path()).unwrap();
     let disk = Disk::create(vm.path(), &base, 2 * BYTES).unwrap();
     let live = File::options().write(true).open(vm.path().join(Disk::LIVE)).unwrap();
     let mut expected = Vec::new();
@@ -194,7 +194,7 @@ fn track_generations(store: &Arc<Store>) {
         if generation % 7 == 0 {
             disk.reset_shadow(Some(&base)).unwrap();
         }
-        let changes = disk.changes(store.volume().has_reflinks()).unwrap();
+        let changes = disk.changes(store.filesystem().has_reflinks()).unwrap();
         expected.push(fs::read(vm.path().join(Disk::LIVE)).unwrap());
         // The guest runs on while the checkpoint is written.
         live.write_all_at(&[generation], 3 * PAGE as u64).unwrap();
@@ -224,7 +224,7 @@ fn a_disk_in_a_plain_directory_stores_only_what_changed() {
 }
 
 #[test]
-fn a_disk_on_a_volume_with_reflinks_stores_only_what_changed_and_the_volume_grows() {
+fn a_disk_on_a_filesystem_with_reflinks_stores_only_what_changed_and_the_filesystem_grows() {
     if !rustix::process::geteuid().is_root() {
         let _ = std::io::Write::write_all(
             &mut std::io::stderr(),
@@ -235,12 +235,12 @@ fn a_disk_on_a_volume_with_reflinks_stores_only_what_changed_and_the_volume_grow
     let directory = TempDir::new_in("/var/tmp").unwrap();
     let path = directory.path().join("store");
     let outcome = std::panic::catch_unwind(|| {
-        let store = Store::open(Volume::open(&path).unwrap()).unwrap();
-        assert!(store.volume().has_reflinks());
+        let store = Store::open(Filesystem::open(&path).unwrap()).unwrap();
+        assert!(store.filesystem().has_reflinks());
         track_generations(&store);
         store.make_room(4 << 30).unwrap();
-        assert!(store.volume().free_bytes() > 5 << 30);
+        assert!(store.filesystem().free_bytes() > 5 << 30);
     });
-    Volume::unmount(&path).unwrap();
+    Filesystem::unmount(&path).unwrap();
     outcome.unwrap();
 }

@@ -10,7 +10,7 @@ use warren_model::Size;
 use crate::{Jail, Monitor, Network, Plan, Process, Result, Vmm};
 
 /// A network namespace and a console, made ahead so that only the VMM's start is timed.
-pub struct Berth(Jail);
+pub struct PreparedJail(Jail);
 
 /// Its VMM is killed when this is dropped.
 pub struct BareVm {
@@ -19,7 +19,7 @@ pub struct BareVm {
     pub monitor: Box<dyn Monitor>,
 }
 
-impl Berth {
+impl PreparedJail {
     /// `directory` exists, and is the caller's to remove.
     pub async fn new(directory: &Path, size: Size) -> Result<Self> {
         Jail::new(directory, size, None).await.map(Self)

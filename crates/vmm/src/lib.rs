@@ -24,7 +24,7 @@ use async_trait::async_trait;
 use warren_model::Size;
 use warren_store::{Checkpoint, Pages};
 
-pub use bare::{BareVm, Berth};
+pub use bare::{BareVm, PreparedJail};
 pub use cgroup::{Cgroups, MemoryLimit};
 pub use firecracker::{Firecracker, has_balloon_flaw};
 pub use network::Network;

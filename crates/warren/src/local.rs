@@ -21,8 +21,8 @@ use warren_model::{CreateKey, CreatedKey};
 use crate::client::Endpoint;
 use crate::host::detached;
 use crate::host::record::Record;
+use crate::host::setup_lock::SetupLock;
 use crate::host::sudo::{self, Password};
-use crate::host::turn::Turn;
 use crate::output::{note, print};
 use crate::progress::Progress;
 
@@ -128,8 +128,8 @@ impl Grant {
 
 async fn start(data_dir: &DataDir) -> Result<Record> {
     let progress = Progress::new();
-    let turn = Turn::take(data_dir, &progress).await?;
-    if let Some(server) = turn.server {
+    let setup_lock = SetupLock::take(data_dir, &progress).await?;
+    if let Some(server) = setup_lock.server {
         return Ok(server);
     }
     progress.step("Starting the local server (`warren down` stops it)");

@@ -1,12 +1,12 @@
 //! The names of exposed ports: `PORT-ID.DOMAIN`.
 
-use anyhow::{ensure};
-use axum::http::{Uri};
+use anyhow::ensure;
+use axum::http::Uri;
 use warren_control::{Exposed, PortSettings};
-use warren_model::{Port};
+use warren_model::Port;
 
-use super::tokens::{LINK_PARAMETER};
 use super::settings::{Listeners, Settings};
+use super::tokens::LINK_PARAMETER;
 
 /// In a request's extensions, the sandbox that its host name gave.
 #[derive(Clone)]

@@ -3,17 +3,19 @@
 //! A browser must not run them, and a reply that breaks off must not look complete: an error in
 //! the body makes the server drop the connection short of its length, or of its last chunk.
 
-use axum::body::{Body};
-use axum::http::{StatusCode};
-use axum::http::header::{ACCEPT_RANGES, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use axum::body::Body;
+use axum::http::StatusCode;
+use axum::http::header::{
+    ACCEPT_RANGES, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS,
+};
 use axum::response::{IntoResponse, Response};
 use bytes::{Bytes, BytesMut};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use warren_control::{ByteStream, Guest, Target};
-use warren_model::{Code};
+use warren_model::Code;
 
-use super::range::{Range};
 use super::problem::{Refusal, Result};
+use super::range::Range;
 
 /// A size up to this may be made up: files in `/proc` claim 0 bytes, and those in `/sys` a page.
 const DOUBTFUL_SIZE: u64 = 4096;

@@ -1,27 +1,27 @@
 //! The parts of a request, parsed. Each refusal names what is wrong.
 
-use std::collections::{BTreeMap};
-use std::error::{Error as _};
-use std::fmt::{Display};
-use std::time::{Duration};
+use std::collections::BTreeMap;
+use std::error::Error as _;
+use std::fmt::Display;
+use std::time::Duration;
 
-use axum::body::{HttpBody, Body};
+use axum::body::{Body, HttpBody};
 use axum::extract::{FromRequest, FromRequestParts, Request};
-use axum::http::{HeaderMap};
-use axum::http::request::{Parts};
-use axum::middleware::{Next};
-use axum::response::{Response};
-use bytes::{Bytes};
-use http_body_util::{LengthLimitError};
-use serde::de::{DeserializeOwned};
-use utoipa::{IntoParams, PartialSchema};
-use utoipa::openapi::path::{Parameter, ParameterBuilder, ParameterIn};
-use warren_model::{Code};
-use warren_model::limits::{JSON_BODY_BYTES};
+use axum::http::HeaderMap;
+use axum::http::request::Parts;
+use axum::middleware::Next;
+use axum::response::Response;
+use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
+use http_body_util::LengthLimitError;
+use serde::de::DeserializeOwned;
+use utoipa::openapi::path::{Parameter, ParameterBuilder, ParameterIn};
+use utoipa::{IntoParams, PartialSchema};
+use warren_model::Code;
+use warren_model::limits::JSON_BODY_BYTES;
 
 use super::problem::{Refusal, Result, invalid};
-use super::lifeline::{Lifeline};
+use super::request_guard::RequestGuard;
 
 /// With the wait for the project's budget.
 const BODY_TIME: Duration = Duration::from_secs(60);
@@ -51,10 +51,11 @@ pub(crate) async fn whole_body(request: Request) -> Result<(Parts, Bytes)> {
     if body.size_hint().lower() > JSON_BODY_BYTES as u64 {
         return Err(too_large());
     }
-    let lifeline = Lifeline::of(&head.extensions);
+    let request_guard = RequestGuard::of(&head.extensions);
     let reading = async {
         let bytes = body.size_hint().upper().unwrap_or(JSON_BODY_BYTES as u64);
-        let _room = if bytes > SMALL_BODY_BYTES { lifeline.room_for(bytes).await } else { None };
+        let _room =
+            if bytes > SMALL_BODY_BYTES { request_guard.room_for(bytes).await } else { None };
         axum::body::to_bytes(body, JSON_BODY_BYTES).await
     };
     let late = |_| invalid(format!("the body did not arrive in {} s", BODY_TIME.as_secs()));

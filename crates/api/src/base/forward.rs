@@ -1,17 +1,17 @@
 //! Passes one request to a guest's server, and its response back, as they come.
 
-use axum::body::{Body};
-use axum::extract::{Request};
+use axum::body::Body;
+use axum::extract::Request;
 use axum::http::header::{CONNECTION, UPGRADE};
 use axum::http::{HeaderMap, HeaderValue, StatusCode, Uri, Version};
-use axum::response::{Response};
-use hyper::upgrade::{OnUpgrade};
-use hyper_util::rt::{TokioIo};
-use tokio_util::sync::{CancellationToken};
-use warren_control::{Tunnel};
+use axum::response::Response;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use tokio_util::sync::CancellationToken;
+use warren_control::Tunnel;
 use warren_model::{Code, Result};
 
-use super::lifeline::{Lifeline};
+use super::request_guard::RequestGuard;
 
 /// Of the guest's response.
 const HEAD_BYTES: usize = 128 << 10;
@@ -40,7 +40,7 @@ pub(crate) async fn forward(
             .headers()
             .get(UPGRADE)
             .is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"));
-    let lifeline = Lifeline::of(request.extensions());
+    let request_guard = RequestGuard::of(request.extensions());
     let client = wants_websocket.then(|| hyper::upgrade::on(&mut request));
     renew_hop_by_hop(request.headers_mut(), wants_websocket);
     *request.uri_mut() = request.uri().path_and_query().cloned().map(Uri::from).unwrap_or_default();
@@ -58,7 +58,7 @@ pub(crate) async fn forward(
         let client = client.ok_or_else(|| {
             Code::GuestError.because("the server in the sandbox switched protocols unasked")
         })?;
-        let splicing = lifeline.until_cut(splice(client, hyper::upgrade::on(&mut response)));
+        let splicing = request_guard.until_cut(splice(client, hyper::upgrade::on(&mut response)));
         tokio::spawn(stop.run_until_cancelled_owned(splicing));
     }
     renew_hop_by_hop(response.headers_mut(), switching);

@@ -1,20 +1,20 @@
 //! The code interpreter's server, which runs in the guest and is trusted no more than the rest.
 
-use std::collections::{BTreeMap};
-use std::time::{Duration};
+use std::collections::BTreeMap;
+use std::time::Duration;
 
-use axum::body::{Body};
-use axum::extract::{Request};
-use axum::http::header::{HOST};
+use axum::body::Body;
+use axum::extract::Request;
+use axum::http::header::HOST;
 use axum::http::{Method, StatusCode};
-use futures_util::{FutureExt};
+use futures_util::FutureExt;
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
-use tokio_util::sync::{CancellationToken};
+use tokio_util::sync::CancellationToken;
 use warren_control::{Event, Guest, INTERPRETER, Tunnel};
 use warren_model::{Code, Exit, INTERPRETER_PORT, Result, StartCommand, limits};
 
-use super::forward::{forward};
+use super::forward::forward;
 
 const START_LIMIT: Duration = Duration::from_secs(600);
 const START_POLL: Duration = Duration::from_millis(250);

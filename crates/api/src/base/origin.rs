@@ -1,13 +1,13 @@
 //! Where attach URLs point.
 
-use std::net::{Ipv6Addr};
+use std::net::Ipv6Addr;
 
-use anyhow::{ensure};
-use axum::http::{Uri};
-use axum::http::request::{Parts};
-use axum::http::uri::{Authority};
+use anyhow::ensure;
+use axum::http::Uri;
+use axum::http::request::Parts;
+use axum::http::uri::Authority;
 
-use super::extract::{header};
+use super::extract::header;
 use super::problem::{Result, invalid};
 use super::settings::{Listeners, Settings};
 

@@ -1,6 +1,6 @@
 //! Errors, as RFC 9457 problem documents.
 
-use std::fmt::{Display};
+use std::fmt::Display;
 
 use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};

@@ -1,9 +1,9 @@
 //! The `Range` header, for one range of bytes.
 
-use axum::http::{HeaderMap};
-use axum::http::header::{IF_RANGE};
+use axum::http::HeaderMap;
+use axum::http::header::IF_RANGE;
 
-use super::extract::{header};
+use super::extract::header;
 use super::problem::{Result, invalid};
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -3,26 +3,26 @@
 //! Labels come from closed sets, never from what a client sent. Query strings and headers are
 //! never logged, since tokens travel in them.
 
-use std::sync::{Arc};
-use std::sync::atomic::{AtomicU64};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
-use axum::{Router};
+use axum::Router;
 use axum::extract::{self, MatchedPath, Request};
 use axum::http::{Method, Uri};
 use axum::middleware::{Next, from_fn_with_state};
-use axum::response::{Response};
-use prometheus_client::metrics::counter::{Counter};
-use prometheus_client::metrics::family::{Family};
-use prometheus_client::metrics::{gauge};
+use axum::response::Response;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
-use tokio::sync::broadcast::{Receiver};
-use tokio::sync::broadcast::error::{RecvError};
-use warren_control::{Control};
+use tokio::sync::broadcast::Receiver;
+use tokio::sync::broadcast::error::RecvError;
+use warren_control::Control;
 use warren_model::{Code, Error, NodeInfo, NodeState, Operation, Result, State, word};
 
-use crate::serving::{Peer};
+use crate::serving::Peer;
 
 /// Stands for the status of a request whose client left before the reply, as in nginx.
 const ABANDONED: u16 = 499;

@@ -1,28 +1,28 @@
 //! Who may call: an API key on the control routes, and a token or a signature in a sandbox.
 
-use std::collections::{BTreeMap};
-use std::sync::{Arc};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use axum::extract::{FromRequestParts, Request};
-use axum::http::request::{Parts};
-use axum::middleware::{Next};
-use axum::response::{Response};
+use axum::http::request::Parts;
+use axum::middleware::Next;
+use axum::response::Response;
 use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, Engine};
-use jiff::{Timestamp};
+use jiff::Timestamp;
 use ring::digest::{self, SHA256};
 use ring::hmac::{self, HMAC_SHA256, Key};
-use tokio::task::{spawn_blocking};
+use tokio::task::spawn_blocking;
 use warren_control::{Authority, Caller, Grant, Guest, Selected, Target, Waking};
-use warren_model::{Code};
+use warren_model::Code;
 
 use super::{E2b, Shared};
-use crate::base::lifeline::{Lifeline};
+use crate::base::domain::Addressed;
 use crate::base::extract::{Path, header};
 use crate::base::problem::{Refusal, Result, invalid};
-use crate::serving::{Peer};
-use crate::base::telemetry::{KeyId};
-use crate::base::tokens::{ACCESS_TOKEN_PREFIX};
-use crate::base::domain::{Addressed};
+use crate::base::request_guard::RequestGuard;
+use crate::base::telemetry::KeyId;
+use crate::base::tokens::ACCESS_TOKEN_PREFIX;
+use crate::serving::Peer;
 
 pub(super) const ACCESS_TOKEN_HEADER: &str = "X-Access-Token";
 
@@ -36,7 +36,7 @@ pub(super) async fn authenticate(
     let caller = e2b.control.authenticate(key).await?;
     // It would be handed a token that outlasts it.
     caller.require_whole_project("use E2B's API")?;
-    Lifeline::of(request.extensions()).tie(&e2b.control, &(&caller.key).into())?;
+    RequestGuard::of(request.extensions()).bind_to(&e2b.control, &(&caller.key).into())?;
     let key = KeyId(caller.key.id.clone());
     request.extensions_mut().insert(caller);
     let mut response = next.run(request).await;
@@ -80,7 +80,6 @@ impl Tokens {
     }
 }
 
-
 pub(super) fn addressed(parts: &Parts) -> Result<Option<&str>> {
     match parts.extensions.get::<Addressed>() {
         Some(Addressed(sandbox)) => Ok(Some(sandbox)),
@@ -104,7 +103,7 @@ impl Inside {
         authority: &Authority,
         user: Option<String>,
     ) -> Result<Self> {
-        Lifeline::of(&parts.extensions).tie(&e2b.control, authority)?;
+        RequestGuard::of(&parts.extensions).bind_to(&e2b.control, authority)?;
         let guest = e2b.control.guest_by_id(sandbox, Waking::Allowed).await?;
         Ok(Self { guest, sandbox: sandbox.into(), user: user.filter(|user| !user.is_empty()) })
     }
@@ -190,9 +189,11 @@ impl E2b {
             Some(sandbox) => self.control.grants(sandbox).await?.into_iter().find(made_it),
             None => {
                 let client = parts.extensions.get().map(|Peer(address)| address.ip().to_string());
-                let turn = self.control.turns.searches.take(&client.unwrap_or_default()).await;
+                let permit =
+                    self.control.admission.searches.take(&client.unwrap_or_default()).await;
                 let grants = self.control.grants_with_every_port().await?;
-                let searching = spawn_blocking(move || (grants.into_iter().find(made_it), turn).0);
+                let searching =
+                    spawn_blocking(move || (grants.into_iter().find(made_it), permit).0);
                 searching.await.map_err(|error| Code::Internal.because(error))?
             }
         };

@@ -1,25 +1,25 @@
 //! `Template.build`. An SDK announces a build, uploads its files, starts it, and polls its log.
 
-use std::time::{Duration};
+use std::time::Duration;
 
-use axum::body::{Body};
-use axum::http::{StatusCode};
-use axum::http::request::{Parts};
+use axum::body::Body;
+use axum::http::StatusCode;
+use axum::http::request::Parts;
 use axum::routing::{get, post, put};
 use axum::{Extension, Json};
-use futures_util::{StreamExt};
-use jiff::{Timestamp};
+use futures_util::StreamExt;
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use warren_control::{Caller};
+use warren_control::Caller;
 use warren_model::{BuildEvent, Code, Operation, Outcome, Paging, random_bytes, template_name};
-use warren_recipe::{BuildTemplate};
+use warren_recipe::BuildTemplate;
 
-use super::steps::{Plan};
+use super::steps::Plan;
 use super::templates::{native_name, uuid_of, with_tag};
 use super::{E2b, Routes, Shared, unexpected_outcome};
 use crate::base::extract::{Input, Path, Query, upload};
-use crate::base::problem::{Result, invalid, Refusal};
+use crate::base::problem::{Refusal, Result, invalid};
 
 /// Longer than a build may take.
 const BUILD_KEPT: Duration = Duration::from_secs(6 * 3600);

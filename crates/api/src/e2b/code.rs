@@ -1,12 +1,12 @@
 //! The code interpreter's routes. Each request is rebuilt, and only the body of a reply is passed on.
 
-use std::sync::{Arc};
+use std::sync::Arc;
 
-use axum::body::{Body};
-use axum::extract::{FromRequestParts};
-use axum::http::{Method};
+use axum::body::Body;
+use axum::extract::FromRequestParts;
+use axum::http::Method;
 use axum::http::header::{CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
-use axum::http::request::{Parts};
+use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{delete, get, post};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
@@ -15,10 +15,10 @@ use warren_model::{Code, EVERY_PORT};
 
 use super::access::{ACCESS_TOKEN_HEADER, Inside, addressed};
 use super::{E2b, Routes};
-use crate::base::interpreter::{self, Cell};
 use crate::base::extract::{Input, Path, header};
+use crate::base::interpreter::{self, Cell};
 use crate::base::problem::{Refusal, Result};
-use crate::base::tokens::{E2B_TOKEN_HEADER};
+use crate::base::tokens::E2B_TOKEN_HEADER;
 
 pub(super) fn routes() -> Routes {
     Routes::new()

@@ -1,19 +1,19 @@
 //! The Connect protocol, with JSON for its codec. In a stream each message follows a flag byte and
 //! its length, and the last says how the call ended.
 
-use std::convert::{Infallible};
-use std::time::{Duration};
+use std::convert::Infallible;
+use std::time::Duration;
 
-use axum::body::{Body};
+use axum::body::Body;
 use axum::extract::{FromRequest, Request};
+use axum::http::header::CONTENT_TYPE;
 use axum::http::{HeaderMap, StatusCode};
-use axum::http::header::{CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
-use bytes::{Bytes};
+use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
-use serde::de::{DeserializeOwned};
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use warren_model::{Error, Code};
+use warren_model::{Code, Error};
 
 use crate::base::extract::{parse_object, whole_body};
 use crate::base::problem::{Refusal, Result, invalid};
@@ -97,4 +97,3 @@ pub(super) fn in_connect(error: &Error) -> (StatusCode, Value) {
     };
     (status, json!({"code": code, "message": error.detail}))
 }
-

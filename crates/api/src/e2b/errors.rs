@@ -1,12 +1,12 @@
 //! Errors, in the three forms that the SDKs parse.
 
-use axum::{Json};
-use axum::extract::{Request};
-use axum::http::{StatusCode};
+use axum::Json;
+use axum::extract::Request;
+use axum::http::StatusCode;
 use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
-use axum::middleware::{Next};
+use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use serde_json::{Value, json};
+use serde_json::json;
 use warren_model::{Code, Error};
 
 use super::connect::{self, in_connect, is_unknown_user};
@@ -65,5 +65,3 @@ fn stopped(error: &Error) -> Option<Response> {
     matches!(error.code, Code::SandboxNotFound | Code::SandboxPaused | Code::SandboxFailed)
         .then(|| plain(502, &format!("a running sandbox was not found: {error}")))
 }
-
-

@@ -1,32 +1,32 @@
 //! Files' contents, streamed both ways, for the holder of a token or of a signed URL.
 
-use std::collections::{BTreeMap};
-use std::{io};
-use std::sync::{Arc};
-use std::sync::atomic::{AtomicUsize};
-use std::sync::atomic::Ordering::{Relaxed};
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
-use async_compression::tokio::bufread::{GzipDecoder};
-use axum::{Json};
-use axum::body::{Body};
-use axum::extract::{FromRequestParts};
-use axum::http::request::{Parts};
+use async_compression::tokio::bufread::GzipDecoder;
+use axum::Json;
+use axum::body::Body;
+use axum::extract::FromRequestParts;
+use axum::http::request::Parts;
 use axum::http::{HeaderMap, Method};
-use axum::response::{Response};
-use axum::routing::{get};
+use axum::response::Response;
+use axum::routing::get;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use serde::{Deserialize};
+use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio_util::io::{ReaderStream, StreamReader};
 use warren_control::{Attributes, ByteStream};
 use warren_model::{Code, Error, FileInfo, limits};
 
 use super::access::{Inside, Signed};
-use super::filesystem::{METADATA_PREFIX};
+use super::filesystem::METADATA_PREFIX;
 use super::{E2b, Routes};
+use crate::base::download;
 use crate::base::extract::{Query, header, upload};
 use crate::base::problem::{Refusal, Result, invalid};
-use crate::base::{download};
 
 const FILES_PER_UPLOAD: usize = 10_000;
 /// The parser of a form holds all that lies between two pieces of content.

@@ -1,22 +1,22 @@
 //! Describing, arranging and watching files. Their contents go through [`super::files`].
 
-use std::collections::{BTreeMap};
+use std::collections::BTreeMap;
 
-use axum::{Json};
-use axum::response::{Response};
-use axum::routing::{post};
+use axum::Json;
+use axum::response::Response;
+use axum::routing::post;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use jiff::{Timestamp};
-use serde::{Deserialize};
+use jiff::Timestamp;
+use serde::Deserialize;
 use serde_json::{Value, json};
 use warren_control::{Change, ChangeKind, Details, EntryKind};
-use warren_model::{Code};
+use warren_model::Code;
 
-use super::{Routes};
-use super::access::{Inside};
+use super::Routes;
+use super::access::Inside;
 use super::connect::{self, Framed};
-use crate::base::extract::{Input};
-use crate::base::problem::{Result};
+use crate::base::extract::Input;
+use crate::base::problem::Result;
 
 /// A file's metadata is in the extended attributes whose names start with this.
 pub(super) const METADATA_PREFIX: &str = "user.e2b.";

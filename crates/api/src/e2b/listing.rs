@@ -1,17 +1,17 @@
 //! Sandboxes as E2B describes and lists them.
 
-use axum::response::{Response};
+use axum::response::Response;
 use axum::{Extension, Json};
-use jiff::{Timestamp};
-use percent_encoding::{percent_decode_str};
-use serde::{Deserialize};
+use jiff::Timestamp;
+use percent_encoding::percent_decode_str;
+use serde::Deserialize;
 use serde_json::{Value, json};
 use warren_control::{Caller, Filter};
 use warren_model::{HostHeader, OnTimeout, Sandbox, State};
 
-use super::access::{Subject};
+use super::access::Subject;
 use super::{Pages, Shared, listed, network, templates};
-use crate::base::extract::{Query};
+use crate::base::extract::Query;
 use crate::base::problem::{Result, invalid};
 
 /// The SDKs switch features on by it, and this is the first that has them all.

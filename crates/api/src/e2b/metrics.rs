@@ -1,18 +1,18 @@
 //! A sandbox's metrics.
 
-use std::time::{Duration};
+use std::time::Duration;
 
-use axum::{Json};
-use jiff::{Timestamp};
-use serde::{Deserialize};
+use axum::Json;
+use jiff::Timestamp;
+use serde::Deserialize;
 use serde_json::{Value, json};
-use warren_control::{Waking};
-use warren_model::{State};
+use warren_control::Waking;
+use warren_model::State;
 
-use super::{Shared};
-use super::access::{Subject};
-use crate::base::extract::{Query};
-use crate::base::problem::{Result};
+use super::Shared;
+use super::access::Subject;
+use crate::base::extract::Query;
+use crate::base::problem::Result;
 
 /// CPU use is measured over this long.
 const METRICS_SPAN: Duration = Duration::from_millis(250);

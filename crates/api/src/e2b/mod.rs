@@ -21,23 +21,23 @@ mod snapshots;
 mod steps;
 mod templates;
 
-use std::sync::{Arc};
-use std::time::{Duration};
+use std::sync::Arc;
+use std::time::Duration;
 
-use axum::http::{StatusCode};
+use axum::http::StatusCode;
 use axum::middleware::{from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{any, get};
 use axum::{Json, Router};
-use serde::{Deserialize};
-use serde_json::{Value};
+use serde::Deserialize;
+use serde_json::Value;
 use warren_control::{Caller, Control};
 use warren_model::{Code, Error, Operation, Outcome, Page, Paging};
 
 use self::access::{Inside, Tokens};
-use crate::base::problem::{Result, invalid, Refusal};
-use crate::base::origin::{Origin};
-use crate::base::domain::{Domain};
+use crate::base::domain::Domain;
+use crate::base::origin::Origin;
+use crate::base::problem::{Refusal, Result, invalid};
 
 /// The SDKs give up after a minute, and would then say nothing of the cause.
 const BUILT_IN_WAIT: Duration = Duration::from_secs(20);

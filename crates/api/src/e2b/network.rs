@@ -1,13 +1,13 @@
 //! Between E2B's network settings and a policy, or the settings of ports. Pure.
 
-use std::collections::{BTreeMap};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use warren_control::{PortSettings};
+use warren_control::PortSettings;
 use warren_model::{HostHeader, Inject, Policy};
 
-use super::{unsupported};
+use super::unsupported;
 use crate::base::problem::{Result, invalid};
 
 const EVERYWHERE: &str = "0.0.0.0/0";

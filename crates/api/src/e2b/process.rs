@@ -1,19 +1,19 @@
 //! Commands and terminals, which E2B knows by their process ids.
 
-use std::collections::{BTreeMap};
+use std::collections::BTreeMap;
 
-use axum::{Json};
-use axum::http::{HeaderMap};
-use axum::response::{Response};
-use axum::routing::{post};
+use axum::Json;
+use axum::http::HeaderMap;
+use axum::response::Response;
+use axum::routing::post;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::{StreamExt, stream};
-use serde::{Deserialize};
+use serde::Deserialize;
 use serde_json::{Value, json};
 use warren_control::{Event, Events};
 use warren_model::{Code, Exit, Interruption, Pty, Signal, StartCommand};
 
-use super::access::{Inside};
+use super::access::Inside;
 use super::connect::{self, Framed};
 use super::{Routes, unsupported};
 use crate::base::extract::{Input, number_header};

@@ -1,22 +1,25 @@
 //! Sandboxes, from create to kill.
 
-use std::collections::{BTreeMap};
+use std::collections::BTreeMap;
 
-use axum::http::{StatusCode};
+use axum::http::StatusCode;
 use axum::routing::{get, post, put};
 use axum::{Extension, Json};
 use jiff::{SignedDuration, Timestamp};
-use serde::{Deserialize};
+use serde::Deserialize;
 use serde_json::{Value, json};
 use warren_control::{Caller, PortSettings, Purge, Selected, Waking};
-use warren_model::{Code, CreateSandbox, EVERY_PORT, Error, ForkSandbox, HostHeader, OnTimeout, Options, Outcome, PauseSandbox, ResumeSandbox, State, limits};
+use warren_model::{
+    Code, CreateSandbox, EVERY_PORT, Error, ForkSandbox, HostHeader, OnTimeout, Options, Outcome,
+    PauseSandbox, ResumeSandbox, State, limits,
+};
 
-use super::access::{Subject};
-use super::network::{Network};
-use super::{E2b, Routes, Shared, metrics, templates, unexpected_outcome, unsupported};
+use super::access::Subject;
 use super::listing::{self, CLIENT_ID, ENVD_VERSION};
-use crate::base::extract::{Input};
-use crate::base::problem::{Result};
+use super::network::Network;
+use super::{E2b, Routes, Shared, metrics, templates, unexpected_outcome, unsupported};
+use crate::base::extract::Input;
+use crate::base::problem::Result;
 
 const DEFAULT_TIMEOUT_S: u32 = 300;
 

@@ -1,19 +1,19 @@
 //! Secrets. Each one's id is its name.
 
-use std::collections::{BTreeMap};
+use std::collections::BTreeMap;
 
-use axum::http::{StatusCode};
-use axum::response::{Response};
-use axum::routing::{get};
+use axum::http::StatusCode;
+use axum::response::Response;
+use axum::routing::get;
 use axum::{Extension, Json};
-use serde::{Deserialize};
+use serde::Deserialize;
 use serde_json::{Value, json};
-use warren_control::{Caller};
+use warren_control::Caller;
 use warren_model::{Code, Secret, SetSecret};
 
 use super::{Pages, Routes, Shared, listed, unsupported};
 use crate::base::extract::{Input, Path, Query};
-use crate::base::problem::{Result};
+use crate::base::problem::Result;
 
 pub(super) fn routes() -> Routes {
     Routes::new()

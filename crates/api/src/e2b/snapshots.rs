@@ -1,18 +1,18 @@
 //! Snapshots, which are explicit checkpoints. A name means the newest that has it.
 
-use axum::http::{StatusCode};
-use axum::response::{Response};
+use axum::http::StatusCode;
+use axum::response::Response;
 use axum::routing::{get, post};
 use axum::{Extension, Json};
-use serde::{Deserialize};
+use serde::Deserialize;
 use serde_json::{Value, json};
-use warren_control::{Caller};
+use warren_control::Caller;
 use warren_model::{Checkpoint, Code, CreateCheckpoint, IdKind, Outcome, Paging, limits};
 
-use super::access::{Subject};
+use super::access::Subject;
 use super::{E2b, Pages, Routes, Shared, listed, unexpected_outcome};
 use crate::base::extract::{Input, Query};
-use crate::base::problem::{Result};
+use crate::base::problem::Result;
 
 pub(super) fn routes() -> Routes {
     Routes::new().route("/sandboxes/{id}/snapshots", post(create)).route("/snapshots", get(list))

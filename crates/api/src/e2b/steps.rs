@@ -1,14 +1,17 @@
 //! From E2B's description of a build to ours. Pure.
 
-use std::collections::{BTreeMap};
+use std::collections::BTreeMap;
 
-use serde::{Deserialize};
+use serde::Deserialize;
 use warren_control::{BASE, INTERPRETER};
-use warren_model::{Policy};
-use warren_recipe::{Action, Base, BuildTemplate, Command, CopyFiles, Credentials, Reference, Source, Stage, Start, Step, literal};
+use warren_model::Policy;
+use warren_recipe::{
+    Action, Base, BuildTemplate, Command, CopyFiles, Credentials, Reference, Source, Stage, Start,
+    Step, literal,
+};
 
-use super::templates::{native_name};
-use super::{unsupported};
+use super::templates::native_name;
+use super::unsupported;
 use crate::base::problem::{Result, invalid};
 
 const USER: &str = "user";

@@ -1,19 +1,19 @@
 //! Templates and their tags. A template's id is its name, and the tag `default` is no tag.
 
-use std::collections::{BTreeSet};
+use std::collections::BTreeSet;
 
-use axum::http::{StatusCode};
+use axum::http::StatusCode;
 use axum::routing::{any, delete, get, post};
 use axum::{Extension, Json};
 use ring::digest::{SHA256, digest};
-use serde::{Deserialize};
+use serde::Deserialize;
 use serde_json::{Value, json};
 use warren_control::{Caller, INTERPRETER};
 use warren_model::{Code, Paging, Template};
 
 use super::{E2b, Routes, Shared, unsupported};
 use crate::base::extract::{Input, Path};
-use crate::base::problem::{Result};
+use crate::base::problem::Result;
 
 const DEFAULT_TAG: &str = "default";
 

@@ -1,25 +1,23 @@
 //! Who is asking, and about which sandbox.
 
-use std::sync::{Arc};
+use std::sync::Arc;
 
 use axum::extract::{FromRequestParts, Request};
-use axum::http::header::{AUTHORIZATION};
-use axum::http::request::{Parts};
-use axum::http::{HeaderMap, HeaderValue};
-use axum::middleware::{Next};
-use axum::response::{Response};
-use parking_lot::{Mutex};
-use serde::{Deserialize};
+use axum::http::HeaderValue;
+use axum::http::request::Parts;
+use axum::middleware::Next;
+use axum::response::Response;
+use parking_lot::Mutex;
+use serde::Deserialize;
 use warren_control::{Caller, Guest, Selected, Waking};
 use warren_model::{Code, GENERATION_HEADER};
 
+use super::{Api, Shared};
 use crate::base::extract::{Path, number_header};
 use crate::base::problem::{Refusal, Result};
-use super::{Api, Shared};
-use crate::base::lifeline::{Lifeline};
-use crate::base::telemetry::{KeyId};
-use crate::base::tokens::{bearer};
-
+use crate::base::request_guard::RequestGuard;
+use crate::base::telemetry::KeyId;
+use crate::base::tokens::bearer;
 
 /// Lets in the holder of a key, and puts the [`Caller`] in the request's extensions.
 pub(super) async fn authenticate(
@@ -30,7 +28,7 @@ pub(super) async fn authenticate(
     let missing =
         || Code::Unauthenticated.because("send an API key, as `Authorization: Bearer KEY`");
     let caller = api.control.authenticate(bearer(request.headers()).ok_or_else(missing)?).await?;
-    Lifeline::of(request.extensions()).tie(&api.control, &(&caller.key).into())?;
+    RequestGuard::of(request.extensions()).bind_to(&api.control, &(&caller.key).into())?;
     let key = KeyId(caller.key.id.clone());
     request.extensions_mut().insert(caller);
     let mut response = next.run(request).await;

@@ -1,19 +1,19 @@
 //! Checkpoints, and the differences between them.
 
-use axum::http::{StatusCode};
+use axum::http::StatusCode;
 use axum::{Extension, Json};
-use serde::{Deserialize};
-use utoipa::{IntoParams};
-use utoipa_axum::{routes};
+use serde::Deserialize;
+use utoipa::IntoParams;
+use utoipa_axum::routes;
 use warren_control::{Caller, Target};
 use warren_model::{Checkpoint, CreateCheckpoint, Diff, Page, Paging, limits};
 
-use super::access::{Subject};
-use crate::base::extract::{Input, Path, Query};
+use super::access::Subject;
 use super::openapi::{AdmissionProblems, GuestProblems};
-use super::operations::{Progress};
-use crate::base::problem::{Result};
+use super::operations::Progress;
 use super::{Shared, Table};
+use crate::base::extract::{Input, Path, Query};
+use crate::base::problem::Result;
 
 pub(super) fn routes() -> Table {
     Table::default()

@@ -1,21 +1,21 @@
 //! Running code in the interpreter, and gathering its events into one reply.
 
-use std::time::{Duration};
+use std::time::Duration;
 
-use axum::{Json};
-use axum::body::{Body};
-use futures_util::{TryStreamExt};
-use serde::{Deserialize};
-use utoipa_axum::{routes};
+use axum::Json;
+use axum::body::Body;
+use futures_util::TryStreamExt;
+use serde::Deserialize;
+use utoipa_axum::routes;
 use warren_model::limits::{self, EXEC_OUTPUT_BYTES, check_range};
 use warren_model::{Code, CodeResult, Displayed, Raised, RunCode};
 
-use super::{Table};
-use super::access::{Subject};
-use crate::base::extract::{Input};
-use super::openapi::{GuestProblems};
-use crate::base::problem::{Result};
+use super::Table;
+use super::access::Subject;
+use super::openapi::GuestProblems;
+use crate::base::extract::Input;
 use crate::base::interpreter::{self, Cell};
+use crate::base::problem::Result;
 
 /// Kept for an error, after other output has been cut.
 const ERROR_BYTES: usize = 1 << 20;

@@ -1,21 +1,24 @@
 //! Running and steering commands. Their output is read through [`super::attach`].
 
-use std::sync::{Arc};
+use std::sync::Arc;
 
-use axum::{Json};
-use axum::extract::{FromRequestParts};
-use axum::http::{StatusCode};
-use axum::http::request::{Parts};
+use axum::Json;
+use axum::extract::FromRequestParts;
+use axum::http::StatusCode;
+use axum::http::request::Parts;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use utoipa_axum::{routes};
-use warren_model::{Attach, Code, Command, Exec, ExecResult, IdKind, Page, Paging, Pty, SendSignal, SendStdin, StartCommand, StartedCommand};
+use utoipa_axum::routes;
+use warren_model::{
+    Attach, Code, Command, Exec, ExecResult, IdKind, Page, Paging, Pty, SendSignal, SendStdin,
+    StartCommand, StartedCommand,
+};
 
-use super::access::{Subject};
-use super::attach::{Issuer};
-use crate::base::extract::{Input, Path, Query};
-use super::openapi::{GuestProblems};
-use crate::base::problem::{Refusal, Result, invalid};
+use super::access::Subject;
+use super::attach::Issuer;
+use super::openapi::GuestProblems;
 use super::{Api, Table};
+use crate::base::extract::{Input, Path, Query};
+use crate::base::problem::{Refusal, Result, invalid};
 
 pub(super) fn routes() -> Table {
     Table::default()

@@ -1,15 +1,15 @@
 //! What the installation offers, and how it is doing.
 
-use axum::http::header::{CONTENT_TYPE};
-use axum::response::{IntoResponse};
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
 use axum::{Extension, Json};
-use utoipa_axum::{routes};
-use warren_control::{Caller};
+use utoipa_axum::routes;
+use warren_control::Caller;
 use warren_model::{Health, NodeInfo, Page, Paging};
 
-use crate::base::extract::{Path, Query};
-use crate::base::problem::{Result};
 use super::{Shared, Table};
+use crate::base::extract::{Path, Query};
+use crate::base::problem::Result;
 
 /// Those that need a key.
 pub(super) fn routes() -> Table {

@@ -1,14 +1,14 @@
 //! API keys.
 
-use axum::http::{StatusCode};
+use axum::http::StatusCode;
 use axum::{Extension, Json};
-use utoipa_axum::{routes};
-use warren_control::{Caller};
+use utoipa_axum::routes;
+use warren_control::Caller;
 use warren_model::{CreateKey, CreatedKey, Key, Page, Paging};
 
-use crate::base::extract::{Input, Path, Query};
-use crate::base::problem::{Result};
 use super::{Shared, Table};
+use crate::base::extract::{Input, Path, Query};
+use crate::base::problem::Result;
 
 pub(super) fn routes() -> Table {
     Table::default().routes(routes!(create_key, list_keys)).routes(routes!(delete_key))

@@ -20,33 +20,33 @@ mod sandboxes;
 mod secrets;
 mod templates;
 
-use std::sync::{Arc};
+use std::sync::Arc;
 
 use axum::http::{Method, Uri};
 use axum::middleware::{from_fn, from_fn_with_state};
 use axum::{Extension, Router};
-use tokio_util::sync::{CancellationToken};
-use utoipa_axum::router::{OpenApiRouter};
-use utoipa_axum::{routes};
-use warren_control::{Control};
-use warren_model::{Code};
+use tokio_util::sync::CancellationToken;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+use warren_control::Control;
+use warren_model::Code;
 
-use crate::base::origin::{Origin};
-use self::attach::{Tokens};
-use self::idempotency::{Allowances};
-use self::openapi::{Document};
-use self::parameters::{Parameters};
-use crate::base::{extract};
-use crate::base::problem::{Refusal};
-use crate::base::domain::{Domain};
-use crate::base::telemetry::{Telemetry};
+use self::attach::Tokens;
+use self::idempotency::ReplyBudgets;
+use self::openapi::Document;
+use self::parameters::Parameters;
+use crate::base::domain::Domain;
+use crate::base::extract;
+use crate::base::origin::Origin;
+use crate::base::problem::Refusal;
+use crate::base::telemetry::Telemetry;
 
 pub(crate) struct Api {
     control: Arc<Control>,
     origin: Origin,
     domain: Domain,
     tokens: Tokens,
-    allowances: Allowances,
+    reply_budgets: ReplyBudgets,
     telemetry: Arc<Telemetry>,
     stop: CancellationToken,
 }
@@ -70,7 +70,15 @@ impl Api {
         stop: CancellationToken,
     ) -> Self {
         let tokens = Tokens::new(&control.derived_key("warren attach token 1"));
-        Self { control, origin, domain, tokens, allowances: Allowances::default(), telemetry, stop }
+        Self {
+            control,
+            origin,
+            domain,
+            tokens,
+            reply_budgets: ReplyBudgets::default(),
+            telemetry,
+            stop,
+        }
     }
 
     pub(crate) fn into_routers(self) -> anyhow::Result<Routers> {

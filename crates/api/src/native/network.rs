@@ -1,18 +1,18 @@
 //! A sandbox's network policy, and the log of the gateway's decisions.
 
-use axum::{Json};
-use axum::http::header::{ETAG};
+use axum::Json;
+use axum::http::header::ETAG;
 use axum::http::{HeaderMap, HeaderName};
-use utoipa_axum::{routes};
-use warren_control::{policy_tag};
+use utoipa_axum::routes;
+use warren_control::policy_tag;
 use warren_model::{NetworkLog, Paging, Policy};
 
-use super::access::{Subject};
-use crate::base::extract::{Input, Query, header};
-use super::openapi::{GuestProblems};
-use super::operations::{preferred_wait};
-use crate::base::problem::{Result};
+use super::access::Subject;
+use super::openapi::GuestProblems;
+use super::operations::preferred_wait;
 use super::{Shared, Table};
+use crate::base::extract::{Input, Query, header};
+use crate::base::problem::Result;
 
 pub(super) fn routes() -> Table {
     Table::default().routes(routes!(get_network, set_network)).routes(routes!(get_network_log))

@@ -3,20 +3,20 @@
 //! A route's attribute says what is special about it. What the layers and extractors do for whole
 //! classes of routes is added here, by the same rules.
 
-use std::collections::{BTreeMap};
+use std::collections::BTreeMap;
 
-use axum::{Extension};
-use axum::http::{StatusCode};
-use axum::http::header::{CONTENT_TYPE};
-use axum::response::{IntoResponse};
-use bytes::{Bytes};
+use axum::Extension;
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
+use bytes::Bytes;
 use serde_json::{Value, json};
 use utoipa::openapi::{OpenApi, RefOr, Response};
 use utoipa::{IntoResponses, OpenApi as _, ToSchema};
 use warren_model::{Exit, Gap, Interrupted, Output, Problem};
 
-use super::{idempotency};
-use crate::base::{problem};
+use super::idempotency;
+use crate::base::problem;
 
 #[derive(utoipa::OpenApi)]
 #[openapi(

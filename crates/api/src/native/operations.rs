@@ -1,21 +1,21 @@
 //! Operations: the reply to a lifecycle call, and waiting for its end.
 
-use std::time::{Duration};
+use std::time::Duration;
 
-use axum::extract::{Request};
-use axum::http::header::{LOCATION};
+use axum::extract::Request;
+use axum::http::header::LOCATION;
 use axum::http::{HeaderMap, StatusCode};
-use axum::middleware::{Next};
+use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use utoipa::{IntoResponses};
-use utoipa_axum::{routes};
-use warren_control::{Caller};
+use utoipa::IntoResponses;
+use utoipa_axum::routes;
+use warren_control::Caller;
 use warren_model::{GENERATION_HEADER, Operation, Outcome};
 
-use crate::base::extract::{Path};
-use crate::base::problem::{Result, invalid};
 use super::{Shared, Table};
+use crate::base::extract::Path;
+use crate::base::problem::{Result, invalid};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(600);
 

@@ -2,17 +2,17 @@
 //! flag is never silently ignored.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Arc};
+use std::sync::Arc;
 
 use axum::extract::{MatchedPath, Request, State};
-use axum::http::{Method};
-use axum::middleware::{Next};
-use axum::response::{Response};
-use percent_encoding::{percent_decode_str};
-use utoipa::openapi::path::{ParameterIn};
+use axum::http::Method;
+use axum::middleware::Next;
+use axum::response::Response;
+use percent_encoding::percent_decode_str;
+use utoipa::openapi::path::ParameterIn;
 use utoipa::openapi::{OpenApi, RefOr};
 
-use crate::base::extract::{MetadataFilter};
+use crate::base::extract::MetadataFilter;
 use crate::base::problem::{Result, invalid};
 
 /// The names of each route's query parameters.

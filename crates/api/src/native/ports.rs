@@ -1,25 +1,25 @@
 //! Exposing a sandbox's ports, and tunnelling to them. `crate::ports` serves the exposed ones.
 
-use axum::extract::ws::rejection::{WebSocketUpgradeRejection};
+use axum::extract::ws::rejection::WebSocketUpgradeRejection;
 use axum::extract::ws::{Message, WebSocket, WebSocketUpgrade};
-use axum::http::{StatusCode};
-use axum::response::{Response};
+use axum::http::StatusCode;
+use axum::response::Response;
 use axum::{Extension, Json};
-use bytes::{Bytes};
+use bytes::Bytes;
 use futures_util::{SinkExt, StreamExt};
-use serde::{Deserialize};
-use tokio::io::{AsyncWriteExt};
-use tokio_util::io::{ReaderStream};
-use utoipa_axum::{routes};
-use warren_control::{Tunnel};
+use serde::Deserialize;
+use tokio::io::AsyncWriteExt;
+use tokio_util::io::ReaderStream;
+use utoipa_axum::routes;
+use warren_control::Tunnel;
 use warren_model::{ExposePort, Page, Paging, Port};
 
-use super::access::{Subject};
-use crate::base::extract::{Input, Path, Query};
-use super::openapi::{GuestProblems};
-use crate::base::problem::{Result, invalid};
+use super::access::Subject;
+use super::openapi::GuestProblems;
 use super::{Shared, Table};
-use crate::base::lifeline::{Lifeline};
+use crate::base::extract::{Input, Path, Query};
+use crate::base::problem::{Result, invalid};
+use crate::base::request_guard::RequestGuard;
 
 const MESSAGE_BYTES: usize = 1 << 20;
 const READ_BYTES: usize = 64 << 10;
@@ -89,14 +89,14 @@ async fn tunnel_to_port(
     api: Shared,
     subject: Subject,
     Path(Numbered { port }): Path<Numbered>,
-    Extension(lifeline): Extension<Lifeline>,
+    Extension(request_guard): Extension<RequestGuard>,
     upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
 ) -> Result<Response> {
     let upgrade = upgrade.map_err(|why| invalid(format!("this route takes a WebSocket: {why}")))?;
     let (tunnel, stop) = (subject.guest().await?.connect(port).await?, api.stop.clone());
     let upgrade = upgrade.max_message_size(MESSAGE_BYTES).max_frame_size(MESSAGE_BYTES);
     Ok(upgrade.on_upgrade(|socket| async move {
-        let carrying = lifeline.until_cut(carry(socket, tunnel));
+        let carrying = request_guard.until_cut(carry(socket, tunnel));
         if let Some(Some(Err(error))) = stop.run_until_cancelled(carrying).await {
             tracing::debug!(%error, "a tunnel broke");
         }

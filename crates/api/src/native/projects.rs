@@ -1,17 +1,17 @@
 //! Projects, and what they have used.
 
-use axum::http::{StatusCode};
+use axum::http::StatusCode;
 use axum::{Extension, Json};
-use jiff::{Timestamp};
-use serde::{Deserialize};
-use utoipa::{IntoParams};
-use utoipa_axum::{routes};
-use warren_control::{Caller};
+use jiff::Timestamp;
+use serde::Deserialize;
+use utoipa::IntoParams;
+use utoipa_axum::routes;
+use warren_control::Caller;
 use warren_model::{CreateProject, Page, Paging, Project, UpdateProject, Usage};
 
-use crate::base::extract::{Input, MetadataFilter, Path, Query};
-use crate::base::problem::{Result};
 use super::{Shared, Table};
+use crate::base::extract::{Input, MetadataFilter, Path, Query};
+use crate::base::problem::Result;
 
 pub(super) fn routes() -> Table {
     Table::default()

@@ -1,19 +1,22 @@
 //! Sandboxes and their lifecycle.
 
-use axum::response::{IntoResponse};
+use axum::response::IntoResponse;
 use axum::{Extension, Json};
-use serde::{Deserialize};
-use utoipa::{IntoParams};
-use utoipa_axum::{routes};
+use serde::Deserialize;
+use utoipa::IntoParams;
+use utoipa_axum::routes;
 use warren_control::{Caller, Filter, Purge, Waking};
-use warren_model::{CreateSandbox, ForkSandbox, GENERATION_HEADER, Options, Page, Paging, PauseSandbox, ResumeSandbox, RollbackSandbox, Sandbox, SandboxMetrics, State};
+use warren_model::{
+    CreateSandbox, ForkSandbox, GENERATION_HEADER, Options, Page, Paging, PauseSandbox,
+    ResumeSandbox, RollbackSandbox, Sandbox, SandboxMetrics, State,
+};
 
-use super::access::{Subject};
-use crate::base::extract::{Input, MetadataFilter, Query};
+use super::access::Subject;
 use super::openapi::{AdmissionProblems, GuestProblems};
-use super::operations::{Progress};
-use crate::base::problem::{Result};
+use super::operations::Progress;
 use super::{Shared, Table};
+use crate::base::extract::{Input, MetadataFilter, Query};
+use crate::base::problem::Result;
 
 pub(super) fn routes() -> Table {
     Table::default()

@@ -2,13 +2,13 @@
 
 use axum::http::{HeaderMap, StatusCode};
 use axum::{Extension, Json};
-use utoipa_axum::{routes};
-use warren_control::{Caller};
+use utoipa_axum::routes;
+use warren_control::Caller;
 use warren_model::{Code, Page, Paging, Secret, SetSecret};
 
-use crate::base::extract::{Input, Path, Query, header};
-use crate::base::problem::{Result};
 use super::{Shared, Table};
+use crate::base::extract::{Input, Path, Query, header};
+use crate::base::problem::Result;
 
 pub(super) fn routes() -> Table {
     Table::default().routes(routes!(list_secrets)).routes(routes!(set_secret, delete_secret))

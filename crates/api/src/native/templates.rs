@@ -1,19 +1,19 @@
 //! Templates, their builds, and the uploads that builds read.
 
-use axum::body::{Body};
+use axum::body::Body;
 use axum::http::{HeaderMap, StatusCode};
 use axum::{Extension, Json};
-use futures_util::{StreamExt};
-use utoipa_axum::{routes};
-use warren_control::{Caller};
+use futures_util::StreamExt;
+use utoipa_axum::routes;
+use warren_control::Caller;
 use warren_model::{BuildLog, Page, Paging, TagTemplate, Template, Upload};
-use warren_recipe::{BuildTemplate};
+use warren_recipe::BuildTemplate;
 
-use crate::base::extract::{Input, Path, Query, self};
-use super::openapi::{Binary};
+use super::openapi::Binary;
 use super::operations::{Progress, preferred_wait};
-use crate::base::problem::{Result};
 use super::{Shared, Table};
+use crate::base::extract::{self, Input, Path, Query};
+use crate::base::problem::Result;
 
 pub(super) fn routes() -> Table {
     Table::default()

@@ -4,7 +4,7 @@ use axum::http::header::{AUTHORIZATION, COOKIE, ORIGIN, SET_COOKIE};
 use axum::http::{HeaderMap, HeaderValue, Uri};
 use warren_control::{PORT_TOKEN_PREFIX, holds_key};
 
-use crate::base::tokens::{ACCESS_TOKEN_PREFIX, bearer, E2B_TOKEN_HEADER, LINK_PARAMETER};
+use crate::base::tokens::{ACCESS_TOKEN_PREFIX, E2B_TOKEN_HEADER, LINK_PARAMETER, bearer};
 
 const TOKEN_HEADERS: [&str; 2] = ["warren-port-token", E2B_TOKEN_HEADER];
 const COOKIE_NAME: &str = "warren_port";

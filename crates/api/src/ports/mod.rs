@@ -6,27 +6,27 @@
 mod credentials;
 mod host;
 
-use std::sync::{Arc};
+use std::sync::Arc;
 
-use axum::{Router};
+use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::header::{AUTHORIZATION, CACHE_CONTROL, HOST, LOCATION, SET_COOKIE};
-use axum::http::uri::{Authority};
+use axum::http::uri::Authority;
 use axum::http::{Method, StatusCode};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
-use hyper::service::{Service};
-use hyper_util::service::{TowerToHyperService};
-use tokio_util::sync::{CancellationToken};
-use warren_control::{Control};
+use hyper::service::Service;
+use hyper_util::service::TowerToHyperService;
+use tokio_util::sync::CancellationToken;
+use warren_control::Control;
 use warren_model::{Code, E2B_PORTS, EVERY_PORT, Result};
 
-use crate::base::domain::{Domain, Addressed};
-use crate::base::forward::{forward};
-use self::host::{Names};
-use crate::base::lifeline::{Lifeline};
-use crate::base::problem::{Refusal};
-use crate::base::tokens::{bearer};
+use self::host::Names;
+use crate::base::domain::{Addressed, Domain};
+use crate::base::forward::forward;
+use crate::base::problem::Refusal;
+use crate::base::request_guard::RequestGuard;
+use crate::base::tokens::bearer;
 
 #[derive(Clone)]
 pub(crate) struct Ports {
@@ -75,7 +75,7 @@ impl Ports {
             let offered = Vec::from_iter(credentials::offered(request.headers(), authority));
             let opener =
                 self.control.port_opened_by(&exposed, &offered).await?.ok_or_else(locked)?;
-            Lifeline::of(request.extensions()).tie(&self.control, &opener)?;
+            RequestGuard::of(request.extensions()).bind_to(&self.control, &opener)?;
         }
         if request.method() == Method::CONNECT {
             return Err(Code::InvalidRequest

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use sqlx::{Connection, query};
 use warren_model::IdKind;
-use warren_store::{Checkpoint, Image, Store, Volume};
+use warren_store::{Checkpoint, Filesystem, Image, Store};
 
 use super::{Run, create, timed};
 use crate::report::{Row, Target};
@@ -49,7 +49,7 @@ pub(super) async fn measure(run: &mut Run<'_>) -> Result<Vec<Row>> {
 }
 
 async fn add_copies(server: &Server, sandbox: &str, checkpoint: &str, count: u32) -> Result<()> {
-    let store = Store::open(Volume::open(&server.store())?)?;
+    let store = Store::open(Filesystem::open(&server.store())?)?;
     let original = store.hold(checkpoint)?;
     let writes = stream::iter(0..count).map(async |_| {
         let (store, original) = (store.clone(), original.clone());

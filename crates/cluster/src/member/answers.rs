@@ -11,43 +11,43 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncWriteExt, BufReader, copy_buf, sink};
 use tokio_util::sync::CancellationToken;
 use warren_model::{Code, Error, Result, random_bytes};
-use warren_node::{Captured, Errand, Guest, Runner, Stream, Workshop};
+use warren_node::{BuildVm, Captured, ConnectionPurpose, Guest, NodeApi, Stream};
 
 use super::Member;
-use crate::messages::Loan;
-use crate::{Call, Channel, Envelope};
+use crate::messages::OpenedGuests;
+use crate::{Channel, Envelope, NodeCall};
 
 const RELAY_BYTES: usize = 64 << 10;
 
 type Answered = io::Result<Option<Channel>>;
 
 /// By id. Each is owned by the connection that asked for it.
-pub(super) type Loans = Mutex<HashMap<String, Weak<Lent>>>;
+pub(super) type Handles = Mutex<HashMap<String, Weak<Held>>>;
 
-pub(super) struct Lent {
+pub(super) struct Held {
     guests: Vec<Guest>,
-    workshop: Option<Box<dyn Workshop>>,
-    returned: CancellationToken,
+    build_vm: Option<Box<dyn BuildVm>>,
+    released: CancellationToken,
 }
 
-impl Lent {
+impl Held {
     fn new(guests: Vec<Guest>) -> Self {
-        Self { guests, workshop: None, returned: CancellationToken::new() }
+        Self { guests, build_vm: None, released: CancellationToken::new() }
     }
 
-    fn workshop(&self) -> Result<&dyn Workshop> {
-        self.workshop.as_deref().ok_or_else(returned)
+    fn build_vm(&self) -> Result<&dyn BuildVm> {
+        self.build_vm.as_deref().ok_or_else(released)
     }
 }
 
-fn returned() -> Error {
+fn released() -> Error {
     Code::Interrupted.because("the sandbox's VM was lost during the request")
 }
 
 impl Member {
     pub(super) async fn answer(
         self: Arc<Self>,
-        call: Envelope<Call>,
+        call: Envelope<NodeCall>,
         mut channel: Channel,
     ) -> Answered {
         if let Err(refusal) = self.admit(&call) {
@@ -55,58 +55,62 @@ impl Member {
         }
         let local = &self.local;
         match call.message {
-            Call::Submit { sandbox, order } => {
-                let pending = local.node.submit(&sandbox, order);
+            NodeCall::Submit { sandbox, submission } => {
+                let pending = local.node.submit(&sandbox, submission);
                 channel.send(&Result::<()>::Ok(())).await?;
                 channel.reply(pending.await).await
             }
-            Call::NetworkLog { sandbox, after, limit, wait } => tokio::select! {
+            NodeCall::NetworkLog { sandbox, after, limit, wait } => tokio::select! {
                 log = local.network_log(&sandbox, after, limit, wait) => channel.reply(log).await,
                 () = channel.closed() => Ok(None),
             },
-            Call::Guest { sandbox, waking } => {
+            NodeCall::Guest { sandbox, waking } => {
                 let guest = local.guest(&sandbox, waking).await;
-                self.lend(guest.map(|guest| Lent::new(vec![guest])), channel).await
+                self.hold_guests(guest.map(|guest| Held::new(vec![guest])), channel).await
             }
-            Call::Inspect { project, checkpoints, defaults } => {
-                self.lend(
-                    local.inspect(&project, &checkpoints, &defaults).await.map(Lent::new),
+            NodeCall::Inspect { project, checkpoints, defaults } => {
+                self.hold_guests(
+                    local.inspect(&project, &checkpoints, &defaults).await.map(Held::new),
                     channel,
                 )
                 .await
             }
-            Call::Workshop { tenant, disk, size, allowance } => {
+            NodeCall::BuildVm { tenant, disk, size, build_network } => {
                 let booted = tokio::select! {
-                    booted = local.workshop(tenant, &disk, size, allowance) => booted,
+                    booted = local.build_vm(tenant, &disk, size, build_network) => booted,
                     () = channel.closed() => return Ok(None),
                 };
-                let lent = booted.map(|workshop| {
-                    let guests = vec![workshop.guest().clone()];
-                    Lent { workshop: Some(workshop), ..Lent::new(guests) }
+                let held = booted.map(|build_vm| {
+                    let guests = vec![build_vm.guest().clone()];
+                    Held { build_vm: Some(build_vm), ..Held::new(guests) }
                 });
-                self.lend(lent, channel).await
+                self.hold_guests(held, channel).await
             }
-            Call::Wire { loan, guest, errand } => self.wire(&loan, guest, errand, channel).await,
-            Call::Refusals { loan } => {
-                channel.reply(async { self.lent(&loan)?.workshop()?.refusals().await }.await).await
+            NodeCall::Connect { handle, guest, purpose } => {
+                self.connect(&handle, guest, purpose, channel).await
             }
-            Call::Capture { loan, contents } => {
-                let captured = async { self.lent(&loan)?.workshop()?.capture(contents).await };
+            NodeCall::Refusals { handle } => {
+                channel
+                    .reply(async { self.held(&handle)?.build_vm()?.refusals().await }.await)
+                    .await
+            }
+            NodeCall::Capture { handle, contents } => {
+                let captured = async { self.held(&handle)?.build_vm()?.capture(contents).await };
                 self.hold(captured.await, channel).await
             }
-            Call::Checkpoint(wanted) => {
+            NodeCall::Checkpoint(wanted) => {
                 self.hold(local.checkpoint(wanted, None).await, channel).await
             }
         }
     }
 
-    fn admit(&self, Envelope { credentials, message }: &Envelope<Call>) -> Result<()> {
+    fn admit(&self, Envelope { credentials, message }: &Envelope<NodeCall>) -> Result<()> {
         let own = &self.control.credentials;
         let why_not = if !own.has_pass(&credentials.pass) {
             "has been replaced by another at its address"
         } else if !self.has_lease() {
             "has no lease at present"
-        } else if self.leaving.load(Relaxed) && !matches!(message, Call::Wire { .. }) {
+        } else if self.leaving.load(Relaxed) && !matches!(message, NodeCall::Connect { .. }) {
             "is being drained"
         } else {
             return Ok(());
@@ -115,20 +119,22 @@ impl Member {
             .because(format!("node {} {why_not}; try again", credentials.node)))
     }
 
-    fn lent(&self, loan: &str) -> Result<Arc<Lent>> {
-        self.loans.lock().get(loan).and_then(Weak::upgrade).ok_or_else(returned)
+    fn held(&self, handle: &str) -> Result<Arc<Held>> {
+        self.handles.lock().get(handle).and_then(Weak::upgrade).ok_or_else(released)
     }
 
-    async fn lend(&self, lent: Result<Lent>, mut channel: Channel) -> Answered {
-        let (id, lent) = match lent {
-            Ok(lent) => (hex::encode(random_bytes::<16>()), Arc::new(lent)),
+    async fn hold_guests(&self, held: Result<Held>, mut channel: Channel) -> Answered {
+        let (id, held) = match held {
+            Ok(held) => (hex::encode(random_bytes::<16>()), Arc::new(held)),
             Err(error) => return channel.reply::<()>(Err(error)).await,
         };
-        self.loans.lock().insert(id.clone(), Arc::downgrade(&lent));
-        let lending = async {
-            let guests = lent.guests.iter().map(Guest::terms).collect();
-            channel.send(&Result::<Loan>::Ok(Loan { id: id.clone(), guests })).await?;
-            let interruptions = lent.guests.iter().map(|guest| guest.interruption().boxed());
+        self.handles.lock().insert(id.clone(), Arc::downgrade(&held));
+        let holding = async {
+            let guests = held.guests.iter().map(Guest::info).collect();
+            channel
+                .send(&Result::<OpenedGuests>::Ok(OpenedGuests { id: id.clone(), guests }))
+                .await?;
+            let interruptions = held.guests.iter().map(|guest| guest.interruption().boxed());
             tokio::select! {
                 (reason, ..) = select_all(interruptions) => channel.send(&reason).await?,
                 () = channel.closed() => return Ok(None),
@@ -137,30 +143,30 @@ impl Member {
             channel.closed().await;
             Ok(None)
         };
-        let ended = lending.await;
-        self.loans.lock().remove(&id);
-        lent.returned.cancel();
+        let ended = holding.await;
+        self.handles.lock().remove(&id);
+        held.released.cancel();
         ended
     }
 
-    async fn wire(
+    async fn connect(
         &self,
-        loan: &str,
+        handle: &str,
         guest: usize,
-        errand: Errand,
+        purpose: ConnectionPurpose,
         mut channel: Channel,
     ) -> Answered {
         let opening = async {
-            let lent = self.lent(loan)?;
-            let opened = lent.guests.get(guest).ok_or_else(returned)?.open(errand).await?;
-            Ok((opened, lent.returned.clone()))
+            let held = self.held(handle)?;
+            let opened = held.guests.get(guest).ok_or_else(released)?.open(purpose).await?;
+            Ok((opened, held.released.clone()))
         };
-        let ((agent, _seat), returned) = match opening.await {
+        let ((agent, _permit), released) = match opening.await {
             Ok(opened) => opened,
             Err(error) => return channel.reply::<()>(Err(error)).await,
         };
         channel.send(&Result::<()>::Ok(())).await?;
-        returned.run_until_cancelled(relay(channel, agent)).await;
+        released.run_until_cancelled(relay(channel, agent)).await;
         Ok(None)
     }
 

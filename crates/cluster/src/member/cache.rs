@@ -7,7 +7,7 @@ use tokio::time::sleep;
 use warren_model::Result;
 
 use super::Member;
-use crate::{Ask, Fate};
+use crate::{ControlCall, ReplicaStatus};
 
 /// By default the cache may take this part of the host's file system.
 const BUDGET_DIVISOR: u64 = 4;
@@ -35,28 +35,44 @@ impl Member {
         // Listed before control is asked: a checkpoint is held from before it has files until after
         // control knows of it.
         let (unheld, held) = host.unheld_checkpoints();
-        let (unheld, held) = (self.fates(unheld).await?, self.fates(held).await?);
-        let with = |fates: &[(String, Fate)], wanted| -> Vec<_> {
-            fates.iter().filter(|(_, fate)| *fate == wanted).map(|(id, _)| id.clone()).collect()
+        let (unheld, held) =
+            (self.replica_statuses(unheld).await?, self.replica_statuses(held).await?);
+        let with = |replica_statuses: &[(String, ReplicaStatus)], wanted| -> Vec<_> {
+            replica_statuses
+                .iter()
+                .filter(|(_, replica_status)| *replica_status == wanted)
+                .map(|(id, _)| id.clone())
+                .collect()
         };
-        host.end_standbys_of(&with(&held, Fate::Deleted)).await;
-        let sizes = host.collect(with(&unheld, Fate::Deleted)).await?;
+        host.end_standbys_of(&with(&held, ReplicaStatus::Deleted)).await;
+        let sizes = host.collect(with(&unheld, ReplicaStatus::Deleted)).await?;
 
-        let default = || host.store().volume().host_bytes() / BUDGET_DIVISOR;
+        let default = || host.store().filesystem().host_bytes() / BUDGET_DIVISOR;
         let budget = self.cache_mib.map_or_else(default, |mib| mib.saturating_mul(1 << 20));
-        let evicted =
-            surplus(with(&unheld, Fate::Replicated), &host.recently_used(), &sizes, budget);
+        let evicted = surplus(
+            with(&unheld, ReplicaStatus::Replicated),
+            &host.recently_used(),
+            &sizes,
+            budget,
+        );
         Ok(if evicted.is_empty() { sizes } else { host.collect(evicted).await? }.len())
     }
 
-    async fn fates(&self, checkpoints: Vec<String>) -> Result<Vec<(String, Fate)>> {
-        let mut fates = Vec::new();
+    async fn replica_statuses(
+        &self,
+        checkpoints: Vec<String>,
+    ) -> Result<Vec<(String, ReplicaStatus)>> {
+        let mut replica_statuses = Vec::new();
         for some in checkpoints.chunks(ASKED_AT_ONCE) {
-            fates.extend(
-                self.control.ask::<Vec<Fate>>(Ask::Fates { checkpoints: some.into() }).await?,
+            replica_statuses.extend(
+                self.control
+                    .ask::<Vec<ReplicaStatus>>(ControlCall::ReplicaStatuses {
+                        checkpoints: some.into(),
+                    })
+                    .await?,
             );
         }
-        Ok(checkpoints.into_iter().zip(fates).collect())
+        Ok(checkpoints.into_iter().zip(replica_statuses).collect())
     }
 }
 

@@ -1,4 +1,4 @@
-//! A node's way to control, through whichever replica answers. It is the node's ledger too.
+//! A node's way to control, through whichever replica answers. It is the node's record store too.
 
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
@@ -12,9 +12,9 @@ use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 use warren_gateway::NameMap;
 use warren_model::{Code, Error, Result};
-use warren_node::{DiskUse, Entry, Ledger, Owner, PlainSecret, Purge, Record, Used};
+use warren_node::{DiskUse, Owner, PlainSecret, Purge, Record, RecordStore, StateUpdate, Used};
 
-use crate::{Ask, Credentials, Envelope, Link, Peer, resolve};
+use crate::{ControlCall, Credentials, Envelope, Link, Peer, resolve};
 
 /// Longer than control waits for its database.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -48,7 +48,7 @@ impl Replicas {
 
     /// Those by which the replicas are called, and those that each of them knows of.
     pub(super) async fn cluster_addresses(&self, limit: Duration) -> Vec<IpAddr> {
-        let ask = self.envelope(Ask::Addresses);
+        let ask = self.envelope(ControlCall::Addresses);
         let known_to = async |peer: &Peer| {
             let reply = timeout(limit, peer.call::<Result<Vec<IpAddr>>>(&ask)).await;
             let told = reply.ok().and_then(|reply| reply.ok()?.ok());
@@ -57,21 +57,21 @@ impl Replicas {
         join_all(self.peers.iter().map(known_to)).await.concat()
     }
 
-    pub(super) async fn ask<T: DeserializeOwned>(&self, ask: Ask) -> Result<T> {
+    pub(super) async fn ask<T: DeserializeOwned>(&self, ask: ControlCall) -> Result<T> {
         self.ask_within(PATIENCE, ask).await
     }
 
     pub(super) async fn ask_within<T: DeserializeOwned>(
         &self,
         limit: Duration,
-        ask: Ask,
+        ask: ControlCall,
     ) -> Result<T> {
         self.deliver(limit, &self.envelope(ask)).await
     }
 
-    /// A lost reply leaves it open whether an entry was stored, which the lifecycle must know. So
+    /// A lost reply leaves it open whether an update was stored, which the lifecycle must know. So
     /// it is asked until control says, however long that takes.
-    async fn insist<T: DeserializeOwned>(&self, ask: Ask) -> Result<T> {
+    async fn insist<T: DeserializeOwned>(&self, ask: ControlCall) -> Result<T> {
         let envelope = self.envelope(ask);
         loop {
             match self.deliver(PATIENCE, &envelope).await {
@@ -82,7 +82,7 @@ impl Replicas {
         }
     }
 
-    fn envelope(&self, message: Ask) -> Envelope<Ask> {
+    fn envelope(&self, message: ControlCall) -> Envelope<ControlCall> {
         Envelope { credentials: self.credentials.clone(), message }
     }
 
@@ -90,7 +90,7 @@ impl Replicas {
     async fn deliver<T: DeserializeOwned>(
         &self,
         limit: Duration,
-        ask: &Envelope<Ask>,
+        ask: &Envelope<ControlCall>,
     ) -> Result<T> {
         let mut others = 1..self.peers.len();
         loop {
@@ -130,14 +130,14 @@ fn unreachable(peer: &Peer, error: &io::Error) -> Error {
 }
 
 #[async_trait]
-impl Ledger for Replicas {
+impl RecordStore for Replicas {
     async fn read(&self, sandbox: &str) -> Result<Record> {
-        self.insist(Ask::Read { sandbox: sandbox.into() }).await
+        self.insist(ControlCall::Read { sandbox: sandbox.into() }).await
     }
 
-    async fn write(&self, entry: Entry) -> Result<()> {
-        let has_checkpoint = entry.checkpoint.is_some();
-        self.insist::<()>(Ask::Write(entry)).await?;
+    async fn write(&self, update: StateUpdate) -> Result<()> {
+        let has_checkpoint = update.checkpoint.is_some();
+        self.insist::<()>(ControlCall::Write(update)).await?;
         if has_checkpoint {
             self.new_checkpoints.notify_one();
         }
@@ -146,30 +146,30 @@ impl Ledger for Replicas {
 
     async fn remove(&self, sandbox: &str, purge: Purge, completes: Option<&str>) -> Result<()> {
         let completes = completes.map(str::to_owned);
-        self.insist(Ask::Remove { sandbox: sandbox.into(), purge, completes }).await
+        self.insist(ControlCall::Remove { sandbox: sandbox.into(), purge, completes }).await
     }
 
     async fn admit_checkpoint(&self, sandbox: &str) -> Result<()> {
-        self.ask(Ask::AdmitCheckpoint { sandbox: sandbox.into() }).await
+        self.ask(ControlCall::AdmitCheckpoint { sandbox: sandbox.into() }).await
     }
 
     async fn report_disk(&self, sandbox: &str, vm: &str, used: DiskUse) -> Result<u64> {
-        self.ask(Ask::ReportDisk { sandbox: sandbox.into(), vm: vm.into(), used }).await
+        self.ask(ControlCall::ReportDisk { sandbox: sandbox.into(), vm: vm.into(), used }).await
     }
 
     async fn add_usage(&self, sandbox: &str, used: Used) -> Result<()> {
-        self.ask(Ask::AddUsage { sandbox: sandbox.into(), used }).await
+        self.ask(ControlCall::AddUsage { sandbox: sandbox.into(), used }).await
     }
 
     async fn names(&self, sandbox: &str) -> Result<NameMap> {
-        self.insist(Ask::Names { sandbox: sandbox.into() }).await
+        self.insist(ControlCall::Names { sandbox: sandbox.into() }).await
     }
 
     async fn save_names(&self, sandbox: &str, names: NameMap) -> Result<()> {
-        self.ask(Ask::SaveNames { sandbox: sandbox.into(), names }).await
+        self.ask(ControlCall::SaveNames { sandbox: sandbox.into(), names }).await
     }
 
     async fn secret(&self, owner: &Owner, name: &str) -> Result<Option<PlainSecret>> {
-        self.ask(Ask::Secret { owner: owner.clone(), name: name.into() }).await
+        self.ask(ControlCall::Secret { owner: owner.clone(), name: name.into() }).await
     }
 }

@@ -1,6 +1,6 @@
 //! A node in a cluster: how it joins, keeps its lease, and leaves.
 //!
-//! It takes orders and lets VMs run only while it has a lease. It counts the lease from before it
+//! It takes submissions and lets VMs run only while it has a lease. It counts the lease from before it
 //! asked, and control from after it answered, so the VMs are frozen before they can be replaced.
 
 mod addresses;
@@ -22,10 +22,10 @@ use warren_gateway::{Authority, Gateway, IpNet, host_addresses};
 use warren_model::{Code, Result, Vmm};
 use warren_node::{Host, HostConfig, Local, Progress, Report, Request};
 
-use self::answers::Loans;
+use self::answers::Handles;
 use self::control::Replicas;
 use self::replication::Replication;
-use crate::{Ask, Bucket, Credentials, Link, Settings, Unsettled, resolve};
+use crate::{Bucket, ControlCall, Credentials, Link, Settings, Unsettled, resolve};
 
 const BEATS_PER_LEASE: u32 = 6;
 /// The rest of the lease is the margin for a slow freeze, and for clocks that run at unlike rates.
@@ -49,7 +49,7 @@ pub struct MemberConfig {
 }
 
 /// Why a member stopped by itself.
-pub enum Parting {
+pub enum ExitReason {
     /// Its sandboxes may be elsewhere by now. It must begin again as a new process, which ends their
     /// VMs as it would after a crash.
     Lost,
@@ -59,7 +59,7 @@ pub struct Member {
     local: Arc<Local>,
     control: Arc<Replicas>,
     replication: Arc<Replication>,
-    loans: Loans,
+    handles: Handles,
     gateway: Gateway,
     /// The addresses at which control reaches it, which need not be on any interface.
     advertised: OnceLock<Vec<IpAddr>>,
@@ -80,7 +80,7 @@ impl Member {
         progress: Progress,
     ) -> anyhow::Result<Arc<Self>> {
         let control = Arc::new(Replicas::new(&config.link, &config.control, config.credentials));
-        let settings: Settings = keep_asking(|| control.ask(Ask::Settings)).await?;
+        let settings: Settings = keep_asking(|| control.ask(ControlCall::Settings)).await?;
         let authority = Authority::from_pem(&settings.authority)?;
         admit(&authority)?;
         let host = Host::open(config.host, &authority, progress).await?;
@@ -96,7 +96,7 @@ impl Member {
             advertised: OnceLock::new(),
             control,
             replication,
-            loans: Loans::default(),
+            handles: Handles::default(),
             lease: settings.lease,
             frozen_from: Mutex::default(),
             leaving: AtomicBool::new(false),
@@ -115,7 +115,7 @@ impl Member {
         self: Arc<Self>,
         listener: TcpListener,
         joined: impl FnOnce() -> anyhow::Result<()>,
-    ) -> anyhow::Result<Parting> {
+    ) -> anyhow::Result<ExitReason> {
         self.local.host.freeze();
         let address = match self.advertise.clone() {
             Some(address) => address,
@@ -131,7 +131,7 @@ impl Member {
         self.advertised.get_or_init(|| advertised);
         let (asked, unsettled): (_, Unsettled) = keep_asking(|| async {
             let (address, report) = (address.clone(), self.report());
-            let join = Ask::Join { address, lease: self.lease, report };
+            let join = ControlCall::Join { address, lease: self.lease, report };
             Ok((Instant::now(), self.control.ask(join).await?))
         })
         .await?;
@@ -165,7 +165,7 @@ impl Member {
             failed = working => failed,
             () = self.renew_until_lost() => {
                 self.local.host.freeze();
-                Ok(Parting::Lost)
+                Ok(ExitReason::Lost)
             }
         }
     }
@@ -225,7 +225,7 @@ impl Member {
 
     async fn beat(&self) -> Result<()> {
         let asked = Instant::now();
-        let beat = Ask::Beat { report: self.report(), leaving: self.leaving.load(Relaxed) };
+        let beat = ControlCall::Beat { report: self.report(), leaving: self.leaving.load(Relaxed) };
         if self.control.ask_within(self.beat_interval(), beat).await? {
             self.control.new_checkpoints.notify_one();
         }

@@ -11,11 +11,11 @@ use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 use warren_model::{Code, Result};
-use warren_node::{Explain, HOST_PROJECT, Origin, Turns, blocking};
+use warren_node::{Explain, FairSemaphore, HOST_PROJECT, Origin, blocking};
 use warren_store::{Checkpoint, Store};
 
 use super::control::Replicas;
-use crate::{Ask, Bucket, Object, Unreplicated};
+use crate::{Bucket, ControlCall, Object, Unreplicated};
 
 const UPLOADS_PER_PROJECT: u64 = 4;
 /// One that has failed lets the others go first for this long.
@@ -39,7 +39,7 @@ impl Replication {
 
     /// Never returns. Each upload begins as soon as it may, whatever the others are doing.
     pub(super) async fn run(&self) {
-        let turns = Turns::new(2 * UPLOADS_PER_PROJECT, UPLOADS_PER_PROJECT);
+        let admission = FairSemaphore::new(2 * UPLOADS_PER_PROJECT, UPLOADS_PER_PROJECT);
         let (mut uploads, mut begun) = (FuturesUnordered::new(), HashSet::new());
         let mut failed: HashMap<String, Instant> = HashMap::new();
         let mut listing = self.unreplicated().boxed().fuse();
@@ -51,7 +51,7 @@ impl Replication {
                     let mut waiting = waiting.unwrap_or_default();
                     waiting.retain(|it| !failed.contains_key(&it.checkpoint));
                     let new = ready(waiting).filter(|it| begun.insert(it.checkpoint.clone()));
-                    uploads.extend(new.map(|it| self.upload_in_turn(it, &turns)));
+                    uploads.extend(new.map(|it| self.upload_in_permit(it, &admission)));
                 }
                 Some((checkpoint, outcome)) = uploads.next() => {
                     begun.remove(&checkpoint);
@@ -70,8 +70,12 @@ impl Replication {
         }
     }
 
-    async fn upload_in_turn(&self, it: Unreplicated, turns: &Turns) -> (String, Result<()>) {
-        let _turn = turns.take(it.project.as_deref().unwrap_or(HOST_PROJECT)).await;
+    async fn upload_in_permit(
+        &self,
+        it: Unreplicated,
+        admission: &FairSemaphore,
+    ) -> (String, Result<()>) {
+        let _permit = admission.take(it.project.as_deref().unwrap_or(HOST_PROJECT)).await;
         let outcome = self.upload(&it.checkpoint).await;
         (it.checkpoint, outcome)
     }
@@ -84,7 +88,7 @@ impl Replication {
     }
 
     async fn unreplicated(&self) -> Result<Vec<Unreplicated>> {
-        self.control.ask(Ask::Unreplicated).await
+        self.control.ask(ControlCall::Unreplicated).await
     }
 
     async fn upload(&self, id: &str) -> Result<()> {
@@ -98,19 +102,22 @@ impl Replication {
         });
         let parts = parts.await?;
         let names = parts.iter().map(|part| (part.name.clone(), part.parent.clone())).collect();
-        let mut objects: Vec<Object> = self.control.ask(Ask::PlanUpload { parts: names }).await?;
+        let mut objects: Vec<Object> =
+            self.control.ask(ControlCall::PlanUpload { parts: names }).await?;
         for part in parts {
             if let Some(object) = objects.iter_mut().find(|object| object.name == part.name) {
                 object.bytes = self.bucket.put(&object.key, part.file).await?;
             }
         }
-        self.control.ask(Ask::FinishUpload { checkpoint: id.into(), objects }).await
+        self.control.ask(ControlCall::FinishUpload { checkpoint: id.into(), objects }).await
     }
 
     async fn locate(&self, id: &str) -> Result<Vec<Object>> {
         let deadline = Instant::now() + PATIENCE;
         while Instant::now() < deadline {
-            if let Some(objects) = self.control.ask(Ask::Locate { checkpoint: id.into() }).await? {
+            if let Some(objects) =
+                self.control.ask(ControlCall::Locate { checkpoint: id.into() }).await?
+            {
                 return Ok(objects);
             }
             sleep(POLL).await;
@@ -135,12 +142,12 @@ impl Replication {
 #[async_trait]
 impl Origin for Replication {
     async fn fetch(&self, id: &str) -> Result<Checkpoint> {
-        let turn = {
+        let permit = {
             let mut fetching = self.fetching.lock();
-            fetching.retain(|_, turn| Arc::strong_count(turn) > 1);
+            fetching.retain(|_, permit| Arc::strong_count(permit) > 1);
             fetching.entry(id.into()).or_default().clone()
         };
-        let _turn = turn.lock().await;
+        let _permit = permit.lock().await;
         match self.store.hold(id) {
             Ok(checkpoint) => Ok(checkpoint),
             Err(_) => self.download(id).await,

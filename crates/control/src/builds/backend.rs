@@ -7,7 +7,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use warren_model::{Cause, Policy, Result, Size, StartCommand};
-use warren_node::{Allowance, ByteStream, Captured, Contents, Runner, Wanted, Workshop};
+use warren_node::{BuildNetwork, BuildVm, ByteStream, Captured, Contents, NodeApi, Wanted};
 use warren_recipe::{Backend, Config, Event, GuestMount, Network, Placement, Process, Sandbox};
 
 use super::Build;
@@ -36,27 +36,27 @@ pub(crate) fn command(process: &Process, env: &Environment) -> StartCommand {
 }
 
 #[derive(Clone)]
-pub(super) struct Site {
+pub(super) struct BuildBackend {
     control: Arc<Control>,
     build: Arc<Build>,
     size: Size,
-    runner: Arc<dyn Runner>,
-    allowance: Allowance,
+    api: Arc<dyn NodeApi>,
+    build_network: BuildNetwork,
     env: Arc<Environment>,
     /// Each checkpoint that the builder has been told of, and its bytes with those beneath it.
     held: Arc<Mutex<HashMap<String, (Captured, u64)>>>,
 }
 
-impl Site {
+impl BuildBackend {
     pub(super) fn new(
         control: Arc<Control>,
         build: Arc<Build>,
         size: Size,
-        runner: Arc<dyn Runner>,
-        allowance: Allowance,
+        api: Arc<dyn NodeApi>,
+        build_network: BuildNetwork,
         env: Environment,
     ) -> Self {
-        Self { control, build, size, runner, allowance, env: Arc::new(env), held: Arc::default() }
+        Self { control, build, size, api, build_network, env: Arc::new(env), held: Arc::default() }
     }
 
     /// A checkpoint of the builder's, without any memory, and its bytes with those beneath it.
@@ -64,7 +64,7 @@ impl Site {
         let held = self.hold(checkpoint).await?;
         let disk = match held.has_memory() {
             true => {
-                self.runner
+                self.api
                     .checkpoint(Wanted::CopyOf(checkpoint.into(), Contents::DiskOnly), None)
                     .await?
             }
@@ -74,7 +74,7 @@ impl Site {
     }
 
     async fn hold(&self, checkpoint: &str) -> Result<Captured> {
-        self.runner.checkpoint(Wanted::Existing(checkpoint.into()), None).await
+        self.api.checkpoint(Wanted::Existing(checkpoint.into()), None).await
     }
 
     fn total_bytes(&self, checkpoint: &str) -> u64 {
@@ -93,22 +93,22 @@ impl Site {
     }
 
     async fn cache(&self, key: &str, captured: Captured, bytes_beneath: u64) -> Result<String> {
-        let (books, project) = (&self.control.books, &self.build.project);
+        let (db, project) = (&self.control.db, &self.build.project);
         let new = captured.describe(Cause::Template, None);
         let total_bytes = bytes_beneath + new.stored_bytes;
-        let mut tx = books.db.write().await?;
+        let mut tx = db.write().await?;
         steps::put(&mut tx, project, &self.key(key), &new, total_bytes).await?;
         let quotas = quotas::of_project(&mut tx, project).await?;
         storage::check(&mut tx, project, quotas).await?;
-        books.prune_and_commit(tx).await?;
+        db.prune_and_commit(tx).await?;
         Ok(self.keep(captured, total_bytes))
     }
 }
 
 #[async_trait]
-impl Backend for Site {
+impl Backend for BuildBackend {
     async fn cached(&self, key: &str) -> Result<Option<String>> {
-        let mut tx = self.control.books.db.write().await?;
+        let mut tx = self.control.db.write().await?;
         let found = steps::take(&mut tx, &self.build.project, &self.key(key)).await?;
         tx.commit().await.sql()?;
         let Some((checkpoint, bytes)) = found else { return Ok(None) };
@@ -120,8 +120,7 @@ impl Backend for Site {
     async fn template(&self, name: &str) -> Result<Option<(String, Config)>> {
         self.control.ensure_built_in(name).await?;
         let project = Some(self.build.project.as_str());
-        let found =
-            templates::lookup(&mut *self.control.books.db.read().await?, project, name).await?;
+        let found = templates::lookup(&mut *self.control.db.read().await?, project, name).await?;
         let Some(version) = found else { return Ok(None) };
         let held = self.hold(&version.checkpoint).await?;
         let mut config = version.spec.config;
@@ -136,7 +135,7 @@ impl Backend for Site {
         if let Some(checkpoint) = self.cached(EMPTY_DISK).await? {
             return Ok(checkpoint);
         }
-        self.cache(EMPTY_DISK, self.runner.checkpoint(Wanted::EmptyDisk, None).await?, 0).await
+        self.cache(EMPTY_DISK, self.api.checkpoint(Wanted::EmptyDisk, None).await?, 0).await
     }
 
     async fn upload(&self, id: &str) -> Result<File> {
@@ -144,15 +143,16 @@ impl Backend for Site {
     }
 
     async fn launch(&self, checkpoint: &str, network: Network) -> Result<Box<dyn Sandbox>> {
-        let mut allowance = self.allowance.clone();
+        let mut build_network = self.build_network.clone();
         if network == Network::None {
-            allowance.policy = Policy::default();
+            build_network.policy = Policy::default();
         }
         let tenant = self.control.tenant(&self.build.project).await?;
-        let workshop = self.runner.workshop(tenant, checkpoint, self.size, Some(allowance)).await?;
+        let build_vm =
+            self.api.build_vm(tenant, checkpoint, self.size, Some(build_network)).await?;
         Ok(Box::new(StepVm {
-            site: self.clone(),
-            workshop,
+            backend: self.clone(),
+            build_vm,
             network,
             checkpoint: checkpoint.into(),
         }))
@@ -164,8 +164,8 @@ impl Backend for Site {
 }
 
 struct StepVm {
-    site: Site,
-    workshop: Box<dyn Workshop>,
+    backend: BuildBackend,
+    build_vm: Box<dyn BuildVm>,
     network: Network,
     /// The one that it started from, or last made.
     checkpoint: String,
@@ -179,10 +179,10 @@ impl Sandbox for StepVm {
         output: &mut (dyn for<'a> FnMut(&'a [u8]) + Send),
     ) -> Result<i32> {
         let exit =
-            self.workshop.guest().run_alone(command(process, &self.site.env), output).await?;
+            self.build_vm.guest().run_alone(command(process, &self.backend.env), output).await?;
         // The notes say what to allow, which would not help a step that asked for no network.
         if self.network == Network::Allowed {
-            self.site.build.log.note_refusals(&*self.workshop).await;
+            self.backend.build.log.note_refusals(&*self.build_vm).await;
         }
         if exit.out_of_memory {
             output(b"\n[a process was killed for want of memory; raise `memory_mib`]\n");
@@ -191,25 +191,25 @@ impl Sandbox for StepVm {
     }
 
     async fn unpack(&mut self, placement: &Placement, archive: ByteStream) -> Result<()> {
-        self.workshop.guest().import(placement.clone(), archive).await
+        self.build_vm.guest().import(placement.clone(), archive).await
     }
 
     async fn pack(&mut self, path: &str) -> Result<ByteStream> {
-        self.workshop.guest().export(path).await
+        self.build_vm.guest().export(path).await
     }
 
     async fn mount(&mut self, mounts: Vec<GuestMount>) -> Result<()> {
-        self.workshop.guest().mount(mounts).await
+        self.build_vm.guest().mount(mounts).await
     }
 
     async fn unmount(&mut self) -> Result<()> {
-        self.workshop.guest().unmount().await
+        self.build_vm.guest().unmount().await
     }
 
     async fn capture(&mut self, key: &str) -> Result<String> {
-        let captured = self.workshop.capture(Contents::DiskOnly).await?;
+        let captured = self.build_vm.capture(Contents::DiskOnly).await?;
         self.checkpoint =
-            self.site.cache(key, captured, self.site.total_bytes(&self.checkpoint)).await?;
+            self.backend.cache(key, captured, self.backend.total_bytes(&self.checkpoint)).await?;
         Ok(self.checkpoint.clone())
     }
 }

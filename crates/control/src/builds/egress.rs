@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use warren_gateway::Rules;
 use warren_model::Result;
-use warren_node::{Allowance, HOST_PROJECT, Tenant};
+use warren_node::{BuildNetwork, HOST_PROJECT, Tenant};
 use warren_recipe::{Access, AddressRule};
 
-use crate::fleet::Place;
+use crate::fleet::ChosenNode;
 use crate::{Control, quotas};
 
 /// What secret mounts hold, by their ids: a secret's name, or the variable that its rule sets.
@@ -23,14 +23,19 @@ impl Control {
         if project == HOST_PROJECT {
             return Ok(Tenant::default());
         }
-        let quotas = quotas::of_project(&mut *self.books.db.read().await?, project).await?;
+        let quotas = quotas::of_project(&mut *self.db.read().await?, project).await?;
         Ok(Tenant { project: project.into(), ceilings: quotas.into() })
     }
 
-    pub(crate) fn allowance(&self, place: &Place, project: &str, rules: &Rules) -> Allowance {
-        Allowance {
+    pub(crate) fn build_network(
+        &self,
+        place: &ChosenNode,
+        project: &str,
+        rules: &Rules,
+    ) -> BuildNetwork {
+        BuildNetwork {
             policy: rules.policy().clone(),
-            ticket: self.books.tickets.issue(project, &place.name),
+            ticket: self.db.tickets.issue(project, &place.name),
         }
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use warren_model::{BuildEvent, BuildLog, Code, Paging, Result};
-use warren_node::Workshop;
+use warren_node::BuildVm;
 use warren_recipe::Event;
 
 const KEPT_BYTES: usize = 1 << 20;
@@ -107,8 +107,8 @@ impl Log {
     }
 
     /// A step that the gateway refuses sees only a name that does not resolve.
-    pub(crate) async fn note_refusals(&self, workshop: &dyn Workshop) {
-        let refusals: BTreeSet<_> = (workshop.refusals().await.into_iter().flatten())
+    pub(crate) async fn note_refusals(&self, build_vm: &dyn BuildVm) {
+        let refusals: BTreeSet<_> = (build_vm.refusals().await.into_iter().flatten())
             .map(|decision| match decision.allow {
                 Some(entry) => {
                     format!("the gateway refused {}; to permit it, allow {entry}", decision.host)

@@ -20,13 +20,13 @@ use warren_model::{
 use warren_node::{Captured, Contents, Defaults, Wanted};
 use warren_recipe::{BuildTemplate, Config, Options, Recipe};
 
-use self::backend::Site;
+use self::backend::BuildBackend;
 pub(crate) use self::backend::{Environment, command};
 pub(crate) use self::log::Log;
 pub(crate) use self::underway::Builds;
 use self::underway::{Build, Unfinished, no_log};
 pub(crate) use self::uploads::{UPLOADS_KEPT, Uploads};
-use crate::fleet::{Place, Wish};
+use crate::fleet::{ChosenNode, PlacementRequest};
 use crate::tables::operations::{self, OperationRow};
 use crate::tables::templates::{self, Spec, Version};
 use crate::tables::{build_logs, checkpoints};
@@ -40,7 +40,7 @@ const TIME_LIMIT: Duration = Duration::from_secs(3 * 3600);
 struct Plan {
     name: String,
     source: Source,
-    place: Place,
+    place: ChosenNode,
     size: Size,
     rules: Rules,
     env: Environment,
@@ -54,7 +54,7 @@ enum Source {
 
 /// A version that is not stored yet, with the holds on its checkpoints.
 struct Made {
-    place: Place,
+    place: ChosenNode,
     version: Version,
     checkpoint: Captured,
     boot: Option<Captured>,
@@ -71,7 +71,7 @@ impl Control {
         caller.require_whole_project("build templates")?;
         let plan = self.plan(caller, request).await?;
         let row = OperationRow::new(OperationKind::Build, &caller.key.project_id, "");
-        let mut tx = self.books.db.write().await?;
+        let mut tx = self.db.write().await?;
         let quotas = quotas::of_project(&mut tx, &row.project).await?;
         storage::check(&mut tx, &row.project, quotas).await?;
         if let (Source::Recipe(_), Some(quota)) = (&plan.source, quotas.memory_mib)
@@ -94,7 +94,7 @@ impl Control {
         match self.builds.find(caller, id) {
             Some(build) => build.cancel.cancel(),
             None if operation.state.has_ended() => {}
-            None => build_logs::cancel(&mut *self.books.db.write_at_once().await?, id).await?,
+            None => build_logs::cancel(&mut *self.db.write_at_once().await?, id).await?,
         }
         Ok(operation)
     }
@@ -122,7 +122,7 @@ impl Control {
             Some(recipe) => Source::Recipe(recipe),
             None => {
                 let (mut db, reference) =
-                    (self.books.db.read().await?, request.checkpoint.unwrap_or_default());
+                    (self.db.read().await?, request.checkpoint.unwrap_or_default());
                 Source::Checkpoint(
                     checkpoints::find(&mut db, caller.checkpoints(), &reference).await?.1,
                 )
@@ -143,11 +143,15 @@ impl Control {
             placeholders: egress::secret_placeholders(&rules),
             force: request.force.unwrap_or(false),
         };
-        let wish = match &source {
-            Source::Recipe(_) => Wish { size: Some(size), ..Wish::default() },
-            Source::Checkpoint(source) => Wish::to_read(std::slice::from_ref(&source.id)),
+        let placement = match &source {
+            Source::Recipe(_) => {
+                PlacementRequest { size: Some(size), ..PlacementRequest::default() }
+            }
+            Source::Checkpoint(source) => {
+                PlacementRequest::to_read(std::slice::from_ref(&source.id))
+            }
         };
-        Ok(Plan { name, source, place: self.place(&wish).await?, size, rules, env, options })
+        Ok(Plan { name, source, place: self.place(&placement).await?, size, rules, env, options })
     }
 
     async fn carry_out(
@@ -192,15 +196,14 @@ impl Control {
             Source::Recipe(recipe) => recipe,
             Source::Checkpoint(source) => {
                 let checkpoint = place
-                    .runner
+                    .api
                     .checkpoint(Wanted::CopyOf(source.id.clone(), Contents::DiskAndMemory), None)
                     .await?;
                 let Defaults { user, cwd, env, .. } = source.defaults;
                 let config = Config { user, workdir: cwd, env, ..Config::default() };
                 let spec = Spec { config, size: source.size, ..Spec::default() };
                 let bytes =
-                    checkpoints::bytes_in_line(&mut *self.books.db.read().await?, &source.id)
-                        .await?;
+                    checkpoints::bytes_in_line(&mut *self.db.read().await?, &source.id).await?;
                 return Ok(Made {
                     version: new_version(&checkpoint, spec, bytes),
                     checkpoint,
@@ -210,22 +213,28 @@ impl Control {
             }
         };
 
-        let _turn = match self.turns.builds.try_take(&build.project) {
-            Some(turn) => turn,
+        let _permit = match self.admission.builds.try_take(&build.project) {
+            Some(permit) => permit,
             None => {
                 build.log.note("waiting for other builds to end");
-                self.turns.builds.take(&build.project).await
+                self.admission.builds.take(&build.project).await
             }
         };
         let policy = rules.policy().clone();
-        let allowance = self.allowance(&place, &build.project, &rules);
-        let site =
-            Site::new(self.clone(), build.clone(), size, place.runner.clone(), allowance, env);
-        let built = warren_recipe::build(&recipe, &site, &options).await?;
+        let build_network = self.build_network(&place, &build.project, &rules);
+        let backend = BuildBackend::new(
+            self.clone(),
+            build.clone(),
+            size,
+            place.api.clone(),
+            build_network,
+            env,
+        );
+        let built = warren_recipe::build(&recipe, &backend, &options).await?;
         limits::check_env(&built.config.env)?;
 
         // A template with memory gives only its disk to those that are built on it.
-        let (checkpoint, bytes) = site.disk_of(&built.checkpoint).await?;
+        let (checkpoint, bytes) = backend.disk_of(&built.checkpoint).await?;
         let saved = checkpoint.describe(Cause::Template, None).size;
         let spec = Spec {
             config: built.config,
@@ -234,7 +243,7 @@ impl Control {
             startup: built.startup,
         };
         let version = new_version(&checkpoint, spec, bytes);
-        let twin = templates::twin(&mut *self.books.db.read().await?, &version).await?;
+        let twin = templates::twin(&mut *self.db.read().await?, &version).await?;
         if let Some(twin) = twin.filter(|_| !options.force) {
             return Ok(Made {
                 version: Version { name: version.name, ..twin },
@@ -266,7 +275,7 @@ impl Control {
         build: &Build,
         Made { place, version, checkpoint, boot }: Made,
     ) -> Result<Outcome> {
-        let mut tx = self.books.db.write().await?;
+        let mut tx = self.db.write().await?;
         // Its row may have gone meanwhile, with a cached step or another template.
         if !checkpoints::exists(&mut tx, checkpoint.id()).await? {
             let new = checkpoint.describe(Cause::Template, None);
@@ -279,6 +288,6 @@ impl Control {
         let outcome = Outcome::Template(Box::new(version.into()));
         operations::succeed_with(&mut tx, &build.operation, Some(outcome.clone())).await?;
         operations::require_success(&mut tx, &build.operation).await?;
-        self.books.prune_and_commit(tx).await.map(|()| outcome)
+        self.db.prune_and_commit(tx).await.map(|()| outcome)
     }
 }

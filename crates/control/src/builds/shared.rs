@@ -32,9 +32,7 @@ impl Control {
 
     pub(super) async fn share(&self, build: &Build, with_log: bool) -> Result<()> {
         let log = with_log.then(|| build.log.to_json()).transpose()?;
-        if build_logs::share(&mut *self.books.db.write_at_once().await?, &build.operation, log)
-            .await?
-        {
+        if build_logs::share(&mut *self.db.write_at_once().await?, &build.operation, log).await? {
             build.cancel.cancel();
         }
         Ok(())
@@ -54,7 +52,7 @@ impl Control {
             if operation.kind != OperationKind::Build {
                 return Err(no_log(id));
             }
-            let stored = build_logs::get(&mut *self.books.db.read().await?, id).await?;
+            let stored = build_logs::get(&mut *self.db.read().await?, id).await?;
             let log = stored.as_deref().map_or(Ok(Log::default()), Log::from_json)?;
             if operation.state.has_ended() {
                 log.end();
@@ -74,9 +72,9 @@ impl Control {
         id: &str,
         file: File,
     ) -> Result<()> {
-        let key = objects::expect(&mut *self.books.db.write_at_once().await?).await?;
+        let key = objects::expect(&mut *self.db.write_at_once().await?).await?;
         let bytes = cluster.bucket.put(&key, file).await?;
-        let mut tx = self.books.db.write().await?;
+        let mut tx = self.db.write().await?;
         uploads::put(&mut tx, project, id, &key, bytes).await?;
         check_quota(&uploads::sizes(&mut tx, project).await?)?;
         tx.commit().await.sql()
@@ -84,7 +82,7 @@ impl Control {
 
     /// Its key and its bytes.
     pub(super) async fn shared_upload(&self, project: &str, id: &str) -> Result<(String, u64)> {
-        let found = uploads::take(&mut *self.books.db.write_at_once().await?, project, id).await?;
+        let found = uploads::take(&mut *self.db.write_at_once().await?, project, id).await?;
         found.map(|(key, bytes)| (key, bytes.cast_unsigned())).ok_or_else(|| lapsed(id))
     }
 

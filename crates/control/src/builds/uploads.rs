@@ -166,7 +166,7 @@ impl Control {
     pub async fn delete_upload(&self, caller: &Caller, id: &str) -> Result<()> {
         self.upload(caller, id).await?;
         self.uploads.whole.lock().remove(&(caller.key.project_id.clone(), id.into()));
-        let mut tx = self.books.db.write().await?;
+        let mut tx = self.db.write().await?;
         uploads::remove(&mut tx, &caller.key.project_id, id).await?;
         tx.commit().await.sql()
     }

@@ -10,7 +10,7 @@ use warren_model::{Code, Result};
 use warren_store::Image;
 
 use super::Cluster;
-use super::desk::require_member;
+use super::node_calls::require_member;
 use crate::db::{Sql, lock};
 use crate::tables::objects::{self, Catalogued};
 use crate::tables::{checkpoints, nodes, replication};
@@ -27,7 +27,7 @@ impl Cluster {
         from: &Credentials,
         parts: Vec<Part>,
     ) -> Result<Vec<Object>> {
-        let mut tx = self.books.db.write_rows().await?;
+        let mut tx = self.db.write_rows().await?;
         require_member(&mut tx, from).await?;
         let names: Vec<_> = parts.iter().map(|(name, _)| name.clone()).collect();
         let mut planned = Vec::new();
@@ -44,7 +44,7 @@ impl Cluster {
         checkpoint: &str,
         uploaded: &[Object],
     ) -> Result<()> {
-        let mut tx = self.books.db.write_rows().await?;
+        let mut tx = self.db.write_rows().await?;
         lock(&mut tx, "objects").await?;
         let node = require_member(&mut tx, from).await?;
         for object in uploaded.iter().rev() {
@@ -68,7 +68,7 @@ impl Cluster {
         from: &Credentials,
         checkpoint: &str,
     ) -> Result<Option<Vec<Object>>> {
-        let mut db = self.books.db.read().await?;
+        let mut db = self.db.read().await?;
         require_member(&mut db, from).await?;
         if let Some(holder) = replication::holder(&mut db, checkpoint).await? {
             if holder != from.node

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use sqlx::any::AnyArguments;
 use sqlx::{Arguments, AssertSqlSafe, Column, Row as _, query};
 
-use crate::db::{Connection, Db, Row};
+use crate::db::{Connection, Pools, Row};
 use crate::installation::Installation;
 use crate::tables::sandboxes;
 use crate::{DataDir, Role};
@@ -45,8 +45,8 @@ pub async fn import(
     let _lock = data_dir.lock()?;
     data_dir.adopt(Role::Alone)?;
     let installation = Installation::from_files(data_dir)?;
-    let source = Db::open(&data_dir.database()).await?;
-    let mut tx = Db::connect(database_url).await?.write().await?;
+    let source = Pools::open(&data_dir.database()).await?;
+    let mut tx = Pools::connect(database_url).await?.write().await?;
     let is_empty = query("SELECT id FROM installation").fetch_optional(&mut *tx).await?.is_none();
     ensure!(
         is_empty,

@@ -3,52 +3,52 @@
 use warren_model::State;
 use warren_node::{Contents, Record, Request, Standing, Waking};
 
-use crate::fleet::Wish;
+use crate::fleet::PlacementRequest;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Intent<'a> {
-    Order(&'a Request),
+    Submission(&'a Request),
     /// For a sandbox that is running, it needs no database.
-    Visit(Waking),
+    Access(Waking),
     /// Reads what the node has kept, and launches nothing.
     Look,
 }
 
 impl Intent<'_> {
     /// What a node needs in order to carry it out.
-    pub(super) fn wish(self, standing: &Standing) -> Wish {
+    pub(super) fn placement(self, standing: &Standing) -> PlacementRequest {
         let (checkpoint, size) = (standing.checkpoint.clone(), standing.size);
         let (loads, size) = match self {
-            Self::Order(Request::Resume { contents: Contents::DiskOnly, size: new }) => {
+            Self::Submission(Request::Resume { contents: Contents::DiskOnly, size: new }) => {
                 (None, Some(new.unwrap_or(size)))
             }
-            Self::Order(Request::Rollback { checkpoint, .. }) => {
+            Self::Submission(Request::Rollback { checkpoint, .. }) => {
                 (Some(checkpoint.clone()), Some(size))
             }
-            Self::Order(Request::Start | Request::Resume { .. }) | Self::Visit(_) => {
+            Self::Submission(Request::Start | Request::Resume { .. }) | Self::Access(_) => {
                 (Some(checkpoint.clone()), Some(size))
             }
-            Self::Order(request) if standing.displaced && !request.stops() => {
+            Self::Submission(request) if standing.displaced && !request.stops() => {
                 (Some(checkpoint.clone()), Some(size))
             }
-            Self::Order(_) | Self::Look => (None, None),
+            Self::Submission(_) | Self::Look => (None, None),
         };
-        Wish { size, loads, reads: vec![checkpoint], beside: None }
+        PlacementRequest { size, loads, reads: vec![checkpoint], beside: None }
     }
 
-    /// Whether it asks for a launch that the sandbox's node was not chosen for. A visit seldom does,
+    /// Whether it asks for a launch that the sandbox's node was not chosen for. An access seldom does,
     /// and must be quick, so it is simply tried.
     pub(super) fn needs_room(self) -> bool {
-        matches!(self, Self::Order(Request::Resume { .. }))
+        matches!(self, Self::Submission(Request::Resume { .. }))
     }
 
     /// Whether it would leave the sandbox paused and as it is, and so is no reason to move it.
     pub(super) fn leaves_alone(self, record: &Record) -> bool {
         let is_idle = match self {
-            Self::Look | Self::Order(Request::Pause(_)) => true,
-            Self::Order(Request::Refresh) => !record.has_expired(),
-            Self::Visit(waking) => waking != Waking::Allowed || !record.wakes_on_request(),
-            Self::Order(_) => false,
+            Self::Look | Self::Submission(Request::Pause(_)) => true,
+            Self::Submission(Request::Refresh) => !record.has_expired(),
+            Self::Access(waking) => waking != Waking::Allowed || !record.wakes_on_request(),
+            Self::Submission(_) => false,
         };
         is_idle && record.standing.state == State::Paused && !record.standing.displaced
     }

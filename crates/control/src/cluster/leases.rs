@@ -69,17 +69,17 @@ impl Cluster {
     }
 
     async fn look(&self, watch: &mut Watch, own_id: &str) -> Result<()> {
-        let (lease, db) = (self.settings.lease, &self.books.db);
+        let (lease, db) = (self.settings.lease, &self.db);
         replicas::beat(&mut *db.write_at_once().await?, own_id).await?;
         let replicas = replicas::all(&mut *db.read().await?).await?;
         self.refresh().await?;
-        let members = self.roster.all();
-        self.is_first.store(replicas.first().is_some_and(|(first, _)| first == own_id), Relaxed);
+        let members = self.node_cache.all();
+        self.is_leader.store(replicas.first().is_some_and(|(first, _)| first == own_id), Relaxed);
 
         let now = Instant::now();
         watch.replicas.note(replicas.clone(), now);
         let beats = members.iter().map(|(name, member)| (name.clone(), member.row.beats));
-        let heard_a_node = watch.nodes.note(beats, now) | self.knocked.swap(false, Relaxed);
+        let heard_a_node = watch.nodes.note(beats, now) | self.join_attempted.swap(false, Relaxed);
         if now - std::mem::replace(&mut watch.last_look, now) > lease / 3 {
             watch.replicas.start_again(now);
             watch.nodes.start_again(now);
@@ -108,10 +108,10 @@ impl Cluster {
 
     async fn lose(&self, node: &NodeRow) -> Result<()> {
         // Alone, so that whatever the node is storing is stored first, or not at all.
-        let mut tx = self.books.db.write().await?;
+        let mut tx = self.db.write().await?;
         if nodes::lose(&mut tx, node).await? {
             replication::forget_remakeable(&mut tx, node.name()).await?;
-            self.books.prune_and_commit(tx).await?;
+            self.db.prune_and_commit(tx).await?;
             tracing::warn!(node = node.name(), "a node's lease has ended");
         }
         Ok(())

@@ -19,8 +19,8 @@ pub(super) async fn after_loss(
     let (before, node) = (sandbox.record.standing.clone(), &sandbox.node);
     let is_whole = replication::holder(db, &before.checkpoint).await?.is_none();
     if is_whole && before.vm.is_none() {
-        let was_starting =
-            before.state == State::Starting && !matches!(intent, Intent::Order(Request::Start));
+        let was_starting = before.state == State::Starting
+            && !matches!(intent, Intent::Submission(Request::Start));
         return Ok(if was_starting { Standing { state: State::Paused, ..before } } else { before });
     }
     if !is_whole && !was_known {

@@ -1,20 +1,20 @@
 //! Control as one of several replicas, with nodes on other machines.
 //!
-//! All that matters is in PostgreSQL. `roster` is this replica's copy of the nodes, `placement`
+//! All that matters is in PostgreSQL. `node_cache` is this replica's copy of the nodes, `placement`
 //! chooses among them, and `routing` takes a request to its sandbox's node, moving the sandbox if
-//! need be. `desk` answers the nodes, and `catalogue` knows what they have put in the object store.
-//! `leases` notices who has died, `loss` says what that costs, and `chores` sees to the rest.
+//! need be. `node_calls` answers the nodes, and `catalogue` knows what they have put in the object store.
+//! `leases` notices who has died, `loss` says what that costs, and `jobs` sees to the rest.
 
 mod addresses;
 mod catalogue;
-mod chores;
-mod desk;
 mod import;
 mod intent;
+mod jobs;
 mod leases;
 mod loss;
+mod node_cache;
+mod node_calls;
 mod placement;
-mod roster;
 mod routing;
 
 use std::collections::HashMap;
@@ -33,18 +33,18 @@ use warren_model::Result;
 use self::addresses::database_address;
 pub use self::import::import;
 pub(crate) use self::intent::Intent;
-use self::roster::Roster;
-use crate::books::Books;
+use self::node_cache::NodeCache;
 use crate::control::Ground;
 use crate::data_dir::write_private;
-use crate::db::Db;
+use crate::database::Database;
+use crate::db::Pools;
 use crate::fleet::Fleet;
 use crate::installation::Installation;
 use crate::tables::replicas;
 use crate::{Control, DataDir, Role};
 
 /// For operations to end, once the replica is told to stop. Others take over the rest.
-const PARTING_TIME: Duration = Duration::from_secs(30);
+const SHUTDOWN_TIME: Duration = Duration::from_secs(30);
 
 pub struct ReplicaConfig {
     /// Only for scratch files, and a copy of the admin key.
@@ -62,21 +62,21 @@ pub struct ReplicaConfig {
 }
 
 pub(crate) struct Cluster {
-    books: Arc<Books>,
+    db: Arc<Database>,
     pub bucket: Bucket,
     settings: Settings,
     object_retention: Duration,
-    roster: Roster,
+    node_cache: NodeCache,
     /// As `HOST:PORT`.
     database: String,
     /// Those of this machine, and of the database.
     own_addresses: Mutex<Vec<IpAddr>>,
     /// The node at which each of some sandboxes was last visited.
-    visited_at: Mutex<HashMap<String, String>>,
+    last_node: Mutex<HashMap<String, String>>,
     /// A node has tried to join since the last look at the leases.
-    knocked: AtomicBool,
-    /// This replica does the chores. For a moment two may, which does no harm.
-    is_first: AtomicBool,
+    join_attempted: AtomicBool,
+    /// This replica does the background jobs. For a moment two may, which does no harm.
+    is_leader: AtomicBool,
     /// Ends this replica's beats.
     left: CancellationToken,
 }
@@ -90,7 +90,7 @@ impl Control {
         let data_dir = config.data_dir;
         let lock = data_dir.lock()?;
         data_dir.adopt(Role::Control)?;
-        let db = Db::connect(&config.database_url).await?;
+        let db = Pools::connect(&config.database_url).await?;
         let mut tx = db.write().await?;
         let found = Installation::load(&mut tx, &config.cluster_key).await?;
         let mut installation = found.map_or_else(Installation::generate, Ok)?;
@@ -108,26 +108,26 @@ impl Control {
         let ground =
             Ground::prepare((data_dir, lock), db, &installation, config.allow_internal).await?;
         let cluster = Arc::new(Cluster {
-            books: ground.books.clone(),
+            db: ground.db.clone(),
             bucket: Bucket::open(&settings.object_store, settings.objects_key)?,
             settings,
             object_retention: config.object_retention,
-            roster: Roster::new(config.link.clone()),
+            node_cache: NodeCache::new(config.link.clone()),
             database: database_address(&config.database_url),
             own_addresses: Mutex::default(),
-            visited_at: Mutex::default(),
-            knocked: AtomicBool::new(false),
-            is_first: AtomicBool::new(false),
+            last_node: Mutex::default(),
+            join_attempted: AtomicBool::new(false),
+            is_leader: AtomicBool::new(false),
             left: CancellationToken::new(),
         });
         let control = ground.with(Fleet::Many(cluster.clone()));
-        replicas::beat(&mut *control.books.db.write_at_once().await?, &control.replica).await?;
+        replicas::beat(&mut *control.db.write_at_once().await?, &control.replica).await?;
         cluster.refresh().await?;
         control.learn_addresses(&cluster).await?;
 
         // These two outlast `stopping`, since operations need them in order to end.
-        let (desk, replica) = (cluster.clone(), control.replica.clone());
-        let answer = move |ask, channel| desk.clone().answer(ask, channel);
+        let (node_calls, replica) = (cluster.clone(), control.replica.clone());
+        let answer = move |ask, channel| node_calls.clone().answer(ask, channel);
         tokio::spawn(async move { config.link.serve(listener, answer).await });
         tokio::spawn(
             cluster.left.clone().run_until_cancelled_owned(cluster.clone().watch_leases(replica)),
@@ -136,18 +136,17 @@ impl Control {
         control.in_background(async move {
             // It logs why not. A replica must be able to start while the object store is away.
             let _ =
-                tokio::join!(cluster.bucket.probe(), upkeep.keep_up(), upkeep.do_chores(&cluster));
+                tokio::join!(cluster.bucket.probe(), upkeep.keep_up(), upkeep.run_jobs(&cluster));
         });
         Ok(control)
     }
 
     pub(crate) async fn leave_cluster(&self, cluster: &Cluster) -> Result<()> {
-        let _ = tokio::time::timeout(PARTING_TIME, self.end_tasks()).await;
+        let _ = tokio::time::timeout(SHUTDOWN_TIME, self.end_tasks()).await;
         cluster.left.cancel();
         // Failing this, the others notice within a lease.
-        let leaving = async {
-            replicas::remove(&mut *self.books.db.write_at_once().await?, &self.replica).await
-        };
+        let leaving =
+            async { replicas::remove(&mut *self.db.write_at_once().await?, &self.replica).await };
         let _ = leaving.await;
         Ok(())
     }

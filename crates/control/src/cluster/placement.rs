@@ -8,8 +8,8 @@ use warren_model::{Code, Result};
 use warren_node::Report;
 
 use super::Cluster;
-use super::roster::Member;
-use crate::fleet::{Place, Wish};
+use super::node_cache::Member;
+use crate::fleet::{ChosenNode, PlacementRequest};
 use crate::tables::replication;
 
 /// As parts of a node's capacity. A download is worth avoiding, but not at the price of a hot node.
@@ -35,30 +35,35 @@ struct Candidate<'a> {
 }
 
 impl Cluster {
-    pub(crate) async fn place(&self, wish: &Wish, count: usize) -> Result<Vec<Place>> {
-        let need = self.need(wish).await?;
+    pub(crate) async fn place(
+        &self,
+        placement: &PlacementRequest,
+        count: usize,
+    ) -> Result<Vec<ChosenNode>> {
+        let need = self.need(placement).await?;
         if let Ok(places) = self.take(&need, count) {
             return Ok(places);
         }
-        // Sandboxes may have ended, or a node joined, since the roster was read.
+        // Sandboxes may have ended, or a node joined, since the node cache was read.
         self.refresh().await?;
         self.take(&need, count)
     }
 
-    async fn need<'a>(&self, wish: &'a Wish) -> Result<Need<'a>> {
-        let cached: Vec<_> = wish.loads.iter().chain(&wish.reads).collect();
+    async fn need<'a>(&self, placement: &'a PlacementRequest) -> Result<Need<'a>> {
+        let cached: Vec<_> = placement.loads.iter().chain(&placement.reads).collect();
         let ids: Vec<_> = cached.iter().copied().cloned().collect();
-        let found = replication::find(&mut *self.books.db.read().await?, &ids).await?;
-        let series = match &wish.beside {
-            Some(node) => self.roster.get(node).map(|member| member.row.report.series.clone()),
-            None => wish.loads.as_ref().and_then(|id| found.get(id)?.series.clone()),
+        let found = replication::find(&mut *self.db.read().await?, &ids).await?;
+        let series = match &placement.beside {
+            Some(node) => self.node_cache.get(node).map(|member| member.row.report.series.clone()),
+            None => placement.loads.as_ref().and_then(|id| found.get(id)?.series.clone()),
         };
-        let holders = found.into_values().filter_map(|it| it.holder).chain(wish.beside.clone());
-        let memory_mib = wish.size.map_or(0, |size| size.memory_mib.into());
+        let holders =
+            found.into_values().filter_map(|it| it.holder).chain(placement.beside.clone());
+        let memory_mib = placement.size.map_or(0, |size| size.memory_mib.into());
         Ok(Need { memory_mib, series, cached, holders: holders.collect() })
     }
 
-    fn take(&self, need: &Need<'_>, count: usize) -> Result<Vec<Place>> {
+    fn take(&self, need: &Need<'_>, count: usize) -> Result<Vec<ChosenNode>> {
         let members = self.open_members();
         let chosen = choose(&mut candidates(&members), need, count)?.into_iter().map(|index| {
             members[index].reserved_mib.fetch_add(need.memory_mib, Relaxed);
@@ -67,20 +72,25 @@ impl Cluster {
         Ok(chosen.collect())
     }
 
-    /// Whether there is a node for each wish, given that those before it have been granted.
-    pub(super) async fn could_place(&self, wishes: &[Wish]) -> Result<Vec<bool>> {
+    /// Whether there is a node for each request, given that those before it have been granted.
+    pub(super) async fn could_place(&self, placements: &[PlacementRequest]) -> Result<Vec<bool>> {
         self.refresh().await?;
         let (members, mut answers) = (self.open_members(), Vec::new());
         let mut nodes = candidates(&members);
         nodes.retain(|node| node.is_sound);
-        for wish in wishes {
-            answers.push(choose(&mut nodes, &self.need(wish).await?, 1).is_ok());
+        for placement in placements {
+            answers.push(choose(&mut nodes, &self.need(placement).await?, 1).is_ok());
         }
         Ok(answers)
     }
 
     fn open_members(&self) -> Vec<Arc<Member>> {
-        self.roster.all().values().filter(|member| member.row.takes_sandboxes()).cloned().collect()
+        self.node_cache
+            .all()
+            .values()
+            .filter(|member| member.row.takes_sandboxes())
+            .cloned()
+            .collect()
     }
 }
 

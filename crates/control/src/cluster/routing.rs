@@ -1,19 +1,19 @@
 //! Taking a request to its sandbox's node.
 //!
 //! A sandbox changes nodes only here: when it has no VM and its checkpoint is replicated, or when
-//! its node is lost. From that commit on, the ledger refuses the old node.
+//! its node is lost. From that commit on, the record store refuses the old node.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 use warren_model::{Code, Error, Result};
-use warren_node::{Order, Purge, Request, Runner};
+use warren_node::{NodeApi, Purge, Request, Submission};
 
 use super::loss::after_loss;
 use super::{Cluster, Intent};
 use crate::db::{Connection, Sql};
-use crate::fleet::{Place, Wish};
+use crate::fleet::{ChosenNode, PlacementRequest};
 use crate::quotas;
 use crate::tables::nodes::{self, NodeRow};
 use crate::tables::operations;
@@ -25,7 +25,7 @@ const LEASES_WAITED: u32 = 2;
 const EXTRA_WAIT: Duration = Duration::from_secs(30);
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const LONGEST_RETRY: Duration = Duration::from_secs(1);
-const VISITS_REMEMBERED: usize = 100_000;
+const ROUTES_CACHED: usize = 100_000;
 
 struct Backoff(Duration);
 
@@ -42,13 +42,13 @@ impl Cluster {
         &self,
         sandbox: &str,
         intent: Intent<'_>,
-        call: impl Fn(Arc<dyn Runner>) -> Calling,
+        call: impl Fn(Arc<dyn NodeApi>) -> Calling,
     ) -> Result<T> {
         let (deadline, mut backoff) = (self.deadline(), Backoff(FIRST_RETRY));
         let mut home = self.likely_home(sandbox, intent).await?;
         loop {
             let refusal = match &home {
-                Some(place) => match call(place.runner.clone()).await {
+                Some(place) => match call(place.api.clone()).await {
                     Err(error) if error.code == Code::NodeUnavailable => error,
                     outcome => {
                         self.remember(sandbox, intent, place);
@@ -84,33 +84,33 @@ impl Cluster {
     }
 
     /// `None` where only the database can tell.
-    async fn likely_home(&self, sandbox: &str, intent: Intent<'_>) -> Result<Option<Place>> {
-        let remembered = matches!(intent, Intent::Visit(_))
-            .then(|| self.visited_at.lock().get(sandbox).cloned());
+    async fn likely_home(&self, sandbox: &str, intent: Intent<'_>) -> Result<Option<ChosenNode>> {
+        let remembered = matches!(intent, Intent::Access(_))
+            .then(|| self.last_node.lock().get(sandbox).cloned());
         let node = match remembered.flatten() {
             Some(node) => node,
-            None => sandboxes::get(&mut *self.books.db.read().await?, sandbox).await?.node,
+            None => sandboxes::get(&mut *self.db.read().await?, sandbox).await?.node,
         };
         Ok(self
-            .roster
+            .node_cache
             .get(&node)
             .filter(|it| it.is_ready() && !intent.needs_room())
             .map(|it| it.place()))
     }
 
-    fn remember(&self, sandbox: &str, intent: Intent<'_>, place: &Place) {
-        if matches!(intent, Intent::Visit(_)) {
-            let mut visited_at = self.visited_at.lock();
-            if visited_at.len() >= VISITS_REMEMBERED {
-                visited_at.clear();
+    fn remember(&self, sandbox: &str, intent: Intent<'_>, place: &ChosenNode) {
+        if matches!(intent, Intent::Access(_)) {
+            let mut last_node = self.last_node.lock();
+            if last_node.len() >= ROUTES_CACHED {
+                last_node.clear();
             }
-            visited_at.insert(sandbox.into(), place.name.clone());
+            last_node.insert(sandbox.into(), place.name.clone());
         }
     }
 
     /// The node that is to serve the intent, which has the sandbox by the time this returns.
-    async fn settle(&self, id: &str, intent: Intent<'_>) -> Result<Place> {
-        let mut db = self.books.db.read().await?;
+    async fn settle(&self, id: &str, intent: Intent<'_>) -> Result<ChosenNode> {
+        let mut db = self.db.read().await?;
         let sandbox = sandboxes::get(&mut db, id).await?;
         let node = nodes::get(&mut db, &sandbox.node).await?;
         let is_there = node.as_ref().is_some_and(|node| self.is_there(node));
@@ -133,8 +133,8 @@ impl Cluster {
             }
         };
 
-        let place = self.place(&intent.wish(&standing), 1).await?.pop().ok_or_else(moving)?;
-        let mut tx = self.books.db.write_sandbox(id).await?;
+        let place = self.place(&intent.placement(&standing), 1).await?.pop().ok_or_else(moving)?;
+        let mut tx = self.db.write_sandbox(id).await?;
         let mut moved = sandboxes::get(&mut tx, id).await?;
         let is_gone = |node: Option<NodeRow>| node.is_none_or(|node| node.is_lost());
         let is_as_it_was = (&moved.node, &moved.record.standing)
@@ -157,7 +157,8 @@ impl Cluster {
 
     /// Whether the node is likely to answer.
     fn is_there(&self, node: &NodeRow) -> bool {
-        let is_reachable = self.roster.get(node.name()).is_none_or(|member| member.is_reachable());
+        let is_reachable =
+            self.node_cache.get(node.name()).is_none_or(|member| member.is_reachable());
         !node.is_lost() && !node.is_leaving() && is_reachable
     }
 
@@ -170,12 +171,12 @@ impl Cluster {
         intent: Intent<'_>,
     ) -> Result<bool> {
         let (standing, is_there) = (&sandbox.record.standing, self.is_there(node));
-        let is_new = matches!(intent, Intent::Order(Request::Start));
+        let is_new = matches!(intent, Intent::Submission(Request::Start));
         if standing.vm.is_some() || (sandbox.reserved_mib() > 0 && (is_there || !is_new)) {
             return Ok(true);
         }
-        let wish = intent.wish(standing);
-        if is_there && self.could_serve(db, node, &wish).await? {
+        let placement = intent.placement(standing);
+        if is_there && self.could_serve(db, node, &placement).await? {
             return Ok(true);
         }
         if replication::holder(db, &standing.checkpoint).await?.is_some() {
@@ -187,9 +188,14 @@ impl Cluster {
         Ok(false)
     }
 
-    async fn could_serve(&self, db: &mut Connection, node: &NodeRow, wish: &Wish) -> Result<bool> {
-        let Some(size) = wish.size else { return Ok(true) };
-        let loaded = replication::find(db, wish.loads.as_slice()).await?;
+    async fn could_serve(
+        &self,
+        db: &mut Connection,
+        node: &NodeRow,
+        placement: &PlacementRequest,
+    ) -> Result<bool> {
+        let Some(size) = placement.size else { return Ok(true) };
+        let loaded = replication::find(db, placement.loads.as_slice()).await?;
         let loads =
             loaded.values().flat_map(|it| &it.series).all(|series| node.report.loads(series));
         let after = quotas::reserved_mib(db, node.name()).await? + u64::from(size.memory_mib);
@@ -199,12 +205,12 @@ impl Cluster {
             && after <= node.report.capacity_mib)
     }
 
-    async fn place_of(&self, node: &NodeRow) -> Result<Place> {
+    async fn place_of(&self, node: &NodeRow) -> Result<ChosenNode> {
         let is_current = |known: &NodeRow| known.address == node.address && !known.is_lost();
-        if !self.roster.get(node.name()).is_some_and(|member| is_current(&member.row)) {
+        if !self.node_cache.get(node.name()).is_some_and(|member| is_current(&member.row)) {
             self.refresh().await?;
         }
-        Ok(self.roster.get(node.name()).ok_or_else(moving)?.place())
+        Ok(self.node_cache.get(node.name()).ok_or_else(moving)?.place())
     }
 
     /// A delete can be repeated, and needs no other node, so it outlasts any failure of its own.
@@ -212,19 +218,19 @@ impl Cluster {
         &self,
         id: &str,
         purge: Purge,
-        order: &Order,
-        submit: impl Fn(Arc<dyn Runner>) -> Calling,
+        submission: &Submission,
+        submit: impl Fn(Arc<dyn NodeApi>) -> Calling,
     ) -> Result<()> {
         let (deadline, mut backoff) = (self.deadline(), Backoff(FIRST_RETRY));
         loop {
             let attempt = async {
-                let node = sandboxes::get(&mut *self.books.db.read().await?, id).await?.node;
-                let member = self.roster.get(&node);
+                let node = sandboxes::get(&mut *self.db.read().await?, id).await?.node;
+                let member = self.node_cache.get(&node);
                 let is_ready = member.as_ref().is_some_and(|it| it.is_ready());
-                if !is_ready && self.delete_unattended(id, purge, order).await? {
+                if !is_ready && self.delete_unattended(id, purge, submission).await? {
                     return Ok(());
                 }
-                submit(member.ok_or_else(moving)?.place().runner).await
+                submit(member.ok_or_else(moving)?.place().api).await
             };
             match attempt.await {
                 Err(error) if error.code.retryable() && Instant::now() < deadline => {
@@ -236,21 +242,26 @@ impl Cluster {
     }
 
     /// False if the sandbox's node must be told.
-    async fn delete_unattended(&self, id: &str, purge: Purge, order: &Order) -> Result<bool> {
-        let mut tx = self.books.db.write_sandbox(id).await?;
+    async fn delete_unattended(
+        &self,
+        id: &str,
+        purge: Purge,
+        submission: &Submission,
+    ) -> Result<bool> {
+        let mut tx = self.db.write_sandbox(id).await?;
         let sandbox = sandboxes::get(&mut tx, id).await?;
-        // A node that is launching it is refused by the ledger, and ends the VM.
+        // A node that is launching it is refused by the record store, and ends the VM.
         let has_vm = sandbox.record.standing.vm.is_some();
         let node = nodes::get(&mut tx, &sandbox.node).await?;
         if node.is_some_and(|node| !node.is_lost() && (has_vm || self.is_there(&node))) {
             return Ok(false);
         }
-        Order::check_generation(order.generation, sandbox.record.standing.generation)?;
+        Submission::check_generation(submission.generation, sandbox.record.standing.generation)?;
         sandboxes::remove(&mut tx, id, purge).await?;
-        if let Some(operation) = &order.operation {
+        if let Some(operation) = &submission.operation {
             operations::succeed(&mut tx, operation).await?;
         }
-        self.books.prune_and_commit(tx).await.map(|()| true)
+        self.db.prune_and_commit(tx).await.map(|()| true)
     }
 }
 

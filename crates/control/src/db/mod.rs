@@ -1,6 +1,6 @@
 //! The database: SQLite on one machine and PostgreSQL in a cluster, behind the same SQL.
 //!
-//! SQLite has one writer at a time. In PostgreSQL, advisory locks give [`Db::write`] the same
+//! SQLite has one writer at a time. In PostgreSQL, advisory locks give [`Pools::write`] the same
 //! guarantee, while the frequent transactions on single sandboxes run side by side.
 
 mod cursor;
@@ -46,7 +46,7 @@ const POSTGRES_PATIENCE: Duration = Duration::from_secs(10);
 const SILENCE_LIMIT: Duration = Duration::from_secs(180);
 
 #[derive(Clone)]
-pub(crate) struct Db {
+pub(crate) struct Pools {
     writers: AnyPool,
     readers: AnyPool,
     is_shared: bool,
@@ -60,7 +60,7 @@ fn pool(size: u32, settings: &'static str) -> AnyPoolOptions {
         .after_connect(move |db, _| Box::pin(async move { db.execute(settings).await.map(drop) }))
 }
 
-impl Db {
+impl Pools {
     pub(crate) async fn open(path: &Path) -> anyhow::Result<Self> {
         let cannot = || format!("cannot open the database {}", path.display());
         // SQLite would make it readable by all.

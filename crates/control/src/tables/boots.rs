@@ -77,7 +77,7 @@ mod tests {
     use warren_model::Cause;
 
     use super::*;
-    use crate::db::Db;
+    use crate::db::Pools;
     use crate::tables::templates;
 
     fn booted(memory_mib: u32) -> NewCheckpoint {
@@ -95,7 +95,7 @@ mod tests {
     #[tokio::test]
     async fn a_project_that_boots_many_sizes_pushes_out_only_its_own() {
         let folder = tempfile::tempdir().unwrap();
-        let db = Db::open(&folder.path().join("db")).await.unwrap();
+        let db = Pools::open(&folder.path().join("db")).await.unwrap();
         let mut tx = db.write().await.unwrap();
         let projects = "INSERT INTO projects (id, name, quotas, created_at)
             VALUES ('quiet', 'quiet', '{}', 0), ('busy', 'busy', '{}', 0)";

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use jiff::Timestamp;
 use sqlx::{query, query_scalar};
-use warren_cluster::{Fate, Unreplicated};
+use warren_cluster::{ReplicaStatus, Unreplicated};
 use warren_model::Result;
 
 use super::{checkpoints, templates};
@@ -50,14 +50,17 @@ pub(crate) async fn holder(db: &mut Connection, id: &str) -> Result<Option<Strin
     Ok(find(db, &[id.into()]).await?.remove(id).and_then(|found| found.holder))
 }
 
-pub(crate) async fn fates(db: &mut Connection, ids: &[String]) -> Result<Vec<Fate>> {
+pub(crate) async fn replica_statuses(
+    db: &mut Connection,
+    ids: &[String],
+) -> Result<Vec<ReplicaStatus>> {
     let found = find(db, ids).await?;
-    let fate = |id| match found.get(id) {
-        None => Fate::Deleted,
-        Some(Whereabouts { holder: None, .. }) => Fate::Replicated,
-        Some(_) => Fate::Unreplicated,
+    let replica_status = |id| match found.get(id) {
+        None => ReplicaStatus::Deleted,
+        Some(Whereabouts { holder: None, .. }) => ReplicaStatus::Replicated,
+        Some(_) => ReplicaStatus::Unreplicated,
     };
-    Ok(ids.iter().map(fate).collect())
+    Ok(ids.iter().map(replica_status).collect())
 }
 
 /// The oldest first.

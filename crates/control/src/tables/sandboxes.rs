@@ -298,7 +298,7 @@ pub(crate) async fn made_by(db: &mut Connection, operation: &str) -> Result<Vec<
 }
 
 /// Those that a create or a fork made before it failed.
-pub(crate) async fn stillborn(db: &mut Connection) -> Result<Vec<String>> {
+pub(crate) async fn left_by_failure(db: &mut Connection) -> Result<Vec<String>> {
     let sql = "SELECT s.id FROM operations o JOIN sandboxes s ON s.operation_id = o.id
         WHERE o.state = 'failed' LIMIT 256";
     sqlx::query_scalar(sql).fetch_all(db).await.sql()

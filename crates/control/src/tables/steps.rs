@@ -73,12 +73,12 @@ mod tests {
     use warren_model::{Cause, Size};
 
     use super::*;
-    use crate::db::Db;
+    use crate::db::Pools;
 
     #[tokio::test]
     async fn each_projects_cache_is_cut_by_count_bytes_and_age() {
         let folder = tempfile::tempdir().unwrap();
-        let mut tx = Db::open(&folder.path().join("db")).await.unwrap().write().await.unwrap();
+        let mut tx = Pools::open(&folder.path().join("db")).await.unwrap().write().await.unwrap();
         let sql = "INSERT INTO projects VALUES ('a', 'a', '{}', 0), ('b', 'b', '{}', 0)";
         query(sql).execute(&mut *tx).await.unwrap();
         for id in ["a1", "a2", "a3", "a4", "b2"] {

@@ -18,14 +18,14 @@ const ROUND_INTERVAL: Duration = Duration::from_millis(100);
 /// A refusal is quicker than this. A try that takes longer has found room, and waits for a guest.
 const TRY_TIME: Duration = Duration::from_millis(250);
 
-/// A leave to try, which is dropped after the try.
-type Leave = oneshot::Sender<()>;
+/// Lets one waiter try, and is dropped after the try.
+type GoAhead = oneshot::Sender<()>;
 type Waiters = Arc<Mutex<Vec<Waiter>>>;
 
 #[derive(Clone)]
 struct Waiter {
     project: String,
-    leaves: mpsc::Sender<Leave>,
+    go_aheads: mpsc::Sender<GoAhead>,
     /// One whose try outlasts a round is passed over, so that it holds up nobody behind it.
     is_trying: Arc<AtomicBool>,
 }
@@ -37,7 +37,7 @@ pub struct Queue(Waiters);
 pub struct Place {
     waiters: Waiters,
     project: String,
-    leaves: mpsc::Receiver<Leave>,
+    go_aheads: mpsc::Receiver<GoAhead>,
     is_trying: Arc<AtomicBool>,
     deadline: Instant,
 }
@@ -54,15 +54,21 @@ impl Queue {
                 "the project has {WAITERS_PER_PROJECT} requests waiting for room; let some end first"
             )));
         }
-        let (sender, leaves) = mpsc::channel(1);
+        let (sender, go_aheads) = mpsc::channel(1);
         let is_trying = Arc::<AtomicBool>::default();
         waiters.push(Waiter {
             project: project.into(),
-            leaves: sender,
+            go_aheads: sender,
             is_trying: is_trying.clone(),
         });
         let deadline = Instant::now() + wait;
-        Ok(Place { waiters: self.0.clone(), project: project.into(), leaves, is_trying, deadline })
+        Ok(Place {
+            waiters: self.0.clone(),
+            project: project.into(),
+            go_aheads,
+            is_trying,
+            deadline,
+        })
     }
 
     /// Never returns.
@@ -70,8 +76,8 @@ impl Queue {
         loop {
             let mut has_moved = false;
             for waiter in self.firsts() {
-                let (leave, tried) = oneshot::channel();
-                if waiter.leaves.try_send(leave).is_ok() {
+                let (go_ahead, tried) = oneshot::channel();
+                if waiter.go_aheads.try_send(go_ahead).is_ok() {
                     let _ = timeout(TRY_TIME, tried).await;
                 }
                 has_moved |= !waiter.is_waiting();
@@ -84,7 +90,7 @@ impl Queue {
 
     fn firsts(&self) -> Vec<Waiter> {
         let (mut waiters, mut projects) = (self.0.lock(), HashSet::new());
-        waiters.retain(|waiter| !waiter.leaves.is_closed());
+        waiters.retain(|waiter| !waiter.go_aheads.is_closed());
         waiters
             .iter()
             .filter(|it| it.is_waiting() && projects.insert(&it.project))
@@ -95,7 +101,7 @@ impl Queue {
 
 impl Waiter {
     fn is_waiting(&self) -> bool {
-        !self.leaves.is_closed() && !self.is_trying.load(Relaxed)
+        !self.go_aheads.is_closed() && !self.is_trying.load(Relaxed)
     }
 }
 
@@ -106,14 +112,14 @@ impl Place {
         attempt: impl Fn() -> Attempt,
     ) -> Result<T> {
         let mut refusal = Code::NoCapacity.because("earlier requests are waiting for room");
-        while let Ok(Some(_leave)) = timeout_at(self.deadline, self.leaves.recv()).await {
+        while let Ok(Some(_go_ahead)) = timeout_at(self.deadline, self.go_aheads.recv()).await {
             self.is_trying.store(true, Relaxed);
             let outcome = attempt().await;
             self.is_trying.store(false, Relaxed);
             match outcome {
                 Err(error) if error.code == Code::NoCapacity => refusal = error,
                 outcome => {
-                    self.leaves.close();
+                    self.go_aheads.close();
                     self.waiters.lock().sort_by_key(|waiter| waiter.project == self.project);
                     return outcome;
                 }

@@ -30,7 +30,7 @@ impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Stream for T {}
 
 /// What a connection to the agent is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Errand {
+pub enum ConnectionPurpose {
     Read,
     Change,
     /// A change whose reply tells of a crash.
@@ -40,8 +40,8 @@ pub enum Errand {
 
 /// The way to one VM's agent. A failure that is not the guest's wraps an [`Error`] that says so.
 #[async_trait]
-pub trait Wire: Send + Sync {
-    async fn connect(&self, errand: Errand) -> io::Result<Box<dyn Stream>>;
+pub trait AgentConnector: Send + Sync {
+    async fn connect(&self, purpose: ConnectionPurpose) -> io::Result<Box<dyn Stream>>;
     fn counters(&self) -> Counters;
 }
 
@@ -55,19 +55,19 @@ pub struct Counters {
 
 #[derive(Clone)]
 pub(crate) struct Agent {
-    wire: Arc<dyn Wire>,
+    connector: Arc<dyn AgentConnector>,
     interruption: watch::Sender<Option<Interruption>>,
     cause: Arc<OnceLock<Error>>,
 }
 
 impl Agent {
-    pub(crate) fn new(wire: Arc<dyn Wire>) -> Self {
-        Self { wire, interruption: watch::Sender::new(None), cause: Arc::default() }
+    pub(crate) fn new(connector: Arc<dyn AgentConnector>) -> Self {
+        Self { connector, interruption: watch::Sender::new(None), cause: Arc::default() }
     }
 
     /// Another handle to the same agent, which is interrupted separately.
     pub(crate) fn fresh(&self) -> Self {
-        Self::new(self.wire.clone())
+        Self::new(self.connector.clone())
     }
 
     /// Ends every exchange through this handle and its clones, now and later. A VM that is gone
@@ -96,7 +96,7 @@ impl Agent {
     }
 
     pub(crate) fn counters(&self) -> Counters {
-        self.wire.counters()
+        self.connector.counters()
     }
 
     pub(crate) async fn status(&self) -> Result<Status> {
@@ -106,7 +106,7 @@ impl Agent {
             .map_err(|_| silent(STATUS_PATIENCE))??
         {
             Reply::Status(status) => Ok(status),
-            _ => Err(out_of_turn()),
+            _ => Err(unexpected_reply()),
         }
     }
 
@@ -117,7 +117,7 @@ impl Agent {
             match exchange.reply().await? {
                 Reply::Free(range) => free.push(range),
                 Reply::Done => break,
-                _ => return Err(out_of_turn()),
+                _ => return Err(unexpected_reply()),
             }
         }
         Ok((free, exchange))
@@ -129,16 +129,20 @@ impl Agent {
     }
 
     pub(super) async fn ask(&self, request: &Request) -> Result<Exchange> {
-        self.ask_on(Errand::Read, request).await
+        self.ask_on(ConnectionPurpose::Read, request).await
     }
 
-    pub(super) async fn connect(&self, errand: Errand) -> Result<Box<dyn Stream>> {
-        self.bounded(Some(PATIENCE), self.wire.connect(errand)).await
+    pub(super) async fn connect(&self, purpose: ConnectionPurpose) -> Result<Box<dyn Stream>> {
+        self.bounded(Some(PATIENCE), self.connector.connect(purpose)).await
     }
 
-    pub(super) async fn ask_on(&self, errand: Errand, request: &Request) -> Result<Exchange> {
+    pub(super) async fn ask_on(
+        &self,
+        purpose: ConnectionPurpose,
+        request: &Request,
+    ) -> Result<Exchange> {
         let mut exchange = Exchange {
-            stream: BufReader::new(self.connect(errand).await?),
+            stream: BufReader::new(self.connect(purpose).await?),
             agent: self.clone(),
             patience: Some(PATIENCE),
         };
@@ -230,23 +234,23 @@ impl Exchange {
     pub(super) async fn reply(&mut self) -> Result<Reply> {
         match self.frame().await? {
             Frame::Reply(reply) => Ok(reply),
-            Frame::Data(_) => Err(out_of_turn()),
+            Frame::Data(_) => Err(unexpected_reply()),
         }
     }
 
     pub(super) async fn data(&mut self) -> Result<Bytes> {
         match self.frame().await? {
             Frame::Data(data) => Ok(data),
-            Frame::Reply(_) => Err(out_of_turn()),
+            Frame::Reply(_) => Err(unexpected_reply()),
         }
     }
 
     pub(super) async fn done(&mut self) -> Result<()> {
-        (self.reply().await? == Reply::Done).then_some(()).ok_or_else(out_of_turn)
+        (self.reply().await? == Reply::Done).then_some(()).ok_or_else(unexpected_reply)
     }
 
     pub(super) async fn ready(&mut self) -> Result<()> {
-        (self.reply().await? == Reply::Ready).then_some(()).ok_or_else(out_of_turn)
+        (self.reply().await? == Reply::Ready).then_some(()).ok_or_else(unexpected_reply)
     }
 
     pub(super) fn into_stream(self) -> BufReader<Box<dyn Stream>> {
@@ -254,7 +258,7 @@ impl Exchange {
     }
 }
 
-pub(super) fn out_of_turn() -> Error {
+pub(super) fn unexpected_reply() -> Error {
     misbehaved("a reply that does not fit the request")
 }
 

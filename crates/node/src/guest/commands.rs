@@ -10,8 +10,8 @@ use warren_protocol::{
     self as protocol, CommandInfo, CommandSpec, Reply, Request, Stream, TerminalSize,
 };
 
-use super::agent::{Agent, Exchange, PATIENCE, out_of_turn};
-use super::{Errand, Guest};
+use super::agent::{Agent, Exchange, PATIENCE, unexpected_reply};
+use super::{ConnectionPurpose, Guest};
 
 /// A list longer than this, or with more text in it, cannot have come from an honest agent.
 const MAX_LISTED: usize = protocol::MAX_RUNNING_COMMANDS + protocol::MAX_ENDED_COMMANDS;
@@ -41,7 +41,9 @@ impl Events {
         let mut exchange = self.exchange.take()?;
         let event = next_event(&mut exchange).await.unwrap_or_else(|error| {
             tracing::debug!(%error, "a command's stream broke");
-            Event::Interrupted(self.guest.line.agent.interruption().unwrap_or(Interruption::Lost))
+            Event::Interrupted(
+                self.guest.endpoint.agent.interruption().unwrap_or(Interruption::Lost),
+            )
         });
         if !matches!(event, Event::Exit(_) | Event::Interrupted(_)) {
             self.exchange = Some(exchange);
@@ -55,7 +57,7 @@ impl Guest {
         let spec = self.spec(exec.into())?;
         let id = spec.id.clone();
         let mut exchange =
-            self.ask_on(Errand::Command, &Request::Start { spec, follow: true }).await?;
+            self.ask_on(ConnectionPurpose::Command, &Request::Start { spec, follow: true }).await?;
         described(&mut exchange).await?;
         exchange.patience = None;
 
@@ -93,8 +95,9 @@ impl Guest {
     pub async fn start(&self, command: StartCommand) -> Result<Command> {
         let spec = self.spec(command)?;
         let id = spec.id.clone();
-        let mut exchange =
-            self.ask_on(Errand::Command, &Request::Start { spec, follow: false }).await?;
+        let mut exchange = self
+            .ask_on(ConnectionPurpose::Command, &Request::Start { spec, follow: false })
+            .await?;
         Ok(Command { id, ..described(&mut exchange).await? })
     }
 
@@ -167,7 +170,7 @@ impl Guest {
                     commands.push(command(info));
                 }
                 Reply::Done => return Ok(commands),
-                _ => return Err(out_of_turn()),
+                _ => return Err(unexpected_reply()),
             }
         }
     }
@@ -201,7 +204,7 @@ impl Guest {
 
     fn spec(&self, command: StartCommand) -> Result<CommandSpec> {
         command.check()?;
-        let defaults = &self.line.defaults;
+        let defaults = &self.endpoint.defaults;
         let mut env = defaults.env.clone();
         env.extend(command.env.unwrap_or_default());
         limits::check_env(&env)?;
@@ -241,7 +244,7 @@ impl Agent {
 async fn described(exchange: &mut Exchange) -> Result<Command> {
     match exchange.reply().await? {
         Reply::Command(info) => Ok(command(info)),
-        _ => Err(out_of_turn()),
+        _ => Err(unexpected_reply()),
     }
 }
 
@@ -255,7 +258,7 @@ async fn next_event(exchange: &mut Exchange) -> Result<Event> {
         }
         Reply::Gap { bytes, end } => Event::Gap { bytes, end },
         Reply::Exit(status) => Event::Exit(exit(status)),
-        _ => return Err(out_of_turn()),
+        _ => return Err(unexpected_reply()),
     })
 }
 

@@ -5,7 +5,7 @@ use futures_util::stream::{self, BoxStream};
 use warren_model::{Code, Result, random_bytes};
 use warren_protocol::{Change, Details, Reply, Request, Watch};
 
-use super::agent::{Exchange, out_of_turn};
+use super::agent::{Exchange, unexpected_reply};
 use super::{Guest, Target};
 
 /// Of a list that is held whole, as JSON.
@@ -14,7 +14,7 @@ const LIST_BYTES: usize = 32 << 20;
 impl Guest {
     /// A final link is described, and so is what it leads to.
     pub async fn describe(&self, file: Target) -> Result<Details> {
-        self.describe_beneath(file, 0).await?.pop().ok_or_else(out_of_turn)
+        self.describe_beneath(file, 0).await?.pop().ok_or_else(unexpected_reply)
     }
 
     /// All that is up to `depth` levels beneath a directory, depth first and in order of name.
@@ -37,7 +37,7 @@ impl Guest {
         exchange.patience = None;
         let changes =
             stream::try_unfold((exchange, self.clone()), async |(mut exchange, guest)| {
-                let change = as_change(exchange.reply().await?).ok_or_else(out_of_turn)?;
+                let change = as_change(exchange.reply().await?).ok_or_else(unexpected_reply)?;
                 Ok(Some((change, (exchange, guest))))
             });
         Ok(changes.boxed())
@@ -81,6 +81,6 @@ async fn gather<T>(mut exchange: Exchange, item: fn(Reply) -> Option<T>) -> Resu
         if bytes > LIST_BYTES {
             return Err(Code::TooLarge.because("the list is over 32 MiB; ask for less at a time"));
         }
-        items.push(item(reply).ok_or_else(out_of_turn)?);
+        items.push(item(reply).ok_or_else(unexpected_reply)?);
     }
 }

@@ -13,7 +13,7 @@ use warren_protocol::frame::Kind;
 use warren_protocol::{Attributes, Entry, EntryKind, Place, Placement, Reply, Request};
 
 use super::Guest;
-use super::agent::{Exchange, out_of_turn};
+use super::agent::{Exchange, unexpected_reply};
 
 /// For work that grows with a whole tree, and says nothing until it is done.
 const TREE_PATIENCE: Duration = Duration::from_secs(15 * 60);
@@ -104,7 +104,7 @@ impl Guest {
         let mut files = Vec::new();
         while let Some(entry) = next_entry(&mut exchange).await? {
             if files.len() > limit as usize {
-                return Err(out_of_turn());
+                return Err(unexpected_reply());
             }
             files.push(file_info(entry));
         }
@@ -120,7 +120,7 @@ impl Guest {
 
     pub async fn rename(&self, from: Target, to: String) -> Result<FileInfo> {
         limits::check_path("to", &to)?;
-        let to = self.line.defaults.locate(to);
+        let to = self.endpoint.defaults.locate(to);
         described(&mut self.change_tree(Request::Move { from: self.place(from)?, to }).await?).await
     }
 
@@ -141,9 +141,9 @@ impl Guest {
 
     pub(super) fn place(&self, Target { path, user }: Target) -> Result<Place> {
         limits::check_path("path", &path)?;
-        let user = user.unwrap_or_else(|| self.line.defaults.user.clone());
+        let user = user.unwrap_or_else(|| self.endpoint.defaults.user.clone());
         limits::check_text("user", &user, limits::USER_BYTES)?;
-        Ok(Place { path: self.line.defaults.locate(path), user })
+        Ok(Place { path: self.endpoint.defaults.locate(path), user })
     }
 
     pub(super) async fn change_tree(&self, request: Request) -> Result<Exchange> {
@@ -173,7 +173,7 @@ impl Guest {
         while let Some(data) = content.next().await {
             if exchange.send_data(&data?).await.is_err() || exchange.has_spoken() {
                 // What the agent said before it gave up tells more than a broken pipe.
-                return Err(exchange.reply().await.err().unwrap_or_else(out_of_turn));
+                return Err(exchange.reply().await.err().unwrap_or_else(unexpected_reply));
             }
         }
         exchange.send(Kind::Data, &[]).await?;
@@ -188,12 +188,12 @@ pub(super) async fn next_entry(exchange: &mut Exchange) -> Result<Option<Entry>>
     match exchange.reply().await? {
         Reply::Entry(entry) if text_bytes(&entry) <= MAX_ENTRY_TEXT_BYTES => Ok(Some(entry)),
         Reply::Done => Ok(None),
-        _ => Err(out_of_turn()),
+        _ => Err(unexpected_reply()),
     }
 }
 
 async fn described(exchange: &mut Exchange) -> Result<FileInfo> {
-    next_entry(exchange).await?.map(file_info).ok_or_else(out_of_turn)
+    next_entry(exchange).await?.map(file_info).ok_or_else(unexpected_reply)
 }
 
 fn file_info(entry: Entry) -> FileInfo {

@@ -7,10 +7,10 @@ mod agent;
 mod commands;
 mod details;
 mod diff;
-mod door;
 mod files;
-mod loan;
+mod gate;
 mod mounts;
+mod remote;
 #[cfg(test)]
 mod tests;
 mod tunnel;
@@ -24,26 +24,26 @@ use warren_protocol::Request;
 
 pub(crate) use self::agent::Agent;
 use self::agent::Exchange;
-pub use self::agent::{Counters, Errand, Stream, Wire};
+pub use self::agent::{AgentConnector, ConnectionPurpose, Counters, Stream};
 pub use self::commands::{Event, Events};
 pub use self::diff::diff;
-use self::door::Visit;
-pub(crate) use self::door::{Door, Line};
 pub use self::files::{ByteStream, Target};
-pub use self::loan::Terms;
+use self::gate::Session;
+pub(crate) use self::gate::{GuestEndpoint, GuestGate};
+pub use self::remote::GuestInfo;
 pub use self::tunnel::Tunnel;
 
 /// One caller's way into a VM. The sandbox is not idle while this, or a stream from it, exists.
 #[derive(Clone)]
 pub struct Guest {
-    line: Arc<Line>,
+    endpoint: Arc<GuestEndpoint>,
     notice: Option<String>,
-    visit: Arc<Visit>,
+    session: Arc<Session>,
 }
 
 impl Guest {
     pub fn generation(&self) -> u32 {
-        self.line.generation
+        self.endpoint.generation
     }
 
     /// What a crash has done to the sandbox, if no command has been told yet.
@@ -53,15 +53,15 @@ impl Guest {
 
     /// The variables that every command gets.
     pub fn env(&self) -> &BTreeMap<String, String> {
-        &self.line.defaults.env
+        &self.endpoint.defaults.env
     }
 
     pub async fn metrics(&self) -> Result<SandboxMetrics> {
-        let status = self.line.agent.status().await?;
-        let counters = self.line.agent.counters();
+        let status = self.endpoint.agent.status().await?;
+        let counters = self.endpoint.agent.counters();
         Ok(SandboxMetrics {
             measured_at: Timestamp::now(),
-            vcpus: self.line.size.vcpus,
+            vcpus: self.endpoint.size.vcpus,
             cpu_seconds: counters.cpu.as_secs_f64(),
             memory_total_bytes: status.memory_total_bytes,
             memory_used_bytes: status.memory_used_bytes,
@@ -75,16 +75,16 @@ impl Guest {
     }
 
     async fn ask(&self, request: &Request) -> Result<Exchange> {
-        self.line.agent.ask(request).await
+        self.endpoint.agent.ask(request).await
     }
 
     /// As `ask`, for a request that changes the sandbox and so calls for a checkpoint.
     async fn change(&self, request: &Request) -> Result<Exchange> {
-        self.ask_on(Errand::Change, request).await
+        self.ask_on(ConnectionPurpose::Change, request).await
     }
 
-    async fn ask_on(&self, errand: Errand, request: &Request) -> Result<Exchange> {
-        self.visit.note(errand);
-        self.line.agent.ask_on(errand, request).await
+    async fn ask_on(&self, purpose: ConnectionPurpose, request: &Request) -> Result<Exchange> {
+        self.session.note(purpose);
+        self.endpoint.agent.ask_on(purpose, request).await
     }
 }

@@ -17,8 +17,11 @@ use crate::Defaults;
 struct Loopback(SocketAddr);
 
 #[async_trait]
-impl Wire for Loopback {
-    async fn connect(&self, _: super::Errand) -> std::io::Result<Box<dyn super::Stream>> {
+impl AgentConnector for Loopback {
+    async fn connect(
+        &self,
+        _: super::ConnectionPurpose,
+    ) -> std::io::Result<Box<dyn super::Stream>> {
         Ok(Box::new(TcpStream::connect(self.0).await?))
     }
 
@@ -38,7 +41,7 @@ async fn guest_that_says(bytes: Vec<u8>) -> Guest {
             let _ = host.read_to_end(&mut Vec::new()).await;
         }
     });
-    Guest::throwaway(Line::new(agent, 1, Size::default(), Defaults::default()), ())
+    Guest::throwaway(GuestEndpoint::new(agent, 1, Size::default(), Defaults::default()), ())
 }
 
 fn frame(kind: Kind, payload: &[u8]) -> Vec<u8> {

@@ -11,7 +11,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use warren_model::Result;
 use warren_protocol::Request;
 
-use super::{Errand, Guest, Stream};
+use super::{ConnectionPurpose, Guest, Stream};
 
 /// Keeps its sandbox from being idle, and fails once that is paused, rolled back or lost.
 pub struct Tunnel {
@@ -20,7 +20,7 @@ pub struct Tunnel {
     reading: Alarm,
     writing: Alarm,
     guest: Guest,
-    _seat: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 struct Alarm(Fuse<BoxFuture<'static, ()>>);
@@ -40,17 +40,20 @@ impl Alarm {
 impl Guest {
     /// Connects to a TCP port on the guest's loopback.
     pub async fn connect(&self, port: u16) -> Result<Tunnel> {
-        let _seat = self.line.admit_tunnel()?;
-        let mut exchange =
-            self.line.agent.ask_on(Errand::Tunnel, &Request::Connect { port }).await?;
+        let _permit = self.endpoint.admit_tunnel()?;
+        let mut exchange = self
+            .endpoint
+            .agent
+            .ask_on(ConnectionPurpose::Tunnel, &Request::Connect { port })
+            .await?;
         exchange.ready().await?;
-        let alarm = || Alarm(self.line.agent.clone().interrupted().boxed().fuse());
+        let alarm = || Alarm(self.endpoint.agent.clone().interrupted().boxed().fuse());
         Ok(Tunnel {
             stream: exchange.into_stream(),
             reading: alarm(),
             writing: alarm(),
             guest: self.clone(),
-            _seat,
+            _permit,
         })
     }
 }
@@ -58,7 +61,7 @@ impl Guest {
 impl Tunnel {
     /// Yields when the tunnel begins to fail, for a holder that is neither reading nor writing.
     pub fn interrupted(&self) -> impl Future<Output = ()> + use<> {
-        self.guest.line.agent.clone().interrupted()
+        self.guest.endpoint.agent.clone().interrupted()
     }
 }
 

@@ -30,7 +30,7 @@ const HURRIED_FREEZE_LIMIT: Duration = Duration::from_secs(1);
 /// The time beyond either in which it must say so.
 const REPLY_TIME: Duration = Duration::from_secs(10);
 /// A guest that takes longer than this lets the project's next capture begin.
-const TURN_PATIENCE: Duration = Duration::from_secs(1);
+const PERMIT_PATIENCE: Duration = Duration::from_secs(1);
 
 pub(super) async fn capture(
     machine: &mut RealMachine,
@@ -39,21 +39,22 @@ pub(super) async fn capture(
 ) -> Result<Captured> {
     let (host, project) = (machine.host.clone(), machine.share.project());
     let _no_trims = machine.disk.exclude_trims().await;
-    let own_turn = host.turns.captures.own.take(&project).await;
+    let own_permit = host.admission.captures.own.take(&project).await;
     prepare(machine).await?;
     host.thawed().await;
     let _exemption = machine.share.exempt();
 
-    let (own_turn, stopped) = own_turn.kept_for(TURN_PATIENCE, stop(machine, contents, then)).await;
+    let (own_permit, stopped) =
+        own_permit.kept_for(PERMIT_PATIENCE, stop(machine, contents, then)).await;
     let changes = async {
         stopped?;
-        let turn = host.turns.captures.shared.take(&project).await;
-        set_aside(machine, contents).await.map(|changes| (changes, turn))
+        let permit = host.admission.captures.shared.take(&project).await;
+        set_aside(machine, contents).await.map(|changes| (changes, permit))
     };
     let changes = changes.await;
     let running_on = (changes.is_err() || then != Then::End).then(|| let_run(machine));
     let storing = async {
-        let ((changes, _turn), _own_turn) = (changes?, own_turn);
+        let ((changes, _permit), _own_permit) = (changes?, own_permit);
         store(machine, changes, then).await
     };
     let (ran_on, stored) = tokio::join!(OptionFuture::from(running_on), storing);
@@ -276,7 +277,8 @@ pub(super) fn salvage(
         Err(warren_store::Error::Damaged { .. }) => disk.reset_shadow(None).map(|()| None),
         reset => reset.map(|()| base),
     };
-    let (base, pages) = (base.explain()?, disk.changes(store.volume().has_reflinks()).explain()?);
+    let (base, pages) =
+        (base.explain()?, disk.changes(store.filesystem().has_reflinks()).explain()?);
     let mut draft = store.draft(&IdKind::Checkpoint.generate());
     let has_changed = draft
         .add(

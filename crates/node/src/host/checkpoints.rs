@@ -64,7 +64,7 @@ impl Host {
     pub(crate) async fn empty_disk(&self) -> Result<Captured> {
         let (store, scratch) = (self.store.clone(), self.guest_directory.clone());
         blocking(move || {
-            let image = warren_image::format_empty_disk(&scratch).explain()?;
+            let image = warren_guest_image::format_empty_disk(&scratch).explain()?;
             capture::import(&store, &IdKind::Checkpoint.generate(), image)
         })
         .await

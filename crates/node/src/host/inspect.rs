@@ -8,9 +8,9 @@ use tokio::time::{Instant, sleep};
 use warren_model::{Code, Result, Size};
 
 use super::Host;
-use crate::guest::{Agent, Line};
+use crate::guest::{Agent, GuestEndpoint};
 use crate::machines::{Launch, Machine, Machines, Role};
-use crate::{Contents, Defaults, Guest, Turn};
+use crate::{Contents, Defaults, Guest, Permit};
 
 const QUEUE_LIMIT: Duration = Duration::from_secs(60);
 const STALL_LIMIT: Duration = Duration::from_secs(15 * 60);
@@ -31,13 +31,13 @@ impl Host {
         defaults: &Defaults,
     ) -> Result<Vec<Guest>> {
         // Taken together, or two callers could each hold one and wait for the other's.
-        let turns = self.turns.inspections.take_many(project, checkpoints.len() as u64);
-        let waiting = tokio::time::timeout(QUEUE_LIMIT, turns);
+        let admission = self.admission.inspections.take_many(project, checkpoints.len() as u64);
+        let waiting = tokio::time::timeout(QUEUE_LIMIT, admission);
         let busy = || {
             Code::TooManyRequests
                 .because("the project is reading too many old checkpoints at once; try again")
         };
-        let turn = Arc::new(waiting.await.ok().ok_or_else(busy)?);
+        let permit = Arc::new(waiting.await.ok().ok_or_else(busy)?);
 
         let launched = checkpoints.iter().map(|checkpoint| {
             let (reply, guest) = oneshot::channel();
@@ -46,7 +46,7 @@ impl Host {
                 checkpoint.into(),
                 defaults.clone(),
                 reply,
-                turn.clone(),
+                permit.clone(),
             ));
             guest
         });
@@ -64,7 +64,7 @@ impl Host {
         checkpoint: String,
         defaults: Defaults,
         reply: oneshot::Sender<Result<Guest>>,
-        _turn: Arc<Turn>,
+        _permit: Arc<Permit>,
     ) {
         let machine = match self.launch_for_files(&project, &checkpoint).await {
             Ok(machine) => machine,
@@ -72,7 +72,7 @@ impl Host {
         };
         let agent = machine.agent().fresh();
         let finished = self.closing.child_token();
-        let line = Line::new(agent.clone(), 0, machine.size(), defaults);
+        let line = GuestEndpoint::new(agent.clone(), 0, machine.size(), defaults);
         let _ = reply.send(Ok(Guest::throwaway(line, finished.clone().drop_guard())));
         tokio::select! {
             () = finished.cancelled() => {}
@@ -94,7 +94,7 @@ impl Host {
             if now > sent + PROGRESS_BYTES {
                 (sent, since) = (now, Instant::now());
             }
-            let is_wanted = self.turns.inspections.is_waited_for_by(project);
+            let is_wanted = self.admission.inspections.is_waited_for_by(project);
             if since.elapsed() > if is_wanted { CONTENDED_STALL_LIMIT } else { STALL_LIMIT } {
                 return;
             }

@@ -23,7 +23,7 @@ const BOOT_LIMIT: Duration = Duration::from_secs(300);
 const BOOT_POLL: Duration = Duration::from_millis(50);
 const WAKE_LIMIT: Duration = Duration::from_secs(120);
 /// A guest that takes longer than this lets the project's next launch begin.
-const TURN_PATIENCE: Duration = Duration::from_secs(10);
+const PERMIT_PATIENCE: Duration = Duration::from_secs(10);
 
 pub(super) async fn launch(host: &Arc<Host>, launch: Launch<'_>) -> Result<RealMachine> {
     let (Role::Sandbox(..), Contents::DiskAndMemory) = (launch.role, launch.contents) else {
@@ -73,18 +73,18 @@ pub(super) async fn launch_unless(
     unwanted: impl Future<Output = ()>,
 ) -> Result<RealMachine> {
     let mut unwanted = pin!(unwanted);
-    // Before the turn, since a download may take long.
+    // Before the permit, since a download may take long.
     let checkpoint = host.obtain(launch.checkpoint).await?;
     let waiting = async {
         host.thawed().await;
-        let own_turn = host.turns.launches.own.take(launch.project).await;
+        let own_permit = host.admission.launches.own.take(launch.project).await;
         make_room(host, &checkpoint, launch).await?;
-        Ok((own_turn, host.turns.launches.shared.take(launch.project).await))
+        Ok((own_permit, host.admission.launches.shared.take(launch.project).await))
     };
-    let (own_turn, shared_turn) = unless(&mut unwanted, waiting).await?;
+    let (own_permit, shared_permit) = unless(&mut unwanted, waiting).await?;
     let id = IdKind::Vm.generate();
     let started = start(host, &id, checkpoint, launch).await;
-    drop(shared_turn);
+    drop(shared_permit);
     let mut machine = match started {
         Ok(machine) => machine,
         Err(error) => {
@@ -107,7 +107,7 @@ pub(super) async fn launch_unless(
         };
         wake(&mut machine, launch.role, purpose).await
     };
-    if let (_, Err(error)) = own_turn.kept_for(TURN_PATIENCE, unless(unwanted, woken)).await {
+    if let (_, Err(error)) = own_permit.kept_for(PERMIT_PATIENCE, unless(unwanted, woken)).await {
         host.end(machine).await;
         return Err(error);
     }

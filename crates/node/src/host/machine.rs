@@ -18,7 +18,7 @@ use super::{Host, capture};
 use crate::admission::live_disk::{LiveDisk, Phase};
 use crate::admission::memory::SAMPLE_INTERVAL;
 use crate::admission::shares::Share;
-use crate::guest::{Agent, Counters, Errand, Stream, Wire};
+use crate::guest::{Agent, AgentConnector, ConnectionPurpose, Counters, Stream};
 use crate::machines::{Machine, Then};
 use crate::{Captured, Contents};
 
@@ -276,8 +276,8 @@ struct Tap {
 }
 
 #[async_trait]
-impl Wire for Tap {
-    async fn connect(&self, _: Errand) -> io::Result<Box<dyn Stream>> {
+impl AgentConnector for Tap {
+    async fn connect(&self, _: ConnectionPurpose) -> io::Result<Box<dyn Stream>> {
         Ok(Box::new(self.network.connect(AGENT_PORT).await?))
     }
 

@@ -1,5 +1,6 @@
 //! This machine: its store, its VMM and its guest kernel, and real VMs made from them.
 
+mod build_vm;
 mod capture;
 mod checkpoints;
 mod errors;
@@ -17,7 +18,6 @@ mod survey;
 mod trial;
 mod uplink;
 mod vmms;
-mod workshop;
 
 use std::collections::HashSet;
 use std::path::PathBuf;
@@ -43,7 +43,7 @@ pub use self::standbys::StandbyCounts;
 use self::standbys::Standbys;
 pub use self::survey::{Finding, Survey, Verdict, survey};
 use self::vmms::Vmms;
-use crate::admission::NodeTurns;
+use crate::admission::NodeAdmission;
 use crate::admission::memory::Memory;
 use crate::admission::shares::Shares;
 use crate::machines::{Launch, Machine, Machines, Salvaged};
@@ -64,15 +64,15 @@ pub struct Host {
     vms: PathBuf,
     cgroups: Cgroups,
     vmms: Vmms,
-    guest: warren_image::Guest,
+    guest: warren_guest_image::Guest,
     guest_directory: PathBuf,
-    mirror: warren_image::Mirror,
+    mirror: warren_guest_image::Mirror,
     modules: Checkpoint,
     memory_mib: u64,
     /// The certificate of the gateway's authority, as PEM.
     authority: String,
     fingerprint: String,
-    turns: NodeTurns,
+    admission: NodeAdmission,
     memory: Memory,
     shares: Shares,
     /// Whether only the reserve is left of the store's disk.
@@ -123,11 +123,11 @@ impl Host {
     }
 
     pub fn has_reflinks(&self) -> bool {
-        self.store.volume().has_reflinks()
+        self.store.filesystem().has_reflinks()
     }
 
     pub fn store_free_bytes(&self) -> u64 {
-        self.store.volume().free_bytes()
+        self.store.filesystem().free_bytes()
     }
 
     pub fn vm_count(&self) -> u32 {
@@ -148,7 +148,7 @@ impl Host {
     /// Whether it can take one more VM now.
     pub fn check_room(&self) -> Result<()> {
         self.memory.check_room(0)?;
-        self.store.volume().check_room(0).explain()
+        self.store.filesystem().check_room(0).explain()
     }
 
     pub(crate) fn until_closed(&self, work: impl Future<Output = ()> + Send + 'static) {

@@ -10,17 +10,17 @@ use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use warren_gateway::Authority;
-use warren_image::{Flavour, Mirror};
+use warren_guest_image::{Flavour, Mirror};
 use warren_model::IdKind;
 use warren_programs::Need;
-use warren_store::{Checkpoint, Store, Volume};
+use warren_store::{Checkpoint, Filesystem, Store};
 use warren_vmm::Cgroups;
 
 use super::trial::{self, Stakes};
 use super::vmms::{self, Vmms};
 use super::{Host, MODULES_PREFIX, Standbys, capture, facts};
 use crate::Captured;
-use crate::admission::NodeTurns;
+use crate::admission::NodeAdmission;
 use crate::admission::memory::Memory;
 use crate::admission::shares::Shares;
 
@@ -68,12 +68,12 @@ impl HostConfig {
 }
 
 /// All that a guest needs but a VMM.
-struct Ground {
+struct HostBuilder {
     config: HostConfig,
     cgroups: Cgroups,
     store: Arc<Store>,
     vms: PathBuf,
-    guest: warren_image::Guest,
+    guest: warren_guest_image::Guest,
     modules: Checkpoint,
 }
 
@@ -88,8 +88,9 @@ impl Host {
             "the server needs root, to jail its VMs; run it with sudo"
         );
         let report = progress.clone();
-        let ground = Arc::new(spawn_blocking(move || Ground::prepare(config, &*report)).await??);
-        let host = ground.choose_vmm(authority, &progress).await?;
+        let builder =
+            Arc::new(spawn_blocking(move || HostBuilder::prepare(config, &*report)).await??);
+        let host = builder.choose_vmm(authority, &progress).await?;
         host.watch_pressure();
         host.background.spawn(host.clone().retire_standbys());
         Ok(host)
@@ -103,10 +104,10 @@ impl Host {
             (self.store.clone(), self.guest_directory.with_file_name(format!("{flavour}.ext4")));
         let mirror = self.mirror.clone();
         // Two replicas of a cluster may ask at once, and would share that file.
-        let turn = self.debian_builds.clone().lock_owned().await;
+        let permit = self.debian_builds.clone().lock_owned().await;
         spawn_blocking(move || {
-            let _turn = turn;
-            warren_image::build_debian_disk(flavour, &file, &mirror, &*progress)?;
+            let _permit = permit;
+            warren_guest_image::build_debian_disk(flavour, &file, &mirror, &*progress)?;
             progress(&format!("Storing the {flavour} template"));
             let captured =
                 capture::import(&store, &IdKind::Checkpoint.generate(), File::open(&file)?)?;
@@ -117,16 +118,16 @@ impl Host {
     }
 }
 
-impl Ground {
-    fn prepare(config: HostConfig, progress: warren_image::Progress<'_>) -> Result<Self> {
+impl HostBuilder {
+    fn prepare(config: HostConfig, progress: warren_guest_image::Progress<'_>) -> Result<Self> {
         warren_programs::provide(Need::Run, progress)?;
         let cgroups = Cgroups::detect()?;
         cgroups.prepare()?;
-        let store = Store::open(Volume::open(&config.store)?)?;
+        let store = Store::open(Filesystem::open(&config.store)?)?;
         let vms = config.store.join("vms");
         fs::create_dir_all(&vms).context("cannot create the VMs' folder")?;
 
-        let guest = warren_image::prepare_guest(
+        let guest = warren_guest_image::prepare_guest(
             &config.guest,
             config.kernel.as_deref(),
             &config.mirror,
@@ -145,9 +146,9 @@ impl Ground {
         progress: &Progress,
     ) -> Result<Arc<Host>> {
         if let Some(stakes) = self.config.stakes_of_firecracker() {
-            let (ground, report) = (self.clone(), progress.clone());
+            let (builder, report) = (self.clone(), progress.clone());
             let working = async {
-                let vmms = spawn_blocking(move || ground.firecracker(stakes, &*report)).await??;
+                let vmms = spawn_blocking(move || builder.firecracker(stakes, &*report)).await??;
                 let host = self.host(vmms, authority)?;
                 trial::try_out(&host, stakes, progress).await.map(|()| host)
             };
@@ -162,11 +163,18 @@ impl Ground {
                 ),
             }
         }
-        let (ground, progress) = (self.clone(), progress.clone());
-        self.host(spawn_blocking(move || Vmms::qemu(&ground.config, &*progress)).await??, authority)
+        let (builder, progress) = (self.clone(), progress.clone());
+        self.host(
+            spawn_blocking(move || Vmms::qemu(&builder.config, &*progress)).await??,
+            authority,
+        )
     }
 
-    fn firecracker(&self, stakes: Stakes, progress: warren_image::Progress<'_>) -> Result<Vmms> {
+    fn firecracker(
+        &self,
+        stakes: Stakes,
+        progress: warren_guest_image::Progress<'_>,
+    ) -> Result<Vmms> {
         match (facts::open_kvm(), stakes) {
             (Ok(()), _) => {}
             (Err(error), Stakes::Fallback) => bail!("/dev/kvm cannot be opened: {error}"),
@@ -211,7 +219,7 @@ impl Ground {
             origin: Default::default(),
             uses: Default::default(),
             frozen: Default::default(),
-            turns: NodeTurns::new(cpus as u64),
+            admission: NodeAdmission::new(cpus as u64),
             memory: Memory::new(self.cgroups, facts::memory()?),
             shares: Shares::new(cpus),
             is_full: Default::default(),

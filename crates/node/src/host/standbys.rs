@@ -33,7 +33,7 @@ const REFILL_DELAY: Duration = Duration::from_millis(250);
 /// No standby is made for a checkpoint that the next one follows at once.
 const ROLLBACK_DELAY: Duration = Duration::from_secs(1);
 /// A guest that takes longer than this lets the next standby begin.
-const TURN_PATIENCE: Duration = Duration::from_secs(10);
+const PERMIT_PATIENCE: Duration = Duration::from_secs(10);
 const UNUSED_LIMIT: Duration = Duration::from_secs(30 * 60);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -71,7 +71,7 @@ pub(super) struct Pool {
     launching: Arc<()>,
     /// The sandbox that may be rolled back to it.
     owner: Option<String>,
-    /// Whose turns its launches take. A template's are the host's.
+    /// Whose permits its launches take. A template's are the host's.
     project: String,
 }
 
@@ -252,9 +252,9 @@ impl Host {
     ) {
         let waiting = async {
             sleep(delay).await;
-            self.turns.standbys.take(&project).await
+            self.admission.standbys.take(&project).await
         };
-        let Some(turn) =
+        let Some(permit) =
             closed.run_until_cancelled(waiting).await.filter(|_| !self.closing.is_cancelled())
         else {
             return;
@@ -266,7 +266,7 @@ impl Host {
             size: Size::default(),
             role: Role::Standby(&name),
         };
-        turn.kept_for(TURN_PATIENCE, self.launch_standby(launch, closed)).await;
+        permit.kept_for(PERMIT_PATIENCE, self.launch_standby(launch, closed)).await;
     }
 
     async fn launch_standby(self: &Arc<Self>, launch: Launch<'_>, closed: CancellationToken) {

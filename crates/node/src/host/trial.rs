@@ -14,7 +14,7 @@ use warren_model::{Size, random_bytes};
 
 use super::machine::RealMachine;
 use super::{Host, Progress, facts, launch};
-use crate::guest::Line;
+use crate::guest::GuestEndpoint;
 use crate::machines::{Launch, Machine, Role, Then};
 use crate::{Captured, Contents, Defaults, Guest, HOST_PROJECT, Target};
 
@@ -116,7 +116,7 @@ async fn run(host: &Arc<Host>, limit: Duration, made: &mut Vec<Captured>) -> Res
 }
 
 async fn swap(machine: &RealMachine, expected: Option<Bytes>, token: Bytes) -> Result<()> {
-    let line = Line::new(machine.agent().fresh(), 0, machine.size(), Defaults::default());
+    let line = GuestEndpoint::new(machine.agent().fresh(), 0, machine.size(), Defaults::default());
     let guest = Guest::throwaway(line, ());
     let file = || Target { path: FILE.into(), user: Some("0".into()) };
     if let Some(expected) = expected {

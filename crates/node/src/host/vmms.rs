@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
-use warren_image::{Progress, Release};
+use warren_guest_image::{Progress, Release};
 use warren_model::{Code, Vmm as Kind};
 use warren_programs::Need;
 use warren_store::Machine;
@@ -33,10 +33,10 @@ pub(super) fn find_firecracker(
     passed_over: Progress,
 ) -> Result<Option<Firecracker>> {
     if let Some(named) = &config.firecracker {
-        return open(&warren_image::Firecracker::at(named)?).map(Some);
+        return open(&warren_guest_image::Firecracker::at(named)?).map(Some);
     }
     for binary in warren_programs::find_all("firecracker") {
-        match warren_image::Firecracker::at(&binary).and_then(|found| open(&found)) {
+        match warren_guest_image::Firecracker::at(&binary).and_then(|found| open(&found)) {
             Ok(firecracker) => return Ok(Some(firecracker)),
             Err(error) => passed_over(&format!("Passing over a Firecracker: {error:#}")),
         }
@@ -48,7 +48,7 @@ pub(super) fn download_firecracker(config: &HostConfig, progress: Progress) -> R
     open(&Release::CURRENT.install(&config.guest, progress)?)
 }
 
-fn open(files: &warren_image::Firecracker) -> Result<Firecracker> {
+fn open(files: &warren_guest_image::Firecracker) -> Result<Firecracker> {
     if super::mounts::options_at(&files.binary).iter().any(|option| option == "noexec") {
         anyhow::bail!("{} is on a noexec mount; remount that with exec", files.binary.display());
     }
@@ -57,7 +57,7 @@ fn open(files: &warren_image::Firecracker) -> Result<Firecracker> {
 
 impl Vmms {
     pub(super) fn firecracker(current: Firecracker, config: &HostConfig) -> Result<Self> {
-        let files = warren_image::Firecracker {
+        let files = warren_guest_image::Firecracker {
             binary: current.binary().into(),
             jailer: current.jailer().into(),
         };
@@ -65,7 +65,7 @@ impl Vmms {
             .keep(&config.guest, current.version())
             .context("cannot keep a copy of Firecracker")?;
         let folders = [config.guest.clone()].into_iter().chain(warren_programs::bundle());
-        let kept = folders.flat_map(|folder| warren_image::Firecracker::all_in(&folder));
+        let kept = folders.flat_map(|folder| warren_guest_image::Firecracker::all_in(&folder));
         let older = kept.filter_map(|files| usable(open(&files))).collect();
         Self::new(Arc::new(current), older, config)
     }

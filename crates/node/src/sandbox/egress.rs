@@ -7,11 +7,11 @@ use warren_model::Result;
 
 use super::Task;
 use crate::Record;
-use crate::ledger::bytes_per_s;
+use crate::records::bytes_per_s;
 
 pub(super) struct Egress {
     pub network: Arc<Network>,
-    /// How many of the bytes that the guest has sent are in the ledger.
+    /// How many of the bytes that the guest has sent are in the record store.
     pub reported_bytes: u64,
 }
 

@@ -7,12 +7,12 @@ use warren_model::{Code, Error, Result};
 
 use super::{Running, Task};
 use crate::admission::disk_guard::{DiskLimits, Guard, Overflow, Quota};
-use crate::ledger::bytes_per_s;
 use crate::machines::Machine;
-use crate::{Contents, DiskUse, Ledger, Record, Standing};
+use crate::records::bytes_per_s;
+use crate::{Contents, DiskUse, Record, RecordStore, Standing};
 
 struct ProjectQuota {
-    ledger: Arc<dyn Ledger>,
+    records: Arc<dyn RecordStore>,
     sandbox: String,
     vm: String,
 }
@@ -20,7 +20,7 @@ struct ProjectQuota {
 #[async_trait]
 impl Quota for ProjectQuota {
     async fn report(&self, used: DiskUse) -> Result<u64> {
-        self.ledger.report_disk(&self.sandbox, &self.vm, used).await
+        self.records.report_disk(&self.sandbox, &self.vm, used).await
     }
 }
 
@@ -45,8 +45,8 @@ impl Running {
 
 impl Task {
     pub(super) fn guard_disk(&self, machine: &dyn Machine) -> Option<Guard> {
-        let (ledger, sandbox) = (self.node.ledger.clone(), self.id.clone());
-        let quota = ProjectQuota { ledger, sandbox, vm: machine.id().into() };
+        let (records, sandbox) = (self.node.records.clone(), self.id.clone());
+        let quota = ProjectQuota { records, sandbox, vm: machine.id().into() };
         Some(Guard::new(machine.disk()?.clone(), disk_limits(&self.record), quota))
     }
 
@@ -58,9 +58,9 @@ impl Task {
         {
             // This flushes the disk too. A guest that refuses only forgoes the room that it has freed.
             let _ = disk.trim().await;
-            self.node.ledger.report_disk(&self.id, machine.id(), disk.measure().await?.0).await?;
+            self.node.records.report_disk(&self.id, machine.id(), disk.measure().await?.0).await?;
         }
-        self.node.ledger.admit_checkpoint(&self.id).await
+        self.node.records.admit_checkpoint(&self.id).await
     }
 
     pub(super) async fn preempt(&mut self) -> Result<()> {
@@ -76,12 +76,12 @@ impl Task {
         // A pause would need as much room again, so the guest is only halted.
         if overflow == Some(Overflow::Host) {
             running.is_stalled = true;
-            self.door.close();
+            self.gate.close();
             return running.machine.halt().await.map(|()| true);
         }
         if std::mem::take(&mut running.is_stalled) {
             self.run_on().await;
-            self.open_door();
+            self.open_gate();
         }
         if overflow == Some(Overflow::Quota) {
             let reason =

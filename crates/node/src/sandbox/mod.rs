@@ -1,7 +1,7 @@
 //! The task that owns one sandbox. It alone changes the sandbox's state, one request at a time.
 //!
 //! Its promises: a request that fails leaves the sandbox as it was; what a request does is recorded
-//! in the same entry that completes its operation; and whatever a crash leaves in the ledger and on
+//! in the same update that completes its operation; and whatever a crash leaves in the record store and on
 //! the host, the next task settles.
 
 mod displacement;
@@ -23,21 +23,23 @@ use warren_model::{Code, Interruption, Result, Size, State};
 use self::egress::Egress;
 use self::watch::Watch;
 use crate::admission::disk_guard::Guard;
-use crate::guest::{Agent, Door, Line};
+use crate::guest::{Agent, GuestEndpoint, GuestGate};
 use crate::lifecycle::{Decision, decide};
 use crate::machines::Machine;
 use crate::node::Queue;
-use crate::{Contents, Entry, NewCheckpoint, Node, Order, Record, Request, Standing, Waking};
+use crate::{
+    Contents, NewCheckpoint, Node, Record, Request, Standing, StateUpdate, Submission, Waking,
+};
 
 struct Task {
     node: Arc<Node>,
     id: String,
-    door: Arc<Door>,
-    /// The truth, of which the ledger has a copy.
+    gate: Arc<GuestGate>,
+    /// The truth, of which the record store has a copy.
     record: Record,
-    /// That of the last entry that was offered to the ledger.
+    /// That of the last update that was offered to the record store.
     revision: u64,
-    /// The ledger refused an entry for something that has happened all the same.
+    /// The record store refused an update for something that has happened all the same.
     unsaved: bool,
     running: Option<Running>,
     /// Present from the first launch or adoption.
@@ -48,30 +50,30 @@ struct Task {
 
 struct Running {
     machine: Box<dyn Machine>,
-    /// The handle that visitors get, which can be interrupted while the task's own goes on working.
-    visitors: Agent,
+    /// The handle that sessions get, which can be interrupted while the task's own goes on working.
+    client_agent: Agent,
     watch: Watch,
     guard: Option<Guard>,
     /// It is halted until the host's disk has room.
     is_stalled: bool,
 }
 
-pub(crate) async fn run(node: Arc<Node>, id: String, door: Arc<Door>, mut queue: Queue) {
+pub(crate) async fn run(node: Arc<Node>, id: String, gate: Arc<GuestGate>, mut queue: Queue) {
     let mut loaded: Option<Task> = None;
     loop {
-        let order = match loaded.as_mut().filter(|task| task.has_work()) {
-            Some(task) => task.tend_until_order(&mut queue).await,
+        let submission = match loaded.as_mut().filter(|task| task.has_work()) {
+            Some(task) => task.tend_until_submission(&mut queue).await,
             None if node.retire(&id, &queue) => return,
             None => queue.recv().await,
         };
-        let Some((order, reply)) = order else { continue };
+        let Some((submission, reply)) = submission else { continue };
         // Without a VM to tend, the task may have missed a change to the settings.
         let task = match loaded.take().filter(Task::has_work) {
             Some(task) => Ok(task),
-            None => node.ledger.read(&id).await.map(|record| Task::new(&node, &id, &door, record)),
+            None => node.records.read(&id).await.map(|record| Task::new(&node, &id, &gate, record)),
         };
         let outcome = match task {
-            Ok(task) => loaded.insert(task).handle(order).await,
+            Ok(task) => loaded.insert(task).handle(submission).await,
             Err(error) => Err(error),
         };
         // Nobody need be waiting.
@@ -80,12 +82,12 @@ pub(crate) async fn run(node: Arc<Node>, id: String, door: Arc<Door>, mut queue:
 }
 
 impl Task {
-    fn new(node: &Arc<Node>, id: &str, door: &Arc<Door>, record: Record) -> Self {
-        let (node, id, door) = (node.clone(), id.to_owned(), door.clone());
+    fn new(node: &Arc<Node>, id: &str, gate: &Arc<GuestGate>, record: Record) -> Self {
+        let (node, id, gate) = (node.clone(), id.to_owned(), gate.clone());
         Self {
             node,
             id,
-            door,
+            gate,
             revision: record.revision,
             record,
             unsaved: false,
@@ -104,11 +106,11 @@ impl Task {
         !self.deleted && (self.record.standing.vm.is_some() || self.unsaved)
     }
 
-    /// `None` when something other than an order came first, and has been seen to.
-    async fn tend_until_order(
+    /// `None` when something other than a submission came first, and has been seen to.
+    async fn tend_until_submission(
         &mut self,
         queue: &mut Queue,
-    ) -> Option<(Order, tokio::sync::oneshot::Sender<Result<Standing>>)> {
+    ) -> Option<(Submission, tokio::sync::oneshot::Sender<Result<Standing>>)> {
         let mut overflow =
             self.running.as_ref().and_then(|it| Some(it.guard.as_ref()?.overflow.clone()));
         let overflowed = async { overflow.as_mut()?.changed().await.ok() };
@@ -130,28 +132,28 @@ impl Task {
         tokio::select! {
             biased;
             why = exited => self.crashed(why).await,
-            // Before orders, so that a stream of them cannot hold off a deadline.
+            // Before submissions, so that a stream of them cannot hold off a deadline.
             () = due => self.tend().await,
-            order = queue.recv() => return order,
+            submission = queue.recv() => return submission,
         }
         None
     }
 
     async fn handle(
         &mut self,
-        Order { mut request, operation, generation }: Order,
+        Submission { mut request, operation, generation }: Submission,
     ) -> Result<Standing> {
         if !matches!(request, Request::Delete(_)) {
             self.save_if_unsaved().await;
             self.take_over().await?;
         }
         self.settle_displacement(&request).await?;
-        Order::check_generation(generation, self.record.standing.generation)?;
+        Submission::check_generation(generation, self.record.standing.generation)?;
         let standing = self.standing();
         match request {
-            Request::Visit(_) if self.is_stalled() => return Err(limits::stalled()),
-            Request::Visit(Waking::Allowed) if !self.record.wakes_on_request() => {
-                request = Request::Visit(Waking::Never);
+            Request::Access(_) if self.is_stalled() => return Err(limits::stalled()),
+            Request::Access(Waking::Allowed) if !self.record.wakes_on_request() => {
+                request = Request::Access(Waking::Never);
             }
             // From now on it is the user's own pause.
             Request::Pause(_) if standing.preempted => {
@@ -171,7 +173,7 @@ impl Task {
 
     async fn carry_out(&mut self, request: Request, operation: Option<&str>) -> Result<()> {
         match request {
-            Request::Start | Request::Visit(_) => {
+            Request::Start | Request::Access(_) => {
                 self.start(Contents::DiskAndMemory, None, operation).await
             }
             Request::Resume { contents, size } => self.start(contents, size, operation).await,
@@ -194,7 +196,7 @@ impl Task {
         }
     }
 
-    /// Changes nothing unless the ledger takes it.
+    /// Changes nothing unless the record store takes it.
     async fn commit(
         &mut self,
         standing: Standing,
@@ -202,19 +204,19 @@ impl Task {
         completes: Option<&str>,
     ) -> Result<()> {
         self.revision += 1;
-        let entry = Entry {
+        let update = StateUpdate {
             sandbox: self.id.clone(),
             revision: self.revision,
             standing: standing.clone(),
             checkpoint,
             completes: completes.map(str::to_owned),
         };
-        self.node.ledger.write(entry).await?;
+        self.node.records.write(update).await?;
         (self.record.standing, self.unsaved) = (standing, false);
         Ok(())
     }
 
-    /// For what is true whether or not the ledger takes it now. It is offered again until it does.
+    /// For what is true whether or not the record store takes it now. It is offered again until it does.
     async fn declare(&mut self, standing: Standing) {
         if let Err(error) = self.commit(standing.clone(), None, None).await {
             tracing::warn!(%error, "cannot record the sandbox's state yet");
@@ -231,35 +233,36 @@ impl Task {
         }
     }
 
-    /// Makes `machine` the sandbox's VM, and lets visitors in.
+    /// Makes `machine` the sandbox's VM, and lets sessions in.
     fn serve(&mut self, machine: Box<dyn Machine>) {
-        let (visitors, watch) = (machine.agent().fresh(), Watch::new(machine.agent().counters()));
+        let (client_agent, watch) =
+            (machine.agent().fresh(), Watch::new(machine.agent().counters()));
         let guard = self.guard_disk(&*machine);
-        self.running = Some(Running { machine, visitors, watch, guard, is_stalled: false });
-        self.open_door();
+        self.running = Some(Running { machine, client_agent, watch, guard, is_stalled: false });
+        self.open_gate();
     }
 
-    fn open_door(&self) {
-        if let Some(Running { machine, visitors, is_stalled: false, .. }) = &self.running {
-            self.door.open(self.line(visitors.clone(), machine.size()));
+    fn open_gate(&self) {
+        if let Some(Running { machine, client_agent, is_stalled: false, .. }) = &self.running {
+            self.gate.open(self.endpoint(client_agent.clone(), machine.size()));
         }
     }
 
-    fn line(&self, agent: Agent, size: Size) -> Line {
+    fn endpoint(&self, agent: Agent, size: Size) -> GuestEndpoint {
         let mut defaults = self.record.defaults.clone();
         if let Some(egress) = &self.egress {
             // A variable that the user has set wins over a placeholder.
             let placeholders = egress.network.policy().placeholders();
             defaults.env = placeholders.into_iter().chain(defaults.env).collect();
         }
-        Line::new(agent, self.record.standing.generation, size, defaults)
+        GuestEndpoint::new(agent, self.record.standing.generation, size, defaults)
     }
 
     /// Ends the VM's service and its process. Its disk stays until the VM is discarded.
     async fn stop_serving(&mut self, reason: Interruption) {
-        self.door.close();
+        self.gate.close();
         if let Some(running) = self.running.take() {
-            running.visitors.interrupt(reason);
+            running.client_agent.interrupt(reason);
             running.machine.kill().await;
             self.node.machines.expect_no_rollback(&self.id).await;
         }

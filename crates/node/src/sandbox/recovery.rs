@@ -16,7 +16,7 @@ const CRASH_LIMIT: usize = 3;
 const CRASH_WINDOW: Duration = Duration::from_secs(10 * 60);
 
 impl Task {
-    /// Sees to a VM that the ledger names and this task does not have: adopts it if it lives, and
+    /// Sees to a VM that the record store names and this task does not have: adopts it if it lives, and
     /// recovers the sandbox if not.
     pub(super) async fn take_over(&mut self) -> Result<()> {
         let Some(vm) = self.standing().vm.filter(|_| self.running.is_none()) else { return Ok(()) };

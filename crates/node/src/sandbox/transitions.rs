@@ -1,4 +1,4 @@
-//! Each accepted request, as a sequence of launches, captures and entries in the ledger.
+//! Each accepted request, as a sequence of launches, captures and updates in the record store.
 
 use jiff::Timestamp;
 use warren_model::{Cause, Interruption, OnCrash, Result, Size, State};
@@ -56,7 +56,7 @@ impl Task {
         };
         match launched.await {
             Ok(machine) => {
-                self.door.leave_notice(notice);
+                self.gate.leave_notice(notice);
                 self.serve(machine);
             }
             Err(error) if before.state == State::Starting => return Err(error),
@@ -85,7 +85,7 @@ impl Task {
         operation: Option<&str>,
     ) -> Result<()> {
         let before = self.standing();
-        self.door.close();
+        self.gate.close();
         let paused = async {
             self.commit(Standing { state: State::Pausing, ..before.clone() }, None, None).await?;
             let captured = self.machine()?.capture(contents, Then::End).await?;
@@ -101,7 +101,7 @@ impl Task {
         };
         if let Err(error) = paused.await {
             self.declare(before).await;
-            self.open_door();
+            self.open_gate();
             return Err(error);
         }
         self.stop_serving(Interruption::Paused).await;
@@ -199,7 +199,7 @@ impl Task {
         operation: Option<&str>,
     ) -> Result<()> {
         let before = self.standing();
-        self.door.close();
+        self.gate.close();
         let launched = async {
             // Otherwise both would run at once, and act twice on the world outside.
             self.machine()?.halt().await?;
@@ -233,7 +233,7 @@ impl Task {
             None => Some(machine),
             Some(contents) => {
                 // Saving the old state takes a while, so requests are served meanwhile.
-                old.visitors.interrupt(Interruption::RolledBack);
+                old.client_agent.interrupt(Interruption::RolledBack);
                 self.record.standing.generation = switched.generation;
                 self.serve(machine);
                 kept = Some(old.machine.capture(contents, Then::End).await);
@@ -252,7 +252,7 @@ impl Task {
         };
         match (committed.await, new) {
             (Ok(()), new) => {
-                old.visitors.interrupt(Interruption::RolledBack);
+                old.client_agent.interrupt(Interruption::RolledBack);
                 new.into_iter().for_each(|machine| self.serve(machine));
                 self.end(old.machine).await;
                 Ok(())
@@ -266,7 +266,7 @@ impl Task {
             (Err(error), None) => {
                 self.stop_serving(Interruption::RolledBack).await;
                 self.discard(switched.vm).await;
-                self.running = Some(Running { visitors: old.visitors.fresh(), ..old });
+                self.running = Some(Running { client_agent: old.client_agent.fresh(), ..old });
                 self.go_back(undone(before)).await;
                 Err(error)
             }
@@ -276,13 +276,13 @@ impl Task {
     async fn go_back(&mut self, standing: Standing) {
         self.run_on().await;
         self.declare(standing).await;
-        self.open_door();
+        self.open_gate();
     }
 
     /// Works in every state. The record goes first: a VM without one is ended at the next start.
     pub(super) async fn delete(&mut self, purge: Purge, operation: Option<&str>) -> Result<()> {
         self.report_usage().await;
-        self.node.ledger.remove(&self.id, purge, operation).await?;
+        self.node.records.remove(&self.id, purge, operation).await?;
         self.deleted = true;
         self.node.networks.forget(&self.id);
         self.stop_serving(Interruption::Deleted).await;
@@ -303,7 +303,8 @@ impl Task {
         if let Some(start) =
             self.record.defaults.start.clone().filter(|_| machine.has_just_booted())
         {
-            let guest = Guest::throwaway(self.line(machine.agent().fresh(), machine.size()), ());
+            let guest =
+                Guest::throwaway(self.endpoint(machine.agent().fresh(), machine.size()), ());
             // The sandbox's files must stay within reach, whatever has become of that command.
             if let Err(error) = guest.start_service(start).await {
                 tracing::warn!(%error, "the template's start command did not start");

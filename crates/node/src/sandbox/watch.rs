@@ -97,7 +97,7 @@ impl Task {
             Duration::try_from(deadline.duration_since(Timestamp::now())).unwrap_or_default()
         });
         let idle =
-            limit(schedule.idle_timeout_s).map(|limit| limit.saturating_sub(self.door.idle_for()));
+            limit(schedule.idle_timeout_s).map(|limit| limit.saturating_sub(self.gate.idle_for()));
         let checkpoint = limit(schedule.checkpoint_interval_s)
             .map(|interval| interval.saturating_sub(watch.weighed.0.elapsed()));
         let soonest = [timeout, idle, checkpoint]
@@ -122,13 +122,13 @@ impl Task {
 
     /// Reads the settings again.
     pub(super) async fn refresh(&mut self) -> Result<()> {
-        let stored = self.node.ledger.read(&self.id).await;
+        let stored = self.node.records.read(&self.id).await;
         if let (Err(_), Some(egress)) = (&stored, &self.egress) {
             // A policy that cannot be read may have been tightened, so it counts as the empty one.
             egress.network.set_policy(Rules::default());
         }
         self.take_up(stored?);
-        self.door.note_activity();
+        self.gate.note_activity();
         if self.record.standing.state == State::Paused && self.record.has_expired() {
             self.delete(Purge::Automatic, None).await?;
         }
@@ -144,7 +144,7 @@ impl Task {
             guard.limits.send_if_modified(|old| std::mem::replace(old, limits) != limits);
         }
         if !running.is_stalled {
-            self.door.replace(self.line(running.visitors.clone(), running.machine.size()));
+            self.gate.replace(self.endpoint(running.client_agent.clone(), running.machine.size()));
         }
     }
 
@@ -157,7 +157,7 @@ impl Task {
         }
         watch.settings_read = Instant::now();
         let late = |_| Code::StorageUnavailable.because("the database gave no answer");
-        let reading = tokio::time::timeout(SETTINGS_PATIENCE, self.node.ledger.read(&self.id));
+        let reading = tokio::time::timeout(SETTINGS_PATIENCE, self.node.records.read(&self.id));
         match reading.await.map_err(late).flatten() {
             Ok(stored) => self.take_up(stored),
             Err(error) if has_expired => {
@@ -211,7 +211,7 @@ impl Task {
             Err(Duration::ZERO) => return Ok(Some("the host is short of memory or descriptors".into())),
             Err(_) => return Ok(Some("the guest is not answering; if that lasts, the sandbox is recovered as after a crash".into())),
         };
-        if limit(schedule.idle_timeout_s).is_some_and(|limit| self.door.close_if_idle_for(limit)) {
+        if limit(schedule.idle_timeout_s).is_some_and(|limit| self.gate.close_if_idle_for(limit)) {
             let reason = format!("it was idle for {} s", schedule.idle_timeout_s);
             let paused = self.pause(Contents::DiskAndMemory, Some(reason), None).await;
             return paused.map(|()| None).map_err(|error| during("it is idle, but", error));
@@ -257,7 +257,7 @@ impl Task {
         let had_commands = std::mem::replace(&mut watch.had_commands, status.running_commands > 0);
         let cpu_micros = status.workload_cpu_micros;
         if watch.has_been_busy(cpu_micros) || had_commands || watch.had_commands {
-            self.door.note_activity();
+            self.gate.note_activity();
         }
         let weighed = watch.weighed.1.get_or_insert(cpu_micros);
         if std::mem::take(&mut watch.just_thawed) && cpu_micros.abs_diff(*weighed) < THAW_CPU_MICROS
@@ -276,7 +276,7 @@ impl Task {
         else {
             return Ok(());
         };
-        watch.unsaved_changes |= self.door.take_changed() || watch.weighed.1 != Some(cpu_micros);
+        watch.unsaved_changes |= self.gate.take_changed() || watch.weighed.1 != Some(cpu_micros);
         if watch.unsaved_changes {
             self.admit_checkpoint().await?;
             let captured = self.machine()?.capture(Contents::DiskAndMemory, Then::Run).await?;
@@ -319,8 +319,8 @@ impl Task {
             cpu: counters.cpu.saturating_sub(earlier.cpu),
             egress_bytes: self.egress.as_ref().map_or(0, Egress::unreported_bytes),
         };
-        // What the ledger does not take now is part of the next report.
-        if self.node.ledger.add_usage(&self.id, used).await.is_ok() {
+        // What the record store does not take now is part of the next report.
+        if self.node.records.add_usage(&self.id, used).await.is_ok() {
             running.watch.reported = (now, counters);
             if let Some(egress) = &mut self.egress {
                 egress.reported_bytes += used.egress_bytes;

@@ -28,7 +28,7 @@ impl Report {
     }
 }
 
-/// The caller must have the directory's [`Turn`](super::turn::Turn).
+/// The caller must have the directory's [`SetupLock`](super::turn::Turn).
 pub(crate) async fn start(data_dir: &DataDir, progress: &Progress) -> Result<Record> {
     let mut server = tokio::process::Command::new(sudo::this_program()?)
         .args(["serve", "--detached", "--data-dir"])

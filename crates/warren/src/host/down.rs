@@ -7,7 +7,7 @@ use warren_control::{Config, Control, DataDir, VmmChoice};
 use warren_model::Vmm;
 
 use super::record::Record;
-use super::turn::Turn;
+use super::setup_lock::SetupLock;
 use crate::output::note;
 use crate::progress::Progress;
 
@@ -20,7 +20,7 @@ pub(crate) async fn run(mut config: Config) -> Result<()> {
         return Ok(());
     }
     let progress = Progress::new();
-    let turn = Turn::take(&data_dir, &progress).await?;
+    let setup_lock = SetupLock::take(&data_dir, &progress).await?;
     if let (VmmChoice::Auto, Some(last)) = (&config.vmm, Record::read(&data_dir)) {
         config.vmm = match last.vmm {
             Vmm::Firecracker => VmmChoice::Firecracker,
@@ -28,7 +28,7 @@ pub(crate) async fn run(mut config: Config) -> Result<()> {
         };
     }
 
-    if let Some(server) = &turn.server {
+    if let Some(server) = &setup_lock.server {
         progress.step("Pausing every sandbox and stopping the server");
         server.terminate()?;
         while server.is_live() {

@@ -9,15 +9,15 @@ mod node;
 pub(crate) mod record;
 pub(crate) mod serve;
 pub(crate) mod setup;
+pub(crate) mod setup_lock;
 mod stops;
 pub(crate) mod sudo;
-pub(crate) mod turn;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use warren_control::{Config, DataDir, VmmChoice};
-use warren_image::Mirror;
+use warren_guest_image::Mirror;
 
 use crate::output::note;
 use crate::progress::Progress;
@@ -96,7 +96,7 @@ impl Options {
 
 pub(crate) fn bundle(folder: &Path, options: &MirrorOptions) -> Result<()> {
     let folder = std::path::absolute(folder)?;
-    warren_image::make_bundle(&folder, &options.mirror(), &*Progress::new().callback())
+    warren_guest_image::make_bundle(&folder, &options.mirror(), &*Progress::new().callback())
 }
 
 pub(crate) async fn backup(data_dir: &DataDir, destination: &Path) -> Result<()> {

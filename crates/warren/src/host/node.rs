@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use tokio::net::TcpListener;
 use tracing::{info, warn};
-use warren_cluster::{Member, Parting};
+use warren_cluster::{ExitReason, Member};
 use warren_control::DataDir;
 use warren_model::word;
 
@@ -38,7 +38,7 @@ pub(super) async fn serve(
         left = leaving => return left.inspect(|()| info!("stopped")),
     };
     Record::withdraw(data_dir);
-    let Parting::Lost = parting?;
+    let ExitReason::Lost = parting?;
     warn!("the lease has ended, so the node starts again");
     // The program's file may have been replaced by an upgrade.
     let program = env::current_exe().ok().filter(|path| path.exists());

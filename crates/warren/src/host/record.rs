@@ -96,7 +96,7 @@ mod tests {
     use super::*;
 
     /// The signal that ends a process which gets `terminate`, and then SIGKILL.
-    fn fate(started: impl Fn(i32) -> String) -> Option<i32> {
+    fn replica_status(started: impl Fn(i32) -> String) -> Option<i32> {
         let mut process = Command::new("sleep").arg("60").spawn().unwrap();
         let pid = process.id().cast_signed();
         let record = Record { url: String::new(), pid, started: started(pid), vmm: Vmm::Qemu };
@@ -109,7 +109,7 @@ mod tests {
 
     #[test]
     fn only_the_recorded_process_is_signalled() {
-        assert_eq!(fate(|pid| start_of(pid).unwrap()), Some(libc::SIGTERM));
-        assert_eq!(fate(|_| "another boot/1".into()), Some(libc::SIGKILL));
+        assert_eq!(replica_status(|pid| start_of(pid).unwrap()), Some(libc::SIGTERM));
+        assert_eq!(replica_status(|_| "another boot/1".into()), Some(libc::SIGKILL));
     }
 }

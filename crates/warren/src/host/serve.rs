@@ -3,25 +3,24 @@
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, IntoRawFd};
-use std::path::{PathBuf};
-use std::sync::{Arc};
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use clap::builder::{BoolishValueParser};
+use clap::builder::BoolishValueParser;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::net::{TcpListener};
-use tokio_util::sync::{CancellationToken};
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
-use warren_api::base::settings::{Listeners, Settings};
-use warren_api::{Tls};
-use warren_cluster::{Member};
+use warren_api::{Listeners, Settings, Tls};
+use warren_cluster::Member;
 use warren_control::{Config, Control, DataDir, IpNet, Progress, Role, VmmChoice};
 use warren_model::{Vmm, word};
 
 use super::detached::{self, Report};
-use super::record::{Record};
-use super::stops::{Stops};
+use super::record::Record;
+use super::stops::Stops;
 use super::{EMULATION_WARNING, cluster, log, node, sudo};
 
 const DEFAULT_PORT: u16 = 7420;

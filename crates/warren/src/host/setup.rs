@@ -5,15 +5,15 @@ use warren_control::{Config, Control};
 use warren_model::{Vmm, word};
 
 use super::EMULATION_WARNING;
-use super::turn::Turn;
+use super::setup_lock::SetupLock;
 use crate::output::note;
 use crate::progress::Progress;
 
 pub(crate) async fn run(config: Config) -> Result<()> {
     let directory = config.data_dir.path().display().to_string();
     let progress = Progress::new();
-    let turn = Turn::take(&config.data_dir, &progress).await?;
-    if let Some(server) = &turn.server {
+    let setup_lock = SetupLock::take(&config.data_dir, &progress).await?;
+    if let Some(server) = &setup_lock.server {
         drop(progress);
         note(format_args!("all is set up: a server at {} is using {directory}", server.url));
         return Ok(());

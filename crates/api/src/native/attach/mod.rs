@@ -7,35 +7,38 @@ mod event_stream;
 mod terminal;
 mod token;
 
-use std::sync::{Arc};
-use std::time::{Duration};
+use std::sync::Arc;
+use std::time::Duration;
 
-use axum::{Extension};
-use axum::extract::ws::{WebSocketUpgrade};
-use axum::extract::ws::rejection::{WebSocketUpgradeRejection};
+use axum::Extension;
+use axum::extract::ws::WebSocketUpgrade;
+use axum::extract::ws::rejection::WebSocketUpgradeRejection;
 use axum::extract::{FromRequestParts, Request};
-use axum::http::header::{ACCESS_CONTROL_ALLOW_HEADERS, ACCESS_CONTROL_ALLOW_METHODS, ACCESS_CONTROL_ALLOW_ORIGIN, ACCESS_CONTROL_EXPOSE_HEADERS, ACCESS_CONTROL_MAX_AGE, UPGRADE};
-use axum::http::request::{Parts};
+use axum::http::header::{
+    ACCESS_CONTROL_ALLOW_HEADERS, ACCESS_CONTROL_ALLOW_METHODS, ACCESS_CONTROL_ALLOW_ORIGIN,
+    ACCESS_CONTROL_EXPOSE_HEADERS, ACCESS_CONTROL_MAX_AGE, UPGRADE,
+};
+use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode};
-use axum::middleware::{Next};
+use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, BoxStream, StreamExt};
 use jiff::{SignedDuration, Timestamp};
-use serde::{Deserialize};
-use utoipa::{IntoParams};
-use utoipa_axum::{routes};
+use serde::Deserialize;
+use utoipa::IntoParams;
+use utoipa_axum::routes;
 use warren_control::{Caller, Event, Events, Waking};
 use warren_model::{Attach, Code, GENERATION_HEADER, Interruption, Key};
 
-use self::terminal::{Keyboard};
-pub(super) use self::token::{Tokens};
+use self::terminal::Keyboard;
+pub(super) use self::token::Tokens;
 use self::token::{Token, expired};
-use crate::base::tokens::{bearer};
-use crate::base::extract::{Path, Query, number_header};
-use super::openapi::{GuestProblems};
-use crate::base::problem::{Refusal, Result, invalid};
+use super::openapi::GuestProblems;
 use super::{Api, Shared, Table};
-use crate::base::lifeline::{Lifeline};
+use crate::base::extract::{Path, Query, number_header};
+use crate::base::problem::{Refusal, Result, invalid};
+use crate::base::request_guard::RequestGuard;
+use crate::base::tokens::bearer;
 
 const TOKEN_LIFE: SignedDuration = SignedDuration::from_mins(10);
 /// How often a silent stream shows proxies that it is alive, and finds out if its reader is.
@@ -112,13 +115,13 @@ async fn attach(
     Path((sandbox, command)): Path<(String, String)>,
     Query(opening): Query<Opening>,
     headers: HeaderMap,
-    Extension(lifeline): Extension<Lifeline>,
+    Extension(request_guard): Extension<RequestGuard>,
     upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
 ) -> Result<Response> {
     let token = opening.token.as_deref().or(bearer(&headers)).unwrap_or_default();
     let token = api.tokens.check(token, &sandbox, &command, Timestamp::now().as_second())?;
     let key = api.control.key_in_force(token.key_id, token.key_created_ms).await?;
-    lifeline.tie(&api.control, &key.ok_or_else(expired)?)?;
+    request_guard.bind_to(&api.control, &key.ok_or_else(expired)?)?;
     let offset = number_header(&headers, "Last-Event-ID")?.or(opening.offset).unwrap_or(0);
     let wants_websocket =
         headers.get(UPGRADE).is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"));
@@ -154,7 +157,9 @@ async fn attach(
         }
     };
     let response = match upgrade {
-        Some(upgrade) => terminal::respond(upgrade, output, keyboard, api.stop.clone(), lifeline),
+        Some(upgrade) => {
+            terminal::respond(upgrade, output, keyboard, api.stop.clone(), request_guard)
+        }
         None => event_stream::respond(output),
     };
     Ok((generation, response).into_response())

@@ -2,22 +2,22 @@
 //!
 //! The two directions run side by side, so a program that reads no input is still heard.
 
-use std::time::{Duration};
+use std::time::Duration;
 
 use axum::extract::ws::{CloseFrame, Message, WebSocket, WebSocketUpgrade, close_code};
-use axum::response::{Response};
-use bytes::{Bytes};
+use axum::response::Response;
+use bytes::Bytes;
 use futures_util::stream::{SplitSink, SplitStream};
 use futures_util::{SinkExt, StreamExt};
 use serde::{Deserialize, Serialize};
-use serde_json::{json};
-use tokio::time::{timeout};
-use tokio_util::sync::{CancellationToken};
+use serde_json::json;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 use warren_control::{Event, Guest};
 use warren_model::{Code, Gap, Interrupted, Pty};
 
 use super::{HEARTBEAT, Output};
-use crate::base::lifeline::{Lifeline};
+use crate::base::request_guard::RequestGuard;
 
 /// Of one message from the client, such as a paste.
 const MESSAGE_BYTES: usize = 1 << 20;
@@ -42,7 +42,7 @@ pub(super) fn respond(
     output: Output,
     keyboard: Option<Keyboard>,
     stop: CancellationToken,
-    lifeline: Lifeline,
+    request_guard: RequestGuard,
 ) -> Response {
     let upgrade = upgrade.max_message_size(MESSAGE_BYTES).max_frame_size(MESSAGE_BYTES);
     upgrade.on_upgrade(|socket| async move {
@@ -50,7 +50,7 @@ pub(super) fn respond(
         let farewell = tokio::select! {
             farewell = show(output, &mut to_client) => farewell,
             farewell = listen(&mut from_client, keyboard) => farewell,
-            () = lifeline.cut() => farewell(close_code::POLICY, "the token's key is gone"),
+            () = request_guard.cut() => farewell(close_code::POLICY, "the token's key is gone"),
             () = stop.cancelled() => farewell(close_code::RESTART, "the server is stopping; attach again"),
         };
         let closing = async {

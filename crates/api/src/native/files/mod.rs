@@ -1,26 +1,22 @@
 //! Files and archives. Contents are streamed both ways, at the pace of the slower side.
 
-
-
-use axum::{Json};
-use axum::body::{Body};
+use axum::Json;
+use axum::body::Body;
 use axum::http::{HeaderMap, StatusCode};
-use axum::response::{Response};
-use bytes::{Bytes};
-use futures_util::{Stream, TryStreamExt};
-use serde::{Deserialize};
-use utoipa::{IntoParams};
-use utoipa_axum::{routes};
+use axum::response::Response;
+use serde::Deserialize;
+use utoipa::IntoParams;
+use utoipa_axum::routes;
 use warren_control::{Guest, Target};
-use warren_model::{Code, FileInfo, MakeDirectory, MoveFile, Page, Paging, limits};
+use warren_model::{FileInfo, MakeDirectory, MoveFile, Page, Paging, limits};
 
-use crate::base::{download};
-use crate::base::extract::{upload, Input, Query};
-use crate::base::range::{Range};
-use super::access::{Subject};
+use super::access::Subject;
 use super::openapi::{Binary, GuestProblems};
-use crate::base::problem::{Result, invalid};
 use super::{Api, Shared, Table};
+use crate::base::download;
+use crate::base::extract::{Input, Query, upload};
+use crate::base::problem::{Result, invalid};
+use crate::base::range::Range;
 
 pub(super) fn routes() -> Table {
     Table::default()
@@ -124,7 +120,6 @@ fn parse_mode(octal: &str) -> Result<u32> {
     let mode = u32::from_str_radix(octal, 8).ok().filter(|mode| *mode <= 0o7777);
     mode.ok_or_else(|| invalid(format!("`mode` is {octal:?}; give it in octal, like 644")))
 }
-
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]

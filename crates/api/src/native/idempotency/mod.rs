@@ -4,32 +4,32 @@
 //! did anything, the key is free again. Otherwise a repeat gets the same reply, or is told why it
 //! cannot.
 
-mod allowance;
+mod reply_budget;
 mod seal;
 
-use std::sync::{Arc};
-use std::time::{Duration};
+use std::sync::Arc;
+use std::time::Duration;
 
-use axum::{Extension};
+use axum::Extension;
 use axum::body::{Body, HttpBody};
 use axum::extract::{Request, State};
-use axum::http::header::{CONTENT_TYPE};
-use axum::http::request::{Parts};
+use axum::http::header::CONTENT_TYPE;
+use axum::http::request::Parts;
 use axum::http::{Method, StatusCode};
-use axum::middleware::{Next};
+use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 use warren_control::{Caller, Claim};
 use warren_model::{Code, Error, GENERATION_HEADER};
 
-pub(super) use self::allowance::{Allowances};
-use self::seal::{Seal};
-use super::access::{Seen};
-use crate::base::tokens::{bearer};
-use crate::base::extract::{header, whole_body};
+pub(super) use self::reply_budget::ReplyBudgets;
+use self::seal::Seal;
+use super::access::Seen;
 use super::operations::{OperationId, Progress};
-use crate::base::problem::{Refusal, Result, invalid};
 use super::{Api, Shared};
+use crate::base::extract::{header, whole_body};
+use crate::base::problem::{Refusal, Result, invalid};
+use crate::base::tokens::bearer;
 
 pub(super) const HEADER: &str = "Idempotency-Key";
 pub(super) const KEY_BYTES: usize = 255;
@@ -112,7 +112,7 @@ struct Attempt {
 impl Attempt {
     async fn conclude(&self, response: Response) -> Result<Response> {
         let (head, mut body) = response.into_parts();
-        let affordable = |bytes| self.api.allowances.take(&self.caller.key.project_id, bytes);
+        let affordable = |bytes| self.api.reply_budgets.take(&self.caller.key.project_id, bytes);
         let reply = if let Some(Error { code, detail }) = head.extensions.get() {
             let midway = matches!(
                 code,

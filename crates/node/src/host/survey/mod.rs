@@ -9,7 +9,7 @@ use std::path::Path;
 use serde::Serialize;
 use warren_model::Vmm;
 use warren_programs::Need;
-use warren_store::Volume;
+use warren_store::Filesystem;
 use warren_vmm::Cgroups;
 
 use super::{HostConfig, facts, mounts};
@@ -121,9 +121,9 @@ fn reflinks(config: &HostConfig) -> Finding {
     let nearest = config.store.ancestors().find(|path| path.is_dir()).unwrap_or(Path::new("/"));
     let used_as_it_is =
         std::fs::read_dir(&config.store).is_ok_and(|mut entries| entries.next().is_some());
-    if Volume::has_image(&config.store) {
+    if Filesystem::has_image(&config.store) {
         Verdict::Good.on("reflinks", "the store is an XFS image in the data directory")
-    } else if Volume::has_reflinks_in(nearest) {
+    } else if Filesystem::has_reflinks_in(nearest) {
         Verdict::Good.on("reflinks", format!("the file system of {} has them", nearest.display()))
     } else if !used_as_it_is && Path::new("/dev/loop-control").exists() {
         Verdict::Good.on(

@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use parking_lot::Mutex;
-use warren_image::Release;
+use warren_guest_image::Release;
 use warren_model::Vmm;
 use warren_vmm::{Firecracker, Vmm as _};
 

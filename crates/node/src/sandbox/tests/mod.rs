@@ -1,4 +1,4 @@
-//! Drives real tasks with random concurrent requests, while machines and the ledger fail, VMMs are
+//! Drives real tasks with random concurrent requests, while machines and the record store fail, VMMs are
 //! killed, and the server dies between any two steps.
 
 mod world;
@@ -15,7 +15,7 @@ use warren_gateway::{Authority, Config, Gateway};
 use warren_model::{Code, OnCrash, Policy, Schedule, Size, State};
 
 use self::world::World;
-use crate::{Contents, Defaults, Node, Order, Purge, Record, Request, Standing, Waking};
+use crate::{Contents, Defaults, Node, Purge, Record, Request, Standing, Submission, Waking};
 
 const SANDBOXES: [&str; 2] = ["a", "b"];
 /// Only a task that is stuck takes this long.
@@ -49,8 +49,8 @@ fn step() -> impl Strategy<Value = Step> {
             Request::Fork,
             rollback(Some(contents)),
             rollback(None),
-            Request::Visit(Waking::Allowed),
-            Request::Visit(Waking::Never),
+            Request::Access(Waking::Allowed),
+            Request::Access(Waking::Never),
             Request::Refresh,
             Request::Preempt,
         ]),
@@ -172,7 +172,7 @@ async fn play(world: &World, node: &Arc<Node>, run: &Run, number: usize) {
                 let operation = format!("{number}.{index}");
                 let outcome = node.submit(
                     id,
-                    Order { operation: Some(operation.clone()), ..request.clone().into() },
+                    Submission { operation: Some(operation.clone()), ..request.clone().into() },
                 );
                 asked.push(async move { (operation, request, outcome.await) });
             }

@@ -1,4 +1,4 @@
-//! Machines and a ledger that live in memory, outlive any one server, and fail at random.
+//! Machines and a record store that live in memory, outlive any one server, and fail at random.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
@@ -11,9 +11,11 @@ use warren_gateway::{NameMap, Network};
 use warren_model::{Code, Result, Size};
 use warren_protocol::Status;
 
-use crate::guest::{Agent, Counters, Errand, Stream, Wire};
+use crate::guest::{Agent, AgentConnector, ConnectionPurpose, Counters, Stream};
 use crate::machines::{Launch, Machine, Machines, Salvaged, Then};
-use crate::{Captured, Contents, DiskUse, Entry, Ledger, Owner, PlainSecret, Purge, Record, Used};
+use crate::{
+    Captured, Contents, DiskUse, Owner, PlainSecret, Purge, Record, RecordStore, StateUpdate, Used,
+};
 
 #[derive(Clone, Default)]
 pub(super) struct World(Arc<Mutex<Facts>>);
@@ -92,12 +94,17 @@ impl World {
 
     fn machine(&self, id: String) -> Box<dyn Machine> {
         let dead = self.facts().vms[&id].dead.clone();
-        Box::new(FakeMachine { world: self.clone(), id, dead, agent: Agent::new(Arc::new(NoWire)) })
+        Box::new(FakeMachine {
+            world: self.clone(),
+            id,
+            dead,
+            agent: Agent::new(Arc::new(NoConnector)),
+        })
     }
 }
 
 #[async_trait]
-impl Ledger for World {
+impl RecordStore for World {
     async fn read(&self, sandbox: &str) -> Result<Record> {
         self.attempt(|facts| {
             facts.records.get(sandbox).cloned().ok_or_else(|| Code::SandboxNotFound.because("gone"))
@@ -117,15 +124,15 @@ impl Ledger for World {
         Ok(None)
     }
 
-    async fn write(&self, entry: Entry) -> Result<()> {
+    async fn write(&self, update: StateUpdate) -> Result<()> {
         self.attempt(|facts| {
             let record =
-                facts.records.get_mut(&entry.sandbox).expect("a deleted sandbox was written");
-            assert!(entry.standing.generation >= record.standing.generation);
-            assert!(facts.checkpoints.contains_key(&entry.standing.checkpoint));
-            assert!(entry.revision > record.revision);
-            (record.standing, record.revision) = (entry.standing, entry.revision);
-            facts.completed.extend(entry.completes);
+                facts.records.get_mut(&update.sandbox).expect("a deleted sandbox was written");
+            assert!(update.standing.generation >= record.standing.generation);
+            assert!(facts.checkpoints.contains_key(&update.standing.checkpoint));
+            assert!(update.revision > record.revision);
+            (record.standing, record.revision) = (update.standing, update.revision);
+            facts.completed.extend(update.completes);
             Ok(())
         })
         .await
@@ -269,11 +276,11 @@ impl Machine for FakeMachine {
     }
 }
 
-struct NoWire;
+struct NoConnector;
 
 #[async_trait]
-impl Wire for NoWire {
-    async fn connect(&self, _: Errand) -> std::io::Result<Box<dyn Stream>> {
+impl AgentConnector for NoConnector {
+    async fn connect(&self, _: ConnectionPurpose) -> std::io::Result<Box<dyn Stream>> {
         Err(std::io::ErrorKind::ConnectionRefused.into())
     }
 

@@ -11,31 +11,31 @@ use warren_model::{Code, Decision, Error, Interruption, Result, Size};
 use super::machine::{COMMON_PROGRAMS, RealMachine};
 use super::{Host, launch};
 use crate::admission::disk_guard::{DiskLimits, Guard, Overflow, Quota};
-use crate::guest::Line;
-use crate::ledger::bytes_per_s;
+use crate::guest::GuestEndpoint;
 use crate::machines::{Launch, Machine, Role, Then};
-use crate::{Captured, Contents, Defaults, DiskUse, Guest, Tenant, Workshop};
+use crate::records::bytes_per_s;
+use crate::{BuildVm, Captured, Contents, Defaults, DiskUse, Guest, Tenant};
 
 /// Long enough for sandboxes to be paused in its stead.
 const EXHAUSTION_LIMIT: Duration = Duration::from_secs(60);
 
-type Order = (Contents, oneshot::Sender<Result<Captured>>);
+type Submission = (Contents, oneshot::Sender<Result<Captured>>);
 
-pub(crate) struct RealWorkshop {
+pub(crate) struct RealBuildVm {
     guest: Guest,
     network: Option<Network>,
-    orders: mpsc::Sender<Order>,
+    submissions: mpsc::Sender<Submission>,
 }
 
 #[async_trait]
-impl Workshop for RealWorkshop {
+impl BuildVm for RealBuildVm {
     fn guest(&self) -> &Guest {
         &self.guest
     }
 
     async fn capture(&self, contents: Contents) -> Result<Captured> {
         let (reply, captured) = oneshot::channel();
-        self.orders.send((contents, reply)).await.map_err(lost)?;
+        self.submissions.send((contents, reply)).await.map_err(lost)?;
         captured.await.map_err(lost)?
     }
 
@@ -61,32 +61,32 @@ fn lost<Cause>(_: Cause) -> Error {
 
 impl Host {
     /// Boots a checkpoint's disk.
-    pub(crate) async fn workshop(
+    pub(crate) async fn build_vm(
         self: &Arc<Self>,
         tenant: Tenant,
         disk: &str,
         size: Size,
         network: Option<Network>,
-    ) -> Result<RealWorkshop> {
-        let (reply, workshop) = oneshot::channel();
-        self.background.spawn(self.clone().keep_workshop(
+    ) -> Result<RealBuildVm> {
+        let (reply, build_vm) = oneshot::channel();
+        self.background.spawn(self.clone().keep_build_vm(
             tenant,
             disk.into(),
             size,
             network,
             reply,
         ));
-        workshop.await.map_err(lost)?
+        build_vm.await.map_err(lost)?
     }
 
     /// In a task of its own, so that a caller who is cancelled leaves no VM behind.
-    async fn keep_workshop(
+    async fn keep_build_vm(
         self: Arc<Self>,
         Tenant { project, ceilings }: Tenant,
         disk: String,
         size: Size,
         network: Option<Network>,
-        mut reply: oneshot::Sender<Result<RealWorkshop>>,
+        mut reply: oneshot::Sender<Result<RealBuildVm>>,
     ) {
         let launching = self.launch_online(&project, &disk, size, network.as_ref(), reply.closed());
         let mut machine = match launching.await {
@@ -94,9 +94,10 @@ impl Host {
             Err(error) => return drop(reply.send(Err(error))),
         };
         let (agent, defaults) = (machine.agent().fresh(), Defaults::default());
-        let line = Line::new(agent.clone(), 0, machine.size(), defaults);
-        let (orders, mut queue) = mpsc::channel(1);
-        let _ = reply.send(Ok(RealWorkshop { guest: Guest::throwaway(line, ()), network, orders }));
+        let line = GuestEndpoint::new(agent.clone(), 0, machine.size(), defaults);
+        let (submissions, mut queue) = mpsc::channel(1);
+        let _ =
+            reply.send(Ok(RealBuildVm { guest: Guest::throwaway(line, ()), network, submissions }));
         let bytes_per_s = bytes_per_s(0, ceilings.disk_mib_per_s);
         let limits = DiskLimits { bytes_per_s, has_quota: ceilings.storage_mib.is_some() };
         let mut guard = Guard::new(
@@ -112,8 +113,8 @@ impl Host {
             None
         };
         let last = loop {
-            let order = tokio::select! {
-                order = queue.recv() => order,
+            let submission = tokio::select! {
+                submission = queue.recv() => submission,
                 _ = machine.exited() => None,
                 Ok(()) = guard.overflow.changed() => match *guard.overflow.borrow() {
                     Some(Overflow::Quota) => end_for("it wrote more than the project's storage quota"),
@@ -122,7 +123,7 @@ impl Host {
                 () = self.memory.exhausted_for(EXHAUSTION_LIMIT) => end_for("the host is out of memory"),
                 () = self.closing.cancelled() => None,
             };
-            match order {
+            match submission {
                 Some((Contents::DiskOnly, reply)) => {
                     let _ =
                         reply.send(machine.capture(Contents::DiskOnly, Then::RunAndLaunch).await);

@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use tokio::net::TcpStream;
 use tokio::time::timeout;
-use warren_cluster::{Ask, Channel, Credentials, Envelope, Unreplicated, Unsettled};
+use warren_cluster::{Channel, ControlCall, Credentials, Envelope, Unreplicated, Unsettled};
 use warren_model::{Code, Error, Result, random_bytes};
-use warren_node::{Ledger, Report};
+use warren_node::{RecordStore, Report};
 
 use super::Cluster;
 use crate::db::{Connection, Sql};
-use crate::ledger::{Keeper, NodeLedger, member};
+use crate::records::{NodeIdentity, NodeRecords, member};
 use crate::tables::nodes::{self, NodeRow};
 use crate::tables::{replication, sandboxes};
 
@@ -24,56 +24,61 @@ const UNREPLICATED_LISTED: i64 = 1000;
 impl Cluster {
     pub(super) async fn answer(
         self: Arc<Self>,
-        ask: Envelope<Ask>,
+        ask: Envelope<ControlCall>,
         channel: Channel,
     ) -> io::Result<Option<Channel>> {
         let Envelope { credentials: from, message } = ask;
-        let ledger = NodeLedger { books: self.books.clone(), keeper: Keeper::Member(from.clone()) };
+        let records =
+            NodeRecords { db: self.db.clone(), identity: NodeIdentity::Member(from.clone()) };
         match message {
-            Ask::Settings => channel.reply(Ok(&self.settings)).await,
-            Ask::Addresses => channel.reply(Ok(self.addresses())).await,
-            Ask::Join { address, lease, report } => {
+            ControlCall::Settings => channel.reply(Ok(&self.settings)).await,
+            ControlCall::Addresses => channel.reply(Ok(self.addresses())).await,
+            ControlCall::Join { address, lease, report } => {
                 channel.reply(self.join(&from, &address, lease, &report).await).await
             }
-            Ask::Beat { report, leaving } => {
+            ControlCall::Beat { report, leaving } => {
                 channel.reply(self.beat(&from, &report, leaving).await).await
             }
 
-            Ask::Read { sandbox } => channel.reply(ledger.read(&sandbox).await).await,
-            Ask::Write(entry) => channel.reply(ledger.write(entry).await).await,
-            Ask::Remove { sandbox, purge, completes } => {
-                channel.reply(ledger.remove(&sandbox, purge, completes.as_deref()).await).await
+            ControlCall::Read { sandbox } => channel.reply(records.read(&sandbox).await).await,
+            ControlCall::Write(entry) => channel.reply(records.write(entry).await).await,
+            ControlCall::Remove { sandbox, purge, completes } => {
+                channel.reply(records.remove(&sandbox, purge, completes.as_deref()).await).await
             }
-            Ask::AdmitCheckpoint { sandbox } => {
-                channel.reply(ledger.admit_checkpoint(&sandbox).await).await
+            ControlCall::AdmitCheckpoint { sandbox } => {
+                channel.reply(records.admit_checkpoint(&sandbox).await).await
             }
-            Ask::ReportDisk { sandbox, vm, used } => {
-                channel.reply(ledger.report_disk(&sandbox, &vm, used).await).await
+            ControlCall::ReportDisk { sandbox, vm, used } => {
+                channel.reply(records.report_disk(&sandbox, &vm, used).await).await
             }
-            Ask::AddUsage { sandbox, used } => {
-                channel.reply(ledger.add_usage(&sandbox, used).await).await
+            ControlCall::AddUsage { sandbox, used } => {
+                channel.reply(records.add_usage(&sandbox, used).await).await
             }
-            Ask::Names { sandbox } => channel.reply(ledger.names(&sandbox).await).await,
-            Ask::SaveNames { sandbox, names } => {
-                channel.reply(ledger.save_names(&sandbox, names).await).await
+            ControlCall::Names { sandbox } => channel.reply(records.names(&sandbox).await).await,
+            ControlCall::SaveNames { sandbox, names } => {
+                channel.reply(records.save_names(&sandbox, names).await).await
             }
-            Ask::Secret { owner, name } => channel.reply(ledger.secret(&owner, &name).await).await,
+            ControlCall::Secret { owner, name } => {
+                channel.reply(records.secret(&owner, &name).await).await
+            }
 
-            Ask::Unreplicated => channel.reply(self.unreplicated(&from).await).await,
-            Ask::PlanUpload { parts } => channel.reply(self.plan_upload(&from, parts).await).await,
-            Ask::FinishUpload { checkpoint, objects } => {
+            ControlCall::Unreplicated => channel.reply(self.unreplicated(&from).await).await,
+            ControlCall::PlanUpload { parts } => {
+                channel.reply(self.plan_upload(&from, parts).await).await
+            }
+            ControlCall::FinishUpload { checkpoint, objects } => {
                 channel.reply(self.finish_upload(&from, &checkpoint, &objects).await).await
             }
-            Ask::Locate { checkpoint } => {
+            ControlCall::Locate { checkpoint } => {
                 channel.reply(self.locate(&from, &checkpoint).await).await
             }
-            Ask::Fates { checkpoints } => {
-                let fates = async {
-                    let mut db = self.books.db.read().await?;
+            ControlCall::ReplicaStatuses { checkpoints } => {
+                let replica_statuses = async {
+                    let mut db = self.db.read().await?;
                     require_member(&mut db, &from).await?;
-                    replication::fates(&mut db, &checkpoints).await
+                    replication::replica_statuses(&mut db, &checkpoints).await
                 };
-                channel.reply(fates.await).await
+                channel.reply(replica_statuses.await).await
             }
         }
     }
@@ -98,9 +103,9 @@ impl Cluster {
                 "control cannot reach this node at {address} ({error}); open that port, or give --advertise"
             )));
         }
-        self.knocked.store(true, Relaxed);
+        self.join_attempted.store(true, Relaxed);
         // Alone, so that no sandbox is being taken from the node while it is told which it has.
-        let mut tx = self.books.db.write().await?;
+        let mut tx = self.db.write().await?;
         match nodes::get(&mut tx, name)
             .await?
             .filter(|known| !known.credentials.has_pass(&from.pass))
@@ -129,7 +134,7 @@ impl Cluster {
     }
 
     async fn beat(&self, from: &Credentials, report: &Report, leaving: bool) -> Result<bool> {
-        let mut db = self.books.db.write_at_once().await?;
+        let mut db = self.db.write_at_once().await?;
         require_member(&mut db, from).await?;
         if !nodes::beat(&mut db, &from.node, report, leaving).await? {
             return Err(no_lease());
@@ -138,7 +143,7 @@ impl Cluster {
     }
 
     async fn unreplicated(&self, from: &Credentials) -> Result<Vec<Unreplicated>> {
-        let mut db = self.books.db.read().await?;
+        let mut db = self.db.read().await?;
         require_member(&mut db, from).await?;
         replication::held_by(&mut db, &from.node, UNREPLICATED_LISTED).await
     }

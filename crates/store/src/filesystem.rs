@@ -27,14 +27,14 @@ const RESERVE_BYTES: u64 = 256 << 20;
 const HOST_RESERVE_BYTES: u64 = 512 << 20;
 const SMALLEST_GROWTH_BYTES: u64 = 128 << 20;
 
-pub struct Volume {
+pub struct Filesystem {
     path: PathBuf,
     reflinks: bool,
     /// Locked while it grows.
     image: Option<Mutex<PathBuf>>,
 }
 
-impl Volume {
+impl Filesystem {
     /// Falls back, with a warning, to a plain directory where no image can be mounted.
     pub fn open(path: &Path) -> Result<Self> {
         DirBuilder::new().recursive(true).mode(0o700).create(path).step("create the store")?;

@@ -11,7 +11,7 @@ const REPLY_BYTES: u64 = 1 << 20;
 const PROJECT_BYTES_PER_HOUR: u64 = 64 << 20;
 
 #[derive(Default)]
-pub(in crate::native) struct Allowances(Mutex<Spending>);
+pub(in crate::native) struct ReplyBudgets(Mutex<Spending>);
 
 #[derive(Default)]
 struct Spending {
@@ -19,7 +19,7 @@ struct Spending {
     by_project: HashMap<String, u64>,
 }
 
-impl Allowances {
+impl ReplyBudgets {
     /// Whether the project may keep a reply of this size. If so, it is counted.
     pub(super) fn take(&self, project: &str, bytes: u64) -> bool {
         self.0.lock().take(Timestamp::now().as_second() / 3600, project, bytes)
@@ -48,7 +48,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_project_spends_only_its_own_allowance_and_only_for_the_hour() {
+    fn a_project_spends_only_its_own_reply_budget_and_only_for_the_hour() {
         let mut spending = Spending::default();
         assert!(!spending.take(1, "busy", REPLY_BYTES + 1));
         assert_eq!((0..100).filter(|_| spending.take(1, "busy", REPLY_BYTES)).count(), 64);

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use warren_model::{Code, Diff, Result, State};
-use warren_node::{Guest, Runner, Target, Waking};
+use warren_node::{Guest, NodeApi, Target, Waking};
 
 use crate::cluster::Intent;
-use crate::fleet::Wish;
+use crate::fleet::PlacementRequest;
 use crate::{Control, Selected};
 
 impl Control {
@@ -20,8 +20,8 @@ impl Control {
     /// For the holder of a token, whom the caller has checked. It needs no database while the
     /// sandbox runs.
     pub async fn guest_by_id(&self, sandbox: &str, waking: Waking) -> Result<Guest> {
-        let visit = |runner: Arc<dyn Runner>| async move { runner.guest(sandbox, waking).await };
-        self.reach(sandbox, Intent::Visit(waking), visit).await
+        let open = |api: Arc<dyn NodeApi>| async move { api.guest(sandbox, waking).await };
+        self.reach(sandbox, Intent::Access(waking), open).await
     }
 
     /// A throwaway VM with the files of one of the sandbox's checkpoints, and nothing running.
@@ -61,10 +61,9 @@ impl Control {
         selected: &Selected,
         checkpoints: [String; N],
     ) -> Result<[Guest; N]> {
-        let runner = self.place(&Wish::to_read(&checkpoints)).await?.runner;
-        let guests = runner
-            .inspect(&selected.row.project, &checkpoints, &selected.row.record.defaults)
-            .await?;
+        let api = self.place(&PlacementRequest::to_read(&checkpoints)).await?.api;
+        let guests =
+            api.inspect(&selected.row.project, &checkpoints, &selected.row.record.defaults).await?;
         guests.try_into().map_err(|_| Code::Internal.because("a throwaway VM went missing"))
     }
 }

@@ -1,56 +1,56 @@
 //! Ties a request to the key on whose authority it is served. When that key is deleted or expires,
 //! the request ends, and so does the stream or WebSocket that it began.
 
-use std::pin::{Pin};
+use std::pin::Pin;
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 
 use axum::body::{Body, HttpBody};
-use axum::extract::{Request};
-use axum::http::{Extensions};
-use axum::middleware::{Next};
+use axum::extract::Request;
+use axum::http::Extensions;
+use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use bytes::{Bytes};
+use bytes::Bytes;
 use hyper::body::{Frame, SizeHint};
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
-use warren_control::{Authority, Control, OPEN_REQUESTS, Turn, Turns};
+use warren_control::{Authority, Control, FairSemaphore, OPEN_REQUESTS, Permit};
 use warren_model::{Code, Error, Result};
 
-use super::problem::{Refusal};
+use super::problem::Refusal;
 
 /// In the extensions of each request that comes from a listener.
 #[derive(Clone, Default)]
-pub(crate) struct Lifeline {
+pub(crate) struct RequestGuard {
     cut: Arc<CancellationToken>,
     tied: Arc<OnceLock<Tie>>,
 }
 
 struct Tie {
     project: String,
-    bodies: Turns,
-    _place: Turn,
+    bodies: FairSemaphore,
+    _place: Permit,
 }
 
-impl Lifeline {
+impl RequestGuard {
     /// A request that the server makes of itself gets one that is never cut.
     pub(crate) fn of(extensions: &Extensions) -> Self {
         extensions.get().cloned().unwrap_or_default()
     }
 
-    pub(crate) fn tie(&self, control: &Control, authority: &Authority) -> Result<()> {
-        let _place = control.turns.requests.try_take(&authority.project).ok_or_else(|| {
+    pub(crate) fn bind_to(&self, control: &Control, authority: &Authority) -> Result<()> {
+        let _place = control.admission.requests.try_take(&authority.project).ok_or_else(|| {
             Code::TooManyRequests.because(format!(
                 "the project has {OPEN_REQUESTS} requests and streams open; close some"
             ))
         })?;
-        let (project, bodies) = (authority.project.clone(), control.turns.bodies.clone());
+        let (project, bodies) = (authority.project.clone(), control.admission.bodies.clone());
         self.tied.get_or_init(|| Tie { project, bodies, _place });
         control.end_with(authority, &self.cut);
         Ok(())
     }
 
     /// Waits until the project may have this much more of request bodies in memory.
-    pub(crate) async fn room_for(&self, bytes: u64) -> Option<Turn> {
+    pub(crate) async fn room_for(&self, bytes: u64) -> Option<Permit> {
         let Tie { project, bodies, .. } = self.tied.get()?;
         Some(bodies.take_many(project, bytes).await)
     }
@@ -69,12 +69,12 @@ fn ended() -> Error {
 }
 
 pub(crate) async fn attach(mut request: Request, next: Next) -> Response {
-    let lifeline = Lifeline::default();
-    request.extensions_mut().insert(lifeline.clone());
-    match lifeline.clone().until_cut(next.run(request)).await {
+    let request_guard = RequestGuard::default();
+    request.extensions_mut().insert(request_guard.clone());
+    match request_guard.clone().until_cut(next.run(request)).await {
         Some(response) => response.map(|body| {
-            let cut = Box::pin((*lifeline.cut).clone().cancelled_owned());
-            Body::new(TiedBody { body, cut, _lifeline: lifeline })
+            let cut = Box::pin((*request_guard.cut).clone().cancelled_owned());
+            Body::new(TiedBody { body, cut, _request_guard: request_guard })
         }),
         None => Refusal(ended()).into_response(),
     }
@@ -83,7 +83,7 @@ pub(crate) async fn attach(mut request: Request, next: Next) -> Response {
 struct TiedBody {
     body: Body,
     cut: Pin<Box<WaitForCancellationFutureOwned>>,
-    _lifeline: Lifeline,
+    _request_guard: RequestGuard,
 }
 
 impl HttpBody for TiedBody {

@@ -11,16 +11,16 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 use warren_model::{Code, Result, Size};
 
-use super::{Agent, Errand, Guest};
+use super::{Agent, ConnectionPurpose, Guest};
 use crate::{Defaults, Waking};
 
 /// Open requests and streams for one sandbox.
-const VISITOR_LIMIT: usize = 512;
+const SESSION_LIMIT: usize = 512;
 /// Of those. Strangers on a public port must not shut the sandbox's owner out.
 const TUNNEL_LIMIT: usize = 384;
 
 /// One VM, serving one generation of a sandbox.
-pub(crate) struct Line {
+pub(crate) struct GuestEndpoint {
     pub agent: Agent,
     pub generation: u32,
     pub size: Size,
@@ -28,7 +28,7 @@ pub(crate) struct Line {
     tunnels: Arc<Semaphore>,
 }
 
-impl Line {
+impl GuestEndpoint {
     pub(crate) fn new(agent: Agent, generation: u32, size: Size, defaults: Defaults) -> Self {
         Self { agent, generation, size, defaults, tunnels: Arc::new(Semaphore::new(TUNNEL_LIMIT)) }
     }
@@ -43,40 +43,40 @@ impl Line {
 }
 
 #[derive(Default)]
-pub(crate) struct Door(Mutex<Inside>);
+pub(crate) struct GuestGate(Mutex<GateState>);
 
 #[derive(Default)]
-struct Inside {
-    line: Option<Arc<Line>>,
-    visitors: usize,
+struct GateState {
+    endpoint: Option<Arc<GuestEndpoint>>,
+    sessions: usize,
     tunnels: Option<Arc<Semaphore>>,
     last_activity: Option<Instant>,
-    /// Visits under way that have changed the sandbox, and may change it more.
-    changers: usize,
+    /// Sessions under way that have changed the sandbox, and may change it more.
+    changing_sessions: usize,
     changed: bool,
-    /// For every visitor, until a command has been told.
+    /// For every session, until a command has been told.
     notice: Option<String>,
 }
 
-impl Inside {
+impl GateState {
     fn idle_for(&self) -> Duration {
         self.last_activity
-            .filter(|_| self.visitors == 0)
+            .filter(|_| self.sessions == 0)
             .map_or(Duration::ZERO, |last| last.elapsed())
     }
 }
 
-impl Door {
-    pub(crate) fn open(&self, line: Line) {
-        self.replace(line);
+impl GuestGate {
+    pub(crate) fn open(&self, endpoint: GuestEndpoint) {
+        self.replace(endpoint);
         self.note_activity();
     }
 
     /// As `open`, for new settings. The tunnels that are open go on counting.
-    pub(crate) fn replace(&self, line: Line) {
-        let mut inside = self.0.lock();
-        let tunnels = inside.tunnels.get_or_insert(line.tunnels).clone();
-        inside.line = Some(Arc::new(Line { tunnels, ..line }));
+    pub(crate) fn replace(&self, endpoint: GuestEndpoint) {
+        let mut state = self.0.lock();
+        let tunnels = state.tunnels.get_or_insert(endpoint.tunnels).clone();
+        state.endpoint = Some(Arc::new(GuestEndpoint { tunnels, ..endpoint }));
     }
 
     /// Says that the sandbox is not as its user left it.
@@ -86,17 +86,17 @@ impl Door {
         }
     }
 
-    /// Keeps new visitors out. Those inside go on until their agent is interrupted.
+    /// Keeps new sessions out. Those inside go on until their agent is interrupted.
     pub(crate) fn close(&self) {
-        self.0.lock().line = None;
+        self.0.lock().endpoint = None;
     }
 
     /// Checks and closes in one step, so that a pause for idleness interrupts nobody.
     pub(crate) fn close_if_idle_for(&self, limit: Duration) -> bool {
-        let mut inside = self.0.lock();
-        let idle = inside.idle_for() >= limit;
+        let mut state = self.0.lock();
+        let idle = state.idle_for() >= limit;
         if idle {
-            inside.line = None;
+            state.endpoint = None;
         }
         idle
     }
@@ -107,76 +107,79 @@ impl Door {
 
     /// `None` while it is closed.
     pub(crate) fn open_and_idle_for(&self) -> Option<Duration> {
-        let inside = self.0.lock();
-        inside.line.as_ref().map(|_| inside.idle_for())
+        let state = self.0.lock();
+        state.endpoint.as_ref().map(|_| state.idle_for())
     }
 
     pub(crate) fn note_activity(&self) {
         self.0.lock().last_activity = Some(Instant::now());
     }
 
-    /// Whether a visitor has changed the sandbox since the last call.
+    /// Whether a session has changed the sandbox since the last call.
     pub(crate) fn take_changed(&self) -> bool {
-        let mut inside = self.0.lock();
-        std::mem::take(&mut inside.changed) || inside.changers > 0
+        let mut state = self.0.lock();
+        std::mem::take(&mut state.changed) || state.changing_sessions > 0
     }
 
-    /// `None` while the door is closed.
+    /// `None` while the gate is closed.
     pub(crate) fn enter(self: Arc<Self>, waking: Waking) -> Option<Result<Guest>> {
-        let (line, notice) = {
-            let mut inside = self.0.lock();
-            let line = inside.line.clone()?;
+        let (endpoint, notice) = {
+            let mut state = self.0.lock();
+            let endpoint = state.endpoint.clone()?;
             if waking == Waking::Unnoticed {
                 return Some(Ok(Guest {
-                    line,
+                    endpoint,
                     notice: None,
-                    visit: Arc::new(Visit::Throwaway { _vm: Box::new(()) }),
+                    session: Arc::new(Session::Throwaway { _vm: Box::new(()) }),
                 }));
             }
-            if inside.visitors >= VISITOR_LIMIT {
+            if state.sessions >= SESSION_LIMIT {
                 return Some(Err(Code::TooManyRequests.because(format!(
-                    "the sandbox has {VISITOR_LIMIT} requests and streams open; close some"
+                    "the sandbox has {SESSION_LIMIT} requests and streams open; close some"
                 ))));
             }
-            inside.visitors += 1;
-            (line, inside.notice.clone())
+            state.sessions += 1;
+            (endpoint, state.notice.clone())
         };
-        let visit = Visit::Sandbox { door: self, changing: AtomicBool::new(false) };
-        Some(Ok(Guest { line, notice, visit: Arc::new(visit) }))
+        let session = Session::Sandbox { gate: self, changing: AtomicBool::new(false) };
+        Some(Ok(Guest { endpoint, notice, session: Arc::new(session) }))
     }
 }
 
-pub(super) enum Visit {
+pub(super) enum Session {
     Sandbox {
-        door: Arc<Door>,
+        gate: Arc<GuestGate>,
         changing: AtomicBool,
     },
-    /// No door counts it. A VM that was launched or borrowed for it is let go when this is dropped.
+    /// No gate counts it. A VM that was launched or opened for it is let go when this is dropped.
     Throwaway {
         _vm: Box<dyn Any + Send + Sync>,
     },
 }
 
-impl Visit {
-    pub(super) fn note(&self, errand: Errand) {
-        if let (Self::Sandbox { door, changing }, Errand::Change | Errand::Command) = (self, errand)
+impl Session {
+    pub(super) fn note(&self, purpose: ConnectionPurpose) {
+        if let (
+            Self::Sandbox { gate, changing },
+            ConnectionPurpose::Change | ConnectionPurpose::Command,
+        ) = (self, purpose)
         {
-            let mut inside = door.0.lock();
-            inside.changers += usize::from(!changing.swap(true, Ordering::Relaxed));
-            inside.notice.take_if(|_| errand == Errand::Command);
+            let mut state = gate.0.lock();
+            state.changing_sessions += usize::from(!changing.swap(true, Ordering::Relaxed));
+            state.notice.take_if(|_| purpose == ConnectionPurpose::Command);
         }
     }
 }
 
-impl Drop for Visit {
+impl Drop for Session {
     fn drop(&mut self) {
-        if let Self::Sandbox { door, changing } = self {
-            let mut inside = door.0.lock();
-            inside.visitors -= 1;
-            inside.last_activity = Some(Instant::now());
+        if let Self::Sandbox { gate, changing } = self {
+            let mut state = gate.0.lock();
+            state.sessions -= 1;
+            state.last_activity = Some(Instant::now());
             if *changing.get_mut() {
-                inside.changers -= 1;
-                inside.changed = true;
+                state.changing_sessions -= 1;
+                state.changed = true;
             }
         }
     }
@@ -184,11 +187,11 @@ impl Drop for Visit {
 
 impl Guest {
     /// A guest that belongs to no sandbox. `vm` is dropped with the last of its streams.
-    pub(crate) fn throwaway(line: Line, vm: impl Any + Send + Sync) -> Self {
+    pub(crate) fn throwaway(endpoint: GuestEndpoint, vm: impl Any + Send + Sync) -> Self {
         Self {
-            line: Arc::new(line),
+            endpoint: Arc::new(endpoint),
             notice: None,
-            visit: Arc::new(Visit::Throwaway { _vm: Box::new(vm) }),
+            session: Arc::new(Session::Throwaway { _vm: Box::new(vm) }),
         }
     }
 }

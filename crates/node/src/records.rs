@@ -1,4 +1,4 @@
-//! What a node needs kept for it. The node holds no database: control implements [`Ledger`].
+//! What a node needs kept for it. The node holds no database: control implements [`RecordStore`].
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -12,12 +12,12 @@ use warren_model::{Cause, Policy, Quotas, Result, Schedule, Size, StartCommand, 
 use crate::{DiskUse, Purge};
 
 #[async_trait]
-pub trait Ledger: Send + Sync {
+pub trait RecordStore: Send + Sync {
     async fn read(&self, sandbox: &str) -> Result<Record>;
 
-    /// Stores all of the entry durably, or none of it. Refuses a sandbox more memory than its
+    /// Stores all of the update durably, or none of it. Refuses a sandbox more memory than its
     /// project or the node has left.
-    async fn write(&self, entry: Entry) -> Result<()>;
+    async fn write(&self, update: StateUpdate) -> Result<()>;
 
     async fn remove(&self, sandbox: &str, purge: Purge, completes: Option<&str>) -> Result<()>;
 
@@ -56,7 +56,7 @@ pub struct PlainSecret {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Record {
     pub standing: Standing,
-    /// That of the last entry.
+    /// That of the last update.
     pub revision: u64,
     pub schedule: Schedule,
     /// When `schedule.timeout_s` was last set.
@@ -137,12 +137,12 @@ impl Defaults {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Entry {
+pub struct StateUpdate {
     pub sandbox: String,
-    /// Rises with each entry, so that one which is delivered twice, or late, changes nothing.
+    /// Rises with each update, so that one which is delivered twice, or late, changes nothing.
     pub revision: u64,
     pub standing: Standing,
-    /// Its parent is the checkpoint that the sandbox had before this entry.
+    /// Its parent is the checkpoint that the sandbox had before this update.
     pub checkpoint: Option<NewCheckpoint>,
     /// An operation that has now taken effect. A crash cannot then make it look failed.
     pub completes: Option<String>,

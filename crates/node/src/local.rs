@@ -12,11 +12,11 @@ use warren_gateway::{Gateway, Rules};
 use warren_model::{Code, Decision, NetworkLog, Policy, Result, Size, Vmm};
 
 use crate::host::Platform;
-use crate::ledger::bytes_per_s;
 use crate::machines::Machines;
+use crate::records::bytes_per_s;
 use crate::{
-    Captured, Ceilings, Contents, Defaults, Flavour, Guest, Host, Ledger, Node, Order, Progress,
-    StandbyCounts, Standing, Waking,
+    Captured, Ceilings, Contents, Defaults, Flavour, Guest, Host, Node, Progress, RecordStore,
+    StandbyCounts, Standing, Submission, Waking,
 };
 
 /// Sandboxes share their template's memory and seldom touch all of their own, so their sizes may
@@ -25,13 +25,13 @@ const DEFAULT_OVERCOMMIT: u64 = 5;
 /// How many of the checkpoints that it has launched lately a node tells of.
 const CACHED_REPORTED: usize = 32;
 
-/// An order that has its place in a sandbox's queue. It is carried out whether or not this is
-/// awaited, which yields the sandbox's standing after it.
+/// A submission that has its place in a sandbox's queue. It is carried out whether or not this is
+/// awaited, which yields the sandbox's state after it.
 pub type Pending = BoxFuture<'static, Result<Standing>>;
 
 #[async_trait]
-pub trait Runner: Send + Sync {
-    async fn submit(&self, sandbox: &str, order: Order) -> Result<Pending>;
+pub trait NodeApi: Send + Sync {
+    async fn submit(&self, sandbox: &str, submission: Submission) -> Result<Pending>;
 
     async fn guest(&self, sandbox: &str, waking: Waking) -> Result<Guest>;
 
@@ -53,20 +53,20 @@ pub trait Runner: Send + Sync {
     ) -> Result<Vec<Guest>>;
 
     /// Boots a checkpoint's disk. Without an allowance it has no network.
-    async fn workshop(
+    async fn build_vm(
         &self,
         tenant: Tenant,
         disk: &str,
         size: Size,
-        allowance: Option<Allowance>,
-    ) -> Result<Box<dyn Workshop>>;
+        build_network: Option<BuildNetwork>,
+    ) -> Result<Box<dyn BuildVm>>;
 
     async fn checkpoint(&self, wanted: Wanted, progress: Option<Progress>) -> Result<Captured>;
 }
 
 /// A VM in which a template is built or booted. Dropping it ends the VM, also during a call.
 #[async_trait]
-pub trait Workshop: Send + Sync {
+pub trait BuildVm: Send + Sync {
     fn guest(&self) -> &Guest;
 
     /// With memory, the VM is warmed first and ended afterwards. Without, it runs on.
@@ -76,7 +76,7 @@ pub trait Workshop: Send + Sync {
     async fn refusals(&self) -> Result<Vec<Decision>>;
 }
 
-/// The project for which a workshop works.
+/// The project for which a build VM works.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Tenant {
     pub project: String,
@@ -85,9 +85,9 @@ pub struct Tenant {
 
 /// What a build's VM may reach.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Allowance {
+pub struct BuildNetwork {
     pub policy: Policy,
-    /// Shown to the ledger, for the project's secrets.
+    /// Shown to the record store, for the project's secrets.
     pub ticket: String,
 }
 
@@ -155,11 +155,11 @@ impl Local {
 
     pub fn new(
         host: Arc<Host>,
-        ledger: Arc<dyn Ledger>,
+        records: Arc<dyn RecordStore>,
         gateway: Gateway,
         capacity_mib: u64,
     ) -> Arc<Self> {
-        Arc::new(Self { node: Node::new(host.clone(), ledger, gateway), host, capacity_mib })
+        Arc::new(Self { node: Node::new(host.clone(), records, gateway), host, capacity_mib })
     }
 
     pub fn report(&self) -> Report {
@@ -187,9 +187,9 @@ impl Local {
 }
 
 #[async_trait]
-impl Runner for Local {
-    async fn submit(&self, sandbox: &str, order: Order) -> Result<Pending> {
-        Ok(self.node.submit(sandbox, order).boxed())
+impl NodeApi for Local {
+    async fn submit(&self, sandbox: &str, submission: Submission) -> Result<Pending> {
+        Ok(self.node.submit(sandbox, submission).boxed())
     }
 
     async fn guest(&self, sandbox: &str, waking: Waking) -> Result<Guest> {
@@ -219,21 +219,21 @@ impl Runner for Local {
         self.host.inspect(project, checkpoints, defaults).await
     }
 
-    async fn workshop(
+    async fn build_vm(
         &self,
         tenant: Tenant,
         disk: &str,
         size: Size,
-        allowance: Option<Allowance>,
-    ) -> Result<Box<dyn Workshop>> {
-        let network = allowance.map(|Allowance { policy, ticket }| {
+        build_network: Option<BuildNetwork>,
+    ) -> Result<Box<dyn BuildVm>> {
+        let network = build_network.map(|BuildNetwork { policy, ticket }| {
             let network = self.node.networks.for_build(ticket);
             // Control has checked it. In doubt, all is refused.
             network.set_policy(Rules::new(policy).unwrap_or_default());
             network.set_rate(bytes_per_s(0, tenant.ceilings.network_mib_per_s));
             network
         });
-        Ok(Box::new(self.host.workshop(tenant, disk, size, network).await?))
+        Ok(Box::new(self.host.build_vm(tenant, disk, size, network).await?))
     }
 
     async fn checkpoint(&self, wanted: Wanted, progress: Option<Progress>) -> Result<Captured> {

@@ -1,26 +1,36 @@
-//! What every part of control keeps its records with.
+//! The database, with the keys that protect what is stored in it.
+
+use std::ops::Deref;
 
 use tokio::sync::Notify;
 use warren_model::Result;
 
-use crate::db::{Db, Sql, Transaction};
+use crate::db::{Pools, Sql, Transaction};
 use crate::tables::checkpoints;
 use crate::tickets::Tickets;
 use crate::vault::Vault;
 use crate::{quotas, storage};
 
-pub(crate) struct Books {
-    pub db: Db,
+pub(crate) struct Database {
+    pub pools: Pools,
     pub vault: Vault,
     pub tickets: Tickets,
     /// Wakes the collector.
     pub garbage: Notify,
 }
 
-impl Books {
+impl Deref for Database {
+    type Target = Pools;
+
+    fn deref(&self) -> &Pools {
+        &self.pools
+    }
+}
+
+impl Database {
     /// Commits a transaction that may have left checkpoints unneeded.
     pub(crate) async fn prune_and_commit(&self, mut tx: Transaction) -> Result<()> {
-        if !self.db.is_shared() {
+        if !self.is_shared() {
             let pruned = checkpoints::prune(&mut tx).await?;
             tx.commit().await.sql()?;
             if pruned {
@@ -31,8 +41,8 @@ impl Books {
         tx.commit().await.sql()?;
         // Pruning shuts every other writer out, so it waits until there is something to prune.
         let pruning = async {
-            if !checkpoints::unneeded(&mut *self.db.read().await?).await?.is_empty() {
-                let mut tx = self.db.write().await?;
+            if !checkpoints::unneeded(&mut *self.read().await?).await?.is_empty() {
+                let mut tx = self.write().await?;
                 checkpoints::prune(&mut tx).await?;
                 tx.commit().await.sql()?;
             }
@@ -45,7 +55,7 @@ impl Books {
 
     /// Whether the project has room for a checkpoint that it could do without.
     pub(crate) async fn admit_checkpoint(&self, project: &str) -> Result<()> {
-        let mut db = self.db.read().await?;
+        let mut db = self.read().await?;
         let quotas = quotas::of_project(&mut db, project).await?;
         storage::check(&mut db, project, quotas).await
     }

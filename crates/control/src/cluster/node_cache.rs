@@ -12,7 +12,7 @@ use warren_node::Report;
 
 use super::Cluster;
 use crate::db::{Sql, within_limit};
-use crate::fleet::{Place, describe};
+use crate::fleet::{ChosenNode, describe};
 use crate::tables::nodes::{self, NodeRow};
 use crate::tables::replication;
 
@@ -32,21 +32,21 @@ impl Member {
         self.row.takes_sandboxes() && self.is_reachable()
     }
 
-    pub(super) fn place(&self) -> Place {
-        Place::new(self.row.name(), &self.row.report, self.remote.clone())
+    pub(super) fn place(&self) -> ChosenNode {
+        ChosenNode::new(self.row.name(), &self.row.report, self.remote.clone())
     }
 }
 
 type Members = Arc<BTreeMap<String, Arc<Member>>>;
 
-pub(super) struct Roster {
+pub(super) struct NodeCache {
     link: Link,
     members: Mutex<Members>,
     /// So that an older reading never replaces a newer.
     reading: tokio::sync::Mutex<()>,
 }
 
-impl Roster {
+impl NodeCache {
     pub(super) fn new(link: Link) -> Self {
         Self { link, members: Mutex::default(), reading: Default::default() }
     }
@@ -87,25 +87,25 @@ impl Roster {
 
 impl Cluster {
     pub(crate) async fn refresh(&self) -> Result<()> {
-        let _turn = self.roster.reading.lock().await;
-        let reading = async { nodes::all(&mut *self.books.db.read().await?).await };
-        self.roster.replace(within_limit(reading).await?);
+        let _permit = self.node_cache.reading.lock().await;
+        let reading = async { nodes::all(&mut *self.db.read().await?).await };
+        self.node_cache.replace(within_limit(reading).await?);
         Ok(())
     }
 
     pub(crate) fn reports(&self) -> Vec<Report> {
-        let members = self.roster.all();
+        let members = self.node_cache.all();
         members.values().filter(|it| !it.row.is_lost()).map(|it| it.row.report.clone()).collect()
     }
 
     pub(crate) fn has_node_on(&self, vmm: Vmm) -> bool {
-        self.roster.all().values().any(|it| !it.row.is_lost() && it.row.report.vmm == vmm)
+        self.node_cache.all().values().any(|it| !it.row.is_lost() && it.row.report.vmm == vmm)
     }
 
     pub(crate) async fn nodes(&self) -> Result<Vec<NodeInfo>> {
         self.refresh().await?;
-        let (members, mut nodes) = (self.roster.all(), Vec::new());
-        let mut db = self.books.db.read().await?;
+        let (members, mut nodes) = (self.node_cache.all(), Vec::new());
+        let mut db = self.db.read().await?;
         for (name, member) in members.iter() {
             let (row, reserved_mib) = (&member.row, member.reserved_mib.load(Relaxed));
             let state = if row.is_lost() {
@@ -125,7 +125,7 @@ impl Cluster {
 
     pub(crate) async fn cordon(&self, name: &str, cordoned: bool) -> Result<()> {
         // Alone, so that no sandbox is still being placed there when this returns.
-        let mut tx = self.books.db.write().await?;
+        let mut tx = self.db.write().await?;
         if !nodes::cordon(&mut tx, name, cordoned).await? {
             return Err(Code::NotFound.because(format!("there is no node {name:?}")));
         }

@@ -1,4 +1,4 @@
-//! A node's ledger, kept in the database. In a cluster this is where a lost node is fenced.
+//! A node's record store, kept in the database. In a cluster this is where a lost node is fenced.
 
 use std::sync::Arc;
 
@@ -6,9 +6,11 @@ use async_trait::async_trait;
 use warren_cluster::Credentials;
 use warren_gateway::NameMap;
 use warren_model::{Cause, Code, Outcome, Result, Vmm};
-use warren_node::{DiskUse, Entry, Ledger, NewCheckpoint, Owner, PlainSecret, Purge, Record, Used};
+use warren_node::{
+    DiskUse, NewCheckpoint, Owner, PlainSecret, Purge, Record, RecordStore, StateUpdate, Used,
+};
 
-use crate::books::Books;
+use crate::database::Database;
 use crate::db::{Connection, Sql};
 use crate::tables::nodes::{self, NodeRow};
 use crate::tables::sandboxes::SandboxRow;
@@ -16,14 +18,14 @@ use crate::tables::{checkpoints, name_maps, operations, sandboxes, usage};
 use crate::{quotas, secrets, storage};
 
 /// The node whose ledger it is.
-pub(crate) enum Keeper {
-    Local(Seat),
+pub(crate) enum NodeIdentity {
+    Local(WritingNode),
     /// Is heard only while it has a lease, and only about its own sandboxes.
     Member(Credentials),
 }
 
 #[derive(Clone)]
-pub(crate) struct Seat {
+pub(crate) struct WritingNode {
     pub name: String,
     pub vmm: Vmm,
     pub capacity_mib: u64,
@@ -39,23 +41,23 @@ pub(crate) async fn member(
     Ok(node.filter(|node| node.credentials.has_pass(&credentials.pass) && !node.is_lost()))
 }
 
-pub(crate) struct NodeLedger {
-    pub books: Arc<Books>,
-    pub keeper: Keeper,
+pub(crate) struct NodeRecords {
+    pub db: Arc<Database>,
+    pub identity: NodeIdentity,
 }
 
-impl NodeLedger {
-    async fn seat(&self, db: &mut Connection) -> Result<Seat> {
-        let credentials = match &self.keeper {
-            Keeper::Local(seat) => return Ok(seat.clone()),
-            Keeper::Member(credentials) => credentials,
+impl NodeRecords {
+    async fn writer(&self, db: &mut Connection) -> Result<WritingNode> {
+        let credentials = match &self.identity {
+            NodeIdentity::Local(writer) => return Ok(writer.clone()),
+            NodeIdentity::Member(credentials) => credentials,
         };
         let lost = || {
             Code::NodeUnavailable.because(format!("node {} has lost its lease", credentials.node))
         };
         let node = member(db, credentials).await?.ok_or_else(lost)?;
         let (vmm, capacity_mib) = (node.report.vmm, node.report.capacity_mib);
-        Ok(Seat {
+        Ok(WritingNode {
             name: node.name().into(),
             vmm,
             capacity_mib,
@@ -64,23 +66,29 @@ impl NodeLedger {
     }
 
     async fn own(&self, db: &mut Connection, sandbox: &str) -> Result<SandboxRow> {
-        let seat = self.seat(db).await?;
+        let writer = self.writer(db).await?;
         let sandbox = sandboxes::get(db, sandbox).await?;
-        seat.check_has(&sandbox).map(|()| sandbox)
+        writer.check_has(&sandbox).map(|()| sandbox)
     }
 
     /// In a cluster, a node that has no room only means that another should be tried.
-    async fn reserve(&self, db: &mut Connection, seat: &Seat, project: &str) -> Result<()> {
+    async fn reserve(
+        &self,
+        db: &mut Connection,
+        writer: &WritingNode,
+        project: &str,
+    ) -> Result<()> {
         let quotas = quotas::of_project(db, project).await?;
         quotas::check_memory(db, project, quotas).await?;
         storage::check_resume(db, project, quotas).await?;
-        if !seat.takes_sandboxes {
+        if !writer.takes_sandboxes {
             return Err(
-                Code::NodeUnavailable.because(format!("node {} is being drained", seat.name))
+                Code::NodeUnavailable.because(format!("node {} is being drained", writer.name))
             );
         }
-        match (quotas::check_capacity(db, &seat.name, seat.capacity_mib).await, &self.keeper) {
-            (Err(error), Keeper::Member(_)) if error.code == Code::NoCapacity => {
+        match (quotas::check_capacity(db, &writer.name, writer.capacity_mib).await, &self.identity)
+        {
+            (Err(error), NodeIdentity::Member(_)) if error.code == Code::NoCapacity => {
                 Err(Code::NodeUnavailable.because(error))
             }
             (checked, _) => checked,
@@ -88,7 +96,7 @@ impl NodeLedger {
     }
 }
 
-impl Seat {
+impl WritingNode {
     fn check_has(&self, sandbox: &SandboxRow) -> Result<()> {
         if sandbox.node != self.name {
             return Err(
@@ -99,73 +107,75 @@ impl Seat {
     }
 }
 
-/// Whether the entry has been stored before. A paused sandbox may have moved on since, and been
+/// Whether the update has been stored before. A paused sandbox may have moved on since, and been
 /// given higher revisions, but then its checkpoint tells.
 async fn is_repeat(
     db: &mut Connection,
-    entry: &Entry,
-    seat: &Seat,
+    update: &StateUpdate,
+    writer: &WritingNode,
     sandbox: &SandboxRow,
 ) -> Result<bool> {
-    match &entry.checkpoint {
-        _ if entry.revision > sandbox.record.revision => Ok(false),
+    match &update.checkpoint {
+        _ if update.revision > sandbox.record.revision => Ok(false),
         Some(checkpoint) => checkpoints::exists(db, &checkpoint.id).await,
-        None => Ok(seat.check_has(sandbox).is_ok()),
+        None => Ok(writer.check_has(sandbox).is_ok()),
     }
 }
 
 #[async_trait]
-impl Ledger for NodeLedger {
+impl RecordStore for NodeRecords {
     async fn read(&self, sandbox: &str) -> Result<Record> {
-        let mut db = self.books.db.read().await?;
+        let mut db = self.db.read().await?;
         let record = self.own(&mut db, sandbox).await?.record;
         let ceilings = quotas::of_project(&mut db, &record.project).await?.into();
         Ok(Record { ceilings, ..record })
     }
 
-    async fn write(&self, entry: Entry) -> Result<()> {
-        let mut tx = self.books.db.write_sandbox(&entry.sandbox).await?;
-        let seat = self.seat(&mut tx).await?;
-        let mut sandbox = sandboxes::get(&mut tx, &entry.sandbox).await?;
-        if is_repeat(&mut tx, &entry, &seat, &sandbox).await? {
+    async fn write(&self, update: StateUpdate) -> Result<()> {
+        let mut tx = self.db.write_sandbox(&update.sandbox).await?;
+        let writer = self.writer(&mut tx).await?;
+        let mut sandbox = sandboxes::get(&mut tx, &update.sandbox).await?;
+        if is_repeat(&mut tx, &update, &writer, &sandbox).await? {
             return Ok(());
         }
-        seat.check_has(&sandbox)?;
+        writer.check_has(&sandbox)?;
         let before = &sandbox.record.standing;
-        if entry.revision <= sandbox.record.revision
-            || entry.standing.generation < before.generation
+        if update.revision <= sandbox.record.revision
+            || update.standing.generation < before.generation
         {
             return Err(
                 Code::Interrupted.because("the sandbox has changed since the entry was made")
             );
         }
-        let may_free = entry.checkpoint.is_some() || entry.standing.checkpoint != before.checkpoint;
+        let may_free =
+            update.checkpoint.is_some() || update.standing.checkpoint != before.checkpoint;
 
-        if let Some(checkpoint) = &entry.checkpoint {
-            let holder = matches!(self.keeper, Keeper::Member(_)).then(|| seat.name.clone());
+        if let Some(checkpoint) = &update.checkpoint {
+            let holder =
+                matches!(self.identity, NodeIdentity::Member(_)).then(|| writer.name.clone());
             checkpoints::insert(&mut tx, &NewCheckpoint { holder, ..checkpoint.clone() }, &sandbox)
                 .await?;
-            storage::forget_before(&mut tx, &entry.sandbox, &checkpoint.id).await?;
+            storage::forget_before(&mut tx, &update.sandbox, &checkpoint.id).await?;
             if checkpoint.cause != Cause::Request {
-                checkpoints::thin(&mut tx, &entry.sandbox).await?;
+                checkpoints::thin(&mut tx, &update.sandbox).await?;
             }
         }
-        if let Some(kept) = &entry.standing.kept_checkpoint {
-            let crashed = entry.checkpoint.as_ref().is_some_and(|it| it.cause == Cause::Crash);
+        if let Some(kept) = &update.standing.kept_checkpoint {
+            let crashed = update.checkpoint.as_ref().is_some_and(|it| it.cause == Cause::Crash);
             let cause = if crashed { Cause::Crash } else { Cause::Rollback };
-            checkpoints::count_as_left_behind(&mut tx, kept, &entry.sandbox, cause).await?;
+            checkpoints::count_as_left_behind(&mut tx, kept, &update.sandbox, cause).await?;
         }
 
         let reserved_before = sandbox.reserved_mib();
-        (sandbox.record.standing, sandbox.record.revision) = (entry.standing, entry.revision);
-        sandbox.vmm = seat.vmm;
+        (sandbox.record.standing, sandbox.record.revision) = (update.standing, update.revision);
+        sandbox.vmm = writer.vmm;
         sandboxes::update_standing(&mut tx, &sandbox).await?;
         if sandbox.reserved_mib() > reserved_before {
-            self.reserve(&mut tx, &seat, &sandbox.project).await?;
+            self.reserve(&mut tx, &writer, &sandbox.project).await?;
         }
 
-        if let Some(operation) = &entry.completes {
-            match entry.checkpoint.filter(|checkpoint| checkpoint.cause == Cause::Request) {
+        if let Some(operation) = &update.completes {
+            match update.checkpoint.filter(|checkpoint| checkpoint.cause == Cause::Request) {
                 Some(asked_for) => {
                     let result =
                         Outcome::Checkpoint(checkpoints::get(&mut tx, &asked_for.id).await?);
@@ -175,11 +185,11 @@ impl Ledger for NodeLedger {
             }
             operations::require_success(&mut tx, operation).await?;
         }
-        if may_free { self.books.prune_and_commit(tx).await } else { tx.commit().await.sql() }
+        if may_free { self.db.prune_and_commit(tx).await } else { tx.commit().await.sql() }
     }
 
     async fn remove(&self, sandbox: &str, purge: Purge, completes: Option<&str>) -> Result<()> {
-        let mut tx = self.books.db.write_sandbox(sandbox).await?;
+        let mut tx = self.db.write_sandbox(sandbox).await?;
         match self.own(&mut tx, sandbox).await {
             Err(error) if error.code == Code::SandboxNotFound => {}
             found => found.map(drop)?,
@@ -188,16 +198,16 @@ impl Ledger for NodeLedger {
         if let Some(operation) = completes {
             operations::succeed(&mut tx, operation).await?;
         }
-        self.books.prune_and_commit(tx).await
+        self.db.prune_and_commit(tx).await
     }
 
     async fn admit_checkpoint(&self, sandbox: &str) -> Result<()> {
-        let project = self.own(&mut *self.books.db.read().await?, sandbox).await?.project;
-        self.books.admit_checkpoint(&project).await
+        let project = self.own(&mut *self.db.read().await?, sandbox).await?.project;
+        self.db.admit_checkpoint(&project).await
     }
 
     async fn report_disk(&self, sandbox: &str, vm: &str, used: DiskUse) -> Result<u64> {
-        let db = &self.books.db;
+        let db = &self.db;
         if !storage::is_on_record(&mut *db.read().await?, sandbox, vm, &used).await? {
             let mut tx = db.write_sandbox(sandbox).await?;
             if self.own(&mut tx, sandbox).await?.record.standing.vm.as_deref() != Some(vm) {
@@ -213,31 +223,31 @@ impl Ledger for NodeLedger {
     }
 
     async fn names(&self, sandbox: &str) -> Result<NameMap> {
-        let mut db = self.books.db.read().await?;
+        let mut db = self.db.read().await?;
         self.own(&mut db, sandbox).await?;
         name_maps::get(&mut db, sandbox).await
     }
 
     async fn save_names(&self, sandbox: &str, names: NameMap) -> Result<()> {
-        let mut tx = self.books.db.write_sandbox(sandbox).await?;
+        let mut tx = self.db.write_sandbox(sandbox).await?;
         self.own(&mut tx, sandbox).await?;
         name_maps::put(&mut tx, sandbox, &names).await?;
         tx.commit().await.sql()
     }
 
     async fn secret(&self, owner: &Owner, name: &str) -> Result<Option<PlainSecret>> {
-        let mut db = self.books.db.read().await?;
+        let mut db = self.db.read().await?;
         let project = match owner {
             Owner::Sandbox(id) => self.own(&mut db, id).await?.project,
             Owner::Build(ticket) => {
-                self.books.tickets.project(ticket, &self.seat(&mut db).await?.name)?
+                self.db.tickets.project(ticket, &self.writer(&mut db).await?.name)?
             }
         };
-        secrets::open(&mut db, &self.books.vault, &project, name).await
+        secrets::open(&mut db, &self.db.vault, &project, name).await
     }
 
     async fn add_usage(&self, sandbox: &str, used: Used) -> Result<()> {
-        let mut tx = self.books.db.write_rows().await?;
+        let mut tx = self.db.write_rows().await?;
         let sandbox = self.own(&mut tx, sandbox).await?;
         usage::add(&mut tx, &sandbox, used).await?;
         tx.commit().await.sql()

@@ -15,13 +15,13 @@ const POLL: Duration = Duration::from_millis(50);
 const QUIET_POLLS: u32 = 4;
 
 /// While this lasts, no other command starts, sets up or stops the directory's server.
-pub(crate) struct Turn {
+pub(crate) struct SetupLock {
     /// If there is none, nothing was using the directory.
     pub server: Option<Record>,
     _lock: File,
 }
 
-impl Turn {
+impl SetupLock {
     /// Waits for other commands' turns, and for a server that is starting or stopping.
     pub(crate) async fn take(data_dir: &DataDir, progress: &Progress) -> Result<Self> {
         let cannot = || format!("cannot use {} as the data directory", data_dir.path().display());

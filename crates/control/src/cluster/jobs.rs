@@ -10,7 +10,7 @@ use warren_node::Request;
 
 use super::Cluster;
 use crate::db::{Sql, now};
-use crate::fleet::Wish;
+use crate::fleet::PlacementRequest;
 use crate::tables::{objects, sandboxes};
 use crate::{BASE, Control};
 
@@ -20,7 +20,7 @@ const EVICTIONS_AT_ONCE: i64 = 4;
 const DELETIONS_AT_ONCE: usize = 16;
 
 impl Control {
-    pub(super) async fn do_chores(self: &Arc<Self>, cluster: &Cluster) {
+    pub(super) async fn run_jobs(self: &Arc<Self>, cluster: &Cluster) {
         // Every replica does this one, as only it knows which of its own it has not started.
         let ending =
             self.each_replica_every(SECOND, "ending operations", || self.end_orphaned_operations());
@@ -35,7 +35,7 @@ impl Control {
     }
 
     async fn build_base(self: &Arc<Self>, cluster: &Cluster) -> Result<()> {
-        if cluster.roster.all().values().any(|member| member.is_ready()) {
+        if cluster.node_cache.all().values().any(|member| member.is_ready()) {
             let control = self.clone();
             self.apart(BASE.into(), async move { control.ensure_base(None).await });
         }
@@ -44,16 +44,16 @@ impl Control {
 
     /// Any request moves a sandbox that needs it, and launches one that should be running.
     async fn relaunch_stranded(self: &Arc<Self>) -> Result<()> {
-        let stranded = sandboxes::stranded(&mut *self.books.db.read().await?).await?;
+        let stranded = sandboxes::stranded(&mut *self.db.read().await?).await?;
         self.submit_apart(stranded, &[Request::Refresh]);
         Ok(())
     }
 
     /// A sandbox that has nowhere to go runs on where it is.
     async fn drain(self: &Arc<Self>, cluster: &Cluster) -> Result<()> {
-        let (roster, mut running) = (cluster.roster.all(), Vec::new());
-        for (node, _) in roster.iter().filter(|(_, it)| it.row.cordoned && !it.row.is_lost()) {
-            let mut db = self.books.db.read().await?;
+        let (node_cache, mut running) = (cluster.node_cache.all(), Vec::new());
+        for (node, _) in node_cache.iter().filter(|(_, it)| it.row.cordoned && !it.row.is_lost()) {
+            let mut db = self.db.read().await?;
             // Room is counted again only once the last have taken theirs.
             if sandboxes::any_leaving(&mut db, node).await? {
                 return Ok(());
@@ -63,12 +63,12 @@ impl Control {
         if running.is_empty() {
             return Ok(());
         }
-        let wishes = running.iter().map(|sandbox| Wish {
+        let placements = running.iter().map(|sandbox| PlacementRequest {
             size: Some(sandbox.record.standing.size),
             beside: Some(sandbox.node.clone()),
-            ..Wish::default()
+            ..PlacementRequest::default()
         });
-        let fits = cluster.could_place(&wishes.collect::<Vec<_>>()).await?;
+        let fits = cluster.could_place(&placements.collect::<Vec<_>>()).await?;
         let movable: Vec<_> =
             running.into_iter().zip(fits).filter(|(_, fits)| *fits).map(|(it, _)| it.id).collect();
         if !movable.is_empty() {
@@ -80,12 +80,12 @@ impl Control {
 }
 
 impl Cluster {
-    pub(crate) fn does_chores(&self) -> bool {
-        self.is_first.load(Relaxed)
+    pub(crate) fn is_leader(&self) -> bool {
+        self.is_leader.load(Relaxed)
     }
 
     async fn collect_objects(&self) -> Result<()> {
-        let db = &self.books.db;
+        let db = &self.db;
         loop {
             let unneeded = objects::unneeded(&mut *db.read().await?).await?;
             if unneeded.is_empty() {

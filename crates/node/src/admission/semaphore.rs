@@ -8,9 +8,9 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-/// Clones share their turns.
+/// Clones share their permits.
 #[derive(Clone)]
-pub struct Turns(Arc<Mutex<State>>);
+pub struct FairSemaphore(Arc<Mutex<State>>);
 
 struct State {
     free: u64,
@@ -23,17 +23,17 @@ struct State {
 
 struct Waiter {
     count: u64,
-    grant: oneshot::Sender<Turn>,
+    grant: oneshot::Sender<Permit>,
 }
 
 /// Given back when it is dropped.
-pub struct Turn {
-    turns: Turns,
+pub struct Permit {
+    semaphore: FairSemaphore,
     project: String,
     count: u64,
 }
 
-impl Turns {
+impl FairSemaphore {
     pub fn new(total: u64, each: u64) -> Self {
         let (held, waiting) = Default::default();
         Self(Arc::new(Mutex::new(State { free: total, each, held, waiting })))
@@ -44,20 +44,20 @@ impl Turns {
         Self::new(u64::MAX, each)
     }
 
-    pub async fn take(&self, project: &str) -> Turn {
+    pub async fn take(&self, project: &str) -> Permit {
         self.take_many(project, 1).await
     }
 
     /// More than a project may hold counts as all that it may.
-    pub async fn take_many(&self, project: &str, count: u64) -> Turn {
+    pub async fn take_many(&self, project: &str, count: u64) -> Permit {
         match self.join(project, count).await {
-            Ok(turn) => turn,
+            Ok(permit) => permit,
             // The sender is dropped unused only once this receiver has been.
             Err(_) => std::future::pending().await,
         }
     }
 
-    pub fn try_take(&self, project: &str) -> Option<Turn> {
+    pub fn try_take(&self, project: &str) -> Option<Permit> {
         self.join(project, 1).try_recv().ok()
     }
 
@@ -67,7 +67,7 @@ impl Turns {
         own.flat_map(|(_, queue)| queue).any(|waiter| !waiter.grant.is_closed())
     }
 
-    fn join(&self, project: &str, count: u64) -> oneshot::Receiver<Turn> {
+    fn join(&self, project: &str, count: u64) -> oneshot::Receiver<Permit> {
         let (grant, granted) = oneshot::channel();
         self.serve_after(|state| {
             let waiter = Waiter { count: count.min(state.each), grant };
@@ -87,7 +87,7 @@ impl Turns {
         };
         // Outside the lock, since a turn that nobody wants any more comes straight back.
         for (project, Waiter { count, grant }) in served {
-            let _ = grant.send(Turn { turns: self.clone(), project, count });
+            let _ = grant.send(Permit { semaphore: self.clone(), project, count });
         }
     }
 }
@@ -113,7 +113,7 @@ impl State {
     }
 }
 
-impl Turn {
+impl Permit {
     /// Waits for a guest. The turn is given back if that takes longer than `limit`.
     pub async fn kept_for<T>(
         self,
@@ -129,9 +129,9 @@ impl Turn {
     }
 }
 
-impl Drop for Turn {
+impl Drop for Permit {
     fn drop(&mut self) {
-        self.turns.serve_after(|state| {
+        self.semaphore.serve_after(|state| {
             state.free += self.count;
             let held = state.held.remove(&self.project).unwrap_or_default() - self.count;
             state.held.extend((held > 0).then(|| (self.project.clone(), held)));
@@ -144,29 +144,30 @@ mod tests {
     use super::*;
 
     #[test]
-    fn projects_take_turns_however_long_each_ones_queue_is() {
-        let turns = Turns::new(1, 1);
-        let mut held = turns.try_take("first");
-        let mut waiting = Vec::from_iter("aaabbc".chars().map(|it| turns.join(&it.to_string(), 1)));
-        let mut order = String::new();
+    fn projects_take_semaphore_however_long_each_ones_queue_is() {
+        let semaphore = FairSemaphore::new(1, 1);
+        let mut held = semaphore.try_take("first");
+        let mut waiting =
+            Vec::from_iter("aaabbc".chars().map(|it| semaphore.join(&it.to_string(), 1)));
+        let mut submission = String::new();
         while held.take().is_some() {
             held = waiting.iter_mut().find_map(|granted| granted.try_recv().ok());
-            order.extend(held.iter().map(|turn| turn.project.as_str()));
+            submission.extend(held.iter().map(|permit| permit.project.as_str()));
         }
-        assert_eq!(order, "abcaba");
+        assert_eq!(submission, "abcaba");
     }
 
     #[test]
     fn one_project_cannot_take_all_and_one_who_gives_up_keeps_nothing() {
-        let turns = Turns::new(4, 2);
-        let held = [turns.try_take("a").unwrap(), turns.try_take("a").unwrap()];
-        assert!(turns.try_take("a").is_none() && turns.try_take("b").is_some());
+        let semaphore = FairSemaphore::new(4, 2);
+        let held = [semaphore.try_take("a").unwrap(), semaphore.try_take("a").unwrap()];
+        assert!(semaphore.try_take("a").is_none() && semaphore.try_take("b").is_some());
 
-        let impatient = turns.join("a", 9);
-        assert!(turns.is_waited_for_by("a"));
+        let impatient = semaphore.join("a", 9);
+        assert!(semaphore.is_waited_for_by("a"));
         drop(held);
         drop(impatient);
-        let state = turns.0.lock();
+        let state = semaphore.0.lock();
         assert_eq!((state.free, state.held.len(), state.waiting.len()), (4, 0, 0));
     }
 }

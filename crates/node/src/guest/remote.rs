@@ -1,0 +1,69 @@
+//! A guest on another machine: control speaks to its agent through the node.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
+use warren_model::{Error, Interruption, Result, Size};
+
+use super::{Agent, AgentConnector, ConnectionPurpose, Counters, Guest, GuestEndpoint, Stream};
+use crate::Defaults;
+
+/// All that a replica needs besides a connector.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GuestInfo {
+    generation: u32,
+    size: Size,
+    defaults: Defaults,
+    #[serde(default)]
+    notice: Option<String>,
+    pub counters: Counters,
+}
+
+impl Guest {
+    pub fn info(&self) -> GuestInfo {
+        let GuestEndpoint { agent, generation, size, defaults, .. } = &*self.endpoint;
+        let (generation, size, defaults) = (*generation, *size, defaults.clone());
+        GuestInfo { generation, size, defaults, notice: self.notice(), counters: agent.counters() }
+    }
+
+    /// A connection to the agent for a replica, and what to keep for as long as it is open.
+    pub async fn open(
+        &self,
+        purpose: ConnectionPurpose,
+    ) -> Result<(Box<dyn Stream>, impl Any + Send + use<>)> {
+        let permit = (purpose == ConnectionPurpose::Tunnel)
+            .then(|| self.endpoint.admit_tunnel())
+            .transpose()?;
+        self.session.note(purpose);
+        Ok((self.endpoint.agent.connect(purpose).await?, permit))
+    }
+
+    /// Yields when the VM has stopped serving this guest, with the error for its calls if there is one.
+    pub async fn interruption(&self) -> (Interruption, Option<Error>) {
+        self.endpoint.agent.clone().interrupted().await;
+        (
+            self.endpoint.agent.interruption().unwrap_or(Interruption::Lost),
+            self.endpoint.agent.cause(),
+        )
+    }
+
+    /// `ended` is dropped with the last of the guest's streams, and interrupts them if it ends first.
+    pub fn remote(
+        GuestInfo { generation, size, defaults, notice, .. }: GuestInfo,
+        connector: Arc<dyn AgentConnector>,
+        ended: impl Future<Output = (Interruption, Option<Error>)> + Send + 'static,
+    ) -> Self {
+        let (agent, returned) = (Agent::new(connector), CancellationToken::new());
+        let endpoint = GuestEndpoint::new(agent.clone(), generation, size, defaults);
+        let watching = async move {
+            match ended.await {
+                (_, Some(cause)) => agent.interrupt_with(cause),
+                (reason, None) => agent.interrupt(reason),
+            }
+        };
+        tokio::spawn(returned.clone().run_until_cancelled_owned(watching));
+        Self { notice, ..Self::throwaway(endpoint, returned.drop_guard()) }
+    }
+}
