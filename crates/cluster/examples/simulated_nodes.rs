@@ -15,8 +15,9 @@ use tokio::net::TcpListener;
 use warren_cluster::{
     Channel, ControlCall, Credentials, Envelope, Link, NodeCall, Peer, Settings, Unsettled,
 };
-use warren_model::{Code, IdKind, Operation, OperationState, State, Vmm};
-use warren_node::{Record, Report, Request, Standing, StateUpdate, Submission, Used};
+use warren_model::{Code, IdKind, Operation, OperationState, Vmm};
+use warren_node_api::lifecycle::{Effect, Input};
+use warren_node_api::{Record, Report, Request, SandboxState, StateUpdate, Submission, Used};
 
 const WARM_UP: usize = 50;
 const TIMED: usize = 300;
@@ -97,8 +98,8 @@ impl SimulatedNode {
         &self,
         sandbox: String,
         submission: Submission,
-    ) -> warren_model::Result<Standing> {
-        let Record { standing, revision, .. } =
+    ) -> warren_model::Result<SandboxState> {
+        let record @ Record { revision, .. } =
             self.ask(ControlCall::Read { sandbox: sandbox.clone() }).await?;
         let completes = submission.operation;
         if let Request::Delete(purge) = submission.request {
@@ -108,19 +109,23 @@ impl SimulatedNode {
             return self
                 .ask(ControlCall::Remove { sandbox, purge, completes })
                 .await
-                .map(|()| standing);
+                .map(|()| record.state);
         }
         self.ask::<serde_json::Value>(ControlCall::Names { sandbox: sandbox.clone() }).await?;
-        let standing =
-            Standing { state: State::Running, vm: Some(IdKind::Vm.generate()), ..standing };
+        let (_, Some(Effect::Launch(plan))) = record.next(Input::Request(submission.request))?
+        else {
+            return Ok(record.state);
+        };
+        let (state, _) =
+            record.next(Input::Launched { size: plan.size, plan, vm: IdKind::Vm.generate() })?;
         let update = StateUpdate {
             sandbox,
             revision: revision + 1,
-            standing: standing.clone(),
+            state: state.clone(),
             checkpoint: None,
             completes,
         };
-        self.ask(ControlCall::Write(update)).await.map(|()| standing)
+        self.ask(ControlCall::Write(update)).await.map(|()| state)
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use warren_gateway::NameMap;
 use warren_model::Size;
-use warren_node::{
+use warren_node_api::{
     BuildNetwork, ConnectionPurpose, Contents, Defaults, DiskUse, GuestInfo, Owner, Purge, Report,
     StateUpdate, Submission, Tenant, Used, Waking, Wanted,
 };
@@ -129,13 +129,11 @@ pub enum NodeCall {
         waking: Waking,
     },
     Inspect {
-        #[serde(default)]
         project: String,
         checkpoints: Vec<String>,
         defaults: Defaults,
     },
     BuildVm {
-        #[serde(default)]
         tenant: Tenant,
         disk: String,
         size: Size,
@@ -184,7 +182,6 @@ pub struct Unreplicated {
     /// `None` for a template's.
     pub sandbox: Option<String>,
     /// `None` for a built-in template's.
-    #[serde(default)]
     pub project: Option<String>,
 }
 

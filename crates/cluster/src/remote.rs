@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::sync::CancellationToken;
 use warren_model::{Code, Decision, Error, Interruption, NetworkLog, Result, Size};
-use warren_node::{
+use warren_node_api::{
     AgentConnector, BuildNetwork, BuildVm, Captured, ConnectionPurpose, Contents, Counters,
     Defaults, Guest, NodeApi, Pending, Progress, Stream, Submission, Tenant, Waking, Wanted,
 };

@@ -8,7 +8,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 use warren_model::{Cause, Code, Error, Result, Size};
-use warren_node::{Captured, Contents, Event, Events, Guest, HOST_PROJECT};
+use warren_node::HOST_PROJECT;
+use warren_node_api::{Captured, Contents, Event, Events, Guest};
 use warren_recipe::{Process, Startup, Tail};
 
 use crate::builds::{Environment, Log, command};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use warren_model::{Cause, Code, Error, Result};
-use warren_node::{Flavour, Wanted};
+use warren_node_api::Wanted;
 use warren_recipe::{Config, Process, Startup};
 
 use crate::db::Sql;
@@ -22,7 +22,7 @@ const INTERPRETER_READY_S: u32 = 600;
 
 impl Control {
     pub(crate) async fn ensure_base(&self, progress: Option<Progress>) -> Result<()> {
-        self.ensure(BASE, Flavour::Base, None, progress).await
+        self.ensure(BASE, Wanted::BaseDisk, None, progress).await
     }
 
     /// Builds the interpreter's template if `reference` means it, and it is not there yet. That
@@ -45,7 +45,7 @@ impl Control {
         };
         let control = self.clone();
         let building = self.stopping.clone().run_until_cancelled_owned(async move {
-            control.ensure(INTERPRETER, Flavour::Interpreter, Some(startup), None).await
+            control.ensure(INTERPRETER, Wanted::InterpreterDisk, Some(startup), None).await
         });
         let built =
             self.tasks.spawn(building).await.map_err(|error| Code::Internal.because(error))?;
@@ -55,7 +55,7 @@ impl Control {
     async fn ensure(
         &self,
         name: &str,
-        flavour: Flavour,
+        disk: Wanted,
         startup: Option<Startup>,
         progress: Option<Progress>,
     ) -> Result<()> {
@@ -65,7 +65,7 @@ impl Control {
             return Ok(());
         }
         let api = self.place(&PlacementRequest::default()).await?.api;
-        let captured = api.checkpoint(Wanted::Debian(flavour), progress).await?;
+        let captured = api.checkpoint(disk, progress).await?;
         let checkpoint = captured.describe(Cause::Template, None);
         let config = Config { user: USER.into(), ..Config::default() };
         let spec = Spec { config, startup, ..Spec::default() };

@@ -12,9 +12,8 @@ use tokio_util::task::TaskTracker;
 use warren_cluster::derive_key;
 use warren_gateway::{Gateway, IpNet};
 use warren_model::{IdKind, Result, State};
-use warren_node::{
-    Host, HostConfig, Local, Mirror, Progress, Request, ServerAdmission, Survey, VmmChoice,
-};
+use warren_node::{Host, HostConfig, Local, Mirror, ServerAdmission, Survey, VmmChoice};
+use warren_node_api::{Progress, Request};
 
 use crate::boots::Booting;
 use crate::builds::{Builds, Uploads};

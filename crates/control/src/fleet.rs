@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use tokio::sync::oneshot;
 use warren_model::{Code, NodeInfo, NodeState, Result, Size, Vmm};
-use warren_node::{Local, NodeApi, Report, Request, Submission};
+use warren_node::Local;
+use warren_node_api::{NodeApi, Report, Request, Submission};
 
 use crate::cluster::{Cluster, Intent};
 use crate::db::Connection;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use warren_model::{Code, Diff, Result, State};
-use warren_node::{Guest, NodeApi, Target, Waking};
+use warren_node_api::{Guest, NodeApi, Target, Waking};
 
 use crate::cluster::Intent;
 use crate::fleet::PlacementRequest;
@@ -39,11 +39,11 @@ impl Control {
         to: Option<&str>,
         root: Target,
     ) -> Result<Diff> {
-        let standing = &selected.row.record.standing;
+        let state = &selected.row.record.state;
         let from = self.checkpoint_in_tree(selected, from).await?.id;
         let to = match to {
             Some(to) => Some(self.checkpoint_in_tree(selected, to).await?.id),
-            None => (standing.state == State::Paused).then(|| standing.checkpoint.clone()),
+            None => (state.phase.public() == State::Paused).then(|| state.checkpoint.clone()),
         };
         let [before, after] = match to {
             Some(to) => self.inspect(selected, [from, to]).await?,
@@ -53,7 +53,7 @@ impl Control {
                 [before, after]
             }
         };
-        warren_node::diff(&before, &after, root).await
+        warren_node_api::diff(&before, &after, root).await
     }
 
     async fn inspect<const N: usize>(

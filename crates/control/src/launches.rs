@@ -10,9 +10,9 @@ use jiff::Timestamp;
 use warren_model::limits::{self, check_range};
 use warren_model::{
     Code, CreateSandbox, Error, ForkSandbox, Forked, IdKind, Operation, OperationKind, Options,
-    Outcome, Policy, Result, Schedule, Size, State,
+    Outcome, Policy, Result, Schedule, Size,
 };
-use warren_node::{NodeApi, Purge, Record, Request, Standing, Submission};
+use warren_node_api::{NodeApi, Purge, Record, Request, SandboxState, Submission};
 
 use crate::cluster::Intent;
 use crate::db::{Sql, Transaction};
@@ -168,10 +168,10 @@ impl Control {
                     parent: parent.id().to_owned(),
                     submission: parent.submission(Request::Fork),
                 };
-                (record.standing.checkpoint.clone(), record.standing.size, capture)
+                (record.state.checkpoint.clone(), record.state.size, capture)
             }
         };
-        let will_capture = fork.checkpoint.is_none() && record.standing.vm.is_some();
+        let will_capture = fork.checkpoint.is_none() && record.state.phase.vm().is_some();
         let beside = will_capture.then(|| parent.row.node.clone());
         let placement = PlacementRequest {
             size: Some(size),
@@ -317,7 +317,8 @@ impl Control {
                 let origin = self
                     .reach(parent, Intent::Submission(&submission.request), capture)
                     .await?
-                    .checkpoint;
+                    .checkpoint
+                    .clone();
                 let mut tx = self.db.write().await?;
                 sandboxes::set_origin(&mut tx, &operation.id, &origin).await?;
                 tx.commit().await.sql()?;
@@ -350,20 +351,7 @@ fn new_sandbox(
     place: &ChosenNode,
 ) -> SandboxRow {
     let now = Timestamp::now();
-    let standing = Standing {
-        state: State::Starting,
-        reason: None,
-        since: now,
-        generation: 1,
-        size: source.size,
-        checkpoint: source.id,
-        kept_checkpoint: None,
-        vm: None,
-        switching: false,
-        displaced: false,
-        preempted: false,
-        rewound: false,
-    };
+    let state = SandboxState::new(source.id, source.size, now);
     SandboxRow {
         id: IdKind::Sandbox.generate(),
         project: caller.key.project_id.clone(),
@@ -371,7 +359,7 @@ fn new_sandbox(
         template: source.template,
         metadata,
         record: Record {
-            standing,
+            state,
             revision: 0,
             schedule,
             timeout_set_at: now,

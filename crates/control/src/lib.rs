@@ -51,8 +51,8 @@ pub use network::policy_tag;
 pub use ports::{Exposed, PORT_TOKEN_PREFIX, PortSettings};
 pub use sandboxes::{Filter, Selected};
 pub use warren_gateway::IpNet;
-pub use warren_node::{
-    Attributes, ByteStream, Change, ChangeKind, Details, EntryKind, Event, Events, FairSemaphore,
-    Finding, Guest, OPEN_REQUESTS, Permit, Progress, Purge, Survey, Target, Tunnel, Verdict,
-    VmmChoice, Waking,
+pub use warren_node::{FairSemaphore, Finding, OPEN_REQUESTS, Permit, Survey, Verdict, VmmChoice};
+pub use warren_node_api::{
+    Attributes, ByteStream, Change, ChangeKind, Details, EntryKind, Event, Events, Guest, Progress,
+    Purge, Target, Tunnel, Waking,
 };

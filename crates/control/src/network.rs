@@ -6,7 +6,7 @@ use std::time::Duration;
 use warren_gateway::Rules;
 use warren_model::limits::POLICY_BYTES;
 use warren_model::{Code, NetworkLog, Paging, Policy, Result};
-use warren_node::NodeApi;
+use warren_node_api::NodeApi;
 
 use crate::cluster::Intent;
 use crate::db::json;

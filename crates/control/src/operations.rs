@@ -10,7 +10,7 @@ use tokio::sync::{broadcast, watch};
 use warren_model::{
     Code, Error, IdKind, Operation, OperationKind, OperationState, Outcome, Result,
 };
-use warren_node::{Purge, Request, Submission};
+use warren_node_api::{Purge, Request, Submission};
 
 use crate::db::{Sql, Transaction, within_limit};
 use crate::tables::operations::{self, OperationRow};

@@ -7,7 +7,7 @@ use warren_model::limits::{PORTS_PER_SANDBOX, check_range};
 use warren_model::{
     Code, E2B_PORTS, EVERY_PORT, Error, ExposePort, HostHeader, Page, Paging, Result, random_bytes,
 };
-use warren_node::{Tunnel, Waking};
+use warren_node_api::{Tunnel, Waking};
 
 use crate::db::{Columns, Connection, Row, Sql, Statement};
 use crate::keys::sha256;

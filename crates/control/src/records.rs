@@ -6,15 +6,15 @@ use async_trait::async_trait;
 use warren_cluster::Credentials;
 use warren_gateway::NameMap;
 use warren_model::{Cause, Code, Outcome, Result, Vmm};
-use warren_node::{
+use warren_node_api::{
     DiskUse, NewCheckpoint, Owner, PlainSecret, Purge, Record, RecordStore, StateUpdate, Used,
 };
 
 use crate::database::Database;
 use crate::db::{Connection, Sql};
 use crate::tables::nodes::{self, NodeRow};
-use crate::tables::sandboxes::SandboxRow;
-use crate::tables::{checkpoints, name_maps, operations, sandboxes, usage};
+use crate::tables::sandboxes::{self, SandboxRow};
+use crate::tables::{checkpoints, name_maps, operations, usage};
 use crate::{quotas, secrets, storage};
 
 /// The node whose ledger it is.
@@ -139,16 +139,14 @@ impl RecordStore for NodeRecords {
             return Ok(());
         }
         writer.check_has(&sandbox)?;
-        let before = &sandbox.record.standing;
-        if update.revision <= sandbox.record.revision
-            || update.standing.generation < before.generation
+        let before = &sandbox.record.state;
+        if update.revision <= sandbox.record.revision || update.state.generation < before.generation
         {
             return Err(
                 Code::Interrupted.because("the sandbox has changed since the entry was made")
             );
         }
-        let may_free =
-            update.checkpoint.is_some() || update.standing.checkpoint != before.checkpoint;
+        let may_free = update.checkpoint.is_some() || update.state.checkpoint != before.checkpoint;
 
         if let Some(checkpoint) = &update.checkpoint {
             let holder =
@@ -160,16 +158,16 @@ impl RecordStore for NodeRecords {
                 checkpoints::thin(&mut tx, &update.sandbox).await?;
             }
         }
-        if let Some(kept) = &update.standing.kept_checkpoint {
+        if let Some(kept) = &update.state.kept_checkpoint {
             let crashed = update.checkpoint.as_ref().is_some_and(|it| it.cause == Cause::Crash);
             let cause = if crashed { Cause::Crash } else { Cause::Rollback };
             checkpoints::count_as_left_behind(&mut tx, kept, &update.sandbox, cause).await?;
         }
 
         let reserved_before = sandbox.reserved_mib();
-        (sandbox.record.standing, sandbox.record.revision) = (update.standing, update.revision);
+        (sandbox.record.state, sandbox.record.revision) = (update.state, update.revision);
         sandbox.vmm = writer.vmm;
-        sandboxes::update_standing(&mut tx, &sandbox).await?;
+        sandboxes::update_state(&mut tx, &sandbox).await?;
         if sandbox.reserved_mib() > reserved_before {
             self.reserve(&mut tx, &writer, &sandbox.project).await?;
         }
@@ -210,7 +208,7 @@ impl RecordStore for NodeRecords {
         let db = &self.db;
         if !storage::is_on_record(&mut *db.read().await?, sandbox, vm, &used).await? {
             let mut tx = db.write_sandbox(sandbox).await?;
-            if self.own(&mut tx, sandbox).await?.record.standing.vm.as_deref() != Some(vm) {
+            if self.own(&mut tx, sandbox).await?.record.state.phase.vm() != Some(vm) {
                 return Err(Code::Interrupted.because("that VM is not the sandbox's at present"));
             }
             storage::record(&mut tx, sandbox, vm, &used).await?;

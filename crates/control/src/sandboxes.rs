@@ -9,7 +9,7 @@ use warren_model::{
     Code, CreateCheckpoint, Error, IdKind, Operation, OperationKind, Options, Page, Paging,
     PauseSandbox, Result, ResumeSandbox, RollbackSandbox, Sandbox, State, limits,
 };
-use warren_node::{Contents, Purge, Request, Submission};
+use warren_node_api::{Contents, Purge, Request, Submission};
 
 use crate::db::{Cursor, Sql, Transaction};
 use crate::fleet::Fleet;
@@ -48,7 +48,7 @@ impl Selected {
     }
 
     pub fn generation(&self) -> u32 {
-        self.row.record.standing.generation
+        self.row.record.state.generation
     }
 
     pub fn sandbox(&self) -> Sandbox {
@@ -85,7 +85,7 @@ impl Control {
         if !caller.may_see(&row.project, &row.id) {
             return Err(sandboxes::missing(reference));
         }
-        Submission::check_generation(demanded_generation, row.record.standing.generation)?;
+        Submission::check_generation(demanded_generation, row.record.state.generation)?;
         Ok(Selected { row, caller: caller.clone(), demanded_generation })
     }
 
@@ -174,7 +174,7 @@ impl Control {
         resume: ResumeSandbox,
     ) -> Result<Operation> {
         let contents = Contents::with_memory(resume.memory);
-        let old = selected.row.record.standing.size;
+        let old = selected.row.record.state.size;
         let size = Some(old.with(resume.vcpus, resume.memory_mib, resume.disk_mib)?)
             .filter(|new| *new != old);
         if let Some(size) = size {

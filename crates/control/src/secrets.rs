@@ -5,7 +5,7 @@ use sqlx::{Row as _, query};
 use warren_gateway::{Entry, is_secret_name, is_secret_value};
 use warren_model::limits::{SECRET_HOSTS, SECRETS_PER_PROJECT, check_metadata};
 use warren_model::{Code, Error, Page, Paging, Result, Secret, SetSecret};
-use warren_node::PlainSecret;
+use warren_node_api::PlainSecret;
 
 use crate::db::{Columns, Connection, Row, Sql, json, now};
 use crate::vault::{Label, Vault};

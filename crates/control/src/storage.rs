@@ -12,7 +12,7 @@ use std::collections::{HashMap, HashSet};
 
 use sqlx::{query, query_as, query_scalar};
 use warren_model::{Code, Error, Quotas, Result, Size};
-use warren_node::DiskUse;
+use warren_node_api::DiskUse;
 
 use crate::db::{Columns, Connection, Sql, lock};
 

@@ -7,7 +7,8 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::OptionFuture;
 use warren_model::Result;
-use warren_node::{DAMAGED, Host, Purge, Request};
+use warren_node::{DAMAGED, Host};
+use warren_node_api::{Purge, Request};
 
 use crate::builds::UPLOADS_KEPT;
 use crate::db::{Sql, now, within_limit};

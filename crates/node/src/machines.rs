@@ -1,23 +1,18 @@
 //! The two primitives, launch and capture, as a sandbox's task sees them. They are traits so that
 //! the lifecycle can be tested against failures that real VMs do not produce on demand.
 
-use std::any::Any;
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 use warren_gateway::Network;
-use warren_model::{Cause, Result, Size};
+use warren_model::{Result, Size};
+use warren_node_api::{Agent, Captured, Contents};
 use warren_protocol::Status;
-use warren_store::{Checkpoint, Manifest};
 
 use crate::admission::live_disk::LiveDisk;
-use crate::guest::Agent;
-use crate::host::Platform;
-use crate::{Contents, NewCheckpoint};
 
 #[async_trait]
 pub(crate) trait Machines: Send + Sync {
@@ -142,56 +137,4 @@ pub(crate) enum Then {
     RunAndLaunch,
     /// The guest stays stopped, to be ended.
     End,
-}
-
-/// A durable checkpoint, safe from the collector until this is dropped.
-#[derive(Serialize, Deserialize)]
-pub struct Captured {
-    pub(crate) id: String,
-    pub(crate) size: Size,
-    /// Present if it has memory.
-    pub(crate) series: Option<String>,
-    pub(crate) stored_bytes: u64,
-    #[serde(skip)]
-    pub(crate) holder: Option<String>,
-    #[serde(skip)]
-    pub(crate) _hold: Option<Box<dyn Any + Send + Sync>>,
-}
-
-impl Captured {
-    pub(crate) fn new(checkpoint: Checkpoint, manifest: &Manifest, stored_bytes: u64) -> Self {
-        Self {
-            id: checkpoint.id().into(),
-            size: manifest.size,
-            series: manifest.machine.as_ref().map(|it| Platform::of(it).to_string()),
-            stored_bytes,
-            holder: None,
-            _hold: Some(Box::new(checkpoint)),
-        }
-    }
-
-    /// For one that another machine holds for as long as `hold` exists.
-    pub fn held_by(self, node: &str, hold: impl Any + Send + Sync) -> Self {
-        Self { holder: Some(node.into()), _hold: Some(Box::new(hold)), ..self }
-    }
-
-    pub fn id(&self) -> &str {
-        &self.id
-    }
-
-    pub fn has_memory(&self) -> bool {
-        self.series.is_some()
-    }
-
-    pub fn describe(&self, cause: Cause, name: Option<String>) -> NewCheckpoint {
-        NewCheckpoint {
-            id: self.id.clone(),
-            name,
-            cause,
-            size: self.size,
-            series: self.series.clone(),
-            stored_bytes: self.stored_bytes,
-            holder: self.holder.clone(),
-        }
-    }
 }

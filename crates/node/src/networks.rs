@@ -11,8 +11,7 @@ use warren_gateway::{
     Gateway, NameMap, NameStore, Network, Secret, SecretError, SecretValue, Secrets,
 };
 use warren_model::Result;
-
-use crate::{Owner, RecordStore};
+use warren_node_api::{Owner, RecordStore};
 
 /// Networks kept though nobody holds them. Of one beyond these, only the log is lost.
 const IDLE_NETWORKS: usize = 256;

@@ -7,18 +7,17 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::Instrument;
 use warren_gateway::Gateway;
 use warren_model::{Code, Error, Result};
+use warren_node_api::{Guest, GuestGate, RecordStore, Request, SandboxState, Submission, Waking};
 
 use crate::admission::memory::SAMPLE_INTERVAL;
-use crate::guest::GuestGate;
 use crate::machines::Machines;
 use crate::networks::Networks;
-use crate::{Guest, Host, RecordStore, Request, Standing, Waking, sandbox};
+use crate::{Host, sandbox};
 
 /// Requests waiting for one sandbox. Deletion and shutdown are never turned away.
 const QUEUE_LIMIT: usize = 256;
@@ -26,36 +25,11 @@ const QUEUE_LIMIT: usize = 256;
 const PREEMPTION_PATIENCE: Duration = Duration::from_secs(20);
 const PREEMPTION_RETRY: Duration = Duration::from_secs(30);
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Submission {
-    pub request: Request,
-    /// The operation to complete, in the update that makes the request take effect.
-    pub operation: Option<String>,
-    /// Refuses the request unless the sandbox is at this generation when its turn comes.
-    pub generation: Option<u32>,
-}
-
-impl From<Request> for Submission {
-    fn from(request: Request) -> Self {
-        Self { request, operation: None, generation: None }
-    }
-}
-
-impl Submission {
-    pub fn check_generation(demanded: Option<u32>, actual: u32) -> Result<()> {
-        match demanded {
-            Some(demanded) if demanded != actual => Err(Code::GenerationMismatch.because(format!(
-                "the sandbox is at generation {actual}, not {demanded}; its `reason` says how it was last rewound"
-            ))),
-            _ => Ok(()),
-        }
-    }
-}
-
-pub(crate) type Queue = mpsc::UnboundedReceiver<(Submission, oneshot::Sender<Result<Standing>>)>;
+pub(crate) type Queue =
+    mpsc::UnboundedReceiver<(Submission, oneshot::Sender<Result<SandboxState>>)>;
 
 struct Handle {
-    submissions: mpsc::UnboundedSender<(Submission, oneshot::Sender<Result<Standing>>)>,
+    submissions: mpsc::UnboundedSender<(Submission, oneshot::Sender<Result<SandboxState>>)>,
     /// Cloned by each caller who waits, so its count is the length of the queue.
     waiting: Arc<()>,
     gate: Arc<GuestGate>,
@@ -96,7 +70,7 @@ impl Node {
         self: &Arc<Self>,
         sandbox: &str,
         submission: Submission,
-    ) -> impl Future<Output = Result<Standing>> + use<> {
+    ) -> impl Future<Output = Result<SandboxState>> + use<> {
         let (reply, outcome) = oneshot::channel();
         let place = self.enqueue(sandbox, submission, reply);
         async move {
@@ -111,7 +85,7 @@ impl Node {
         self: &Arc<Self>,
         sandbox: &str,
         submission: Submission,
-        reply: oneshot::Sender<Result<Standing>>,
+        reply: oneshot::Sender<Result<SandboxState>>,
     ) -> Result<Arc<()>> {
         let urgent = submission.request.stops() && !matches!(submission.request, Request::Pause(_));
         let mut tasks = self.tasks.lock();

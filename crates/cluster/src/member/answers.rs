@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncWriteExt, BufReader, copy_buf, sink};
 use tokio_util::sync::CancellationToken;
 use warren_model::{Code, Error, Result, random_bytes};
-use warren_node::{BuildVm, Captured, ConnectionPurpose, Guest, NodeApi, Stream};
+use warren_node_api::{BuildVm, Captured, ConnectionPurpose, Guest, NodeApi, Stream};
 
 use super::Member;
 use crate::messages::OpenedGuests;

@@ -2,7 +2,8 @@
 
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -12,7 +13,7 @@ use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 use warren_gateway::NameMap;
 use warren_model::{Code, Error, Result};
-use warren_node::{DiskUse, Owner, PlainSecret, Purge, Record, RecordStore, StateUpdate, Used};
+use warren_node_api::{DiskUse, Owner, PlainSecret, Purge, Record, RecordStore, StateUpdate, Used};
 
 use crate::{ControlCall, Credentials, Envelope, Link, Peer, resolve};
 

@@ -10,7 +10,8 @@ mod control;
 mod replication;
 
 use std::net::IpAddr;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -20,7 +21,8 @@ use tokio::net::TcpListener;
 use tokio::time::{Instant, sleep, sleep_until};
 use warren_gateway::{Authority, Gateway, IpNet, host_addresses};
 use warren_model::{Code, Result, Vmm};
-use warren_node::{Host, HostConfig, Local, Progress, Report, Request};
+use warren_node::{Host, HostConfig, Local};
+use warren_node_api::{Progress, Report, Request};
 
 use self::answers::Handles;
 use self::control::Replicas;

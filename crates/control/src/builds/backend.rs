@@ -7,7 +7,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use warren_model::{Cause, Policy, Result, Size, StartCommand};
-use warren_node::{BuildNetwork, BuildVm, ByteStream, Captured, Contents, NodeApi, Wanted};
+use warren_node_api::{BuildNetwork, BuildVm, ByteStream, Captured, Contents, NodeApi, Wanted};
 use warren_recipe::{Backend, Config, Event, GuestMount, Network, Placement, Process, Sandbox};
 
 use super::Build;

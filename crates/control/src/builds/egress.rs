@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use warren_gateway::Rules;
 use warren_model::Result;
-use warren_node::{BuildNetwork, HOST_PROJECT, Tenant};
+use warren_node::HOST_PROJECT;
+use warren_node_api::{BuildNetwork, Tenant};
 use warren_recipe::{Access, AddressRule};
 
 use crate::fleet::ChosenNode;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use warren_model::{BuildEvent, BuildLog, Code, Paging, Result};
-use warren_node::BuildVm;
+use warren_node_api::BuildVm;
 use warren_recipe::Event;
 
 const KEPT_BYTES: usize = 1 << 20;

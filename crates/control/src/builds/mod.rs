@@ -17,7 +17,7 @@ use warren_model::limits::{self, check_range};
 use warren_model::{
     BuildLog, Cause, Code, Operation, OperationKind, Outcome, Paging, Result, Size,
 };
-use warren_node::{Captured, Contents, Defaults, Wanted};
+use warren_node_api::{Captured, Contents, Defaults, Wanted};
 use warren_recipe::{BuildTemplate, Config, Options, Recipe};
 
 use self::backend::BuildBackend;

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -12,7 +13,7 @@ use futures_util::TryStreamExt;
 use parking_lot::Mutex;
 use tokio::io::{AsyncWriteExt, BufWriter};
 use warren_model::{Code, Error, Result, Upload};
-use warren_node::ByteStream;
+use warren_node_api::ByteStream;
 
 use crate::db::Sql;
 use crate::tables::uploads;

@@ -1,7 +1,8 @@
 //! What a request wants of a sandbox's node.
 
 use warren_model::State;
-use warren_node::{Contents, Record, Request, Standing, Waking};
+use warren_node_api::lifecycle::Input;
+use warren_node_api::{Contents, Record, Request, SandboxState, Waking};
 
 use crate::fleet::PlacementRequest;
 
@@ -16,8 +17,8 @@ pub(crate) enum Intent<'a> {
 
 impl Intent<'_> {
     /// What a node needs in order to carry it out.
-    pub(super) fn placement(self, standing: &Standing) -> PlacementRequest {
-        let (checkpoint, size) = (standing.checkpoint.clone(), standing.size);
+    pub(super) fn placement(self, state: &SandboxState) -> PlacementRequest {
+        let (checkpoint, size) = (state.checkpoint.clone(), state.size);
         let (loads, size) = match self {
             Self::Submission(Request::Resume { contents: Contents::DiskOnly, size: new }) => {
                 (None, Some(new.unwrap_or(size)))
@@ -28,7 +29,7 @@ impl Intent<'_> {
             Self::Submission(Request::Start | Request::Resume { .. }) | Self::Access(_) => {
                 (Some(checkpoint.clone()), Some(size))
             }
-            Self::Submission(request) if standing.displaced && !request.stops() => {
+            Self::Submission(request) if state.phase.is_moving() && !request.stops() => {
                 (Some(checkpoint.clone()), Some(size))
             }
             Self::Submission(_) | Self::Look => (None, None),
@@ -47,9 +48,12 @@ impl Intent<'_> {
         let is_idle = match self {
             Self::Look | Self::Submission(Request::Pause(_)) => true,
             Self::Submission(Request::Refresh) => !record.has_expired(),
-            Self::Access(waking) => waking != Waking::Allowed || !record.wakes_on_request(),
+            Self::Access(waking) => {
+                let asked = record.next(Input::Request(Request::Access(waking)));
+                !matches!(asked, Ok((_, Some(_))))
+            }
             Self::Submission(_) => false,
         };
-        is_idle && record.standing.state == State::Paused && !record.standing.displaced
+        is_idle && record.state.phase.public() == State::Paused && !record.state.phase.is_moving()
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use warren_model::Result;
-use warren_node::Request;
+use warren_node_api::Request;
 
 use super::Cluster;
 use crate::db::{Sql, now};
@@ -64,7 +64,7 @@ impl Control {
             return Ok(());
         }
         let placements = running.iter().map(|sandbox| PlacementRequest {
-            size: Some(sandbox.record.standing.size),
+            size: Some(sandbox.record.state.size),
             beside: Some(sandbox.node.clone()),
             ..PlacementRequest::default()
         });

@@ -3,12 +3,13 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use warren_cluster::{Link, Remote};
 use warren_model::{Code, NodeInfo, NodeState, Result, Vmm};
-use warren_node::Report;
+use warren_node_api::Report;
 
 use super::Cluster;
 use crate::db::{Sql, within_limit};

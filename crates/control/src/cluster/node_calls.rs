@@ -9,7 +9,7 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use warren_cluster::{Channel, ControlCall, Credentials, Envelope, Unreplicated, Unsettled};
 use warren_model::{Code, Error, Result, random_bytes};
-use warren_node::{RecordStore, Report};
+use warren_node_api::{RecordStore, Report};
 
 use super::Cluster;
 use crate::db::{Connection, Sql};

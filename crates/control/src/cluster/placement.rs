@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use warren_model::{Code, Result};
-use warren_node::Report;
+use warren_node_api::Report;
 
 use super::Cluster;
 use super::node_cache::Member;

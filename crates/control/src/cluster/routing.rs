@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 use warren_model::{Code, Error, Result};
-use warren_node::{NodeApi, Purge, Request, Submission};
+use warren_node_api::{NodeApi, Purge, Request, Submission};
 
 use super::loss::after_loss;
 use super::{Cluster, Intent};
@@ -16,9 +16,8 @@ use crate::db::{Connection, Sql};
 use crate::fleet::{ChosenNode, PlacementRequest};
 use crate::quotas;
 use crate::tables::nodes::{self, NodeRow};
-use crate::tables::operations;
-use crate::tables::replication;
 use crate::tables::sandboxes::{self, SandboxRow};
+use crate::tables::{operations, replication};
 
 /// A request outwaits the loss of its node, with time to spare for the move.
 const LEASES_WAITED: u32 = 2;
@@ -117,34 +116,34 @@ impl Cluster {
         if !is_there && intent.leaves_alone(&sandbox.record) {
             return Err(Code::SandboxPaused.because("the sandbox is paused; resume it first"));
         }
-        let standing = match &node {
+        let state = match &node {
             Some(node) if !node.is_lost() => {
                 let stays = self.stays(&mut db, &sandbox, node, intent).await?;
                 drop(db);
                 if stays {
                     return self.place_of(node).await;
                 }
-                sandbox.record.standing.clone()
+                sandbox.record.state.clone()
             }
             _ => {
-                let standing = after_loss(&mut db, &sandbox, node.is_some(), intent).await;
+                let state = after_loss(&mut db, &sandbox, node.is_some(), intent).await;
                 drop(db);
-                standing?
+                state?
             }
         };
 
-        let place = self.place(&intent.placement(&standing), 1).await?.pop().ok_or_else(moving)?;
+        let place = self.place(&intent.placement(&state), 1).await?.pop().ok_or_else(moving)?;
         let mut tx = self.db.write_sandbox(id).await?;
         let mut moved = sandboxes::get(&mut tx, id).await?;
         let is_gone = |node: Option<NodeRow>| node.is_none_or(|node| node.is_lost());
-        let is_as_it_was = (&moved.node, &moved.record.standing)
-            == (&sandbox.node, &sandbox.record.standing)
+        let is_as_it_was = (&moved.node, &moved.record.state)
+            == (&sandbox.node, &sandbox.record.state)
             && is_gone(nodes::get(&mut tx, &sandbox.node).await?) == is_gone(node);
         if !is_as_it_was {
             return Err(moving());
         }
-        (moved.node, moved.vmm, moved.record.standing) = (place.name.clone(), place.vmm, standing);
-        sandboxes::update_standing(&mut tx, &moved).await?;
+        (moved.node, moved.vmm, moved.record.state) = (place.name.clone(), place.vmm, state);
+        sandboxes::update_state(&mut tx, &moved).await?;
         tx.commit().await.sql()?;
         tracing::info!(
             sandbox = id,
@@ -170,16 +169,16 @@ impl Cluster {
         node: &NodeRow,
         intent: Intent<'_>,
     ) -> Result<bool> {
-        let (standing, is_there) = (&sandbox.record.standing, self.is_there(node));
+        let (state, is_there) = (&sandbox.record.state, self.is_there(node));
         let is_new = matches!(intent, Intent::Submission(Request::Start));
-        if standing.vm.is_some() || (sandbox.reserved_mib() > 0 && (is_there || !is_new)) {
+        if state.phase.vm().is_some() || (sandbox.reserved_mib() > 0 && (is_there || !is_new)) {
             return Ok(true);
         }
-        let placement = intent.placement(standing);
+        let placement = intent.placement(state);
         if is_there && self.could_serve(db, node, &placement).await? {
             return Ok(true);
         }
-        if replication::holder(db, &standing.checkpoint).await?.is_some() {
+        if replication::holder(db, &state.checkpoint).await?.is_some() {
             return Err(Code::NodeUnavailable.because(format!(
                 "node {} cannot run the sandbox, and its checkpoint has yet to reach the object store; try again",
                 node.name()
@@ -251,12 +250,12 @@ impl Cluster {
         let mut tx = self.db.write_sandbox(id).await?;
         let sandbox = sandboxes::get(&mut tx, id).await?;
         // A node that is launching it is refused by the record store, and ends the VM.
-        let has_vm = sandbox.record.standing.vm.is_some();
+        let has_vm = sandbox.record.state.phase.vm().is_some();
         let node = nodes::get(&mut tx, &sandbox.node).await?;
         if node.is_some_and(|node| !node.is_lost() && (has_vm || self.is_there(&node))) {
             return Ok(false);
         }
-        Submission::check_generation(submission.generation, sandbox.record.standing.generation)?;
+        Submission::check_generation(submission.generation, sandbox.record.state.generation)?;
         sandboxes::remove(&mut tx, id, purge).await?;
         if let Some(operation) = &submission.operation {
             operations::succeed(&mut tx, operation).await?;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use sqlx::{query, query_scalar};
 use warren_model::{Result, Size};
-use warren_node::NewCheckpoint;
+use warren_node_api::NewCheckpoint;
 
 use super::checkpoints;
 use super::templates::Version;

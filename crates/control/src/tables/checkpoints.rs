@@ -6,7 +6,7 @@
 
 use sqlx::query;
 use warren_model::{Cause, Checkpoint, Code, Page, Result, Size, word};
-use warren_node::{Defaults, NewCheckpoint, Purge};
+use warren_node_api::{Defaults, NewCheckpoint, Purge};
 
 use super::objects;
 use super::sandboxes::SandboxRow;
@@ -230,7 +230,7 @@ async fn insert_row(
     .bind(&new.id)
     .bind(project)
     .bind(owner.map(|sandbox| &sandbox.id))
-    .bind(owner.map(|sandbox| &sandbox.record.standing.checkpoint))
+    .bind(owner.map(|sandbox| &sandbox.record.state.checkpoint))
     .bind(&new.name)
     .bind(word(&new.cause))
     .bind(i64::from(new.series.is_some()))

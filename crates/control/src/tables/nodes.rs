@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use sqlx::query;
 use warren_cluster::Credentials;
 use warren_model::{Result, word};
-use warren_node::Report;
+use warren_node_api::Report;
 
 use crate::db::{Columns, Connection, Row, Sql, json, now};
 

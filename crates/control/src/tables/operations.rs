@@ -4,7 +4,7 @@ use sqlx::query;
 use warren_model::{
     Code, Error, Operation, OperationKind, OperationState, Outcome, Problem, Result, word,
 };
-use warren_node::Purge;
+use warren_node_api::Purge;
 
 use super::sandboxes;
 use crate::db::{Columns, Connection, Row, Sql, json};

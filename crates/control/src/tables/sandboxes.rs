@@ -6,15 +6,16 @@ use jiff::Timestamp;
 use sqlx::query;
 use warren_cluster::Unsettled;
 use warren_model::{Code, Error, Page, Policy, Result, Sandbox, State, Vmm, word};
-use warren_node::{Ceilings, Purge, Record, Standing};
+use warren_node_api::lifecycle::{Pause, PausedBy, Phase, StateFields};
+use warren_node_api::{Ceilings, Purge, Record, SandboxState};
 
 use super::{checkpoints, labels};
 use crate::Filter;
 use crate::db::{Columns, Connection, Cursor, Row, Sql, Statement, json};
 
 /// The values of the column `displaced`, besides 0.
-const DISPLACED: i64 = 1;
-const PREEMPTED: i64 = 2;
+const BY_MOVE: i64 = 1;
+const BY_PRESSURE: i64 = 2;
 
 /// Also gives the checkpoints that a sandbox points to, where users may see them.
 macro_rules! select {
@@ -44,22 +45,36 @@ pub(crate) struct SandboxRow {
     pub shown_kept: Option<String>,
 }
 
+/// A phase is stored in the columns `state`, `vm_id`, `switching`, `displaced` and `rewound`.
+fn parse_phase(row: &Row) -> Result<Phase> {
+    let by = match row.number("displaced")? {
+        BY_MOVE => PausedBy::Move,
+        BY_PRESSURE => PausedBy::Pressure,
+        _ => PausedBy::User,
+    };
+    let after_loss = row.flag("rewound")?;
+    Ok(match (row.word("state")?, row.maybe_text("vm_id")?) {
+        (State::Failed, Some(vm)) => Phase::Crashed { vm },
+        (State::Pausing, Some(vm)) => Phase::Pausing { vm },
+        (_, Some(vm)) if row.flag("switching")? => Phase::RollingBack { vm },
+        (_, Some(vm)) => Phase::Running { vm },
+        (State::Starting, None) => Phase::Starting(Pause { by, after_loss }),
+        (State::Failed, None) => Phase::Failed { after_loss },
+        (_, None) => Phase::Paused(Pause { by, after_loss }),
+    })
+}
+
 impl SandboxRow {
     fn parse(row: &Row) -> Result<Self> {
-        let standing = Standing {
-            state: row.word("state")?,
+        let state = SandboxState::from_stored(StateFields {
+            phase: parse_phase(row)?,
             reason: row.maybe_text("reason")?,
             since: row.time("since")?,
             generation: row.number("generation")?,
             size: row.json("size")?,
             checkpoint: row.text("checkpoint_id")?,
             kept_checkpoint: row.maybe_text("kept_checkpoint_id")?,
-            vm: row.maybe_text("vm_id")?,
-            switching: row.flag("switching")?,
-            displaced: row.number::<i64>("displaced")? == DISPLACED,
-            preempted: row.number::<i64>("displaced")? == PREEMPTED,
-            rewound: row.flag("rewound")?,
-        };
+        });
         Ok(Self {
             id: row.text("id")?,
             project: row.text("project_id")?,
@@ -67,7 +82,7 @@ impl SandboxRow {
             template: row.text("template")?,
             metadata: row.json("metadata")?,
             record: Record {
-                standing,
+                state,
                 revision: row.number("revision")?,
                 schedule: row.json("schedule")?,
                 timeout_set_at: row.time("timeout_set_at")?,
@@ -86,10 +101,8 @@ impl SandboxRow {
 
     /// The memory that counts against its project and its node.
     pub(crate) fn reserved_mib(&self) -> u32 {
-        match self.record.standing.state {
-            State::Starting | State::Running | State::Pausing => {
-                self.record.standing.size.memory_mib
-            }
+        match self.record.state.phase.public() {
+            State::Starting | State::Running | State::Pausing => self.record.state.size.memory_mib,
             State::Paused | State::Failed => 0,
         }
     }
@@ -98,11 +111,11 @@ impl SandboxRow {
 impl From<SandboxRow> for Sandbox {
     fn from(row: SandboxRow) -> Self {
         let expires_at = row.record.expires_at();
-        let Standing { state, reason, generation, size, .. } = row.record.standing;
+        let StateFields { phase, reason, generation, size, .. } = (*row.record.state).clone();
         Self {
             id: row.id,
             name: row.name,
-            state,
+            state: phase.public(),
             reason,
             generation,
             template: row.template,
@@ -199,13 +212,13 @@ pub(crate) async fn insert(
     .bind(json(&record.defaults)?)
     .bind(json(&record.schedule)?)
     .bind(operation)
-    .bind(&record.standing.checkpoint)
+    .bind(&record.state.checkpoint)
     .bind(sandbox.created_at.as_millisecond())
-    .bind(json(&record.standing.size)?)
+    .bind(json(&record.state.size)?)
     .bind(&sandbox.node)
     .bind(word(&sandbox.vmm))
     .bind(i64::from(sandbox.reserved_mib()))
-    .bind(i64::from(record.standing.generation))
+    .bind(i64::from(record.state.generation))
     .bind(json(&record.network)?)
     .execute(&mut *db)
     .await
@@ -240,30 +253,34 @@ pub(crate) async fn update_network(db: &mut Connection, id: &str, policy: &Polic
 }
 
 /// Writes what the sandbox's task decides.
-pub(crate) async fn update_standing(db: &mut Connection, sandbox: &SandboxRow) -> Result<()> {
-    let standing = &sandbox.record.standing;
+pub(crate) async fn update_state(db: &mut Connection, sandbox: &SandboxRow) -> Result<()> {
+    let state = &sandbox.record.state;
     query(
         "UPDATE sandboxes SET state = $2, reason = $3, since = $4, generation = $5, size = $6, checkpoint_id = $7,
              kept_checkpoint_id = $8, vm_id = $9, switching = $10, node = $11, vmm = $12, expires_at = $13,
              reserved_mib = $14, displaced = $15, revision = $16, rewound = $17 WHERE id = $1",
     )
     .bind(&sandbox.id)
-    .bind(word(&standing.state))
-    .bind(&standing.reason)
-    .bind(standing.since.as_millisecond())
-    .bind(i64::from(standing.generation))
-    .bind(json(&standing.size)?)
-    .bind(&standing.checkpoint)
-    .bind(&standing.kept_checkpoint)
-    .bind(&standing.vm)
-    .bind(i64::from(standing.switching))
+    .bind(word(&state.phase.public()))
+    .bind(&state.reason)
+    .bind(state.since.as_millisecond())
+    .bind(i64::from(state.generation))
+    .bind(json(&state.size)?)
+    .bind(&state.checkpoint)
+    .bind(&state.kept_checkpoint)
+    .bind(state.phase.vm())
+    .bind(i64::from(matches!(state.phase, Phase::RollingBack { .. })))
     .bind(&sandbox.node)
     .bind(word(&sandbox.vmm))
     .bind(sandbox.record.expires_at().map(Timestamp::as_millisecond))
     .bind(i64::from(sandbox.reserved_mib()))
-    .bind(if standing.displaced { DISPLACED } else { i64::from(standing.preempted) * PREEMPTED })
+    .bind(match state.phase.pause().by {
+        PausedBy::User => 0,
+        PausedBy::Move => BY_MOVE,
+        PausedBy::Pressure => BY_PRESSURE,
+    })
     .bind(sandbox.record.revision.cast_signed())
-    .bind(i64::from(standing.rewound))
+    .bind(i64::from(state.phase.pause().after_loss))
     .execute(db)
     .await
     .sql()?;

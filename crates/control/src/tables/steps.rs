@@ -2,7 +2,7 @@
 
 use sqlx::{query, query_as, query_scalar};
 use warren_model::Result;
-use warren_node::NewCheckpoint;
+use warren_node_api::NewCheckpoint;
 
 use super::checkpoints;
 use crate::db::{Connection, Sql, now};

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sqlx::{query, query_scalar};
 use warren_model::{Code, Page, Paging, Policy, Result, Size, Template};
-use warren_node::{Defaults, NewCheckpoint};
+use warren_node_api::{Defaults, NewCheckpoint};
 use warren_recipe::{Config, Startup};
 
 use super::{boots, checkpoints};

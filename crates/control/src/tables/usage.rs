@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use sqlx::query;
 use warren_model::{Result, Usage};
-use warren_node::Used;
+use warren_node_api::Used;
 
 use super::labels;
 use super::sandboxes::SandboxRow;
@@ -46,7 +46,7 @@ pub(crate) async fn add(db: &mut Connection, sandbox: &SandboxRow, used: Used) -
         .bind(&sandbox.id)
         .bind(running_ms)
         .bind(used.cpu.as_millis() as i64)
-        .bind(running_ms * i64::from(sandbox.record.standing.size.memory_mib))
+        .bind(running_ms * i64::from(sandbox.record.state.size.memory_mib))
         .bind(used.egress_bytes.cast_signed())
         .execute(db)
         .await

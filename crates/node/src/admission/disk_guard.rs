@@ -13,8 +13,9 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 use warren_model::Result;
+use warren_node_api::DiskUse;
 
-use super::live_disk::{DiskUse, LiveDisk, Stamp};
+use super::live_disk::{LiveDisk, Stamp};
 use crate::Explain;
 
 /// Of the store's disk. Only checkpoints may use it, so that sandboxes can still be paused.

@@ -3,32 +3,18 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 use tokio::time::timeout;
 use warren_model::Result;
+use warren_node_api::{Agent, DiskUse};
 use warren_store::{Checkpoint, Disk};
 use warren_vmm::Monitor;
 
-use crate::guest::Agent;
 use crate::{Explain, blocking};
 
 const TRICKLE_BYTES_PER_S: u64 = 256 << 10;
 /// For the guest to list its free space. It can write for as long.
 const TRIM_LIMIT: Duration = Duration::from_secs(5);
-
-/// What a running VM's disk takes on the host.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct DiskUse {
-    /// The last that the VM was launched from or captured as.
-    pub checkpoint: String,
-    /// Since that checkpoint.
-    pub written_bytes: u64,
-    /// What the disk still needs of that checkpoint, and of deleted ones before it.
-    pub kept_bytes: u64,
-    /// The whole file, which is not compressed as checkpoints are.
-    pub expanded_bytes: u64,
-}
 
 pub(crate) struct LiveDisk {
     pub files: Arc<Disk>,

@@ -7,14 +7,14 @@ use async_trait::async_trait;
 use tokio::sync::{mpsc, oneshot};
 use warren_gateway::Network;
 use warren_model::{Code, Decision, Error, Interruption, Result, Size};
+use warren_node_api::{
+    BuildVm, Captured, Contents, Defaults, DiskUse, Guest, GuestEndpoint, Tenant, bytes_per_s,
+};
 
 use super::machine::{COMMON_PROGRAMS, RealMachine};
 use super::{Host, launch};
 use crate::admission::disk_guard::{DiskLimits, Guard, Overflow, Quota};
-use crate::guest::GuestEndpoint;
 use crate::machines::{Launch, Machine, Role, Then};
-use crate::records::bytes_per_s;
-use crate::{BuildVm, Captured, Contents, Defaults, DiskUse, Guest, Tenant};
 
 /// Long enough for sandboxes to be paused in its stead.
 const EXHAUSTION_LIMIT: Duration = Duration::from_secs(60);

@@ -12,6 +12,7 @@ use futures_util::TryFutureExt;
 use futures_util::future::OptionFuture;
 use jiff::Timestamp;
 use warren_model::{Code, IdKind, Result, Size};
+use warren_node_api::{Captured, Contents};
 use warren_protocol::Request;
 use warren_store::{Checkpoint, Delta, Disk, Draft, Image, Manifest, Pages, Store};
 use warren_vmm::{Scratch, Since, Snapshot};
@@ -21,7 +22,6 @@ use super::machine::RealMachine;
 use crate::admission::live_disk::Phase;
 use crate::admission::memory::Reservation;
 use crate::machines::{Machine, Machines, Salvaged, Then};
-use crate::{Captured, Contents};
 
 /// For the guest to flush its file system and stop its workload.
 const FREEZE_LIMIT: Duration = Duration::from_secs(30);

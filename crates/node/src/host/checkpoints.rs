@@ -7,11 +7,11 @@ use std::time::Instant;
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use warren_model::{Code, IdKind, Result};
+use warren_node_api::Captured;
 use warren_store::{Checkpoint, Manifest};
 
 use super::errors::{Explain, blocking};
 use super::{Host, MODULES_PREFIX, capture};
-use crate::Captured;
 
 /// Where a host gets the checkpoints that other hosts made.
 #[async_trait]

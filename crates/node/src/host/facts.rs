@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io;
 
+use warren_node_api::major_and_minor;
 use warren_vmm::MemoryLimit;
 
 /// How the flags of `/proc/cpuinfo` start that name instructions or registers which a guest may come
@@ -76,12 +77,6 @@ pub(super) fn cpu_features() -> io::Result<BTreeSet<String>> {
 
 pub(super) fn kernel_version() -> Option<(u32, u32)> {
     major_and_minor(rustix::system::uname().release().to_str().ok()?)
-}
-
-/// Of a kernel's release, such as `6.1.0-40-amd64`.
-pub(super) fn major_and_minor(release: &str) -> Option<(u32, u32)> {
-    let mut numbers = release.split(|it: char| !it.is_ascii_digit()).map(str::parse);
-    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
 }
 
 pub(super) fn has_virtualisation_extensions() -> bool {

@@ -6,11 +6,11 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 use warren_model::{Code, Result, Size};
+use warren_node_api::{Agent, Contents, Defaults, Guest, GuestEndpoint};
 
 use super::Host;
-use crate::guest::{Agent, GuestEndpoint};
+use crate::Permit;
 use crate::machines::{Launch, Machine, Machines, Role};
-use crate::{Contents, Defaults, Guest, Permit};
 
 const QUEUE_LIMIT: Duration = Duration::from_secs(60);
 const STALL_LIMIT: Duration = Duration::from_secs(15 * 60);

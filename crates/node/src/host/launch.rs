@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use warren_model::{Code, IdKind, Result, Size, Vmm, random_bytes};
+use warren_node_api::Contents;
 use warren_protocol::{AGENT_PORT, Purpose, Request, Wake};
 use warren_store::{Checkpoint, Disk};
 use warren_vmm::{Plan, Start, Vm};
@@ -15,7 +16,6 @@ use super::Host;
 use super::errors::{Explain, blocking};
 use super::machine::{Notes, RealMachine, unix_nanos};
 use super::uplink::{self, Uplink};
-use crate::Contents;
 use crate::machines::{Launch, Machine, Machines, Role};
 
 /// Long enough for a busy host that emulates, or a journal that needs replaying.

@@ -8,6 +8,9 @@ use std::time::Duration;
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use warren_model::{Code, Result, Size};
+use warren_node_api::{
+    Agent, AgentConnector, Captured, ConnectionPurpose, Contents, Counters, Stream,
+};
 use warren_protocol::{AGENT_PORT, Request, Status};
 use warren_store::{Checkpoint, Disk};
 use warren_vmm::{Controls, Network, Vm};
@@ -18,9 +21,7 @@ use super::{Host, capture};
 use crate::admission::live_disk::{LiveDisk, Phase};
 use crate::admission::memory::SAMPLE_INTERVAL;
 use crate::admission::shares::Share;
-use crate::guest::{Agent, AgentConnector, ConnectionPurpose, Counters, Stream};
 use crate::machines::{Machine, Then};
-use crate::{Captured, Contents};
 
 const NOTES: &str = "vm.json";
 const WARM_LIMIT: Duration = Duration::from_secs(120);

@@ -10,7 +10,6 @@ mod inspect;
 mod launch;
 mod machine;
 mod mounts;
-mod platform;
 mod pressure;
 mod setup;
 mod standbys;
@@ -30,6 +29,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use warren_model::{Code, Result, Size};
+use warren_node_api::{Captured, Contents};
 use warren_store::{Checkpoint, Store};
 use warren_vmm::{Cgroups, Vm};
 
@@ -37,9 +37,7 @@ pub use self::checkpoints::Origin;
 use self::checkpoints::Uses;
 pub use self::errors::{Explain, blocking};
 use self::machine::RealMachine;
-pub(crate) use self::platform::Platform;
-pub use self::setup::{HostConfig, Progress, VmmChoice};
-pub use self::standbys::StandbyCounts;
+pub use self::setup::{HostConfig, VmmChoice};
 use self::standbys::Standbys;
 pub use self::survey::{Finding, Survey, Verdict, survey};
 use self::vmms::Vmms;
@@ -47,7 +45,6 @@ use crate::admission::NodeAdmission;
 use crate::admission::memory::Memory;
 use crate::admission::shares::Shares;
 use crate::machines::{Launch, Machine, Machines, Salvaged};
-use crate::{Captured, Contents};
 
 /// Starts the id of each checkpoint that holds a kernel's modules. These are never collected:
 /// there is one for each kernel that the installation has had, and any memory may need its own.

@@ -12,6 +12,7 @@ use tokio_util::task::TaskTracker;
 use warren_gateway::Authority;
 use warren_guest_image::{Flavour, Mirror};
 use warren_model::IdKind;
+use warren_node_api::{Captured, Progress};
 use warren_programs::Need;
 use warren_store::{Checkpoint, Filesystem, Store};
 use warren_vmm::Cgroups;
@@ -19,15 +20,11 @@ use warren_vmm::Cgroups;
 use super::trial::{self, Stakes};
 use super::vmms::{self, Vmms};
 use super::{Host, MODULES_PREFIX, Standbys, capture, facts};
-use crate::Captured;
 use crate::admission::NodeAdmission;
 use crate::admission::memory::Memory;
 use crate::admission::shares::Shares;
 
 pub(super) const KVM_REMEDY: &str = "use bare metal or turn on nested virtualisation, and load kvm_intel or kvm_amd; a container needs --privileged, and a PVM host its own kernel, given with --kernel";
-
-/// Told of each slow step of setting up, in a short line for the user.
-pub type Progress = Arc<dyn Fn(&str) + Send + Sync>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum VmmChoice {

@@ -10,17 +10,17 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use warren_model::{IdKind, Result, Size, Vmm};
+use warren_node_api::{Contents, StandbyCounts};
 
 use super::Host;
 use super::launch::launch_unless;
 use super::machine::{COMMON_PROGRAMS, RealMachine};
+use crate::HOST_PROJECT;
 use crate::machines::{Launch, Machine, Role};
-use crate::{Contents, HOST_PROJECT};
 
 /// A generous guess at a warmed VM's private memory.
 const STANDBY_MIB: u64 = 128;
@@ -36,14 +36,6 @@ const ROLLBACK_DELAY: Duration = Duration::from_secs(1);
 const PERMIT_PATIENCE: Duration = Duration::from_secs(10);
 const UNUSED_LIMIT: Duration = Duration::from_secs(30 * 60);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
-
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct StandbyCounts {
-    pub ready: u64,
-    pub starting: u64,
-    pub hits: u64,
-    pub misses: u64,
-}
 
 pub(super) struct Standbys {
     budget_mib: u64,

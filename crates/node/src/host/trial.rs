@@ -11,12 +11,12 @@ use bytes::Bytes;
 use futures_util::{TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 use warren_model::{Size, random_bytes};
+use warren_node_api::{Captured, Contents, Defaults, Guest, GuestEndpoint, Progress, Target};
 
 use super::machine::RealMachine;
-use super::{Host, Progress, facts, launch};
-use crate::guest::GuestEndpoint;
+use super::{Host, facts, launch};
+use crate::HOST_PROJECT;
 use crate::machines::{Launch, Machine, Role, Then};
-use crate::{Captured, Contents, Defaults, Guest, HOST_PROJECT, Target};
 
 const SIZE: Size = Size { vcpus: 1, memory_mib: 256, disk_mib: 1024 };
 /// In the guest's memory, and not on its disk.

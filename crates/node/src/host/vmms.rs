@@ -7,12 +7,12 @@ use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use warren_guest_image::{Progress, Release};
 use warren_model::{Code, Vmm as Kind};
+use warren_node_api::Platform;
 use warren_programs::Need;
 use warren_store::Machine;
 use warren_vmm::{Firecracker, Qemu, Vmm};
 
 use super::errors::blocking;
-use super::platform::Platform;
 use super::{HostConfig, facts};
 
 pub(super) const QEMU: &str = "qemu-system-x86_64";

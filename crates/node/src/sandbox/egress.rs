@@ -4,10 +4,9 @@ use std::sync::Arc;
 
 use warren_gateway::{Network, Rules};
 use warren_model::Result;
+use warren_node_api::{Record, bytes_per_s};
 
 use super::Task;
-use crate::Record;
-use crate::records::bytes_per_s;
 
 pub(super) struct Egress {
     pub network: Arc<Network>,

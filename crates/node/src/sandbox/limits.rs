@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use warren_model::{Code, Error, Result};
+use warren_node_api::lifecycle::Input;
+use warren_node_api::{DiskUse, Record, RecordStore, bytes_per_s};
 
 use super::{Running, Task};
 use crate::admission::disk_guard::{DiskLimits, Guard, Overflow, Quota};
 use crate::machines::Machine;
-use crate::records::bytes_per_s;
-use crate::{Contents, DiskUse, Record, RecordStore, Standing};
 
 struct ProjectQuota {
     records: Arc<dyn RecordStore>,
@@ -63,12 +63,6 @@ impl Task {
         self.node.records.admit_checkpoint(&self.id).await
     }
 
-    pub(super) async fn preempt(&mut self) -> Result<()> {
-        let reason = Some("its host was short of memory; the next request wakes it".into());
-        let paused = Standing { reason, preempted: true, ..self.standing() };
-        self.pause_as(paused, Contents::DiskAndMemory, None).await
-    }
-
     /// Returns whether the sandbox has been stopped for writing too much.
     pub(super) async fn stop_if_overflowing(&mut self) -> Result<bool> {
         let Some(running) = &mut self.running else { return Ok(false) };
@@ -84,9 +78,7 @@ impl Task {
             self.open_gate();
         }
         if overflow == Some(Overflow::Quota) {
-            let reason =
-                "it wrote past its project's storage quota; delete files, checkpoints or sandboxes";
-            self.pause(Contents::DiskAndMemory, Some(reason.into()), None).await?;
+            self.apply(Input::OverQuota, None).await?;
         }
         Ok(overflow.is_some())
     }

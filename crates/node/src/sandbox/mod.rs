@@ -1,35 +1,35 @@
-//! The task that owns one sandbox. It alone changes the sandbox's state, one request at a time.
+//! The task that owns one sandbox. It feeds requests, timers and crashes to the lifecycle's
+//! transition function, one at a time, and carries out the effects that come back.
 //!
-//! Its promises: a request that fails leaves the sandbox as it was; what a request does is recorded
-//! in the same update that completes its operation; and whatever a crash leaves in the record store and on
-//! the host, the next task settles.
+//! A request that fails leaves the sandbox as it was. What a request does is stored in the same
+//! update that completes its operation. Whatever a dead server leaves half done, the next task settles.
 
-mod displacement;
+mod effects;
 mod egress;
 mod limits;
 mod recovery;
 #[cfg(test)]
 mod tests;
-mod transitions;
 mod watch;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use jiff::Timestamp;
+use futures_util::future::OptionFuture;
 use tokio::time::{Instant, sleep_until};
-use warren_model::{Code, Interruption, Result, Size, State};
+use warren_model::{Code, Interruption, Result, Size};
+use warren_node_api::lifecycle::{Effect, Input, Phase};
+use warren_node_api::{
+    Agent, GuestEndpoint, GuestGate, NewCheckpoint, Record, Request, SandboxState, StateUpdate,
+    Submission,
+};
 
 use self::egress::Egress;
 use self::watch::Watch;
+use crate::Node;
 use crate::admission::disk_guard::Guard;
-use crate::guest::{Agent, GuestEndpoint, GuestGate};
-use crate::lifecycle::{Decision, decide};
 use crate::machines::Machine;
 use crate::node::Queue;
-use crate::{
-    Contents, NewCheckpoint, Node, Record, Request, Standing, StateUpdate, Submission, Waking,
-};
 
 struct Task {
     node: Arc<Node>,
@@ -98,19 +98,19 @@ impl Task {
         }
     }
 
-    fn standing(&self) -> Standing {
-        self.record.standing.clone()
+    fn state(&self) -> SandboxState {
+        self.record.state.clone()
     }
 
     fn has_work(&self) -> bool {
-        !self.deleted && (self.record.standing.vm.is_some() || self.unsaved)
+        !self.deleted && (self.record.state.phase.vm().is_some() || self.unsaved)
     }
 
     /// `None` when something other than a submission came first, and has been seen to.
     async fn tend_until_submission(
         &mut self,
         queue: &mut Queue,
-    ) -> Option<(Submission, tokio::sync::oneshot::Sender<Result<Standing>>)> {
+    ) -> Option<(Submission, tokio::sync::oneshot::Sender<Result<SandboxState>>)> {
         let mut overflow =
             self.running.as_ref().and_then(|it| Some(it.guard.as_ref()?.overflow.clone()));
         let overflowed = async { overflow.as_mut()?.changed().await.ok() };
@@ -141,65 +141,72 @@ impl Task {
 
     async fn handle(
         &mut self,
-        Submission { mut request, operation, generation }: Submission,
-    ) -> Result<Standing> {
+        Submission { request, operation, generation }: Submission,
+    ) -> Result<SandboxState> {
         if !matches!(request, Request::Delete(_)) {
             self.save_if_unsaved().await;
             self.take_over().await?;
         }
-        self.settle_displacement(&request).await?;
-        Submission::check_generation(generation, self.record.standing.generation)?;
-        let standing = self.standing();
-        match request {
-            Request::Access(_) if self.is_stalled() => return Err(limits::stalled()),
-            Request::Access(Waking::Allowed) if !self.record.wakes_on_request() => {
-                request = Request::Access(Waking::Never);
-            }
-            // From now on it is the user's own pause.
-            Request::Pause(_) if standing.preempted => {
-                let (reason, since) = (None, Timestamp::now());
-                self.commit(Standing { preempted: false, reason, since, ..standing }, None, None)
-                    .await?;
-            }
-            _ => {}
+        if !request.stops() {
+            self.finish_move().await?;
         }
-        match decide(self.record.standing.state, &request) {
-            Decision::Refuse(error) => return Err(error),
-            Decision::NoOp => {}
-            Decision::Accept => self.carry_out(request, operation.as_deref()).await?,
+        Submission::check_generation(generation, self.record.state.generation)?;
+        if matches!(request, Request::Access(_)) && self.is_stalled() {
+            return Err(limits::stalled());
         }
-        Ok(self.standing())
+        self.apply(Input::Request(request), operation.as_deref()).await?;
+        Ok(self.state())
     }
 
-    async fn carry_out(&mut self, request: Request, operation: Option<&str>) -> Result<()> {
-        match request {
-            Request::Start | Request::Access(_) => {
-                self.start(Contents::DiskAndMemory, None, operation).await
+    /// To its user a sandbox that changes nodes is running, so it is launched before any request.
+    async fn finish_move(&mut self) -> Result<()> {
+        match self.apply(Input::Needed, None).await {
+            Err(error) if !error.code.retryable() || error.code == Code::VmFailed => {
+                self.apply(Input::MoveFailed(error), None).await
             }
-            Request::Resume { contents, size } => self.start(contents, size, operation).await,
-            Request::Pause(contents) => self.pause(contents, None, operation).await,
-            Request::Evict => self.evict().await,
-            Request::Preempt => self.preempt().await,
-            Request::Shutdown => {
-                self.pause(Contents::DiskAndMemory, Some("the server stopped".into()), None).await
-            }
-            Request::Checkpoint { name, contents } => {
-                self.checkpoint(name, contents, operation).await
-            }
-            Request::Fork => self.checkpoint_for_fork().await,
-            Request::Rollback { checkpoint, keep } => {
-                self.roll_back(checkpoint, keep, operation).await
-            }
-            Request::Delete(purge) => self.delete(purge, operation).await,
-            Request::Refresh => self.refresh().await,
-            Request::Reconcile => self.abandon_unfinished_start().await,
+            launched => launched,
         }
+    }
+
+    /// Stores the next state, and carries out its effect. A failure goes back to the state before.
+    async fn apply(&mut self, input: Input, operation: Option<&str>) -> Result<()> {
+        let before = self.state();
+        let (state, effect) = self.record.next(input)?;
+        let (has_changed, is_pause) = (state != before, matches!(effect, Some(Effect::Pause(_))));
+        if is_pause {
+            self.gate.close();
+        }
+        let applied = async {
+            if has_changed {
+                self.commit(state, None, None).await?;
+            }
+            OptionFuture::from(effect.map(|effect| self.carry_out(effect, operation)))
+                .await
+                .transpose()
+        };
+        let applied = applied.await;
+        if applied.is_err() && has_changed && self.record.state != before {
+            self.declare(before).await;
+        }
+        if applied.is_err() && is_pause {
+            self.open_gate();
+        }
+        applied.map(drop)
+    }
+
+    /// For an input that tells of what has happened already.
+    async fn note(&mut self, input: Input) -> Result<()> {
+        let (state, _) = self.record.next(input)?;
+        if state != self.record.state {
+            self.declare(state).await;
+        }
+        Ok(())
     }
 
     /// Changes nothing unless the record store takes it.
     async fn commit(
         &mut self,
-        standing: Standing,
+        state: SandboxState,
         checkpoint: Option<NewCheckpoint>,
         completes: Option<&str>,
     ) -> Result<()> {
@@ -207,29 +214,29 @@ impl Task {
         let update = StateUpdate {
             sandbox: self.id.clone(),
             revision: self.revision,
-            standing: standing.clone(),
+            state: state.clone(),
             checkpoint,
             completes: completes.map(str::to_owned),
         };
         self.node.records.write(update).await?;
-        (self.record.standing, self.unsaved) = (standing, false);
+        (self.record.state, self.unsaved) = (state, false);
         Ok(())
     }
 
     /// For what is true whether or not the record store takes it now. It is offered again until it does.
-    async fn declare(&mut self, standing: Standing) {
-        if let Err(error) = self.commit(standing.clone(), None, None).await {
+    async fn declare(&mut self, state: SandboxState) {
+        if let Err(error) = self.commit(state.clone(), None, None).await {
             tracing::warn!(%error, "cannot record the sandbox's state yet");
             // One without a VM may have been moved or deleted, and is then no longer ours to tell of.
             let gone = matches!(error.code, Code::NodeUnavailable | Code::SandboxNotFound);
-            self.unsaved = !gone || standing.vm.is_some();
-            self.record.standing = standing;
+            self.unsaved = !gone || state.phase.vm().is_some();
+            self.record.state = state;
         }
     }
 
     async fn save_if_unsaved(&mut self) {
         if self.unsaved {
-            self.declare(self.standing()).await;
+            self.declare(self.state()).await;
         }
     }
 
@@ -255,7 +262,14 @@ impl Task {
             let placeholders = egress.network.policy().placeholders();
             defaults.env = placeholders.into_iter().chain(defaults.env).collect();
         }
-        GuestEndpoint::new(agent, self.record.standing.generation, size, defaults)
+        // During a rollback, requests are served by the next generation's VM.
+        let is_ahead = matches!(self.record.state.phase, Phase::RollingBack { .. });
+        GuestEndpoint::new(
+            agent,
+            self.record.state.generation + u32::from(is_ahead),
+            size,
+            defaults,
+        )
     }
 
     /// Ends the VM's service and its process. Its disk stays until the VM is discarded.
@@ -269,9 +283,8 @@ impl Task {
     }
 
     fn machine(&mut self) -> Result<&mut dyn Machine> {
-        match (&mut self.running, self.record.standing.state) {
-            (Some(running), State::Running | State::Pausing) => Ok(&mut *running.machine),
-            _ => Err(Code::Internal.because("the sandbox has no VM")),
-        }
+        let running =
+            self.running.as_mut().ok_or_else(|| Code::Internal.because("the sandbox has no VM"))?;
+        Ok(&mut *running.machine)
     }
 }

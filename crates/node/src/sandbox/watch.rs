@@ -5,14 +5,15 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::time::Instant;
 use warren_gateway::Rules;
-use warren_model::{Cause, Code, OnTimeout, Result, State};
+use warren_model::{Cause, Code, Result};
+use warren_node_api::lifecycle::Input;
+use warren_node_api::{Contents, Counters, Record, Request, Used};
 use warren_protocol::Status;
 
 use super::limits::{disk_limits, stalled};
 use super::{Egress, Running, Task};
-use crate::guest::Counters;
+use crate::DAMAGED;
 use crate::machines::Then;
-use crate::{Contents, DAMAGED, Purge, Record, Used};
 
 /// Soon enough to learn the workload's CPU time at launch, and after a first command has begun.
 const FIRST_PROBE: Duration = Duration::from_millis(500);
@@ -45,7 +46,7 @@ pub(super) struct Watch {
     just_thawed: bool,
     unsaved_changes: bool,
     reported: (Instant, Counters),
-    /// What is wrong with the running sandbox, and the reason that this has displaced.
+    /// What is wrong with the running sandbox, and the reason that it had before.
     trouble: Option<(String, Option<String>)>,
 }
 
@@ -117,7 +118,8 @@ impl Task {
         if let Err(error) = &tended {
             tracing::warn!(%error, "will try again");
         }
-        self.set_trouble(tended.unwrap_or_else(|error| Some(error.detail))).await;
+        // No phase refuses a new reason.
+        let _ = self.set_trouble(tended.unwrap_or_else(|error| Some(error.detail))).await;
     }
 
     /// Reads the settings again.
@@ -129,14 +131,15 @@ impl Task {
         }
         self.take_up(stored?);
         self.gate.note_activity();
-        if self.record.standing.state == State::Paused && self.record.has_expired() {
-            self.delete(Purge::Automatic, None).await?;
+        // A running sandbox's deadline is for `tend`.
+        if self.running.is_none() && self.record.has_expired() {
+            Box::pin(self.apply(Input::Expired, None)).await?;
         }
         Ok(())
     }
 
     fn take_up(&mut self, stored: Record) {
-        self.record = Record { standing: self.standing(), ..stored };
+        self.record = Record { state: self.state(), ..stored };
         self.egress.iter().for_each(|egress| egress.enforce(&self.record));
         let Some(running) = &self.running else { return };
         if let Some(guard) = &running.guard {
@@ -175,14 +178,7 @@ impl Task {
         self.reread_settings_if_due().await?;
         let schedule = self.record.schedule;
         if self.record.has_expired() {
-            let reason = format!("its timeout of {} s ran out", schedule.timeout_s);
-            let ended = match schedule.on_timeout {
-                OnTimeout::Delete => self.delete(Purge::Automatic, None).await,
-                OnTimeout::Pause => self.pause(Contents::DiskAndMemory, Some(reason), None).await,
-                OnTimeout::PauseWithoutMemory => {
-                    self.pause(Contents::DiskOnly, Some(reason), None).await
-                }
-            };
+            let ended = self.apply(Input::Expired, None).await;
             return ended
                 .map(|()| None)
                 .map_err(|error| during("its timeout has run out, but", error));
@@ -196,10 +192,10 @@ impl Task {
             return Ok(self.is_stalled().then(|| stalled().detail));
         }
         if self.running.as_ref().is_some_and(|running| running.machine.needs_relaunch()) {
-            let reason = Some("its VMM had a security flaw".into());
-            let paused = self.pause(Contents::DiskAndMemory, reason, None).await;
+            let paused = self.apply(Input::UnsafeVmm, None).await;
             paused.map_err(|error| during("its VMM has a security flaw, but", error))?;
-            return self.start(Contents::DiskAndMemory, None, None).await.map(|()| None);
+            let resume = Request::Resume { contents: Contents::DiskAndMemory, size: None };
+            return self.apply(Input::Request(resume), None).await.map(|()| None);
         }
 
         let status = match self.probe().await {
@@ -212,8 +208,7 @@ impl Task {
             Err(_) => return Ok(Some("the guest is not answering; if that lasts, the sandbox is recovered as after a crash".into())),
         };
         if limit(schedule.idle_timeout_s).is_some_and(|limit| self.gate.close_if_idle_for(limit)) {
-            let reason = format!("it was idle for {} s", schedule.idle_timeout_s);
-            let paused = self.pause(Contents::DiskAndMemory, Some(reason), None).await;
+            let paused = self.apply(Input::Idle, None).await;
             return paused.map(|()| None).map_err(|error| during("it is idle, but", error));
         }
         if self
@@ -280,7 +275,7 @@ impl Task {
         if watch.unsaved_changes {
             self.admit_checkpoint().await?;
             let captured = self.machine()?.capture(Contents::DiskAndMemory, Then::Run).await?;
-            self.stand_on(captured, Cause::Interval, None, None).await?;
+            self.record_checkpoint(captured, Cause::Interval, None, None).await?;
         }
         if let Some(Running { watch, .. }) = &mut self.running {
             watch.weighed = (Instant::now(), Some(cpu_micros));
@@ -293,21 +288,20 @@ impl Task {
     }
 
     /// Shows in `reason` what is wrong with a running sandbox, for as long as it is.
-    async fn set_trouble(&mut self, trouble: Option<String>) {
-        let mut standing = self.standing();
-        let Some(watch) = self.running.as_mut().map(|running| &mut running.watch) else { return };
+    async fn set_trouble(&mut self, trouble: Option<String>) -> Result<()> {
+        let reason = self.record.state.reason.clone();
+        let Some(watch) = self.running.as_mut().map(|running| &mut running.watch) else {
+            return Ok(());
+        };
         if trouble.is_some() {
             watch.not_before = Instant::now() + RETRY_INTERVAL;
         }
-        let displaced = match watch.trouble.take() {
-            Some((shown, displaced)) if standing.reason.as_ref() == Some(&shown) => displaced,
-            _ => standing.reason.clone(),
+        let earlier = match watch.trouble.take() {
+            Some((shown, earlier)) if reason.as_ref() == Some(&shown) => earlier,
+            _ => reason,
         };
-        standing.reason = trouble.clone().or(displaced.clone());
-        watch.trouble = trouble.map(|trouble| (trouble, displaced));
-        if standing != self.record.standing {
-            self.declare(standing).await;
-        }
+        watch.trouble = trouble.clone().map(|trouble| (trouble, earlier.clone()));
+        self.note(Input::Explained(trouble.or(earlier))).await
     }
 
     pub(super) async fn report_usage(&mut self) {

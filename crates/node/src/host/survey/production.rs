@@ -5,8 +5,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use warren_node_api::major_and_minor;
+
 use super::{Finding, Verdict};
-use crate::host::facts::major_and_minor;
 
 /// `root` holds `proc` and `sys`.
 pub(super) fn findings(root: &Path) -> Vec<Finding> {

@@ -12,10 +12,14 @@ use jiff::Timestamp;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use warren_gateway::{Authority, Config, Gateway};
-use warren_model::{Code, OnCrash, Policy, Schedule, Size, State};
+use warren_model::{Code, OnCrash, Policy, Schedule, Size};
+use warren_node_api::lifecycle::Phase;
+use warren_node_api::{
+    Contents, Defaults, Purge, Record, Request, SandboxState, Submission, Waking,
+};
 
 use self::world::World;
-use crate::{Contents, Defaults, Node, Purge, Record, Request, Standing, Submission, Waking};
+use crate::Node;
 
 const SANDBOXES: [&str; 2] = ["a", "b"];
 /// Only a task that is stuck takes this long.
@@ -53,6 +57,7 @@ fn step() -> impl Strategy<Value = Step> {
             Request::Access(Waking::Never),
             Request::Refresh,
             Request::Preempt,
+            Request::Evict,
         ]),
         1 => Just(Request::Delete(Purge::All)),
     ];
@@ -69,22 +74,8 @@ fn run() -> impl Strategy<Value = Run> {
 }
 
 fn new_record() -> Record {
-    let standing = Standing {
-        state: State::Starting,
-        reason: None,
-        since: Timestamp::now(),
-        generation: 1,
-        size: Size::default(),
-        checkpoint: "template".into(),
-        kept_checkpoint: None,
-        vm: None,
-        switching: false,
-        displaced: false,
-        preempted: false,
-        rewound: false,
-    };
     Record {
-        standing,
+        state: SandboxState::new("template".into(), Size::default(), Timestamp::now()),
         revision: 0,
         schedule: Schedule::default(),
         timeout_set_at: Timestamp::now(),
@@ -108,7 +99,7 @@ fn with_server(world: &World, work: impl AsyncFnOnce(Arc<Node>)) {
             .facts()
             .records
             .iter()
-            .map(|(id, record)| (id.clone(), record.standing.vm.clone()))
+            .map(|(id, record)| (id.clone(), record.state.phase.vm().map(Into::into)))
             .collect();
         known.sort();
         node.reconcile(known).await.await;
@@ -129,36 +120,31 @@ async fn check_settled(world: &World, node: &Arc<Node>, seen: &mut Seen) {
     world.facts().failure_percent = 0;
     let mut in_use = BTreeSet::new();
     for id in SANDBOXES {
-        let standing = match node.submit(id, Request::Refresh.into()).await {
+        let state = match node.submit(id, Request::Refresh.into()).await {
             Err(error) if error.code == Code::SandboxNotFound => continue,
-            standing => standing.unwrap(),
+            state => state.unwrap(),
         };
-        assert_eq!(world.facts().records[id].standing, standing);
+        assert_eq!(world.facts().records[id].state, state);
         assert!(
-            matches!(standing.state, State::Running | State::Paused | State::Failed),
-            "{standing:?}"
-        );
-        assert!(
-            standing.vm.is_some() == (standing.state == State::Running) && !standing.switching,
-            "{standing:?}"
+            matches!(state.phase, Phase::Running { .. } | Phase::Paused(_) | Phase::Failed { .. }),
+            "{state:?}"
         );
 
         let resume = Request::Resume { contents: Contents::DiskAndMemory, size: None };
-        let standing = node.submit(id, resume.into()).await.unwrap();
-        assert_eq!(node.guest(id, Waking::Never).await.unwrap().generation(), standing.generation);
+        let state = node.submit(id, resume.into()).await.unwrap();
+        assert_eq!(node.guest(id, Waking::Never).await.unwrap().generation(), state.generation);
         let mut facts = world.facts();
-        let vm = facts.vms.get_mut(standing.vm.as_ref().unwrap()).unwrap();
+        let vm = facts.vms.get_mut(state.phase.vm().unwrap()).unwrap();
         assert!(!vm.stopped && !vm.dead.is_cancelled());
         if let Some(&(generation, work)) = seen.get(id) {
             assert!(
-                standing.generation > generation
-                    || (standing.generation, vm.work) == (generation, work),
+                state.generation > generation || (state.generation, vm.work) == (generation, work),
                 "work was lost unnoticed"
             );
         }
         vm.work += 1;
-        seen.insert(id, (standing.generation, vm.work));
-        in_use.extend(standing.vm);
+        seen.insert(id, (state.generation, vm.work));
+        in_use.extend(state.phase.vm().map(String::from));
     }
     assert_eq!(world.facts().vms.keys().cloned().collect::<BTreeSet<_>>(), in_use);
 }
@@ -219,7 +205,7 @@ fn a_crash_keeps_the_work_unless_the_sandbox_asks_to_be_rewound() {
                 vm.dead.cancel();
             }
             let recovered = node.submit("a", Request::Refresh.into()).await.unwrap();
-            assert_eq!(world.facts().vms[&recovered.vm.unwrap()].work, kept);
+            assert_eq!(world.facts().vms[recovered.phase.vm().unwrap()].work, kept);
             assert_eq!(node.guest("a", Waking::Never).await.unwrap().notice(), recovered.reason);
         });
     }

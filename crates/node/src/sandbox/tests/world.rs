@@ -9,13 +9,13 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio_util::sync::CancellationToken;
 use warren_gateway::{NameMap, Network};
 use warren_model::{Code, Result, Size};
+use warren_node_api::{
+    Agent, AgentConnector, Captured, ConnectionPurpose, Contents, Counters, DiskUse, Owner,
+    PlainSecret, Purge, Record, RecordStore, StateUpdate, Stream, Used,
+};
 use warren_protocol::Status;
 
-use crate::guest::{Agent, AgentConnector, ConnectionPurpose, Counters, Stream};
 use crate::machines::{Launch, Machine, Machines, Salvaged, Then};
-use crate::{
-    Captured, Contents, DiskUse, Owner, PlainSecret, Purge, Record, RecordStore, StateUpdate, Used,
-};
 
 #[derive(Clone, Default)]
 pub(super) struct World(Arc<Mutex<Facts>>);
@@ -53,7 +53,7 @@ impl Facts {
         let id = self.id("cp");
         self.checkpoints.insert(id.clone(), work);
         let (size, series) = (Size::default(), Some(String::new()));
-        Captured { id, size, series, stored_bytes: 0, holder: None, _hold: None }
+        Captured { id, size, series, stored_bytes: 0, holder: None, hold: None }
     }
 
     fn living(&mut self, vm: &str) -> Result<&mut Vm> {
@@ -128,10 +128,10 @@ impl RecordStore for World {
         self.attempt(|facts| {
             let record =
                 facts.records.get_mut(&update.sandbox).expect("a deleted sandbox was written");
-            assert!(update.standing.generation >= record.standing.generation);
-            assert!(facts.checkpoints.contains_key(&update.standing.checkpoint));
+            assert!(update.state.generation >= record.state.generation);
+            assert!(facts.checkpoints.contains_key(&update.state.checkpoint));
             assert!(update.revision > record.revision);
-            (record.standing, record.revision) = (update.standing, update.revision);
+            (record.state, record.revision) = (update.state, update.revision);
             facts.completed.extend(update.completes);
             Ok(())
         })

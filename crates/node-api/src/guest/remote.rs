@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 use warren_model::{Error, Interruption, Result, Size};
 
-use super::{Agent, AgentConnector, ConnectionPurpose, Counters, Guest, GuestEndpoint, Stream};
-use crate::Defaults;
+use super::Guest;
+use crate::{Agent, AgentConnector, ConnectionPurpose, Counters, Defaults, GuestEndpoint, Stream};
 
 /// All that a replica needs besides a connector.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -16,7 +16,6 @@ pub struct GuestInfo {
     generation: u32,
     size: Size,
     defaults: Defaults,
-    #[serde(default)]
     notice: Option<String>,
     pub counters: Counters,
 }

@@ -10,8 +10,9 @@ use warren_protocol::{
     self as protocol, CommandInfo, CommandSpec, Reply, Request, Stream, TerminalSize,
 };
 
+use super::Guest;
 use super::agent::{Agent, Exchange, PATIENCE, unexpected_reply};
-use super::{ConnectionPurpose, Guest};
+use crate::ConnectionPurpose;
 
 /// A list longer than this, or with more text in it, cannot have come from an honest agent.
 const MAX_LISTED: usize = protocol::MAX_RUNNING_COMMANDS + protocol::MAX_ENDED_COMMANDS;
@@ -226,7 +227,7 @@ impl Guest {
 
 impl Agent {
     /// Runs a program as root, outside the workload, only so that its pages come in.
-    pub(crate) async fn rehearse(&self, argv: &[&str]) -> Result<()> {
+    pub async fn rehearse(&self, argv: &[&str]) -> Result<()> {
         let spec = CommandSpec {
             id: IdKind::Command.generate(),
             argv: argv.iter().map(|&word| word.into()).collect(),

@@ -1,4 +1,4 @@
-//! What a node needs kept for it. The node holds no database: control implements [`RecordStore`].
+//! What a node reads and writes of its sandboxes. The node holds no database: control implements [`RecordStore`].
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -7,9 +7,10 @@ use async_trait::async_trait;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use warren_gateway::NameMap;
-use warren_model::{Cause, Policy, Quotas, Result, Schedule, Size, StartCommand, State};
+use warren_model::{Cause, Policy, Quotas, Result, Schedule, Size, StartCommand};
 
-use crate::{DiskUse, Purge};
+use crate::Purge;
+use crate::lifecycle::{Effect, Input, Pause, PausedBy, Phase, SandboxState, next};
 
 #[async_trait]
 pub trait RecordStore: Send + Sync {
@@ -55,7 +56,7 @@ pub struct PlainSecret {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Record {
-    pub standing: Standing,
+    pub state: SandboxState,
     /// That of the last update.
     pub revision: u64,
     pub schedule: Schedule,
@@ -63,9 +64,7 @@ pub struct Record {
     pub timeout_set_at: Timestamp,
     pub defaults: Defaults,
     pub network: Policy,
-    #[serde(default)]
     pub project: String,
-    #[serde(default)]
     pub ceilings: Ceilings,
 }
 
@@ -84,35 +83,9 @@ impl From<Quotas> for Ceilings {
 }
 
 /// The lower of a sandbox's own rate, where 0 is none, and its project's ceiling.
-pub(crate) fn bytes_per_s(chosen_mib: u32, ceiling_mib: Option<u32>) -> Option<u64> {
+pub fn bytes_per_s(chosen_mib: u32, ceiling_mib: Option<u32>) -> Option<u64> {
     let lowest = Some(chosen_mib).filter(|mib| *mib > 0).into_iter().chain(ceiling_mib).min()?;
     Some(u64::from(lowest.max(1)) << 20)
-}
-
-/// The part of a sandbox's record that only its task writes.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Standing {
-    pub state: State,
-    pub reason: Option<String>,
-    /// When it was last started, paused or resumed.
-    pub since: Timestamp,
-    pub generation: u32,
-    pub size: Size,
-    /// The newest durable checkpoint of the sandbox's present line.
-    pub checkpoint: String,
-    /// What the last rollback or recovery left behind.
-    pub kept_checkpoint: Option<String>,
-    /// The VM that holds the sandbox's state, alive or not.
-    pub vm: Option<String>,
-    /// A rollback is serving requests from another VM, and has yet to save this one.
-    pub switching: bool,
-    /// It stopped only because it had to leave a node, and is to run again as soon as it can.
-    pub displaced: bool,
-    /// It was paused because its host was short of memory, which its user did not choose.
-    #[serde(default)]
-    pub preempted: bool,
-    /// It lost its VM, so its next launch keeps the reason, and tells the next command of it.
-    pub rewound: bool,
 }
 
 /// What commands and file calls get unless they say otherwise.
@@ -128,7 +101,7 @@ pub struct Defaults {
 
 impl Defaults {
     /// Starts a relative path at `cwd`. Without one, the agent starts it at the user's home.
-    pub(crate) fn locate(&self, path: String) -> String {
+    pub fn locate(&self, path: String) -> String {
         match (&self.cwd, path.split('/').next()) {
             (None, _) | (_, Some("" | "~")) => path,
             (Some(cwd), _) => format!("{cwd}/{path}"),
@@ -141,7 +114,7 @@ pub struct StateUpdate {
     pub sandbox: String,
     /// Rises with each update, so that one which is delivered twice, or late, changes nothing.
     pub revision: u64,
-    pub standing: Standing,
+    pub state: SandboxState,
     /// Its parent is the checkpoint that the sandbox had before this update.
     pub checkpoint: Option<NewCheckpoint>,
     /// An operation that has now taken effect. A crash cannot then make it look failed.
@@ -168,23 +141,38 @@ pub struct Used {
     pub egress_bytes: u64,
 }
 
+/// What a running VM's disk takes on the host.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct DiskUse {
+    /// The last that the VM was launched from or captured as.
+    pub checkpoint: String,
+    /// Since that checkpoint.
+    pub written_bytes: u64,
+    /// What the disk still needs of that checkpoint, and of deleted ones before it.
+    pub kept_bytes: u64,
+    /// The whole file, which is not compressed as checkpoints are.
+    pub expanded_bytes: u64,
+}
+
 impl Record {
     /// When the running time is up or, for a paused sandbox, its retention.
     pub fn expires_at(&self) -> Option<Timestamp> {
-        let since = self.standing.since;
-        let (from, seconds) = match self.standing.state {
-            State::Running | State::Pausing => {
+        let since = self.state.since;
+        let (from, seconds) = match &self.state.phase {
+            Phase::Running { .. } | Phase::Pausing { .. } | Phase::RollingBack { .. } => {
                 (since.max(self.timeout_set_at), self.schedule.timeout_s)
             }
-            State::Paused if self.standing.preempted || self.standing.displaced => return None,
-            State::Paused => (since, self.schedule.paused_retention_s),
-            State::Starting | State::Failed => return None,
+            Phase::Paused(Pause { by: PausedBy::User, .. }) => {
+                (since, self.schedule.paused_retention_s)
+            }
+            _ => return None,
         };
         from.checked_add(SignedDuration::from_secs(seconds.into())).ok().filter(|_| seconds > 0)
     }
 
-    pub fn wakes_on_request(&self) -> bool {
-        self.schedule.auto_resume || self.standing.preempted
+    /// [`next`], with the sandbox's settings and the present time.
+    pub fn next(&self, input: Input) -> Result<(SandboxState, Option<Effect>)> {
+        next(&self.state, input, &self.schedule, Timestamp::now())
     }
 
     pub fn has_expired(&self) -> bool {

@@ -54,30 +54,30 @@ pub struct Counters {
 }
 
 #[derive(Clone)]
-pub(crate) struct Agent {
+pub struct Agent {
     connector: Arc<dyn AgentConnector>,
     interruption: watch::Sender<Option<Interruption>>,
     cause: Arc<OnceLock<Error>>,
 }
 
 impl Agent {
-    pub(crate) fn new(connector: Arc<dyn AgentConnector>) -> Self {
+    pub fn new(connector: Arc<dyn AgentConnector>) -> Self {
         Self { connector, interruption: watch::Sender::new(None), cause: Arc::default() }
     }
 
     /// Another handle to the same agent, which is interrupted separately.
-    pub(crate) fn fresh(&self) -> Self {
+    pub fn fresh(&self) -> Self {
         Self::new(self.connector.clone())
     }
 
     /// Ends every exchange through this handle and its clones, now and later. A VM that is gone
     /// closes no connections, so nothing else would.
-    pub(crate) fn interrupt(&self, reason: Interruption) {
+    pub fn interrupt(&self, reason: Interruption) {
         self.interruption.send_replace(Some(reason));
     }
 
     /// As for a VM that is lost, with the error that exchanges end in.
-    pub(crate) fn interrupt_with(&self, cause: Error) {
+    pub fn interrupt_with(&self, cause: Error) {
         self.cause.get_or_init(|| cause);
         self.interrupt(Interruption::Lost);
     }
@@ -95,11 +95,11 @@ impl Agent {
         let _ = self.interruption.subscribe().wait_for(Option::is_some).await;
     }
 
-    pub(crate) fn counters(&self) -> Counters {
+    pub fn counters(&self) -> Counters {
         self.connector.counters()
     }
 
-    pub(crate) async fn status(&self) -> Result<Status> {
+    pub async fn status(&self) -> Result<Status> {
         let asking = async { self.ask(&Request::Status).await?.reply().await };
         match tokio::time::timeout(STATUS_PATIENCE, asking)
             .await
@@ -111,7 +111,7 @@ impl Agent {
     }
 
     /// The unused parts of the guest's disk, to which it does not write until the second is dropped.
-    pub(crate) async fn free_space(&self) -> Result<(Vec<Range<u64>>, impl Any + Send + use<>)> {
+    pub async fn free_space(&self) -> Result<(Vec<Range<u64>>, impl Any + Send + use<>)> {
         let (mut exchange, mut free) = (self.ask(&Request::Trim).await?, Vec::new());
         while free.len() < FREE_RANGES {
             match exchange.reply().await? {
@@ -124,7 +124,7 @@ impl Agent {
     }
 
     /// For a request that is answered with `Done` alone.
-    pub(crate) async fn tell(&self, request: &Request) -> Result<()> {
+    pub async fn tell(&self, request: &Request) -> Result<()> {
         self.ask(request).await?.done().await
     }
 

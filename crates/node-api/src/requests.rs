@@ -1,10 +1,7 @@
-//! What each request means in each state. No I/O.
-//!
-//! A sandbox's task takes one request at a time, so the states seen here are settled ones:
-//! `Starting` means that the sandbox has never been launched.
+//! What control can ask of a sandbox.
 
 use serde::{Deserialize, Serialize};
-use warren_model::{Code, Error, Size, State};
+use warren_model::{Code, Result, Size};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Request {
@@ -80,47 +77,29 @@ pub enum Waking {
     Unnoticed,
 }
 
-#[derive(Debug, PartialEq)]
-pub(crate) enum Decision {
-    Accept,
-    NoOp,
-    Refuse(Error),
+/// A request, with what control attaches to it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Submission {
+    pub request: Request,
+    /// The operation to complete, in the update that makes the request take effect.
+    pub operation: Option<String>,
+    /// Refuses the request unless the sandbox is at this generation when its turn comes.
+    pub generation: Option<u32>,
 }
 
-pub(crate) fn decide(state: State, request: &Request) -> Decision {
-    use Decision::{Accept, NoOp};
-    use Request as R;
-    use State::{Failed, Paused, Pausing, Running, Starting};
-    let refuse = |code: Code, detail| Decision::Refuse(code.because(detail));
+impl From<Request> for Submission {
+    fn from(request: Request) -> Self {
+        Self { request, operation: None, generation: None }
+    }
+}
 
-    match (state, request) {
-        (_, R::Delete(_) | R::Refresh | R::Reconcile) | (Starting, R::Start) => Accept,
-        (Running | Pausing, R::Shutdown | R::Evict | R::Preempt) => Accept,
-        (_, R::Start | R::Shutdown | R::Evict | R::Preempt) => NoOp,
-        (Starting, _) => refuse(
-            Code::SandboxStarting,
-            "the sandbox is still being created; wait for that operation",
-        ),
-
-        (_, R::Rollback { .. }) | (Paused | Failed, R::Resume { .. }) => Accept,
-        (Failed, _) => refuse(
-            Code::SandboxFailed,
-            "the sandbox has failed, and its `reason` says why; resume it, roll it back or delete it",
-        ),
-
-        (Running | Pausing, R::Pause(_) | R::Checkpoint { .. } | R::Fork) => Accept,
-        (Running | Pausing, R::Access(_) | R::Resume { contents: Contents::DiskAndMemory, .. }) => {
-            NoOp
-        }
-        (Running | Pausing, R::Resume { .. }) => refuse(
-            Code::SandboxRunning,
-            "the sandbox is running; pause it before you resume it without its memory",
-        ),
-
-        (Paused, R::Checkpoint { .. } | R::Access(Waking::Allowed)) => Accept,
-        (Paused, R::Pause(_) | R::Fork) => NoOp,
-        (Paused, R::Access(_)) => {
-            refuse(Code::SandboxPaused, "the sandbox is paused; resume it first")
+impl Submission {
+    pub fn check_generation(demanded: Option<u32>, actual: u32) -> Result<()> {
+        match demanded {
+            Some(demanded) if demanded != actual => Err(Code::GenerationMismatch.because(format!(
+                "the sandbox is at generation {actual}, not {demanded}; its `reason` says how it was last rewound"
+            ))),
+            _ => Ok(()),
         }
     }
 }

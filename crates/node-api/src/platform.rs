@@ -8,7 +8,7 @@ use warren_store::Machine;
 
 /// What saved some memory, or what a host has. The database holds it as text.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Platform {
+pub struct Platform {
     /// The VMM, and the version of its snapshots. Where that is unknown, its release series stands in.
     pub format: String,
     cpu: String,
@@ -17,7 +17,7 @@ pub(crate) struct Platform {
 }
 
 impl Platform {
-    pub(crate) fn of(machine: &Machine) -> Self {
+    pub fn of(machine: &Machine) -> Self {
         let series = || Vec::from_iter(machine.vmm_version.split('.').take(2)).join(".");
         let version = machine.snapshot_version.clone().unwrap_or_else(series);
         Self {
@@ -29,20 +29,20 @@ impl Platform {
     }
 
     /// Reads what `Display` wrote.
-    pub(crate) fn parse(text: &str) -> Self {
+    pub fn parse(text: &str) -> Self {
         let (text, features) = text.split_once("; features ").unwrap_or((text, ""));
         let (text, kernel) = text.split_once("; Linux ").unwrap_or((text, ""));
         let (format, cpu) = text.split_once(" on ").unwrap_or((text, ""));
         Self {
             format: format.into(),
             cpu: cpu.into(),
-            host_kernel: super::facts::major_and_minor(kernel),
+            host_kernel: major_and_minor(kernel),
             cpu_features: features.split_whitespace().map(str::to_owned).collect(),
         }
     }
 
     /// Why `host` cannot load this memory even with a VMM that reads its format.
-    pub(crate) fn obstacle_on(&self, host: &Self) -> Option<String> {
+    pub fn obstacle_on(&self, host: &Self) -> Option<String> {
         if self.cpu != host.cpu {
             return Some(format!("was saved on {}, and this host has {}", self.cpu, host.cpu));
         }
@@ -60,6 +60,12 @@ impl Platform {
         (!lacking.is_empty())
             .then(|| format!("needs CPU features that this host lacks ({lacking})"))
     }
+}
+
+/// Of a kernel's release, such as `6.1.0-40-amd64`.
+pub fn major_and_minor(release: &str) -> Option<(u32, u32)> {
+    let mut numbers = release.split(|it: char| !it.is_ascii_digit()).map(str::parse);
+    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
 }
 
 impl fmt::Display for Platform {

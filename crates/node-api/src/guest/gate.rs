@@ -11,8 +11,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 use warren_model::{Code, Result, Size};
 
-use super::{Agent, ConnectionPurpose, Guest};
-use crate::{Defaults, Waking};
+use super::Guest;
+use crate::{Agent, ConnectionPurpose, Defaults, Waking};
 
 /// Open requests and streams for one sandbox.
 const SESSION_LIMIT: usize = 512;
@@ -20,7 +20,7 @@ const SESSION_LIMIT: usize = 512;
 const TUNNEL_LIMIT: usize = 384;
 
 /// One VM, serving one generation of a sandbox.
-pub(crate) struct GuestEndpoint {
+pub struct GuestEndpoint {
     pub agent: Agent,
     pub generation: u32,
     pub size: Size,
@@ -29,7 +29,7 @@ pub(crate) struct GuestEndpoint {
 }
 
 impl GuestEndpoint {
-    pub(crate) fn new(agent: Agent, generation: u32, size: Size, defaults: Defaults) -> Self {
+    pub fn new(agent: Agent, generation: u32, size: Size, defaults: Defaults) -> Self {
         Self { agent, generation, size, defaults, tunnels: Arc::new(Semaphore::new(TUNNEL_LIMIT)) }
     }
 
@@ -43,7 +43,7 @@ impl GuestEndpoint {
 }
 
 #[derive(Default)]
-pub(crate) struct GuestGate(Mutex<GateState>);
+pub struct GuestGate(Mutex<GateState>);
 
 #[derive(Default)]
 struct GateState {
@@ -67,32 +67,30 @@ impl GateState {
 }
 
 impl GuestGate {
-    pub(crate) fn open(&self, endpoint: GuestEndpoint) {
+    pub fn open(&self, endpoint: GuestEndpoint) {
         self.replace(endpoint);
         self.note_activity();
     }
 
     /// As `open`, for new settings. The tunnels that are open go on counting.
-    pub(crate) fn replace(&self, endpoint: GuestEndpoint) {
+    pub fn replace(&self, endpoint: GuestEndpoint) {
         let mut state = self.0.lock();
         let tunnels = state.tunnels.get_or_insert(endpoint.tunnels).clone();
         state.endpoint = Some(Arc::new(GuestEndpoint { tunnels, ..endpoint }));
     }
 
     /// Says that the sandbox is not as its user left it.
-    pub(crate) fn leave_notice(&self, notice: Option<String>) {
-        if notice.is_some() {
-            self.0.lock().notice = notice;
-        }
+    pub fn leave_notice(&self, notice: String) {
+        self.0.lock().notice = Some(notice);
     }
 
     /// Keeps new sessions out. Those inside go on until their agent is interrupted.
-    pub(crate) fn close(&self) {
+    pub fn close(&self) {
         self.0.lock().endpoint = None;
     }
 
     /// Checks and closes in one step, so that a pause for idleness interrupts nobody.
-    pub(crate) fn close_if_idle_for(&self, limit: Duration) -> bool {
+    pub fn close_if_idle_for(&self, limit: Duration) -> bool {
         let mut state = self.0.lock();
         let idle = state.idle_for() >= limit;
         if idle {
@@ -101,28 +99,28 @@ impl GuestGate {
         idle
     }
 
-    pub(crate) fn idle_for(&self) -> Duration {
+    pub fn idle_for(&self) -> Duration {
         self.0.lock().idle_for()
     }
 
     /// `None` while it is closed.
-    pub(crate) fn open_and_idle_for(&self) -> Option<Duration> {
+    pub fn open_and_idle_for(&self) -> Option<Duration> {
         let state = self.0.lock();
         state.endpoint.as_ref().map(|_| state.idle_for())
     }
 
-    pub(crate) fn note_activity(&self) {
+    pub fn note_activity(&self) {
         self.0.lock().last_activity = Some(Instant::now());
     }
 
     /// Whether a session has changed the sandbox since the last call.
-    pub(crate) fn take_changed(&self) -> bool {
+    pub fn take_changed(&self) -> bool {
         let mut state = self.0.lock();
         std::mem::take(&mut state.changed) || state.changing_sessions > 0
     }
 
     /// `None` while the gate is closed.
-    pub(crate) fn enter(self: Arc<Self>, waking: Waking) -> Option<Result<Guest>> {
+    pub fn enter(self: Arc<Self>, waking: Waking) -> Option<Result<Guest>> {
         let (endpoint, notice) = {
             let mut state = self.0.lock();
             let endpoint = state.endpoint.clone()?;
@@ -187,7 +185,7 @@ impl Drop for Session {
 
 impl Guest {
     /// A guest that belongs to no sandbox. `vm` is dropped with the last of its streams.
-    pub(crate) fn throwaway(endpoint: GuestEndpoint, vm: impl Any + Send + Sync) -> Self {
+    pub fn throwaway(endpoint: GuestEndpoint, vm: impl Any + Send + Sync) -> Self {
         Self {
             endpoint: Arc::new(endpoint),
             notice: None,

@@ -22,14 +22,14 @@ use jiff::Timestamp;
 use warren_model::{Result, SandboxMetrics};
 use warren_protocol::Request;
 
-pub(crate) use self::agent::Agent;
+pub use self::agent::Agent;
 use self::agent::Exchange;
 pub use self::agent::{AgentConnector, ConnectionPurpose, Counters, Stream};
 pub use self::commands::{Event, Events};
 pub use self::diff::diff;
 pub use self::files::{ByteStream, Target};
 use self::gate::Session;
-pub(crate) use self::gate::{GuestEndpoint, GuestGate};
+pub use self::gate::{GuestEndpoint, GuestGate};
 pub use self::remote::GuestInfo;
 pub use self::tunnel::Tunnel;
 

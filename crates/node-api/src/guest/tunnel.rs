@@ -11,7 +11,8 @@ use tokio::sync::OwnedSemaphorePermit;
 use warren_model::Result;
 use warren_protocol::Request;
 
-use super::{ConnectionPurpose, Guest, Stream};
+use super::Guest;
+use crate::{ConnectionPurpose, Stream};
 
 /// Keeps its sandbox from being idle, and fails once that is paused, rolled back or lost.
 pub struct Tunnel {

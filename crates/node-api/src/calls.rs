@@ -1,0 +1,147 @@
+//! A node as control sees it, whether it is in the same process or on another machine.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures_util::future::BoxFuture;
+use serde::{Deserialize, Serialize};
+use warren_model::{Cause, Decision, NetworkLog, Policy, Result, Size};
+use warren_store::{Checkpoint, Manifest};
+
+use crate::{
+    Ceilings, Contents, Defaults, Guest, NewCheckpoint, Platform, SandboxState, Submission, Waking,
+};
+
+/// A submission that has its place in a sandbox's queue. It is carried out whether or not this is
+/// awaited, which yields the sandbox's state after it.
+pub type Pending = BoxFuture<'static, Result<SandboxState>>;
+
+/// Told of each step of slow work.
+pub type Progress = Arc<dyn Fn(&str) + Send + Sync>;
+
+#[async_trait]
+pub trait NodeApi: Send + Sync {
+    async fn submit(&self, sandbox: &str, submission: Submission) -> Result<Pending>;
+
+    async fn guest(&self, sandbox: &str, waking: Waking) -> Result<Guest>;
+
+    /// Waits up to `wait` for there to be a decision numbered above `after`.
+    async fn network_log(
+        &self,
+        sandbox: &str,
+        after: u64,
+        limit: usize,
+        wait: Duration,
+    ) -> Result<NetworkLog>;
+
+    /// A throwaway VM with each checkpoint's files, its workload frozen and no way out.
+    async fn inspect(
+        &self,
+        project: &str,
+        checkpoints: &[String],
+        defaults: &Defaults,
+    ) -> Result<Vec<Guest>>;
+
+    /// Boots a checkpoint's disk. Without an allowance it has no network.
+    async fn build_vm(
+        &self,
+        tenant: Tenant,
+        disk: &str,
+        size: Size,
+        build_network: Option<BuildNetwork>,
+    ) -> Result<Box<dyn BuildVm>>;
+
+    async fn checkpoint(&self, wanted: Wanted, progress: Option<Progress>) -> Result<Captured>;
+}
+
+/// A VM in which a template is built or booted. Dropping it ends the VM, also during a call.
+#[async_trait]
+pub trait BuildVm: Send + Sync {
+    fn guest(&self) -> &Guest;
+
+    /// With memory, the VM is warmed first and ended afterwards. Without, it runs on.
+    async fn capture(&self, contents: Contents) -> Result<Captured>;
+
+    /// What the gateway has refused it so far.
+    async fn refusals(&self) -> Result<Vec<Decision>>;
+}
+
+/// The project for which a build VM works.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Tenant {
+    pub project: String,
+    pub ceilings: Ceilings,
+}
+
+/// What a build's VM may reach.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct BuildNetwork {
+    pub policy: Policy,
+    /// Shown to the record store, for the project's secrets.
+    pub ticket: String,
+}
+
+/// A checkpoint that takes no VM to get.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Wanted {
+    /// It is described as adding no bytes.
+    Existing(String),
+    CopyOf(String, Contents),
+    EmptyDisk,
+    BaseDisk,
+    InterpreterDisk,
+}
+
+/// A durable checkpoint, safe from the collector until this is dropped.
+#[derive(Serialize, Deserialize)]
+pub struct Captured {
+    pub id: String,
+    pub size: Size,
+    /// Present if it has memory.
+    pub series: Option<String>,
+    pub stored_bytes: u64,
+    #[serde(skip)]
+    pub holder: Option<String>,
+    #[serde(skip)]
+    pub hold: Option<Box<dyn Any + Send + Sync>>,
+}
+
+impl Captured {
+    pub fn new(checkpoint: Checkpoint, manifest: &Manifest, stored_bytes: u64) -> Self {
+        Self {
+            id: checkpoint.id().into(),
+            size: manifest.size,
+            series: manifest.machine.as_ref().map(|it| Platform::of(it).to_string()),
+            stored_bytes,
+            holder: None,
+            hold: Some(Box::new(checkpoint)),
+        }
+    }
+
+    /// For one that another machine holds for as long as `hold` exists.
+    pub fn held_by(self, node: &str, hold: impl Any + Send + Sync) -> Self {
+        Self { holder: Some(node.into()), hold: Some(Box::new(hold)), ..self }
+    }
+
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    pub fn has_memory(&self) -> bool {
+        self.series.is_some()
+    }
+
+    pub fn describe(&self, cause: Cause, name: Option<String>) -> NewCheckpoint {
+        NewCheckpoint {
+            id: self.id.clone(),
+            name,
+            cause,
+            size: self.size,
+            series: self.series.clone(),
+            stored_bytes: self.stored_bytes,
+            holder: self.holder.clone(),
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! The contract between control and a node. One machine calls it in process, and a cluster carries
+//! it over the network.
+//!
+//! Requests go down through a [`NodeApi`], and records come up through a [`RecordStore`]. Both ends
+//! change a sandbox's state only through [`lifecycle::next`]. Both speak to guest agents through a
+//! [`Guest`].
+//!
+//! The two ends may be a release apart. So within one [`VERSION`], variants and fields are only
+//! added, and a new field has a default.
+
+mod calls;
+mod guest;
+pub mod lifecycle;
+mod platform;
+mod records;
+mod report;
+mod requests;
+
+pub use calls::{BuildNetwork, BuildVm, Captured, NodeApi, Pending, Progress, Tenant, Wanted};
+pub use guest::{
+    Agent, AgentConnector, ByteStream, ConnectionPurpose, Counters, Event, Events, Guest,
+    GuestEndpoint, GuestGate, GuestInfo, Stream, Target, Tunnel, diff,
+};
+pub use lifecycle::SandboxState;
+pub use platform::{Platform, major_and_minor};
+pub use records::{
+    Ceilings, Defaults, DiskUse, NewCheckpoint, Owner, PlainSecret, Record, RecordStore,
+    StateUpdate, Used, bytes_per_s,
+};
+pub use report::{Report, StandbyCounts};
+pub use requests::{Contents, Purge, Request, Submission, Waking};
+pub use warren_protocol::{Attributes, Change, ChangeKind, Details, EntryKind};
+
+pub const VERSION: u32 = 1;

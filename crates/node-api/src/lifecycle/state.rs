@@ -1,0 +1,134 @@
+//! The states that a sandbox can be in.
+
+use std::ops::Deref;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use warren_model::{Size, State};
+
+/// The part of a sandbox's record that its lifecycle changes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SandboxState(pub(super) StateFields);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StateFields {
+    pub phase: Phase,
+    pub reason: Option<String>,
+    /// When it was last started, paused or resumed.
+    pub since: Timestamp,
+    /// Rises whenever work may have been lost or rewound.
+    pub generation: u32,
+    pub size: Size,
+    /// The newest durable checkpoint that its present state descends from.
+    pub checkpoint: String,
+    /// What the last rollback or recovery left behind.
+    pub kept_checkpoint: Option<String>,
+}
+
+/// A `vm` holds the sandbox's newest state. It may have died unnoticed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Phase {
+    /// Its memory is reserved for a launch. If the server dies, it goes back to this pause.
+    Starting(Pause),
+    Running {
+        vm: String,
+    },
+    Pausing {
+        vm: String,
+    },
+    /// Another VM is serving requests already, and this one has yet to be saved.
+    RollingBack {
+        vm: String,
+    },
+    Paused(Pause),
+    /// The VM is dead, and its disk could not be saved yet.
+    Crashed {
+        vm: String,
+    },
+    /// It keeps crashing, or does not launch.
+    Failed {
+        after_loss: bool,
+    },
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Pause {
+    pub by: PausedBy,
+    /// It lost its VM, so its next launch keeps the reason, and tells the next command of it.
+    pub after_loss: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum PausedBy {
+    /// By a request, or by a timeout that the user chose.
+    #[default]
+    User,
+    /// Its host had no room. Any request wakes it, and no timer deletes it.
+    Pressure,
+    /// It had to leave a node, and is to run again as soon as it can.
+    Move,
+}
+
+impl SandboxState {
+    pub fn new(checkpoint: String, size: Size, now: Timestamp) -> Self {
+        Self(StateFields {
+            phase: Phase::Starting(Pause::default()),
+            reason: None,
+            since: now,
+            generation: 1,
+            size,
+            checkpoint,
+            kept_checkpoint: None,
+        })
+    }
+
+    /// Only for reading a state back from the database.
+    pub fn from_stored(fields: StateFields) -> Self {
+        Self(fields)
+    }
+}
+
+impl Deref for SandboxState {
+    type Target = StateFields;
+
+    fn deref(&self) -> &StateFields {
+        &self.0
+    }
+}
+
+impl Phase {
+    /// What users see.
+    pub fn public(&self) -> State {
+        match self {
+            Self::Starting(_) => State::Starting,
+            Self::Running { .. } | Self::RollingBack { .. } => State::Running,
+            Self::Pausing { .. } => State::Pausing,
+            Self::Paused(_) => State::Paused,
+            Self::Crashed { .. } | Self::Failed { .. } => State::Failed,
+        }
+    }
+
+    pub fn vm(&self) -> Option<&str> {
+        match self {
+            Self::Running { vm }
+            | Self::Pausing { vm }
+            | Self::RollingBack { vm }
+            | Self::Crashed { vm } => Some(vm),
+            Self::Starting(_) | Self::Paused(_) | Self::Failed { .. } => None,
+        }
+    }
+
+    /// Why it has no VM. For one that has, the default.
+    pub fn pause(&self) -> Pause {
+        match *self {
+            Self::Starting(pause) | Self::Paused(pause) => pause,
+            Self::Failed { after_loss } => Pause { by: PausedBy::User, after_loss },
+            _ => Pause::default(),
+        }
+    }
+
+    /// Whether it is on its way to another node.
+    pub fn is_moving(&self) -> bool {
+        self.pause().by == PausedBy::Move
+    }
+}

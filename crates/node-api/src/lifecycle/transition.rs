@@ -1,0 +1,386 @@
+//! The transition function.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use warren_model::{Code, OnCrash, OnTimeout, Result, Schedule, State};
+
+use super::inputs::{CrashedDisk, Effect, Input, LaunchPlan, PausePlan};
+use super::state::{Pause, PausedBy, Phase, SandboxState, StateFields};
+use crate::requests::Contents::{self, DiskAndMemory, DiskOnly};
+use crate::requests::{Purge, Request, Waking};
+
+/// This many crashes within the window end the recoveries.
+pub const CRASH_LIMIT: usize = 3;
+pub const CRASH_WINDOW: Duration = Duration::from_secs(10 * 60);
+
+/// An error refuses the input, and changes nothing.
+pub fn next(
+    state: &SandboxState,
+    input: Input,
+    schedule: &Schedule,
+    now: Timestamp,
+) -> Result<(SandboxState, Option<Effect>)> {
+    let mut step = Step { state: state.0.clone(), schedule, now };
+    let effect = step.take(input)?;
+    Ok((SandboxState(step.state), effect))
+}
+
+/// A copy of the state, on its way to being the next.
+struct Step<'a> {
+    state: StateFields,
+    schedule: &'a Schedule,
+    now: Timestamp,
+}
+
+impl Step<'_> {
+    fn take(&mut self, input: Input) -> Result<Option<Effect>> {
+        use Phase::{Crashed, Failed, Paused, Pausing, RollingBack, Running, Starting};
+        match (self.state.phase.clone(), input) {
+            (_, Input::Request(request)) => return self.request(request),
+            (Paused(Pause { by: PausedBy::Move, .. }), Input::Needed) => {
+                let reason = self.state.reason.clone();
+                return Ok(self.launch(LaunchPlan { reason, ..self.plan(DiskAndMemory) }));
+            }
+            (_, Input::Needed) | (Failed { .. }, Input::Recover { .. }) => {}
+
+            (Running { .. }, Input::Expired) => {
+                let reason = format!("its timeout of {} s ran out", self.schedule.timeout_s);
+                return Ok(match self.schedule.on_timeout {
+                    OnTimeout::Delete => Some(Effect::Delete(Purge::Automatic)),
+                    OnTimeout::Pause => self.pause(DiskAndMemory, PausedBy::User, Some(&reason)),
+                    OnTimeout::PauseWithoutMemory => {
+                        self.pause(DiskOnly, PausedBy::User, Some(&reason))
+                    }
+                });
+            }
+            (Paused(Pause { by: PausedBy::User, .. }), Input::Expired) => {
+                return Ok(Some(Effect::Delete(Purge::Automatic)));
+            }
+            (Running { .. }, Input::Idle) => {
+                let reason = format!("it was idle for {} s", self.schedule.idle_timeout_s);
+                return Ok(self.pause(DiskAndMemory, PausedBy::User, Some(&reason)));
+            }
+            (Running { .. }, Input::OverQuota) => {
+                let reason = "it wrote past its project's storage quota; delete files, checkpoints or sandboxes";
+                return Ok(self.pause(DiskAndMemory, PausedBy::User, Some(reason)));
+            }
+            (Running { .. }, Input::UnsafeVmm) => {
+                return Ok(self.pause(
+                    DiskAndMemory,
+                    PausedBy::User,
+                    Some("its VMM had a security flaw"),
+                ));
+            }
+            (_, Input::Expired | Input::Idle | Input::OverQuota | Input::UnsafeVmm) => {}
+            (_, Input::Explained(reason)) => self.state.reason = reason,
+
+            (Starting(pause), Input::Launched { plan, vm, size }) => {
+                let is_loss = pause.after_loss && plan.generation == self.state.generation;
+                let LaunchPlan { checkpoint, reason, generation, kept_checkpoint, .. } = plan;
+                let (phase, since) = (Running { vm }, self.now);
+                self.state = StateFields {
+                    phase,
+                    reason,
+                    since,
+                    generation,
+                    size,
+                    checkpoint,
+                    kept_checkpoint,
+                };
+                return Ok(self.state.reason.clone().filter(|_| is_loss).map(Effect::Notify));
+            }
+            (Pausing { .. }, Input::Paused { plan: PausePlan { by, reason, .. }, checkpoint }) => {
+                self.state.phase = Paused(Pause { by, after_loss: false });
+                (self.state.reason, self.state.since, self.state.checkpoint) =
+                    (reason, self.now, checkpoint);
+            }
+            (Running { .. }, Input::Checkpointed(checkpoint)) => self.state.checkpoint = checkpoint,
+            (Running { vm }, Input::SwitchBegun) => self.state.phase = RollingBack { vm },
+            (
+                Running { .. } | RollingBack { .. },
+                Input::Switched { checkpoint, vm, size, kept },
+            ) => {
+                self.state = StateFields {
+                    phase: Running { vm },
+                    reason: Some(rolled_back_to(&checkpoint)),
+                    since: self.state.since,
+                    generation: self.state.generation + 1,
+                    size,
+                    checkpoint,
+                    kept_checkpoint: kept,
+                };
+            }
+            (RollingBack { .. }, Input::SwitchUndone | Input::Adopted) => self.undo_switch(),
+            (Running { vm } | Pausing { vm } | Crashed { vm }, Input::Adopted) => {
+                self.state.phase = Running { vm };
+            }
+            (Paused(pause), Input::MoveFailed(error)) => {
+                let why = self.state.reason.take().unwrap_or_default();
+                self.state.reason = Some(format!("{why}, but it did not launch: {error}"));
+                self.state.phase = Paused(Pause { by: PausedBy::User, ..pause });
+            }
+
+            (phase, Input::DiskSaved { why, disk, taken_at, recent_crashes })
+                if phase.vm().is_some() =>
+            {
+                self.undo_switch();
+                self.go_on_after_crash(&why, disk, taken_at);
+                let pause = Pause { by: PausedBy::User, after_loss: true };
+                // One that had failed has given up its memory, and must ask for it again.
+                self.state.phase =
+                    if matches!(phase, Crashed { .. }) { Paused(pause) } else { Starting(pause) };
+                if recent_crashes >= CRASH_LIMIT {
+                    let minutes = CRASH_WINDOW.as_secs() / 60;
+                    let reason = format!(
+                        "it crashed {CRASH_LIMIT} times in {minutes} minutes, and the last time {why}"
+                    );
+                    self.stop(Failed { after_loss: true }, reason);
+                }
+            }
+            (
+                Running { vm } | Pausing { vm } | RollingBack { vm } | Crashed { vm },
+                Input::DiskNotSaved { why, error },
+            ) => {
+                self.undo_switch();
+                self.state.phase = Crashed { vm };
+                self.state.reason =
+                    Some(format!("{why}, and its disk cannot be saved yet: {error}"));
+            }
+            (Starting(_) | Paused(_), Input::Recover { why, contents }) => {
+                let mut plan = self.plan(contents);
+                if contents == DiskOnly {
+                    plan.reason = Some(format!("it was booted from its disk, since {why}"));
+                }
+                return Ok(self.launch(plan));
+            }
+            (Starting(_) | Paused(_), Input::RecoveryFailed { why, error }) => {
+                let phase = match error.code {
+                    // A shortage passes, and the next request then wakes it.
+                    Code::NoCapacity | Code::QuotaExceeded => {
+                        Paused(Pause { by: PausedBy::Pressure, after_loss: true })
+                    }
+                    _ => Failed { after_loss: true },
+                };
+                self.stop(phase, format!("{why}, and it did not launch again: {error}"));
+            }
+            (_, Input::NodeLost { node, checkpoint, taken_at }) => {
+                self.lose_node(&node, checkpoint, taken_at)
+            }
+
+            (phase, input) => {
+                return Err(Code::Internal.because(format!("{input:?} cannot follow {phase:?}")));
+            }
+        }
+        Ok(None)
+    }
+
+    fn request(&mut self, request: Request) -> Result<Option<Effect>> {
+        use Phase::{Crashed, Failed, Paused, Pausing, RollingBack, Running, Starting};
+        use Request as R;
+        let refuse = |code: Code, detail| Err(code.because(detail));
+        Ok(match (self.state.phase.clone(), request) {
+            (_, R::Delete(purge)) => Some(Effect::Delete(purge)),
+            (_, R::Refresh) => Some(Effect::ReadSettings),
+            (Starting(_), R::Start) => self.launch(self.plan(DiskAndMemory)),
+            // A resume that a dead server had begun. Control deletes new sandboxes in this phase.
+            (Starting(pause), R::Reconcile) => {
+                self.state.phase = Paused(pause);
+                None
+            }
+            (Running { .. }, R::Shutdown) => {
+                self.pause(DiskAndMemory, PausedBy::User, Some("the server stopped"))
+            }
+            (Running { .. }, R::Evict) => {
+                let reason = "it was moved with its memory, since its node was drained";
+                self.pause(DiskAndMemory, PausedBy::Move, Some(reason))
+            }
+            (Running { .. }, R::Preempt) => {
+                let reason = "its host was short of memory; the next request wakes it";
+                self.pause(DiskAndMemory, PausedBy::Pressure, Some(reason))
+            }
+            (_, R::Start | R::Reconcile | R::Shutdown | R::Evict | R::Preempt) => None,
+
+            (Starting(_), _) => {
+                return refuse(
+                    Code::SandboxStarting,
+                    "the sandbox is still being created; wait for that operation",
+                );
+            }
+            // Requests wait in a queue until these phases are over.
+            (Pausing { .. } | RollingBack { .. }, _) => {
+                return refuse(
+                    Code::Interrupted,
+                    "the sandbox is being paused or rolled back; try again",
+                );
+            }
+            (Paused(_) | Failed { .. }, R::Resume { contents, size }) => self.launch(LaunchPlan {
+                size: size.unwrap_or(self.state.size),
+                ..self.plan(contents)
+            }),
+            (Paused(_) | Failed { .. }, R::Rollback { checkpoint, keep }) => {
+                let plan = self.plan_rollback(checkpoint, keep);
+                self.launch(plan)
+            }
+            (Failed { .. } | Crashed { .. }, _) => {
+                return refuse(
+                    Code::SandboxFailed,
+                    "the sandbox has failed, and its `reason` says why; resume it, roll it back or delete it",
+                );
+            }
+
+            (Running { .. }, R::Pause(contents)) => self.pause(contents, PausedBy::User, None),
+            (Running { .. }, R::Checkpoint { name, contents }) => {
+                Some(Effect::Checkpoint { name, contents })
+            }
+            (Running { .. }, R::Fork) => Some(Effect::CheckpointForFork),
+            (Running { .. }, R::Rollback { checkpoint, keep }) => {
+                Some(Effect::Switch { checkpoint, keep })
+            }
+            (Running { .. }, R::Access(_) | R::Resume { contents: DiskAndMemory, .. })
+            | (Paused(_), R::Fork) => None,
+            (Running { .. }, R::Resume { .. }) => {
+                return refuse(
+                    Code::SandboxRunning,
+                    "the sandbox is running; pause it before you resume it without its memory",
+                );
+            }
+
+            // From now on it is the user's own pause.
+            (Paused(pause), R::Pause(_)) => {
+                if pause.by == PausedBy::Pressure {
+                    (self.state.reason, self.state.since) = (None, self.now);
+                }
+                self.state.phase = Paused(Pause { by: PausedBy::User, ..pause });
+                None
+            }
+            (Paused(_), R::Checkpoint { name, contents }) => {
+                Some(Effect::CopyCheckpoint { name, contents })
+            }
+            (Paused(pause), R::Access(Waking::Allowed))
+                if self.schedule.auto_resume || pause.by != PausedBy::User =>
+            {
+                self.launch(self.plan(DiskAndMemory))
+            }
+            (Paused(_), R::Access(_)) => {
+                return refuse(Code::SandboxPaused, "the sandbox is paused; resume it first");
+            }
+        })
+    }
+
+    /// To go on from its newest checkpoint.
+    fn plan(&self, contents: Contents) -> LaunchPlan {
+        let StateFields { phase, reason, generation, size, checkpoint, kept_checkpoint, .. } =
+            self.state.clone();
+        let reason = reason.filter(|_| phase.pause().after_loss);
+        LaunchPlan { checkpoint, contents, size, reason, generation, kept_checkpoint }
+    }
+
+    /// For a sandbox without a VM. What it leaves is a checkpoint already.
+    fn plan_rollback(&self, checkpoint: String, keep: Option<Contents>) -> LaunchPlan {
+        let state = &self.state;
+        let left = match (&state.phase, self.schedule.on_crash) {
+            // The crashed disk.
+            (Phase::Failed { .. }, OnCrash::Rewind) => state.kept_checkpoint.clone(),
+            _ => Some(state.checkpoint.clone()),
+        };
+        LaunchPlan {
+            reason: Some(rolled_back_to(&checkpoint)),
+            checkpoint,
+            generation: state.generation + 1,
+            kept_checkpoint: keep.and(left),
+            ..self.plan(DiskAndMemory)
+        }
+    }
+
+    fn launch(&mut self, plan: LaunchPlan) -> Option<Effect> {
+        (self.state.phase, self.state.size) =
+            (Phase::Starting(self.state.phase.pause()), plan.size);
+        Some(Effect::Launch(plan))
+    }
+
+    fn pause(&mut self, contents: Contents, by: PausedBy, reason: Option<&str>) -> Option<Effect> {
+        self.state.phase = Phase::Pausing { vm: self.state.phase.vm()?.into() };
+        Some(Effect::Pause(PausePlan { contents, by, reason: reason.map(Into::into) }))
+    }
+
+    fn stop(&mut self, phase: Phase, reason: String) {
+        (self.state.phase, self.state.reason, self.state.since) = (phase, Some(reason), self.now);
+    }
+
+    /// Requests may have seen the rollback's generation, so that number is passed over.
+    fn undo_switch(&mut self) {
+        if let Phase::RollingBack { vm } = self.state.phase.clone() {
+            self.state.phase = Phase::Running { vm };
+            self.state.generation += 2;
+            self.state.reason =
+                Some("a rollback was undone, since the state before it was not saved".into());
+        }
+    }
+
+    /// Older memory over a newer disk would corrupt it, so one of the two is left behind.
+    fn go_on_after_crash(
+        &mut self,
+        why: &str,
+        disk: Option<CrashedDisk>,
+        taken_at: Option<Timestamp>,
+    ) {
+        let taken = taken_at.map(|time| format!(", taken at {time}")).unwrap_or_default();
+        let newest = format!("checkpoint {}{taken}", self.state.checkpoint);
+        let (kept, outcome) = match disk {
+            Some(CrashedDisk { checkpoint, has_changed: true })
+                if self.schedule.on_crash == OnCrash::Reboot =>
+            {
+                (
+                    Some(std::mem::replace(&mut self.state.checkpoint, checkpoint)),
+                    format!(
+                        "it was rebooted with its files, and its processes were lost; they were last saved in {newest}"
+                    ),
+                )
+            }
+            Some(CrashedDisk { checkpoint, has_changed }) => {
+                let files = if has_changed {
+                    "the crashed disk is"
+                } else {
+                    "its disk had not changed, and is"
+                };
+                let outcome = format!("it went back to {newest}; {files} checkpoint {checkpoint}");
+                (Some(checkpoint), outcome)
+            }
+            None => (None, format!("it went back to {newest}")),
+        };
+        self.state.kept_checkpoint = kept;
+        self.state.reason = Some(format!("{why}, so {outcome}"));
+        self.state.generation += 1;
+    }
+
+    fn lose_node(&mut self, node: &str, checkpoint: String, taken_at: Option<Timestamp>) {
+        let state = &mut self.state;
+        state.reason = Some(match taken_at {
+            Some(time) => format!(
+                "recovered from checkpoint {checkpoint}, taken at {time:.0}, since node {node} was lost"
+            ),
+            None => format!(
+                "started again from its template, since node {node} was lost and none of its checkpoints was replicated"
+            ),
+        });
+        // A rollback that was under way has shown its next generation already.
+        state.generation += 1 + u32::from(matches!(state.phase, Phase::RollingBack { .. }));
+        // It can be rolled back to, if the node returns.
+        state.kept_checkpoint =
+            Some(state.checkpoint.clone()).filter(|newest| *newest != checkpoint);
+        state.checkpoint = checkpoint;
+        let by = match state.phase.public() {
+            State::Paused | State::Failed => state.phase.pause().by,
+            State::Starting | State::Running | State::Pausing => PausedBy::Move,
+        };
+        if state.phase.public() != State::Paused {
+            state.since = self.now;
+        }
+        state.phase = Phase::Paused(Pause { by, after_loss: true });
+    }
+}
+
+fn rolled_back_to(checkpoint: &str) -> String {
+    format!("rolled back to checkpoint {checkpoint}")
+}
