@@ -44,6 +44,19 @@ def test_a_replica_with_another_cluster_key_does_not_start(cluster, stranger):
     assert "not the one that this database" in refusal(stranger, WARREN_CLUSTER_KEY="x" * 32)
 
 
+def test_the_cluster_key_is_changed_while_the_cluster_serves(cluster, api):
+    old, new, replica = cluster.cluster_key, "n" * 32, cluster.controls[0]
+    sandbox = api.create()
+    replica.stop()
+    replica.start("--cluster-key", new, "--previous-cluster-key", old)
+    cluster.cluster_key = new
+    for replica in cluster.controls:
+        replica.stop()
+        assert "not the one that this database" in refusal(replica, WARREN_CLUSTER_KEY=old)
+        replica.start()
+    assert sandbox.run("echo", "served") == "served"
+
+
 def test_a_data_directory_serves_only_its_own_role_and_cluster(cluster, stranger):
     stranger.data_dir.mkdir()
     (stranger.data_dir / "format").write_text("1\n")

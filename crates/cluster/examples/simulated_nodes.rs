@@ -57,8 +57,7 @@ impl SimulatedNode {
             control: link.peer(&arguments.control[number % arguments.control.len()]),
             credentials: Credentials { pass: name.clone(), node: name },
         });
-        let listener =
-            TcpListener::bind((node.control.open().await?.local_address()?.ip(), 0)).await?;
+        let listener = TcpListener::bind((node.control.local_address().await?, 0)).await?;
         let (address, report) =
             (listener.local_addr()?.to_string(), report(&arguments.fingerprint));
         let Settings { lease, .. } = node.ask(ControlCall::Settings).await?;
@@ -88,10 +87,10 @@ impl SimulatedNode {
         self: Arc<Self>,
         call: Envelope<NodeCall>,
         mut channel: Channel,
-    ) -> std::io::Result<Option<Channel>> {
-        let NodeCall::Submit { sandbox, submission } = call.message else { return Ok(None) };
-        channel.send(&warren_model::Result::<()>::Ok(())).await?;
-        channel.reply(self.carry_out(sandbox, submission).await).await
+    ) -> std::io::Result<()> {
+        let NodeCall::Submit { sandbox, submission } = call.message else { return Ok(()) };
+        channel.send(&warren_model::Result::<()>::Ok(()))?;
+        channel.reply(self.carry_out(sandbox, submission).await)
     }
 
     async fn carry_out(

@@ -1,6 +1,4 @@
 //! What control and nodes say to each other. Each reply is a `Result` of the type that is named.
-//!
-//! The two ends may be a release apart, so fields and variants are only ever added.
 
 use std::time::Duration;
 
@@ -122,7 +120,7 @@ pub enum NodeCall {
         wait: Duration,
     },
 
-    // Each of these is a [`OpenedGuests`], which lasts until the connection closes. An `Interruption` follows
+    // Each of these is a [`OpenedGuests`], which lasts until control closes the stream. An `Interruption` follows
     // if its VM stops serving.
     Guest {
         sandbox: String,
@@ -139,7 +137,7 @@ pub enum NodeCall {
         size: Size,
         build_network: Option<BuildNetwork>,
     },
-    /// `()`, after which the connection leads to that guest's agent.
+    /// `()`, after which the stream leads to that guest's agent.
     Connect {
         handle: String,
         guest: usize,
@@ -149,7 +147,7 @@ pub enum NodeCall {
         handle: String,
     },
 
-    // Each of these is a `Captured`, which is held until the connection closes.
+    // Each of these is a `Captured`, which is held until control closes the stream.
     Capture {
         handle: String,
         contents: Contents,

@@ -73,7 +73,7 @@ impl Remote {
     async fn begin(&self, message: NodeCall) -> Result<Channel> {
         let sending = async {
             let mut channel = self.peer.open().await?;
-            channel.send(&Envelope { credentials: self.credentials.clone(), message }).await?;
+            channel.send(&Envelope { credentials: self.credentials.clone(), message })?;
             Ok(channel)
         };
         let sent = self.unless_lost(sending).await;
@@ -89,9 +89,7 @@ impl Remote {
     }
 
     async fn ask<T: DeserializeOwned>(&self, call: NodeCall) -> Result<T> {
-        let (reply, channel) = self.call(call).await?;
-        self.peer.release(channel);
-        Ok(reply)
+        Ok(self.call(call).await?.0)
     }
 
     async fn hold(&self, call: NodeCall) -> Result<Captured> {
@@ -132,9 +130,7 @@ impl NodeApi for Remote {
         let remote = self.clone();
         let ending = async move {
             let outcome = remote.unless_lost(channel.receive()).await;
-            let outcome = outcome.map_err(|error| remote.broke_off(error))?;
-            remote.peer.release(channel);
-            outcome
+            outcome.map_err(|error| remote.broke_off(error))?
         };
         Ok(ending.boxed())
     }
@@ -246,7 +242,7 @@ impl AsyncRead for Relayed {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let poll = self.channel.stream().poll_read(context, buffer);
+        let poll = Pin::new(&mut self.channel).poll_read(context, buffer);
         self.explain(poll)
     }
 }
@@ -257,17 +253,17 @@ impl AsyncWrite for Relayed {
         context: &mut Context<'_>,
         data: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let poll = self.channel.stream().poll_write(context, data);
+        let poll = Pin::new(&mut self.channel).poll_write(context, data);
         self.explain(poll)
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let poll = self.channel.stream().poll_flush(context);
+        let poll = Pin::new(&mut self.channel).poll_flush(context);
         self.explain(poll)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let poll = self.channel.stream().poll_shutdown(context);
+        let poll = Pin::new(&mut self.channel).poll_shutdown(context);
         self.explain(poll)
     }
 }

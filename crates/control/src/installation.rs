@@ -53,12 +53,18 @@ impl Installation {
     }
 
     /// `None` if the database has none yet.
-    pub(crate) async fn load(db: &mut Connection, cluster_key: &str) -> Result<Option<Self>> {
-        let (vault, sql) = (sealer(cluster_key)?, "SELECT sealed FROM installation");
-        let Some(sealed) = query_scalar(sql).fetch_optional(db).await? else { return Ok(None) };
-        let opened = vault.open(LABEL, sealed);
+    pub(crate) async fn load(
+        db: &mut Connection,
+        cluster_key: &str,
+        previous_key: Option<&str>,
+    ) -> Result<Option<Self>> {
+        let vaults = [Some(sealer(cluster_key)?), previous_key.map(sealer).transpose()?];
+        let sealed: Option<Vec<u8>> =
+            query_scalar("SELECT sealed FROM installation").fetch_optional(db).await?;
+        let Some(sealed) = sealed else { return Ok(None) };
+        let opened = vaults.iter().flatten().find_map(|vault| vault.open(LABEL, sealed.clone()));
         let opened =
-            opened.context("the cluster key is not the one that this database was made with")?;
+            opened.context("the cluster key is not the one that this database was made with; to change it, give the old one as --previous-cluster-key")?;
         Ok(Some(serde_json::from_str(&opened)?))
     }
 

@@ -19,9 +19,9 @@ use crate::{Channel, Envelope, NodeCall};
 
 const RELAY_BYTES: usize = 64 << 10;
 
-type Answered = io::Result<Option<Channel>>;
+type Answered = io::Result<()>;
 
-/// By id. Each is owned by the connection that asked for it.
+/// By id. Each is owned by the call that asked for it.
 pub(super) type Handles = Mutex<HashMap<String, Weak<Held>>>;
 
 pub(super) struct Held {
@@ -51,18 +51,18 @@ impl Member {
         mut channel: Channel,
     ) -> Answered {
         if let Err(refusal) = self.admit(&call) {
-            return channel.reply::<()>(Err(refusal)).await;
+            return channel.reply::<()>(Err(refusal));
         }
         let local = &self.local;
         match call.message {
             NodeCall::Submit { sandbox, submission } => {
                 let pending = local.node.submit(&sandbox, submission);
-                channel.send(&Result::<()>::Ok(())).await?;
-                channel.reply(pending.await).await
+                channel.send(&Result::<()>::Ok(()))?;
+                channel.reply(pending.await)
             }
             NodeCall::NetworkLog { sandbox, after, limit, wait } => tokio::select! {
-                log = local.network_log(&sandbox, after, limit, wait) => channel.reply(log).await,
-                () = channel.closed() => Ok(None),
+                log = local.network_log(&sandbox, after, limit, wait) => channel.reply(log),
+                () = channel.closed() => Ok(()),
             },
             NodeCall::Guest { sandbox, waking } => {
                 let guest = local.guest(&sandbox, waking).await;
@@ -78,7 +78,7 @@ impl Member {
             NodeCall::BuildVm { tenant, disk, size, build_network } => {
                 let booted = tokio::select! {
                     booted = local.build_vm(tenant, &disk, size, build_network) => booted,
-                    () = channel.closed() => return Ok(None),
+                    () = channel.closed() => return Ok(()),
                 };
                 let held = booted.map(|build_vm| {
                     let guests = vec![build_vm.guest().clone()];
@@ -90,9 +90,7 @@ impl Member {
                 self.connect(&handle, guest, purpose, channel).await
             }
             NodeCall::Refusals { handle } => {
-                channel
-                    .reply(async { self.held(&handle)?.build_vm()?.refusals().await }.await)
-                    .await
+                channel.reply(async { self.held(&handle)?.build_vm()?.refusals().await }.await)
             }
             NodeCall::Capture { handle, contents } => {
                 let captured = async { self.held(&handle)?.build_vm()?.capture(contents).await };
@@ -126,22 +124,20 @@ impl Member {
     async fn hold_guests(&self, held: Result<Held>, mut channel: Channel) -> Answered {
         let (id, held) = match held {
             Ok(held) => (hex::encode(random_bytes::<16>()), Arc::new(held)),
-            Err(error) => return channel.reply::<()>(Err(error)).await,
+            Err(error) => return channel.reply::<()>(Err(error)),
         };
         self.handles.lock().insert(id.clone(), Arc::downgrade(&held));
         let holding = async {
             let guests = held.guests.iter().map(Guest::info).collect();
-            channel
-                .send(&Result::<OpenedGuests>::Ok(OpenedGuests { id: id.clone(), guests }))
-                .await?;
+            channel.send(&Result::<OpenedGuests>::Ok(OpenedGuests { id: id.clone(), guests }))?;
             let interruptions = held.guests.iter().map(|guest| guest.interruption().boxed());
             tokio::select! {
-                (reason, ..) = select_all(interruptions) => channel.send(&reason).await?,
-                () = channel.closed() => return Ok(None),
+                (reason, ..) = select_all(interruptions) => channel.send(&reason)?,
+                () = channel.closed() => return Ok(()),
             }
             // Its streams stay open until control has heard why they end.
             channel.closed().await;
-            Ok(None)
+            Ok(())
         };
         let ended = holding.await;
         self.handles.lock().remove(&id);
@@ -163,24 +159,24 @@ impl Member {
         };
         let ((agent, _permit), released) = match opening.await {
             Ok(opened) => opened,
-            Err(error) => return channel.reply::<()>(Err(error)).await,
+            Err(error) => return channel.reply::<()>(Err(error)),
         };
-        channel.send(&Result::<()>::Ok(())).await?;
+        channel.send(&Result::<()>::Ok(()))?;
         released.run_until_cancelled(relay(channel, agent)).await;
-        Ok(None)
+        Ok(())
     }
 
     async fn hold(&self, captured: Result<Captured>, mut channel: Channel) -> Answered {
-        channel.send(&captured).await?;
+        channel.send(&captured)?;
         channel.closed().await;
         self.control.new_checkpoints.notify_one();
-        Ok(None)
+        Ok(())
     }
 }
 
 /// An agent that fails is passed on as one that has ended, after whatever it said first.
-async fn relay(mut control: Channel, agent: Box<dyn Stream>) -> io::Result<()> {
-    let (from_control, mut to_control) = tokio::io::split(control.stream());
+async fn relay(control: Channel, agent: Box<dyn Stream>) -> io::Result<()> {
+    let (from_control, mut to_control) = tokio::io::split(control);
     let (from_agent, mut to_agent) = tokio::io::split(agent);
     let inward = async {
         let mut from_control = BufReader::with_capacity(RELAY_BYTES, from_control);

@@ -42,7 +42,7 @@ impl Replicas {
 
     /// The address from which this machine reaches control.
     pub(super) async fn own_address(&self) -> Result<IpAddr> {
-        let find = async |peer: &Peer| Ok(Ok(peer.open().await?.local_address()?.ip()));
+        let find = async |peer: &Peer| Ok(Ok(peer.local_address().await?));
         let (turn, peer) = self.next();
         self.judge(turn, peer, find(peer).await)
     }
@@ -114,7 +114,7 @@ impl Replicas {
     fn judge<T>(&self, turn: usize, peer: &Peer, reply: io::Result<Result<T>>) -> Result<T> {
         let answer = reply.unwrap_or_else(|error| Err(unreachable(peer, &error)));
         if answer.as_ref().is_err_and(|error| error.code == Code::StorageUnavailable) {
-            peer.forget_idle();
+            peer.disconnect();
             let _ = self.current.compare_exchange(turn, turn + 1, Relaxed, Relaxed);
         }
         answer

@@ -52,6 +52,8 @@ pub struct ReplicaConfig {
     pub database_url: String,
     pub object_store: String,
     pub cluster_key: String,
+    /// Opens the database too, which is then sealed with the new key.
+    pub previous_cluster_key: Option<String>,
     /// In place of the one that the cluster has.
     pub admin_key: Option<String>,
     pub link: Link,
@@ -92,7 +94,12 @@ impl Control {
         data_dir.adopt(Role::Control)?;
         let db = Pools::connect(&config.database_url).await?;
         let mut tx = db.write().await?;
-        let found = Installation::load(&mut tx, &config.cluster_key).await?;
+        let found = Installation::load(
+            &mut tx,
+            &config.cluster_key,
+            config.previous_cluster_key.as_deref(),
+        )
+        .await?;
         let mut installation = found.map_or_else(Installation::generate, Ok)?;
         installation.admin_key = config.admin_key.unwrap_or(installation.admin_key);
         installation.store(&mut tx, &config.cluster_key).await?;

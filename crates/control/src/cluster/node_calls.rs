@@ -26,51 +26,51 @@ impl Cluster {
         self: Arc<Self>,
         ask: Envelope<ControlCall>,
         channel: Channel,
-    ) -> io::Result<Option<Channel>> {
+    ) -> io::Result<()> {
         let Envelope { credentials: from, message } = ask;
         let records =
             NodeRecords { db: self.db.clone(), identity: NodeIdentity::Member(from.clone()) };
         match message {
-            ControlCall::Settings => channel.reply(Ok(&self.settings)).await,
-            ControlCall::Addresses => channel.reply(Ok(self.addresses())).await,
+            ControlCall::Settings => channel.reply(Ok(&self.settings)),
+            ControlCall::Addresses => channel.reply(Ok(self.addresses())),
             ControlCall::Join { address, lease, report } => {
-                channel.reply(self.join(&from, &address, lease, &report).await).await
+                channel.reply(self.join(&from, &address, lease, &report).await)
             }
             ControlCall::Beat { report, leaving } => {
-                channel.reply(self.beat(&from, &report, leaving).await).await
+                channel.reply(self.beat(&from, &report, leaving).await)
             }
 
-            ControlCall::Read { sandbox } => channel.reply(records.read(&sandbox).await).await,
-            ControlCall::Write(entry) => channel.reply(records.write(entry).await).await,
+            ControlCall::Read { sandbox } => channel.reply(records.read(&sandbox).await),
+            ControlCall::Write(entry) => channel.reply(records.write(entry).await),
             ControlCall::Remove { sandbox, purge, completes } => {
-                channel.reply(records.remove(&sandbox, purge, completes.as_deref()).await).await
+                channel.reply(records.remove(&sandbox, purge, completes.as_deref()).await)
             }
             ControlCall::AdmitCheckpoint { sandbox } => {
-                channel.reply(records.admit_checkpoint(&sandbox).await).await
+                channel.reply(records.admit_checkpoint(&sandbox).await)
             }
             ControlCall::ReportDisk { sandbox, vm, used } => {
-                channel.reply(records.report_disk(&sandbox, &vm, used).await).await
+                channel.reply(records.report_disk(&sandbox, &vm, used).await)
             }
             ControlCall::AddUsage { sandbox, used } => {
-                channel.reply(records.add_usage(&sandbox, used).await).await
+                channel.reply(records.add_usage(&sandbox, used).await)
             }
-            ControlCall::Names { sandbox } => channel.reply(records.names(&sandbox).await).await,
+            ControlCall::Names { sandbox } => channel.reply(records.names(&sandbox).await),
             ControlCall::SaveNames { sandbox, names } => {
-                channel.reply(records.save_names(&sandbox, names).await).await
+                channel.reply(records.save_names(&sandbox, names).await)
             }
             ControlCall::Secret { owner, name } => {
-                channel.reply(records.secret(&owner, &name).await).await
+                channel.reply(records.secret(&owner, &name).await)
             }
 
-            ControlCall::Unreplicated => channel.reply(self.unreplicated(&from).await).await,
+            ControlCall::Unreplicated => channel.reply(self.unreplicated(&from).await),
             ControlCall::PlanUpload { parts } => {
-                channel.reply(self.plan_upload(&from, parts).await).await
+                channel.reply(self.plan_upload(&from, parts).await)
             }
             ControlCall::FinishUpload { checkpoint, objects } => {
-                channel.reply(self.finish_upload(&from, &checkpoint, &objects).await).await
+                channel.reply(self.finish_upload(&from, &checkpoint, &objects).await)
             }
             ControlCall::Locate { checkpoint } => {
-                channel.reply(self.locate(&from, &checkpoint).await).await
+                channel.reply(self.locate(&from, &checkpoint).await)
             }
             ControlCall::ReplicaStatuses { checkpoints } => {
                 let replica_statuses = async {
@@ -78,7 +78,7 @@ impl Cluster {
                     require_member(&mut db, &from).await?;
                     replication::replica_statuses(&mut db, &checkpoints).await
                 };
-                channel.reply(replica_statuses.await).await
+                channel.reply(replica_statuses.await)
             }
         }
     }

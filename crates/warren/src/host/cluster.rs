@@ -49,6 +49,14 @@ pub(super) struct Options {
     /// Control: where checkpoints go, as s3://BUCKET/PREFIX. All take credentials from AWS_*
     #[arg(long, env = "WARREN_OBJECT_STORE", value_name = "URL")]
     object_store: Option<String>,
+    /// Control: the cluster key that is being replaced
+    #[arg(
+        long,
+        env = "WARREN_PREVIOUS_CLUSTER_KEY",
+        value_name = "SECRET",
+        hide_env_values = true
+    )]
+    previous_cluster_key: Option<String>,
     /// Control: the admin key, in place of the one that the cluster has
     #[arg(long, env = "WARREN_ADMIN_KEY", value_name = "KEY", hide_env_values = true)]
     admin_key: Option<String>,
@@ -98,9 +106,10 @@ impl Options {
             Some(ClusterRole::Control) => Role::Control,
             Some(ClusterRole::Node) => Role::Node,
         };
-        let flags: [(_, _, &[Role]); 10] = [
+        let flags: [(_, _, &[Role]); 11] = [
             ("database-url", self.database.database_url.is_some(), &[Role::Control]),
             ("cluster-key", self.database.cluster_key.is_some(), &[Role::Control]),
+            ("previous-cluster-key", self.previous_cluster_key.is_some(), &[Role::Control]),
             ("object-store", self.object_store.is_some(), &[Role::Control]),
             ("admin-key", self.admin_key.is_some(), &[Role::Control]),
             ("join", !self.join.is_empty(), &[Role::Node]),
@@ -130,6 +139,7 @@ impl Options {
             object_store: required(&self.object_store, "object-store")?,
             cluster_key: required(&self.database.cluster_key, "cluster-key")?,
             link: Link::new(&required(&self.join_token, "join-token")?)?,
+            previous_cluster_key: self.previous_cluster_key.clone(),
             admin_key: self.admin_key.clone(),
             lease: Duration::from_secs(self.lease_s),
             object_retention: Duration::from_secs(self.object_retention_s.into()),
