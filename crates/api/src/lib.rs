@@ -44,7 +44,7 @@ pub async fn serve(
         e2b: telemetry.observe(e2b.sandbox_routes()),
         stop: stop.clone(),
     };
-    let counting = telemetry.count_operations(control.ended_operations());
+    let counting = telemetry.count_operations(control.operations.ended());
     let routers =
         Api::new(control, origin, domain, telemetry.clone(), stop.clone()).into_routers()?;
 

@@ -12,12 +12,12 @@ use futures_util::future::try_join_all;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::net::TcpListener;
-use warren_cluster::{
-    Channel, ControlCall, Credentials, Envelope, Link, NodeCall, Peer, Settings, Unsettled,
-};
+use warren_cluster::{Channel, ControlCall, Credentials, Envelope, Link, NodeCall, Peer, Settings};
 use warren_model::{Code, IdKind, Operation, OperationState, Vmm};
 use warren_node_api::lifecycle::{Effect, Input};
-use warren_node_api::{Record, Report, Request, SandboxState, StateUpdate, Submission, Used};
+use warren_node_api::{
+    Record, Report, Request, SandboxState, StateUpdate, Submission, Unsettled, Used,
+};
 
 const WARM_UP: usize = 50;
 const TIMED: usize = 300;

@@ -15,7 +15,6 @@ pub use link::{Channel, Link, Peer};
 pub use member::{ExitReason, Member, MemberConfig};
 pub use messages::{
     ControlCall, Credentials, Envelope, NodeCall, Object, ReplicaStatus, Settings, Unreplicated,
-    Unsettled,
 };
 pub use remote::Remote;
 

@@ -171,9 +171,6 @@ pub struct Settings {
     pub lease: Duration,
 }
 
-/// Each of a node's sandboxes that has, or was about to have, a VM, with that VM's id.
-pub type Unsettled = Vec<(String, Option<String>)>;
-
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Unreplicated {
     pub checkpoint: String,

@@ -2,15 +2,15 @@
 //! backing up and restoring are the same copy.
 
 use std::fs::{self, File};
-use std::path::Path;
+use std::path::{Path};
 
 use anyhow::{Context, Result, ensure};
-use sqlx::sqlite::SqliteConnectOptions;
+use sqlx::sqlite::{SqliteConnectOptions};
 use sqlx::{ConnectOptions, Connection};
-use warren_node::copy_tree;
+use warren_guest_image::{copy_tree};
 use warren_store::{Export, Filesystem};
 
-use crate::DataDir;
+use crate::{DataDir};
 
 /// Works while the server runs. A running sandbox is saved as of its newest checkpoint.
 pub async fn backup(data_dir: &DataDir, destination: &Path) -> Result<()> {
@@ -55,17 +55,11 @@ async fn copy(from: &DataDir, to: &DataDir) -> Result<()> {
     for (source, target) in [
         (from.admin_key(), to.admin_key()),
         (from.installation_key(), to.installation_key()),
+        (from.secrets_key(), to.secrets_key()),
+        (from.authority(), to.authority()),
         (from.guest(), to.guest()),
     ] {
         copy_tree(&source, &target).with_context(|| format!("cannot copy {}", source.display()))?;
-    }
-    // A data directory from before the gateway has neither.
-    for file in [DataDir::secrets_key, DataDir::authority] {
-        let source = file(from);
-        if source.try_exists()? {
-            fs::copy(&source, file(to))
-                .with_context(|| format!("cannot copy {}", source.display()))?;
-        }
     }
     // Marked last, so that a copy that was cut short cannot pass for a whole one.
     rustix::fs::syncfs(File::open(to.path())?)?;

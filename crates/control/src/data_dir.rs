@@ -60,11 +60,11 @@ impl DataDir {
         self.0.join("warren.db")
     }
 
-    pub(crate) fn guest(&self) -> PathBuf {
+    pub fn guest(&self) -> PathBuf {
         self.0.join("guest")
     }
 
-    pub(crate) fn store(&self) -> PathBuf {
+    pub fn store(&self) -> PathBuf {
         self.0.join("store")
     }
 

@@ -1,15 +1,15 @@
 //! The database, with the keys that protect what is stored in it.
 
+use std::collections::BTreeSet;
 use std::ops::Deref;
 
 use tokio::sync::Notify;
 use warren_model::Result;
 
 use crate::db::{Pools, Sql, Transaction};
-use crate::tables::checkpoints;
+use crate::tables::{pruning, quotas, storage};
 use crate::tickets::Tickets;
 use crate::vault::Vault;
-use crate::{quotas, storage};
 
 pub(crate) struct Database {
     pub pools: Pools,
@@ -31,7 +31,7 @@ impl Database {
     /// Commits a transaction that may have left checkpoints unneeded.
     pub(crate) async fn prune_and_commit(&self, mut tx: Transaction) -> Result<()> {
         if !self.is_shared() {
-            let pruned = checkpoints::prune(&mut tx).await?;
+            let pruned = pruning::prune(&mut tx, None).await?;
             tx.commit().await.sql()?;
             if pruned {
                 self.garbage.notify_one();
@@ -39,17 +39,18 @@ impl Database {
             return Ok(());
         }
         tx.commit().await.sql()?;
-        // Pruning shuts every other writer out, so it waits until there is something to prune.
-        let pruning = async {
-            if !checkpoints::unneeded(&mut *self.read().await?).await?.is_empty() {
+        // Pruning holds up the project's new checkpoints, so it has a short transaction of its own.
+        let pruned = async {
+            let unneeded = pruning::unneeded(&mut *self.read().await?).await?;
+            for project in BTreeSet::from_iter(unneeded.into_iter().map(|(project, _)| project)) {
                 let mut tx = self.write().await?;
-                checkpoints::prune(&mut tx).await?;
+                pruning::prune(&mut tx, Some(&project)).await?;
                 tx.commit().await.sql()?;
             }
             Result::<()>::Ok(())
         };
         // What is not pruned now is pruned with the next.
-        let _ = pruning.await;
+        let _ = pruned.await;
         Ok(())
     }
 

@@ -7,10 +7,11 @@ use warren_cluster::derive_key;
 use warren_gateway::Authority;
 use warren_model::random_bytes;
 
+use crate::DataDir;
+use crate::access::keys;
 use crate::data_dir::read_or_make;
 use crate::db::{Connection, json};
 use crate::vault::{Label, Vault};
-use crate::{DataDir, keys};
 
 const SECRET_CHARS: usize = 32;
 const LABEL: Label<'static> = Label { project: "", name: "installation", hosts: None };

@@ -1,58 +1,59 @@
-//! Projects, keys, operations and quotas.
+//! The control plane: all that is decided above a single node, kept in SQL.
 //!
-//! [`Control`] is all that an API needs: each method takes the caller, or a sandbox that the
-//! caller was found to own, and returns one of the API's objects. Intent is stored before it is
-//! acted on. The SQL lives in `tables`, and suits both SQLite and PostgreSQL. Nodes are reached
-//! through `fleet`, whether there is one in this process or a `cluster` of them.
+//! [`Control`] holds five parts. Each may use those above it in this table, and no others.
+//!
+//! | Part | Decides | Its tables |
+//! |---|---|---|
+//! | [`Access`] | Who may ask | `projects`, `keys`, `grants`, `secrets`, `idempotency`, `notes` |
+//! | [`Fleet`] | Which node does the work | `nodes`, `replicas`, `objects`, and the states that nodes report |
+//! | [`Operations`] | What became of a request | `operations` |
+//! | [`Templates`] | What sandboxes start from | `template_*`, `boots`, `build_*`, `uploads` |
+//! | [`Sandboxes`] | Everything about one sandbox | `sandboxes`, `checkpoints`, `ports` |
+//!
+//! A method takes the [`Caller`], or a sandbox that the caller has [`Selected`], and returns one of
+//! the API's objects. SQL that several parts need is in `tables`. It suits both SQLite, with which
+//! [`Standalone`] starts, and PostgreSQL.
 
+mod access;
 mod backup;
-mod boots;
-mod builds;
-mod built_in;
-mod checkpoints;
-mod cluster;
+mod caller;
 mod control;
 mod data_dir;
 mod database;
 mod db;
 mod fleet;
-mod grants;
-mod guests;
-mod idempotency;
+mod import;
 mod installation;
-mod keys;
-mod launches;
-mod network;
-mod notes;
 mod operations;
-mod ports;
-mod projects;
-mod quotas;
-mod records;
+mod policy;
+mod replica;
 mod sandboxes;
-mod secrets;
-mod storage;
+mod selected;
+mod standalone;
 mod tables;
+mod tasks;
 mod templates;
-mod thinning;
 mod tickets;
 mod upkeep;
 mod vault;
 
+pub use access::Access;
+pub use access::grants::{Authority, Grant};
+pub use access::idempotency::Claim;
+pub use access::keys::holds_key;
 pub use backup::{backup, restore};
-pub use built_in::{BASE, INTERPRETER};
-pub use cluster::{ReplicaConfig, import};
-pub use control::{Config, Control, Totals, host_name, survey};
+pub use caller::Caller;
+pub use control::{Control, Totals};
 pub use data_dir::{DataDir, Role};
-pub use grants::{Authority, Grant};
-pub use idempotency::Claim;
-pub use keys::{Caller, holds_key};
-pub use network::policy_tag;
-pub use ports::{Exposed, PORT_TOKEN_PREFIX, PortSettings};
-pub use sandboxes::{Filter, Selected};
-pub use warren_gateway::IpNet;
-pub use warren_node::{FairSemaphore, Finding, OPEN_REQUESTS, Permit, Survey, Verdict, VmmChoice};
-pub use warren_node_api::{
-    Attributes, ByteStream, Change, ChangeKind, Details, EntryKind, Event, Events, Guest, Progress,
-    Purge, Target, Tunnel, Waking,
-};
+pub use fleet::Fleet;
+pub use import::import;
+pub use operations::Operations;
+pub use policy::policy_tag;
+pub use replica::ReplicaConfig;
+pub use sandboxes::Sandboxes;
+pub use sandboxes::ports::{Exposed, PORT_TOKEN_PREFIX, PortSettings};
+pub use selected::Selected;
+pub use standalone::{Standalone, host_name};
+pub use tables::sandboxes::Filter;
+pub use tables::template_version::{BASE, INTERPRETER};
+pub use templates::Templates;

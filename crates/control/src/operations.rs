@@ -1,21 +1,21 @@
 //! Operations: stored before they start, run apart from the request, and always ended.
 
-use std::collections::HashMap;
-use std::sync::Arc;
-use std::time::Duration;
+use std::collections::{HashMap};
+use std::sync::{Arc};
+use std::time::{Duration};
 
 use jiff::{SignedDuration, Timestamp};
-use parking_lot::Mutex;
+use parking_lot::{Mutex};
 use tokio::sync::{broadcast, watch};
-use warren_model::{
-    Code, Error, IdKind, Operation, OperationKind, OperationState, Outcome, Result,
-};
+use warren_model::{Code, Error, Operation, OperationKind, OperationState, Outcome, Result};
 use warren_node_api::{Purge, Request, Submission};
 
+use crate::database::{Database};
 use crate::db::{Sql, Transaction, within_limit};
 use crate::tables::operations::{self, OperationRow};
-use crate::tables::sandboxes;
-use crate::{Caller, Control};
+use crate::tables::{replicas, sandboxes};
+use crate::tasks::{Tasks};
+use crate::{Caller, Fleet};
 
 /// How often an operation that another replica sees through is looked up, at first and at most.
 const FIRST_POLL: Duration = Duration::from_millis(10);
@@ -23,44 +23,26 @@ const LONGEST_POLL: Duration = Duration::from_millis(250);
 /// Far longer than from the commit of an operation to its start.
 const START_TIME: SignedDuration = SignedDuration::from_secs(20);
 
-/// Operations under way. Their rows may say "succeeded" a moment before the last of the work,
-/// such as ending a paused sandbox's VM, so until they end they are answered from here.
-pub(crate) struct Underway {
-    operations: Mutex<HashMap<String, watch::Receiver<OperationRow>>>,
+pub struct Operations {
+    db: Arc<Database>,
+    fleet: Arc<Fleet>,
+    tasks: Tasks,
+    replica: String,
+    /// Those that this process is running. A row may say "succeeded" a moment before the last of
+    /// the work, such as ending a paused sandbox's VM, so until then they are answered from here.
+    underway: Mutex<HashMap<String, watch::Receiver<OperationRow>>>,
     ended: broadcast::Sender<(Operation, Duration)>,
 }
 
-impl Default for Underway {
-    fn default() -> Self {
-        Self { operations: Mutex::default(), ended: broadcast::Sender::new(1024) }
+impl Operations {
+    pub(crate) fn new(db: Arc<Database>, fleet: Arc<Fleet>, tasks: Tasks, replica: String) -> Self {
+        let (underway, ended) = (Mutex::default(), broadcast::Sender::new(1024));
+        Self { db, fleet, tasks, replica, underway, ended }
     }
-}
 
-impl OperationRow {
-    pub(crate) fn new(kind: OperationKind, project: &str, sandbox: &str) -> Self {
-        let operation = Operation {
-            id: IdKind::Operation.generate(),
-            kind,
-            state: OperationState::Running,
-            sandbox_id: sandbox.to_owned(),
-            result: None,
-            error: None,
-            created_at: Timestamp::from_millisecond(crate::db::now()).unwrap_or_default(),
-        };
-        Self {
-            operation,
-            project: project.to_owned(),
-            purge: Purge::Automatic,
-            condition: None,
-            replica: String::new(),
-        }
-    }
-}
-
-impl Control {
     /// Waits up to `wait` for the operation to end, and returns it either way.
-    pub async fn operation(&self, caller: &Caller, id: &str, wait: Duration) -> Result<Operation> {
-        let underway = self.underway.operations.lock().get(id).cloned();
+    pub async fn get(&self, caller: &Caller, id: &str, wait: Duration) -> Result<Operation> {
+        let underway = self.underway.lock().get(id).cloned();
         let row = match &underway {
             Some(progress) => progress.borrow().clone(),
             None => operations::get(&mut *self.db.read().await?, id).await?,
@@ -93,8 +75,8 @@ impl Control {
     }
 
     /// Each operation as it ends, with how long it took.
-    pub fn ended_operations(&self) -> broadcast::Receiver<(Operation, Duration)> {
-        self.underway.ended.subscribe()
+    pub fn ended(&self) -> broadcast::Receiver<(Operation, Duration)> {
+        self.ended.subscribe()
     }
 
     /// Stores the operation with whatever `tx` holds, then calls `start` and sees its future
@@ -108,15 +90,15 @@ impl Control {
     where
         F: Future<Output = Result<Option<Outcome>>> + Send + 'static,
     {
-        let control = self.clone();
+        let this = self.clone();
         row.replica.clone_from(&self.replica);
         // In a task of its own, so that a caller who hangs up cannot leave it stored but not run.
-        let beginning = self.tasks.spawn(async move {
+        let beginning = self.tasks.run_detached(async move {
             operations::insert(&mut tx, &row).await?;
             tx.commit().await.sql()?;
-            Ok(control.take_up(row, start()))
+            Ok(this.take_up(row, start()))
         });
-        beginning.await.map_err(|error| Code::Internal.because(error))?
+        beginning.await
     }
 
     fn take_up(
@@ -125,7 +107,7 @@ impl Control {
         work: impl Future<Output = Result<Option<Outcome>>> + Send + 'static,
     ) -> Operation {
         let (operation, progress) = (row.operation.clone(), watch::Sender::new(row));
-        self.underway.operations.lock().insert(operation.id.clone(), progress.subscribe());
+        self.underway.lock().insert(operation.id.clone(), progress.subscribe());
         self.tasks.spawn(self.clone().run_to_end(progress, work));
         operation
     }
@@ -149,6 +131,7 @@ impl Control {
                 (Err(_), _) => {}
             }
             if self
+                .tasks
                 .stopping
                 .run_until_cancelled(tokio::time::sleep(Duration::from_secs(1)))
                 .await
@@ -167,9 +150,9 @@ impl Control {
             error,
             "operation ended"
         );
-        let _ = self.underway.ended.send((ended.operation.clone(), took));
+        let _ = self.ended.send((ended.operation.clone(), took));
         progress.send_replace(ended);
-        self.underway.operations.lock().remove(&id);
+        self.underway.lock().remove(&id);
     }
 
     async fn record_end(
@@ -181,7 +164,7 @@ impl Control {
         if stored.operation.state.has_ended() {
             return Ok(stored);
         }
-        let mut tx = self.db.write_rows().await?;
+        let mut tx = self.db.write().await?;
         let recorded = match outcome {
             Ok(None) => operations::succeed(&mut tx, id).await,
             Ok(result) => operations::succeed_with(&mut tx, id, result.clone()).await,
@@ -200,7 +183,7 @@ impl Control {
 
     /// Ends what the last server left under way. Plain deletes are finished. The rest had not taken
     /// effect, or they would have ended in the same commit, so they fail and their sandboxes go.
-    pub(crate) async fn end_interrupted_operations(&self) -> Result<()> {
+    pub(crate) async fn end_interrupted(&self) -> Result<()> {
         let mut tx = self.db.write().await?;
         for OperationRow { operation, purge, .. } in operations::unfinished(&mut tx).await? {
             // Only the sandbox's task could tell whether a condition holds.
@@ -220,16 +203,16 @@ impl Control {
 
     /// The same for a cluster's replicas that have died. A node may still be carrying one out, and
     /// whichever commits first decides: the record store refuses the effect of one that has failed.
-    pub(crate) async fn end_orphaned_operations(self: &Arc<Self>) -> Result<()> {
+    pub(crate) async fn end_orphaned(self: &Arc<Self>) -> Result<()> {
         let mut db = self.db.write_at_once().await?;
         let unfinished = operations::unfinished(&mut db).await?;
-        let living = self.living_replicas(&mut db).await?;
+        let living = replicas::living(&mut db, &self.replica).await?;
         for row in unfinished {
             let Operation { id, kind, sandbox_id, created_at, .. } = row.operation.clone();
             // Its commit may have seemed to fail, and taken effect all the same.
             let never_started = row.replica == self.replica
                 && Timestamp::now().duration_since(created_at) > START_TIME
-                && !self.underway.operations.lock().contains_key(&id);
+                && !self.underway.lock().contains_key(&id);
             if living.contains(&row.replica) && !never_started {
                 continue;
             }
@@ -242,9 +225,9 @@ impl Control {
                     operation: Some(id),
                     generation,
                 };
-                let control = self.clone();
+                let this = self.clone();
                 self.take_up(row, async move {
-                    control.submit(&sandbox_id, submission).await.map(|()| None)
+                    this.fleet.submit(&sandbox_id, submission).await.map(|()| None)
                 });
             }
         }

@@ -1,6 +1,8 @@
-//! Encrypts secrets, with a key that is kept apart from the database.
+//! Keeps secrets out of the database: values are encrypted with a key that is stored elsewhere,
+//! and API keys are hashed.
 
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use ring::digest::{SHA256, digest};
 use warren_model::{Code, Result, random_bytes};
 
 pub(crate) struct Vault(LessSafeKey);
@@ -44,6 +46,10 @@ impl Vault {
             self.0.open_in_place(Nonce::assume_unique_for_key(*nonce), label.bytes(), value);
         String::from_utf8(value.ok()?.to_vec()).ok()
     }
+}
+
+pub(crate) fn sha256(bytes: impl AsRef<[u8]>) -> String {
+    hex::encode(digest(&SHA256, bytes.as_ref()))
 }
 
 #[cfg(test)]

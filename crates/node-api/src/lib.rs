@@ -11,6 +11,7 @@
 mod calls;
 mod guest;
 pub mod lifecycle;
+mod local;
 mod platform;
 mod records;
 mod report;
@@ -22,10 +23,11 @@ pub use guest::{
     GuestEndpoint, GuestGate, GuestInfo, Stream, Target, Tunnel, diff,
 };
 pub use lifecycle::SandboxState;
+pub use local::{DAMAGED, LocalNode};
 pub use platform::{Platform, major_and_minor};
 pub use records::{
     Ceilings, Defaults, DiskUse, NewCheckpoint, Owner, PlainSecret, Record, RecordStore,
-    StateUpdate, Used, bytes_per_s,
+    StateUpdate, Unsettled, Used, bytes_per_s,
 };
 pub use report::{Report, StandbyCounts};
 pub use requests::{Contents, Purge, Request, Submission, Waking};

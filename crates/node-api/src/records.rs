@@ -39,6 +39,9 @@ pub trait RecordStore: Send + Sync {
     async fn secret(&self, owner: &Owner, name: &str) -> Result<Option<PlainSecret>>;
 }
 
+/// The sandboxes that a node must take over when it starts, each with its VM if it has one.
+pub type Unsettled = Vec<(String, Option<String>)>;
+
 /// Whose VM it is.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Owner {

@@ -14,8 +14,6 @@ mod networks;
 mod node;
 mod sandbox;
 
-pub use admission::{FairSemaphore, HOST_PROJECT, OPEN_REQUESTS, Permit, Queue, ServerAdmission};
 pub use host::*;
 pub use local::Local;
 pub use node::Node;
-pub use warren_guest_image::{Mirror, copy_tree};

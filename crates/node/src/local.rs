@@ -1,16 +1,18 @@
 //! The node in this process, behind the calls that control makes.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use warren_gateway::{Gateway, Rules};
 use warren_guest_image::Flavour;
 use warren_model::{Code, NetworkLog, Result, Size};
 use warren_node_api::{
-    BuildNetwork, BuildVm, Captured, Defaults, Guest, NodeApi, Pending, Progress, RecordStore,
-    Report, Submission, Tenant, Waking, Wanted, bytes_per_s,
+    BuildNetwork, BuildVm, Captured, Defaults, Guest, LocalNode, NodeApi, Pending, Progress,
+    RecordStore, Report, Request, Submission, Tenant, Unsettled, Waking, Wanted, bytes_per_s,
 };
 
 use crate::machines::Machines;
@@ -46,29 +48,6 @@ impl Local {
         let to_log = move |step: &str| tracing::info!(%flavour, "{step}");
         let building = self.host.build_debian(flavour, progress.unwrap_or(Arc::new(to_log)));
         building.await.map_err(|error| Code::BuildFailed.because(format!("{error:#}")))
-    }
-
-    pub fn report(&self) -> Report {
-        let host = &self.host;
-        Report {
-            vmm: host.vmm(),
-            vmm_version: host.vmm_version().into(),
-            cpu: host.cpu().into(),
-            series: host.series(),
-            formats: host.formats(),
-            fingerprint: host.fingerprint().into(),
-            memory_mib: host.memory_mib(),
-            capacity_mib: self.capacity_mib,
-            reflinks: host.has_reflinks(),
-            has_room: host.check_room().is_ok(),
-            object_store_fails: false,
-            vms: host.vm_count(),
-            store_free_bytes: host.store_free_bytes(),
-            standbys: host.standby_counts(),
-            cached: host.recently_used().into_iter().take(CACHED_REPORTED).collect(),
-            damaged_layers: host.store().damaged_layers() as u64,
-            addresses: Vec::new(),
-        }
     }
 }
 
@@ -130,5 +109,67 @@ impl NodeApi for Local {
             Wanted::BaseDisk => self.build_debian(Flavour::Base, progress).await,
             Wanted::InterpreterDisk => self.build_debian(Flavour::Interpreter, progress).await,
         }
+    }
+}
+
+#[async_trait]
+impl LocalNode for Local {
+    fn report(&self) -> Report {
+        let host = &self.host;
+        Report {
+            vmm: host.vmm(),
+            vmm_version: host.vmm_version().into(),
+            cpu: host.cpu().into(),
+            series: host.series(),
+            formats: host.formats(),
+            fingerprint: host.fingerprint().into(),
+            memory_mib: host.memory_mib(),
+            capacity_mib: self.capacity_mib,
+            reflinks: host.has_reflinks(),
+            has_room: host.check_room().is_ok(),
+            object_store_fails: false,
+            vms: host.vm_count(),
+            store_free_bytes: host.store_free_bytes(),
+            standbys: host.standby_counts(),
+            cached: host.recently_used().into_iter().take(CACHED_REPORTED).collect(),
+            damaged_layers: host.store().damaged_layers() as u64,
+            addresses: Vec::new(),
+        }
+    }
+
+    fn check_fits(&self, size: Size) -> Result<()> {
+        self.host.check_fits(size)
+    }
+
+    fn check_room(&self) -> Result<()> {
+        self.host.check_room()
+    }
+
+    async fn reconcile(&self, sandboxes: Unsettled) -> BoxFuture<'static, ()> {
+        self.node.reconcile(sandboxes).await.boxed()
+    }
+
+    async fn shut_down(&self) -> Result<()> {
+        self.node.pause_all(Request::Shutdown).await
+    }
+
+    async fn close(&self) {
+        self.host.close().await;
+    }
+
+    fn unheld_checkpoints(&self) -> (Vec<String>, Vec<String>) {
+        self.host.unheld_checkpoints()
+    }
+
+    async fn end_standbys_of(&self, checkpoints: &[String]) {
+        self.host.end_standbys_of(checkpoints).await;
+    }
+
+    async fn collect(&self, garbage: Vec<String>) -> Result<HashMap<String, u64>> {
+        self.host.collect(garbage).await
+    }
+
+    fn damaged_checkpoints(&self) -> Vec<String> {
+        self.host.damaged_checkpoints()
     }
 }

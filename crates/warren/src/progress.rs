@@ -37,7 +37,7 @@ impl Progress {
         show(&self.0, step);
     }
 
-    pub(crate) fn callback(&self) -> warren_control::Progress {
+    pub(crate) fn callback(&self) -> warren_node_api::Progress {
         let bar = self.0.clone();
         Arc::new(move |step| show(&bar, step))
     }

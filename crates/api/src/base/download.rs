@@ -11,8 +11,8 @@ use axum::http::header::{
 use axum::response::{IntoResponse, Response};
 use bytes::{Bytes, BytesMut};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use warren_control::{ByteStream, Guest, Target};
 use warren_model::Code;
+use warren_node_api::{ByteStream, Guest, Target};
 
 use super::problem::{Refusal, Result};
 use super::range::Range;

@@ -8,8 +8,8 @@ use axum::response::Response;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio_util::sync::CancellationToken;
-use warren_control::Tunnel;
 use warren_model::{Code, Result};
+use warren_node_api::Tunnel;
 
 use super::request_guard::RequestGuard;
 

@@ -11,8 +11,9 @@ use futures_util::FutureExt;
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use warren_control::{Event, Guest, INTERPRETER, Tunnel};
+use warren_control::INTERPRETER;
 use warren_model::{Code, Exit, INTERPRETER_PORT, Result, StartCommand, limits};
+use warren_node_api::{Event, Guest, Tunnel};
 
 use super::forward::forward;
 

@@ -13,7 +13,8 @@ use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use hyper::body::{Frame, SizeHint};
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
-use warren_control::{Authority, Control, FairSemaphore, OPEN_REQUESTS, Permit};
+use warren_admission::{FairSemaphore, OPEN_REQUESTS, Permit};
+use warren_control::{Authority, Control};
 use warren_model::{Code, Error, Result};
 
 use super::problem::Refusal;
@@ -45,7 +46,7 @@ impl RequestGuard {
         })?;
         let (project, bodies) = (authority.project.clone(), control.admission.bodies.clone());
         self.tied.get_or_init(|| Tie { project, bodies, _place });
-        control.end_with(authority, &self.cut);
+        control.access.end_with(authority, &self.cut);
         Ok(())
     }
 

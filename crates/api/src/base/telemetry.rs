@@ -134,7 +134,7 @@ impl Telemetry {
 
     /// All metrics as they are now, as OpenMetrics text.
     pub(crate) async fn report(&self, control: &Control) -> Result<String> {
-        let (totals, mut nodes) = (control.totals().await?, control.nodes().await?);
+        let (totals, mut nodes) = (control.totals().await?, control.fleet.nodes().await?);
         for state in [State::Starting, State::Running, State::Pausing, State::Paused, State::Failed]
         {
             let count = totals.sandboxes.iter().find(|(counted, _)| *counted == state);

@@ -12,8 +12,9 @@ use jiff::Timestamp;
 use ring::digest::{self, SHA256};
 use ring::hmac::{self, HMAC_SHA256, Key};
 use tokio::task::spawn_blocking;
-use warren_control::{Authority, Caller, Grant, Guest, Selected, Target, Waking};
+use warren_control::{Authority, Caller, Grant, Selected};
 use warren_model::Code;
+use warren_node_api::{Guest, Target, Waking};
 
 use super::{E2b, Shared};
 use crate::base::domain::Addressed;
@@ -33,7 +34,7 @@ pub(super) async fn authenticate(
 ) -> Result<Response> {
     let missing = || Code::Unauthenticated.because("send an API key, as `X-API-Key`");
     let key = header(request.headers(), "X-API-Key")?.ok_or_else(missing)?;
-    let caller = e2b.control.authenticate(key).await?;
+    let caller = e2b.control.access.authenticate(key).await?;
     // It would be handed a token that outlasts it.
     caller.require_whole_project("use E2B's API")?;
     RequestGuard::of(request.extensions()).bind_to(&e2b.control, &(&caller.key).into())?;
@@ -54,7 +55,7 @@ impl FromRequestParts<Arc<E2b>> for Subject {
         let Path::<String>(id) = Path::from_request_parts(parts, e2b).await?;
         let caller = parts.extensions.get::<Caller>().cloned();
         let caller = caller.ok_or_else(|| Code::Internal.because("a route lacks its layers"))?;
-        Ok(Self(e2b.control.select(&caller, &id, None).await?, caller))
+        Ok(Self(e2b.control.sandboxes.select(&caller, &id, None).await?, caller))
     }
 }
 
@@ -104,7 +105,7 @@ impl Inside {
         user: Option<String>,
     ) -> Result<Self> {
         RequestGuard::of(&parts.extensions).bind_to(&e2b.control, authority)?;
-        let guest = e2b.control.guest_by_id(sandbox, Waking::Allowed).await?;
+        let guest = e2b.control.sandboxes.guest_by_id(sandbox, Waking::Allowed).await?;
         Ok(Self { guest, sandbox: sandbox.into(), user: user.filter(|user| !user.is_empty()) })
     }
 
@@ -133,10 +134,10 @@ impl FromRequestParts<Arc<E2b>> for Inside {
         let sandbox = addressed(parts)?
             .filter(|_| token.starts_with(ACCESS_TOKEN_PREFIX))
             .ok_or_else(refused)?;
-        let grants = e2b.control.grants(sandbox).await?;
+        let grants = e2b.control.access.grants(sandbox).await?;
         let Some(grant) = grants.iter().find(|grant| e2b.tokens.came_from(token, grant)) else {
             // The SDKs must be able to tell that their sandbox has ended.
-            e2b.control.require_sandbox(sandbox).await?;
+            e2b.control.access.require_sandbox(sandbox).await?;
             return Err(refused().into());
         };
         let user = |encoded| {
@@ -186,12 +187,12 @@ impl E2b {
             hashed(claim.finish().as_ref()).as_ref() == given.as_ref()
         };
         let found = match addressed(parts)? {
-            Some(sandbox) => self.control.grants(sandbox).await?.into_iter().find(made_it),
+            Some(sandbox) => self.control.access.grants(sandbox).await?.into_iter().find(made_it),
             None => {
                 let client = parts.extensions.get().map(|Peer(address)| address.ip().to_string());
                 let permit =
                     self.control.admission.searches.take(&client.unwrap_or_default()).await;
-                let grants = self.control.grants_with_every_port().await?;
+                let grants = self.control.access.grants_with_every_port().await?;
                 let searching =
                     spawn_blocking(move || (grants.into_iter().find(made_it), permit).0);
                 searching.await.map_err(|error| Code::Internal.because(error))?

@@ -53,11 +53,12 @@ struct Build {
 impl E2b {
     async fn save(&self, caller: &Caller, build: &Build) -> Result<()> {
         let name = format!("e2b build {}", build.id);
-        Ok(self.control.put_note(&caller.key.project_id, &name, build, BUILD_KEPT).await?)
+        Ok(self.control.access.put_note(&caller.key.project_id, &name, build, BUILD_KEPT).await?)
     }
 
     async fn build(&self, caller: &Caller, id: &str) -> Result<Build> {
-        let found = self.control.note(&caller.key.project_id, &format!("e2b build {id}")).await?;
+        let found =
+            self.control.access.note(&caller.key.project_id, &format!("e2b build {id}")).await?;
         found.ok_or_else(no_build)
     }
 }
@@ -114,10 +115,10 @@ async fn ask_to_upload(
         return Err(invalid("a hash is made of letters and digits"));
     }
     let (project, secret) = (&caller.key.project_id, hex::encode(random_bytes::<32>()));
-    e2b.control.put_note(project, &permit_name(&secret), &caller, UPLOAD_TIME).await?;
+    e2b.control.access.put_note(project, &permit_name(&secret), &caller, UPLOAD_TIME).await?;
     let base = e2b.origin.base_url(&request)?;
     let url = format!("{base}/templates/uploads/{hash}?project={project}&secret={secret}");
-    let present = e2b.control.upload(&caller, &hash).await.is_ok();
+    let present = e2b.control.templates.upload(&caller, &hash).await.is_ok();
     Ok((StatusCode::CREATED, Json(json!({"present": present, "url": url}))))
 }
 
@@ -133,8 +134,9 @@ async fn receive(
     Query(Permit { project, secret }): Query<Permit>,
     body: Body,
 ) -> Result<StatusCode> {
-    let caller = e2b.control.note(&project, &permit_name(&secret)).await?.ok_or_else(no_build)?;
-    e2b.control.put_upload(&caller, &hash, upload(body).boxed()).await?;
+    let caller =
+        e2b.control.access.note(&project, &permit_name(&secret)).await?.ok_or_else(no_build)?;
+    e2b.control.templates.put_upload(&caller, &hash, upload(body).boxed()).await?;
     Ok(StatusCode::OK)
 }
 
@@ -153,7 +155,7 @@ async fn start(
             memory_mib: *memory_mib,
             ..plan.into_request()?
         };
-        let operation = e2b.control.build_template(&caller, request).await?;
+        let operation = e2b.control.templates.build(&caller, request).await?;
         build.operation = Some(operation.id.clone());
         e2b.save(&caller, &build).await?;
         // If this is cut short, the next look at the status does it.
@@ -170,7 +172,7 @@ impl E2b {
             };
             let Announcement { name, tags, .. } = &build.request;
             for tag in tags {
-                self.control.tag_template(caller, &with_tag(name, tag), &template.id).await?;
+                self.control.templates.tag(caller, &with_tag(name, tag), &template.id).await?;
             }
             Ok(())
         };
@@ -193,7 +195,7 @@ async fn status(
 ) -> Result<Json<Value>> {
     let mut build = e2b.build(&caller, &id).await?;
     if let (Some(id), None) = (&build.operation, &build.outcome) {
-        let operation = e2b.control.operation(&caller, id, Duration::ZERO).await?;
+        let operation = e2b.control.operations.get(&caller, id, Duration::ZERO).await?;
         if operation.state.has_ended() {
             build = e2b.finish(&caller, build, operation).await?;
         }
@@ -212,7 +214,8 @@ async fn status(
     let mut entries = Vec::new();
     if let Some(operation) = &build.operation {
         let paging = Paging { limit: None, cursor: position.logs_offset.map(|it| it.to_string()) };
-        let log = e2b.control.build_log(&caller, operation, &paging, Duration::ZERO).await?;
+        let log =
+            e2b.control.templates.build_log(&caller, operation, &paging, Duration::ZERO).await?;
         // The SDK counts entries to find its place, so each that was dropped needs one too.
         let dropped = (0..log.missed).map(|_| entry("debug", "(dropped)".into()));
         entries.extend(dropped.chain(log.items.into_iter().map(describe)).take(LOG_PAGE));

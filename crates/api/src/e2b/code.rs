@@ -40,9 +40,9 @@ impl FromRequestParts<Arc<E2b>> for Visitor {
         }
         let token = header(&parts.headers, E2B_TOKEN_HEADER)?.unwrap_or_default();
         let sandbox = addressed(parts)?.unwrap_or_default();
-        let authority = match e2b.control.exposed(sandbox, EVERY_PORT).await {
+        let authority = match e2b.control.sandboxes.exposed(sandbox, EVERY_PORT).await {
             Err(error) if error.code == Code::NotFound => None,
-            ports => e2b.control.port_opened_by(&ports?, &[token]).await?,
+            ports => e2b.control.sandboxes.port_opened_by(&ports?, &[token]).await?,
         };
         let refused = || {
             Code::Unauthenticated.because("send one of the sandbox's tokens, if it still exists")

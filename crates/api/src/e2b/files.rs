@@ -18,8 +18,8 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio_util::io::{ReaderStream, StreamReader};
-use warren_control::{Attributes, ByteStream};
 use warren_model::{Code, Error, FileInfo, limits};
+use warren_node_api::{Attributes, ByteStream};
 
 use super::access::{Inside, Signed};
 use super::filesystem::METADATA_PREFIX;

@@ -9,8 +9,8 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use warren_control::{Change, ChangeKind, Details, EntryKind};
 use warren_model::Code;
+use warren_node_api::{Change, ChangeKind, Details, EntryKind};
 
 use super::Routes;
 use super::access::Inside;
@@ -66,13 +66,13 @@ async fn make_directory(inside: Inside, Input(call): Input<Call>) -> Result<Json
 }
 
 async fn rename(inside: Inside, Input(call): Input<Call>) -> Result<Json<Value>> {
-    let from = warren_control::Target { path: call.source, user: inside.user.clone() };
+    let from = warren_node_api::Target { path: call.source, user: inside.user.clone() };
     described(&inside, inside.guest.rename(from, call.destination).await?.path).await
 }
 
 async fn remove(inside: Inside, Input(call): Input<Call>) -> Result<Json<Value>> {
     // An empty path must not mean the user's home here.
-    let file = warren_control::Target { path: call.path, user: inside.user };
+    let file = warren_node_api::Target { path: call.path, user: inside.user };
     match inside.guest.remove_all(file).await {
         Err(error) if error.code != Code::FileNotFound => Err(error.into()),
         _ => Ok(Json(json!({}))),

@@ -94,5 +94,5 @@ pub(super) async fn list(
         created_since: search.started_after,
         oldest_first: search.order.as_deref() == Some("asc"),
     };
-    Ok(listed(e2b.control.sandboxes(&caller, &filter, &pages.into()).await?, detail))
+    Ok(listed(e2b.control.sandboxes.list(&caller, &filter, &pages.into()).await?, detail))
 }

@@ -6,8 +6,8 @@ use axum::Json;
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use warren_control::Waking;
 use warren_model::State;
+use warren_node_api::Waking;
 
 use super::Shared;
 use super::access::Subject;
@@ -38,7 +38,7 @@ pub(super) async fn get(
     {
         return Ok(Json(json!([])));
     }
-    let guest = e2b.control.guest(&selected, Waking::Unnoticed).await?;
+    let guest = e2b.control.sandboxes.guest(&selected, Waking::Unnoticed).await?;
     let earlier = guest.metrics().await?;
     tokio::time::sleep(METRICS_SPAN).await;
     let now = guest.metrics().await?;

@@ -54,7 +54,7 @@ type Routes = Router<Arc<E2b>>;
 
 impl E2b {
     pub(crate) fn new(control: Arc<Control>, origin: Origin, domain: Domain) -> Arc<Self> {
-        let tokens = Tokens::new(&control.derived_key("warren access token 1"));
+        let tokens = Tokens::new(&control.access.derived_key("warren access token 1"));
         Arc::new(Self { control, origin, domain, tokens })
     }
 
@@ -92,7 +92,7 @@ impl E2b {
     /// E2B's calls answer only once their work is done.
     async fn outcome(&self, caller: &Caller, mut operation: Operation) -> Result<Option<Outcome>> {
         while !operation.state.has_ended() {
-            operation = self.control.operation(caller, &operation.id, Duration::MAX).await?;
+            operation = self.control.operations.get(caller, &operation.id, Duration::MAX).await?;
         }
         match operation.error {
             Some(problem) => Err(Error::from(problem).into()),
@@ -101,7 +101,8 @@ impl E2b {
     }
 
     async fn ensure_built_in(&self, template: &str) -> Result<()> {
-        let building = tokio::time::timeout(BUILT_IN_WAIT, self.control.ensure_built_in(template));
+        let building =
+            tokio::time::timeout(BUILT_IN_WAIT, self.control.templates.ensure_built_in(template));
         Ok(building.await.map_err(|_| {
             Code::NoCapacity.because(format!(
                 "`{template}` is being built for its first use, which takes minutes; try again"

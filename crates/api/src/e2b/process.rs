@@ -10,8 +10,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::{StreamExt, stream};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use warren_control::{Event, Events};
 use warren_model::{Code, Exit, Interruption, Pty, Signal, StartCommand};
+use warren_node_api::{Event, Events};
 
 use super::access::Inside;
 use super::connect::{self, Framed};

@@ -8,11 +8,12 @@ use axum::{Extension, Json};
 use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use warren_control::{Caller, PortSettings, Purge, Selected, Waking};
+use warren_control::{Caller, PortSettings, Selected};
 use warren_model::{
     Code, CreateSandbox, EVERY_PORT, Error, ForkSandbox, HostHeader, OnTimeout, Options, Outcome,
     PauseSandbox, ResumeSandbox, State, limits,
 };
+use warren_node_api::{Purge, Waking};
 
 use super::access::Subject;
 use super::listing::{self, CLIENT_ID, ENVD_VERSION};
@@ -121,10 +122,10 @@ async fn create(
         paused_retention_s: Some(retention_s(create.paused_retention_seconds)?),
         ..CreateSandbox::default()
     };
-    let creating = e2b.control.create(&caller, request).await.map_err(as_rate_limit)?;
+    let creating = e2b.control.sandboxes.create(&caller, request).await.map_err(as_rate_limit)?;
     let sandbox = creating.sandbox_id.clone();
     e2b.outcome(&caller, creating).await?;
-    let selected = e2b.control.select(&caller, &sandbox, None).await?;
+    let selected = e2b.control.sandboxes.select(&caller, &sandbox, None).await?;
     Ok((StatusCode::CREATED, Json(e2b.hand_over(&selected, ports).await?)))
 }
 
@@ -136,7 +137,7 @@ impl E2b {
         id: &str,
     ) -> Result<(Option<String>, Option<String>)> {
         let name = templates::native_name(id);
-        match self.control.template(caller, name).await {
+        match self.control.templates.get(caller, name).await {
             Err(error) if error.code == Code::TemplateNotFound => {
                 match self.snapshot(caller, name).await? {
                     Some(snapshot) => Ok((None, Some(snapshot.id))),
@@ -150,7 +151,7 @@ impl E2b {
 
     /// The settings that all its ports share. Those of a sandbox that has none yet are private.
     pub(super) async fn port_settings(&self, sandbox: &str) -> Result<PortSettings> {
-        match self.control.exposed(sandbox, EVERY_PORT).await {
+        match self.control.sandboxes.exposed(sandbox, EVERY_PORT).await {
             Err(error) if error.code == Code::NotFound => {
                 Ok(PortSettings { public: false, host_header: HostHeader::Keep })
             }
@@ -160,15 +161,15 @@ impl E2b {
 
     /// Exposes the sandbox's ports, and gives what an SDK needs in order to use it.
     async fn hand_over(&self, selected: &Selected, settings: PortSettings) -> Result<Value> {
-        let ports = self.control.expose_every_port(selected, settings).await?;
-        let grant = self.control.grant(selected).await?;
+        let ports = self.control.sandboxes.expose_every_port(selected, settings).await?;
+        let grant = self.control.access.grant(selected).await?;
         Ok(json!({
             "sandboxID": selected.id(),
             "templateID": selected.sandbox().template,
             "clientID": CLIENT_ID,
             "envdVersion": ENVD_VERSION,
             "envdAccessToken": self.tokens.of(&grant),
-            "trafficAccessToken": self.control.port_token(&ports, &grant),
+            "trafficAccessToken": self.control.sandboxes.port_token(&ports, &grant),
             "domain": self.domain.suffix(),
         }))
     }
@@ -195,13 +196,15 @@ async fn connect(
     let wanted_end = Timestamp::now() + SignedDuration::from_secs(timeout_s.into());
     if !runs || sandbox.expires_at.is_some_and(|end| end < wanted_end) {
         e2b.control
+            .sandboxes
             .update(&selected, Options { timeout_s: Some(timeout_s), ..Options::default() })
             .await?;
     }
     if !runs {
         let Connect { memory, cpu_count: vcpus, memory_mb: memory_mib, .. } = connect;
         let resume = ResumeSandbox { memory, vcpus, memory_mib, ..ResumeSandbox::default() };
-        let resumed = e2b.outcome(&caller, e2b.control.resume(&selected, resume).await?).await;
+        let resumed =
+            e2b.outcome(&caller, e2b.control.sandboxes.resume(&selected, resume).await?).await;
         resumed.map_err(|refusal| as_rate_limit(refusal.0))?;
     }
     let ports = e2b.port_settings(selected.id()).await?;
@@ -210,7 +213,7 @@ async fn connect(
 }
 
 async fn kill(e2b: Shared, Subject(selected, caller): Subject) -> Result<StatusCode> {
-    e2b.outcome(&caller, e2b.control.delete(&selected, Purge::Automatic).await?).await?;
+    e2b.outcome(&caller, e2b.control.sandboxes.delete(&selected, Purge::Automatic).await?).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -225,7 +228,7 @@ async fn set_timeout(
     Input(Timeout { timeout }): Input<Timeout>,
 ) -> Result<StatusCode> {
     let options = Options { timeout_s: Some(seconds(Some(timeout))), ..Options::default() };
-    e2b.control.update(&selected, options).await?;
+    e2b.control.sandboxes.update(&selected, options).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -242,6 +245,7 @@ async fn set_retention(
 ) -> Result<StatusCode> {
     let seconds = retention_s(retention.paused_retention_seconds)?;
     e2b.control
+        .sandboxes
         .update(&selected, Options { paused_retention_s: Some(seconds), ..Options::default() })
         .await?;
     Ok(StatusCode::NO_CONTENT)
@@ -255,7 +259,7 @@ async fn set_network(
     if network.mask_request_host.is_some() {
         return Err(unsupported("changing `maskRequestHost`; give it when the sandbox is created"));
     }
-    e2b.control.set_network(&selected, network.policy()?, None).await?;
+    e2b.control.sandboxes.set_network(&selected, network.policy()?, None).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -276,9 +280,10 @@ async fn pause(
     }
     let pausing = async {
         if pause.require_healthy_guest == Some(true) {
-            e2b.control.guest(&selected, Waking::Never).await?.metrics().await?;
+            e2b.control.sandboxes.guest(&selected, Waking::Never).await?.metrics().await?;
         }
-        let operation = e2b.control.pause(&selected, PauseSandbox { memory: pause.memory }).await?;
+        let operation =
+            e2b.control.sandboxes.pause(&selected, PauseSandbox { memory: pause.memory }).await?;
         e2b.outcome(&caller, operation).await
     };
     match pausing.await {
@@ -304,12 +309,15 @@ async fn fork(
     let request =
         ForkSandbox { count, timeout_s: Some(seconds(timeout)), ..ForkSandbox::default() };
     let outcome = e2b
-        .outcome(&caller, e2b.control.fork(&parent, request).await.map_err(as_rate_limit)?)
+        .outcome(
+            &caller,
+            e2b.control.sandboxes.fork(&parent, request).await.map_err(as_rate_limit)?,
+        )
         .await?;
     let Some(Outcome::Forked(forked)) = outcome else { return Err(unexpected_outcome()) };
     let mut copies = Vec::new();
     for copy in forked.sandboxes {
-        let copy = e2b.control.select(&caller, &copy.id, None).await?;
+        let copy = e2b.control.sandboxes.select(&caller, &copy.id, None).await?;
         copies.push(json!({"sandbox": e2b.hand_over(&copy, ports.clone()).await?}));
     }
     Ok((StatusCode::CREATED, Json(copies.into())))

@@ -50,10 +50,10 @@ async fn create(
     let Create { name, value, metadata, randomized_placeholder } = create;
     if randomized_placeholder == Some(true) {
         return Err(unsupported("`randomizedPlaceholder`"));
-    } else if e2b.control.secret(&caller, &name).await.is_ok() {
+    } else if e2b.control.access.secret(&caller, &name).await.is_ok() {
         return Err(Code::NameTaken.because(format!("there is a secret {name:?} already")).into());
     }
-    let secret = e2b.control.set_secret(
+    let secret = e2b.control.access.set_secret(
         &caller,
         &name,
         SetSecret { value, hosts: None, metadata },
@@ -68,8 +68,8 @@ async fn update(
     Path(name): Path<String>,
     Input(set): Input<SetSecret>,
 ) -> Result<Json<Value>> {
-    e2b.control.secret(&caller, &name).await?;
-    Ok(Json(show(e2b.control.set_secret(&caller, &name, set, Some(true)).await?)))
+    e2b.control.access.secret(&caller, &name).await?;
+    Ok(Json(show(e2b.control.access.set_secret(&caller, &name, set, Some(true)).await?)))
 }
 
 async fn inspect(
@@ -77,7 +77,7 @@ async fn inspect(
     Extension(caller): Extension<Caller>,
     Path(name): Path<String>,
 ) -> Result<Json<Value>> {
-    Ok(Json(show(e2b.control.secret(&caller, &name).await?)))
+    Ok(Json(show(e2b.control.access.secret(&caller, &name).await?)))
 }
 
 async fn list(
@@ -85,7 +85,7 @@ async fn list(
     Extension(caller): Extension<Caller>,
     Query(pages): Query<Pages>,
 ) -> Result<Response> {
-    Ok(listed(e2b.control.secrets(&caller, &pages.into()).await?, show))
+    Ok(listed(e2b.control.access.secrets(&caller, &pages.into()).await?, show))
 }
 
 async fn remove(
@@ -93,6 +93,6 @@ async fn remove(
     Extension(caller): Extension<Caller>,
     Path(name): Path<String>,
 ) -> Result<StatusCode> {
-    e2b.control.delete_secret(&caller, &name).await?;
+    e2b.control.access.delete_secret(&caller, &name).await?;
     Ok(StatusCode::NO_CONTENT)
 }

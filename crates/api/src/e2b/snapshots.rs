@@ -28,6 +28,7 @@ impl E2b {
         let newest = Paging { limit: Some(1), cursor: None };
         Ok(self
             .control
+            .sandboxes
             .explicit_checkpoints(caller, None, Some(reference), &newest)
             .await?
             .items
@@ -46,17 +47,21 @@ async fn create(
 ) -> Result<(StatusCode, Json<Value>)> {
     limits::check_name(name.as_deref(), IdKind::Checkpoint)?;
     if let Some(name) = &name
-        && e2b.control.template(&caller, name).await.is_ok()
+        && e2b.control.templates.get(&caller, name).await.is_ok()
     {
         return Err(Code::NameTaken.because(format!("{name:?} names a template")).into());
     }
     // Named only once it exists, so that a failure leaves the name where it was.
-    let saving = e2b.control.checkpoint(&selected, CreateCheckpoint { name: None, memory }).await?;
+    let saving = e2b
+        .control
+        .sandboxes
+        .checkpoint(&selected, CreateCheckpoint { name: None, memory })
+        .await?;
     let Some(Outcome::Checkpoint(checkpoint)) = e2b.outcome(&caller, saving).await? else {
         return Err(unexpected_outcome());
     };
     if let Some(name) = &name {
-        e2b.control.name_checkpoint(&selected, &checkpoint.id, name).await?;
+        e2b.control.sandboxes.name_checkpoint(&selected, &checkpoint.id, name).await?;
     }
     Ok((StatusCode::CREATED, Json(show(Checkpoint { name, ..checkpoint }))))
 }
@@ -75,5 +80,8 @@ async fn list(
     Query(pages): Query<Pages>,
 ) -> Result<Response> {
     let (sandbox, name) = (sandbox.as_deref(), name.as_deref());
-    Ok(listed(e2b.control.explicit_checkpoints(&caller, sandbox, name, &pages.into()).await?, show))
+    Ok(listed(
+        e2b.control.sandboxes.explicit_checkpoints(&caller, sandbox, name, &pages.into()).await?,
+        show,
+    ))
 }

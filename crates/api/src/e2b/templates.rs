@@ -56,7 +56,7 @@ impl E2b {
         let (mut found, mut cursor) = (Vec::new(), None);
         loop {
             let page =
-                self.control.templates(caller, &Paging { limit: Some(1000), cursor }).await?;
+                self.control.templates.list(caller, &Paging { limit: Some(1000), cursor }).await?;
             found.extend(page.items.into_iter().filter(|it| split(&it.name).0 == split(name).0));
             cursor = page.next_cursor;
             if cursor.is_none() {
@@ -74,7 +74,7 @@ async fn exists(
     Path(name): Path<String>,
 ) -> Result<Json<Value>> {
     if name.contains(':') {
-        e2b.control.template(&caller, native_name(&name)).await?;
+        e2b.control.templates.get(&caller, native_name(&name)).await?;
     } else if name != INTERPRETER {
         e2b.family(&caller, &name).await?;
     }
@@ -93,9 +93,9 @@ async fn tag(
     Extension(caller): Extension<Caller>,
     Input(Tags { name, tags }): Input<Tags>,
 ) -> Result<(StatusCode, Json<Value>)> {
-    let version = e2b.control.template(&caller, native_name(&name)).await?.id;
+    let version = e2b.control.templates.get(&caller, native_name(&name)).await?.id;
     for tag in &tags {
-        e2b.control.tag_template(&caller, &with_tag(&name, tag), &version).await?;
+        e2b.control.templates.tag(&caller, &with_tag(&name, tag), &version).await?;
     }
     Ok((StatusCode::CREATED, Json(json!({"buildID": uuid_of(version.as_bytes()), "tags": tags}))))
 }
@@ -108,10 +108,10 @@ async fn untag(
     let names: BTreeSet<_> = tags.iter().map(|tag| with_tag(&name, tag)).collect();
     // So that one wrong tag removes none.
     for name in &names {
-        e2b.control.template(&caller, name).await?;
+        e2b.control.templates.get(&caller, name).await?;
     }
     for name in &names {
-        e2b.control.delete_template(&caller, name).await?;
+        e2b.control.templates.delete(&caller, name).await?;
     }
     Ok(StatusCode::NO_CONTENT)
 }
@@ -132,8 +132,8 @@ async fn remove(
     Path(id): Path<String>,
 ) -> Result<StatusCode> {
     match e2b.origin_of(&caller, &id).await? {
-        (_, Some(snapshot)) => e2b.control.delete_checkpoint(&caller, &snapshot).await?,
-        _ => e2b.control.delete_template(&caller, native_name(&id)).await?,
+        (_, Some(snapshot)) => e2b.control.sandboxes.delete_checkpoint(&caller, &snapshot).await?,
+        _ => e2b.control.templates.delete(&caller, native_name(&id)).await?,
     }
     Ok(StatusCode::NO_CONTENT)
 }

@@ -9,8 +9,9 @@ use axum::middleware::Next;
 use axum::response::Response;
 use parking_lot::Mutex;
 use serde::Deserialize;
-use warren_control::{Caller, Guest, Selected, Waking};
+use warren_control::{Caller, Selected};
 use warren_model::{Code, GENERATION_HEADER};
+use warren_node_api::{Guest, Waking};
 
 use super::{Api, Shared};
 use crate::base::extract::{Path, number_header};
@@ -27,7 +28,8 @@ pub(super) async fn authenticate(
 ) -> Result<Response> {
     let missing =
         || Code::Unauthenticated.because("send an API key, as `Authorization: Bearer KEY`");
-    let caller = api.control.authenticate(bearer(request.headers()).ok_or_else(missing)?).await?;
+    let caller =
+        api.control.access.authenticate(bearer(request.headers()).ok_or_else(missing)?).await?;
     RequestGuard::of(request.extensions()).bind_to(&api.control, &(&caller.key).into())?;
     let key = KeyId(caller.key.id.clone());
     request.extensions_mut().insert(caller);
@@ -75,7 +77,7 @@ impl Subject {
     }
 
     pub(super) async fn enter(&self, waking: Waking) -> Result<Guest> {
-        let guest = self.api.control.guest(&self.selected, waking).await?;
+        let guest = self.api.control.sandboxes.guest(&self.selected, waking).await?;
         self.seen.set(guest.generation());
         Ok(guest)
     }
@@ -97,11 +99,11 @@ impl FromRequestParts<Arc<Api>> for Subject {
             return Err(Code::Internal.because("a sandbox's route lacks its layers").into());
         };
 
-        let selected = api.control.select(caller, &sandbox, demanded).await;
+        let selected = api.control.sandboxes.select(caller, &sandbox, demanded).await;
         match &selected {
             Ok(selected) => seen.set(selected.generation()),
             Err(error) if error.code == Code::GenerationMismatch => {
-                seen.set(api.control.select(caller, &sandbox, None).await?.generation());
+                seen.set(api.control.sandboxes.select(caller, &sandbox, None).await?.generation());
             }
             Err(_) => {}
         }

@@ -5,8 +5,9 @@ use axum::{Extension, Json};
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::routes;
-use warren_control::{Caller, Target};
+use warren_control::Caller;
 use warren_model::{Checkpoint, CreateCheckpoint, Diff, Page, Paging, limits};
+use warren_node_api::Target;
 
 use super::access::Subject;
 use super::openapi::{AdmissionProblems, GuestProblems};
@@ -30,7 +31,7 @@ async fn create_checkpoint(
     subject: Subject,
     Input(create): Input<CreateCheckpoint>,
 ) -> Result<Progress> {
-    Ok(Progress::Begun(api.control.checkpoint(&subject.selected, create).await?))
+    Ok(Progress::Begun(api.control.sandboxes.checkpoint(&subject.selected, create).await?))
 }
 
 /// List the checkpoints in a sandbox's tree, newest first
@@ -40,7 +41,7 @@ async fn list_sandbox_checkpoints(
     subject: Subject,
     Query(paging): Query<Paging>,
 ) -> Result<Json<Page<Checkpoint>>> {
-    Ok(Json(api.control.checkpoints_of(&subject.selected, &paging).await?))
+    Ok(Json(api.control.sandboxes.checkpoints_of(&subject.selected, &paging).await?))
 }
 
 /// List the project's checkpoints, newest first
@@ -50,7 +51,7 @@ async fn list_checkpoints(
     Extension(caller): Extension<Caller>,
     Query(paging): Query<Paging>,
 ) -> Result<Json<Page<Checkpoint>>> {
-    Ok(Json(api.control.checkpoints(&caller, &paging).await?))
+    Ok(Json(api.control.sandboxes.checkpoints(&caller, &paging).await?))
 }
 
 /// Get a checkpoint
@@ -60,7 +61,7 @@ async fn get_checkpoint(
     Extension(caller): Extension<Caller>,
     Path(reference): Path<String>,
 ) -> Result<Json<Checkpoint>> {
-    Ok(Json(api.control.find_checkpoint(&caller, &reference).await?))
+    Ok(Json(api.control.sandboxes.find_checkpoint(&caller, &reference).await?))
 }
 
 /// Delete a checkpoint
@@ -72,7 +73,7 @@ async fn delete_checkpoint(
     Extension(caller): Extension<Caller>,
     Path(reference): Path<String>,
 ) -> Result<StatusCode> {
-    api.control.delete_checkpoint(&caller, &reference).await?;
+    api.control.sandboxes.delete_checkpoint(&caller, &reference).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -96,5 +97,5 @@ async fn diff_sandbox(
 ) -> Result<Json<Diff>> {
     let root = Target { path: path.unwrap_or_else(|| "/".into()), user: None };
     limits::check_path("path", &root.path)?;
-    Ok(Json(api.control.diff(&subject.selected, &from, to.as_deref(), root).await?))
+    Ok(Json(api.control.sandboxes.diff(&subject.selected, &from, to.as_deref(), root).await?))
 }

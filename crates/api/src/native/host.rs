@@ -27,7 +27,7 @@ async fn list_nodes(
     Query(paging): Query<Paging>,
 ) -> Result<Json<Page<NodeInfo>>> {
     caller.require_admin()?;
-    let mut nodes = api.control.nodes().await?;
+    let mut nodes = api.control.fleet.nodes().await?;
     nodes.retain(|node| Some(&node.name) > paging.cursor.as_ref());
     nodes.sort_by(|one, other| one.name.cmp(&other.name));
     Ok(Json(Page::cut(nodes, paging.checked_limit()?, |node| node.name.clone())))
@@ -43,7 +43,7 @@ async fn drain_node(
     Extension(caller): Extension<Caller>,
     Path(name): Path<String>,
 ) -> Result<Json<NodeInfo>> {
-    Ok(Json(api.control.set_draining(&caller, &name, true).await?))
+    Ok(Json(api.control.fleet.set_draining(&caller, &name, true).await?))
 }
 
 /// Let a node take sandboxes again (admin)
@@ -53,7 +53,7 @@ async fn undrain_node(
     Extension(caller): Extension<Caller>,
     Path(name): Path<String>,
 ) -> Result<Json<NodeInfo>> {
-    Ok(Json(api.control.set_draining(&caller, &name, false).await?))
+    Ok(Json(api.control.fleet.set_draining(&caller, &name, false).await?))
 }
 
 /// Get metrics for Prometheus (admin)
@@ -70,5 +70,5 @@ async fn get_metrics(
 /// Check that the server is up
 #[utoipa::path(get, path = "/healthz", tag = "host", security(()), responses((status = 200, body = Health)))]
 pub(super) async fn get_health(api: Shared) -> Json<Health> {
-    Json(Health { version: env!("CARGO_PKG_VERSION").into(), vmm: api.control.vmm() })
+    Json(Health { version: env!("CARGO_PKG_VERSION").into(), vmm: api.control.fleet.vmm() })
 }

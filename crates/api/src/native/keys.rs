@@ -21,7 +21,7 @@ async fn create_key(
     Extension(caller): Extension<Caller>,
     Input(create): Input<CreateKey>,
 ) -> Result<(StatusCode, Json<CreatedKey>)> {
-    Ok((StatusCode::CREATED, Json(api.control.create_key(&caller, create).await?)))
+    Ok((StatusCode::CREATED, Json(api.control.access.create_key(&caller, create).await?)))
 }
 
 /// List keys, newest first
@@ -31,7 +31,7 @@ async fn list_keys(
     Extension(caller): Extension<Caller>,
     Query(paging): Query<Paging>,
 ) -> Result<Json<Page<Key>>> {
-    Ok(Json(api.control.keys(&caller, &paging).await?))
+    Ok(Json(api.control.access.keys(&caller, &paging).await?))
 }
 
 /// Delete a key
@@ -41,6 +41,6 @@ async fn delete_key(
     Extension(caller): Extension<Caller>,
     Path(id): Path<String>,
 ) -> Result<StatusCode> {
-    api.control.delete_key(&caller, &id).await?;
+    api.control.access.delete_key(&caller, &id).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -69,7 +69,7 @@ impl Api {
         telemetry: Arc<Telemetry>,
         stop: CancellationToken,
     ) -> Self {
-        let tokens = Tokens::new(&control.derived_key("warren attach token 1"));
+        let tokens = Tokens::new(&control.access.derived_key("warren attach token 1"));
         Self {
             control,
             origin,

@@ -49,7 +49,7 @@ async fn set_network(
             tags.split(',').map(|tag| tag.trim().trim_start_matches("W/").trim_matches('"')),
         )
     });
-    tagged(api.control.set_network(&subject.selected, policy, tags.as_deref()).await?)
+    tagged(api.control.sandboxes.set_network(&subject.selected, policy, tags.as_deref()).await?)
 }
 
 /// Read the gateway's decisions, oldest first
@@ -69,5 +69,5 @@ async fn get_network_log(
     headers: HeaderMap,
 ) -> Result<Json<NetworkLog>> {
     let wait = preferred_wait(&headers)?.unwrap_or_default();
-    Ok(Json(api.control.network_log(&subject.selected, &paging, wait).await?))
+    Ok(Json(api.control.sandboxes.network_log(&subject.selected, &paging, wait).await?))
 }

@@ -73,7 +73,7 @@ pub(super) async fn wait_if_preferred(
         return Ok(response);
     };
     // The operation has begun, so a failure to look it up must not pass for a refusal.
-    Ok(match api.control.operation(&caller, id, wait).await {
+    Ok(match api.control.operations.get(&caller, id, wait).await {
         Ok(operation) if operation.state.has_ended() => Progress::Ended(operation).into_response(),
         _ => response,
     })
@@ -108,7 +108,7 @@ async fn get_operation(
     headers: HeaderMap,
 ) -> Result<Response> {
     let wait = preferred_wait(&headers)?.unwrap_or_default();
-    Ok(describe(api.control.operation(&caller, &id, wait).await?))
+    Ok(describe(api.control.operations.get(&caller, &id, wait).await?))
 }
 
 #[cfg(test)]

@@ -11,8 +11,8 @@ use serde::Deserialize;
 use tokio::io::AsyncWriteExt;
 use tokio_util::io::ReaderStream;
 use utoipa_axum::routes;
-use warren_control::Tunnel;
 use warren_model::{ExposePort, Page, Paging, Port};
+use warren_node_api::Tunnel;
 
 use super::access::Subject;
 use super::openapi::GuestProblems;
@@ -45,8 +45,11 @@ async fn expose_port(
     subject: Subject,
     Input(expose): Input<ExposePort>,
 ) -> Result<(StatusCode, Json<Port>)> {
-    let exposed = api.control.expose(&subject.selected, expose).await?;
-    let token = api.control.port_token(&exposed, &api.control.grant(&subject.selected).await?);
+    let exposed = api.control.sandboxes.expose(&subject.selected, expose).await?;
+    let token = api
+        .control
+        .sandboxes
+        .port_token(&exposed, &api.control.access.grant(&subject.selected).await?);
     Ok((StatusCode::CREATED, Json(api.domain.describe(exposed, token))))
 }
 
@@ -57,13 +60,14 @@ async fn list_ports(
     subject: Subject,
     Query(paging): Query<Paging>,
 ) -> Result<Json<Page<Port>>> {
-    let Page { items, next_cursor } = api.control.ports(&subject.selected, &paging).await?;
+    let Page { items, next_cursor } =
+        api.control.sandboxes.ports(&subject.selected, &paging).await?;
     if items.is_empty() {
         return Ok(Json(Page { items: Vec::new(), next_cursor }));
     }
-    let grant = api.control.grant(&subject.selected).await?;
+    let grant = api.control.access.grant(&subject.selected).await?;
     let describe = |exposed| {
-        let token = api.control.port_token(&exposed, &grant);
+        let token = api.control.sandboxes.port_token(&exposed, &grant);
         api.domain.describe(exposed, token)
     };
     Ok(Json(Page { items: items.into_iter().map(describe).collect(), next_cursor }))
@@ -76,7 +80,7 @@ async fn unexpose_port(
     subject: Subject,
     Path(Numbered { port }): Path<Numbered>,
 ) -> Result<StatusCode> {
-    api.control.unexpose(&subject.selected, port).await?;
+    api.control.sandboxes.unexpose(&subject.selected, port).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -27,7 +27,7 @@ async fn create_project(
     Extension(caller): Extension<Caller>,
     Input(create): Input<CreateProject>,
 ) -> Result<(StatusCode, Json<Project>)> {
-    Ok((StatusCode::CREATED, Json(api.control.create_project(&caller, create).await?)))
+    Ok((StatusCode::CREATED, Json(api.control.access.create_project(&caller, create).await?)))
 }
 
 /// List projects, newest first
@@ -39,7 +39,7 @@ async fn list_projects(
     Extension(caller): Extension<Caller>,
     Query(paging): Query<Paging>,
 ) -> Result<Json<Page<Project>>> {
-    Ok(Json(api.control.projects(&caller, &paging).await?))
+    Ok(Json(api.control.access.projects(&caller, &paging).await?))
 }
 
 /// Get a project
@@ -49,7 +49,7 @@ async fn get_project(
     Extension(caller): Extension<Caller>,
     Path(reference): Path<String>,
 ) -> Result<Json<Project>> {
-    Ok(Json(api.control.project(&caller, &reference).await?))
+    Ok(Json(api.control.access.project(&caller, &reference).await?))
 }
 
 /// Set a project's quotas (admin)
@@ -60,7 +60,7 @@ async fn update_project(
     Path(reference): Path<String>,
     Input(update): Input<UpdateProject>,
 ) -> Result<Json<Project>> {
-    Ok(Json(api.control.update_project(&caller, &reference, update).await?))
+    Ok(Json(api.control.access.update_project(&caller, &reference, update).await?))
 }
 
 /// Delete a project that has no sandbox or checkpoint (admin)
@@ -70,7 +70,7 @@ async fn delete_project(
     Extension(caller): Extension<Caller>,
     Path(reference): Path<String>,
 ) -> Result<StatusCode> {
-    api.control.delete_project(&caller, &reference).await?;
+    api.control.access.delete_project(&caller, &reference).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -91,5 +91,5 @@ async fn get_usage(
     Query(Period { from, to }): Query<Period>,
     MetadataFilter(metadata): MetadataFilter,
 ) -> Result<Json<Usage>> {
-    Ok(Json(api.control.usage(&caller, from, to, &metadata).await?))
+    Ok(Json(api.control.access.usage(&caller, from, to, &metadata).await?))
 }

@@ -5,11 +5,12 @@ use axum::{Extension, Json};
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::routes;
-use warren_control::{Caller, Filter, Purge, Waking};
+use warren_control::{Caller, Filter};
 use warren_model::{
     CreateSandbox, ForkSandbox, GENERATION_HEADER, Options, Page, Paging, PauseSandbox,
     ResumeSandbox, RollbackSandbox, Sandbox, SandboxMetrics, State,
 };
+use warren_node_api::{Purge, Waking};
 
 use super::access::Subject;
 use super::openapi::{AdmissionProblems, GuestProblems};
@@ -36,7 +37,7 @@ async fn create_sandbox(
     Extension(caller): Extension<Caller>,
     Input(create): Input<CreateSandbox>,
 ) -> Result<Progress> {
-    Ok(Progress::Begun(api.control.create(&caller, create).await?))
+    Ok(Progress::Begun(api.control.sandboxes.create(&caller, create).await?))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -56,13 +57,13 @@ async fn list_sandboxes(
     Query(paging): Query<Paging>,
 ) -> Result<Json<Page<Sandbox>>> {
     let filter = Filter { states: Vec::from_iter(state), metadata, ..Filter::default() };
-    Ok(Json(api.control.sandboxes(&caller, &filter, &paging).await?))
+    Ok(Json(api.control.sandboxes.list(&caller, &filter, &paging).await?))
 }
 
 /// Get a sandbox
 #[utoipa::path(get, path = "/v1/sandboxes/{sandbox}", tag = "sandboxes", responses((status = 200, body = Sandbox)))]
 async fn get_sandbox(api: Shared, subject: Subject) -> Result<Json<Sandbox>> {
-    Ok(Json(api.control.sandbox_in_full(&subject.selected).await?))
+    Ok(Json(api.control.sandboxes.in_full(&subject.selected).await?))
 }
 
 /// Change a sandbox's options
@@ -72,7 +73,7 @@ async fn update_sandbox(
     subject: Subject,
     Input(options): Input<Options>,
 ) -> Result<impl IntoResponse> {
-    let sandbox = api.control.update(&subject.selected, options).await?;
+    let sandbox = api.control.sandboxes.update(&subject.selected, options).await?;
     Ok(([(GENERATION_HEADER, sandbox.generation)], Json(sandbox)))
 }
 
@@ -97,7 +98,7 @@ async fn delete_sandbox(
     Query(Purging { purge }): Query<Purging>,
 ) -> Result<Progress> {
     let purge = if purge == Some(true) { Purge::All } else { Purge::Automatic };
-    Ok(Progress::Begun(api.control.delete(&subject.selected, purge).await?))
+    Ok(Progress::Begun(api.control.sandboxes.delete(&subject.selected, purge).await?))
 }
 
 /// Pause a sandbox
@@ -107,7 +108,7 @@ async fn pause_sandbox(
     subject: Subject,
     Input(pause): Input<PauseSandbox>,
 ) -> Result<Progress> {
-    Ok(Progress::Begun(api.control.pause(&subject.selected, pause).await?))
+    Ok(Progress::Begun(api.control.sandboxes.pause(&subject.selected, pause).await?))
 }
 
 /// Resume a sandbox
@@ -117,7 +118,7 @@ async fn resume_sandbox(
     subject: Subject,
     Input(resume): Input<ResumeSandbox>,
 ) -> Result<Progress> {
-    Ok(Progress::Begun(api.control.resume(&subject.selected, resume).await?))
+    Ok(Progress::Begun(api.control.sandboxes.resume(&subject.selected, resume).await?))
 }
 
 /// Roll a sandbox back to a checkpoint
@@ -127,7 +128,7 @@ async fn rollback_sandbox(
     subject: Subject,
     Input(rollback): Input<RollbackSandbox>,
 ) -> Result<Progress> {
-    Ok(Progress::Begun(api.control.rollback(&subject.selected, rollback).await?))
+    Ok(Progress::Begun(api.control.sandboxes.rollback(&subject.selected, rollback).await?))
 }
 
 /// Fork a sandbox into copies, all or none
@@ -137,7 +138,7 @@ async fn fork_sandbox(
     subject: Subject,
     Input(fork): Input<ForkSandbox>,
 ) -> Result<Progress> {
-    Ok(Progress::Begun(api.control.fork(&subject.selected, fork).await?))
+    Ok(Progress::Begun(api.control.sandboxes.fork(&subject.selected, fork).await?))
 }
 
 /// Measure a running sandbox

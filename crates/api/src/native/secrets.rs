@@ -40,7 +40,7 @@ async fn set_secret(
                 .into());
         }
     };
-    Ok(Json(api.control.set_secret(&caller, &name, set, exists).await?))
+    Ok(Json(api.control.access.set_secret(&caller, &name, set, exists).await?))
 }
 
 /// List secrets by name, without their values
@@ -50,7 +50,7 @@ async fn list_secrets(
     Extension(caller): Extension<Caller>,
     Query(paging): Query<Paging>,
 ) -> Result<Json<Page<Secret>>> {
-    Ok(Json(api.control.secrets(&caller, &paging).await?))
+    Ok(Json(api.control.access.secrets(&caller, &paging).await?))
 }
 
 /// Delete a secret
@@ -60,6 +60,6 @@ async fn delete_secret(
     Extension(caller): Extension<Caller>,
     Path(name): Path<String>,
 ) -> Result<StatusCode> {
-    api.control.delete_secret(&caller, &name).await?;
+    api.control.access.delete_secret(&caller, &name).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -34,7 +34,7 @@ async fn build_template(
     Extension(caller): Extension<Caller>,
     Input(request): Input<BuildTemplate>,
 ) -> Result<Progress> {
-    Ok(Progress::Begun(api.control.build_template(&caller, request).await?))
+    Ok(Progress::Begun(api.control.templates.build(&caller, request).await?))
 }
 
 /// List templates, by name
@@ -44,7 +44,7 @@ async fn list_templates(
     Extension(caller): Extension<Caller>,
     Query(paging): Query<Paging>,
 ) -> Result<Json<Page<Template>>> {
-    Ok(Json(api.control.templates(&caller, &paging).await?))
+    Ok(Json(api.control.templates.list(&caller, &paging).await?))
 }
 
 /// Get a template
@@ -54,7 +54,7 @@ async fn get_template(
     Extension(caller): Extension<Caller>,
     Path(reference): Path<String>,
 ) -> Result<Json<Template>> {
-    Ok(Json(api.control.template(&caller, &reference).await?))
+    Ok(Json(api.control.templates.get(&caller, &reference).await?))
 }
 
 /// Point a name at a version
@@ -65,7 +65,7 @@ async fn tag_template(
     Path(name): Path<String>,
     Input(tag): Input<TagTemplate>,
 ) -> Result<Json<Template>> {
-    Ok(Json(api.control.tag_template(&caller, &name, &tag.template).await?))
+    Ok(Json(api.control.templates.tag(&caller, &name, &tag.template).await?))
 }
 
 /// Delete a name or, given an id, all the names of a version
@@ -77,7 +77,7 @@ async fn delete_template(
     Extension(caller): Extension<Caller>,
     Path(reference): Path<String>,
 ) -> Result<StatusCode> {
-    api.control.delete_template(&caller, &reference).await?;
+    api.control.templates.delete(&caller, &reference).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -97,7 +97,7 @@ async fn get_build_log(
     headers: HeaderMap,
 ) -> Result<Json<BuildLog>> {
     let wait = preferred_wait(&headers)?.unwrap_or_default();
-    Ok(Json(api.control.build_log(&caller, &id, &paging, wait).await?))
+    Ok(Json(api.control.templates.build_log(&caller, &id, &paging, wait).await?))
 }
 
 /// Cancel a build
@@ -114,7 +114,7 @@ async fn cancel_build(
     Extension(caller): Extension<Caller>,
     Path(id): Path<String>,
 ) -> Result<Progress> {
-    Ok(Progress::Begun(api.control.cancel_build(&caller, &id).await?))
+    Ok(Progress::Begun(api.control.templates.cancel_build(&caller, &id).await?))
 }
 
 /// Empty the project's cache of build steps
@@ -123,7 +123,7 @@ async fn clear_build_cache(
     api: Shared,
     Extension(caller): Extension<Caller>,
 ) -> Result<StatusCode> {
-    api.control.clear_build_cache(&caller).await?;
+    api.control.templates.clear_build_cache(&caller).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -142,7 +142,7 @@ async fn put_upload(
     Path(id): Path<String>,
     body: Body,
 ) -> Result<Json<Upload>> {
-    Ok(Json(api.control.put_upload(&caller, &id, extract::upload(body).boxed()).await?))
+    Ok(Json(api.control.templates.put_upload(&caller, &id, extract::upload(body).boxed()).await?))
 }
 
 /// Check that an upload is there
@@ -152,7 +152,7 @@ async fn get_upload(
     Extension(caller): Extension<Caller>,
     Path(id): Path<String>,
 ) -> Result<Json<Upload>> {
-    Ok(Json(api.control.upload(&caller, &id).await?))
+    Ok(Json(api.control.templates.upload(&caller, &id).await?))
 }
 
 /// Delete an upload
@@ -162,6 +162,6 @@ async fn delete_upload(
     Extension(caller): Extension<Caller>,
     Path(id): Path<String>,
 ) -> Result<StatusCode> {
-    api.control.delete_upload(&caller, &id).await?;
+    api.control.templates.delete_upload(&caller, &id).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -57,7 +57,7 @@ impl Ports {
             let Ok(response) = TowerToHyperService::new(self.e2b.clone()).call(request).await;
             return Ok(response);
         }
-        let exposed = self.control.exposed(sandbox, port).await?;
+        let exposed = self.control.sandboxes.exposed(sandbox, port).await?;
         let locked = || {
             // As E2B answers.
             let code =
@@ -65,7 +65,7 @@ impl Ports {
             code.because("this port needs its token; open its link, or send `Warren-Port-Token`")
         };
         if let Some((token, location)) = credentials::in_link(request.uri()) {
-            self.control.port_opened_by(&exposed, &[token]).await?.ok_or_else(locked)?;
+            self.control.sandboxes.port_opened_by(&exposed, &[token]).await?.ok_or_else(locked)?;
             let cookie = credentials::cookie(token, &self.domain.scheme);
             let headers =
                 [(LOCATION, location), (SET_COOKIE, cookie), (CACHE_CONTROL, "no-store".into())];
@@ -73,8 +73,12 @@ impl Ports {
         }
         if !exposed.settings.public {
             let offered = Vec::from_iter(credentials::offered(request.headers(), authority));
-            let opener =
-                self.control.port_opened_by(&exposed, &offered).await?.ok_or_else(locked)?;
+            let opener = self
+                .control
+                .sandboxes
+                .port_opened_by(&exposed, &offered)
+                .await?
+                .ok_or_else(locked)?;
             RequestGuard::of(request.extensions()).bind_to(&self.control, &opener)?;
         }
         if request.method() == Method::CONNECT {
@@ -88,6 +92,7 @@ impl Ports {
         if let Some(key) = bearer(headers)
             && !self
                 .control
+                .access
                 .authenticate(key)
                 .await
                 .is_err_and(|error| error.code == Code::Unauthenticated)
@@ -101,7 +106,7 @@ impl Ports {
             host_header: &exposed.settings.host_header,
         };
         names.rewrite_request(headers)?;
-        let tunnel = self.control.connect(&exposed, port).await?;
+        let tunnel = self.control.sandboxes.connect(&exposed, port).await?;
         let mut response = forward(request, tunnel, self.stop.clone()).await?;
         credentials::confine(response.headers_mut());
         names.rewrite_response(response.headers_mut());

@@ -22,12 +22,12 @@ use tokio::time::{Instant, sleep, sleep_until};
 use warren_gateway::{Authority, Gateway, IpNet, host_addresses};
 use warren_model::{Code, Result, Vmm};
 use warren_node::{Host, HostConfig, Local};
-use warren_node_api::{Progress, Report, Request};
+use warren_node_api::{LocalNode, Progress, Report, Request, Unsettled};
 
 use self::answers::Handles;
 use self::control::Replicas;
 use self::replication::Replication;
-use crate::{Bucket, ControlCall, Credentials, Link, Settings, Unsettled, resolve};
+use crate::{Bucket, ControlCall, Credentials, Link, Settings, resolve};
 
 const BEATS_PER_LEASE: u32 = 6;
 /// The rest of the lease is the margin for a slow freeze, and for clocks that run at unlike rates.

@@ -10,8 +10,9 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
+use warren_admission::{FairSemaphore, HOST_PROJECT};
 use warren_model::{Code, Result};
-use warren_node::{Explain, FairSemaphore, HOST_PROJECT, Origin, blocking};
+use warren_node::{Explain, Origin, blocking};
 use warren_store::{Checkpoint, Store};
 
 use super::control::Replicas;

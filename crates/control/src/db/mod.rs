@@ -1,10 +1,8 @@
 //! The database: SQLite on one machine and PostgreSQL in a cluster, behind the same SQL.
-//!
-//! SQLite has one writer at a time. In PostgreSQL, advisory locks give [`Pools::write`] the same
-//! guarantee, while the frequent transactions on single sandboxes run side by side.
 
 mod cursor;
 mod errors;
+mod locks;
 mod postgres;
 mod statement;
 mod values;
@@ -18,11 +16,12 @@ use sqlx::any::AnyPoolOptions;
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
 use sqlx::pool::PoolConnection;
 use sqlx::sqlite::SqliteConnectOptions;
-use sqlx::{Any, AnyPool, ConnectOptions, Connection as _, Executor, SqlSafeStr};
+use sqlx::{Any, AnyPool, AssertSqlSafe, ConnectOptions, Connection as _, Executor, SqlSafeStr};
 use warren_model::{Code, Result};
 
 pub(crate) use self::cursor::Cursor;
 pub(crate) use self::errors::Sql;
+pub(crate) use self::locks::Lock;
 pub(crate) use self::statement::Statement;
 pub(crate) use self::values::{Columns, json, now};
 
@@ -114,30 +113,23 @@ impl Pools {
         self.readers.acquire().await.sql()
     }
 
-    /// No other transaction runs meanwhile.
+    /// In PostgreSQL it runs beside others, so it must [`lock`] whatever it reads in order to change.
     pub(crate) async fn write(&self) -> Result<Transaction> {
-        self.begin("BEGIN; SELECT pg_advisory_xact_lock(0, 0)").await
+        self.write_with(&[]).await
     }
 
-    /// Runs beside others of its kind, so it must [`lock`] whatever it reads in order to change, and
-    /// remove no checkpoint.
-    pub(crate) async fn write_rows(&self) -> Result<Transaction> {
-        self.begin("BEGIN; SELECT pg_advisory_xact_lock_shared(0, 0)").await
-    }
-
-    /// As `write_rows`, with one sandbox locked.
-    pub(crate) async fn write_sandbox(&self, id: &str) -> Result<Transaction> {
-        let mut tx = self.write_rows().await?;
-        lock(&mut tx, id).await.map(|()| tx)
+    /// Begins with these locks, at no cost of another round trip.
+    pub(crate) async fn write_with(&self, locks: &[Lock<'_>]) -> Result<Transaction> {
+        let mut sql = "BEGIN".to_owned();
+        for (function, key) in locks.iter().filter(|_| self.is_shared).map(|lock| lock.call()) {
+            sql += &format!("; SELECT {function}({key})");
+        }
+        self.writers.begin_with(AssertSqlSafe(sql)).await.sql()
     }
 
     /// For single statements that need no lock, and must wait for no transaction.
     pub(crate) async fn write_at_once(&self) -> Result<PoolConnection<Any>> {
         if self.is_shared { &self.readers } else { &self.writers }.acquire().await.sql()
-    }
-
-    async fn begin(&self, when_shared: &'static str) -> Result<Transaction> {
-        self.writers.begin_with(if self.is_shared { when_shared } else { "BEGIN" }).await.sql()
     }
 
     pub(crate) async fn close(&self) {
@@ -146,12 +138,11 @@ impl Pools {
     }
 }
 
-/// Until the transaction ends. Take a sandbox before a project, and that before nodes in order of
-/// name, so that no two wait for each other.
-pub(crate) async fn lock(db: &mut Connection, name: &str) -> Result<()> {
+pub(crate) async fn lock(db: &mut Connection, lock: Lock<'_>) -> Result<()> {
     if db.backend_name() != "SQLite" {
-        let sql = "SELECT 1 FROM pg_advisory_xact_lock(hashtextextended($1, 0))";
-        sqlx::query(sql).bind(name).execute(db).await.sql()?;
+        let (function, key) = lock.call();
+        let sql = AssertSqlSafe(format!("SELECT 1 FROM {function}($1)"));
+        sqlx::query(sql).bind(key).execute(db).await.sql()?;
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ use warren_model::{Result, Size};
 use warren_node_api::NewCheckpoint;
 
 use super::checkpoints;
-use super::templates::Version;
+use super::template_version::Version;
 use crate::db::{Columns, Connection, Sql, Statement, json, now};
 
 /// Beyond this many sizes of one version for one project, the one that was booted first is dropped.

@@ -4,14 +4,15 @@
 //! see, and always skips hidden and removed rows; how the bytes depend on each other is the
 //! store's own business.
 
+use std::collections::BTreeSet;
+
 use sqlx::query;
 use warren_model::{Cause, Checkpoint, Code, Page, Result, Size, word};
 use warren_node_api::{Defaults, NewCheckpoint, Purge};
 
-use super::objects;
-use super::sandboxes::SandboxRow;
+use super::sandbox_row::SandboxRow;
+use super::thinning;
 use crate::db::{Columns, Connection, Cursor, Row, Sql, Statement, json, now};
-use crate::thinning;
 
 /// The checkpoints that a caller may name.
 #[derive(Clone, Copy)]
@@ -158,6 +159,14 @@ pub(crate) async fn exists(db: &mut Connection, id: &str) -> Result<bool> {
         .await
         .sql()?
         .is_some())
+}
+
+/// In order. Built-in templates count as the project with the empty id.
+pub(crate) async fn projects_of(db: &mut Connection, ids: &[&str]) -> Result<BTreeSet<String>> {
+    let mut sql =
+        Statement::new("SELECT COALESCE(project_id, '') AS project FROM checkpoints WHERE id IN ");
+    let rows = sql.push_list(ids).build().fetch_all(db).await.sql()?;
+    rows.iter().map(|row| row.text("project")).collect()
 }
 
 pub(crate) async fn has_memory(db: &mut Connection, id: &str) -> Result<bool> {
@@ -316,36 +325,7 @@ pub(crate) async fn thin(db: &mut Connection, sandbox: &str) -> Result<()> {
     Ok(())
 }
 
-/// The expendable rows that nothing needs. A deleted sandbox's stay while they are in the tree of a
-/// living one, which can be rolled back to them.
-pub(crate) async fn unneeded(db: &mut Connection) -> Result<Vec<String>> {
-    let sql = "WITH RECURSIVE unused AS (SELECT id, sandbox_id, hidden FROM checkpoints c WHERE expendable = 1
-            AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE checkpoint_id = c.id)
-            AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE origin_id = c.id)
-            AND NOT EXISTS (SELECT 1 FROM template_versions WHERE checkpoint_id = c.id)
-            AND NOT EXISTS (SELECT 1 FROM build_steps WHERE checkpoint_id = c.id)),
-        orphans AS (SELECT id FROM unused u WHERE hidden = 0
-            AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE id = u.sandbox_id)),
-        descendants (id) AS (SELECT id FROM orphans
-            UNION SELECT c.id FROM checkpoints c JOIN descendants d ON c.parent_id = d.id),
-        inherited (id) AS (SELECT id FROM descendants d WHERE EXISTS (SELECT 1 FROM sandboxes WHERE origin_id = d.id)
-            UNION SELECT c.parent_id FROM checkpoints c JOIN inherited i ON c.id = i.id WHERE c.parent_id IS NOT NULL)
-        SELECT id FROM unused WHERE id NOT IN (SELECT id FROM inherited WHERE id IN (SELECT id FROM orphans))";
-    sqlx::query_scalar(sql).fetch_all(db).await.sql()
-}
-
-/// Removes those rows. True if there are now files to collect.
-pub(crate) async fn prune(db: &mut Connection) -> Result<bool> {
-    let unneeded = unneeded(db).await?;
-    for id in &unneeded {
-        objects::release(db, id).await?;
-        hand_on_children(db, id).await?;
-        query("DELETE FROM checkpoints WHERE id = $1").bind(id).execute(&mut *db).await.sql()?;
-    }
-    Ok(!unneeded.is_empty())
-}
-
-async fn hand_on_children(db: &mut Connection, id: &str) -> Result<()> {
+pub(super) async fn hand_on_children(db: &mut Connection, id: &str) -> Result<()> {
     let sql = "UPDATE checkpoints SET parent_id = (SELECT parent_id FROM checkpoints WHERE id = $1) WHERE parent_id = $1";
     query(sql).bind(id).execute(db).await.sql()?;
     Ok(())

@@ -1,8 +1,9 @@
 //! The `operations` table. An operation ends once: a second outcome is ignored.
 
+use jiff::Timestamp;
 use sqlx::query;
 use warren_model::{
-    Code, Error, Operation, OperationKind, OperationState, Outcome, Problem, Result, word,
+    Code, Error, IdKind, Operation, OperationKind, OperationState, Outcome, Problem, Result, word,
 };
 use warren_node_api::Purge;
 
@@ -19,6 +20,27 @@ pub(crate) struct OperationRow {
     pub condition: Option<u32>,
     /// The one that is seeing it through.
     pub replica: String,
+}
+
+impl OperationRow {
+    pub(crate) fn new(kind: OperationKind, project: &str, sandbox: &str) -> Self {
+        let operation = Operation {
+            id: IdKind::Operation.generate(),
+            kind,
+            state: OperationState::Running,
+            sandbox_id: sandbox.to_owned(),
+            result: None,
+            error: None,
+            created_at: Timestamp::from_millisecond(crate::db::now()).unwrap_or_default(),
+        };
+        Self {
+            operation,
+            project: project.to_owned(),
+            purge: Purge::Automatic,
+            condition: None,
+            replica: String::new(),
+        }
+    }
 }
 
 fn parse(row: &Row) -> Result<OperationRow> {

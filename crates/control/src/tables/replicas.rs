@@ -1,5 +1,7 @@
 //! The `replicas` table: the control replicas that are taken to be alive.
 
+use std::collections::HashSet;
+
 use sqlx::query;
 use warren_model::Result;
 
@@ -18,4 +20,9 @@ pub(crate) async fn all(db: &mut Connection) -> Result<Vec<(String, i64)>> {
 
 pub(crate) async fn remove(db: &mut Connection, id: &str) -> Result<()> {
     query("DELETE FROM replicas WHERE id = $1").bind(id).execute(db).await.sql().map(drop)
+}
+
+/// With `own`, which one machine has no row for.
+pub(crate) async fn living(db: &mut Connection, own: &str) -> Result<HashSet<String>> {
+    Ok(all(db).await?.into_iter().map(|(id, _)| id).chain([own.to_owned()]).collect())
 }

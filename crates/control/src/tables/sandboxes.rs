@@ -1,21 +1,16 @@
 //! The `sandboxes` table.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap};
 
-use jiff::Timestamp;
-use sqlx::query;
-use warren_cluster::Unsettled;
-use warren_model::{Code, Error, Page, Policy, Result, Sandbox, State, Vmm, word};
-use warren_node_api::lifecycle::{Pause, PausedBy, Phase, StateFields};
-use warren_node_api::{Ceilings, Purge, Record, SandboxState};
+use jiff::{Timestamp};
+use sqlx::{query};
+use warren_model::{Code, Error, Page, Policy, Result, Sandbox, State, word};
+use warren_node_api::lifecycle::{PausedBy, Phase};
+use warren_node_api::{Purge, Unsettled};
 
+use super::sandbox_row::{BY_MOVE, BY_PRESSURE, SandboxRow};
 use super::{checkpoints, labels};
-use crate::Filter;
-use crate::db::{Columns, Connection, Cursor, Row, Sql, Statement, json};
-
-/// The values of the column `displaced`, besides 0.
-const BY_MOVE: i64 = 1;
-const BY_PRESSURE: i64 = 2;
+use crate::db::{Columns, Connection, Cursor, Lock, Sql, Statement, json, lock};
 
 /// Also gives the checkpoints that a sandbox points to, where users may see them.
 macro_rules! select {
@@ -30,108 +25,14 @@ macro_rules! select {
     };
 }
 
-#[derive(Clone, Debug)]
-pub(crate) struct SandboxRow {
-    pub id: String,
-    pub project: String,
-    pub name: Option<String>,
-    pub template: String,
+#[derive(Clone, Debug, Default)]
+pub struct Filter {
+    /// Any, if there are none.
+    pub states: Vec<State>,
     pub metadata: BTreeMap<String, String>,
-    pub record: Record,
-    pub node: String,
-    pub vmm: Vmm,
-    pub created_at: Timestamp,
-    pub shown_checkpoint: Option<String>,
-    pub shown_kept: Option<String>,
-}
-
-/// A phase is stored in the columns `state`, `vm_id`, `switching`, `displaced` and `rewound`.
-fn parse_phase(row: &Row) -> Result<Phase> {
-    let by = match row.number("displaced")? {
-        BY_MOVE => PausedBy::Move,
-        BY_PRESSURE => PausedBy::Pressure,
-        _ => PausedBy::User,
-    };
-    let after_loss = row.flag("rewound")?;
-    Ok(match (row.word("state")?, row.maybe_text("vm_id")?) {
-        (State::Failed, Some(vm)) => Phase::Crashed { vm },
-        (State::Pausing, Some(vm)) => Phase::Pausing { vm },
-        (_, Some(vm)) if row.flag("switching")? => Phase::RollingBack { vm },
-        (_, Some(vm)) => Phase::Running { vm },
-        (State::Starting, None) => Phase::Starting(Pause { by, after_loss }),
-        (State::Failed, None) => Phase::Failed { after_loss },
-        (_, None) => Phase::Paused(Pause { by, after_loss }),
-    })
-}
-
-impl SandboxRow {
-    fn parse(row: &Row) -> Result<Self> {
-        let state = SandboxState::from_stored(StateFields {
-            phase: parse_phase(row)?,
-            reason: row.maybe_text("reason")?,
-            since: row.time("since")?,
-            generation: row.number("generation")?,
-            size: row.json("size")?,
-            checkpoint: row.text("checkpoint_id")?,
-            kept_checkpoint: row.maybe_text("kept_checkpoint_id")?,
-        });
-        Ok(Self {
-            id: row.text("id")?,
-            project: row.text("project_id")?,
-            name: row.maybe_text("name")?,
-            template: row.text("template")?,
-            metadata: row.json("metadata")?,
-            record: Record {
-                state,
-                revision: row.number("revision")?,
-                schedule: row.json("schedule")?,
-                timeout_set_at: row.time("timeout_set_at")?,
-                defaults: row.json("defaults")?,
-                network: row.json("network")?,
-                project: row.text("project_id")?,
-                ceilings: Ceilings::default(),
-            },
-            node: row.text("node")?,
-            vmm: row.word("vmm")?,
-            created_at: row.time("created_at")?,
-            shown_checkpoint: row.maybe_text("shown_checkpoint")?,
-            shown_kept: row.maybe_text("shown_kept")?,
-        })
-    }
-
-    /// The memory that counts against its project and its node.
-    pub(crate) fn reserved_mib(&self) -> u32 {
-        match self.record.state.phase.public() {
-            State::Starting | State::Running | State::Pausing => self.record.state.size.memory_mib,
-            State::Paused | State::Failed => 0,
-        }
-    }
-}
-
-impl From<SandboxRow> for Sandbox {
-    fn from(row: SandboxRow) -> Self {
-        let expires_at = row.record.expires_at();
-        let StateFields { phase, reason, generation, size, .. } = (*row.record.state).clone();
-        Self {
-            id: row.id,
-            name: row.name,
-            state: phase.public(),
-            reason,
-            generation,
-            template: row.template,
-            size,
-            vmm: row.vmm,
-            node: row.node,
-            metadata: row.metadata,
-            network: row.record.network,
-            schedule: row.record.schedule,
-            checkpoint_id: row.shown_checkpoint,
-            kept_checkpoint_id: row.shown_kept,
-            replicated_at: None,
-            created_at: row.created_at,
-            expires_at,
-        }
-    }
+    pub template: Option<String>,
+    pub created_since: Option<Timestamp>,
+    pub oldest_first: bool,
 }
 
 pub(crate) fn missing(reference: &str) -> Error {
@@ -304,13 +205,16 @@ pub(crate) async fn set_origin(
     operation: &str,
     checkpoint: &str,
 ) -> Result<()> {
+    for sandbox in made_by(db, operation).await? {
+        lock(db, Lock::Sandbox(&sandbox)).await?;
+    }
     let sql = "UPDATE sandboxes SET origin_id = $2, checkpoint_id = $2 WHERE operation_id = $1";
     query(sql).bind(operation).bind(checkpoint).execute(db).await.sql()?;
     Ok(())
 }
 
 pub(crate) async fn made_by(db: &mut Connection, operation: &str) -> Result<Vec<String>> {
-    let sql = "SELECT id FROM sandboxes WHERE operation_id = $1";
+    let sql = "SELECT id FROM sandboxes WHERE operation_id = $1 ORDER BY id";
     sqlx::query_scalar(sql).bind(operation).fetch_all(db).await.sql()
 }
 
@@ -392,8 +296,11 @@ pub(crate) async fn count_by_state(db: &mut Connection) -> Result<Vec<(State, u6
     rows.iter().map(|row| Ok((row.word("state")?, row.number("count")?))).collect()
 }
 
-/// Its checkpoints become expendable, and are left for [`checkpoints::prune`].
+/// Its checkpoints become expendable, and are left for pruning.
 pub(crate) async fn remove(db: &mut Connection, id: &str, purge: Purge) -> Result<()> {
+    let finding = sqlx::query_scalar("SELECT project_id FROM sandboxes WHERE id = $1").bind(id);
+    let project: Option<String> = finding.fetch_optional(&mut *db).await.sql()?;
+    lock(db, Lock::KeepCheckpoints(&project.unwrap_or_default())).await?;
     query("DELETE FROM sandboxes WHERE id = $1").bind(id).execute(&mut *db).await.sql()?;
     checkpoints::release_of_sandbox(db, id, purge).await
 }

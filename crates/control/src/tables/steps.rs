@@ -102,7 +102,7 @@ mod tests {
             [(3, 99, 0, "a2 a3 a4 b2"), (9, 29, 0, "a3 a4 b2"), (9, 99, 4, "a4")]
         {
             trim_to(&mut tx, count, bytes, oldest).await.unwrap();
-            checkpoints::prune(&mut tx).await.unwrap();
+            crate::tables::pruning::prune(&mut tx, None).await.unwrap();
             let listing = query_scalar("SELECT id FROM checkpoints ORDER BY id");
             let ids: Vec<String> = listing.fetch_all(&mut *tx).await.unwrap();
             assert_eq!(ids.join(" "), left);

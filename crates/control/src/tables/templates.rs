@@ -1,110 +1,13 @@
 //! The `template_versions` and `template_names` tables.
 
-use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 use sqlx::{query, query_scalar};
-use warren_model::{Code, Page, Paging, Policy, Result, Size, Template};
-use warren_node_api::{Defaults, NewCheckpoint};
-use warren_recipe::{Config, Startup};
+use warren_model::{Code, Page, Paging, Result, Template};
 
+use super::template_version::{BASE, Version};
 use super::{boots, checkpoints};
-use crate::db::{Columns, Connection, Row, Sql, json, now};
+use crate::db::{Connection, Sql, json};
 
 const NAMES_PER_PROJECT: i64 = 1000;
-
-/// All that a version holds besides its checkpoint.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub(crate) struct Spec {
-    pub config: Config,
-    pub size: Size,
-    pub startup: Option<Startup>,
-    /// What the start command may reach until it is ready.
-    pub network: Policy,
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct Version {
-    pub id: String,
-    /// The one that it was found by.
-    pub name: String,
-    /// `None` for the base template.
-    pub project: Option<String>,
-    pub checkpoint: String,
-    /// The checkpoint's. With memory, it is launched as it is.
-    pub has_memory: bool,
-    pub saved_size: Size,
-    pub spec: Spec,
-    pub total_bytes: u64,
-    pub created_at: Timestamp,
-}
-
-impl Version {
-    pub(crate) fn new(
-        name: &str,
-        project: Option<&str>,
-        checkpoint: &NewCheckpoint,
-        spec: Spec,
-        total_bytes: u64,
-    ) -> Self {
-        Self {
-            id: warren_model::IdKind::Template.generate(),
-            name: name.into(),
-            project: project.map(Into::into),
-            checkpoint: checkpoint.id.clone(),
-            has_memory: checkpoint.series.is_some(),
-            saved_size: checkpoint.size,
-            spec,
-            total_bytes,
-            created_at: Timestamp::from_millisecond(now()).unwrap_or_default(),
-        }
-    }
-
-    pub(crate) fn source(&self) -> checkpoints::Source {
-        let Config { user, workdir, env, .. } = self.spec.config.clone();
-        let start = self.spec.startup.as_ref();
-        let start = start.map(|it| crate::builds::command(&it.command, &Default::default()));
-        checkpoints::Source {
-            id: self.checkpoint.clone(),
-            has_memory: self.has_memory,
-            template: self.name.clone(),
-            size: self.saved_size,
-            defaults: Defaults { user, cwd: workdir, env, start },
-        }
-    }
-
-    fn parse(row: &Row) -> Result<Self> {
-        Ok(Self {
-            id: row.text("id")?,
-            name: row.text("name")?,
-            project: row.maybe_text("project_id")?,
-            checkpoint: row.text("checkpoint_id")?,
-            has_memory: row.flag("has_memory")?,
-            saved_size: row.json("size")?,
-            spec: row.json("spec")?,
-            total_bytes: row.number("total_bytes")?,
-            created_at: row.time("created_at")?,
-        })
-    }
-}
-
-impl From<Version> for Template {
-    fn from(Version { id, name, spec, total_bytes, created_at, .. }: Version) -> Self {
-        let Size { vcpus, memory_mib, disk_mib } = spec.size;
-        Self {
-            name,
-            id,
-            user: spec.config.user,
-            workdir: spec.config.workdir,
-            start_command: spec.startup.map(|startup| startup.command.argv),
-            vcpus,
-            memory_mib,
-            disk_mib,
-            stored_bytes: total_bytes,
-            created_at,
-        }
-    }
-}
 
 /// Of the base template, and the templates of the project `$1`.
 macro_rules! select {
@@ -136,7 +39,7 @@ pub(crate) async fn find(
     reference: &str,
 ) -> Result<Version> {
     lookup(db, project, reference).await?.ok_or_else(|| match reference {
-        crate::BASE => Code::NoCapacity.because(
+        BASE => Code::NoCapacity.because(
             "`base` is built once a node has joined, which takes a minute or two; try again",
         ),
         _ => Code::TemplateNotFound

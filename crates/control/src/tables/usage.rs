@@ -9,7 +9,7 @@ use warren_model::{Result, Usage};
 use warren_node_api::Used;
 
 use super::labels;
-use super::sandboxes::SandboxRow;
+use super::sandbox_row::SandboxRow;
 use crate::db::{Columns, Connection, Sql, Statement, now};
 
 const HOUR_MS: i64 = 3_600_000;

@@ -79,12 +79,13 @@ impl Host {
         (collectable(unheld), collectable(held))
     }
 
-    /// Those of these checkpoints that lie on a layer which is known to be damaged.
-    pub fn damaged_among<'a>(
-        &self,
-        checkpoints: impl Iterator<Item = &'a String>,
-    ) -> Vec<&'a String> {
-        checkpoints.filter(|id| self.store.hold(id).is_ok_and(|held| held.is_damaged())).collect()
+    pub(crate) fn damaged_checkpoints(&self) -> Vec<String> {
+        if self.store.damaged_layers() == 0 {
+            return Vec::new();
+        }
+        let (unheld, held) = self.unheld_checkpoints();
+        let is_damaged = |id: &String| self.store.hold(id).is_ok_and(|held| held.is_damaged());
+        unheld.into_iter().chain(held).filter(is_damaged).collect()
     }
 
     /// Returns the bytes that each remaining checkpoint accounts for.

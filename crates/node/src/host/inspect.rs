@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
+use warren_admission::Permit;
 use warren_model::{Code, Result, Size};
 use warren_node_api::{Agent, Contents, Defaults, Guest, GuestEndpoint};
 
 use super::Host;
-use crate::Permit;
 use crate::machines::{Launch, Machine, Machines, Role};
 
 const QUEUE_LIMIT: Duration = Duration::from_secs(60);

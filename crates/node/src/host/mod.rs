@@ -28,6 +28,7 @@ use jiff::Timestamp;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use warren_admission::NodeAdmission;
 use warren_model::{Code, Result, Size};
 use warren_node_api::{Captured, Contents};
 use warren_store::{Checkpoint, Store};
@@ -41,7 +42,6 @@ pub use self::setup::{HostConfig, VmmChoice};
 use self::standbys::Standbys;
 pub use self::survey::{Finding, Survey, Verdict, survey};
 use self::vmms::Vmms;
-use crate::admission::NodeAdmission;
 use crate::admission::memory::Memory;
 use crate::admission::shares::Shares;
 use crate::machines::{Launch, Machine, Machines, Salvaged};
@@ -49,9 +49,6 @@ use crate::machines::{Launch, Machine, Machines, Salvaged};
 /// Starts the id of each checkpoint that holds a kernel's modules. These are never collected:
 /// there is one for each kernel that the installation has had, and any memory may need its own.
 const MODULES_PREFIX: &str = "modules";
-/// Begins the `reason` of a sandbox whose checkpoint lies on a damaged layer.
-pub const DAMAGED: &str =
-    "a file beneath its checkpoint is damaged on the host, so that will not launch";
 /// A VM cannot be removed while the host is out of descriptors.
 const DISCARD_RETRY: Duration = Duration::from_secs(2);
 

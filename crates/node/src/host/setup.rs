@@ -9,6 +9,7 @@ use ring::digest::{SHA256, digest};
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use warren_admission::NodeAdmission;
 use warren_gateway::Authority;
 use warren_guest_image::{Flavour, Mirror};
 use warren_model::IdKind;
@@ -20,7 +21,6 @@ use warren_vmm::Cgroups;
 use super::trial::{self, Stakes};
 use super::vmms::{self, Vmms};
 use super::{Host, MODULES_PREFIX, Standbys, capture, facts};
-use crate::admission::NodeAdmission;
 use crate::admission::memory::Memory;
 use crate::admission::shares::Shares;
 

@@ -13,13 +13,13 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use warren_admission::HOST_PROJECT;
 use warren_model::{IdKind, Result, Size, Vmm};
 use warren_node_api::{Contents, StandbyCounts};
 
 use super::Host;
 use super::launch::launch_unless;
 use super::machine::{COMMON_PROGRAMS, RealMachine};
-use crate::HOST_PROJECT;
 use crate::machines::{Launch, Machine, Role};
 
 /// A generous guess at a warmed VM's private memory.

@@ -10,12 +10,12 @@ use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use futures_util::{TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
+use warren_admission::HOST_PROJECT;
 use warren_model::{Size, random_bytes};
 use warren_node_api::{Captured, Contents, Defaults, Guest, GuestEndpoint, Progress, Target};
 
 use super::machine::RealMachine;
 use super::{Host, facts, launch};
-use crate::HOST_PROJECT;
 use crate::machines::{Launch, Machine, Role, Then};
 
 const SIZE: Size = Size { vcpus: 1, memory_mib: 256, disk_mib: 1024 };

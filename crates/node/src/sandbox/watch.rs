@@ -7,12 +7,11 @@ use tokio::time::Instant;
 use warren_gateway::Rules;
 use warren_model::{Cause, Code, Result};
 use warren_node_api::lifecycle::Input;
-use warren_node_api::{Contents, Counters, Record, Request, Used};
+use warren_node_api::{Contents, Counters, DAMAGED, Record, Request, Used};
 use warren_protocol::Status;
 
 use super::limits::{disk_limits, stalled};
 use super::{Egress, Running, Task};
-use crate::DAMAGED;
 use crate::machines::Then;
 
 /// Soon enough to learn the workload's CPU time at launch, and after a first command has begun.

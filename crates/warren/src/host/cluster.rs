@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use warren_cluster::{Credentials, Link, MemberConfig};
-use warren_control::{Config, DataDir, ReplicaConfig, Role, host_name};
+use warren_control::{DataDir, ReplicaConfig, Role, host_name};
 
+use super::config::Config;
 use crate::output::note;
 use crate::progress::Progress;
 

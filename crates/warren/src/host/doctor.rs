@@ -1,14 +1,15 @@
 //! `warren doctor`: reports on the host, and changes nothing.
 
 use anyhow::Result;
-use warren_control::{Config, Survey, Verdict};
 use warren_model::word;
+use warren_node::{Survey, Verdict};
 
+use super::config::Config;
 use crate::output::{Format, table};
 use crate::{FAILURE, SUCCESS, Status};
 
 pub(crate) async fn run(config: Config, format: Format) -> Result<Status> {
-    let survey = warren_control::survey(&config).await;
+    let survey = warren_node::survey(&config.host()).await;
     format.show(&survey, describe)?;
     let has_problem =
         survey.findings.iter().any(|finding| matches!(finding.verdict, Verdict::Problem));

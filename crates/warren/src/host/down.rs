@@ -1,15 +1,17 @@
 //! `warren down`: leaves no process and no mount, and loses no sandbox.
 
-use std::time::Duration;
+use std::time::{Duration};
 
 use anyhow::{Context, Result};
-use warren_control::{Config, Control, DataDir, VmmChoice};
-use warren_model::Vmm;
+use warren_control::{DataDir};
+use warren_model::{Vmm};
+use warren_node::{VmmChoice};
 
-use super::record::Record;
-use super::setup_lock::SetupLock;
-use crate::output::note;
-use crate::progress::Progress;
+use super::config::{Config};
+use super::record::{Record};
+use super::setup_lock::{SetupLock};
+use crate::output::{note};
+use crate::progress::{Progress};
 
 const POLL: Duration = Duration::from_millis(25);
 
@@ -38,7 +40,7 @@ pub(crate) async fn run(mut config: Config) -> Result<()> {
     // Left by a server that was killed, or that could not pause them.
     if has_vms(&data_dir) {
         progress.step("Pausing the sandboxes that were left running");
-        let control = Control::open(config, progress.callback()).await?;
+        let control = config.start_standalone(progress.callback()).await?;
         control.shut_down().await.context("a sandbox could not be paused, and is still running")?;
     }
 

@@ -1,6 +1,7 @@
 //! The commands that work on this machine's data directory, as root.
 
 pub(crate) mod cluster;
+mod config;
 pub(crate) mod detached;
 pub(crate) mod doctor;
 pub(crate) mod down;
@@ -16,9 +17,11 @@ pub(crate) mod sudo;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use warren_control::{Config, DataDir, VmmChoice};
+use warren_control::DataDir;
 use warren_guest_image::Mirror;
+use warren_node::VmmChoice;
 
+use self::config::Config;
 use crate::output::note;
 use crate::progress::Progress;
 

@@ -15,9 +15,13 @@ use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 use warren_api::{Listeners, Settings, Tls};
 use warren_cluster::Member;
-use warren_control::{Config, Control, DataDir, IpNet, Progress, Role, VmmChoice};
+use warren_control::{Control, DataDir, Role};
+use warren_gateway::IpNet;
 use warren_model::{Vmm, word};
+use warren_node::VmmChoice;
+use warren_node_api::Progress;
 
+use super::config::Config;
 use super::detached::{self, Report};
 use super::record::Record;
 use super::stops::Stops;
@@ -137,8 +141,8 @@ impl Serve {
             if matches!(config.vmm, VmmChoice::Qemu) {
                 self.check_emulation(all())?;
             }
-            let control = Control::open(config, progress).await?;
-            self.warn_of_emulation(control.vmm(), all())?;
+            let control = config.start_standalone(progress).await?;
+            self.warn_of_emulation(control.fleet.vmm(), all())?;
             control
         };
         self.serve_until_stopped(control, listeners, settings, data_dir).await
@@ -171,7 +175,7 @@ impl Serve {
         // Local clients trust the port for as long as this process lives, so it is held as long.
         let _ = listeners.api.as_fd().try_clone_to_owned()?.into_raw_fd();
         let address = listeners.api.local_addr()?;
-        let record = Record::of_this_process(local_url(address, &settings), control.vmm())?;
+        let record = Record::of_this_process(local_url(address, &settings), control.fleet.vmm())?;
         let stop = CancellationToken::new();
         let mut api =
             tokio::spawn(warren_api::serve(control.clone(), listeners, settings, stop.clone()));

@@ -1,13 +1,13 @@
 //! `warren setup`: does ahead of time all that the first sandbox would have to wait for.
 
 use anyhow::{Context, Result};
-use warren_control::{Config, Control};
 use warren_model::{Vmm, word};
 
-use super::EMULATION_WARNING;
-use super::setup_lock::SetupLock;
-use crate::output::note;
-use crate::progress::Progress;
+use super::{EMULATION_WARNING};
+use super::config::{Config};
+use super::setup_lock::{SetupLock};
+use crate::output::{note};
+use crate::progress::{Progress};
 
 pub(crate) async fn run(config: Config) -> Result<()> {
     let directory = config.data_dir.path().display().to_string();
@@ -20,12 +20,15 @@ pub(crate) async fn run(config: Config) -> Result<()> {
     }
 
     // It is dropped, not shut down, so VMs that an earlier server left go on running.
-    let control = Control::open(config, progress.callback()).await?;
+    let control = config.start_standalone(progress.callback()).await?;
     progress.step("Booting the base template");
-    control.boot_base().await.context("cannot boot the base template")?;
+    control.templates.boot_base().await.context("cannot boot the base template")?;
     drop(progress);
-    note(format_args!("all is set up in {directory}; sandboxes run on {}", word(&control.vmm())));
-    if control.vmm() == Vmm::Qemu {
+    note(format_args!(
+        "all is set up in {directory}; sandboxes run on {}",
+        word(&control.fleet.vmm())
+    ));
+    if control.fleet.vmm() == Vmm::Qemu {
         note(EMULATION_WARNING);
     }
     Ok(())

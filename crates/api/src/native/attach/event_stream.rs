@@ -4,8 +4,8 @@ use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::StreamExt;
-use warren_control::Event;
 use warren_model::{Gap, Interrupted};
+use warren_node_api::Event;
 
 use super::{HEARTBEAT, Output};
 

@@ -27,8 +27,9 @@ use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::routes;
-use warren_control::{Caller, Event, Events, Waking};
+use warren_control::Caller;
 use warren_model::{Attach, Code, GENERATION_HEADER, Interruption, Key};
+use warren_node_api::{Event, Events, Waking};
 
 use self::terminal::Keyboard;
 pub(super) use self::token::Tokens;
@@ -120,7 +121,7 @@ async fn attach(
 ) -> Result<Response> {
     let token = opening.token.as_deref().or(bearer(&headers)).unwrap_or_default();
     let token = api.tokens.check(token, &sandbox, &command, Timestamp::now().as_second())?;
-    let key = api.control.key_in_force(token.key_id, token.key_created_ms).await?;
+    let key = api.control.access.key_in_force(token.key_id, token.key_created_ms).await?;
     request_guard.bind_to(&api.control, &key.ok_or_else(expired)?)?;
     let offset = number_header(&headers, "Last-Event-ID")?.or(opening.offset).unwrap_or(0);
     let wants_websocket =
@@ -132,6 +133,7 @@ async fn attach(
 
     let (generation, output, keyboard) = match api
         .control
+        .sandboxes
         .guest_by_id(&sandbox, Waking::Never)
         .await
     {

@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
-use warren_control::{Event, Guest};
 use warren_model::{Code, Gap, Interrupted, Pty};
+use warren_node_api::{Event, Guest};
 
 use super::{HEARTBEAT, Output};
 use crate::base::request_guard::RequestGuard;

@@ -7,8 +7,8 @@ use axum::response::Response;
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::routes;
-use warren_control::{Guest, Target};
 use warren_model::{FileInfo, MakeDirectory, MoveFile, Page, Paging, limits};
+use warren_node_api::{Guest, Target};
 
 use super::access::Subject;
 use super::openapi::{Binary, GuestProblems};
@@ -56,7 +56,9 @@ struct When {
 impl When {
     async fn guest(&self, api: &Api, subject: &Subject) -> Result<Guest> {
         match &self.checkpoint {
-            Some(checkpoint) => Ok(api.control.guest_at(&subject.selected, checkpoint).await?),
+            Some(checkpoint) => {
+                Ok(api.control.sandboxes.guest_at(&subject.selected, checkpoint).await?)
+            }
             None => subject.guest().await,
         }
     }

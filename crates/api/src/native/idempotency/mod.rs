@@ -82,6 +82,7 @@ pub(super) async fn once(
         match attempt
             .api
             .control
+            .access
             .claim(&attempt.caller, &attempt.key, &identity(&head, &body))
             .await?
         {
@@ -136,7 +137,7 @@ impl Attempt {
 
         let recorded = match reply {
             Some(reply) => self.remember(reply).await,
-            None => self.api.control.release_claim(&self.caller, &self.key).await,
+            None => self.api.control.access.release_claim(&self.caller, &self.key).await,
         };
         if let Err(error) = recorded {
             // The claim stays open, so a repeat is refused rather than run.
@@ -148,7 +149,7 @@ impl Attempt {
     async fn remember(&self, reply: Reply) -> warren_model::Result<()> {
         let plain = serde_json::to_vec(&Remembered { generation: self.seen.get(), reply });
         let sealed = self.seal.close(plain.map_err(|error| Code::Internal.because(error))?)?;
-        self.api.control.remember_reply(&self.caller, &self.key, &sealed).await
+        self.api.control.access.remember_reply(&self.caller, &self.key, &sealed).await
     }
 
     async fn replay(&self, sealed: Vec<u8>) -> Result<Response> {
@@ -167,7 +168,7 @@ impl Attempt {
         }
         match reply {
             Reply::Operation { id } => Ok(Progress::Begun(
-                self.api.control.operation(&self.caller, &id, Duration::ZERO).await?,
+                self.api.control.operations.get(&self.caller, &id, Duration::ZERO).await?,
             )
             .into_response()),
             Reply::Json { status, body } => {

@@ -1,0 +1,168 @@
+//! Requests that wait for the host to have room.
+//!
+//! Room can come from anywhere, even from another replica, so waiters simply try again. They do so
+//! in rounds, in which each project's oldest has one try, in the order of the queue.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+use warren_model::{Code, Result};
+
+const WAITERS_PER_PROJECT: usize = 1000;
+const ROUND_INTERVAL: Duration = Duration::from_millis(100);
+/// A refusal is quicker than this. A try that takes longer has found room, and waits for a guest.
+const TRY_TIME: Duration = Duration::from_millis(250);
+
+/// Lets one waiter try, and is dropped after the try.
+type GoAhead = oneshot::Sender<()>;
+type Waiters = Arc<Mutex<Vec<Waiter>>>;
+
+#[derive(Clone)]
+struct Waiter {
+    project: String,
+    go_aheads: mpsc::Sender<GoAhead>,
+    /// One whose try outlasts a round is passed over, so that it holds up nobody behind it.
+    is_trying: Arc<AtomicBool>,
+}
+
+#[derive(Default)]
+pub struct Queue(Waiters);
+
+/// Given up when it is dropped.
+pub struct Place {
+    waiters: Waiters,
+    project: String,
+    go_aheads: mpsc::Receiver<GoAhead>,
+    is_trying: Arc<AtomicBool>,
+    deadline: Instant,
+}
+
+impl Queue {
+    pub fn is_empty(&self) -> bool {
+        self.0.lock().iter().all(|waiter| !waiter.is_waiting())
+    }
+
+    pub fn join(&self, project: &str, wait: Duration) -> Result<Place> {
+        let mut waiters = self.0.lock();
+        if waiters.iter().filter(|other| other.project == project).count() >= WAITERS_PER_PROJECT {
+            return Err(Code::TooManyRequests.because(format!(
+                "the project has {WAITERS_PER_PROJECT} requests waiting for room; let some end first"
+            )));
+        }
+        let (sender, go_aheads) = mpsc::channel(1);
+        let is_trying = Arc::<AtomicBool>::default();
+        waiters.push(Waiter {
+            project: project.into(),
+            go_aheads: sender,
+            is_trying: is_trying.clone(),
+        });
+        let deadline = Instant::now() + wait;
+        Ok(Place {
+            waiters: self.0.clone(),
+            project: project.into(),
+            go_aheads,
+            is_trying,
+            deadline,
+        })
+    }
+
+    /// Never returns.
+    pub async fn run(&self) {
+        loop {
+            let mut has_moved = false;
+            for waiter in self.firsts() {
+                let (go_ahead, tried) = oneshot::channel();
+                if waiter.go_aheads.try_send(go_ahead).is_ok() {
+                    let _ = timeout(TRY_TIME, tried).await;
+                }
+                has_moved |= !waiter.is_waiting();
+            }
+            if !has_moved {
+                sleep(ROUND_INTERVAL).await;
+            }
+        }
+    }
+
+    fn firsts(&self) -> Vec<Waiter> {
+        let (mut waiters, mut projects) = (self.0.lock(), HashSet::new());
+        waiters.retain(|waiter| !waiter.go_aheads.is_closed());
+        waiters
+            .iter()
+            .filter(|it| it.is_waiting() && projects.insert(&it.project))
+            .cloned()
+            .collect()
+    }
+}
+
+impl Waiter {
+    fn is_waiting(&self) -> bool {
+        !self.go_aheads.is_closed() && !self.is_trying.load(Relaxed)
+    }
+}
+
+impl Place {
+    /// Repeats `attempt` for as long as it fails with `NoCapacity`, up to the deadline.
+    pub async fn wait<T, Attempt: Future<Output = Result<T>>>(
+        mut self,
+        attempt: impl Fn() -> Attempt,
+    ) -> Result<T> {
+        let mut refusal = Code::NoCapacity.because("earlier requests are waiting for room");
+        while let Ok(Some(_go_ahead)) = timeout_at(self.deadline, self.go_aheads.recv()).await {
+            self.is_trying.store(true, Relaxed);
+            let outcome = attempt().await;
+            self.is_trying.store(false, Relaxed);
+            match outcome {
+                Err(error) if error.code == Code::NoCapacity => refusal = error,
+                outcome => {
+                    self.go_aheads.close();
+                    self.waiters.lock().sort_by_key(|waiter| waiter.project == self.project);
+                    return outcome;
+                }
+            }
+        }
+        Err(Code::NoCapacity.because(format!("`queue_s` ran out, and {refusal}")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::future::join_all;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn scarce_room_goes_round_the_projects_and_the_last_waiters_are_refused() {
+        let (queue, served) = (Queue::default(), Mutex::new(Vec::new()));
+        let wait = |name: &'static str| {
+            let served = &served;
+            queue.join(&name[..1], Duration::from_secs(1)).unwrap().wait(move || async move {
+                let mut served = served.lock();
+                let has_room = served.len() < 3;
+                has_room.then(|| served.push(name)).ok_or_else(|| Code::NoCapacity.because("full"))
+            })
+        };
+        let outcomes = tokio::select! {
+            outcomes = join_all(["a1", "a2", "a3", "b1"].map(wait)) => outcomes,
+            () = queue.run() => unreachable!(),
+        };
+        assert_eq!(*served.lock(), ["a1", "b1", "a2"]);
+        assert_eq!(outcomes[2].as_ref().unwrap_err().code, Code::NoCapacity);
+    }
+
+    #[tokio::test]
+    async fn a_launch_that_hangs_holds_up_no_later_one() {
+        let queue = Queue::default();
+        let place = || queue.join("a", Duration::from_secs(60)).unwrap();
+        tokio::select! {
+            _ = place().wait(std::future::pending::<Result<()>>) => unreachable!(),
+            later = place().wait(async || Ok(())) => later.unwrap(),
+            () = queue.run() => unreachable!(),
+        }
+    }
+}

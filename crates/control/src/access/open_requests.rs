@@ -1,0 +1,18 @@
+//! The requests that this process is serving, so that each can be ended along with its key.
+
+use std::collections::HashMap;
+use std::sync::Weak;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+/// By the id of the requests' `Authority`.
+#[derive(Default)]
+pub(super) struct OpenRequests(pub Mutex<HashMap<String, Watched>>);
+
+pub(super) struct Watched {
+    pub project: String,
+    pub last_used: Instant,
+    pub requests: Vec<Weak<CancellationToken>>,
+}

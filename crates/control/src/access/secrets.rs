@@ -1,0 +1,167 @@
+//! A project's secrets. A value is encrypted before it meets the database, and only the gateway
+//! gets it back.
+
+use sqlx::{Row as _, query};
+use warren_gateway::{Entry, is_secret_name, is_secret_value};
+use warren_model::limits::{SECRET_HOSTS, SECRETS_PER_PROJECT, check_metadata};
+use warren_model::{Code, Error, Page, Paging, Result, Secret, SetSecret};
+use warren_node_api::PlainSecret;
+
+use super::Access;
+use crate::Caller;
+use crate::db::{Columns, Connection, Lock, Row, Sql, json, now};
+use crate::vault::{Label, Vault};
+
+fn parse(row: &Row) -> Result<Secret> {
+    Ok(Secret {
+        name: row.text("name")?,
+        hosts: row.maybe_json("hosts")?,
+        version: row.number("version")?,
+        metadata: row.json("metadata")?,
+        created_at: row.time("created_at")?,
+        updated_at: row.time("updated_at")?,
+    })
+}
+
+fn missing(name: &str) -> Error {
+    Code::NotFound.because(format!("there is no secret {name:?}"))
+}
+
+fn entries(hosts: &[String]) -> Result<Vec<Entry>> {
+    if !(1..=SECRET_HOSTS).contains(&hosts.len()) {
+        return Err(Code::InvalidRequest.because(format!(
+            "`hosts` must have 1 to {SECRET_HOSTS} entries; give `*` for any host"
+        )));
+    }
+    let entry = |(index, host): (usize, &String)| {
+        host.parse().map_err(|error| {
+            Code::InvalidRequest.because(format!("hosts[{index}] ({host:?}): {error}"))
+        })
+    };
+    hosts.iter().enumerate().map(entry).collect()
+}
+
+pub(crate) async fn open(
+    db: &mut Connection,
+    vault: &Vault,
+    project: &str,
+    name: &str,
+) -> Result<Option<PlainSecret>> {
+    let sql = "SELECT * FROM secrets WHERE project_id = $1 AND name = $2";
+    let Some(row) = query(sql).bind(project).bind(name).fetch_optional(db).await.sql()? else {
+        return Ok(None);
+    };
+    let hosts = row.maybe_text("hosts")?;
+    let label = Label { project, name, hosts: hosts.as_deref() };
+    let value = vault.open(label, row.try_get("sealed").sql()?).ok_or_else(|| {
+        Code::Internal.because("it does not decrypt with secrets.key; set it again")
+    })?;
+    Ok(Some(PlainSecret { value, hosts: parse(&row)?.hosts }))
+}
+
+impl Access {
+    /// One that exists keeps its hosts unless others are given, so a new value never widens them.
+    /// `exists` demands that it does so already, or does not.
+    pub async fn set_secret(
+        &self,
+        caller: &Caller,
+        name: &str,
+        set: SetSecret,
+        exists: Option<bool>,
+    ) -> Result<Secret> {
+        caller.require_whole_project("set secrets")?;
+        if !is_secret_name(name) {
+            return Err(Code::InvalidRequest
+                .because("a secret's name is 1 to 128 letters, digits, `-`, `_` and `.`"));
+        }
+        if !is_secret_value(&set.value) {
+            return Err(Code::InvalidRequest.because(
+                "`value` is blank, is over 16 KiB, or has a control character such as a newline",
+            ));
+        }
+        set.hosts.as_deref().map(entries).transpose()?;
+        set.metadata.as_ref().map_or(Ok(()), check_metadata)?;
+
+        let (project, mut tx) = (
+            &caller.key.project_id,
+            self.db.write_with(&[Lock::Project(&caller.key.project_id)]).await?,
+        );
+        let sql = "SELECT hosts FROM secrets WHERE project_id = $1 AND name = $2";
+        let finding = sqlx::query_scalar(sql).bind(project).bind(name);
+        let old_hosts: Option<Option<String>> = finding.fetch_optional(&mut *tx).await.sql()?;
+        if exists.is_some_and(|exists| exists != old_hosts.is_some()) {
+            return Err(Code::PreconditionFailed.because(match old_hosts {
+                Some(_) => format!("there is a secret called {name:?} already"),
+                None => format!("there is no secret {name:?} to replace; it may have been deleted"),
+            }));
+        }
+        let hosts = set.hosts.as_ref().map(json).transpose()?.or(old_hosts.flatten());
+        let sealed =
+            self.db.vault.seal(Label { project, name, hosts: hosts.as_deref() }, set.value)?;
+        let counting =
+            sqlx::query_scalar("SELECT COUNT(*) FROM secrets WHERE project_id = $1 AND name <> $2");
+        let others: i64 = counting.bind(project).bind(name).fetch_one(&mut *tx).await.sql()?;
+        if others >= SECRETS_PER_PROJECT as i64 {
+            return Err(Code::QuotaExceeded.because(format!(
+                "the project has {others} secrets, which is the limit; delete some"
+            )));
+        }
+        let row = query(
+            "INSERT INTO secrets (project_id, name, sealed, hosts, created_at, updated_at, metadata)
+             VALUES ($1, $2, $3, $4, $5, $5, COALESCE($6, '{}')) ON CONFLICT (project_id, name)
+             DO UPDATE SET sealed = excluded.sealed, hosts = excluded.hosts, updated_at = excluded.updated_at,
+                 version = secrets.version + 1, metadata = COALESCE($6, secrets.metadata)
+             RETURNING *",
+        )
+        .bind(project)
+        .bind(name)
+        .bind(sealed)
+        .bind(hosts)
+        .bind(now())
+        .bind(set.metadata.as_ref().map(json).transpose()?)
+        .fetch_one(&mut *tx)
+        .await
+        .sql()?;
+        tx.commit().await.sql()?;
+        parse(&row)
+    }
+
+    pub async fn secret(&self, caller: &Caller, name: &str) -> Result<Secret> {
+        caller.require_whole_project("list secrets")?;
+        let sql = "SELECT * FROM secrets WHERE project_id = $1 AND name = $2";
+        let finding = query(sql).bind(&caller.key.project_id).bind(name);
+        let row = finding.fetch_optional(&mut *self.db.read().await?).await.sql()?;
+        parse(&row.ok_or_else(|| missing(name))?)
+    }
+
+    /// In order of name.
+    pub async fn secrets(&self, caller: &Caller, paging: &Paging) -> Result<Page<Secret>> {
+        caller.require_whole_project("list secrets")?;
+        let limit = paging.checked_limit()?;
+        let rows = query(
+            "SELECT * FROM secrets WHERE project_id = $1 AND name > $2
+             ORDER BY name LIMIT $3",
+        )
+        .bind(&caller.key.project_id)
+        .bind(paging.cursor.as_deref().unwrap_or_default())
+        .bind(i64::from(limit) + 1)
+        .fetch_all(&mut *self.db.read().await?)
+        .await
+        .sql()?;
+        Ok(Page::cut(rows.iter().map(parse).collect::<Result<_>>()?, limit, |secret| {
+            secret.name.clone()
+        }))
+    }
+
+    pub async fn delete_secret(&self, caller: &Caller, name: &str) -> Result<()> {
+        caller.require_whole_project("delete secrets")?;
+        let mut tx = self.db.write_with(&[Lock::Project(&caller.key.project_id)]).await?;
+        let deleting = query("DELETE FROM secrets WHERE project_id = $1 AND name = $2")
+            .bind(&caller.key.project_id)
+            .bind(name);
+        if deleting.execute(&mut *tx).await.sql()?.rows_affected() == 0 {
+            return Err(missing(name));
+        }
+        tx.commit().await.sql()
+    }
+}

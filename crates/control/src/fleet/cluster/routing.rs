@@ -1,0 +1,274 @@
+//! Taking a request to its sandbox's node.
+//!
+//! A sandbox changes nodes only here: when it has no VM and its checkpoint is replicated, or when
+//! its node is lost. From that commit on, the record store refuses the old node.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+use warren_model::{Code, Error, Result};
+use warren_node_api::{NodeApi, Purge, Request, Submission};
+
+use super::Cluster;
+use super::loss::after_loss;
+use crate::db::{Connection, Lock, Sql};
+use crate::fleet::choice::{ChosenNode, PlacementRequest};
+use crate::fleet::intent::Intent;
+use crate::tables::nodes::{self, NodeRow};
+use crate::tables::sandbox_row::SandboxRow;
+use crate::tables::{operations, quotas, replication, sandboxes};
+
+/// A request outwaits the loss of its node, with time to spare for the move.
+const LEASES_WAITED: u32 = 2;
+const EXTRA_WAIT: Duration = Duration::from_secs(30);
+const FIRST_RETRY: Duration = Duration::from_millis(50);
+const LONGEST_RETRY: Duration = Duration::from_secs(1);
+const ROUTES_CACHED: usize = 100_000;
+
+struct Backoff(Duration);
+
+impl Backoff {
+    async fn wait(&mut self) {
+        sleep(self.0).await;
+        self.0 = LONGEST_RETRY.min(self.0 * 3 / 2);
+    }
+}
+
+impl Cluster {
+    /// `SandboxPaused` also means that the sandbox was left alone, with no node that could be asked.
+    pub(crate) async fn reach<T, Calling: Future<Output = Result<T>>>(
+        &self,
+        sandbox: &str,
+        intent: Intent<'_>,
+        call: impl Fn(Arc<dyn NodeApi>) -> Calling,
+    ) -> Result<T> {
+        let (deadline, mut backoff) = (self.deadline(), Backoff(FIRST_RETRY));
+        let mut home = self.likely_home(sandbox, intent).await?;
+        loop {
+            let refusal = match &home {
+                Some(place) => match call(place.api.clone()).await {
+                    Err(error) if error.code == Code::NodeUnavailable => error,
+                    outcome => {
+                        self.remember(sandbox, intent, place);
+                        return outcome;
+                    }
+                },
+                None => moving(),
+            };
+            if Instant::now() > deadline {
+                return Err(refusal);
+            }
+            home = match self.settle(sandbox, intent).await {
+                Err(error)
+                    if matches!(error.code, Code::NodeUnavailable | Code::StorageUnavailable) =>
+                {
+                    if Instant::now() + backoff.0 > deadline {
+                        return Err(error);
+                    }
+                    backoff.wait().await;
+                    None
+                }
+                Ok(place) if home.is_some_and(|tried| tried.name == place.name) => {
+                    backoff.wait().await;
+                    Some(place)
+                }
+                settled => Some(settled?),
+            };
+        }
+    }
+
+    fn deadline(&self) -> Instant {
+        Instant::now() + self.settings.lease * LEASES_WAITED + EXTRA_WAIT
+    }
+
+    /// `None` where only the database can tell.
+    async fn likely_home(&self, sandbox: &str, intent: Intent<'_>) -> Result<Option<ChosenNode>> {
+        let remembered = matches!(intent, Intent::Access(_))
+            .then(|| self.last_node.lock().get(sandbox).cloned());
+        let node = match remembered.flatten() {
+            Some(node) => node,
+            None => sandboxes::get(&mut *self.db.read().await?, sandbox).await?.node,
+        };
+        Ok(self
+            .node_cache
+            .get(&node)
+            .filter(|it| it.is_ready() && !intent.needs_room())
+            .map(|it| it.place()))
+    }
+
+    fn remember(&self, sandbox: &str, intent: Intent<'_>, place: &ChosenNode) {
+        if matches!(intent, Intent::Access(_)) {
+            let mut last_node = self.last_node.lock();
+            if last_node.len() >= ROUTES_CACHED {
+                last_node.clear();
+            }
+            last_node.insert(sandbox.into(), place.name.clone());
+        }
+    }
+
+    /// The node that is to serve the intent, which has the sandbox by the time this returns.
+    async fn settle(&self, id: &str, intent: Intent<'_>) -> Result<ChosenNode> {
+        let mut db = self.db.read().await?;
+        let sandbox = sandboxes::get(&mut db, id).await?;
+        let node = nodes::get(&mut db, &sandbox.node).await?;
+        let is_there = node.as_ref().is_some_and(|node| self.is_there(node));
+        if !is_there && intent.leaves_alone(&sandbox.record) {
+            return Err(Code::SandboxPaused.because("the sandbox is paused; resume it first"));
+        }
+        let state = match &node {
+            Some(node) if !node.is_lost() => {
+                let stays = self.stays(&mut db, &sandbox, node, intent).await?;
+                drop(db);
+                if stays {
+                    return self.place_of(node).await;
+                }
+                sandbox.record.state.clone()
+            }
+            _ => {
+                let state = after_loss(&mut db, &sandbox, node.is_some(), intent).await;
+                drop(db);
+                state?
+            }
+        };
+
+        let place = self.place(&intent.placement(&state), 1).await?.pop().ok_or_else(moving)?;
+        let mut tx =
+            self.db.write_with(&[Lock::KeepMembership(&sandbox.node), Lock::Sandbox(id)]).await?;
+        let mut moved = sandboxes::get(&mut tx, id).await?;
+        let is_gone = |node: Option<NodeRow>| node.is_none_or(|node| node.is_lost());
+        let is_as_it_was = (&moved.node, &moved.record.state)
+            == (&sandbox.node, &sandbox.record.state)
+            && is_gone(nodes::get(&mut tx, &sandbox.node).await?) == is_gone(node);
+        if !is_as_it_was {
+            return Err(moving());
+        }
+        (moved.node, moved.vmm, moved.record.state) = (place.name.clone(), place.vmm, state);
+        sandboxes::update_state(&mut tx, &moved).await?;
+        tx.commit().await.sql()?;
+        tracing::info!(
+            sandbox = id,
+            from = sandbox.node,
+            to = place.name,
+            "a sandbox changed nodes"
+        );
+        Ok(place)
+    }
+
+    /// Whether the node is likely to answer.
+    fn is_there(&self, node: &NodeRow) -> bool {
+        let is_reachable =
+            self.node_cache.get(node.name()).is_none_or(|member| member.is_reachable());
+        !node.is_lost() && !node.is_leaving() && is_reachable
+    }
+
+    /// Whether a sandbox should remain at its node, which is not lost.
+    async fn stays(
+        &self,
+        db: &mut Connection,
+        sandbox: &SandboxRow,
+        node: &NodeRow,
+        intent: Intent<'_>,
+    ) -> Result<bool> {
+        let (state, is_there) = (&sandbox.record.state, self.is_there(node));
+        let is_new = matches!(intent, Intent::Submission(Request::Start));
+        if state.phase.vm().is_some() || (sandbox.reserved_mib() > 0 && (is_there || !is_new)) {
+            return Ok(true);
+        }
+        let placement = intent.placement(state);
+        if is_there && self.could_serve(db, node, &placement).await? {
+            return Ok(true);
+        }
+        if replication::holder(db, &state.checkpoint).await?.is_some() {
+            return Err(Code::NodeUnavailable.because(format!(
+                "node {} cannot run the sandbox, and its checkpoint has yet to reach the object store; try again",
+                node.name()
+            )));
+        }
+        Ok(false)
+    }
+
+    async fn could_serve(
+        &self,
+        db: &mut Connection,
+        node: &NodeRow,
+        placement: &PlacementRequest,
+    ) -> Result<bool> {
+        let Some(size) = placement.size else { return Ok(true) };
+        let loaded = replication::find(db, placement.loads.as_slice()).await?;
+        let loads =
+            loaded.values().flat_map(|it| &it.series).all(|series| node.report.loads(series));
+        let after = quotas::reserved_mib(db, node.name()).await? + u64::from(size.memory_mib);
+        Ok(loads
+            && node.takes_sandboxes()
+            && node.report.has_room
+            && after <= node.report.capacity_mib)
+    }
+
+    async fn place_of(&self, node: &NodeRow) -> Result<ChosenNode> {
+        let is_current = |known: &NodeRow| known.address == node.address && !known.is_lost();
+        if !self.node_cache.get(node.name()).is_some_and(|member| is_current(&member.row)) {
+            self.refresh().await?;
+        }
+        Ok(self.node_cache.get(node.name()).ok_or_else(moving)?.place())
+    }
+
+    /// A delete can be repeated, and needs no other node, so it outlasts any failure of its own.
+    pub(crate) async fn delete<Calling: Future<Output = Result<()>>>(
+        &self,
+        id: &str,
+        purge: Purge,
+        submission: &Submission,
+        submit: impl Fn(Arc<dyn NodeApi>) -> Calling,
+    ) -> Result<()> {
+        let (deadline, mut backoff) = (self.deadline(), Backoff(FIRST_RETRY));
+        loop {
+            let attempt = async {
+                let node = sandboxes::get(&mut *self.db.read().await?, id).await?.node;
+                let member = self.node_cache.get(&node);
+                let is_ready = member.as_ref().is_some_and(|it| it.is_ready());
+                if !is_ready && self.delete_unattended(id, &node, purge, submission).await? {
+                    return Ok(());
+                }
+                submit(member.ok_or_else(moving)?.place().api).await
+            };
+            match attempt.await {
+                Err(error) if error.code.retryable() && Instant::now() < deadline => {
+                    backoff.wait().await;
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// False if the sandbox's node must be told.
+    async fn delete_unattended(
+        &self,
+        id: &str,
+        node: &str,
+        purge: Purge,
+        submission: &Submission,
+    ) -> Result<bool> {
+        let mut tx = self.db.write_with(&[Lock::KeepMembership(node), Lock::Sandbox(id)]).await?;
+        let sandbox = sandboxes::get(&mut tx, id).await?;
+        if sandbox.node != node {
+            return Err(moving());
+        }
+        // A node that is launching it is refused by the record store, and ends the VM.
+        let has_vm = sandbox.record.state.phase.vm().is_some();
+        let node = nodes::get(&mut tx, &sandbox.node).await?;
+        if node.is_some_and(|node| !node.is_lost() && (has_vm || self.is_there(&node))) {
+            return Ok(false);
+        }
+        Submission::check_generation(submission.generation, sandbox.record.state.generation)?;
+        sandboxes::remove(&mut tx, id, purge).await?;
+        if let Some(operation) = &submission.operation {
+            operations::succeed(&mut tx, operation).await?;
+        }
+        self.db.prune_and_commit(tx).await.map(|()| true)
+    }
+}
+
+fn moving() -> Error {
+    Code::NodeUnavailable.because("the sandbox is changing nodes; try again")
+}

@@ -1,0 +1,263 @@
+//! A node's record store, kept in the database. In a cluster this is where a lost node is fenced.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use warren_cluster::Credentials;
+use warren_gateway::NameMap;
+use warren_model::{Cause, Code, Outcome, Result, Vmm};
+use warren_node_api::{
+    DiskUse, NewCheckpoint, Owner, PlainSecret, Purge, Record, RecordStore, StateUpdate, Used,
+};
+
+use crate::access::secrets;
+use crate::database::Database;
+use crate::db::{Connection, Lock, Sql, Transaction, lock};
+use crate::tables::nodes::{self, NodeRow};
+use crate::tables::sandbox_row::SandboxRow;
+use crate::tables::{checkpoints, name_maps, operations, quotas, sandboxes, storage, usage};
+
+/// The node that is writing.
+pub(crate) enum NodeIdentity {
+    Local(WritingNode),
+    /// Is heard only while it has a lease, and only about its own sandboxes.
+    Member(Credentials),
+}
+
+#[derive(Clone)]
+pub(crate) struct WritingNode {
+    pub name: String,
+    pub vmm: Vmm,
+    pub capacity_mib: u64,
+    pub takes_sandboxes: bool,
+}
+
+/// `None` unless the credentials are those of a node that is not lost.
+pub(crate) async fn member(
+    db: &mut Connection,
+    credentials: &Credentials,
+) -> Result<Option<NodeRow>> {
+    let node = nodes::get(db, &credentials.node).await?;
+    Ok(node.filter(|node| node.credentials.has_pass(&credentials.pass) && !node.is_lost()))
+}
+
+pub(crate) struct NodeRecords {
+    pub db: Arc<Database>,
+    pub identity: NodeIdentity,
+}
+
+impl NodeRecords {
+    /// The node cannot be declared lost until this transaction has ended.
+    async fn begin(&self, sandbox: &str) -> Result<Transaction> {
+        let node = match &self.identity {
+            NodeIdentity::Local(writer) => &writer.name,
+            NodeIdentity::Member(credentials) => &credentials.node,
+        };
+        self.db.write_with(&[Lock::KeepMembership(node), Lock::Sandbox(sandbox)]).await
+    }
+
+    async fn writer(&self, db: &mut Connection) -> Result<WritingNode> {
+        let credentials = match &self.identity {
+            NodeIdentity::Local(writer) => return Ok(writer.clone()),
+            NodeIdentity::Member(credentials) => credentials,
+        };
+        let lost = || {
+            Code::NodeUnavailable.because(format!("node {} has lost its lease", credentials.node))
+        };
+        let node = member(db, credentials).await?.ok_or_else(lost)?;
+        let (vmm, capacity_mib) = (node.report.vmm, node.report.capacity_mib);
+        Ok(WritingNode {
+            name: node.name().into(),
+            vmm,
+            capacity_mib,
+            takes_sandboxes: node.takes_sandboxes(),
+        })
+    }
+
+    async fn own(&self, db: &mut Connection, sandbox: &str) -> Result<SandboxRow> {
+        let writer = self.writer(db).await?;
+        let sandbox = sandboxes::get(db, sandbox).await?;
+        writer.check_has(&sandbox).map(|()| sandbox)
+    }
+
+    /// In a cluster, a node that has no room only means that another should be tried.
+    async fn reserve(&self, db: &mut Connection, node: &str, project: &str) -> Result<()> {
+        let quotas = quotas::of_project(db, project).await?;
+        quotas::check_memory(db, project, quotas).await?;
+        storage::check_resume(db, project, quotas).await?;
+        // Read again under the lock, which draining the node takes too.
+        lock(db, Lock::Capacity(node)).await?;
+        let writer = self.writer(db).await?;
+        if !writer.takes_sandboxes {
+            return Err(
+                Code::NodeUnavailable.because(format!("node {} is being drained", writer.name))
+            );
+        }
+        match (quotas::check_capacity(db, &writer.name, writer.capacity_mib).await, &self.identity)
+        {
+            (Err(error), NodeIdentity::Member(_)) if error.code == Code::NoCapacity => {
+                Err(Code::NodeUnavailable.because(error))
+            }
+            (checked, _) => checked,
+        }
+    }
+}
+
+impl WritingNode {
+    fn check_has(&self, sandbox: &SandboxRow) -> Result<()> {
+        if sandbox.node != self.name {
+            return Err(
+                Code::NodeUnavailable.because("the sandbox has moved to another node; try again")
+            );
+        }
+        Ok(())
+    }
+}
+
+/// Whether the update has been stored before. A paused sandbox may have moved on since, and been
+/// given higher revisions, but then its checkpoint tells.
+async fn is_repeat(
+    db: &mut Connection,
+    update: &StateUpdate,
+    writer: &WritingNode,
+    sandbox: &SandboxRow,
+) -> Result<bool> {
+    match &update.checkpoint {
+        _ if update.revision > sandbox.record.revision => Ok(false),
+        Some(checkpoint) => checkpoints::exists(db, &checkpoint.id).await,
+        None => Ok(writer.check_has(sandbox).is_ok()),
+    }
+}
+
+#[async_trait]
+impl RecordStore for NodeRecords {
+    async fn read(&self, sandbox: &str) -> Result<Record> {
+        let mut db = self.db.read().await?;
+        let record = self.own(&mut db, sandbox).await?.record;
+        let ceilings = quotas::of_project(&mut db, &record.project).await?.into();
+        Ok(Record { ceilings, ..record })
+    }
+
+    async fn write(&self, update: StateUpdate) -> Result<()> {
+        let mut tx = self.begin(&update.sandbox).await?;
+        let writer = self.writer(&mut tx).await?;
+        let mut sandbox = sandboxes::get(&mut tx, &update.sandbox).await?;
+        if is_repeat(&mut tx, &update, &writer, &sandbox).await? {
+            return Ok(());
+        }
+        writer.check_has(&sandbox)?;
+        let before = &sandbox.record.state;
+        if update.revision <= sandbox.record.revision || update.state.generation < before.generation
+        {
+            return Err(
+                Code::Interrupted.because("the sandbox has changed since the update was made")
+            );
+        }
+        let may_free = update.checkpoint.is_some() || update.state.checkpoint != before.checkpoint;
+        if may_free || update.state.kept_checkpoint.is_some() {
+            lock(&mut tx, Lock::KeepCheckpoints(&sandbox.project)).await?;
+        }
+
+        if let Some(checkpoint) = &update.checkpoint {
+            let holder =
+                matches!(self.identity, NodeIdentity::Member(_)).then(|| writer.name.clone());
+            checkpoints::insert(&mut tx, &NewCheckpoint { holder, ..checkpoint.clone() }, &sandbox)
+                .await?;
+            storage::forget_before(&mut tx, &update.sandbox, &checkpoint.id).await?;
+            if checkpoint.cause != Cause::Request {
+                checkpoints::thin(&mut tx, &update.sandbox).await?;
+            }
+        }
+        if let Some(kept) = &update.state.kept_checkpoint {
+            let crashed = update.checkpoint.as_ref().is_some_and(|it| it.cause == Cause::Crash);
+            let cause = if crashed { Cause::Crash } else { Cause::Rollback };
+            checkpoints::count_as_left_behind(&mut tx, kept, &update.sandbox, cause).await?;
+        }
+
+        let reserved_before = sandbox.reserved_mib();
+        (sandbox.record.state, sandbox.record.revision) = (update.state, update.revision);
+        sandbox.vmm = writer.vmm;
+        sandboxes::update_state(&mut tx, &sandbox).await?;
+        if sandbox.reserved_mib() > reserved_before {
+            self.reserve(&mut tx, &writer.name, &sandbox.project).await?;
+        }
+
+        if let Some(operation) = &update.completes {
+            match update.checkpoint.filter(|checkpoint| checkpoint.cause == Cause::Request) {
+                Some(asked_for) => {
+                    let result =
+                        Outcome::Checkpoint(checkpoints::get(&mut tx, &asked_for.id).await?);
+                    operations::succeed_with(&mut tx, operation, Some(result)).await?;
+                }
+                None => operations::succeed(&mut tx, operation).await?,
+            }
+            operations::require_success(&mut tx, operation).await?;
+        }
+        if may_free { self.db.prune_and_commit(tx).await } else { tx.commit().await.sql() }
+    }
+
+    async fn remove(&self, sandbox: &str, purge: Purge, completes: Option<&str>) -> Result<()> {
+        let mut tx = self.begin(sandbox).await?;
+        match self.own(&mut tx, sandbox).await {
+            Err(error) if error.code == Code::SandboxNotFound => {}
+            found => found.map(drop)?,
+        }
+        sandboxes::remove(&mut tx, sandbox, purge).await?;
+        if let Some(operation) = completes {
+            operations::succeed(&mut tx, operation).await?;
+        }
+        self.db.prune_and_commit(tx).await
+    }
+
+    async fn admit_checkpoint(&self, sandbox: &str) -> Result<()> {
+        let project = self.own(&mut *self.db.read().await?, sandbox).await?.project;
+        self.db.admit_checkpoint(&project).await
+    }
+
+    async fn report_disk(&self, sandbox: &str, vm: &str, used: DiskUse) -> Result<u64> {
+        let db = &self.db;
+        if !storage::is_on_record(&mut *db.read().await?, sandbox, vm, &used).await? {
+            let mut tx = self.begin(sandbox).await?;
+            if self.own(&mut tx, sandbox).await?.record.state.phase.vm() != Some(vm) {
+                return Err(Code::Interrupted.because("that VM is not the sandbox's at present"));
+            }
+            storage::record(&mut tx, sandbox, vm, &used).await?;
+            tx.commit().await.sql()?;
+        }
+        let mut db = db.read().await?;
+        let project = self.own(&mut db, sandbox).await?.project;
+        let quotas = quotas::of_project(&mut db, &project).await?;
+        storage::excess_bytes(&mut db, &project, quotas).await
+    }
+
+    async fn names(&self, sandbox: &str) -> Result<NameMap> {
+        let mut db = self.db.read().await?;
+        self.own(&mut db, sandbox).await?;
+        name_maps::get(&mut db, sandbox).await
+    }
+
+    async fn save_names(&self, sandbox: &str, names: NameMap) -> Result<()> {
+        let mut tx = self.begin(sandbox).await?;
+        self.own(&mut tx, sandbox).await?;
+        name_maps::put(&mut tx, sandbox, &names).await?;
+        tx.commit().await.sql()
+    }
+
+    async fn secret(&self, owner: &Owner, name: &str) -> Result<Option<PlainSecret>> {
+        let mut db = self.db.read().await?;
+        let project = match owner {
+            Owner::Sandbox(id) => self.own(&mut db, id).await?.project,
+            Owner::Build(ticket) => {
+                self.db.tickets.project(ticket, &self.writer(&mut db).await?.name)?
+            }
+        };
+        secrets::open(&mut db, &self.db.vault, &project, name).await
+    }
+
+    async fn add_usage(&self, sandbox: &str, used: Used) -> Result<()> {
+        let mut tx = self.db.write().await?;
+        let sandbox = self.own(&mut tx, sandbox).await?;
+        usage::add(&mut tx, &sandbox, used).await?;
+        tx.commit().await.sql()
+    }
+}

@@ -1,0 +1,82 @@
+//! Listing and deleting checkpoints. Making one is an operation on its sandbox.
+
+use warren_model::{Checkpoint, IdKind, Page, Paging, Result, limits};
+
+use super::Sandboxes;
+use crate::db::{Cursor, Lock, Sql};
+use crate::tables::checkpoints::{self, Source};
+use crate::{Caller, Selected};
+
+impl Sandboxes {
+    /// The sandbox's tree, newest first.
+    pub async fn checkpoints_of(
+        &self,
+        selected: &Selected,
+        paging: &Paging,
+    ) -> Result<Page<Checkpoint>> {
+        checkpoints::list(
+            &mut *self.db.read().await?,
+            selected.checkpoints(),
+            Cursor::parse(paging)?,
+        )
+        .await
+    }
+
+    /// All of the project's, also those of deleted sandboxes, newest first.
+    pub async fn checkpoints(&self, caller: &Caller, paging: &Paging) -> Result<Page<Checkpoint>> {
+        checkpoints::list(&mut *self.db.read().await?, caller.checkpoints(), Cursor::parse(paging)?)
+            .await
+    }
+
+    /// The project's that were asked for, newest first. `name` may be an id too.
+    pub async fn explicit_checkpoints(
+        &self,
+        caller: &Caller,
+        sandbox: Option<&str>,
+        name: Option<&str>,
+        paging: &Paging,
+    ) -> Result<Page<Checkpoint>> {
+        let (mut db, cursor) = (self.db.read().await?, Cursor::parse(paging)?);
+        checkpoints::list_explicit(&mut db, caller.checkpoints(), sandbox, name, cursor).await
+    }
+
+    /// Names one of the sandbox's own checkpoints. Another that had the name keeps only its id.
+    pub async fn name_checkpoint(&self, selected: &Selected, id: &str, name: &str) -> Result<()> {
+        limits::check_name(Some(name), IdKind::Checkpoint)?;
+        let mut tx = self
+            .db
+            .write_with(&[
+                Lock::Sandbox(selected.id()),
+                Lock::KeepCheckpoints(&selected.row.project),
+            ])
+            .await?;
+        checkpoints::move_name(&mut tx, selected.id(), name, id).await?;
+        tx.commit().await.sql()
+    }
+
+    /// By id, or by a name that only one checkpoint has.
+    pub async fn find_checkpoint(&self, caller: &Caller, reference: &str) -> Result<Checkpoint> {
+        Ok(checkpoints::find(&mut *self.db.read().await?, caller.checkpoints(), reference).await?.0)
+    }
+
+    /// Harms no sandbox or later checkpoint: what they need of it stays, unseen.
+    pub async fn delete_checkpoint(&self, caller: &Caller, reference: &str) -> Result<()> {
+        let mut tx = self.db.write_with(&[Lock::RemoveCheckpoints(&caller.key.project_id)]).await?;
+        let (checkpoint, _) = checkpoints::find(&mut tx, caller.checkpoints(), reference).await?;
+        if !caller.may_see(&caller.key.project_id, &checkpoint.sandbox_id) {
+            caller.require_whole_project("delete another sandbox's checkpoint")?;
+        }
+        checkpoints::hide(&mut tx, &checkpoint.id).await?;
+        self.db.prune_and_commit(tx).await
+    }
+
+    pub(crate) async fn checkpoint_in_tree(
+        &self,
+        selected: &Selected,
+        reference: &str,
+    ) -> Result<Source> {
+        Ok(checkpoints::find(&mut *self.db.read().await?, selected.checkpoints(), reference)
+            .await?
+            .1)
+    }
+}

@@ -1,0 +1,70 @@
+//! Ways into a sandbox, as it is or as it was, for commands and files.
+
+use std::sync::Arc;
+
+use warren_model::{Code, Diff, Result, State};
+use warren_node_api::{Guest, NodeApi, Target, Waking};
+
+use super::Sandboxes;
+use crate::Selected;
+use crate::fleet::choice::PlacementRequest;
+use crate::fleet::intent::Intent;
+
+impl Sandboxes {
+    /// Wakes the sandbox if it is paused, `waking` allows it, and it has `auto_resume`.
+    pub async fn guest(&self, selected: &Selected, waking: Waking) -> Result<Guest> {
+        let guest = self.guest_by_id(selected.id(), waking).await?;
+        selected.check_generation(guest.generation())?;
+        Ok(guest)
+    }
+
+    /// For the holder of a token, whom the caller has checked. It needs no database while the
+    /// sandbox runs.
+    pub async fn guest_by_id(&self, sandbox: &str, waking: Waking) -> Result<Guest> {
+        let open = |api: Arc<dyn NodeApi>| async move { api.guest(sandbox, waking).await };
+        self.fleet.reach(sandbox, Intent::Access(waking), open).await
+    }
+
+    /// A throwaway VM with the files of one of the sandbox's checkpoints, and nothing running.
+    pub async fn guest_at(&self, selected: &Selected, checkpoint: &str) -> Result<Guest> {
+        let checkpoint = self.checkpoint_in_tree(selected, checkpoint).await?.id;
+        let [guest] = self.inspect(selected, [checkpoint]).await?;
+        Ok(guest)
+    }
+
+    /// Without `to`, compares with the sandbox as it is now, which wakes nothing.
+    pub async fn diff(
+        &self,
+        selected: &Selected,
+        from: &str,
+        to: Option<&str>,
+        root: Target,
+    ) -> Result<Diff> {
+        let state = &selected.row.record.state;
+        let from = self.checkpoint_in_tree(selected, from).await?.id;
+        let to = match to {
+            Some(to) => Some(self.checkpoint_in_tree(selected, to).await?.id),
+            None => (state.phase.public() == State::Paused).then(|| state.checkpoint.clone()),
+        };
+        let [before, after] = match to {
+            Some(to) => self.inspect(selected, [from, to]).await?,
+            None => {
+                let after = self.guest(selected, Waking::Allowed).await?;
+                let [before] = self.inspect(selected, [from]).await?;
+                [before, after]
+            }
+        };
+        warren_node_api::diff(&before, &after, root).await
+    }
+
+    async fn inspect<const N: usize>(
+        &self,
+        selected: &Selected,
+        checkpoints: [String; N],
+    ) -> Result<[Guest; N]> {
+        let api = self.fleet.place(&PlacementRequest::to_read(&checkpoints)).await?.api;
+        let guests =
+            api.inspect(&selected.row.project, &checkpoints, &selected.row.record.defaults).await?;
+        guests.try_into().map_err(|_| Code::Internal.because("a throwaway VM went missing"))
+    }
+}

@@ -1,0 +1,217 @@
+//! Finding sandboxes, and the operations on one that exists.
+
+use std::sync::{Arc};
+use std::time::{Duration};
+
+use warren_model::{Code, CreateCheckpoint, Error, IdKind, Operation, OperationKind, Options, Page, Paging, PauseSandbox, Result, ResumeSandbox, RollbackSandbox, Sandbox, limits};
+use warren_node_api::{Contents, Purge, Request, Submission};
+
+use super::{Sandboxes, queue_time};
+use crate::db::{Cursor, Lock, Sql, Transaction};
+use crate::tables::{checkpoints, quotas, replication, sandboxes};
+use crate::tables::operations::{OperationRow};
+use crate::{Caller, Filter, Selected};
+
+/// An operation is answered once it is queued, so that a client's next one comes after it. A node
+/// that cannot be reached holds the answer up for only this long.
+const QUEUEING_TIME: Duration = Duration::from_secs(2);
+
+impl Sandboxes {
+    /// By id or name. A demanded generation is checked now, and again when each request's turn comes.
+    pub async fn select(
+        &self,
+        caller: &Caller,
+        reference: &str,
+        demanded_generation: Option<u32>,
+    ) -> Result<Selected> {
+        let row =
+            sandboxes::find(&mut *self.db.read().await?, &caller.key.project_id, reference).await?;
+        if !caller.may_see(&row.project, &row.id) {
+            return Err(sandboxes::missing(reference));
+        }
+        Submission::check_generation(demanded_generation, row.record.state.generation)?;
+        Ok(Selected { row, caller: caller.clone(), demanded_generation })
+    }
+
+    /// The sandbox, with what is too costly to find for a list.
+    pub async fn in_full(&self, selected: &Selected) -> Result<Sandbox> {
+        if !self.db.is_shared() {
+            return Ok(selected.sandbox());
+        }
+        let safest = replication::safest(&mut *self.db.read().await?, selected.id()).await?;
+        let replicated_at = safest.filter(|it| !it.is_template).map(|it| it.created_at);
+        Ok(Sandbox { replicated_at, ..selected.sandbox() })
+    }
+
+    /// As it stands now.
+    pub(crate) async fn select_again(&self, selected: &Selected) -> Result<Selected> {
+        self.select(&selected.caller, selected.id(), selected.demanded_generation).await
+    }
+
+    /// Newest first, unless the filter says otherwise.
+    pub async fn list(
+        &self,
+        caller: &Caller,
+        filter: &Filter,
+        paging: &Paging,
+    ) -> Result<Page<Sandbox>> {
+        let (key, cursor) = (&caller.key, Cursor::parse(paging)?);
+        sandboxes::list(
+            &mut *self.db.read().await?,
+            &key.project_id,
+            key.sandbox_id.as_deref(),
+            filter,
+            cursor,
+        )
+        .await
+    }
+
+    pub async fn update(
+        self: &Arc<Self>,
+        selected: &Selected,
+        options: Options,
+    ) -> Result<Sandbox> {
+        selected.caller.require_whole_project("change its options")?;
+        let mut tx = self.db.write_with(&[Lock::Sandbox(selected.id())]).await?;
+        let mut row = sandboxes::get(&mut tx, selected.id()).await?;
+        row.apply(&options)?;
+        sandboxes::update_options(&mut tx, &row).await?;
+        self.commit_and_refresh(tx, &row.id).await?;
+        Ok(row.into())
+    }
+
+    /// Returns once the sandbox's task has taken up the settings that `tx` changed.
+    pub(crate) async fn commit_and_refresh(
+        self: &Arc<Self>,
+        tx: Transaction,
+        sandbox: &str,
+    ) -> Result<()> {
+        let (this, id) = (self.clone(), sandbox.to_owned());
+        // In a task of its own, so that a caller who hangs up cannot leave the node unaware.
+        let applying = self.tasks.run_detached(async move {
+            tx.commit().await.sql()?;
+            this.fleet.submit(&id, Request::Refresh.into()).await
+        });
+        applying.await
+    }
+
+    pub async fn delete(self: &Arc<Self>, selected: &Selected, purge: Purge) -> Result<Operation> {
+        self.ask_node(selected, OperationKind::Delete, Request::Delete(purge)).await
+    }
+
+    pub async fn pause(
+        self: &Arc<Self>,
+        selected: &Selected,
+        pause: PauseSandbox,
+    ) -> Result<Operation> {
+        self.ask_node(
+            selected,
+            OperationKind::Pause,
+            Request::Pause(Contents::with_memory(pause.memory)),
+        )
+        .await
+    }
+
+    pub async fn resume(
+        self: &Arc<Self>,
+        selected: &Selected,
+        resume: ResumeSandbox,
+    ) -> Result<Operation> {
+        let contents = Contents::with_memory(resume.memory);
+        let old = selected.row.record.state.size;
+        let size = Some(old.with(resume.vcpus, resume.memory_mib, resume.disk_mib)?)
+            .filter(|new| *new != old);
+        if let Some(size) = size {
+            selected.caller.require_whole_project("change its size")?;
+            if contents == Contents::DiskAndMemory {
+                return Err(Code::InvalidRequest
+                    .because("memory cannot be loaded at another size; add `\"memory\": false`"));
+            }
+            size.check_holds(old)?;
+            if let Some(local) = self.fleet.local() {
+                local.check_fits(size)?;
+            }
+        }
+        let request = Request::Resume { contents, size };
+        let Some(wait) = queue_time(resume.queue_s)? else {
+            return self.ask_node(selected, OperationKind::Resume, request).await;
+        };
+        let row = OperationRow::new(OperationKind::Resume, &selected.row.project, selected.id());
+        let submission = Submission {
+            operation: Some(row.operation.id.clone()),
+            ..selected.submission(request)
+        };
+        let (this, id) = (self.clone(), selected.id().to_owned());
+        let project = row.project.clone();
+        let work = move || async move {
+            let attempt = || this.fleet.submit(&id, submission.clone());
+            let resuming = async {
+                if this.admission.room.is_empty() {
+                    match attempt().await {
+                        Err(error) if error.code == Code::NoCapacity => {}
+                        outcome => return outcome,
+                    }
+                }
+                this.admission.room.join(&project, wait)?.wait(attempt).await
+            };
+            this.tasks
+                .stopping
+                .run_until_cancelled(resuming)
+                .await
+                .ok_or_else(Error::stopping)?
+                .map(|()| None)
+        };
+        self.operations.begin(self.db.write().await?, row, work).await
+    }
+
+    pub async fn checkpoint(
+        self: &Arc<Self>,
+        selected: &Selected,
+        checkpoint: CreateCheckpoint,
+    ) -> Result<Operation> {
+        let CreateCheckpoint { name, memory } = checkpoint;
+        limits::check_name(name.as_deref(), IdKind::Checkpoint)?;
+        self.db.admit_checkpoint(&selected.row.project).await?;
+        quotas::check_room_for_checkpoint(&mut *self.db.read().await?, selected.id()).await?;
+        if let Some(name) = &name {
+            checkpoints::check_name_free(&mut *self.db.read().await?, selected.id(), name).await?;
+        }
+        let request = Request::Checkpoint { name, contents: Contents::with_memory(memory) };
+        self.ask_node(selected, OperationKind::Checkpoint, request).await
+    }
+
+    pub async fn rollback(
+        self: &Arc<Self>,
+        selected: &Selected,
+        rollback: RollbackSandbox,
+    ) -> Result<Operation> {
+        let checkpoint = self.checkpoint_in_tree(selected, &rollback.checkpoint).await?.id;
+        let keep = rollback.keep_current.unwrap_or(true).then_some(Contents::DiskAndMemory);
+        self.ask_node(selected, OperationKind::Rollback, Request::Rollback { checkpoint, keep })
+            .await
+    }
+
+    async fn ask_node(
+        self: &Arc<Self>,
+        selected: &Selected,
+        kind: OperationKind,
+        request: Request,
+    ) -> Result<Operation> {
+        let mut row = OperationRow::new(kind, &selected.row.project, selected.id());
+        if let Request::Delete(purge) = request {
+            (row.purge, row.condition) = (purge, selected.demanded_generation);
+        }
+        let submission = Submission {
+            operation: Some(row.operation.id.clone()),
+            ..selected.submission(request)
+        };
+        let (this, id) = (self.clone(), selected.id().to_owned());
+        let (queued, until_queued) = tokio::sync::oneshot::channel();
+        let work = || async move {
+            this.fleet.submit_and_tell(&id, submission, queued).await.map(|()| None)
+        };
+        let operation = self.operations.begin(self.db.write().await?, row, work).await?;
+        let _ = tokio::time::timeout(QUEUEING_TIME, until_queued).await;
+        Ok(operation)
+    }
+}

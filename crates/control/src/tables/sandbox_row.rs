@@ -1,0 +1,132 @@
+//! A row of the `sandboxes` table.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use warren_model::{Options, Result, Sandbox, State, Vmm, limits};
+use warren_node_api::lifecycle::{Pause, PausedBy, Phase, StateFields};
+use warren_node_api::{Ceilings, Record, SandboxState};
+
+use crate::db::{Columns, Row};
+
+/// The values of the column `displaced`, besides 0.
+pub(super) const BY_MOVE: i64 = 1;
+pub(super) const BY_PRESSURE: i64 = 2;
+
+#[derive(Clone, Debug)]
+pub(crate) struct SandboxRow {
+    pub id: String,
+    pub project: String,
+    pub name: Option<String>,
+    pub template: String,
+    pub metadata: BTreeMap<String, String>,
+    pub record: Record,
+    pub node: String,
+    pub vmm: Vmm,
+    pub created_at: Timestamp,
+    pub shown_checkpoint: Option<String>,
+    pub shown_kept: Option<String>,
+}
+
+/// A phase is stored in the columns `state`, `vm_id`, `switching`, `displaced` and `rewound`.
+fn parse_phase(row: &Row) -> Result<Phase> {
+    let by = match row.number("displaced")? {
+        BY_MOVE => PausedBy::Move,
+        BY_PRESSURE => PausedBy::Pressure,
+        _ => PausedBy::User,
+    };
+    let after_loss = row.flag("rewound")?;
+    Ok(match (row.word("state")?, row.maybe_text("vm_id")?) {
+        (State::Failed, Some(vm)) => Phase::Crashed { vm },
+        (State::Pausing, Some(vm)) => Phase::Pausing { vm },
+        (_, Some(vm)) if row.flag("switching")? => Phase::RollingBack { vm },
+        (_, Some(vm)) => Phase::Running { vm },
+        (State::Starting, None) => Phase::Starting(Pause { by, after_loss }),
+        (State::Failed, None) => Phase::Failed { after_loss },
+        (_, None) => Phase::Paused(Pause { by, after_loss }),
+    })
+}
+
+impl SandboxRow {
+    pub(super) fn parse(row: &Row) -> Result<Self> {
+        let state = SandboxState::from_stored(StateFields {
+            phase: parse_phase(row)?,
+            reason: row.maybe_text("reason")?,
+            since: row.time("since")?,
+            generation: row.number("generation")?,
+            size: row.json("size")?,
+            checkpoint: row.text("checkpoint_id")?,
+            kept_checkpoint: row.maybe_text("kept_checkpoint_id")?,
+        });
+        Ok(Self {
+            id: row.text("id")?,
+            project: row.text("project_id")?,
+            name: row.maybe_text("name")?,
+            template: row.text("template")?,
+            metadata: row.json("metadata")?,
+            record: Record {
+                state,
+                revision: row.number("revision")?,
+                schedule: row.json("schedule")?,
+                timeout_set_at: row.time("timeout_set_at")?,
+                defaults: row.json("defaults")?,
+                network: row.json("network")?,
+                project: row.text("project_id")?,
+                ceilings: Ceilings::default(),
+            },
+            node: row.text("node")?,
+            vmm: row.word("vmm")?,
+            created_at: row.time("created_at")?,
+            shown_checkpoint: row.maybe_text("shown_checkpoint")?,
+            shown_kept: row.maybe_text("shown_kept")?,
+        })
+    }
+
+    pub(crate) fn apply(&mut self, options: &Options) -> Result<()> {
+        options.check()?;
+        self.name = options.name.clone().or(self.name.take());
+        if let Some(metadata) = &options.metadata {
+            self.metadata.clone_from(metadata);
+        }
+        self.record.schedule = options.schedule_over(self.record.schedule);
+        if options.timeout_s.is_some() {
+            self.record.timeout_set_at = Timestamp::now();
+        }
+        self.record.defaults.env.extend(options.env.clone().unwrap_or_default());
+        limits::check_env(&self.record.defaults.env)
+    }
+
+    /// The memory that counts against its project and its node.
+    pub(crate) fn reserved_mib(&self) -> u32 {
+        match self.record.state.phase.public() {
+            State::Starting | State::Running | State::Pausing => self.record.state.size.memory_mib,
+            State::Paused | State::Failed => 0,
+        }
+    }
+}
+
+impl From<SandboxRow> for Sandbox {
+    fn from(row: SandboxRow) -> Self {
+        let expires_at = row.record.expires_at();
+        let StateFields { phase, reason, generation, size, .. } = (*row.record.state).clone();
+        Self {
+            id: row.id,
+            name: row.name,
+            state: phase.public(),
+            reason,
+            generation,
+            template: row.template,
+            size,
+            vmm: row.vmm,
+            node: row.node,
+            metadata: row.metadata,
+            network: row.record.network,
+            schedule: row.record.schedule,
+            checkpoint_id: row.shown_checkpoint,
+            kept_checkpoint_id: row.shown_kept,
+            replicated_at: None,
+            created_at: row.created_at,
+            expires_at,
+        }
+    }
+}

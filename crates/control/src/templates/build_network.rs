@@ -1,0 +1,53 @@
+//! What a build may reach: its VMs through the gateway, and its pulls by the gateway's rule.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use warren_admission::HOST_PROJECT;
+use warren_gateway::Rules;
+use warren_model::Result;
+use warren_node_api::{BuildNetwork, Tenant};
+use warren_recipe::{Access, AddressRule};
+
+use super::Templates;
+use crate::fleet::choice::ChosenNode;
+use crate::tables::quotas;
+
+/// What secret mounts hold, by their ids: a secret's name, or the variable that its rule sets.
+pub(super) fn secret_placeholders(rules: &Rules) -> BTreeMap<String, String> {
+    let named = rules.secrets().into_keys();
+    let named = named.map(|name| (name.to_owned(), format!("warren-placeholder-{name}")));
+    named.chain(rules.placeholders()).collect()
+}
+
+impl Templates {
+    pub(crate) async fn tenant(&self, project: &str) -> Result<Tenant> {
+        if project == HOST_PROJECT {
+            return Ok(Tenant::default());
+        }
+        let quotas = quotas::of_project(&mut *self.db.read().await?, project).await?;
+        Ok(Tenant { project: project.into(), ceilings: quotas.into() })
+    }
+
+    pub(crate) fn build_network(
+        &self,
+        place: &ChosenNode,
+        project: &str,
+        rules: &Rules,
+    ) -> BuildNetwork {
+        BuildNetwork {
+            policy: rules.policy().clone(),
+            ticket: self.db.tickets.issue(project, &place.name),
+        }
+    }
+
+    /// Only what the operator has opened may be spoken to in the clear.
+    pub(super) fn address_rule(&self) -> AddressRule {
+        let gateway = self.gateway.clone();
+        Arc::new(move |address| match gateway.is_internal(address) {
+            false => Access::Https,
+            true if gateway.is_opened(address) => Access::HttpsOrHttp,
+            true => Access::Refused,
+        })
+    }
+}

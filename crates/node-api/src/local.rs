@@ -1,0 +1,46 @@
+//! What control also asks of a node that runs in its own process. In a cluster, a node does these
+//! things for itself.
+
+use std::collections::HashMap;
+
+use async_trait::async_trait;
+use futures_util::future::BoxFuture;
+use warren_model::{Result, Size};
+
+use crate::{NodeApi, Report, Unsettled};
+
+/// The `reason` of a sandbox whose stored state has failed its checksum begins with this.
+pub const DAMAGED: &str =
+    "a file beneath its checkpoint is damaged on the host, so that will not launch";
+
+#[async_trait]
+pub trait LocalNode: NodeApi {
+    fn report(&self) -> Report;
+
+    /// Fails if the host could never run a VM of this size.
+    fn check_fits(&self, size: Size) -> Result<()>;
+
+    /// Fails if the host lacks the memory or disk for one more VM now.
+    fn check_room(&self) -> Result<()>;
+
+    /// Takes over these sandboxes' VMs from an earlier server, and ends every other VM. The future
+    /// that it returns yields once all are adopted or recovered.
+    async fn reconcile(&self, sandboxes: Unsettled) -> BoxFuture<'static, ()>;
+
+    /// Refuses further work, and pauses every sandbox.
+    async fn shut_down(&self) -> Result<()>;
+
+    /// Ends the standbys and background work.
+    async fn close(&self);
+
+    /// The checkpoints that could be collected now, and those that a VM is using.
+    fn unheld_checkpoints(&self) -> (Vec<String>, Vec<String>);
+
+    async fn end_standbys_of(&self, checkpoints: &[String]);
+
+    /// Deletes the garbage. Returns the bytes that each remaining checkpoint accounts for.
+    async fn collect(&self, garbage: Vec<String>) -> Result<HashMap<String, u64>>;
+
+    /// The checkpoints that lie on a layer which is known to be damaged.
+    fn damaged_checkpoints(&self) -> Vec<String>;
+}

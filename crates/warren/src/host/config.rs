@@ -1,0 +1,55 @@
+//! What a server on this machine is made of, and how it is put together.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use warren_control::{Control, DataDir, Standalone};
+use warren_gateway::IpNet;
+use warren_guest_image::Mirror;
+use warren_node::{Host, HostConfig, Local, VmmChoice};
+use warren_node_api::Progress;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Config {
+    pub data_dir: DataDir,
+    pub vmm: VmmChoice,
+    /// In place of Debian's.
+    pub kernel: Option<PathBuf>,
+    /// In place of the one on `PATH`, or the official release.
+    pub firecracker: Option<PathBuf>,
+    pub mirror: Mirror,
+    /// The most that the sizes of running sandboxes may add up to.
+    pub memory_capacity_mib: Option<u64>,
+    /// The most that VMs launched ahead of need may take. 0 turns them off.
+    pub standby_memory_mib: Option<u64>,
+    /// Internal addresses that policies may reach all the same.
+    pub allow_internal: Vec<IpNet>,
+}
+
+impl Config {
+    pub(crate) fn host(&self) -> HostConfig {
+        let Self { data_dir, vmm, kernel, firecracker, mirror, standby_memory_mib, .. } =
+            self.clone();
+        HostConfig {
+            store: data_dir.store(),
+            guest: data_dir.guest(),
+            vmm,
+            kernel,
+            firecracker,
+            mirror,
+            standby_memory_mib,
+        }
+    }
+
+    /// Control and a node, in this process.
+    pub(crate) async fn start_standalone(self, progress: Progress) -> Result<Arc<Control>> {
+        let host_config = self.host();
+        let control = Standalone::open(self.data_dir, self.allow_internal).await?;
+        let gateway = control.gateway().clone();
+        let host = Host::open(host_config, gateway.authority(), progress.clone()).await?;
+        let capacity_mib = Local::capacity_mib(&host, self.memory_capacity_mib);
+        let records = control.record_store(host.vmm(), capacity_mib);
+        control.start(Local::new(host, records, gateway, capacity_mib), progress).await
+    }
+}
