@@ -19,8 +19,6 @@ mod semaphore;
 pub use self::queue::Queue;
 pub use self::semaphore::{FairSemaphore, Permit};
 
-/// Owns the VMs that belong to no project: those of built-in templates, and the trial's.
-pub const HOST_PROJECT: &str = "";
 const INSPECTIONS: u64 = 4;
 const BUILDS: u64 = 4;
 /// Half of what a listener takes.

@@ -3,21 +3,19 @@
 //! Each node joins, keeps its lease and writes its records over the real link, as a real one does for
 //! a create and a delete. It starts no VM.
 
-use std::sync::Arc;
+use std::sync::{Arc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use clap::Parser;
-use futures_util::future::try_join_all;
-use serde::de::DeserializeOwned;
-use serde_json::json;
-use tokio::net::TcpListener;
+use clap::{Parser};
+use futures_util::future::{try_join_all};
+use serde::de::{DeserializeOwned};
+use serde_json::{json};
+use tokio::net::{TcpListener};
 use warren_cluster::{Channel, ControlCall, Credentials, Envelope, Link, NodeCall, Peer, Settings};
-use warren_model::{Code, IdKind, Operation, OperationState, Vmm};
+use warren_model::{CheckpointId, Code, Operation, OperationState, SandboxId, VmId, Vmm};
 use warren_node_api::lifecycle::{Effect, Input};
-use warren_node_api::{
-    Record, Report, Request, SandboxState, StateUpdate, Submission, Unsettled, Used,
-};
+use warren_node_api::{Record, Report, Request, SandboxState, StateUpdate, Submission, Unsettled, Used};
 
 const WARM_UP: usize = 50;
 const TIMED: usize = 300;
@@ -95,7 +93,7 @@ impl SimulatedNode {
 
     async fn carry_out(
         &self,
-        sandbox: String,
+        sandbox: SandboxId,
         submission: Submission,
     ) -> warren_model::Result<SandboxState> {
         let record @ Record { revision, .. } =
@@ -116,7 +114,7 @@ impl SimulatedNode {
             return Ok(record.state);
         };
         let (state, _) =
-            record.next(Input::Launched { size: plan.size, plan, vm: IdKind::Vm.generate() })?;
+            record.next(Input::Launched { size: plan.size, plan, vm: VmId::generate() })?;
         let update = StateUpdate {
             sandbox,
             revision: revision + 1,
@@ -146,7 +144,7 @@ fn report(fingerprint: &str) -> Report {
         standbys: Default::default(),
         damaged_layers: 0,
         addresses: Vec::new(),
-        cached: (0..32).map(|_| IdKind::Checkpoint.generate()).collect(),
+        cached: (0..32).map(|_| CheckpointId::generate()).collect(),
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use warren_gateway::NameMap;
-use warren_model::Size;
+use warren_model::{CheckpointId, OperationId, ProjectId, SandboxId, Size, VmId};
 use warren_node_api::{
     BuildNetwork, ConnectionPurpose, Contents, Defaults, DiskUse, GuestInfo, Owner, Purge, Report,
     StateUpdate, Submission, Tenant, Used, Waking, Wanted,
@@ -53,31 +53,31 @@ pub enum ControlCall {
 
     // These are the record store's.
     Read {
-        sandbox: String,
+        sandbox: SandboxId,
     },
     Write(StateUpdate),
     Remove {
-        sandbox: String,
+        sandbox: SandboxId,
         purge: Purge,
-        completes: Option<String>,
+        completes: Option<OperationId>,
     },
     AdmitCheckpoint {
-        sandbox: String,
+        sandbox: SandboxId,
     },
     ReportDisk {
-        sandbox: String,
-        vm: String,
+        sandbox: SandboxId,
+        vm: VmId,
         used: DiskUse,
     },
     AddUsage {
-        sandbox: String,
+        sandbox: SandboxId,
         used: Used,
     },
     Names {
-        sandbox: String,
+        sandbox: SandboxId,
     },
     SaveNames {
-        sandbox: String,
+        sandbox: SandboxId,
         names: NameMap,
     },
     Secret {
@@ -92,16 +92,16 @@ pub enum ControlCall {
         parts: Vec<(String, Option<String>)>,
     },
     FinishUpload {
-        checkpoint: String,
+        checkpoint: CheckpointId,
         objects: Vec<Object>,
     },
     /// All its [`Object`]s, each before its parent, or `None` while it is still being replicated.
     Locate {
-        checkpoint: String,
+        checkpoint: CheckpointId,
     },
     /// The [`ReplicaStatus`] of each.
     ReplicaStatuses {
-        checkpoints: Vec<String>,
+        checkpoints: Vec<CheckpointId>,
     },
 }
 
@@ -110,11 +110,11 @@ pub enum ControlCall {
 pub enum NodeCall {
     /// `()` once it is queued, and later the state.
     Submit {
-        sandbox: String,
+        sandbox: SandboxId,
         submission: Submission,
     },
     NetworkLog {
-        sandbox: String,
+        sandbox: SandboxId,
         after: u64,
         limit: usize,
         wait: Duration,
@@ -123,17 +123,17 @@ pub enum NodeCall {
     // Each of these is a [`OpenedGuests`], which lasts until control closes the stream. An `Interruption` follows
     // if its VM stops serving.
     Guest {
-        sandbox: String,
+        sandbox: SandboxId,
         waking: Waking,
     },
     Inspect {
-        project: String,
-        checkpoints: Vec<String>,
+        project: ProjectId,
+        checkpoints: Vec<CheckpointId>,
         defaults: Defaults,
     },
     BuildVm {
         tenant: Tenant,
-        disk: String,
+        disk: CheckpointId,
         size: Size,
         build_network: Option<BuildNetwork>,
     },
@@ -173,11 +173,11 @@ pub struct Settings {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Unreplicated {
-    pub checkpoint: String,
+    pub checkpoint: CheckpointId,
     /// `None` for a template's.
-    pub sandbox: Option<String>,
+    pub sandbox: Option<SandboxId>,
     /// `None` for a built-in template's.
-    pub project: Option<String>,
+    pub project: Option<ProjectId>,
 }
 
 /// A part of a checkpoint, in the object store.

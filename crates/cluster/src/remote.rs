@@ -14,7 +14,10 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::sync::CancellationToken;
-use warren_model::{Code, Decision, Error, Interruption, NetworkLog, Result, Size};
+use warren_model::{
+    CheckpointId, Code, Decision, Error, Interruption, NetworkLog, ProjectId, Result, SandboxId,
+    Size,
+};
 use warren_node_api::{
     AgentConnector, BuildNetwork, BuildVm, Captured, ConnectionPurpose, Contents, Counters,
     Defaults, Guest, NodeApi, Pending, Progress, Stream, Submission, Tenant, Waking, Wanted,
@@ -122,9 +125,9 @@ impl Remote {
 
 #[async_trait]
 impl NodeApi for Remote {
-    async fn submit(&self, sandbox: &str, submission: Submission) -> Result<Pending> {
+    async fn submit(&self, sandbox: &SandboxId, submission: Submission) -> Result<Pending> {
         let mut channel =
-            self.begin(NodeCall::Submit { sandbox: sandbox.into(), submission }).await?;
+            self.begin(NodeCall::Submit { sandbox: sandbox.clone(), submission }).await?;
         let queued = self.unless_lost(channel.receive::<Result<()>>()).await;
         queued.map_err(|error| self.broke_off(error))??;
         let remote = self.clone();
@@ -135,28 +138,28 @@ impl NodeApi for Remote {
         Ok(ending.boxed())
     }
 
-    async fn guest(&self, sandbox: &str, waking: Waking) -> Result<Guest> {
-        Ok(self.open_guest(NodeCall::Guest { sandbox: sandbox.into(), waking }).await?.1)
+    async fn guest(&self, sandbox: &SandboxId, waking: Waking) -> Result<Guest> {
+        Ok(self.open_guest(NodeCall::Guest { sandbox: sandbox.clone(), waking }).await?.1)
     }
 
     async fn network_log(
         &self,
-        sandbox: &str,
+        sandbox: &SandboxId,
         after: u64,
         limit: usize,
         wait: Duration,
     ) -> Result<NetworkLog> {
-        self.ask(NodeCall::NetworkLog { sandbox: sandbox.into(), after, limit, wait }).await
+        self.ask(NodeCall::NetworkLog { sandbox: sandbox.clone(), after, limit, wait }).await
     }
 
     async fn inspect(
         &self,
-        project: &str,
-        checkpoints: &[String],
+        project: &ProjectId,
+        checkpoints: &[CheckpointId],
         defaults: &Defaults,
     ) -> Result<Vec<Guest>> {
         let call = NodeCall::Inspect {
-            project: project.into(),
+            project: project.clone(),
             checkpoints: checkpoints.into(),
             defaults: defaults.clone(),
         };
@@ -166,11 +169,11 @@ impl NodeApi for Remote {
     async fn build_vm(
         &self,
         tenant: Tenant,
-        disk: &str,
+        disk: &CheckpointId,
         size: Size,
         build_network: Option<BuildNetwork>,
     ) -> Result<Box<dyn BuildVm>> {
-        let call = NodeCall::BuildVm { tenant, disk: disk.into(), size, build_network };
+        let call = NodeCall::BuildVm { tenant, disk: disk.clone(), size, build_network };
         let (handle, guest) = self.open_guest(call).await?;
         Ok(Box::new(RemoteBuildVm { remote: self.clone(), handle, guest }))
     }

@@ -1,16 +1,16 @@
 //! Backups. A backup is a data directory whose store is a plain folder with no caches or VMs, so
 //! backing up and restoring are the same copy.
 
-use std::fs::{self, File};
-use std::path::{Path};
+use std::fs::File;
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use sqlx::sqlite::{SqliteConnectOptions};
+use sqlx::sqlite::SqliteConnectOptions;
 use sqlx::{ConnectOptions, Connection};
-use warren_guest_image::{copy_tree};
+use warren_guest_image::copy_tree;
 use warren_store::{Export, Filesystem};
 
-use crate::{DataDir};
+use crate::DataDir;
 
 /// Works while the server runs. A running sandbox is saved as of its newest checkpoint.
 pub async fn backup(data_dir: &DataDir, destination: &Path) -> Result<()> {

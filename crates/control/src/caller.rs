@@ -1,7 +1,7 @@
 //! Who is asking, and what their key allows.
 
 use serde::{Deserialize, Serialize};
-use warren_model::{Code, Key, Result};
+use warren_model::{Code, Key, ProjectId, Result, SandboxId};
 
 use crate::tables::checkpoints::Among;
 
@@ -27,17 +27,17 @@ impl Caller {
         }
     }
 
-    pub(crate) fn may_see(&self, project: &str, sandbox: &str) -> bool {
-        self.key.project_id == project
+    pub(crate) fn may_see(&self, project: &ProjectId, sandbox: &SandboxId) -> bool {
+        self.key.project_id == *project
             && self.key.sandbox_id.as_ref().is_none_or(|only| only == sandbox)
     }
 
     pub(crate) fn checkpoints(&self) -> Among<'_> {
-        self.key.sandbox_id.as_deref().map_or(Among::Project(&self.key.project_id), Among::Own)
+        self.key.sandbox_id.as_ref().map_or(Among::Project(&self.key.project_id), Among::Own)
     }
 
     /// A key that is limited to one sandbox sees only the built-in templates.
-    pub(crate) fn templates(&self) -> Option<&str> {
+    pub(crate) fn templates(&self) -> Option<&ProjectId> {
         self.key.sandbox_id.is_none().then_some(&self.key.project_id)
     }
 }

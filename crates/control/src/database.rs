@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Deref;
 
 use tokio::sync::Notify;
-use warren_model::Result;
+use warren_model::{ProjectId, Result};
 
 use crate::db::{Pools, Sql, Transaction};
 use crate::tables::{pruning, quotas, storage};
@@ -55,7 +55,7 @@ impl Database {
     }
 
     /// Whether the project has room for a checkpoint that it could do without.
-    pub(crate) async fn admit_checkpoint(&self, project: &str) -> Result<()> {
+    pub(crate) async fn admit_checkpoint(&self, project: &ProjectId) -> Result<()> {
         let mut db = self.read().await?;
         let quotas = quotas::of_project(&mut db, project).await?;
         storage::check(&mut db, project, quotas).await

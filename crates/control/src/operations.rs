@@ -1,20 +1,22 @@
 //! Operations: stored before they start, run apart from the request, and always ended.
 
-use std::collections::{HashMap};
-use std::sync::{Arc};
-use std::time::{Duration};
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
-use parking_lot::{Mutex};
+use parking_lot::Mutex;
 use tokio::sync::{broadcast, watch};
-use warren_model::{Code, Error, Operation, OperationKind, OperationState, Outcome, Result};
+use warren_model::{
+    Code, Error, Operation, OperationId, OperationKind, OperationState, Outcome, Result,
+};
 use warren_node_api::{Purge, Request, Submission};
 
-use crate::database::{Database};
+use crate::database::Database;
 use crate::db::{Sql, Transaction, within_limit};
 use crate::tables::operations::{self, OperationRow};
 use crate::tables::{replicas, sandboxes};
-use crate::tasks::{Tasks};
+use crate::tasks::Tasks;
 use crate::{Caller, Fleet};
 
 /// How often an operation that another replica sees through is looked up, at first and at most.
@@ -30,7 +32,7 @@ pub struct Operations {
     replica: String,
     /// Those that this process is running. A row may say "succeeded" a moment before the last of
     /// the work, such as ending a paused sandbox's VM, so until then they are answered from here.
-    underway: Mutex<HashMap<String, watch::Receiver<OperationRow>>>,
+    underway: Mutex<HashMap<OperationId, watch::Receiver<OperationRow>>>,
     ended: broadcast::Sender<(Operation, Duration)>,
 }
 
@@ -41,7 +43,12 @@ impl Operations {
     }
 
     /// Waits up to `wait` for the operation to end, and returns it either way.
-    pub async fn get(&self, caller: &Caller, id: &str, wait: Duration) -> Result<Operation> {
+    pub async fn get(
+        &self,
+        caller: &Caller,
+        id: &OperationId,
+        wait: Duration,
+    ) -> Result<Operation> {
         let underway = self.underway.lock().get(id).cloned();
         let row = match &underway {
             Some(progress) => progress.borrow().clone(),
@@ -143,9 +150,9 @@ impl Operations {
         let took = Timestamp::now().duration_since(created_at).unsigned_abs();
         let error = ended.operation.error.as_ref().map(|problem| problem.detail.as_str());
         tracing::info!(
-            operation = id,
+            operation = %id,
             ?kind,
-            sandbox = sandbox_id,
+            sandbox = %sandbox_id,
             ms = took.as_millis() as u64,
             error,
             "operation ended"
@@ -157,7 +164,7 @@ impl Operations {
 
     async fn record_end(
         &self,
-        id: &str,
+        id: &OperationId,
         outcome: &Result<Option<Outcome>>,
     ) -> Result<OperationRow> {
         let stored = operations::get(&mut *self.db.read().await?, id).await?;

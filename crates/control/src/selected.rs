@@ -1,6 +1,6 @@
 //! Proof that a caller may use a sandbox. Every request about one sandbox starts from it.
 
-use warren_model::{Result, Sandbox};
+use warren_model::{Result, Sandbox, SandboxId};
 use warren_node_api::{Request, Submission};
 
 use crate::Caller;
@@ -16,7 +16,7 @@ pub struct Selected {
 }
 
 impl Selected {
-    pub fn id(&self) -> &str {
+    pub fn id(&self) -> &SandboxId {
         &self.row.id
     }
 

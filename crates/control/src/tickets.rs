@@ -2,7 +2,7 @@
 
 use ring::hmac::{self, HMAC_SHA256, Key};
 use warren_cluster::derive_key;
-use warren_model::{Code, Result};
+use warren_model::{Code, ProjectId, Result};
 
 use crate::db::now;
 
@@ -15,7 +15,7 @@ impl Tickets {
         Self(Key::new(HMAC_SHA256, &derive_key(installation_key.as_bytes(), "warren ticket 1")))
     }
 
-    pub(crate) fn issue(&self, project: &str, node: &str) -> String {
+    pub(crate) fn issue(&self, project: &ProjectId, node: &str) -> String {
         let claim = format!("{project} {}", now() + LIFE_MS);
         format!(
             "{claim} {}",
@@ -23,13 +23,13 @@ impl Tickets {
         )
     }
 
-    pub(crate) fn project(&self, ticket: &str, node: &str) -> Result<String> {
+    pub(crate) fn project(&self, ticket: &str, node: &str) -> Result<ProjectId> {
         let check = || {
             let (claim, tag) = ticket.rsplit_once(' ')?;
             hmac::verify(&self.0, format!("{claim} {node}").as_bytes(), &hex::decode(tag).ok()?)
                 .ok()?;
             let (project, expiry) = claim.split_once(' ')?;
-            (expiry.parse::<i64>().ok()? > now()).then(|| project.to_owned())
+            (expiry.parse::<i64>().ok()? > now()).then(|| project.into())
         };
         check().ok_or_else(|| Code::Forbidden.because("the build's ticket is not valid"))
     }
@@ -42,7 +42,7 @@ mod tests {
     #[test]
     fn a_ticket_is_good_for_its_own_node_and_project_alone() {
         let tickets = Tickets::new("key");
-        let ticket = tickets.issue("ours", "one");
+        let ticket = tickets.issue(&"ours".into(), "one");
         assert_eq!(tickets.project(&ticket, "one").as_deref(), Ok("ours"));
         assert!(tickets.project(&ticket, "two").is_err());
         assert!(tickets.project(&ticket.replace("ours", "theirs"), "one").is_err());

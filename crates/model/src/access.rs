@@ -4,6 +4,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::{ProjectId, SandboxId};
+
 /// A quota that is null sets no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -29,7 +31,8 @@ pub struct Quotas {
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Project {
-    pub id: String,
+    #[schema(value_type = String)]
+    pub id: ProjectId,
     pub name: String,
     pub quotas: Quotas,
     pub created_at: Timestamp,
@@ -54,11 +57,13 @@ pub struct UpdateProject {
 pub struct Key {
     pub id: String,
     pub name: Option<String>,
-    pub project_id: String,
+    #[schema(value_type = String)]
+    pub project_id: ProjectId,
     /// An admin key also manages projects, and the keys of all of them.
     pub admin: bool,
     /// The only sandbox that the key opens.
-    pub sandbox_id: Option<String>,
+    #[schema(value_type = Option<String>)]
+    pub sandbox_id: Option<SandboxId>,
     pub created_at: Timestamp,
     pub expires_at: Option<Timestamp>,
 }

@@ -4,6 +4,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::{CheckpointId, SandboxId};
+
 /// Why a checkpoint was made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
@@ -19,11 +21,14 @@ pub enum Cause {
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Checkpoint {
-    pub id: String,
+    #[schema(value_type = String)]
+    pub id: CheckpointId,
     pub name: Option<String>,
     /// The nearest earlier checkpoint that is still kept. Null if that is the template.
-    pub parent_id: Option<String>,
-    pub sandbox_id: String,
+    #[schema(value_type = Option<String>)]
+    pub parent_id: Option<CheckpointId>,
+    #[schema(value_type = String)]
+    pub sandbox_id: SandboxId,
     /// Automatic checkpoints are thinned with age, and go with their sandbox.
     pub automatic: bool,
     pub cause: Cause,

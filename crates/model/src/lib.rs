@@ -19,6 +19,8 @@ mod port;
 mod sandbox;
 mod secret;
 mod settings;
+#[cfg(feature = "sqlx")]
+mod sql;
 mod template;
 
 pub use access::*;

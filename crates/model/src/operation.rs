@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{Checkpoint, Forked, Problem, Sandbox, Template};
+use crate::{Checkpoint, Forked, OperationId, Problem, Sandbox, SandboxId, Template};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
@@ -45,12 +45,14 @@ pub enum Outcome {
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Operation {
-    pub id: String,
+    #[schema(value_type = String)]
+    pub id: OperationId,
     pub kind: OperationKind,
     pub state: OperationState,
     /// Absent for a build.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub sandbox_id: String,
+    #[serde(default, skip_serializing_if = "str::is_empty")]
+    #[schema(value_type = String)]
+    pub sandbox_id: SandboxId,
     /// Set once it has succeeded, but for a delete.
     pub result: Option<Outcome>,
     /// Set once it has failed.

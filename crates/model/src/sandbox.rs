@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{Policy, Schedule, Size, Vmm};
+use crate::{CheckpointId, Policy, SandboxId, Schedule, Size, Vmm};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
@@ -20,7 +20,8 @@ pub enum State {
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Sandbox {
-    pub id: String,
+    #[schema(value_type = String)]
+    pub id: SandboxId,
     pub name: Option<String>,
     pub state: State,
     /// Why the sandbox is in this state, if it paused by itself, was rolled back, crashed or failed.
@@ -37,10 +38,12 @@ pub struct Sandbox {
     #[serde(flatten)]
     pub schedule: Schedule,
     /// The checkpoint that a resume would start from. Null if that is the template.
-    pub checkpoint_id: Option<String>,
+    #[schema(value_type = Option<String>)]
+    pub checkpoint_id: Option<CheckpointId>,
     /// What the last rollback or recovery left behind: the state before a rollback, the processes
     /// before a reboot, or the disk before a rewind.
-    pub kept_checkpoint_id: Option<String>,
+    #[schema(value_type = Option<String>)]
+    pub kept_checkpoint_id: Option<CheckpointId>,
     /// In a cluster, the time that it would go back to if its node were lost. Null if it would start
     /// again from its template. Only the GET of one sandbox gives it.
     #[serde(default)]

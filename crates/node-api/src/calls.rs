@@ -7,7 +7,9 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
-use warren_model::{Cause, Decision, NetworkLog, Policy, Result, Size};
+use warren_model::{
+    Cause, CheckpointId, Decision, NetworkLog, Policy, ProjectId, Result, SandboxId, Size,
+};
 use warren_store::{Checkpoint, Manifest};
 
 use crate::{
@@ -23,14 +25,14 @@ pub type Progress = Arc<dyn Fn(&str) + Send + Sync>;
 
 #[async_trait]
 pub trait NodeApi: Send + Sync {
-    async fn submit(&self, sandbox: &str, submission: Submission) -> Result<Pending>;
+    async fn submit(&self, sandbox: &SandboxId, submission: Submission) -> Result<Pending>;
 
-    async fn guest(&self, sandbox: &str, waking: Waking) -> Result<Guest>;
+    async fn guest(&self, sandbox: &SandboxId, waking: Waking) -> Result<Guest>;
 
     /// Waits up to `wait` for there to be a decision numbered above `after`.
     async fn network_log(
         &self,
-        sandbox: &str,
+        sandbox: &SandboxId,
         after: u64,
         limit: usize,
         wait: Duration,
@@ -39,8 +41,8 @@ pub trait NodeApi: Send + Sync {
     /// A throwaway VM with each checkpoint's files, its workload frozen and no way out.
     async fn inspect(
         &self,
-        project: &str,
-        checkpoints: &[String],
+        project: &ProjectId,
+        checkpoints: &[CheckpointId],
         defaults: &Defaults,
     ) -> Result<Vec<Guest>>;
 
@@ -48,7 +50,7 @@ pub trait NodeApi: Send + Sync {
     async fn build_vm(
         &self,
         tenant: Tenant,
-        disk: &str,
+        disk: &CheckpointId,
         size: Size,
         build_network: Option<BuildNetwork>,
     ) -> Result<Box<dyn BuildVm>>;
@@ -71,7 +73,7 @@ pub trait BuildVm: Send + Sync {
 /// The project for which a build VM works.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Tenant {
-    pub project: String,
+    pub project: ProjectId,
     pub ceilings: Ceilings,
 }
 
@@ -87,8 +89,8 @@ pub struct BuildNetwork {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Wanted {
     /// It is described as adding no bytes.
-    Existing(String),
-    CopyOf(String, Contents),
+    Existing(CheckpointId),
+    CopyOf(CheckpointId, Contents),
     EmptyDisk,
     BaseDisk,
     InterpreterDisk,
@@ -97,7 +99,7 @@ pub enum Wanted {
 /// A durable checkpoint, safe from the collector until this is dropped.
 #[derive(Serialize, Deserialize)]
 pub struct Captured {
-    pub id: String,
+    pub id: CheckpointId,
     pub size: Size,
     /// Present if it has memory.
     pub series: Option<String>,
@@ -125,7 +127,7 @@ impl Captured {
         Self { holder: Some(node.into()), hold: Some(Box::new(hold)), ..self }
     }
 
-    pub fn id(&self) -> &str {
+    pub fn id(&self) -> &CheckpointId {
         &self.id
     }
 

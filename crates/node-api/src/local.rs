@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
-use warren_model::{Result, Size};
+use warren_model::{CheckpointId, Result, Size};
 
 use crate::{NodeApi, Report, Unsettled};
 
@@ -34,13 +34,13 @@ pub trait LocalNode: NodeApi {
     async fn close(&self);
 
     /// The checkpoints that could be collected now, and those that a VM is using.
-    fn unheld_checkpoints(&self) -> (Vec<String>, Vec<String>);
+    fn unheld_checkpoints(&self) -> (Vec<CheckpointId>, Vec<CheckpointId>);
 
-    async fn end_standbys_of(&self, checkpoints: &[String]);
+    async fn end_standbys_of(&self, checkpoints: &[CheckpointId]);
 
     /// Deletes the garbage. Returns the bytes that each remaining checkpoint accounts for.
-    async fn collect(&self, garbage: Vec<String>) -> Result<HashMap<String, u64>>;
+    async fn collect(&self, garbage: Vec<CheckpointId>) -> Result<HashMap<CheckpointId, u64>>;
 
     /// The checkpoints that lie on a layer which is known to be damaged.
-    fn damaged_checkpoints(&self) -> Vec<String>;
+    fn damaged_checkpoints(&self) -> Vec<CheckpointId>;
 }

@@ -7,45 +7,53 @@ use async_trait::async_trait;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use warren_gateway::NameMap;
-use warren_model::{Cause, Policy, Quotas, Result, Schedule, Size, StartCommand};
+use warren_model::{
+    Cause, CheckpointId, OperationId, Policy, ProjectId, Quotas, Result, SandboxId, Schedule, Size,
+    StartCommand, VmId,
+};
 
 use crate::Purge;
 use crate::lifecycle::{Effect, Input, Pause, PausedBy, Phase, SandboxState, next};
 
 #[async_trait]
 pub trait RecordStore: Send + Sync {
-    async fn read(&self, sandbox: &str) -> Result<Record>;
+    async fn read(&self, sandbox: &SandboxId) -> Result<Record>;
 
     /// Stores all of the update durably, or none of it. Refuses a sandbox more memory than its
     /// project or the node has left.
     async fn write(&self, update: StateUpdate) -> Result<()>;
 
-    async fn remove(&self, sandbox: &str, purge: Purge, completes: Option<&str>) -> Result<()>;
+    async fn remove(
+        &self,
+        sandbox: &SandboxId,
+        purge: Purge,
+        completes: Option<&OperationId>,
+    ) -> Result<()>;
 
     /// Whether the sandbox's project has room for a checkpoint that it could do without.
-    async fn admit_checkpoint(&self, sandbox: &str) -> Result<()>;
+    async fn admit_checkpoint(&self, sandbox: &SandboxId) -> Result<()>;
 
     /// Returns by how many bytes the project is now over its storage quota.
-    async fn report_disk(&self, sandbox: &str, vm: &str, used: DiskUse) -> Result<u64>;
+    async fn report_disk(&self, sandbox: &SandboxId, vm: &VmId, used: DiskUse) -> Result<u64>;
 
-    async fn add_usage(&self, sandbox: &str, used: Used) -> Result<()>;
+    async fn add_usage(&self, sandbox: &SandboxId, used: Used) -> Result<()>;
 
     /// What `save_names` last stored, or else an empty map.
-    async fn names(&self, sandbox: &str) -> Result<NameMap>;
+    async fn names(&self, sandbox: &SandboxId) -> Result<NameMap>;
 
-    async fn save_names(&self, sandbox: &str, names: NameMap) -> Result<()>;
+    async fn save_names(&self, sandbox: &SandboxId, names: NameMap) -> Result<()>;
 
     /// A secret of the owner's project, as it is now.
     async fn secret(&self, owner: &Owner, name: &str) -> Result<Option<PlainSecret>>;
 }
 
 /// The sandboxes that a node must take over when it starts, each with its VM if it has one.
-pub type Unsettled = Vec<(String, Option<String>)>;
+pub type Unsettled = Vec<(SandboxId, Option<VmId>)>;
 
 /// Whose VM it is.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Owner {
-    Sandbox(String),
+    Sandbox(SandboxId),
     /// By the ticket that control gave for it.
     Build(String),
 }
@@ -67,7 +75,7 @@ pub struct Record {
     pub timeout_set_at: Timestamp,
     pub defaults: Defaults,
     pub network: Policy,
-    pub project: String,
+    pub project: ProjectId,
     pub ceilings: Ceilings,
 }
 
@@ -114,19 +122,19 @@ impl Defaults {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct StateUpdate {
-    pub sandbox: String,
+    pub sandbox: SandboxId,
     /// Rises with each update, so that one which is delivered twice, or late, changes nothing.
     pub revision: u64,
     pub state: SandboxState,
     /// Its parent is the checkpoint that the sandbox had before this update.
     pub checkpoint: Option<NewCheckpoint>,
     /// An operation that has now taken effect. A crash cannot then make it look failed.
-    pub completes: Option<String>,
+    pub completes: Option<OperationId>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct NewCheckpoint {
-    pub id: String,
+    pub id: CheckpointId,
     pub name: Option<String>,
     pub cause: Cause,
     pub size: Size,
@@ -148,7 +156,7 @@ pub struct Used {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct DiskUse {
     /// The last that the VM was launched from or captured as.
-    pub checkpoint: String,
+    pub checkpoint: CheckpointId,
     /// Since that checkpoint.
     pub written_bytes: u64,
     /// What the disk still needs of that checkpoint, and of deleted ones before it.

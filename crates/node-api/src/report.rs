@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
-use warren_model::Vmm;
+use warren_model::{CheckpointId, Vmm};
 
 use crate::Platform;
 
@@ -29,7 +29,7 @@ pub struct Report {
     pub vms: u32,
     pub store_free_bytes: u64,
     pub standbys: StandbyCounts,
-    pub cached: Vec<String>,
+    pub cached: Vec<CheckpointId>,
     pub damaged_layers: u64,
     /// Of all its interfaces, which no guest of the cluster may reach.
     pub addresses: Vec<IpAddr>,

@@ -1,7 +1,7 @@
 //! What control can ask of a sandbox.
 
 use serde::{Deserialize, Serialize};
-use warren_model::{Code, Result, Size};
+use warren_model::{CheckpointId, Code, OperationId, Result, Size};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Request {
@@ -19,7 +19,7 @@ pub enum Request {
     /// Makes the sandbox's newest checkpoint hold its present state, for copies to launch from.
     Fork,
     Rollback {
-        checkpoint: String,
+        checkpoint: CheckpointId,
         keep: Option<Contents>,
     },
     Delete(Purge),
@@ -82,7 +82,7 @@ pub enum Waking {
 pub struct Submission {
     pub request: Request,
     /// The operation to complete, in the update that makes the request take effect.
-    pub operation: Option<String>,
+    pub operation: Option<OperationId>,
     /// Refuses the request unless the sandbox is at this generation when its turn comes.
     pub generation: Option<u32>,
 }

@@ -9,7 +9,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use warren_gateway::{Gateway, Rules};
 use warren_guest_image::Flavour;
-use warren_model::{Code, NetworkLog, Result, Size};
+use warren_model::{CheckpointId, Code, NetworkLog, ProjectId, Result, SandboxId, Size};
 use warren_node_api::{
     BuildNetwork, BuildVm, Captured, Defaults, Guest, LocalNode, NodeApi, Pending, Progress,
     RecordStore, Report, Request, Submission, Tenant, Unsettled, Waking, Wanted, bytes_per_s,
@@ -53,17 +53,17 @@ impl Local {
 
 #[async_trait]
 impl NodeApi for Local {
-    async fn submit(&self, sandbox: &str, submission: Submission) -> Result<Pending> {
+    async fn submit(&self, sandbox: &SandboxId, submission: Submission) -> Result<Pending> {
         Ok(self.node.submit(sandbox, submission).boxed())
     }
 
-    async fn guest(&self, sandbox: &str, waking: Waking) -> Result<Guest> {
+    async fn guest(&self, sandbox: &SandboxId, waking: Waking) -> Result<Guest> {
         self.node.guest(sandbox, waking).await
     }
 
     async fn network_log(
         &self,
-        sandbox: &str,
+        sandbox: &SandboxId,
         after: u64,
         limit: usize,
         wait: Duration,
@@ -77,8 +77,8 @@ impl NodeApi for Local {
 
     async fn inspect(
         &self,
-        project: &str,
-        checkpoints: &[String],
+        project: &ProjectId,
+        checkpoints: &[CheckpointId],
         defaults: &Defaults,
     ) -> Result<Vec<Guest>> {
         self.host.inspect(project, checkpoints, defaults).await
@@ -87,7 +87,7 @@ impl NodeApi for Local {
     async fn build_vm(
         &self,
         tenant: Tenant,
-        disk: &str,
+        disk: &CheckpointId,
         size: Size,
         build_network: Option<BuildNetwork>,
     ) -> Result<Box<dyn BuildVm>> {
@@ -157,19 +157,19 @@ impl LocalNode for Local {
         self.host.close().await;
     }
 
-    fn unheld_checkpoints(&self) -> (Vec<String>, Vec<String>) {
+    fn unheld_checkpoints(&self) -> (Vec<CheckpointId>, Vec<CheckpointId>) {
         self.host.unheld_checkpoints()
     }
 
-    async fn end_standbys_of(&self, checkpoints: &[String]) {
+    async fn end_standbys_of(&self, checkpoints: &[CheckpointId]) {
         self.host.end_standbys_of(checkpoints).await;
     }
 
-    async fn collect(&self, garbage: Vec<String>) -> Result<HashMap<String, u64>> {
+    async fn collect(&self, garbage: Vec<CheckpointId>) -> Result<HashMap<CheckpointId, u64>> {
         self.host.collect(garbage).await
     }
 
-    fn damaged_checkpoints(&self) -> Vec<String> {
+    fn damaged_checkpoints(&self) -> Vec<CheckpointId> {
         self.host.damaged_checkpoints()
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use jiff::Timestamp;
 use warren_gateway::Network;
-use warren_model::{Result, Size};
+use warren_model::{CheckpointId, ProjectId, Result, SandboxId, Size, VmId};
 use warren_node_api::{Agent, Captured, Contents};
 use warren_protocol::Status;
 
@@ -20,28 +20,34 @@ pub(crate) trait Machines: Send + Sync {
     async fn launch(&self, launch: Launch<'_>) -> Result<Box<dyn Machine>>;
 
     /// Takes over a VM from an earlier server, in whatever state that left it. `None` if it is dead.
-    async fn adopt(&self, vm: &str, project: &str) -> Result<Option<Box<dyn Machine>>>;
+    async fn adopt(&self, vm: &VmId, project: &ProjectId) -> Result<Option<Box<dyn Machine>>>;
 
     /// Captures the disk of a dead VM, on top of any earlier checkpoint of it. `None` if the disk
     /// is gone too.
-    async fn salvage(&self, vm: &str, base: &str, size: Size) -> Result<Option<Salvaged>>;
+    async fn salvage(&self, vm: &VmId, base: &CheckpointId, size: Size)
+    -> Result<Option<Salvaged>>;
 
     /// A new checkpoint with the same contents.
-    async fn copy(&self, checkpoint: &str, contents: Contents) -> Result<Captured>;
+    async fn copy(&self, checkpoint: &CheckpointId, contents: Contents) -> Result<Captured>;
 
-    async fn created_at(&self, checkpoint: &str) -> Option<Timestamp>;
+    async fn created_at(&self, checkpoint: &CheckpointId) -> Option<Timestamp>;
 
     /// Ends a VM, alive or not, and removes all that it had. What cannot be removed now is tried
     /// again, also by the next server.
-    async fn discard(&self, vm: &str);
+    async fn discard(&self, vm: &VmId);
 
     /// Says which checkpoint a sandbox is likely to be rolled back to, in place of any before.
-    async fn expect_rollback(&self, project: &str, sandbox: &str, checkpoint: &str);
+    async fn expect_rollback(
+        &self,
+        project: &ProjectId,
+        sandbox: &SandboxId,
+        checkpoint: &CheckpointId,
+    );
 
     /// Returns once whatever was made ready for that rollback has gone.
-    async fn expect_no_rollback(&self, sandbox: &str);
+    async fn expect_no_rollback(&self, sandbox: &SandboxId);
 
-    async fn discard_all_but(&self, wanted: &HashSet<String>);
+    async fn discard_all_but(&self, wanted: &HashSet<VmId>);
 
     /// Returns once VMs may run, which they may not while the node is without a lease.
     async fn thawed(&self) {}
@@ -55,7 +61,7 @@ pub(crate) trait Machines: Send + Sync {
 
 #[async_trait]
 pub(crate) trait Machine: Send + Sync {
-    fn id(&self) -> &str;
+    fn id(&self) -> &VmId;
     fn size(&self) -> Size;
     fn agent(&self) -> &Agent;
 
@@ -103,8 +109,8 @@ pub(crate) trait Machine: Send + Sync {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Launch<'a> {
-    pub project: &'a str,
-    pub checkpoint: &'a str,
+    pub project: &'a ProjectId,
+    pub checkpoint: &'a CheckpointId,
     /// A checkpoint without memory boots its disk, whatever this says.
     pub contents: Contents,
     /// For a boot. Memory that is loaded brings its own size, and a disk never shrinks.
@@ -115,10 +121,10 @@ pub(crate) struct Launch<'a> {
 #[derive(Clone, Copy)]
 pub(crate) enum Role<'a> {
     /// The only kind of VM that has a network from its launch.
-    Sandbox(&'a str, &'a Network),
+    Sandbox(&'a SandboxId, &'a Network),
     Template,
     /// Waits to be claimed, with its workload frozen, and has this name until then.
-    Standby(&'a str),
+    Standby(&'a SandboxId),
     /// Serves files, with its workload frozen.
     Inspection,
 }

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use warren_gateway::{
     Gateway, NameMap, NameStore, Network, Secret, SecretError, SecretValue, Secrets,
 };
-use warren_model::Result;
+use warren_model::{Result, SandboxId};
 use warren_node_api::{Owner, RecordStore};
 
 /// Networks kept though nobody holds them. Of one beyond these, only the log is lost.
@@ -19,7 +19,7 @@ const IDLE_NETWORKS: usize = 256;
 pub(crate) struct Networks {
     gateway: Gateway,
     records: Arc<dyn RecordStore>,
-    known: Mutex<HashMap<String, Known>>,
+    known: Mutex<HashMap<SandboxId, Known>>,
 }
 
 struct Known {
@@ -33,17 +33,17 @@ impl Networks {
     }
 
     /// The same one for as long as anybody holds it. A new one refuses everything.
-    pub(crate) async fn of(&self, sandbox: &str) -> Result<Arc<Network>> {
+    pub(crate) async fn of(&self, sandbox: &SandboxId) -> Result<Arc<Network>> {
         if let Some(known) = self.known.lock().get_mut(sandbox) {
             known.last_held = Instant::now();
             return Ok(known.network.clone());
         }
-        let account = self.account(Owner::Sandbox(sandbox.into()));
+        let account = self.account(Owner::Sandbox(sandbox.clone()));
         let network =
             self.gateway.network(account.clone(), self.records.names(sandbox).await?, account);
         let new = Known { network: Arc::new(network), last_held: Instant::now() };
         let mut known = self.known.lock();
-        let network = known.entry(sandbox.into()).or_insert(new).network.clone();
+        let network = known.entry(sandbox.clone()).or_insert(new).network.clone();
         trim(&mut known);
         Ok(network)
     }
@@ -58,12 +58,12 @@ impl Networks {
         Arc::new(Account { records: self.records.clone(), owner })
     }
 
-    pub(crate) fn forget(&self, sandbox: &str) {
+    pub(crate) fn forget(&self, sandbox: &SandboxId) {
         self.known.lock().remove(sandbox);
     }
 }
 
-fn trim(networks: &mut HashMap<String, Known>) {
+fn trim(networks: &mut HashMap<SandboxId, Known>) {
     let (now, mut idle) = (Instant::now(), Vec::new());
     for (sandbox, known) in networks.iter_mut() {
         match Arc::strong_count(&known.network) {

@@ -11,8 +11,10 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::Instrument;
 use warren_gateway::Gateway;
-use warren_model::{Code, Error, Result};
-use warren_node_api::{Guest, GuestGate, RecordStore, Request, SandboxState, Submission, Waking};
+use warren_model::{Code, Error, Result, SandboxId};
+use warren_node_api::{
+    Guest, GuestGate, RecordStore, Request, SandboxState, Submission, Unsettled, Waking,
+};
 
 use crate::admission::memory::SAMPLE_INTERVAL;
 use crate::machines::Machines;
@@ -37,7 +39,7 @@ struct Handle {
 
 #[derive(Default)]
 struct Tasks {
-    handles: HashMap<String, Handle>,
+    handles: HashMap<SandboxId, Handle>,
     stopping: bool,
 }
 
@@ -68,7 +70,7 @@ impl Node {
     /// yields the sandbox's state after it.
     pub fn submit(
         self: &Arc<Self>,
-        sandbox: &str,
+        sandbox: &SandboxId,
         submission: Submission,
     ) -> impl Future<Output = Result<SandboxState>> + use<> {
         let (reply, outcome) = oneshot::channel();
@@ -83,7 +85,7 @@ impl Node {
 
     fn enqueue(
         self: &Arc<Self>,
-        sandbox: &str,
+        sandbox: &SandboxId,
         submission: Submission,
         reply: oneshot::Sender<Result<SandboxState>>,
     ) -> Result<Arc<()>> {
@@ -96,7 +98,7 @@ impl Node {
             // Its task panicked. A new one adopts the VM.
             tasks.handles.remove(sandbox);
         }
-        let handle = tasks.handles.entry(sandbox.to_owned()).or_insert_with(|| self.spawn(sandbox));
+        let handle = tasks.handles.entry(sandbox.clone()).or_insert_with(|| self.spawn(sandbox));
         if !urgent && Arc::strong_count(&handle.waiting) > QUEUE_LIMIT {
             return Err(Code::TooManyRequests.because(format!(
                 "{QUEUE_LIMIT} requests are waiting for this sandbox; let them end first"
@@ -107,22 +109,22 @@ impl Node {
         Ok(handle.waiting.clone())
     }
 
-    fn spawn(self: &Arc<Self>, sandbox: &str) -> Handle {
+    fn spawn(self: &Arc<Self>, sandbox: &SandboxId) -> Handle {
         let (submissions, queue) = mpsc::unbounded_channel();
         let gate = Arc::<GuestGate>::default();
-        let task = sandbox::run(self.clone(), sandbox.to_owned(), gate.clone(), queue);
-        tokio::spawn(task.instrument(tracing::info_span!(parent: None, "sandbox", id = sandbox)));
+        let task = sandbox::run(self.clone(), sandbox.clone(), gate.clone(), queue);
+        tokio::spawn(task.instrument(tracing::info_span!(parent: None, "sandbox", id = %sandbox)));
         Handle { submissions, waiting: Arc::default(), gate }
     }
 
     /// Lets a task end, unless a submission has come meanwhile. Submissions are sent under the same lock.
-    pub(crate) fn retire(&self, sandbox: &str, queue: &Queue) -> bool {
+    pub(crate) fn retire(&self, sandbox: &SandboxId, queue: &Queue) -> bool {
         let mut tasks = self.tasks.lock();
         queue.is_empty() && tasks.handles.remove(sandbox).is_some()
     }
 
     /// A way into the sandbox for commands and files. For a running one it reads no record store.
-    pub async fn guest(self: &Arc<Self>, sandbox: &str, waking: Waking) -> Result<Guest> {
+    pub async fn guest(self: &Arc<Self>, sandbox: &SandboxId, waking: Waking) -> Result<Guest> {
         // A pause may slip in between the wake and the gate, though hardly again and again.
         for _ in 0..5 {
             let gate = self.tasks.lock().handles.get(sandbox).map(|handle| handle.gate.clone());
@@ -136,7 +138,7 @@ impl Node {
 
     /// Never returns. Pauses one sandbox at a time, the idlest first, while memory is short.
     async fn relieve_memory(self: Arc<Self>) {
-        let mut asked: HashMap<String, Instant> = HashMap::new();
+        let mut asked: HashMap<SandboxId, Instant> = HashMap::new();
         loop {
             let least_idle = self.machines.short_of_memory().await;
             asked.retain(|_, when| when.elapsed() < PREEMPTION_RETRY);
@@ -161,7 +163,7 @@ impl Node {
     /// is ended. The future yields once all are adopted or recovered; requests need not wait.
     pub async fn reconcile(
         self: &Arc<Self>,
-        sandboxes: Vec<(String, Option<String>)>,
+        sandboxes: Unsettled,
     ) -> impl Future<Output = ()> + use<> {
         let wanted: HashSet<_> = sandboxes.iter().filter_map(|(_, vm)| vm.clone()).collect();
         self.machines.discard_all_but(&wanted).await;

@@ -3,14 +3,14 @@
 use anyhow::ensure;
 use axum::http::Uri;
 use warren_control::{Exposed, PortSettings};
-use warren_model::Port;
+use warren_model::{Port, SandboxId};
 
 use super::settings::{Listeners, Settings};
 use super::tokens::LINK_PARAMETER;
 
 /// In a request's extensions, the sandbox that its host name gave.
 #[derive(Clone)]
-pub(crate) struct Addressed(pub String);
+pub(crate) struct Addressed(pub SandboxId);
 
 #[derive(Clone)]
 pub(crate) struct Domain {
@@ -74,7 +74,7 @@ impl Domain {
     }
 
     /// The `PORT` and `ID` of a host that looks like a port's, whether or not there is such a port.
-    pub(crate) fn split(&self, authority: &str) -> Option<(String, String)> {
+    pub(crate) fn split(&self, authority: &str) -> Option<(String, SandboxId)> {
         let host = authority.split(':').next()?.trim_end_matches('.').to_ascii_lowercase();
         let (port, sandbox) = host.strip_suffix(&self.name)?.strip_suffix('.')?.split_once('-')?;
         let is_number = !port.is_empty() && port.bytes().all(|byte| byte.is_ascii_digit());

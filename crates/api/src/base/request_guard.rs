@@ -15,7 +15,7 @@ use hyper::body::{Frame, SizeHint};
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 use warren_admission::{FairSemaphore, OPEN_REQUESTS, Permit};
 use warren_control::{Authority, Control};
-use warren_model::{Code, Error, Result};
+use warren_model::{Code, Error, ProjectId, Result};
 
 use super::problem::Refusal;
 
@@ -27,7 +27,7 @@ pub(crate) struct RequestGuard {
 }
 
 struct Tie {
-    project: String,
+    project: ProjectId,
     bodies: FairSemaphore,
     _place: Permit,
 }

@@ -13,7 +13,7 @@ use ring::digest::{self, SHA256};
 use ring::hmac::{self, HMAC_SHA256, Key};
 use tokio::task::spawn_blocking;
 use warren_control::{Authority, Caller, Grant, Selected};
-use warren_model::Code;
+use warren_model::{Code, SandboxId};
 use warren_node_api::{Guest, Target, Waking};
 
 use super::{E2b, Shared};
@@ -81,17 +81,17 @@ impl Tokens {
     }
 }
 
-pub(super) fn addressed(parts: &Parts) -> Result<Option<&str>> {
+pub(super) fn addressed(parts: &Parts) -> Result<Option<SandboxId>> {
     match parts.extensions.get::<Addressed>() {
-        Some(Addressed(sandbox)) => Ok(Some(sandbox)),
-        None => header(&parts.headers, "E2b-Sandbox-Id"),
+        Some(Addressed(sandbox)) => Ok(Some(sandbox.clone())),
+        None => Ok(header(&parts.headers, "E2b-Sandbox-Id")?.map(SandboxId::from)),
     }
 }
 
 /// A way into the sandbox whose token the request holds, as the user whom it names.
 pub(super) struct Inside {
     pub guest: Guest,
-    pub sandbox: String,
+    pub sandbox: SandboxId,
     pub user: Option<String>,
 }
 
@@ -100,18 +100,18 @@ impl Inside {
     pub(super) async fn of(
         e2b: &E2b,
         parts: &Parts,
-        sandbox: &str,
+        sandbox: &SandboxId,
         authority: &Authority,
         user: Option<String>,
     ) -> Result<Self> {
         RequestGuard::of(&parts.extensions).bind_to(&e2b.control, authority)?;
         let guest = e2b.control.sandboxes.guest_by_id(sandbox, Waking::Allowed).await?;
-        Ok(Self { guest, sandbox: sandbox.into(), user: user.filter(|user| !user.is_empty()) })
+        Ok(Self { guest, sandbox: sandbox.clone(), user: user.filter(|user| !user.is_empty()) })
     }
 
     /// `own`, over the variables that E2B gives every process.
     pub(super) fn env(&self, own: BTreeMap<String, String>) -> BTreeMap<String, String> {
-        let given = [("E2B_SANDBOX", "true"), ("E2B_SANDBOX_ID", &self.sandbox)];
+        let given = [("E2B_SANDBOX", "true"), ("E2B_SANDBOX_ID", self.sandbox.as_str())];
         given.into_iter().map(|(name, value)| (name.into(), value.into())).chain(own).collect()
     }
 
@@ -131,7 +131,7 @@ impl FromRequestParts<Arc<E2b>> for Inside {
                 "send the sandbox's id as `E2b-Sandbox-Id`, and as `X-Access-Token` a token whose key still exists",
             )
         };
-        let sandbox = addressed(parts)?
+        let sandbox = &addressed(parts)?
             .filter(|_| token.starts_with(ACCESS_TOKEN_PREFIX))
             .ok_or_else(refused)?;
         let grants = e2b.control.access.grants(sandbox).await?;
@@ -187,7 +187,7 @@ impl E2b {
             hashed(claim.finish().as_ref()).as_ref() == given.as_ref()
         };
         let found = match addressed(parts)? {
-            Some(sandbox) => self.control.access.grants(sandbox).await?.into_iter().find(made_it),
+            Some(sandbox) => self.control.access.grants(&sandbox).await?.into_iter().find(made_it),
             None => {
                 let client = parts.extensions.get().map(|Peer(address)| address.ip().to_string());
                 let permit =

@@ -12,7 +12,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use warren_control::Caller;
-use warren_model::{BuildEvent, Code, Operation, Outcome, Paging, random_bytes, template_name};
+use warren_model::{
+    BuildEvent, Code, Operation, OperationId, Outcome, Paging, ProjectId, random_bytes,
+    template_name,
+};
 use warren_recipe::BuildTemplate;
 
 use super::steps::Plan;
@@ -45,7 +48,7 @@ pub(super) fn upload_route() -> Routes {
 struct Build {
     id: String,
     request: Announcement,
-    operation: Option<String>,
+    operation: Option<OperationId>,
     /// Set once it has ended, and has its tags.
     outcome: Option<warren_model::Result<()>>,
 }
@@ -124,7 +127,7 @@ async fn ask_to_upload(
 
 #[derive(Deserialize)]
 struct Permit {
-    project: String,
+    project: ProjectId,
     secret: String,
 }
 

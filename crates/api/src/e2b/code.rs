@@ -39,7 +39,7 @@ impl FromRequestParts<Arc<E2b>> for Visitor {
             return Inside::from_request_parts(parts, e2b).await.map(Self);
         }
         let token = header(&parts.headers, E2B_TOKEN_HEADER)?.unwrap_or_default();
-        let sandbox = addressed(parts)?.unwrap_or_default();
+        let sandbox = &addressed(parts)?.unwrap_or_default();
         let authority = match e2b.control.sandboxes.exposed(sandbox, EVERY_PORT).await {
             Err(error) if error.code == Code::NotFound => None,
             ports => e2b.control.sandboxes.port_opened_by(&ports?, &[token]).await?,

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use warren_control::{Caller, PortSettings, Selected};
 use warren_model::{
     Code, CreateSandbox, EVERY_PORT, Error, ForkSandbox, HostHeader, OnTimeout, Options, Outcome,
-    PauseSandbox, ResumeSandbox, State, limits,
+    PauseSandbox, ResumeSandbox, SandboxId, State, limits,
 };
 use warren_node_api::{Purge, Waking};
 
@@ -140,7 +140,7 @@ impl E2b {
         match self.control.templates.get(caller, name).await {
             Err(error) if error.code == Code::TemplateNotFound => {
                 match self.snapshot(caller, name).await? {
-                    Some(snapshot) => Ok((None, Some(snapshot.id))),
+                    Some(snapshot) => Ok((None, Some(snapshot.id.to_string()))),
                     None if name == "mcp-gateway" => Err(unsupported("the `mcp-gateway` template")),
                     None => Err(error.into()),
                 }
@@ -150,7 +150,7 @@ impl E2b {
     }
 
     /// The settings that all its ports share. Those of a sandbox that has none yet are private.
-    pub(super) async fn port_settings(&self, sandbox: &str) -> Result<PortSettings> {
+    pub(super) async fn port_settings(&self, sandbox: &SandboxId) -> Result<PortSettings> {
         match self.control.sandboxes.exposed(sandbox, EVERY_PORT).await {
             Err(error) if error.code == Code::NotFound => {
                 Ok(PortSettings { public: false, host_header: HostHeader::Keep })

@@ -7,7 +7,9 @@ use axum::{Extension, Json};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use warren_control::Caller;
-use warren_model::{Checkpoint, Code, CreateCheckpoint, IdKind, Outcome, Paging, limits};
+use warren_model::{
+    Checkpoint, Code, CreateCheckpoint, IdKind, Outcome, Paging, SandboxId, limits,
+};
 
 use super::access::Subject;
 use super::{E2b, Pages, Routes, Shared, listed, unexpected_outcome};
@@ -69,7 +71,7 @@ async fn create(
 #[derive(Deserialize)]
 struct Search {
     #[serde(rename = "sandboxID")]
-    sandbox: Option<String>,
+    sandbox: Option<SandboxId>,
     name: Option<String>,
 }
 
@@ -79,7 +81,7 @@ async fn list(
     Query(Search { sandbox, name }): Query<Search>,
     Query(pages): Query<Pages>,
 ) -> Result<Response> {
-    let (sandbox, name) = (sandbox.as_deref(), name.as_deref());
+    let (sandbox, name) = (sandbox.as_ref(), name.as_deref());
     Ok(listed(
         e2b.control.sandboxes.explicit_checkpoints(&caller, sandbox, name, &pages.into()).await?,
         show,

@@ -11,7 +11,7 @@ use axum::{Extension, Json};
 use utoipa::IntoResponses;
 use utoipa_axum::routes;
 use warren_control::Caller;
-use warren_model::{GENERATION_HEADER, Operation, Outcome};
+use warren_model::{GENERATION_HEADER, Operation, OperationId, Outcome};
 
 use super::{Shared, Table};
 use crate::base::extract::Path;
@@ -34,17 +34,13 @@ pub(super) enum Progress {
     Begun(Operation),
 }
 
-/// In a reply's extensions, the operation that it tells of.
-#[derive(Clone)]
-pub(super) struct OperationId(pub String);
-
 impl IntoResponse for Progress {
     fn into_response(self) -> Response {
         match self {
             Self::Ended(operation) => describe(operation),
             Self::Begun(operation) => {
                 let location = [(LOCATION, format!("/v1/operations/{}", operation.id))];
-                let id = Extension(OperationId(operation.id.clone()));
+                let id = Extension(operation.id.clone());
                 (StatusCode::ACCEPTED, location, id, describe(operation)).into_response()
             }
         }
@@ -69,7 +65,7 @@ pub(super) async fn wait_if_preferred(
 ) -> Result<Response> {
     let wait = preferred_wait(request.headers())?;
     let response = next.run(request).await;
-    let (Some(wait), Some(OperationId(id))) = (wait, response.extensions().get()) else {
+    let (Some(wait), Some(id)) = (wait, response.extensions().get::<OperationId>()) else {
         return Ok(response);
     };
     // The operation has begun, so a failure to look it up must not pass for a refusal.
@@ -104,7 +100,7 @@ pub(super) fn preferred_wait(headers: &HeaderMap) -> Result<Option<Duration>> {
 async fn get_operation(
     api: Shared,
     Extension(caller): Extension<Caller>,
-    Path(id): Path<String>,
+    Path(id): Path<OperationId>,
     headers: HeaderMap,
 ) -> Result<Response> {
     let wait = preferred_wait(&headers)?.unwrap_or_default();

@@ -6,7 +6,7 @@ use axum::{Extension, Json};
 use futures_util::StreamExt;
 use utoipa_axum::routes;
 use warren_control::Caller;
-use warren_model::{BuildLog, Page, Paging, TagTemplate, Template, Upload};
+use warren_model::{BuildLog, OperationId, Page, Paging, TagTemplate, Template, Upload};
 use warren_recipe::BuildTemplate;
 
 use super::openapi::Binary;
@@ -92,7 +92,7 @@ async fn delete_template(
 async fn get_build_log(
     api: Shared,
     Extension(caller): Extension<Caller>,
-    Path(id): Path<String>,
+    Path(id): Path<OperationId>,
     Query(paging): Query<Paging>,
     headers: HeaderMap,
 ) -> Result<Json<BuildLog>> {
@@ -112,7 +112,7 @@ async fn get_build_log(
 async fn cancel_build(
     api: Shared,
     Extension(caller): Extension<Caller>,
-    Path(id): Path<String>,
+    Path(id): Path<OperationId>,
 ) -> Result<Progress> {
     Ok(Progress::Begun(api.control.templates.cancel_build(&caller, &id).await?))
 }

@@ -19,7 +19,7 @@ use hyper::service::Service;
 use hyper_util::service::TowerToHyperService;
 use tokio_util::sync::CancellationToken;
 use warren_control::Control;
-use warren_model::{Code, E2B_PORTS, EVERY_PORT, Result};
+use warren_model::{Code, E2B_PORTS, EVERY_PORT, Result, SandboxId};
 
 use self::host::Names;
 use crate::base::domain::{Addressed, Domain};
@@ -48,12 +48,12 @@ impl Ports {
         &self,
         authority: &str,
         port: &str,
-        sandbox: &str,
+        sandbox: &SandboxId,
         mut request: Request,
     ) -> Result<Response> {
         let port = port.parse().map_err(|_| Code::NotFound.because("there is no such port"))?;
         if E2B_PORTS.contains(&port) {
-            request.extensions_mut().insert(Addressed(sandbox.into()));
+            request.extensions_mut().insert(Addressed(sandbox.clone()));
             let Ok(response) = TowerToHyperService::new(self.e2b.clone()).call(request).await;
             return Ok(response);
         }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use tokio::time::sleep;
-use warren_model::Result;
+use warren_model::{CheckpointId, Result};
 
 use super::Member;
 use crate::{ControlCall, ReplicaStatus};
@@ -37,7 +37,7 @@ impl Member {
         let (unheld, held) = host.unheld_checkpoints();
         let (unheld, held) =
             (self.replica_statuses(unheld).await?, self.replica_statuses(held).await?);
-        let with = |replica_statuses: &[(String, ReplicaStatus)], wanted| -> Vec<_> {
+        let with = |replica_statuses: &[(CheckpointId, ReplicaStatus)], wanted| -> Vec<_> {
             replica_statuses
                 .iter()
                 .filter(|(_, replica_status)| *replica_status == wanted)
@@ -60,8 +60,8 @@ impl Member {
 
     async fn replica_statuses(
         &self,
-        checkpoints: Vec<String>,
-    ) -> Result<Vec<(String, ReplicaStatus)>> {
+        checkpoints: Vec<CheckpointId>,
+    ) -> Result<Vec<(CheckpointId, ReplicaStatus)>> {
         let mut replica_statuses = Vec::new();
         for some in checkpoints.chunks(ASKED_AT_ONCE) {
             replica_statuses.extend(
@@ -78,11 +78,11 @@ impl Member {
 
 /// Those of `spare` that do not fit in the budget, once the most recently used have.
 fn surplus(
-    mut spare: Vec<String>,
-    latest_first: &[String],
-    sizes: &HashMap<String, u64>,
+    mut spare: Vec<CheckpointId>,
+    latest_first: &[CheckpointId],
+    sizes: &HashMap<CheckpointId, u64>,
     budget: u64,
-) -> Vec<String> {
+) -> Vec<CheckpointId> {
     let places: HashMap<_, _> = latest_first.iter().zip(0..).collect();
     spare.sort_by_key(|id| places.get(id).copied().unwrap_or(usize::MAX));
     let mut total = 0;
@@ -99,7 +99,7 @@ mod tests {
 
     #[test]
     fn the_least_recently_used_go_first() {
-        let ids = |letters: &str| letters.chars().map(String::from).collect::<Vec<_>>();
+        let ids = |letters: &str| letters.chars().map(CheckpointId::from).collect::<Vec<_>>();
         let sizes = ids("abcd").into_iter().map(|id| (id, 10)).collect();
         assert_eq!(surplus(ids("abc"), &ids("dcb"), &sizes, 19), ids("ba"));
         assert_eq!(surplus(ids("abc"), &ids("dcb"), &sizes, 30), ids(""));

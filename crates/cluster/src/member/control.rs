@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 use warren_gateway::NameMap;
-use warren_model::{Code, Error, Result};
+use warren_model::{Code, Error, OperationId, Result, SandboxId, VmId};
 use warren_node_api::{DiskUse, Owner, PlainSecret, Purge, Record, RecordStore, StateUpdate, Used};
 
 use crate::{ControlCall, Credentials, Envelope, Link, Peer, resolve};
@@ -132,8 +132,8 @@ fn unreachable(peer: &Peer, error: &io::Error) -> Error {
 
 #[async_trait]
 impl RecordStore for Replicas {
-    async fn read(&self, sandbox: &str) -> Result<Record> {
-        self.insist(ControlCall::Read { sandbox: sandbox.into() }).await
+    async fn read(&self, sandbox: &SandboxId) -> Result<Record> {
+        self.insist(ControlCall::Read { sandbox: sandbox.clone() }).await
     }
 
     async fn write(&self, update: StateUpdate) -> Result<()> {
@@ -145,29 +145,34 @@ impl RecordStore for Replicas {
         Ok(())
     }
 
-    async fn remove(&self, sandbox: &str, purge: Purge, completes: Option<&str>) -> Result<()> {
-        let completes = completes.map(str::to_owned);
-        self.insist(ControlCall::Remove { sandbox: sandbox.into(), purge, completes }).await
+    async fn remove(
+        &self,
+        sandbox: &SandboxId,
+        purge: Purge,
+        completes: Option<&OperationId>,
+    ) -> Result<()> {
+        let completes = completes.cloned();
+        self.insist(ControlCall::Remove { sandbox: sandbox.clone(), purge, completes }).await
     }
 
-    async fn admit_checkpoint(&self, sandbox: &str) -> Result<()> {
-        self.ask(ControlCall::AdmitCheckpoint { sandbox: sandbox.into() }).await
+    async fn admit_checkpoint(&self, sandbox: &SandboxId) -> Result<()> {
+        self.ask(ControlCall::AdmitCheckpoint { sandbox: sandbox.clone() }).await
     }
 
-    async fn report_disk(&self, sandbox: &str, vm: &str, used: DiskUse) -> Result<u64> {
-        self.ask(ControlCall::ReportDisk { sandbox: sandbox.into(), vm: vm.into(), used }).await
+    async fn report_disk(&self, sandbox: &SandboxId, vm: &VmId, used: DiskUse) -> Result<u64> {
+        self.ask(ControlCall::ReportDisk { sandbox: sandbox.clone(), vm: vm.clone(), used }).await
     }
 
-    async fn add_usage(&self, sandbox: &str, used: Used) -> Result<()> {
-        self.ask(ControlCall::AddUsage { sandbox: sandbox.into(), used }).await
+    async fn add_usage(&self, sandbox: &SandboxId, used: Used) -> Result<()> {
+        self.ask(ControlCall::AddUsage { sandbox: sandbox.clone(), used }).await
     }
 
-    async fn names(&self, sandbox: &str) -> Result<NameMap> {
-        self.insist(ControlCall::Names { sandbox: sandbox.into() }).await
+    async fn names(&self, sandbox: &SandboxId) -> Result<NameMap> {
+        self.insist(ControlCall::Names { sandbox: sandbox.clone() }).await
     }
 
-    async fn save_names(&self, sandbox: &str, names: NameMap) -> Result<()> {
-        self.ask(ControlCall::SaveNames { sandbox: sandbox.into(), names }).await
+    async fn save_names(&self, sandbox: &SandboxId, names: NameMap) -> Result<()> {
+        self.ask(ControlCall::SaveNames { sandbox: sandbox.clone(), names }).await
     }
 
     async fn secret(&self, owner: &Owner, name: &str) -> Result<Option<PlainSecret>> {

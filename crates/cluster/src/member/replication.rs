@@ -10,8 +10,8 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
-use warren_admission::{FairSemaphore, HOST_PROJECT};
-use warren_model::{Code, Result};
+use warren_admission::FairSemaphore;
+use warren_model::{CheckpointId, Code, HOST_PROJECT, Result};
 use warren_node::{Explain, Origin, blocking};
 use warren_store::{Checkpoint, Store};
 
@@ -42,7 +42,7 @@ impl Replication {
     pub(super) async fn run(&self) {
         let admission = FairSemaphore::new(2 * UPLOADS_PER_PROJECT, UPLOADS_PER_PROJECT);
         let (mut uploads, mut begun) = (FuturesUnordered::new(), HashSet::new());
-        let mut failed: HashMap<String, Instant> = HashMap::new();
+        let mut failed: HashMap<CheckpointId, Instant> = HashMap::new();
         let mut listing = self.unreplicated().boxed().fuse();
         let mut is_stale = false;
         loop {
@@ -57,7 +57,7 @@ impl Replication {
                 Some((checkpoint, outcome)) = uploads.next() => {
                     begun.remove(&checkpoint);
                     if let Err(error) = outcome {
-                        tracing::warn!(checkpoint, %error, "a checkpoint is not replicated yet");
+                        tracing::warn!(%checkpoint, %error, "a checkpoint is not replicated yet");
                         failed.insert(checkpoint, Instant::now());
                     }
                     // One that was asked for earlier may still have it.
@@ -75,8 +75,8 @@ impl Replication {
         &self,
         it: Unreplicated,
         admission: &FairSemaphore,
-    ) -> (String, Result<()>) {
-        let _permit = admission.take(it.project.as_deref().unwrap_or(HOST_PROJECT)).await;
+    ) -> (CheckpointId, Result<()>) {
+        let _permit = admission.take(it.project.as_ref().unwrap_or(HOST_PROJECT)).await;
         let outcome = self.upload(&it.checkpoint).await;
         (it.checkpoint, outcome)
     }
@@ -191,6 +191,6 @@ mod tests {
             project: project.map(Into::into),
         });
         let ready = Vec::from_iter(ready(waiting.into()).map(|it| it.checkpoint));
-        assert_eq!(ready, ["a1", "template", "c1", "base"]);
+        assert_eq!(ready, ["a1", "template", "c1", "base"].map(CheckpointId::from));
     }
 }

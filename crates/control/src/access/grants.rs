@@ -1,19 +1,19 @@
 //! What comes from a key, and ends with it: the tokens that it was given, and its open requests.
 
-use std::collections::{HashSet};
-use std::sync::{Arc};
+use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use sqlx::{query, query_scalar};
-use tokio::time::{timeout};
-use tokio_util::sync::{CancellationToken};
-use warren_model::{Code, EVERY_PORT, Key, Result, random_bytes};
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+use warren_model::{Code, EVERY_PORT, Key, ProjectId, Result, SandboxId, random_bytes};
 
-use super::{Access};
-use super::open_requests::{Watched};
-use crate::{Selected};
+use super::Access;
+use super::open_requests::Watched;
+use crate::Selected;
 use crate::db::{Columns, Connection, Lock, Sql, Statement, now};
-use crate::tables::{sandboxes};
+use crate::tables::sandboxes;
 
 /// A token is checked against each.
 const GRANTS_PER_SANDBOX: usize = 256;
@@ -30,7 +30,7 @@ const DATABASE_PATIENCE: Duration = Duration::from_secs(2);
 pub struct Authority {
     /// A key's. For tokens that are older than grants, their sandbox's.
     id: String,
-    pub project: String,
+    pub project: ProjectId,
 }
 
 impl From<&Key> for Authority {
@@ -42,7 +42,7 @@ impl From<&Key> for Authority {
 /// One key's leave to hold tokens for one sandbox.
 #[derive(Clone)]
 pub struct Grant {
-    pub sandbox: String,
+    pub sandbox: SandboxId,
     pub authority: Authority,
     salt: String,
 }
@@ -68,13 +68,13 @@ fn select() -> Statement {
 async fn fetch(db: &mut Connection, mut sql: Statement) -> Result<Vec<Grant>> {
     let rows = sql.build().fetch_all(db).await.sql()?;
     let grants = rows.iter().map(|row| {
-        let authority = Authority { id: row.text("authority")?, project: row.text("project_id")? };
-        Ok(Grant { sandbox: row.text("sandbox_id")?, authority, salt: row.text("salt")? })
+        let authority = Authority { id: row.text("authority")?, project: row.id("project_id")? };
+        Ok(Grant { sandbox: row.id("sandbox_id")?, authority, salt: row.text("salt")? })
     });
     grants.collect()
 }
 
-async fn of_sandbox(db: &mut Connection, sandbox: &str) -> Result<Vec<Grant>> {
+async fn of_sandbox(db: &mut Connection, sandbox: &SandboxId) -> Result<Vec<Grant>> {
     let mut sql = select();
     sql.push("g.sandbox_id = ").push_bind(sandbox);
     fetch(db, sql).await
@@ -113,12 +113,12 @@ impl Access {
     }
 
     /// For anyone. There are none if the sandbox does not exist.
-    pub async fn grants(&self, sandbox: &str) -> Result<Vec<Grant>> {
+    pub async fn grants(&self, sandbox: &SandboxId) -> Result<Vec<Grant>> {
         of_sandbox(&mut *self.db.read().await?, sandbox).await
     }
 
     /// Ids cannot be guessed, so this tells a stranger nothing.
-    pub async fn require_sandbox(&self, id: &str) -> Result<()> {
+    pub async fn require_sandbox(&self, id: &SandboxId) -> Result<()> {
         sandboxes::get(&mut *self.db.read().await?, id).await.map(drop)
     }
 

@@ -4,11 +4,11 @@
 use sqlx::{Row, query};
 use warren_model::{Code, Result};
 
-use super::{Access};
-use crate::{Caller};
+use super::Access;
+use crate::Caller;
 use crate::db::{Columns, Connection, Lock, Sql, now};
-use crate::tables::{replicas};
-use crate::vault::{sha256};
+use crate::tables::replicas;
+use crate::vault::sha256;
 
 #[derive(Debug)]
 pub enum Claim {

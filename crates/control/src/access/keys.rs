@@ -31,9 +31,9 @@ fn parse(row: &Row) -> Result<Key> {
     Ok(Key {
         id: row.text("id")?,
         name: row.maybe_text("name")?,
-        project_id: row.text("project_id")?,
+        project_id: row.id("project_id")?,
         admin: row.flag("admin")?,
-        sandbox_id: row.maybe_text("sandbox_id")?,
+        sandbox_id: row.maybe_id("sandbox_id")?,
         created_at: row.time("created_at")?,
         expires_at: row.maybe_time("expires_at")?,
     })
@@ -126,7 +126,7 @@ impl Access {
         let project_id = projects::find(
             &mut tx,
             caller,
-            create.project.as_ref().unwrap_or(&caller.key.project_id),
+            create.project.as_deref().unwrap_or(&caller.key.project_id),
         )
         .await?
         .id;

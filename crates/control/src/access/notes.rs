@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::query;
-use warren_model::Result;
+use warren_model::{ProjectId, Result};
 
 use super::Access;
 use crate::db::{Columns, Connection, Lock, Sql, json, now};
@@ -17,7 +17,7 @@ impl Access {
     /// In place of any of that name.
     pub async fn put_note(
         &self,
-        project: &str,
+        project: &ProjectId,
         name: &str,
         note: &(impl Serialize + Sync),
         life: Duration,
@@ -33,7 +33,11 @@ impl Access {
         tx.commit().await.sql()
     }
 
-    pub async fn note<T: DeserializeOwned>(&self, project: &str, name: &str) -> Result<Option<T>> {
+    pub async fn note<T: DeserializeOwned>(
+        &self,
+        project: &ProjectId,
+        name: &str,
+    ) -> Result<Option<T>> {
         let sql = "SELECT note FROM notes WHERE project_id = $1 AND name = $2 AND expires_at > $3";
         let finding = query(sql).bind(project).bind(name).bind(now());
         let row = finding.fetch_optional(&mut *self.db.read().await?).await.sql()?;

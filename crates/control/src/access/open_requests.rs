@@ -6,13 +6,14 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
+use warren_model::ProjectId;
 
 /// By the id of the requests' `Authority`.
 #[derive(Default)]
 pub(super) struct OpenRequests(pub Mutex<HashMap<String, Watched>>);
 
 pub(super) struct Watched {
-    pub project: String,
+    pub project: ProjectId,
     pub last_used: Instant,
     pub requests: Vec<Weak<CancellationToken>>,
 }

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use jiff::{SignedDuration, Timestamp};
 use sqlx::{query, query_scalar};
 use warren_model::{
-    Code, CreateProject, IdKind, Page, Paging, Project, Quotas, Result, UpdateProject, Usage,
-    limits,
+    Code, CreateProject, IdKind, Page, Paging, Project, ProjectId, Quotas, Result, UpdateProject,
+    Usage, limits,
 };
 
 use super::Access;
@@ -19,7 +19,7 @@ const DEFAULT_USAGE_PERIOD: SignedDuration = SignedDuration::from_hours(30 * 24)
 
 fn parse(row: &Row) -> Result<Project> {
     Ok(Project {
-        id: row.text("id")?,
+        id: row.id("id")?,
         name: row.text("name")?,
         quotas: row.json("quotas")?,
         created_at: row.time("created_at")?,
@@ -44,11 +44,11 @@ async fn insert(db: &mut Connection, name: &str, quotas: Quotas) -> Result<Proje
     let sql =
         "INSERT INTO projects (id, name, quotas, created_at) VALUES ($1, $2, $3, $4) RETURNING *";
     let inserting =
-        query(sql).bind(IdKind::Project.generate()).bind(name).bind(json(&quotas)?).bind(now());
+        query(sql).bind(ProjectId::generate()).bind(name).bind(json(&quotas)?).bind(now());
     parse(&inserting.fetch_one(db).await.sql_named("project", Some(name))?)
 }
 
-pub(crate) async fn ensure_default(db: &mut Connection) -> Result<String> {
+pub(crate) async fn ensure_default(db: &mut Connection) -> Result<ProjectId> {
     match query_scalar("SELECT id FROM projects WHERE name = $1")
         .bind(DEFAULT)
         .fetch_optional(&mut *db)

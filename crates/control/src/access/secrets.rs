@@ -4,7 +4,7 @@
 use sqlx::{Row as _, query};
 use warren_gateway::{Entry, is_secret_name, is_secret_value};
 use warren_model::limits::{SECRET_HOSTS, SECRETS_PER_PROJECT, check_metadata};
-use warren_model::{Code, Error, Page, Paging, Result, Secret, SetSecret};
+use warren_model::{Code, Error, Page, Paging, ProjectId, Result, Secret, SetSecret};
 use warren_node_api::PlainSecret;
 
 use super::Access;
@@ -44,7 +44,7 @@ fn entries(hosts: &[String]) -> Result<Vec<Entry>> {
 pub(crate) async fn open(
     db: &mut Connection,
     vault: &Vault,
-    project: &str,
+    project: &ProjectId,
     name: &str,
 ) -> Result<Option<PlainSecret>> {
     let sql = "SELECT * FROM secrets WHERE project_id = $1 AND name = $2";

@@ -4,6 +4,7 @@
 //! node, so no lock spans the cluster on those paths.
 
 use ring::digest::{SHA256, digest};
+use warren_model::{ProjectId, SandboxId};
 
 /// Held until the transaction ends. Take them in the order of this list, and several of one kind in
 /// order of name, so that no two transactions wait for each other.
@@ -20,15 +21,15 @@ pub(crate) enum Lock<'a> {
     /// Which keys end with which.
     Sessions,
     IdempotencyKey(&'a str),
-    Sandbox(&'a str),
+    Sandbox(&'a SandboxId),
     /// For hiding or removing a project's checkpoints, which gives their children new parents.
-    RemoveCheckpoints(&'a str),
+    RemoveCheckpoints(&'a ProjectId),
     /// Shared by all who add to that project's checkpoints, or update them.
-    KeepCheckpoints(&'a str),
+    KeepCheckpoints(&'a ProjectId),
     /// By its name in the catalogue.
     Object(&'a str),
     /// For checking a project's limit and taking from it in one step.
-    Project(&'a str),
+    Project(&'a ProjectId),
     /// The same for a node's memory.
     Capacity(&'a str),
 }
@@ -42,10 +43,10 @@ impl Lock<'_> {
             Self::Templates => ("templates", ""),
             Self::Sessions => ("sessions", ""),
             Self::IdempotencyKey(key) => ("idempotency", key),
-            Self::Sandbox(id) => ("sandbox", id),
-            Self::RemoveCheckpoints(id) | Self::KeepCheckpoints(id) => ("checkpoints", id),
+            Self::Sandbox(id) => ("sandbox", id.as_str()),
+            Self::RemoveCheckpoints(id) | Self::KeepCheckpoints(id) => ("checkpoints", id.as_str()),
             Self::Object(name) => ("object", name),
-            Self::Project(id) => ("project", id),
+            Self::Project(id) => ("project", id.as_str()),
             Self::Capacity(node) => ("capacity", node),
         };
         let function = match self {

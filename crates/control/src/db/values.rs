@@ -26,6 +26,14 @@ pub(crate) trait Columns {
         present(column, self.maybe_text(column)?)
     }
 
+    fn id<Id: From<String>>(&self, column: &str) -> Result<Id> {
+        self.text(column).map(Id::from)
+    }
+
+    fn maybe_id<Id: From<String>>(&self, column: &str) -> Result<Option<Id>> {
+        Ok(self.maybe_text(column)?.map(Id::from))
+    }
+
     fn number<T: TryFrom<i64>>(&self, column: &str) -> Result<T> {
         present(column, self.maybe_integer(column)?.and_then(|number| number.try_into().ok()))
     }

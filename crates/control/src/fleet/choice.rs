@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use warren_model::{NodeInfo, NodeState, Size, Vmm};
+use warren_model::{CheckpointId, NodeInfo, NodeState, Size, Vmm};
 use warren_node_api::{NodeApi, Report};
 
 /// A node that has been chosen.
@@ -28,15 +28,15 @@ pub(crate) struct PlacementRequest {
     /// That of each sandbox. `None` for work that reserves no memory.
     pub size: Option<Size>,
     /// A checkpoint whose memory is to be loaded, if it has any.
-    pub loads: Option<String>,
+    pub loads: Option<CheckpointId>,
     /// Others that it would be well for the node to have already.
-    pub reads: Vec<String>,
+    pub reads: Vec<CheckpointId>,
     /// The node that is about to make the checkpoint to be loaded.
     pub beside: Option<String>,
 }
 
 impl PlacementRequest {
-    pub(crate) fn to_read(checkpoints: &[String]) -> Self {
+    pub(crate) fn to_read(checkpoints: &[CheckpointId]) -> Self {
         Self { reads: checkpoints.into(), ..Self::default() }
     }
 }

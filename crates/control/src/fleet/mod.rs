@@ -5,18 +5,18 @@ pub(crate) mod cluster;
 pub(crate) mod intent;
 pub(crate) mod records;
 
-use std::collections::{BTreeMap};
-use std::sync::{Arc};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use tokio::sync::{oneshot};
-use warren_model::{Code, NodeInfo, NodeState, Result, Vmm};
+use tokio::sync::oneshot;
+use warren_model::{Code, NodeInfo, NodeState, Result, SandboxId, Vmm};
 use warren_node_api::{LocalNode, NodeApi, Report, Request, Submission};
 
 use self::choice::{ChosenNode, PlacementRequest, describe};
-use self::cluster::{Cluster};
-use self::intent::{Intent};
-use crate::{Caller};
-use crate::database::{Database};
+use self::cluster::Cluster;
+use self::intent::Intent;
+use crate::Caller;
+use crate::database::Database;
 use crate::db::{Connection, Lock, lock};
 use crate::tables::{nodes, quotas};
 
@@ -116,7 +116,7 @@ impl Fleet {
     /// made again for as long as it fails with `NodeUnavailable`, up to a limit.
     pub(crate) async fn reach<T, Calling: Future<Output = Result<T>>>(
         &self,
-        sandbox: &str,
+        sandbox: &SandboxId,
         intent: Intent<'_>,
         call: impl Fn(Arc<dyn NodeApi>) -> Calling,
     ) -> Result<T> {
@@ -126,14 +126,14 @@ impl Fleet {
         }
     }
 
-    pub(crate) async fn submit(&self, sandbox: &str, submission: Submission) -> Result<()> {
+    pub(crate) async fn submit(&self, sandbox: &SandboxId, submission: Submission) -> Result<()> {
         self.submit_and_tell(sandbox, submission, oneshot::channel().0).await
     }
 
     /// Drops `queued` once the submission has its place in the sandbox's queue.
     pub(crate) async fn submit_and_tell(
         &self,
-        sandbox: &str,
+        sandbox: &SandboxId,
         submission: Submission,
         queued: oneshot::Sender<()>,
     ) -> Result<()> {

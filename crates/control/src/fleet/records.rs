@@ -5,7 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use warren_cluster::Credentials;
 use warren_gateway::NameMap;
-use warren_model::{Cause, Code, Outcome, Result, Vmm};
+use warren_model::{Cause, Code, OperationId, Outcome, ProjectId, Result, SandboxId, VmId, Vmm};
 use warren_node_api::{
     DiskUse, NewCheckpoint, Owner, PlainSecret, Purge, Record, RecordStore, StateUpdate, Used,
 };
@@ -48,7 +48,7 @@ pub(crate) struct NodeRecords {
 
 impl NodeRecords {
     /// The node cannot be declared lost until this transaction has ended.
-    async fn begin(&self, sandbox: &str) -> Result<Transaction> {
+    async fn begin(&self, sandbox: &SandboxId) -> Result<Transaction> {
         let node = match &self.identity {
             NodeIdentity::Local(writer) => &writer.name,
             NodeIdentity::Member(credentials) => &credentials.node,
@@ -74,14 +74,14 @@ impl NodeRecords {
         })
     }
 
-    async fn own(&self, db: &mut Connection, sandbox: &str) -> Result<SandboxRow> {
+    async fn own(&self, db: &mut Connection, sandbox: &SandboxId) -> Result<SandboxRow> {
         let writer = self.writer(db).await?;
         let sandbox = sandboxes::get(db, sandbox).await?;
         writer.check_has(&sandbox).map(|()| sandbox)
     }
 
     /// In a cluster, a node that has no room only means that another should be tried.
-    async fn reserve(&self, db: &mut Connection, node: &str, project: &str) -> Result<()> {
+    async fn reserve(&self, db: &mut Connection, node: &str, project: &ProjectId) -> Result<()> {
         let quotas = quotas::of_project(db, project).await?;
         quotas::check_memory(db, project, quotas).await?;
         storage::check_resume(db, project, quotas).await?;
@@ -131,7 +131,7 @@ async fn is_repeat(
 
 #[async_trait]
 impl RecordStore for NodeRecords {
-    async fn read(&self, sandbox: &str) -> Result<Record> {
+    async fn read(&self, sandbox: &SandboxId) -> Result<Record> {
         let mut db = self.db.read().await?;
         let record = self.own(&mut db, sandbox).await?.record;
         let ceilings = quotas::of_project(&mut db, &record.project).await?.into();
@@ -196,7 +196,12 @@ impl RecordStore for NodeRecords {
         if may_free { self.db.prune_and_commit(tx).await } else { tx.commit().await.sql() }
     }
 
-    async fn remove(&self, sandbox: &str, purge: Purge, completes: Option<&str>) -> Result<()> {
+    async fn remove(
+        &self,
+        sandbox: &SandboxId,
+        purge: Purge,
+        completes: Option<&OperationId>,
+    ) -> Result<()> {
         let mut tx = self.begin(sandbox).await?;
         match self.own(&mut tx, sandbox).await {
             Err(error) if error.code == Code::SandboxNotFound => {}
@@ -209,12 +214,12 @@ impl RecordStore for NodeRecords {
         self.db.prune_and_commit(tx).await
     }
 
-    async fn admit_checkpoint(&self, sandbox: &str) -> Result<()> {
+    async fn admit_checkpoint(&self, sandbox: &SandboxId) -> Result<()> {
         let project = self.own(&mut *self.db.read().await?, sandbox).await?.project;
         self.db.admit_checkpoint(&project).await
     }
 
-    async fn report_disk(&self, sandbox: &str, vm: &str, used: DiskUse) -> Result<u64> {
+    async fn report_disk(&self, sandbox: &SandboxId, vm: &VmId, used: DiskUse) -> Result<u64> {
         let db = &self.db;
         if !storage::is_on_record(&mut *db.read().await?, sandbox, vm, &used).await? {
             let mut tx = self.begin(sandbox).await?;
@@ -230,13 +235,13 @@ impl RecordStore for NodeRecords {
         storage::excess_bytes(&mut db, &project, quotas).await
     }
 
-    async fn names(&self, sandbox: &str) -> Result<NameMap> {
+    async fn names(&self, sandbox: &SandboxId) -> Result<NameMap> {
         let mut db = self.db.read().await?;
         self.own(&mut db, sandbox).await?;
         name_maps::get(&mut db, sandbox).await
     }
 
-    async fn save_names(&self, sandbox: &str, names: NameMap) -> Result<()> {
+    async fn save_names(&self, sandbox: &SandboxId, names: NameMap) -> Result<()> {
         let mut tx = self.begin(sandbox).await?;
         self.own(&mut tx, sandbox).await?;
         name_maps::put(&mut tx, sandbox, &names).await?;
@@ -254,7 +259,7 @@ impl RecordStore for NodeRecords {
         secrets::open(&mut db, &self.db.vault, &project, name).await
     }
 
-    async fn add_usage(&self, sandbox: &str, used: Used) -> Result<()> {
+    async fn add_usage(&self, sandbox: &SandboxId, used: Used) -> Result<()> {
         let mut tx = self.db.write().await?;
         let sandbox = self.own(&mut tx, sandbox).await?;
         usage::add(&mut tx, &sandbox, used).await?;

@@ -1,6 +1,6 @@
 //! Listing and deleting checkpoints. Making one is an operation on its sandbox.
 
-use warren_model::{Checkpoint, IdKind, Page, Paging, Result, limits};
+use warren_model::{Checkpoint, CheckpointId, IdKind, Page, Paging, Result, SandboxId, limits};
 
 use super::Sandboxes;
 use crate::db::{Cursor, Lock, Sql};
@@ -32,7 +32,7 @@ impl Sandboxes {
     pub async fn explicit_checkpoints(
         &self,
         caller: &Caller,
-        sandbox: Option<&str>,
+        sandbox: Option<&SandboxId>,
         name: Option<&str>,
         paging: &Paging,
     ) -> Result<Page<Checkpoint>> {
@@ -41,7 +41,12 @@ impl Sandboxes {
     }
 
     /// Names one of the sandbox's own checkpoints. Another that had the name keeps only its id.
-    pub async fn name_checkpoint(&self, selected: &Selected, id: &str, name: &str) -> Result<()> {
+    pub async fn name_checkpoint(
+        &self,
+        selected: &Selected,
+        id: &CheckpointId,
+        name: &str,
+    ) -> Result<()> {
         limits::check_name(Some(name), IdKind::Checkpoint)?;
         let mut tx = self
             .db

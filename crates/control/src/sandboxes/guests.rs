@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use warren_model::{Code, Diff, Result, State};
+use warren_model::{CheckpointId, Code, Diff, Result, SandboxId, State};
 use warren_node_api::{Guest, NodeApi, Target, Waking};
 
 use super::Sandboxes;
@@ -20,7 +20,7 @@ impl Sandboxes {
 
     /// For the holder of a token, whom the caller has checked. It needs no database while the
     /// sandbox runs.
-    pub async fn guest_by_id(&self, sandbox: &str, waking: Waking) -> Result<Guest> {
+    pub async fn guest_by_id(&self, sandbox: &SandboxId, waking: Waking) -> Result<Guest> {
         let open = |api: Arc<dyn NodeApi>| async move { api.guest(sandbox, waking).await };
         self.fleet.reach(sandbox, Intent::Access(waking), open).await
     }
@@ -60,7 +60,7 @@ impl Sandboxes {
     async fn inspect<const N: usize>(
         &self,
         selected: &Selected,
-        checkpoints: [String; N],
+        checkpoints: [CheckpointId; N],
     ) -> Result<[Guest; N]> {
         let api = self.fleet.place(&PlacementRequest::to_read(&checkpoints)).await?.api;
         let guests =

@@ -7,7 +7,7 @@ use std::sync::{Arc};
 use futures_util::future::{join_all};
 use jiff::{Timestamp};
 use warren_model::limits::{self, check_range};
-use warren_model::{Code, CreateSandbox, Error, ForkSandbox, Forked, IdKind, Operation, OperationKind, Options, Outcome, Policy, Result, Schedule, Size};
+use warren_model::{CheckpointId, Code, CreateSandbox, Error, ForkSandbox, Forked, Operation, OperationKind, Options, Outcome, Policy, Result, SandboxId, Schedule, Size};
 use warren_node_api::{NodeApi, Purge, Record, Request, SandboxState, Submission};
 
 use super::{Sandboxes, queue_time};
@@ -41,10 +41,10 @@ enum Preparation {
         version: Box<Version>,
         size: Size,
         place: ChosenNode,
-        booted: Option<String>,
+        booted: Option<CheckpointId>,
     },
     Capture {
-        parent: String,
+        parent: SandboxId,
         submission: Submission,
     },
 }
@@ -64,7 +64,7 @@ impl Sandboxes {
         caller: &Caller,
         create: CreateSandbox,
     ) -> Result<Operation> {
-        let id = IdKind::Sandbox.generate();
+        let id = SandboxId::generate();
         let row = OperationRow::new(OperationKind::Create, &caller.key.project_id, &id);
         self.launch(row, create.queue_s, Asked::Create(caller.clone(), create)).await
     }
@@ -78,7 +78,7 @@ impl Sandboxes {
         self: &Arc<Self>,
         caller: &Caller,
         create: CreateSandbox,
-        id: &str,
+        id: &SandboxId,
     ) -> Result<Plan> {
         caller.require_whole_project("create sandboxes")?;
         self.templates.ensure_built_in(create.template.as_deref().unwrap_or(BASE)).await?;
@@ -141,7 +141,7 @@ impl Sandboxes {
         sandbox.apply(&create.options())?;
         sandbox.record.network =
             policy::check(create.network.unwrap_or_default())?.policy().clone();
-        sandbox.id = id.into();
+        sandbox.id = id.clone();
         Ok(Plan { new: vec![sandbox], places: vec![place], preparation })
     }
 
@@ -157,7 +157,7 @@ impl Sandboxes {
             }
             None => {
                 let capture = Preparation::Capture {
-                    parent: parent.id().to_owned(),
+                    parent: parent.id().clone(),
                     submission: parent.submission(Request::Fork),
                 };
                 (record.state.checkpoint.clone(), record.state.size, capture)
@@ -273,7 +273,7 @@ impl Sandboxes {
         // One that is in doubt may have succeeded. Upkeep deletes whatever a failure leaves.
         if outcome.as_ref().is_err_and(|error| !is_in_doubt(error)) {
             let delete = |id| self.fleet.submit(id, Request::Delete(Purge::All).into());
-            join_all(ids.iter().map(String::as_str).map(delete)).await;
+            join_all(ids.iter().map(delete)).await;
         }
         outcome
     }
@@ -281,7 +281,7 @@ impl Sandboxes {
     async fn start_all(
         &self,
         row: &OperationRow,
-        ids: &[String],
+        ids: &[SandboxId],
         preparation: Preparation,
     ) -> Result<Option<Outcome>> {
         let operation = &row.operation;
@@ -306,7 +306,7 @@ impl Sandboxes {
                         started => return started.map(|()| None),
                     }
                 }
-                self.templates.boot(place, version, *size, booted.as_deref(), Some(row)).await?
+                self.templates.boot(place, version, *size, booted.as_ref(), Some(row)).await?
             }
             Preparation::Capture { parent, submission } => {
                 let capture = |api: Arc<dyn NodeApi>| async move {
@@ -352,7 +352,7 @@ fn new_sandbox(
     let now = Timestamp::now();
     let state = SandboxState::new(source.id, source.size, now);
     SandboxRow {
-        id: IdKind::Sandbox.generate(),
+        id: SandboxId::generate(),
         project: caller.key.project_id.clone(),
         name: None,
         template: source.template,

@@ -5,7 +5,8 @@ use std::collections::HashSet;
 use sqlx::query;
 use warren_model::limits::{PORTS_PER_SANDBOX, check_range};
 use warren_model::{
-    Code, E2B_PORTS, EVERY_PORT, Error, ExposePort, HostHeader, Page, Paging, Result, random_bytes,
+    Code, E2B_PORTS, EVERY_PORT, Error, ExposePort, HostHeader, Page, Paging, Result, SandboxId,
+    random_bytes,
 };
 use warren_node_api::{Tunnel, Waking};
 
@@ -25,7 +26,7 @@ pub struct PortSettings {
 }
 
 pub struct Exposed {
-    pub sandbox: String,
+    pub sandbox: SandboxId,
     pub port: u16,
     pub settings: PortSettings,
     claim: String,
@@ -41,7 +42,7 @@ const SELECT: &str =
     FROM ports LEFT JOIN port_host_headers USING (sandbox_id, port) WHERE sandbox_id = ";
 
 /// The port's own row, or else that of [`EVERY_PORT`].
-async fn find(db: &mut Connection, sandbox: &str, port: u16) -> Result<Row> {
+async fn find(db: &mut Connection, sandbox: &SandboxId, port: u16) -> Result<Row> {
     let mut lookup = Statement::new(SELECT);
     lookup.push_bind(sandbox).push(" AND port IN (").push_bind(i64::from(port));
     let found = lookup.push(", 0) ORDER BY port DESC").build().fetch_optional(db).await.sql()?;
@@ -50,7 +51,7 @@ async fn find(db: &mut Connection, sandbox: &str, port: u16) -> Result<Row> {
 
 impl Sandboxes {
     fn parse_port(&self, row: &Row) -> Result<Exposed> {
-        let (sandbox, port) = (row.text("sandbox_id")?, row.number("port")?);
+        let (sandbox, port) = (row.id("sandbox_id")?, row.number("port")?);
         let claim = format!("warren port 1\n{sandbox}\n{port}\n{}", row.text("salt")?);
         let settings =
             PortSettings { public: row.flag("public")?, host_header: row.word("host_header")? };
@@ -180,7 +181,7 @@ impl Sandboxes {
 
     /// For anyone. The error does not say whether the sandbox exists. The result may be
     /// [`EVERY_PORT`].
-    pub async fn exposed(&self, sandbox: &str, port: u16) -> Result<Exposed> {
+    pub async fn exposed(&self, sandbox: &SandboxId, port: u16) -> Result<Exposed> {
         self.parse_port(&find(&mut *self.db.read().await?, sandbox, port).await?)
     }
 

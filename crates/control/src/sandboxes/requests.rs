@@ -1,15 +1,18 @@
 //! Finding sandboxes, and the operations on one that exists.
 
-use std::sync::{Arc};
-use std::time::{Duration};
+use std::sync::Arc;
+use std::time::Duration;
 
-use warren_model::{Code, CreateCheckpoint, Error, IdKind, Operation, OperationKind, Options, Page, Paging, PauseSandbox, Result, ResumeSandbox, RollbackSandbox, Sandbox, limits};
+use warren_model::{
+    Code, CreateCheckpoint, Error, IdKind, Operation, OperationKind, Options, Page, Paging,
+    PauseSandbox, Result, ResumeSandbox, RollbackSandbox, Sandbox, SandboxId, limits,
+};
 use warren_node_api::{Contents, Purge, Request, Submission};
 
 use super::{Sandboxes, queue_time};
 use crate::db::{Cursor, Lock, Sql, Transaction};
+use crate::tables::operations::OperationRow;
 use crate::tables::{checkpoints, quotas, replication, sandboxes};
-use crate::tables::operations::{OperationRow};
 use crate::{Caller, Filter, Selected};
 
 /// An operation is answered once it is queued, so that a client's next one comes after it. A node
@@ -59,7 +62,7 @@ impl Sandboxes {
         sandboxes::list(
             &mut *self.db.read().await?,
             &key.project_id,
-            key.sandbox_id.as_deref(),
+            key.sandbox_id.as_ref(),
             filter,
             cursor,
         )
@@ -84,9 +87,9 @@ impl Sandboxes {
     pub(crate) async fn commit_and_refresh(
         self: &Arc<Self>,
         tx: Transaction,
-        sandbox: &str,
+        sandbox: &SandboxId,
     ) -> Result<()> {
-        let (this, id) = (self.clone(), sandbox.to_owned());
+        let (this, id) = (self.clone(), sandbox.clone());
         // In a task of its own, so that a caller who hangs up cannot leave the node unaware.
         let applying = self.tasks.run_detached(async move {
             tx.commit().await.sql()?;
@@ -141,7 +144,7 @@ impl Sandboxes {
             operation: Some(row.operation.id.clone()),
             ..selected.submission(request)
         };
-        let (this, id) = (self.clone(), selected.id().to_owned());
+        let (this, id) = (self.clone(), selected.id().clone());
         let project = row.project.clone();
         let work = move || async move {
             let attempt = || this.fleet.submit(&id, submission.clone());
@@ -205,7 +208,7 @@ impl Sandboxes {
             operation: Some(row.operation.id.clone()),
             ..selected.submission(request)
         };
-        let (this, id) = (self.clone(), selected.id().to_owned());
+        let (this, id) = (self.clone(), selected.id().clone());
         let (queued, until_queued) = tokio::sync::oneshot::channel();
         let work = || async move {
             this.fleet.submit_and_tell(&id, submission, queued).await.map(|()| None)

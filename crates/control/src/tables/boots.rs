@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use sqlx::{query, query_scalar};
-use warren_model::{Result, Size};
+use warren_model::{CheckpointId, ProjectId, Result, Size};
 use warren_node_api::NewCheckpoint;
 
 use super::checkpoints;
@@ -18,7 +18,7 @@ pub(crate) async fn find(
     db: &mut Connection,
     version: &Version,
     size: Size,
-) -> Result<HashMap<String, String>> {
+) -> Result<HashMap<String, CheckpointId>> {
     let sql = "SELECT fingerprint, checkpoint_id FROM boots WHERE version_id = $1 AND size = $2";
     let finding = sqlx::query_as(sql).bind(&version.id).bind(json(&size)?);
     Ok(finding.fetch_all(db).await.sql()?.into_iter().collect())
@@ -32,9 +32,9 @@ pub(crate) async fn insert(
     checkpoint: &NewCheckpoint,
     fingerprint: &str,
     in_use: &[String],
-    project: &str,
+    project: &ProjectId,
 ) -> Result<()> {
-    checkpoints::insert_for_template(db, checkpoint, version.project.as_deref()).await?;
+    checkpoints::insert_for_template(db, checkpoint, version.project.as_ref()).await?;
     query("INSERT INTO boots (checkpoint_id, version_id, size, fingerprint, created_at) VALUES ($1, $2, $3, $4, $5)")
         .bind(&checkpoint.id)
         .bind(&version.id)
@@ -55,12 +55,12 @@ pub(crate) async fn insert(
     sql.push_list(in_use.iter().map(String::as_str).chain([fingerprint]));
     sql.push(") AS usable WHERE age <= ").push_bind(KEPT).push(") RETURNING checkpoint_id");
     let outdated = sql.build().fetch_all(&mut *db).await.sql()?;
-    let outdated = outdated.iter().map(|row| row.text("checkpoint_id")).collect::<Result<_>>()?;
+    let outdated = outdated.iter().map(|row| row.id("checkpoint_id")).collect::<Result<_>>()?;
     checkpoints::release_all(db, outdated).await?;
     remove_orphans(db).await
 }
 
-pub(crate) async fn remove(db: &mut Connection, checkpoint: String) -> Result<()> {
+pub(crate) async fn remove(db: &mut Connection, checkpoint: CheckpointId) -> Result<()> {
     let sql = "DELETE FROM boots WHERE checkpoint_id = $1";
     query(sql).bind(&checkpoint).execute(&mut *db).await.sql()?;
     checkpoints::release_all(db, vec![checkpoint]).await
@@ -82,7 +82,7 @@ mod tests {
 
     fn booted(memory_mib: u32) -> NewCheckpoint {
         NewCheckpoint {
-            id: format!("boot{memory_mib}"),
+            id: format!("boot{memory_mib}").into(),
             name: None,
             cause: Cause::Template,
             size: Size { memory_mib, ..Size::default() },
@@ -104,10 +104,10 @@ mod tests {
         checkpoints::insert_for_template(&mut tx, &booted(1), None).await.unwrap();
         templates::put(&mut tx, &base).await.unwrap();
 
-        insert(&mut tx, &base, &booted(128), "host", &[], "quiet").await.unwrap();
+        insert(&mut tx, &base, &booted(128), "host", &[], &"quiet".into()).await.unwrap();
         query("UPDATE boots SET created_at = 0").execute(&mut *tx).await.unwrap();
         for memory_mib in 200..250 {
-            insert(&mut tx, &base, &booted(memory_mib), "host", &[], "busy").await.unwrap();
+            insert(&mut tx, &base, &booted(memory_mib), "host", &[], &"busy".into()).await.unwrap();
         }
 
         assert_eq!(find(&mut tx, &base, booted(128).size).await.unwrap().len(), 1);

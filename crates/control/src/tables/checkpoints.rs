@@ -7,7 +7,9 @@
 use std::collections::BTreeSet;
 
 use sqlx::query;
-use warren_model::{Cause, Checkpoint, Code, Page, Result, Size, word};
+use warren_model::{
+    Cause, Checkpoint, CheckpointId, Code, Page, ProjectId, Result, SandboxId, Size, word,
+};
 use warren_node_api::{Defaults, NewCheckpoint, Purge};
 
 use super::sandbox_row::SandboxRow;
@@ -17,17 +19,17 @@ use crate::db::{Columns, Connection, Cursor, Row, Sql, Statement, json, now};
 /// The checkpoints that a caller may name.
 #[derive(Clone, Copy)]
 pub(crate) enum Among<'a> {
-    Project(&'a str),
+    Project(&'a ProjectId),
     /// A sandbox's own, the one that it started from, and that one's ancestors.
-    Tree(&'a str),
+    Tree(&'a SandboxId),
     /// As `Tree` without the ancestors, which may hold what was removed before a fork was lent out.
-    Own(&'a str),
+    Own(&'a SandboxId),
 }
 
 /// A checkpoint, and what a sandbox that starts from it inherits.
 #[derive(Clone, Debug)]
 pub(crate) struct Source {
-    pub id: String,
+    pub id: CheckpointId,
     pub has_memory: bool,
     pub template: String,
     pub size: Size,
@@ -37,7 +39,7 @@ pub(crate) struct Source {
 impl Source {
     pub(crate) fn parse(row: &Row) -> Result<Self> {
         Ok(Self {
-            id: row.text("id")?,
+            id: row.id("id")?,
             has_memory: row.flag("has_memory")?,
             template: row.text("template")?,
             size: row.json("size")?,
@@ -49,10 +51,10 @@ impl Source {
 fn parse(row: &Row) -> Result<Checkpoint> {
     let cause = row.word("cause")?;
     Ok(Checkpoint {
-        id: row.text("id")?,
+        id: row.id("id")?,
         name: row.maybe_text("name")?,
-        parent_id: row.maybe_text("parent_id")?,
-        sandbox_id: row.text("sandbox_id")?,
+        parent_id: row.maybe_id("parent_id")?,
+        sandbox_id: row.id("sandbox_id")?,
         automatic: cause != Cause::Request,
         cause,
         has_memory: row.flag("has_memory")?,
@@ -98,7 +100,7 @@ pub(crate) async fn list(
 pub(crate) async fn list_explicit(
     db: &mut Connection,
     among: Among<'_>,
-    sandbox: Option<&str>,
+    sandbox: Option<&SandboxId>,
     name: Option<&str>,
     cursor: Cursor,
 ) -> Result<Page<Checkpoint>> {
@@ -148,11 +150,11 @@ pub(crate) async fn find(
     }
 }
 
-pub(crate) async fn get(db: &mut Connection, id: &str) -> Result<Checkpoint> {
+pub(crate) async fn get(db: &mut Connection, id: &CheckpointId) -> Result<Checkpoint> {
     parse(&query("SELECT * FROM checkpoints WHERE id = $1").bind(id).fetch_one(db).await.sql()?)
 }
 
-pub(crate) async fn exists(db: &mut Connection, id: &str) -> Result<bool> {
+pub(crate) async fn exists(db: &mut Connection, id: &CheckpointId) -> Result<bool> {
     Ok(query("SELECT id FROM checkpoints WHERE id = $1")
         .bind(id)
         .fetch_optional(db)
@@ -162,27 +164,31 @@ pub(crate) async fn exists(db: &mut Connection, id: &str) -> Result<bool> {
 }
 
 /// In order. Built-in templates count as the project with the empty id.
-pub(crate) async fn projects_of(db: &mut Connection, ids: &[&str]) -> Result<BTreeSet<String>> {
+pub(crate) async fn projects_of(db: &mut Connection, ids: &[&str]) -> Result<BTreeSet<ProjectId>> {
     let mut sql =
         Statement::new("SELECT COALESCE(project_id, '') AS project FROM checkpoints WHERE id IN ");
     let rows = sql.push_list(ids).build().fetch_all(db).await.sql()?;
-    rows.iter().map(|row| row.text("project")).collect()
+    rows.iter().map(|row| row.id("project")).collect()
 }
 
-pub(crate) async fn has_memory(db: &mut Connection, id: &str) -> Result<bool> {
+pub(crate) async fn has_memory(db: &mut Connection, id: &CheckpointId) -> Result<bool> {
     let finding = query("SELECT has_memory FROM checkpoints WHERE id = $1").bind(id);
     finding.fetch_one(db).await.sql()?.flag("has_memory")
 }
 
 /// What a checkpoint and its ancestors add to their template.
-pub(crate) async fn bytes_in_line(db: &mut Connection, id: &str) -> Result<u64> {
+pub(crate) async fn bytes_in_line(db: &mut Connection, id: &CheckpointId) -> Result<u64> {
     let sql = "WITH RECURSIVE line (id) AS (SELECT $1 UNION SELECT c.parent_id FROM checkpoints c JOIN line l ON c.id = l.id)
         SELECT CAST(COALESCE(SUM(stored_bytes), 0) AS BIGINT) FROM checkpoints WHERE id IN (SELECT id FROM line)";
     sqlx::query_scalar(sql).bind(id).fetch_one(db).await.sql().map(i64::cast_unsigned)
 }
 
 /// Lets a taken name be refused before the work of a capture.
-pub(crate) async fn check_name_free(db: &mut Connection, sandbox: &str, name: &str) -> Result<()> {
+pub(crate) async fn check_name_free(
+    db: &mut Connection,
+    sandbox: &SandboxId,
+    name: &str,
+) -> Result<()> {
     let sql = "SELECT id FROM checkpoints WHERE name = $1 AND sandbox_id = $2 AND hidden = 0";
     match query(sql).bind(name).bind(sandbox).fetch_optional(db).await.sql()? {
         Some(_) => Err(Code::NameTaken.because(format!(
@@ -195,9 +201,9 @@ pub(crate) async fn check_name_free(db: &mut Connection, sandbox: &str, name: &s
 /// Takes the name from the sandbox's checkpoint that has it, if any, and gives it to `id`.
 pub(crate) async fn move_name(
     db: &mut Connection,
-    sandbox: &str,
+    sandbox: &SandboxId,
     name: &str,
-    id: &str,
+    id: &CheckpointId,
 ) -> Result<()> {
     let sql = "UPDATE checkpoints SET name = NULL WHERE sandbox_id = $1 AND name = $2";
     query(sql).bind(sandbox).bind(name).execute(&mut *db).await.sql()?;
@@ -219,7 +225,7 @@ pub(crate) async fn insert(
 pub(crate) async fn insert_for_template(
     db: &mut Connection,
     new: &NewCheckpoint,
-    project: Option<&str>,
+    project: Option<&ProjectId>,
 ) -> Result<()> {
     insert_row(db, new, project, None).await
 }
@@ -227,7 +233,7 @@ pub(crate) async fn insert_for_template(
 async fn insert_row(
     db: &mut Connection,
     new: &NewCheckpoint,
-    project: Option<&str>,
+    project: Option<&ProjectId>,
     owner: Option<&SandboxRow>,
 ) -> Result<()> {
     query(
@@ -259,7 +265,7 @@ async fn insert_row(
 }
 
 /// Users see it no more, though a sandbox may still need it.
-pub(crate) async fn hide(db: &mut Connection, id: &str) -> Result<()> {
+pub(crate) async fn hide(db: &mut Connection, id: &CheckpointId) -> Result<()> {
     query("UPDATE checkpoints SET hidden = 1, expendable = 1 WHERE id = $1")
         .bind(id)
         .execute(&mut *db)
@@ -268,7 +274,7 @@ pub(crate) async fn hide(db: &mut Connection, id: &str) -> Result<()> {
     hand_on_children(db, id).await
 }
 
-pub(crate) async fn release(db: &mut Connection, id: &str) -> Result<()> {
+pub(crate) async fn release(db: &mut Connection, id: &CheckpointId) -> Result<()> {
     query("UPDATE checkpoints SET expendable = 1 WHERE id = $1")
         .bind(id)
         .execute(db)
@@ -277,7 +283,7 @@ pub(crate) async fn release(db: &mut Connection, id: &str) -> Result<()> {
     Ok(())
 }
 
-pub(super) async fn release_all(db: &mut Connection, ids: Vec<String>) -> Result<()> {
+pub(super) async fn release_all(db: &mut Connection, ids: Vec<CheckpointId>) -> Result<()> {
     for id in &ids {
         release(db, id).await?;
     }
@@ -286,7 +292,7 @@ pub(super) async fn release_all(db: &mut Connection, ids: Vec<String>) -> Result
 
 pub(super) async fn release_of_sandbox(
     db: &mut Connection,
-    sandbox: &str,
+    sandbox: &SandboxId,
     purge: Purge,
 ) -> Result<()> {
     let sql = "UPDATE checkpoints SET expendable = 1 WHERE sandbox_id = $1 AND (cause <> 'request' OR $2 = 1)";
@@ -298,8 +304,8 @@ pub(super) async fn release_of_sandbox(
 /// would take.
 pub(crate) async fn count_as_left_behind(
     db: &mut Connection,
-    id: &str,
-    sandbox: &str,
+    id: &CheckpointId,
+    sandbox: &SandboxId,
     cause: Cause,
 ) -> Result<()> {
     let sql = "UPDATE checkpoints SET cause = $3, expendable = hidden
@@ -309,14 +315,14 @@ pub(crate) async fn count_as_left_behind(
 }
 
 /// Releases the sandbox's automatic checkpoints that have had their time.
-pub(crate) async fn thin(db: &mut Connection, sandbox: &str) -> Result<()> {
+pub(crate) async fn thin(db: &mut Connection, sandbox: &SandboxId) -> Result<()> {
     let sql =
         "SELECT * FROM checkpoints WHERE sandbox_id = $1 AND cause <> 'request' AND expendable = 0";
     let rows = query(sql).bind(sandbox).fetch_all(&mut *db).await.sql()?;
     let automatic = rows.iter().map(parse).collect::<Result<Vec<_>>>()?;
     // While the object store is away, this is all that the loss of the node would leave.
     let replicated = automatic.iter().filter(|checkpoint| checkpoint.replicated == Some(true));
-    let safest = replicated.max_by_key(|checkpoint| checkpoint.created_at).map(|it| it.id.as_str());
+    let safest = replicated.max_by_key(|checkpoint| checkpoint.created_at).map(|it| &it.id);
     for id in thinning::surplus(&automatic, jiff::Timestamp::now()) {
         if Some(id) != safest {
             release(db, id).await?;
@@ -325,17 +331,17 @@ pub(crate) async fn thin(db: &mut Connection, sandbox: &str) -> Result<()> {
     Ok(())
 }
 
-pub(super) async fn hand_on_children(db: &mut Connection, id: &str) -> Result<()> {
+pub(super) async fn hand_on_children(db: &mut Connection, id: &CheckpointId) -> Result<()> {
     let sql = "UPDATE checkpoints SET parent_id = (SELECT parent_id FROM checkpoints WHERE id = $1) WHERE parent_id = $1";
     query(sql).bind(id).execute(db).await.sql()?;
     Ok(())
 }
 
-pub(crate) async fn sizes(db: &mut Connection) -> Result<Vec<(String, i64)>> {
+pub(crate) async fn sizes(db: &mut Connection) -> Result<Vec<(CheckpointId, i64)>> {
     sqlx::query_as("SELECT id, stored_bytes FROM checkpoints").fetch_all(db).await.sql()
 }
 
-pub(crate) async fn set_size(db: &mut Connection, id: &str, bytes: i64) -> Result<()> {
+pub(crate) async fn set_size(db: &mut Connection, id: &CheckpointId, bytes: i64) -> Result<()> {
     query("UPDATE checkpoints SET stored_bytes = $2 WHERE id = $1")
         .bind(id)
         .bind(bytes)

@@ -3,13 +3,17 @@
 use std::collections::BTreeMap;
 
 use sqlx::query;
-use warren_model::{Result, limits};
+use warren_model::{Result, SandboxId, limits};
 
 use crate::db::{Connection, Sql, Statement};
 
 type Metadata = BTreeMap<String, String>;
 
-pub(super) async fn add(db: &mut Connection, sandbox: &str, metadata: &Metadata) -> Result<()> {
+pub(super) async fn add(
+    db: &mut Connection,
+    sandbox: &SandboxId,
+    metadata: &Metadata,
+) -> Result<()> {
     if !metadata.is_empty() {
         let mut sql = Statement::new("INSERT INTO labels (sandbox_id, key, value) VALUES ");
         for (index, (key, value)) in metadata.iter().enumerate() {
@@ -21,7 +25,11 @@ pub(super) async fn add(db: &mut Connection, sandbox: &str, metadata: &Metadata)
     Ok(())
 }
 
-pub(super) async fn replace(db: &mut Connection, sandbox: &str, metadata: &Metadata) -> Result<()> {
+pub(super) async fn replace(
+    db: &mut Connection,
+    sandbox: &SandboxId,
+    metadata: &Metadata,
+) -> Result<()> {
     query("DELETE FROM labels WHERE sandbox_id = $1")
         .bind(sandbox)
         .execute(&mut *db)

@@ -78,8 +78,8 @@ pub(crate) async fn put(db: &mut Connection, object: &Object) -> Result<()> {
     loosen(db, replaced).await?;
     // A kernel's modules have no row and no ordinary id, and are kept for good.
     let checkpoint = checkpoint_of(&object.name);
-    let dead =
-        IdKind::Checkpoint.matches(checkpoint) && !checkpoints::exists(db, checkpoint).await?;
+    let dead = IdKind::Checkpoint.matches(checkpoint)
+        && !checkpoints::exists(db, &checkpoint.into()).await?;
     let sql = "INSERT INTO objects (name, parent, checkpoint_id, key, bytes, dead) VALUES ($1, $2, $3, $4, $5, $6)
         ON CONFLICT (name) DO UPDATE SET parent = $2, key = $4, bytes = $5, dead = $6";
     let putting =

@@ -1,20 +1,18 @@
 //! The `operations` table. An operation ends once: a second outcome is ignored.
 
-use jiff::Timestamp;
-use sqlx::query;
-use warren_model::{
-    Code, Error, IdKind, Operation, OperationKind, OperationState, Outcome, Problem, Result, word,
-};
-use warren_node_api::Purge;
+use jiff::{Timestamp};
+use sqlx::{query};
+use warren_model::{Code, Error, Operation, OperationId, OperationKind, OperationState, Outcome, Problem, ProjectId, Result, SandboxId, word};
+use warren_node_api::{Purge};
 
-use super::sandboxes;
+use super::{sandboxes};
 use crate::db::{Columns, Connection, Row, Sql, json};
 
 /// An operation, with what only the server knows of it.
 #[derive(Clone, Debug)]
 pub(crate) struct OperationRow {
     pub operation: Operation,
-    pub project: String,
+    pub project: ProjectId,
     pub purge: Purge,
     /// For a new delete, the generation that it demands. [`condition`] reads it back.
     pub condition: Option<u32>,
@@ -23,19 +21,19 @@ pub(crate) struct OperationRow {
 }
 
 impl OperationRow {
-    pub(crate) fn new(kind: OperationKind, project: &str, sandbox: &str) -> Self {
+    pub(crate) fn new(kind: OperationKind, project: &ProjectId, sandbox: &SandboxId) -> Self {
         let operation = Operation {
-            id: IdKind::Operation.generate(),
+            id: OperationId::generate(),
             kind,
             state: OperationState::Running,
-            sandbox_id: sandbox.to_owned(),
+            sandbox_id: sandbox.clone(),
             result: None,
             error: None,
             created_at: Timestamp::from_millisecond(crate::db::now()).unwrap_or_default(),
         };
         Self {
             operation,
-            project: project.to_owned(),
+            project: project.clone(),
             purge: Purge::Automatic,
             condition: None,
             replica: String::new(),
@@ -45,10 +43,10 @@ impl OperationRow {
 
 fn parse(row: &Row) -> Result<OperationRow> {
     let operation = Operation {
-        id: row.text("id")?,
+        id: row.id("id")?,
         kind: row.word("kind")?,
         state: row.word("state")?,
-        sandbox_id: row.text("sandbox_id")?,
+        sandbox_id: row.id("sandbox_id")?,
         result: row.maybe_json("result")?,
         error: row.maybe_json::<Error>("error")?.map(Problem::from),
         created_at: row.time("created_at")?,
@@ -56,18 +54,18 @@ fn parse(row: &Row) -> Result<OperationRow> {
     let purge = if row.flag("purge")? { Purge::All } else { Purge::Automatic };
     Ok(OperationRow {
         operation,
-        project: row.text("project_id")?,
+        project: row.id("project_id")?,
         purge,
         condition: None,
         replica: row.text("replica")?,
     })
 }
 
-pub(crate) fn missing(id: &str) -> Error {
+pub(crate) fn missing(id: &OperationId) -> Error {
     Code::NotFound.because(format!("there is no operation {id:?}; operations are kept for a day"))
 }
 
-pub(crate) async fn get(db: &mut Connection, id: &str) -> Result<OperationRow> {
+pub(crate) async fn get(db: &mut Connection, id: &OperationId) -> Result<OperationRow> {
     let row =
         query("SELECT * FROM operations WHERE id = $1").bind(id).fetch_optional(db).await.sql()?;
     parse(&row.ok_or_else(|| missing(id))?)
@@ -101,13 +99,13 @@ pub(crate) async fn insert(db: &mut Connection, row: &OperationRow) -> Result<()
     }
 }
 
-async fn set_condition(db: &mut Connection, delete: &str, generation: u32) -> Result<()> {
+async fn set_condition(db: &mut Connection, delete: &OperationId, generation: u32) -> Result<()> {
     let sql = "INSERT INTO delete_conditions (operation_id, generation) VALUES ($1, $2)";
     query(sql).bind(delete).bind(i64::from(generation)).execute(db).await.sql().map(drop)
 }
 
 /// The generation that a delete demanded.
-pub(crate) async fn condition(db: &mut Connection, delete: &str) -> Result<Option<u32>> {
+pub(crate) async fn condition(db: &mut Connection, delete: &OperationId) -> Result<Option<u32>> {
     let finding =
         query("SELECT generation FROM delete_conditions WHERE operation_id = $1").bind(delete);
     finding.fetch_optional(db).await.sql()?.map(|row| row.number("generation")).transpose()
@@ -125,7 +123,7 @@ pub(crate) async fn take_over(
 }
 
 /// For the transaction that makes an operation take effect, which one that has failed must not.
-pub(crate) async fn require_success(db: &mut Connection, id: &str) -> Result<()> {
+pub(crate) async fn require_success(db: &mut Connection, id: &OperationId) -> Result<()> {
     match get(db, id).await?.operation.state {
         OperationState::Succeeded => Ok(()),
         _ => Err(Code::Interrupted.because("the operation was given up before it took effect")),
@@ -133,7 +131,7 @@ pub(crate) async fn require_success(db: &mut Connection, id: &str) -> Result<()>
 }
 
 /// Ends an operation on one sandbox, with that sandbox as it now stands for its result.
-pub(crate) async fn succeed(db: &mut Connection, id: &str) -> Result<()> {
+pub(crate) async fn succeed(db: &mut Connection, id: &OperationId) -> Result<()> {
     let operation = get(db, id).await?.operation;
     let result = if operation.kind == OperationKind::Delete {
         None
@@ -145,19 +143,19 @@ pub(crate) async fn succeed(db: &mut Connection, id: &str) -> Result<()> {
 
 pub(crate) async fn succeed_with(
     db: &mut Connection,
-    id: &str,
+    id: &OperationId,
     result: Option<Outcome>,
 ) -> Result<()> {
     end(db, id, OperationState::Succeeded, result.as_ref().map(json).transpose()?, None).await
 }
 
-pub(crate) async fn fail(db: &mut Connection, id: &str, error: &Error) -> Result<()> {
+pub(crate) async fn fail(db: &mut Connection, id: &OperationId, error: &Error) -> Result<()> {
     end(db, id, OperationState::Failed, None, Some(json(error)?)).await
 }
 
 async fn end(
     db: &mut Connection,
-    id: &str,
+    id: &OperationId,
     state: OperationState,
     result: Option<String>,
     error: Option<String>,

@@ -1,7 +1,7 @@
 //! Removing the rows of checkpoints that nothing needs, which frees their files for the collector.
 
 use sqlx::query;
-use warren_model::Result;
+use warren_model::{CheckpointId, ProjectId, Result};
 
 use super::checkpoints::hand_on_children;
 use super::objects;
@@ -10,7 +10,7 @@ use crate::db::{Connection, Lock, Sql, lock};
 /// The expendable checkpoints that nothing needs, each after its project, if it has one.
 /// A deleted sandbox's stay while they are in the tree of a living one, which can be rolled back
 /// to them.
-pub(crate) async fn unneeded(db: &mut Connection) -> Result<Vec<(String, String)>> {
+pub(crate) async fn unneeded(db: &mut Connection) -> Result<Vec<(ProjectId, CheckpointId)>> {
     let sql = "WITH RECURSIVE unused AS (SELECT id, project_id, sandbox_id, hidden FROM checkpoints c WHERE expendable = 1
             AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE checkpoint_id = c.id)
             AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE origin_id = c.id)
@@ -29,7 +29,7 @@ pub(crate) async fn unneeded(db: &mut Connection) -> Result<Vec<(String, String)
 
 /// Removes those rows: one project's, or with `None` all, which only SQLite allows. True if there
 /// are now files to collect.
-pub(crate) async fn prune(db: &mut Connection, project: Option<&str>) -> Result<bool> {
+pub(crate) async fn prune(db: &mut Connection, project: Option<&ProjectId>) -> Result<bool> {
     if let Some(project) = project {
         lock(db, Lock::RemoveCheckpoints(project)).await?;
     }

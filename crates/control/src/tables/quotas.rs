@@ -2,14 +2,14 @@
 //! after its rows are written, so two requests cannot both take the last of it.
 
 use sqlx::query_scalar;
-use warren_model::{Code, Quotas, Result};
+use warren_model::{Code, ProjectId, Quotas, Result, SandboxId};
 
 use crate::db::{Columns, Connection, Lock, Sql, lock};
 
 /// Each one lengthens the chain that a launch has to read.
 const EXPLICIT_CHECKPOINTS_PER_SANDBOX: i64 = 1000;
 
-pub(crate) async fn of_project(db: &mut Connection, project: &str) -> Result<Quotas> {
+pub(crate) async fn of_project(db: &mut Connection, project: &ProjectId) -> Result<Quotas> {
     sqlx::query("SELECT quotas FROM projects WHERE id = $1")
         .bind(project)
         .fetch_one(db)
@@ -20,14 +20,18 @@ pub(crate) async fn of_project(db: &mut Connection, project: &str) -> Result<Quo
 
 pub(crate) async fn check_sandboxes(
     db: &mut Connection,
-    project: &str,
+    project: &ProjectId,
     quotas: Quotas,
 ) -> Result<()> {
     let sql = "SELECT COUNT(*) FROM sandboxes WHERE project_id = $1";
     check(db, project, quotas.sandboxes, sql, "sandboxes; delete some").await
 }
 
-pub(crate) async fn check_memory(db: &mut Connection, project: &str, quotas: Quotas) -> Result<()> {
+pub(crate) async fn check_memory(
+    db: &mut Connection,
+    project: &ProjectId,
+    quotas: Quotas,
+) -> Result<()> {
     let sql = "SELECT CAST(COALESCE(SUM(reserved_mib), 0) AS BIGINT) FROM sandboxes WHERE reserved_mib > 0 AND project_id = $1";
     check(db, project, quotas.memory_mib, sql, "MiB of memory; pause or delete a sandbox").await
 }
@@ -51,7 +55,10 @@ pub(crate) async fn reserved_mib(db: &mut Connection, node: &str) -> Result<u64>
     query_scalar(sql).bind(node).fetch_one(db).await.sql().map(i64::cast_unsigned)
 }
 
-pub(crate) async fn check_room_for_checkpoint(db: &mut Connection, sandbox: &str) -> Result<()> {
+pub(crate) async fn check_room_for_checkpoint(
+    db: &mut Connection,
+    sandbox: &SandboxId,
+) -> Result<()> {
     let sql = "SELECT COUNT(*) FROM checkpoints WHERE sandbox_id = $1 AND cause = 'request' AND hidden = 0";
     let count: i64 = query_scalar(sql).bind(sandbox).fetch_one(db).await.sql()?;
     if count >= EXPLICIT_CHECKPOINTS_PER_SANDBOX {
@@ -64,7 +71,7 @@ pub(crate) async fn check_room_for_checkpoint(db: &mut Connection, sandbox: &str
 
 async fn check(
     db: &mut Connection,
-    project: &str,
+    project: &ProjectId,
     quota: Option<u32>,
     sql: &'static str,
     what: &str,

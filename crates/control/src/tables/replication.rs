@@ -5,13 +5,13 @@ use std::collections::HashMap;
 use jiff::Timestamp;
 use sqlx::{query, query_scalar};
 use warren_cluster::{ReplicaStatus, Unreplicated};
-use warren_model::Result;
+use warren_model::{CheckpointId, Result, SandboxId};
 
 use super::{checkpoints, templates};
 use crate::db::{Columns, Connection, Row, Sql, Statement};
 
 pub(crate) struct Whereabouts {
-    pub id: String,
+    pub id: CheckpointId,
     /// Present if it has memory.
     pub series: Option<String>,
     /// The node that has the only copy, until it is replicated.
@@ -22,7 +22,7 @@ pub(crate) struct Whereabouts {
 
 fn parse(row: &Row) -> Result<Whereabouts> {
     Ok(Whereabouts {
-        id: row.text("id")?,
+        id: row.id("id")?,
         series: row.maybe_text("series")?,
         holder: row.maybe_text("holder")?,
         is_template: row.maybe_text("sandbox_id")?.is_none(),
@@ -39,20 +39,20 @@ macro_rules! select {
 /// Those of them that exist.
 pub(crate) async fn find(
     db: &mut Connection,
-    ids: &[String],
-) -> Result<HashMap<String, Whereabouts>> {
+    ids: &[CheckpointId],
+) -> Result<HashMap<CheckpointId, Whereabouts>> {
     let mut sql = Statement::new(concat!(select!(), "WHERE id IN "));
     let rows = sql.push_list(ids).build().fetch_all(db).await.sql()?;
     rows.iter().map(|row| parse(row).map(|found| (found.id.clone(), found))).collect()
 }
 
-pub(crate) async fn holder(db: &mut Connection, id: &str) -> Result<Option<String>> {
-    Ok(find(db, &[id.into()]).await?.remove(id).and_then(|found| found.holder))
+pub(crate) async fn holder(db: &mut Connection, id: &CheckpointId) -> Result<Option<String>> {
+    Ok(find(db, &[id.clone()]).await?.remove(id).and_then(|found| found.holder))
 }
 
 pub(crate) async fn replica_statuses(
     db: &mut Connection,
-    ids: &[String],
+    ids: &[CheckpointId],
 ) -> Result<Vec<ReplicaStatus>> {
     let found = find(db, ids).await?;
     let replica_status = |id| match found.get(id) {
@@ -78,7 +78,7 @@ pub(crate) async fn held_by(
 }
 
 /// `series` is for memory that was saved before there was a cluster.
-pub(crate) async fn finish(db: &mut Connection, id: &str, series: &str) -> Result<()> {
+pub(crate) async fn finish(db: &mut Connection, id: &CheckpointId, series: &str) -> Result<()> {
     let sql = "UPDATE checkpoints SET replicated = 1, holder = NULL,
         series = CASE has_memory WHEN 1 THEN COALESCE(series, $2) END WHERE id = $1";
     query(sql).bind(id).bind(series).execute(db).await.sql().map(drop)
@@ -87,7 +87,10 @@ pub(crate) async fn finish(db: &mut Connection, id: &str, series: &str) -> Resul
 /// The newest replicated checkpoint of the sandbox's present line. Failing that, the one that it
 /// started from, and then its template's. Never one from before that, which may hold what was
 /// removed before a fork was lent out.
-pub(crate) async fn safest(db: &mut Connection, sandbox: &str) -> Result<Option<Whereabouts>> {
+pub(crate) async fn safest(
+    db: &mut Connection,
+    sandbox: &SandboxId,
+) -> Result<Option<Whereabouts>> {
     let sql = concat!(
         "WITH RECURSIVE line (link) AS (SELECT checkpoint_id FROM sandboxes WHERE id = $1
             UNION SELECT p.id FROM line JOIN checkpoints c ON c.id = link JOIN checkpoints p ON p.id = c.parent_id

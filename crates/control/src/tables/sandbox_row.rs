@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use warren_model::{Options, Result, Sandbox, State, Vmm, limits};
+use warren_model::{
+    CheckpointId, Options, ProjectId, Result, Sandbox, SandboxId, State, Vmm, limits,
+};
 use warren_node_api::lifecycle::{Pause, PausedBy, Phase, StateFields};
 use warren_node_api::{Ceilings, Record, SandboxState};
 
@@ -15,8 +17,8 @@ pub(super) const BY_PRESSURE: i64 = 2;
 
 #[derive(Clone, Debug)]
 pub(crate) struct SandboxRow {
-    pub id: String,
-    pub project: String,
+    pub id: SandboxId,
+    pub project: ProjectId,
     pub name: Option<String>,
     pub template: String,
     pub metadata: BTreeMap<String, String>,
@@ -24,8 +26,8 @@ pub(crate) struct SandboxRow {
     pub node: String,
     pub vmm: Vmm,
     pub created_at: Timestamp,
-    pub shown_checkpoint: Option<String>,
-    pub shown_kept: Option<String>,
+    pub shown_checkpoint: Option<CheckpointId>,
+    pub shown_kept: Option<CheckpointId>,
 }
 
 /// A phase is stored in the columns `state`, `vm_id`, `switching`, `displaced` and `rewound`.
@@ -36,7 +38,7 @@ fn parse_phase(row: &Row) -> Result<Phase> {
         _ => PausedBy::User,
     };
     let after_loss = row.flag("rewound")?;
-    Ok(match (row.word("state")?, row.maybe_text("vm_id")?) {
+    Ok(match (row.word("state")?, row.maybe_id("vm_id")?) {
         (State::Failed, Some(vm)) => Phase::Crashed { vm },
         (State::Pausing, Some(vm)) => Phase::Pausing { vm },
         (_, Some(vm)) if row.flag("switching")? => Phase::RollingBack { vm },
@@ -55,12 +57,12 @@ impl SandboxRow {
             since: row.time("since")?,
             generation: row.number("generation")?,
             size: row.json("size")?,
-            checkpoint: row.text("checkpoint_id")?,
-            kept_checkpoint: row.maybe_text("kept_checkpoint_id")?,
+            checkpoint: row.id("checkpoint_id")?,
+            kept_checkpoint: row.maybe_id("kept_checkpoint_id")?,
         });
         Ok(Self {
-            id: row.text("id")?,
-            project: row.text("project_id")?,
+            id: row.id("id")?,
+            project: row.id("project_id")?,
             name: row.maybe_text("name")?,
             template: row.text("template")?,
             metadata: row.json("metadata")?,
@@ -71,14 +73,14 @@ impl SandboxRow {
                 timeout_set_at: row.time("timeout_set_at")?,
                 defaults: row.json("defaults")?,
                 network: row.json("network")?,
-                project: row.text("project_id")?,
+                project: row.id("project_id")?,
                 ceilings: Ceilings::default(),
             },
             node: row.text("node")?,
             vmm: row.word("vmm")?,
             created_at: row.time("created_at")?,
-            shown_checkpoint: row.maybe_text("shown_checkpoint")?,
-            shown_kept: row.maybe_text("shown_kept")?,
+            shown_checkpoint: row.maybe_id("shown_checkpoint")?,
+            shown_kept: row.maybe_id("shown_kept")?,
         })
     }
 

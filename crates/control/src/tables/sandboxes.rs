@@ -1,10 +1,13 @@
 //! The `sandboxes` table.
 
-use std::collections::{BTreeMap};
+use std::collections::BTreeMap;
 
-use jiff::{Timestamp};
-use sqlx::{query};
-use warren_model::{Code, Error, Page, Policy, Result, Sandbox, State, word};
+use jiff::Timestamp;
+use sqlx::query;
+use warren_model::{
+    CheckpointId, Code, Error, OperationId, Page, Policy, ProjectId, Result, Sandbox, SandboxId,
+    State, word,
+};
 use warren_node_api::lifecycle::{PausedBy, Phase};
 use warren_node_api::{Purge, Unsettled};
 
@@ -40,7 +43,7 @@ pub(crate) fn missing(reference: &str) -> Error {
         .because(format!("there is no sandbox {reference:?}; it may have been deleted"))
 }
 
-pub(crate) async fn get(db: &mut Connection, id: &str) -> Result<SandboxRow> {
+pub(crate) async fn get(db: &mut Connection, id: &SandboxId) -> Result<SandboxRow> {
     let row = query(select!("WHERE s.id = $1")).bind(id).fetch_optional(db).await.sql()?;
     SandboxRow::parse(&row.ok_or_else(|| missing(id))?)
 }
@@ -48,7 +51,7 @@ pub(crate) async fn get(db: &mut Connection, id: &str) -> Result<SandboxRow> {
 /// By id or name.
 pub(crate) async fn find(
     db: &mut Connection,
-    project: &str,
+    project: &ProjectId,
     reference: &str,
 ) -> Result<SandboxRow> {
     let sql =
@@ -59,8 +62,8 @@ pub(crate) async fn find(
 
 pub(crate) async fn list(
     db: &mut Connection,
-    project: &str,
-    only: Option<&str>,
+    project: &ProjectId,
+    only: Option<&SandboxId>,
     filter: &Filter,
     cursor: Cursor,
 ) -> Result<Page<Sandbox>> {
@@ -96,7 +99,7 @@ pub(crate) async fn list(
 pub(crate) async fn insert(
     db: &mut Connection,
     sandbox: &SandboxRow,
-    operation: &str,
+    operation: &OperationId,
 ) -> Result<()> {
     let SandboxRow { record, .. } = sandbox;
     query(
@@ -147,7 +150,11 @@ pub(crate) async fn update_options(db: &mut Connection, sandbox: &SandboxRow) ->
     labels::replace(db, &sandbox.id, &sandbox.metadata).await
 }
 
-pub(crate) async fn update_network(db: &mut Connection, id: &str, policy: &Policy) -> Result<()> {
+pub(crate) async fn update_network(
+    db: &mut Connection,
+    id: &SandboxId,
+    policy: &Policy,
+) -> Result<()> {
     let sql = "UPDATE sandboxes SET network = $2 WHERE id = $1";
     query(sql).bind(id).bind(json(policy)?).execute(db).await.sql()?;
     Ok(())
@@ -191,7 +198,7 @@ pub(crate) async fn update_state(db: &mut Connection, sandbox: &SandboxRow) -> R
 /// A paused sandbox has no task that could say it.
 pub(crate) async fn explain_paused_on(
     db: &mut Connection,
-    checkpoint: &str,
+    checkpoint: &CheckpointId,
     reason: &str,
 ) -> Result<()> {
     let sql = "UPDATE sandboxes SET reason = $2
@@ -202,8 +209,8 @@ pub(crate) async fn explain_paused_on(
 /// Points an operation's new sandboxes at the checkpoint that has been made for them.
 pub(crate) async fn set_origin(
     db: &mut Connection,
-    operation: &str,
-    checkpoint: &str,
+    operation: &OperationId,
+    checkpoint: &CheckpointId,
 ) -> Result<()> {
     for sandbox in made_by(db, operation).await? {
         lock(db, Lock::Sandbox(&sandbox)).await?;
@@ -213,13 +220,16 @@ pub(crate) async fn set_origin(
     Ok(())
 }
 
-pub(crate) async fn made_by(db: &mut Connection, operation: &str) -> Result<Vec<String>> {
+pub(crate) async fn made_by(
+    db: &mut Connection,
+    operation: &OperationId,
+) -> Result<Vec<SandboxId>> {
     let sql = "SELECT id FROM sandboxes WHERE operation_id = $1 ORDER BY id";
     sqlx::query_scalar(sql).bind(operation).fetch_all(db).await.sql()
 }
 
 /// Those that a create or a fork made before it failed.
-pub(crate) async fn left_by_failure(db: &mut Connection) -> Result<Vec<String>> {
+pub(crate) async fn left_by_failure(db: &mut Connection) -> Result<Vec<SandboxId>> {
     let sql = "SELECT s.id FROM operations o JOIN sandboxes s ON s.operation_id = o.id
         WHERE o.state = 'failed' LIMIT 256";
     sqlx::query_scalar(sql).fetch_all(db).await.sql()
@@ -240,7 +250,7 @@ pub(crate) async fn unsettled(db: &mut Connection, node: &str) -> Result<Unsettl
 }
 
 /// Those that should be running, and whose node is lost or has handed them on.
-pub(crate) async fn stranded(db: &mut Connection) -> Result<Vec<String>> {
+pub(crate) async fn stranded(db: &mut Connection) -> Result<Vec<SandboxId>> {
     let sql = concat!(
         "SELECT id FROM (SELECT id FROM sandboxes WHERE displaced = 1 AND state = 'paused'
          UNION SELECT s.id FROM nodes n JOIN sandboxes s ON s.node = n.name
@@ -283,7 +293,7 @@ pub(crate) async fn give_all_to(db: &mut Connection, node: &str) -> Result<()> {
     Ok(())
 }
 
-pub(crate) async fn past_retention(db: &mut Connection, now: i64) -> Result<Vec<String>> {
+pub(crate) async fn past_retention(db: &mut Connection, now: i64) -> Result<Vec<SandboxId>> {
     let sql = "SELECT id FROM sandboxes WHERE state = 'paused' AND expires_at <= $1 LIMIT 256";
     sqlx::query_scalar(sql).bind(now).fetch_all(db).await.sql()
 }
@@ -297,9 +307,9 @@ pub(crate) async fn count_by_state(db: &mut Connection) -> Result<Vec<(State, u6
 }
 
 /// Its checkpoints become expendable, and are left for pruning.
-pub(crate) async fn remove(db: &mut Connection, id: &str, purge: Purge) -> Result<()> {
+pub(crate) async fn remove(db: &mut Connection, id: &SandboxId, purge: Purge) -> Result<()> {
     let finding = sqlx::query_scalar("SELECT project_id FROM sandboxes WHERE id = $1").bind(id);
-    let project: Option<String> = finding.fetch_optional(&mut *db).await.sql()?;
+    let project: Option<ProjectId> = finding.fetch_optional(&mut *db).await.sql()?;
     lock(db, Lock::KeepCheckpoints(&project.unwrap_or_default())).await?;
     query("DELETE FROM sandboxes WHERE id = $1").bind(id).execute(&mut *db).await.sql()?;
     checkpoints::release_of_sandbox(db, id, purge).await

@@ -1,7 +1,7 @@
 //! The `build_steps` table: each project's cache of finished steps.
 
 use sqlx::{query, query_as, query_scalar};
-use warren_model::Result;
+use warren_model::{ProjectId, Result};
 use warren_node_api::NewCheckpoint;
 
 use super::checkpoints;
@@ -15,7 +15,7 @@ const KEPT_MS: i64 = 14 * 24 * 3_600_000;
 /// The checkpoint, and its bytes with those beneath it. This counts as a use.
 pub(crate) async fn take(
     db: &mut Connection,
-    project: &str,
+    project: &ProjectId,
     key: &str,
 ) -> Result<Option<(String, i64)>> {
     let sql = "UPDATE build_steps SET used_at = $3 WHERE project_id = $1 AND key = $2
@@ -26,7 +26,7 @@ pub(crate) async fn take(
 /// In place of what had this key.
 pub(crate) async fn put(
     db: &mut Connection,
-    project: &str,
+    project: &ProjectId,
     key: &str,
     checkpoint: &NewCheckpoint,
     total_bytes: u64,
@@ -62,7 +62,7 @@ async fn trim_to(db: &mut Connection, count: i64, bytes: i64, oldest: i64) -> Re
     checkpoints::release_all(db, surplus).await
 }
 
-pub(crate) async fn clear(db: &mut Connection, project: &str) -> Result<()> {
+pub(crate) async fn clear(db: &mut Connection, project: &ProjectId) -> Result<()> {
     let sql = "DELETE FROM build_steps WHERE project_id = $1 RETURNING checkpoint_id";
     let all = query_scalar(sql).bind(project).fetch_all(&mut *db).await.sql()?;
     checkpoints::release_all(db, all).await
@@ -92,7 +92,7 @@ mod tests {
                 stored_bytes: 10,
                 holder: None,
             };
-            put(&mut tx, &id[..1], &id[1..], &new, 0).await.unwrap();
+            put(&mut tx, &id[..1].into(), &id[1..], &new, 0).await.unwrap();
         }
         query("UPDATE build_steps SET used_at = CAST(key AS BIGINT)")
             .execute(&mut *tx)

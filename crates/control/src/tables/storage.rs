@@ -11,7 +11,7 @@ use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 
 use sqlx::{query, query_as, query_scalar};
-use warren_model::{Code, Error, Quotas, Result, Size};
+use warren_model::{CheckpointId, Code, Error, ProjectId, Quotas, Result, SandboxId, Size, VmId};
 use warren_node_api::DiskUse;
 
 use crate::db::{Columns, Connection, Lock, Sql, lock};
@@ -23,7 +23,7 @@ const OVERDRAFT_BYTES: u64 = 1 << 30;
 const TEMPLATE_BYTES: i64 = 2 << 30;
 
 /// By sandbox, the largest first. Templates and cached build steps have the empty name.
-async fn holders(db: &mut Connection, project: &str) -> Result<Vec<(String, i64)>> {
+async fn holders(db: &mut Connection, project: &ProjectId) -> Result<Vec<(String, i64)>> {
     let sql = "WITH running AS (SELECT d.*, s.checkpoint_id AS stands_on FROM live_disks d
             JOIN sandboxes s ON s.id = d.sandbox_id AND s.vm_id = d.vm_id WHERE s.project_id = $1)
         SELECT holder, CAST(SUM(bytes) AS BIGINT) FROM (
@@ -73,7 +73,7 @@ fn refusal(holders: &[(String, i64)], quota_mib: u32) -> Error {
 }
 
 /// For whatever would store more, and that the project could do without.
-pub(crate) async fn check(db: &mut Connection, project: &str, quotas: Quotas) -> Result<()> {
+pub(crate) async fn check(db: &mut Connection, project: &ProjectId, quotas: Quotas) -> Result<()> {
     let Some(quota_mib) = quotas.storage_mib else { return Ok(()) };
     lock(db, Lock::Project(project)).await?;
     let holders = holders(db, project).await?;
@@ -82,7 +82,11 @@ pub(crate) async fn check(db: &mut Connection, project: &str, quotas: Quotas) ->
 
 /// A sandbox must resume over the quota too, or its files could not be deleted. But it can then write
 /// a little, and be paused again, so that must end somewhere.
-pub(crate) async fn check_resume(db: &mut Connection, project: &str, quotas: Quotas) -> Result<()> {
+pub(crate) async fn check_resume(
+    db: &mut Connection,
+    project: &ProjectId,
+    quotas: Quotas,
+) -> Result<()> {
     let Some(quota_mib) = quotas.storage_mib else { return Ok(()) };
     let holders = holders(db, project).await?;
     let Some(mut beyond) = excess(&holders, quota_mib).checked_sub(OVERDRAFT_BYTES) else {
@@ -97,7 +101,7 @@ pub(crate) async fn check_resume(db: &mut Connection, project: &str, quotas: Quo
 
 pub(crate) async fn excess_bytes(
     db: &mut Connection,
-    project: &str,
+    project: &ProjectId,
     quotas: Quotas,
 ) -> Result<u64> {
     let Some(quota_mib) = quotas.storage_mib else { return Ok(0) };
@@ -106,8 +110,8 @@ pub(crate) async fn excess_bytes(
 
 pub(crate) async fn is_on_record(
     db: &mut Connection,
-    sandbox: &str,
-    vm: &str,
+    sandbox: &SandboxId,
+    vm: &VmId,
     used: &DiskUse,
 ) -> Result<bool> {
     let sql = "SELECT vm_id FROM live_disks JOIN expanded_disks USING (sandbox_id)
@@ -122,8 +126,8 @@ pub(crate) async fn is_on_record(
 
 pub(crate) async fn record(
     db: &mut Connection,
-    sandbox: &str,
-    vm: &str,
+    sandbox: &SandboxId,
+    vm: &VmId,
     used: &DiskUse,
 ) -> Result<()> {
     forget(db, sandbox).await?;
@@ -139,7 +143,7 @@ pub(crate) async fn record(
     noting.execute(db).await.sql().map(drop)
 }
 
-async fn forget(db: &mut Connection, sandbox: &str) -> Result<()> {
+async fn forget(db: &mut Connection, sandbox: &SandboxId) -> Result<()> {
     query("DELETE FROM live_disks WHERE sandbox_id = $1")
         .bind(sandbox)
         .execute(db)
@@ -151,8 +155,8 @@ async fn forget(db: &mut Connection, sandbox: &str) -> Result<()> {
 /// What the sandbox had written before this checkpoint is now in it, and must not count twice.
 pub(crate) async fn forget_before(
     db: &mut Connection,
-    sandbox: &str,
-    checkpoint: &str,
+    sandbox: &SandboxId,
+    checkpoint: &CheckpointId,
 ) -> Result<()> {
     let sql = "DELETE FROM live_disks WHERE sandbox_id = $1 AND checkpoint_id <> $2";
     query(sql).bind(sandbox).bind(checkpoint).execute(db).await.sql().map(drop)

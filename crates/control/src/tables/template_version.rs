@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use warren_model::{Policy, Result, Size, StartCommand, Template};
+use warren_model::{CheckpointId, Policy, ProjectId, Result, Size, StartCommand, Template};
 use warren_node_api::{Defaults, NewCheckpoint};
 use warren_recipe::{Config, Process, Startup};
 
@@ -32,8 +32,8 @@ pub(crate) struct Version {
     /// The one that it was found by.
     pub name: String,
     /// `None` for the base template.
-    pub project: Option<String>,
-    pub checkpoint: String,
+    pub project: Option<ProjectId>,
+    pub checkpoint: CheckpointId,
     /// The checkpoint's. With memory, it is launched as it is.
     pub has_memory: bool,
     pub saved_size: Size,
@@ -45,7 +45,7 @@ pub(crate) struct Version {
 impl Version {
     pub(crate) fn new(
         name: &str,
-        project: Option<&str>,
+        project: Option<&ProjectId>,
         checkpoint: &NewCheckpoint,
         spec: Spec,
         total_bytes: u64,
@@ -53,7 +53,7 @@ impl Version {
         Self {
             id: warren_model::IdKind::Template.generate(),
             name: name.into(),
-            project: project.map(Into::into),
+            project: project.cloned(),
             checkpoint: checkpoint.id.clone(),
             has_memory: checkpoint.series.is_some(),
             saved_size: checkpoint.size,
@@ -80,8 +80,8 @@ impl Version {
         Ok(Self {
             id: row.text("id")?,
             name: row.text("name")?,
-            project: row.maybe_text("project_id")?,
-            checkpoint: row.text("checkpoint_id")?,
+            project: row.maybe_id("project_id")?,
+            checkpoint: row.id("checkpoint_id")?,
             has_memory: row.flag("has_memory")?,
             saved_size: row.json("size")?,
             spec: row.json("spec")?,

@@ -1,7 +1,7 @@
 //! The `template_versions` and `template_names` tables.
 
 use sqlx::{query, query_scalar};
-use warren_model::{Code, Page, Paging, Result, Template};
+use warren_model::{Code, Page, Paging, ProjectId, Result, Template};
 
 use super::template_version::{BASE, Version};
 use super::{boots, checkpoints};
@@ -24,7 +24,7 @@ macro_rules! select {
 /// By name or id.
 pub(crate) async fn lookup(
     db: &mut Connection,
-    project: Option<&str>,
+    project: Option<&ProjectId>,
     reference: &str,
 ) -> Result<Option<Version>> {
     let name = warren_model::template_name(reference).unwrap_or(reference);
@@ -35,7 +35,7 @@ pub(crate) async fn lookup(
 
 pub(crate) async fn find(
     db: &mut Connection,
-    project: Option<&str>,
+    project: Option<&ProjectId>,
     reference: &str,
 ) -> Result<Version> {
     lookup(db, project, reference).await?.ok_or_else(|| match reference {
@@ -58,7 +58,7 @@ pub(crate) async fn twin(db: &mut Connection, new: &Version) -> Result<Option<Ve
 
 pub(crate) async fn list(
     db: &mut Connection,
-    project: Option<&str>,
+    project: Option<&ProjectId>,
     paging: &Paging,
 ) -> Result<Page<Template>> {
     let limit = paging.checked_limit()?;
@@ -109,7 +109,11 @@ pub(crate) async fn put(db: &mut Connection, version: &Version) -> Result<()> {
 }
 
 /// Removes one name or, given an id, all that point to that version.
-pub(crate) async fn remove(db: &mut Connection, project: &str, reference: &str) -> Result<()> {
+pub(crate) async fn remove(
+    db: &mut Connection,
+    project: &ProjectId,
+    reference: &str,
+) -> Result<()> {
     let name = warren_model::template_name(reference).unwrap_or(reference);
     let sql = "DELETE FROM template_names WHERE project_id = $1 AND (name = $2 OR version_id = $2)";
     query(sql).bind(project).bind(name).execute(&mut *db).await.sql()?;

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::HashSet;
 
 use jiff::Timestamp;
-use warren_model::{Cause, Checkpoint};
+use warren_model::{Cause, Checkpoint, CheckpointId};
 
 /// Kept whatever their age. What rollbacks and crashes left behind is counted apart, so that
 /// routine checkpoints do not push it out.
@@ -16,7 +16,7 @@ const DAY: i64 = 24 * HOUR;
 /// Up to this age, one in each span of this length.
 const TIERS: [(i64, i64); 3] = [(HOUR, 10 * MINUTE), (DAY, HOUR), (30 * DAY, DAY)];
 
-pub(crate) fn surplus(automatic: &[Checkpoint], now: Timestamp) -> Vec<&str> {
+pub(crate) fn surplus(automatic: &[Checkpoint], now: Timestamp) -> Vec<&CheckpointId> {
     let mut newest_first: Vec<_> = automatic.iter().collect();
     newest_first.sort_by_key(|checkpoint| Reverse(checkpoint.created_at));
     let (left_behind, routine): (Vec<_>, Vec<_>) = newest_first
@@ -33,7 +33,7 @@ pub(crate) fn surplus(automatic: &[Checkpoint], now: Timestamp) -> Vec<&str> {
     });
     thinned
         .chain(left_behind.into_iter().skip(NEWEST_KEPT))
-        .map(|checkpoint| checkpoint.id.as_str())
+        .map(|checkpoint| &checkpoint.id)
         .collect()
 }
 
@@ -43,10 +43,10 @@ mod tests {
 
     fn checkpoint(second: i64, cause: Cause) -> Checkpoint {
         Checkpoint {
-            id: second.to_string(),
+            id: second.to_string().into(),
             name: None,
             parent_id: None,
-            sandbox_id: String::new(),
+            sandbox_id: Default::default(),
             automatic: true,
             cause,
             has_memory: true,
@@ -64,7 +64,7 @@ mod tests {
             kept.push(checkpoint(second, Cause::Interval));
             let dropped: HashSet<_> = surplus(&kept, Timestamp::from_second(second).unwrap())
                 .into_iter()
-                .map(str::to_owned)
+                .cloned()
                 .collect();
             kept.retain(|checkpoint| !dropped.contains(&checkpoint.id));
             assert!(kept.len() <= 75, "{} kept", kept.len());

@@ -1,7 +1,7 @@
 //! The `uploads` table: a cluster's build contexts and image archives, in the object store.
 
 use sqlx::{query, query_as, query_scalar};
-use warren_model::Result;
+use warren_model::{ProjectId, Result};
 
 use super::objects;
 use crate::db::{Connection, Sql, now};
@@ -9,7 +9,7 @@ use crate::db::{Connection, Sql, now};
 /// Its key and its bytes. This counts as a use.
 pub(crate) async fn take(
     db: &mut Connection,
-    project: &str,
+    project: &ProjectId,
     id: &str,
 ) -> Result<Option<(String, i64)>> {
     let sql =
@@ -20,7 +20,7 @@ pub(crate) async fn take(
 /// In place of any of that id.
 pub(crate) async fn put(
     db: &mut Connection,
-    project: &str,
+    project: &ProjectId,
     id: &str,
     key: &str,
     bytes: u64,
@@ -33,12 +33,12 @@ pub(crate) async fn put(
     putting.bind(now()).execute(db).await.sql().map(drop)
 }
 
-pub(crate) async fn sizes(db: &mut Connection, project: &str) -> Result<Vec<u64>> {
+pub(crate) async fn sizes(db: &mut Connection, project: &ProjectId) -> Result<Vec<u64>> {
     let listing = query_scalar("SELECT bytes FROM uploads WHERE project_id = $1").bind(project);
     Ok(listing.fetch_all(db).await.sql()?.into_iter().map(i64::cast_unsigned).collect())
 }
 
-pub(crate) async fn remove(db: &mut Connection, project: &str, id: &str) -> Result<()> {
+pub(crate) async fn remove(db: &mut Connection, project: &ProjectId, id: &str) -> Result<()> {
     let sql = "DELETE FROM uploads WHERE project_id = $1 AND id = $2 RETURNING key";
     let keys: Vec<String> =
         query_scalar(sql).bind(project).bind(id).fetch_all(&mut *db).await.sql()?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use sqlx::query;
-use warren_model::{Result, Usage};
+use warren_model::{ProjectId, Result, Usage};
 use warren_node_api::Used;
 
 use super::labels;
@@ -85,7 +85,7 @@ pub(crate) async fn condense(db: &mut Connection) -> Result<()> {
 
 pub(crate) async fn total(
     db: &mut Connection,
-    project: &str,
+    project: &ProjectId,
     from: Timestamp,
     to: Timestamp,
     metadata: &BTreeMap<String, String>,

@@ -1,19 +1,20 @@
 //! A template's booted checkpoints: one for each size, made on first use, with the start command
 //! running in it.
 
-use std::time::{Duration};
+use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
-use warren_admission::{HOST_PROJECT};
-use warren_model::{Cause, Code, Error, Result, Size};
+use warren_model::{
+    Cause, CheckpointId, Code, Error, HOST_PROJECT, OperationId, ProjectId, Result, Size,
+};
 use warren_node_api::{Captured, Contents, Event, Events, Guest};
 use warren_recipe::{Process, Startup, Tail};
 
-use super::{Templates};
-use super::build_log::{Log};
+use super::Templates;
+use super::build_log::Log;
 use crate::db::{Connection, Lock, Transaction};
 use crate::fleet::choice::{ChosenNode, PlacementRequest};
-use crate::tables::operations::{OperationRow};
+use crate::tables::operations::OperationRow;
 use crate::tables::template_version::{Environment, Version, command};
 use crate::tables::{boots, templates};
 use crate::{BASE, policy};
@@ -39,10 +40,10 @@ impl Templates {
         place: &ChosenNode,
         version: &Version,
         size: Size,
-        failed: Option<&str>,
+        failed: Option<&CheckpointId>,
         create: Option<&OperationRow>,
     ) -> Result<()> {
-        let operation = create.map(|row| row.operation.id.as_str());
+        let operation = create.map(|row| &row.operation.id);
         let project = create.map_or(HOST_PROJECT, |row| &row.project);
         let lock = self.boot_locks.lock_for(&format!("{} {size:?}", version.id));
         let _permit = lock.lock().await;
@@ -51,7 +52,7 @@ impl Templates {
             // Looked up again after the boot, since another replica may have made one too.
             let mut tx = self.db.write_with(&[Lock::Templates]).await?;
             let booted = boots::find(&mut tx, version, size).await?.remove(&place.fingerprint);
-            if let Some(checkpoint) = booted.as_deref().filter(|id| Some(*id) != failed) {
+            if let Some(checkpoint) = booted.as_ref().filter(|id| Some(*id) != failed) {
                 return self.start_from(tx, checkpoint, operation).await;
             }
             if let Some(captured) = &captured {
@@ -72,7 +73,7 @@ impl Templates {
         place: &ChosenNode,
         version: &Version,
         boot: &Captured,
-        project: &str,
+        project: &ProjectId,
     ) -> Result<()> {
         let in_use: Vec<_> =
             self.fleet.reports().into_iter().map(|report| report.fingerprint).collect();
@@ -90,8 +91,8 @@ impl Templates {
     async fn start_from(
         &self,
         mut tx: Transaction,
-        checkpoint: &str,
-        operation: Option<&str>,
+        checkpoint: &CheckpointId,
+        operation: Option<&OperationId>,
     ) -> Result<()> {
         if let Some(operation) = operation {
             crate::tables::sandboxes::set_origin(&mut tx, operation, checkpoint).await?;
@@ -104,7 +105,7 @@ impl Templates {
         place: &ChosenNode,
         version: &Version,
         size: Size,
-        project: &str,
+        project: &ProjectId,
         log: Option<&Log>,
     ) -> Result<Captured> {
         let tenant = self.tenant(project).await?;
@@ -113,7 +114,7 @@ impl Templates {
             return build_vm.capture(Contents::DiskAndMemory).await;
         };
         // A built-in template has no project, and no network either.
-        let project = version.project.as_deref().unwrap_or_default();
+        let project = version.project.as_ref().unwrap_or(HOST_PROJECT);
         let rules = policy::check(version.spec.network.clone())?;
         let build_network = self.build_network(place, project, &rules);
         let build_vm =

@@ -1,18 +1,18 @@
 //! What the builder gets of the server: the project's cache, templates and uploads, and real VMs.
 
-use std::collections::{HashMap};
-use std::fs::{File};
-use std::sync::{Arc};
+use std::collections::HashMap;
+use std::fs::File;
+use std::sync::Arc;
 
-use async_trait::{async_trait};
-use parking_lot::{Mutex};
+use async_trait::async_trait;
+use parking_lot::Mutex;
 use warren_model::{Cause, Policy, Result, Size};
 use warren_node_api::{BuildNetwork, BuildVm, ByteStream, Captured, Contents, NodeApi, Wanted};
 use warren_recipe::{Backend, Config, Event, GuestMount, Network, Placement, Process, Sandbox};
 
-use super::{Templates};
-use super::built_in::{HOME};
-use super::running_builds::{Build};
+use super::Templates;
+use super::built_in::HOME;
+use super::running_builds::Build;
 use crate::db::{Lock, Sql};
 use crate::tables::template_version::{Environment, command};
 use crate::tables::{quotas, steps, storage, templates};
@@ -75,7 +75,7 @@ impl BuildBackend {
     }
 
     fn keep(&self, checkpoint: Captured, total_bytes: u64) -> String {
-        let id = checkpoint.id().to_owned();
+        let id = checkpoint.id().to_string();
         self.held.lock().insert(id.clone(), (checkpoint, total_bytes));
         id
     }
@@ -112,7 +112,7 @@ impl Backend for BuildBackend {
 
     async fn template(&self, name: &str) -> Result<Option<(String, Config)>> {
         self.templates.ensure_built_in(name).await?;
-        let project = Some(self.build.project.as_str());
+        let project = Some(&self.build.project);
         let found = templates::lookup(&mut *self.templates.db.read().await?, project, name).await?;
         let Some(version) = found else { return Ok(None) };
         let held = self.hold(&version.checkpoint).await?;
@@ -142,7 +142,7 @@ impl Backend for BuildBackend {
         }
         let tenant = self.templates.tenant(&self.build.project).await?;
         let build_vm =
-            self.api.build_vm(tenant, checkpoint, self.size, Some(build_network)).await?;
+            self.api.build_vm(tenant, &checkpoint.into(), self.size, Some(build_network)).await?;
         Ok(Box::new(StepVm {
             backend: self.clone(),
             build_vm,

@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use warren_admission::HOST_PROJECT;
 use warren_gateway::Rules;
-use warren_model::Result;
+use warren_model::{HOST_PROJECT, ProjectId, Result};
 use warren_node_api::{BuildNetwork, Tenant};
 use warren_recipe::{Access, AddressRule};
 
@@ -21,18 +20,18 @@ pub(super) fn secret_placeholders(rules: &Rules) -> BTreeMap<String, String> {
 }
 
 impl Templates {
-    pub(crate) async fn tenant(&self, project: &str) -> Result<Tenant> {
+    pub(crate) async fn tenant(&self, project: &ProjectId) -> Result<Tenant> {
         if project == HOST_PROJECT {
             return Ok(Tenant::default());
         }
         let quotas = quotas::of_project(&mut *self.db.read().await?, project).await?;
-        Ok(Tenant { project: project.into(), ceilings: quotas.into() })
+        Ok(Tenant { project: project.clone(), ceilings: quotas.into() })
     }
 
     pub(crate) fn build_network(
         &self,
         place: &ChosenNode,
-        project: &str,
+        project: &ProjectId,
         rules: &Rules,
     ) -> BuildNetwork {
         BuildNetwork {

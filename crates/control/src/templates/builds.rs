@@ -8,7 +8,8 @@ use std::time::Duration;
 use warren_gateway::Rules;
 use warren_model::limits::{self, check_range};
 use warren_model::{
-    BuildLog, Cause, Code, Operation, OperationKind, Outcome, Paging, Result, Size,
+    BuildLog, Cause, Code, Operation, OperationId, OperationKind, Outcome, Paging, Result,
+    SandboxId, Size,
 };
 use warren_node_api::{Captured, Contents, Defaults, Wanted};
 use warren_recipe::{BuildTemplate, Config, Options, Recipe};
@@ -62,7 +63,8 @@ impl Templates {
     ) -> Result<Operation> {
         caller.require_whole_project("build templates")?;
         let plan = self.plan(caller, request).await?;
-        let row = OperationRow::new(OperationKind::Build, &caller.key.project_id, "");
+        let row =
+            OperationRow::new(OperationKind::Build, &caller.key.project_id, &SandboxId::default());
         let mut tx = self.db.write().await?;
         let quotas = quotas::of_project(&mut tx, &row.project).await?;
         storage::check(&mut tx, &row.project, quotas).await?;
@@ -78,7 +80,7 @@ impl Templates {
     }
 
     /// Does nothing to a build that has ended.
-    pub async fn cancel_build(&self, caller: &Caller, id: &str) -> Result<Operation> {
+    pub async fn cancel_build(&self, caller: &Caller, id: &OperationId) -> Result<Operation> {
         let operation = self.operations.get(caller, id, Duration::ZERO).await?;
         if operation.kind != OperationKind::Build {
             return Err(Code::InvalidRequest.because("only a build can be cancelled"));
@@ -95,7 +97,7 @@ impl Templates {
     pub async fn build_log(
         &self,
         caller: &Caller,
-        id: &str,
+        id: &OperationId,
         paging: &Paging,
         wait: Duration,
     ) -> Result<BuildLog> {

@@ -1,14 +1,14 @@
 //! The templates that every project has. Their disks are made on the host, from Debian's packages.
 
-use std::sync::{Arc};
+use std::sync::Arc;
 
 use warren_model::{Cause, Error, Result};
 use warren_node_api::{Progress, Wanted};
 use warren_recipe::{Config, Process, Startup};
 
-use super::{Templates};
+use super::Templates;
 use crate::db::{Lock, Sql};
-use crate::fleet::choice::{PlacementRequest};
+use crate::fleet::choice::PlacementRequest;
 use crate::tables::template_version::{Spec, Version};
 use crate::tables::{checkpoints, templates};
 use crate::{BASE, INTERPRETER};

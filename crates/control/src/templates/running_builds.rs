@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
-use warren_model::{Code, Error, Result};
+use warren_model::{Code, Error, OperationId, ProjectId, Result, SandboxId};
 
 use super::build_log::Log;
 use crate::Caller;
@@ -21,8 +21,8 @@ pub(crate) struct Builds {
 }
 
 pub(super) struct Build {
-    pub operation: String,
-    pub project: String,
+    pub operation: OperationId,
+    pub project: ProjectId,
     pub cancel: CancellationToken,
     pub log: Log,
 }
@@ -59,9 +59,9 @@ impl Builds {
         Ok(Unfinished(build))
     }
 
-    pub(super) fn find(&self, caller: &Caller, operation: &str) -> Option<Arc<Build>> {
+    pub(super) fn find(&self, caller: &Caller, operation: &OperationId) -> Option<Arc<Build>> {
         let is_it = |build: &&Arc<Build>| {
-            build.operation == operation && caller.may_see(&build.project, "")
+            build.operation == *operation && caller.may_see(&build.project, &SandboxId::default())
         };
         self.known.lock().iter().find(is_it).cloned()
     }

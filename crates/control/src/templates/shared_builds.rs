@@ -1,15 +1,15 @@
 //! In a cluster, a build's log and its cancellation are for every replica to reach.
 
-use std::time::{Duration};
+use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
-use warren_model::{BuildLog, OperationKind, Paging, Result};
+use warren_model::{BuildLog, OperationId, OperationKind, Paging, Result};
 
-use super::{Templates};
-use super::build_log::{Log};
+use super::Templates;
+use super::build_log::Log;
 use super::running_builds::{Build, no_log};
-use crate::{Caller};
-use crate::tables::{build_logs};
+use crate::Caller;
+use crate::tables::build_logs;
 
 const SHARING_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -38,7 +38,7 @@ impl Templates {
     pub(super) async fn shared_log(
         &self,
         caller: &Caller,
-        id: &str,
+        id: &OperationId,
         paging: &Paging,
         wait: Duration,
     ) -> Result<BuildLog> {

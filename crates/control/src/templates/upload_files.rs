@@ -1,19 +1,19 @@
 //! Uploads on this machine. Each is a file with no name, so none outlives the server.
 
-use std::collections::{HashMap};
-use std::fs::{File};
+use std::collections::HashMap;
+use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::path::{PathBuf};
-use std::sync::atomic::{AtomicU64};
-use std::sync::atomic::Ordering::{Relaxed};
+use std::path::PathBuf;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use futures_util::{TryStreamExt};
-use parking_lot::{Mutex};
+use futures_util::TryStreamExt;
+use parking_lot::Mutex;
 use tokio::io::{AsyncWriteExt, BufWriter};
-use warren_model::{Code, Error, Result};
-use warren_node_api::{ByteStream};
+use warren_model::{Code, Error, ProjectId, Result};
+use warren_node_api::ByteStream;
 
 /// Both count uploads that are still arriving.
 const PER_PROJECT: usize = 200;
@@ -32,13 +32,13 @@ pub(crate) struct Uploads {
     /// The directory whose file system holds nameless files.
     pub scratch: PathBuf,
     /// By project and id.
-    pub(super) whole: Mutex<HashMap<(String, String), Kept>>,
+    pub(super) whole: Mutex<HashMap<(ProjectId, String), Kept>>,
     open: Mutex<Vec<Weak<Stored>>>,
 }
 
 pub(super) struct Stored {
     file: File,
-    pub project: String,
+    pub project: ProjectId,
     pub bytes: AtomicU64,
 }
 
@@ -79,23 +79,23 @@ impl Uploads {
         self.whole.lock().retain(|_, (_, used)| used.elapsed() < UPLOADS_KEPT);
     }
 
-    pub(super) fn find(&self, project: &str, id: &str) -> Result<Arc<Stored>> {
+    pub(super) fn find(&self, project: &ProjectId, id: &str) -> Result<Arc<Stored>> {
         let mut whole = self.whole.lock();
         let (stored, used) =
-            whole.get_mut(&(project.into(), id.into())).ok_or_else(|| lapsed(id))?;
+            whole.get_mut(&(project.clone(), id.into())).ok_or_else(|| lapsed(id))?;
         *used = Instant::now();
         Ok(stored.clone())
     }
 
     pub(super) async fn receive(
         &self,
-        project: &str,
+        project: &ProjectId,
         mut content: ByteStream,
     ) -> Result<Arc<Stored>> {
         let file = tempfile::tempfile_in(&self.scratch).map_err(unwritable)?;
         let writer = tokio::fs::File::from_std(file.try_clone().map_err(unwritable)?);
         let mut writer = BufWriter::with_capacity(256 << 10, writer);
-        let stored = Arc::new(Stored { file, project: project.into(), bytes: AtomicU64::new(0) });
+        let stored = Arc::new(Stored { file, project: project.clone(), bytes: AtomicU64::new(0) });
         self.open.lock().push(Arc::downgrade(&stored));
         self.check_room(project)?;
         while let Some(chunk) = content.try_next().await? {
@@ -108,12 +108,12 @@ impl Uploads {
         writer.flush().await.map_err(unwritable).map(|()| stored)
     }
 
-    fn check_room(&self, project: &str) -> Result<()> {
+    fn check_room(&self, project: &ProjectId) -> Result<()> {
         let sizes: Vec<_> = {
             let mut open = self.open.lock();
             open.retain(|stored| stored.strong_count() > 0);
             let own =
-                open.iter().filter_map(Weak::upgrade).filter(|stored| stored.project == project);
+                open.iter().filter_map(Weak::upgrade).filter(|stored| stored.project == *project);
             own.map(|stored| stored.bytes.load(Relaxed)).collect()
         };
         check_quota(&sizes)?;

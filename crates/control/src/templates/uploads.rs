@@ -6,7 +6,7 @@ use std::io::Seek;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use warren_model::{Code, Result, Upload};
+use warren_model::{Code, ProjectId, Result, Upload};
 use warren_node_api::ByteStream;
 
 use super::Templates;
@@ -64,7 +64,7 @@ impl Templates {
         tx.commit().await.sql()
     }
 
-    pub(super) async fn open_upload(&self, project: &str, id: &str) -> Result<File> {
+    pub(super) async fn open_upload(&self, project: &ProjectId, id: &str) -> Result<File> {
         match self.fleet.cluster() {
             Some(cluster) => self.download_upload(cluster, project, id).await,
             None => self.uploads.find(project, id)?.open(),
@@ -74,7 +74,7 @@ impl Templates {
     async fn share_upload(
         &self,
         cluster: &Cluster,
-        project: &str,
+        project: &ProjectId,
         id: &str,
         file: File,
     ) -> Result<()> {
@@ -87,12 +87,17 @@ impl Templates {
     }
 
     /// Its key and its bytes.
-    async fn shared_upload(&self, project: &str, id: &str) -> Result<(String, u64)> {
+    async fn shared_upload(&self, project: &ProjectId, id: &str) -> Result<(String, u64)> {
         let found = uploads::take(&mut *self.db.write_at_once().await?, project, id).await?;
         found.map(|(key, bytes)| (key, bytes.cast_unsigned())).ok_or_else(|| lapsed(id))
     }
 
-    async fn download_upload(&self, cluster: &Cluster, project: &str, id: &str) -> Result<File> {
+    async fn download_upload(
+        &self,
+        cluster: &Cluster,
+        project: &ProjectId,
+        id: &str,
+    ) -> Result<File> {
         let (key, _) = self.shared_upload(project, id).await?;
         let mut file = tempfile::tempfile_in(&self.uploads.scratch).map_err(unwritable)?;
         cluster.bucket.get(&key, file.try_clone().map_err(unwritable)?).await?;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::OptionFuture;
 use parking_lot::Mutex;
-use warren_model::Result;
+use warren_model::{Result, SandboxId};
 use warren_node_api::{Purge, Request};
 
 use crate::access::{idempotency, keys, notes};
@@ -104,10 +104,10 @@ impl Upkeep {
 
     /// Submits the requests in turn to each sandbox, and waits for none: one that is stuck must hold
     /// up no other.
-    fn submit_in_background(self: &Arc<Self>, sandboxes: Vec<String>, requests: &[Request]) {
+    fn submit_in_background(self: &Arc<Self>, sandboxes: Vec<SandboxId>, requests: &[Request]) {
         for id in sandboxes {
             let (fleet, requests) = (self.control.fleet.clone(), requests.to_vec());
-            self.start_job(id.clone(), async move {
+            self.start_job(id.to_string(), async move {
                 for request in requests {
                     fleet.submit(&id, request.into()).await?;
                 }

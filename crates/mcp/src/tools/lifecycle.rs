@@ -130,7 +130,7 @@ impl Tool for Rollback {
         let outcome = from_checkpoint(sandboxes, &id, Request::post(&path, &rollback)?).await?;
         let sandbox = sandbox_in(outcome)?;
         let mut summary = summary(&sandbox);
-        summary["undo_checkpoint"] = sandbox.kept_checkpoint_id.into();
+        summary["undo_checkpoint"] = sandbox.kept_checkpoint_id.as_deref().into();
         Ok(Answer::of(summary.to_string()))
     }
 }
@@ -236,8 +236,10 @@ async fn from_checkpoint(
     let tree: Page<Checkpoint> =
         api.read(Request::get(&path).page(*PAGE_ITEMS.end(), None)).await?;
     let saved = tree.items.into_iter().filter(|checkpoint| !checkpoint.automatic);
-    let saved: Vec<_> =
-        saved.take(SUGGESTED_CHECKPOINTS).map(|saved| saved.name.unwrap_or(saved.id)).collect();
+    let saved: Vec<_> = saved
+        .take(SUGGESTED_CHECKPOINTS)
+        .map(|saved| saved.name.unwrap_or(saved.id.to_string()))
+        .collect();
     Err(error.code.because(format!("{error}; its newest checkpoints are {saved:?}")))
 }
 

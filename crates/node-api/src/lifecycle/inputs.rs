@@ -1,7 +1,7 @@
 //! What goes into the transition function, and what it asks to be done.
 
 use jiff::Timestamp;
-use warren_model::{Error, Size};
+use warren_model::{CheckpointId, Error, Size, VmId};
 
 use super::state::PausedBy;
 use crate::requests::{Contents, Purge, Request};
@@ -24,21 +24,21 @@ pub enum Input {
     // What came of an effect.
     Launched {
         plan: LaunchPlan,
-        vm: String,
+        vm: VmId,
         size: Size,
     },
     Paused {
         plan: PausePlan,
-        checkpoint: String,
+        checkpoint: CheckpointId,
     },
-    Checkpointed(String),
+    Checkpointed(CheckpointId),
     /// A rollback's new VM is about to serve requests.
     SwitchBegun,
     Switched {
-        checkpoint: String,
-        vm: String,
+        checkpoint: CheckpointId,
+        vm: VmId,
         size: Size,
-        kept: Option<String>,
+        kept: Option<CheckpointId>,
     },
     SwitchUndone,
     /// It cannot run at the node that it has moved to.
@@ -71,14 +71,14 @@ pub enum Input {
     /// `checkpoint` is the best that other nodes can get. A template's has no `taken_at`.
     NodeLost {
         node: String,
-        checkpoint: String,
+        checkpoint: CheckpointId,
         taken_at: Option<Timestamp>,
     },
 }
 
 #[derive(Clone, Debug)]
 pub struct CrashedDisk {
-    pub checkpoint: String,
+    pub checkpoint: CheckpointId,
     /// Since the sandbox's newest checkpoint.
     pub has_changed: bool,
 }
@@ -102,7 +102,7 @@ pub enum Effect {
     },
     /// Replaces the VM with one from `checkpoint`. Ends in [`Input::Switched`].
     Switch {
-        checkpoint: String,
+        checkpoint: CheckpointId,
         keep: Option<Contents>,
     },
     Delete(Purge),
@@ -113,12 +113,12 @@ pub enum Effect {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct LaunchPlan {
-    pub checkpoint: String,
+    pub checkpoint: CheckpointId,
     pub contents: Contents,
     pub size: Size,
     pub(super) reason: Option<String>,
     pub(super) generation: u32,
-    pub(super) kept_checkpoint: Option<String>,
+    pub(super) kept_checkpoint: Option<CheckpointId>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

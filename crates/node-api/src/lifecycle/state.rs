@@ -4,7 +4,7 @@ use std::ops::Deref;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use warren_model::{Size, State};
+use warren_model::{CheckpointId, Size, State, VmId};
 
 /// The part of a sandbox's record that its lifecycle changes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -20,9 +20,9 @@ pub struct StateFields {
     pub generation: u32,
     pub size: Size,
     /// The newest durable checkpoint that its present state descends from.
-    pub checkpoint: String,
+    pub checkpoint: CheckpointId,
     /// What the last rollback or recovery left behind.
-    pub kept_checkpoint: Option<String>,
+    pub kept_checkpoint: Option<CheckpointId>,
 }
 
 /// A `vm` holds the sandbox's newest state. It may have died unnoticed.
@@ -31,19 +31,19 @@ pub enum Phase {
     /// Its memory is reserved for a launch. If the server dies, it goes back to this pause.
     Starting(Pause),
     Running {
-        vm: String,
+        vm: VmId,
     },
     Pausing {
-        vm: String,
+        vm: VmId,
     },
     /// Another VM is serving requests already, and this one has yet to be saved.
     RollingBack {
-        vm: String,
+        vm: VmId,
     },
     Paused(Pause),
     /// The VM is dead, and its disk could not be saved yet.
     Crashed {
-        vm: String,
+        vm: VmId,
     },
     /// It keeps crashing, or does not launch.
     Failed {
@@ -70,7 +70,7 @@ pub enum PausedBy {
 }
 
 impl SandboxState {
-    pub fn new(checkpoint: String, size: Size, now: Timestamp) -> Self {
+    pub fn new(checkpoint: CheckpointId, size: Size, now: Timestamp) -> Self {
         Self(StateFields {
             phase: Phase::Starting(Pause::default()),
             reason: None,
@@ -108,7 +108,7 @@ impl Phase {
         }
     }
 
-    pub fn vm(&self) -> Option<&str> {
+    pub fn vm(&self) -> Option<&VmId> {
         match self {
             Self::Running { vm }
             | Self::Pausing { vm }

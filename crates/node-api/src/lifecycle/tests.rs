@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
-use warren_model::{Code, OnCrash, OnTimeout, Result, Schedule, Size};
+use warren_model::{Code, OnCrash, OnTimeout, Result, Schedule, Size, VmId};
 
 use super::*;
 use crate::{Contents, Request, Waking};
@@ -50,13 +50,13 @@ impl Model {
     }
 
     fn present_work(&self) -> u32 {
-        self.work[self.state.phase.vm().unwrap_or(&self.state.checkpoint)]
+        self.work[self.state.phase.vm().map_or(self.state.checkpoint.as_str(), VmId::as_str)]
     }
 
-    fn make(&mut self, work: u32) -> String {
+    fn make<Id: From<String>>(&mut self, work: u32) -> Id {
         let id = self.work.len().to_string();
         self.work.insert(id.clone(), work);
-        id
+        id.into()
     }
 
     fn report(&mut self, input: Input) {
@@ -99,14 +99,15 @@ impl Model {
         let (work, size) = (self.present_work(), Size::default());
         let outcome = match effect {
             Effect::Launch(plan) => {
-                Input::Launched { vm: self.make(self.work[&plan.checkpoint]), plan, size }
+                Input::Launched { vm: self.make(self.work[plan.checkpoint.as_str()]), plan, size }
             }
             Effect::Pause(plan) => Input::Paused { plan, checkpoint: self.make(work) },
             Effect::Checkpoint { .. } | Effect::CheckpointForFork => {
                 Input::Checkpointed(self.make(work))
             }
             Effect::Switch { checkpoint, keep } => {
-                let (vm, kept) = (self.make(self.work[&checkpoint]), keep.map(|_| self.make(work)));
+                let (vm, kept) =
+                    (self.make(self.work[checkpoint.as_str()]), keep.map(|_| self.make(work)));
                 Input::Switched { checkpoint, vm, size, kept }
             }
             Effect::Delete(_) => return self.is_deleted = true,
@@ -121,13 +122,13 @@ impl Model {
             self.report(Input::DiskNotSaved { why, error: Code::HostDiskFull.because("injected") });
             return assert_eq!(self.present_work(), work, "an unsaved disk was let go");
         }
-        let has_changed = work != self.work[&self.state.checkpoint];
+        let has_changed = work != self.work[self.state.checkpoint.as_str()];
         let disk = Some(CrashedDisk { checkpoint: self.make(work), has_changed });
         self.report(Input::DiskSaved { why: why.clone(), disk, taken_at: None, recent_crashes });
         match self.schedule.on_crash {
             OnCrash::Reboot => assert_eq!(self.present_work(), work, "a reboot lost files"),
             OnCrash::Rewind => {
-                assert_eq!(self.work[self.state.kept_checkpoint.as_ref().unwrap()], work)
+                assert_eq!(self.work[self.state.kept_checkpoint.as_deref().unwrap()], work)
             }
         }
         let recover = Input::Recover { why: why.clone(), contents: Contents::DiskAndMemory };
@@ -149,7 +150,7 @@ impl Model {
     fn play(&mut self, step: Step) {
         match (step, self.state.phase.clone()) {
             (Step::Work, Phase::Running { vm }) => {
-                self.work.entry(vm).and_modify(|work| *work += 1);
+                self.work.entry(vm.to_string()).and_modify(|work| *work += 1);
                 self.seen.1 += 1;
             }
             (Step::Input(input, fate), phase) => {

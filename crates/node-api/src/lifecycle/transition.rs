@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use warren_model::{Code, OnCrash, OnTimeout, Result, Schedule, State};
+use warren_model::{CheckpointId, Code, OnCrash, OnTimeout, Result, Schedule, State};
 
 use super::inputs::{CrashedDisk, Effect, Input, LaunchPlan, PausePlan};
 use super::state::{Pause, PausedBy, Phase, SandboxState, StateFields};
@@ -277,7 +277,7 @@ impl Step<'_> {
     }
 
     /// For a sandbox without a VM. What it leaves is a checkpoint already.
-    fn plan_rollback(&self, checkpoint: String, keep: Option<Contents>) -> LaunchPlan {
+    fn plan_rollback(&self, checkpoint: CheckpointId, keep: Option<Contents>) -> LaunchPlan {
         let state = &self.state;
         let left = match (&state.phase, self.schedule.on_crash) {
             // The crashed disk.
@@ -300,7 +300,7 @@ impl Step<'_> {
     }
 
     fn pause(&mut self, contents: Contents, by: PausedBy, reason: Option<&str>) -> Option<Effect> {
-        self.state.phase = Phase::Pausing { vm: self.state.phase.vm()?.into() };
+        self.state.phase = Phase::Pausing { vm: self.state.phase.vm()?.clone() };
         Some(Effect::Pause(PausePlan { contents, by, reason: reason.map(Into::into) }))
     }
 
@@ -354,7 +354,7 @@ impl Step<'_> {
         self.state.generation += 1;
     }
 
-    fn lose_node(&mut self, node: &str, checkpoint: String, taken_at: Option<Timestamp>) {
+    fn lose_node(&mut self, node: &str, checkpoint: CheckpointId, taken_at: Option<Timestamp>) {
         let state = &mut self.state;
         state.reason = Some(match taken_at {
             Some(time) => format!(
@@ -381,6 +381,6 @@ impl Step<'_> {
     }
 }
 
-fn rolled_back_to(checkpoint: &str) -> String {
+fn rolled_back_to(checkpoint: &CheckpointId) -> String {
     format!("rolled back to checkpoint {checkpoint}")
 }

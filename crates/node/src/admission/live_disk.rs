@@ -143,7 +143,15 @@ impl LiveDisk {
             *disk.measured.lock() =
                 Some(Measured { stamp, checkpoint: checkpoint.clone(), growth });
             let kept_bytes = base.map_or(0, |base| base.disk_bytes()).saturating_sub(erased_bytes);
-            Ok((DiskUse { checkpoint, written_bytes, kept_bytes, expanded_bytes: stamp.1 }, stamp))
+            Ok((
+                DiskUse {
+                    checkpoint: checkpoint.into(),
+                    written_bytes,
+                    kept_bytes,
+                    expanded_bytes: stamp.1,
+                },
+                stamp,
+            ))
         })
         .await
     }

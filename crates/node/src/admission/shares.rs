@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
+use warren_model::ProjectId;
 use warren_vmm::Controls;
 
 pub(crate) const WEIGHING_INTERVAL: Duration = Duration::from_millis(500);
@@ -22,7 +23,7 @@ const HEAVIEST: f64 = 64.0;
 pub(crate) struct Shares {
     cpus: f64,
     vms: Mutex<Vec<Weak<Share>>>,
-    loads: Mutex<HashMap<String, Load>>,
+    loads: Mutex<HashMap<ProjectId, Load>>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -42,7 +43,7 @@ pub(crate) struct Share {
 
 #[derive(Default)]
 struct State {
-    project: String,
+    project: ProjectId,
     cpu_time: Duration,
     /// 0 until it is first set.
     parts: u32,
@@ -57,8 +58,8 @@ impl Shares {
         Self { cpus: cpus as f64, vms: Mutex::default(), loads: Mutex::default() }
     }
 
-    pub(crate) fn add(&self, project: &str, controls: Controls) -> Arc<Share> {
-        let state = Mutex::new(State { project: project.into(), ..State::default() });
+    pub(crate) fn add(&self, project: &ProjectId, controls: Controls) -> Arc<Share> {
+        let state = Mutex::new(State { project: project.clone(), ..State::default() });
         let share = Arc::new(Share { controls, state, frozen: watch::Sender::new(false) });
         self.vms.lock().push(Arc::downgrade(&share));
         self.set_weight(&share);
@@ -66,8 +67,8 @@ impl Shares {
     }
 
     /// For a standby that has been claimed.
-    pub(crate) fn give(&self, share: &Share, project: &str) {
-        share.state.lock().project = project.into();
+    pub(crate) fn give(&self, share: &Share, project: &ProjectId) {
+        share.state.lock().project = project.clone();
         self.set_weight(share);
     }
 
@@ -80,7 +81,7 @@ impl Shares {
     /// Blocks.
     pub(crate) fn weigh(&self) {
         let (shares, earlier) = (self.all(), self.loads.lock().clone());
-        let mut loads = HashMap::<String, Load>::new();
+        let mut loads = HashMap::<ProjectId, Load>::new();
         for share in &shares {
             let now = share.controls.cpu_time().unwrap_or_default();
             let mut state = share.state.lock();
@@ -110,7 +111,7 @@ impl Shares {
 }
 
 impl Share {
-    pub(crate) fn project(&self) -> String {
+    pub(crate) fn project(&self) -> ProjectId {
         self.state.lock().project.clone()
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tokio::sync::{mpsc, oneshot};
 use warren_gateway::Network;
-use warren_model::{Code, Decision, Error, Interruption, Result, Size};
+use warren_model::{CheckpointId, Code, Decision, Error, Interruption, ProjectId, Result, Size};
 use warren_node_api::{
     BuildVm, Captured, Contents, Defaults, DiskUse, Guest, GuestEndpoint, Tenant, bytes_per_s,
 };
@@ -64,14 +64,14 @@ impl Host {
     pub(crate) async fn build_vm(
         self: &Arc<Self>,
         tenant: Tenant,
-        disk: &str,
+        disk: &CheckpointId,
         size: Size,
         network: Option<Network>,
     ) -> Result<RealBuildVm> {
         let (reply, build_vm) = oneshot::channel();
         self.background.spawn(self.clone().keep_build_vm(
             tenant,
-            disk.into(),
+            disk.clone(),
             size,
             network,
             reply,
@@ -83,7 +83,7 @@ impl Host {
     async fn keep_build_vm(
         self: Arc<Self>,
         Tenant { project, ceilings }: Tenant,
-        disk: String,
+        disk: CheckpointId,
         size: Size,
         network: Option<Network>,
         mut reply: oneshot::Sender<Result<RealBuildVm>>,
@@ -147,8 +147,8 @@ impl Host {
 
     async fn launch_online(
         self: &Arc<Self>,
-        project: &str,
-        checkpoint: &str,
+        project: &ProjectId,
+        checkpoint: &CheckpointId,
         size: Size,
         network: Option<&Network>,
         unwanted: impl Future<Output = ()>,

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
-use warren_model::{Code, IdKind, Result};
+use warren_model::{CheckpointId, Code, IdKind, Result};
 use warren_node_api::Captured;
 use warren_store::{Checkpoint, Manifest};
 
@@ -20,7 +20,7 @@ pub trait Origin: Send + Sync {
 }
 
 /// When each checkpoint in the store was last wanted.
-pub(super) type Uses = Mutex<HashMap<String, Instant>>;
+pub(super) type Uses = Mutex<HashMap<CheckpointId, Instant>>;
 
 impl Host {
     /// Only the first call counts.
@@ -44,7 +44,7 @@ impl Host {
     }
 
     /// The checkpoints that have been wanted since the server started, the latest first.
-    pub fn recently_used(&self) -> Vec<String> {
+    pub fn recently_used(&self) -> Vec<CheckpointId> {
         let mut uses: Vec<_> = self.uses.lock().clone().into_iter().collect();
         uses.sort_by_key(|(_, used)| std::cmp::Reverse(*used));
         uses.into_iter().map(|(id, _)| id).collect()
@@ -71,29 +71,31 @@ impl Host {
     }
 
     /// The checkpoints that could be collected, and those that could once they are let go.
-    pub fn unheld_checkpoints(&self) -> (Vec<String>, Vec<String>) {
+    pub fn unheld_checkpoints(&self) -> (Vec<CheckpointId>, Vec<CheckpointId>) {
         let collectable = |ids: Vec<String>| {
-            ids.into_iter().filter(|id| !id.starts_with(MODULES_PREFIX)).collect()
+            ids.into_iter().filter(|id| !id.starts_with(MODULES_PREFIX)).map(Into::into).collect()
         };
         let (unheld, held) = self.store.unheld_and_held();
         (collectable(unheld), collectable(held))
     }
 
-    pub(crate) fn damaged_checkpoints(&self) -> Vec<String> {
+    pub(crate) fn damaged_checkpoints(&self) -> Vec<CheckpointId> {
         if self.store.damaged_layers() == 0 {
             return Vec::new();
         }
         let (unheld, held) = self.unheld_checkpoints();
-        let is_damaged = |id: &String| self.store.hold(id).is_ok_and(|held| held.is_damaged());
+        let is_damaged =
+            |id: &CheckpointId| self.store.hold(id).is_ok_and(|held| held.is_damaged());
         unheld.into_iter().chain(held).filter(is_damaged).collect()
     }
 
     /// Returns the bytes that each remaining checkpoint accounts for.
-    pub async fn collect(&self, garbage: Vec<String>) -> Result<HashMap<String, u64>> {
-        let store = self.store.clone();
+    pub async fn collect(&self, garbage: Vec<CheckpointId>) -> Result<HashMap<CheckpointId, u64>> {
+        let (store, garbage) =
+            (self.store.clone(), Vec::from_iter(garbage.iter().map(ToString::to_string)));
         let collecting = self.background.spawn_blocking(move || store.collect(&garbage).explain());
         let sizes = collecting.await.map_err(|error| Code::Internal.because(error))??;
-        self.uses.lock().retain(|id, _| sizes.contains_key(id));
-        Ok(sizes)
+        self.uses.lock().retain(|id, _| sizes.contains_key(id.as_str()));
+        Ok(sizes.into_iter().map(|(id, bytes)| (id.into(), bytes)).collect())
     }
 }

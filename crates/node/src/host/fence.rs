@@ -12,9 +12,9 @@ impl Host {
         self.shares.all().iter().for_each(|share| share.controls.freeze());
         // These also have the VMs that are half launched, or that have yet to be adopted.
         for vm in self.vm_ids() {
-            let directory = self.vms.join(&vm);
+            let directory = self.vms.join(vm.as_str());
             if let Err(error) = Vm::freeze(self.cgroups, &directory) {
-                tracing::error!(vm, %error, "a VM cannot be frozen, so it is ended");
+                tracing::error!(%vm, %error, "a VM cannot be frozen, so it is ended");
                 let cgroups = self.cgroups;
                 self.until_closed(async move { Vm::kill(cgroups, &directory).await });
             }
@@ -24,8 +24,8 @@ impl Host {
     pub fn thaw(&self) {
         self.shares.all().iter().for_each(|share| share.controls.thaw());
         for vm in self.vm_ids() {
-            if let Err(error) = Vm::thaw(self.cgroups, &self.vms.join(&vm)) {
-                tracing::error!(vm, %error, "a VM cannot be thawed");
+            if let Err(error) = Vm::thaw(self.cgroups, &self.vms.join(vm.as_str())) {
+                tracing::error!(%vm, %error, "a VM cannot be thawed");
             }
         }
         self.frozen.send_replace(false);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 use warren_admission::Permit;
-use warren_model::{Code, Result, Size};
+use warren_model::{CheckpointId, Code, ProjectId, Result, Size};
 use warren_node_api::{Agent, Contents, Defaults, Guest, GuestEndpoint};
 
 use super::Host;
@@ -26,8 +26,8 @@ impl Host {
     /// its guest and that guest's streams are dropped.
     pub(crate) async fn inspect(
         self: &Arc<Self>,
-        project: &str,
-        checkpoints: &[String],
+        project: &ProjectId,
+        checkpoints: &[CheckpointId],
         defaults: &Defaults,
     ) -> Result<Vec<Guest>> {
         // Taken together, or two callers could each hold one and wait for the other's.
@@ -42,8 +42,8 @@ impl Host {
         let launched = checkpoints.iter().map(|checkpoint| {
             let (reply, guest) = oneshot::channel();
             self.background.spawn(self.clone().serve_files(
-                project.into(),
-                checkpoint.into(),
+                project.clone(),
+                checkpoint.clone(),
                 defaults.clone(),
                 reply,
                 permit.clone(),
@@ -60,8 +60,8 @@ impl Host {
     /// In a task of its own, so that a caller who hangs up leaves no VM behind.
     async fn serve_files(
         self: Arc<Self>,
-        project: String,
-        checkpoint: String,
+        project: ProjectId,
+        checkpoint: CheckpointId,
         defaults: Defaults,
         reply: oneshot::Sender<Result<Guest>>,
         _permit: Arc<Permit>,
@@ -85,7 +85,7 @@ impl Host {
     }
 
     /// Yields once a reader has taken nothing for too long.
-    async fn stall(&self, project: &str, agent: &Agent) {
+    async fn stall(&self, project: &ProjectId, agent: &Agent) {
         let (mut sent, mut since) = (0, Instant::now());
         loop {
             sleep(STALL_POLL).await;
@@ -104,8 +104,8 @@ impl Host {
     /// Files are never stranded by memory that cannot be loaded.
     async fn launch_for_files(
         self: &Arc<Self>,
-        project: &str,
-        checkpoint: &str,
+        project: &ProjectId,
+        checkpoint: &CheckpointId,
     ) -> Result<Box<dyn Machine>> {
         let launch = Launch {
             project,

@@ -1,18 +1,18 @@
 //! Launch: from a checkpoint to a VM whose agent has answered. Every VM starts here, also those
 //! that are started ahead of need and wait as standbys.
 
-use std::future::pending;
-use std::pin::pin;
-use std::sync::Arc;
-use std::time::Duration;
+use std::future::{pending};
+use std::pin::{pin};
+use std::sync::{Arc};
+use std::time::{Duration};
 
-use warren_model::{Code, IdKind, Result, Size, Vmm, random_bytes};
-use warren_node_api::Contents;
+use warren_model::{Code, Result, Size, VmId, Vmm, random_bytes};
+use warren_node_api::{Contents};
 use warren_protocol::{AGENT_PORT, Purpose, Request, Wake};
 use warren_store::{Checkpoint, Disk};
 use warren_vmm::{Plan, Start, Vm};
 
-use super::Host;
+use super::{Host};
 use super::errors::{Explain, blocking};
 use super::machine::{Notes, RealMachine, unix_nanos};
 use super::uplink::{self, Uplink};
@@ -82,7 +82,7 @@ pub(super) async fn launch_unless(
         Ok((own_permit, host.admission.launches.shared.take(launch.project).await))
     };
     let (own_permit, shared_permit) = unless(&mut unwanted, waiting).await?;
-    let id = IdKind::Vm.generate();
+    let id = VmId::generate();
     let started = start(host, &id, checkpoint, launch).await;
     drop(shared_permit);
     let mut machine = match started {
@@ -135,7 +135,7 @@ async fn unless<T>(unwanted: impl Future, step: impl Future<Output = Result<T>>)
 /// Returns with the VMM started, and the guest's workload still frozen.
 async fn start(
     host: &Arc<Host>,
-    id: &str,
+    id: &VmId,
     checkpoint: Checkpoint,
     launch: Launch<'_>,
 ) -> Result<RealMachine> {
@@ -162,7 +162,7 @@ async fn start(
         }
     };
 
-    let directory = host.vms.join(id);
+    let directory = host.vms.join(id.as_str());
     let (own_host, own_directory, base) = (host.clone(), directory.clone(), checkpoint.clone());
     let disk = blocking(move || {
         own_host.store.make_room(0).explain()?;
@@ -230,7 +230,7 @@ async fn wake(machine: &mut RealMachine, role: Role<'_>, purpose: Purpose) -> Re
         sandbox = Some(id);
     }
     (machine.notes.sandbox, machine.notes.standby) =
-        (sandbox.map(str::to_owned), matches!(role, Role::Standby(_)));
+        (sandbox.cloned(), matches!(role, Role::Standby(_)));
     let hostname = match role {
         Role::Sandbox(name, _) | Role::Standby(name) => name,
         Role::Template | Role::Inspection => "warren",

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
-use warren_model::{Code, Result, Size};
+use warren_model::{CheckpointId, Code, ProjectId, Result, SandboxId, Size, VmId};
 use warren_node_api::{
     Agent, AgentConnector, Captured, ConnectionPurpose, Contents, Counters, Stream,
 };
@@ -35,15 +35,15 @@ const THAW_LIMIT: Duration = Duration::from_secs(20);
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Notes {
     /// These three are for people. A VMM is found again by its cgroup.
-    pub sandbox: Option<String>,
+    pub sandbox: Option<SandboxId>,
     pub standby: bool,
     pub pid: i32,
     pub uid: u32,
     pub size: Size,
     pub identity: warren_store::Machine,
     /// The checkpoints against which changes are being tracked.
-    pub disk_base: String,
-    pub memory_base: Option<String>,
+    pub disk_base: CheckpointId,
+    pub memory_base: Option<CheckpointId>,
     /// Each is set while a capture may have moved the tracking on without moving its base, and
     /// makes the next capture compare contents instead.
     pub shadow_in_doubt: bool,
@@ -62,15 +62,15 @@ pub(super) struct RealMachine {
     /// It was launched from a template's boot.
     pub of_template: bool,
     pub uplink: Uplink,
-    id: String,
+    id: VmId,
     agent: Agent,
 }
 
 impl RealMachine {
     pub(super) fn new(
         host: &Arc<Host>,
-        project: &str,
-        id: &str,
+        project: &ProjectId,
+        id: &VmId,
         vm: Vm,
         disk: Disk,
         notes: Notes,
@@ -85,7 +85,7 @@ impl RealMachine {
             host: host.clone(),
             of_template: false,
             uplink: Uplink::default(),
-            id: id.into(),
+            id: id.clone(),
             agent,
             share: host.shares.add(project, vm.controls()),
             disk_base,
@@ -96,8 +96,8 @@ impl RealMachine {
         }
     }
 
-    pub(super) fn adopt(host: &Arc<Host>, id: &str, project: &str) -> Result<Option<Self>> {
-        let directory = host.vms.join(id);
+    pub(super) fn adopt(host: &Arc<Host>, id: &VmId, project: &ProjectId) -> Result<Option<Self>> {
+        let directory = host.vms.join(id.as_str());
         let Some(notes) = read_notes(&directory).explain()? else { return Ok(None) };
         let vm = Vm::adopt(notes.identity.vmm, host.cgroups, &directory, notes.size, notes.uid)
             .explain()?;
@@ -108,7 +108,7 @@ impl RealMachine {
             || machine.memory_base.is_some() != machine.notes.memory_base.is_some()
         {
             tracing::error!(
-                vm = id,
+                vm = %id,
                 "a checkpoint that this VM started from is gone, so it cannot be captured"
             );
         }
@@ -116,7 +116,7 @@ impl RealMachine {
     }
 
     pub(super) async fn save_notes(&self) -> Result<()> {
-        let path = self.host.vms.join(&self.id).join(NOTES);
+        let path = self.host.vms.join(self.id.as_str()).join(NOTES);
         let partial = path.with_extension("partial");
         let text =
             serde_json::to_vec(&self.notes).map_err(|error| Code::Internal.because(error))?;
@@ -201,7 +201,7 @@ pub(super) fn unix_nanos() -> u64 {
 
 #[async_trait]
 impl Machine for RealMachine {
-    fn id(&self) -> &str {
+    fn id(&self) -> &VmId {
         &self.id
     }
 

@@ -29,7 +29,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use warren_admission::NodeAdmission;
-use warren_model::{Code, Result, Size};
+use warren_model::{CheckpointId, Code, ProjectId, Result, SandboxId, Size, VmId};
 use warren_node_api::{Captured, Contents};
 use warren_store::{Checkpoint, Store};
 use warren_vmm::{Cgroups, Vm};
@@ -162,9 +162,9 @@ impl Host {
         self.discard(machine.id()).await;
     }
 
-    fn vm_ids(&self) -> Vec<String> {
+    fn vm_ids(&self) -> Vec<VmId> {
         let entries = std::fs::read_dir(&self.vms).into_iter().flatten().flatten();
-        entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect()
+        entries.map(|entry| entry.file_name().to_string_lossy().into()).collect()
     }
 }
 
@@ -174,8 +174,8 @@ impl Machines for Arc<Host> {
         Ok(Box::new(launch::launch(self, launch).await?))
     }
 
-    async fn adopt(&self, vm: &str, project: &str) -> Result<Option<Box<dyn Machine>>> {
-        let (host, vm, project) = (self.clone(), vm.to_owned(), project.to_owned());
+    async fn adopt(&self, vm: &VmId, project: &ProjectId) -> Result<Option<Box<dyn Machine>>> {
+        let (host, vm, project) = (self.clone(), vm.clone(), project.clone());
         let Some(machine) = blocking(move || RealMachine::adopt(&host, &vm, &project)).await?
         else {
             return Ok(None);
@@ -188,25 +188,30 @@ impl Machines for Arc<Host> {
         Ok(Some(Box::new(machine)))
     }
 
-    async fn salvage(&self, vm: &str, base: &str, size: Size) -> Result<Option<Salvaged>> {
+    async fn salvage(
+        &self,
+        vm: &VmId,
+        base: &CheckpointId,
+        size: Size,
+    ) -> Result<Option<Salvaged>> {
         let (store, directory, base) =
-            (self.store.clone(), self.vms.join(vm), self.store.hold(base).ok());
+            (self.store.clone(), self.vms.join(vm.as_str()), self.store.hold(base).ok());
         blocking(move || capture::salvage(&store, &directory, base, size)).await
     }
 
-    async fn copy(&self, checkpoint: &str, contents: Contents) -> Result<Captured> {
+    async fn copy(&self, checkpoint: &CheckpointId, contents: Contents) -> Result<Captured> {
         let (store, original) = (self.store.clone(), self.obtain(checkpoint).await?);
         blocking(move || capture::copy(&store, &original, contents)).await
     }
 
-    async fn created_at(&self, checkpoint: &str) -> Option<Timestamp> {
+    async fn created_at(&self, checkpoint: &CheckpointId) -> Option<Timestamp> {
         Timestamp::from_second(self.manifest_of(checkpoint).await.ok()?.created_unix_ms / 1000).ok()
     }
 
-    async fn discard(&self, vm: &str) {
-        let (cgroups, directory) = (self.cgroups, self.vms.join(vm));
+    async fn discard(&self, vm: &VmId) {
+        let (cgroups, directory) = (self.cgroups, self.vms.join(vm.as_str()));
         if let Err(error) = Vm::destroy(cgroups, &directory).await {
-            tracing::error!(vm, %error, "a VM is not wholly gone yet");
+            tracing::error!(%vm, %error, "a VM is not wholly gone yet");
             self.until_closed(async move {
                 while Vm::destroy(cgroups, &directory).await.is_err() {
                     tokio::time::sleep(DISCARD_RETRY).await;
@@ -215,17 +220,22 @@ impl Machines for Arc<Host> {
         }
     }
 
-    async fn expect_rollback(&self, project: &str, sandbox: &str, checkpoint: &str) {
+    async fn expect_rollback(
+        &self,
+        project: &ProjectId,
+        sandbox: &SandboxId,
+        checkpoint: &CheckpointId,
+    ) {
         if let Ok(manifest) = self.manifest_of(checkpoint).await {
             self.stand_by_for_rollback(project, sandbox, checkpoint, manifest.size);
         }
     }
 
-    async fn expect_no_rollback(&self, sandbox: &str) {
+    async fn expect_no_rollback(&self, sandbox: &SandboxId) {
         self.end_standbys(|_, pool| pool.is_for(sandbox)).await;
     }
 
-    async fn discard_all_but(&self, wanted: &HashSet<String>) {
+    async fn discard_all_but(&self, wanted: &HashSet<VmId>) {
         let orphans: Vec<_> = self.vm_ids().into_iter().filter(|vm| !wanted.contains(vm)).collect();
         futures_util::future::join_all(orphans.iter().map(|vm| self.discard(vm))).await;
     }

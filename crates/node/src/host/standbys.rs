@@ -4,21 +4,20 @@
 //! another checkpoint in repeated use, or a running sandbox's newest explicit one. A standby is
 //! used once, and is only ever a cache: everything works without it.
 
-use std::collections::HashMap;
-use std::sync::Arc;
-use std::time::Duration;
+use std::collections::{HashMap};
+use std::sync::{Arc};
+use std::time::{Duration};
 
-use futures_util::future::join_all;
-use parking_lot::Mutex;
+use futures_util::future::{join_all};
+use parking_lot::{Mutex};
 use tokio::time::{Instant, sleep};
-use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
-use warren_admission::HOST_PROJECT;
-use warren_model::{IdKind, Result, Size, Vmm};
+use tokio_util::sync::{CancellationToken};
+use tokio_util::task::{TaskTracker};
+use warren_model::{CheckpointId, HOST_PROJECT, ProjectId, Result, SandboxId, Size, Vmm};
 use warren_node_api::{Contents, StandbyCounts};
 
-use super::Host;
-use super::launch::launch_unless;
+use super::{Host};
+use super::launch::{launch_unless};
 use super::machine::{COMMON_PROGRAMS, RealMachine};
 use crate::machines::{Launch, Machine, Role};
 
@@ -46,7 +45,7 @@ pub(super) struct Standbys {
 #[derive(Default)]
 struct State {
     /// By checkpoint.
-    pools: HashMap<String, Pool>,
+    pools: HashMap<CheckpointId, Pool>,
     hits: u64,
     misses: u64,
 }
@@ -62,15 +61,15 @@ pub(super) struct Pool {
     /// Cloned by each launch under way, so that a fork's many count as one use.
     launching: Arc<()>,
     /// The sandbox that may be rolled back to it.
-    owner: Option<String>,
+    owner: Option<SandboxId>,
     /// Whose permits its launches take. A template's are the host's.
-    project: String,
+    project: ProjectId,
 }
 
 /// One launch's call on a pool.
 pub(super) struct Demand {
     pub standby: Option<RealMachine>,
-    checkpoint: String,
+    checkpoint: CheckpointId,
     repeated: bool,
     _launching: Arc<()>,
 }
@@ -86,12 +85,12 @@ impl Pool {
             last_used: Instant::now(),
             launching: Arc::default(),
             owner: None,
-            project: HOST_PROJECT.into(),
+            project: HOST_PROJECT.clone(),
         }
     }
 
-    pub(super) fn is_for(&self, sandbox: &str) -> bool {
-        self.owner.as_deref() == Some(sandbox)
+    pub(super) fn is_for(&self, sandbox: &SandboxId) -> bool {
+        self.owner.as_ref() == Some(sandbox)
     }
 
     fn reserved_mib(&self) -> u64 {
@@ -104,14 +103,14 @@ impl Standbys {
         Self { budget_mib, max_depth: DEPTH_PER_CPU * cpus, state: Mutex::default() }
     }
 
-    pub(super) fn demand(&self, checkpoint: &str) -> Demand {
+    pub(super) fn demand(&self, checkpoint: &CheckpointId) -> Demand {
         let mut state = self.state.lock();
         let known = state.pools.contains_key(checkpoint);
-        let pool = state.pools.entry(checkpoint.into()).or_insert_with(Pool::new);
+        let pool = state.pools.entry(checkpoint.clone()).or_insert_with(Pool::new);
         pool.last_used = Instant::now();
         let repeated = known && Arc::strong_count(&pool.launching) == 1;
         let (standby, _launching) = (pool.ready.pop(), pool.launching.clone());
-        Demand { standby, checkpoint: checkpoint.into(), repeated, _launching }
+        Demand { standby, checkpoint: checkpoint.clone(), repeated, _launching }
     }
 }
 
@@ -124,7 +123,7 @@ impl Host {
     }
 
     /// For checkpoints that have been deleted, which their standbys would keep in the store.
-    pub async fn end_standbys_of(self: &Arc<Self>, checkpoints: &[String]) {
+    pub async fn end_standbys_of(self: &Arc<Self>, checkpoints: &[CheckpointId]) {
         self.end_standbys(|checkpoint, _| checkpoints.iter().any(|id| id == checkpoint)).await;
     }
 
@@ -151,22 +150,25 @@ impl Host {
 
     pub(super) fn stand_by_for_rollback(
         self: &Arc<Self>,
-        project: &str,
-        sandbox: &str,
-        checkpoint: &str,
+        project: &ProjectId,
+        sandbox: &SandboxId,
+        checkpoint: &CheckpointId,
         size: Size,
     ) {
         let mut state = self.standbys.state.lock();
         for (_, earlier) in state.pools.extract_if(|_, pool| pool.is_for(sandbox)) {
             self.background.spawn(self.clone().end_pool(earlier));
         }
-        let pool = state.pools.entry(checkpoint.into()).or_insert_with(Pool::new);
+        let pool = state.pools.entry(checkpoint.clone()).or_insert_with(Pool::new);
         (pool.depth, pool.each_mib) = (1, self.standby_mib(size));
-        (pool.owner, pool.project) = (Some(sandbox.into()), project.into());
+        (pool.owner, pool.project) = (Some(sandbox.clone()), project.clone());
         self.refill(&mut state, checkpoint, ROLLBACK_DELAY);
     }
 
-    pub(super) async fn end_standbys(self: &Arc<Self>, unwanted: impl Fn(&str, &Pool) -> bool) {
+    pub(super) async fn end_standbys(
+        self: &Arc<Self>,
+        unwanted: impl Fn(&CheckpointId, &Pool) -> bool,
+    ) {
         let pools: Vec<_> = self
             .standbys
             .state
@@ -201,7 +203,7 @@ impl Host {
     }
 
     /// Makes room for the checkpoint's pool at the cost of the least recently used, and fills it.
-    fn refill(self: &Arc<Self>, state: &mut State, checkpoint: &str, delay: Duration) {
+    fn refill(self: &Arc<Self>, state: &mut State, checkpoint: &CheckpointId, delay: Duration) {
         let budget_mib = self.standbys.budget_mib;
         let Some(mut pool) = state.pools.remove(checkpoint) else { return };
         pool.depth = pool.depth.min((budget_mib / pool.each_mib) as usize);
@@ -214,7 +216,7 @@ impl Host {
             });
             // A project pushes out its own pools first, and the templates' last.
             let rank = |other: &Pool| {
-                (other.project != pool.project, other.project == HOST_PROJECT, other.last_used)
+                (other.project != pool.project, &other.project == HOST_PROJECT, other.last_used)
             };
             let oldest = candidates.min_by_key(|(_, other)| rank(other)).map(|(id, _)| id.clone());
             let Some(evicted) = oldest.and_then(|id| state.pools.remove(&id)) else { break };
@@ -222,23 +224,23 @@ impl Host {
         }
         for _ in pool.ready.len() + pool.starting.len()..pool.depth {
             // Its owner will find its name right. For others, this rehearses the renaming.
-            let name = pool.owner.clone().unwrap_or_else(|| IdKind::Sandbox.generate());
+            let name = pool.owner.clone().unwrap_or_else(|| SandboxId::generate());
             pool.starting.spawn(self.clone().add_standby(
                 pool.project.clone(),
-                checkpoint.into(),
+                checkpoint.clone(),
                 name,
                 pool.closed.clone(),
                 delay,
             ));
         }
-        state.pools.insert(checkpoint.into(), pool);
+        state.pools.insert(checkpoint.clone(), pool);
     }
 
     async fn add_standby(
         self: Arc<Self>,
-        project: String,
-        checkpoint: String,
-        name: String,
+        project: ProjectId,
+        checkpoint: CheckpointId,
+        name: SandboxId,
         closed: CancellationToken,
         delay: Duration,
     ) {
@@ -265,7 +267,7 @@ impl Host {
         let checkpoint = launch.checkpoint;
         let machine = match launch_unless(self, launch, closed.cancelled()).await {
             Ok(machine) => machine,
-            Err(error) => return tracing::debug!(checkpoint, %error, "a standby did not launch"),
+            Err(error) => return tracing::debug!(%checkpoint, %error, "a standby did not launch"),
         };
         let unused = match closed.run_until_cancelled(warm_and_stop(&machine)).await {
             Some(Ok(())) => match self.standbys.state.lock().pools.get_mut(checkpoint) {

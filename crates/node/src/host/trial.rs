@@ -10,8 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use futures_util::{TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
-use warren_admission::HOST_PROJECT;
-use warren_model::{Size, random_bytes};
+use warren_model::{HOST_PROJECT, Size, random_bytes};
 use warren_node_api::{Captured, Contents, Defaults, Guest, GuestEndpoint, Progress, Target};
 
 use super::machine::RealMachine;

@@ -1,6 +1,6 @@
 //! Each of the lifecycle's effects, as a sequence of launches, captures and stored updates.
 
-use warren_model::{Cause, Interruption, Result, Size};
+use warren_model::{Cause, CheckpointId, Interruption, OperationId, Result, Size, VmId};
 use warren_node_api::lifecycle::{Effect, Input, LaunchPlan, PausePlan};
 use warren_node_api::{Captured, Contents, Guest, Purge, Record, SandboxState};
 
@@ -11,7 +11,7 @@ impl Task {
     pub(super) async fn carry_out(
         &mut self,
         effect: Effect,
-        operation: Option<&str>,
+        operation: Option<&OperationId>,
     ) -> Result<()> {
         match effect {
             Effect::Launch(plan) => self.start(plan, operation).await,
@@ -39,10 +39,10 @@ impl Task {
         }
     }
 
-    async fn start(&mut self, plan: LaunchPlan, operation: Option<&str>) -> Result<()> {
+    async fn start(&mut self, plan: LaunchPlan, operation: Option<&OperationId>) -> Result<()> {
         let generation = self.record.state.generation;
         let machine = self.launch(&plan.checkpoint, plan.contents, plan.size).await?;
-        let launched = Input::Launched { plan, vm: machine.id().into(), size: machine.size() };
+        let launched = Input::Launched { plan, vm: machine.id().clone(), size: machine.size() };
         let (running, effect) = self.record.next(launched)?;
         if let Err(error) = self.commit(running, None, operation).await {
             self.end(machine).await;
@@ -59,7 +59,7 @@ impl Task {
         Ok(())
     }
 
-    async fn pause(&mut self, plan: PausePlan, operation: Option<&str>) -> Result<()> {
+    async fn pause(&mut self, plan: PausePlan, operation: Option<&OperationId>) -> Result<()> {
         let pausing = self.state();
         let captured = self.machine()?.capture(plan.contents, Then::End).await?;
         self.report_usage().await;
@@ -80,7 +80,7 @@ impl Task {
         &mut self,
         name: Option<String>,
         contents: Contents,
-        operation: Option<&str>,
+        operation: Option<&OperationId>,
     ) -> Result<()> {
         if self.record.ceilings.storage_mib.is_some() {
             self.admit_checkpoint().await?;
@@ -105,7 +105,7 @@ impl Task {
         captured: Captured,
         cause: Cause,
         name: Option<String>,
-        operation: Option<&str>,
+        operation: Option<&OperationId>,
     ) -> Result<()> {
         let (state, _) = self.record.next(Input::Checkpointed(captured.id.clone()))?;
         self.commit(state, Some(captured.describe(cause, name)), operation).await
@@ -115,9 +115,9 @@ impl Task {
     /// or a crash can go back to it.
     async fn switch(
         &mut self,
-        checkpoint: String,
+        checkpoint: CheckpointId,
         keep: Option<Contents>,
-        operation: Option<&str>,
+        operation: Option<&OperationId>,
     ) -> Result<()> {
         let before = self.state();
         self.gate.close();
@@ -145,7 +145,7 @@ impl Task {
             }
         };
         self.report_usage().await;
-        let (vm, size) = (machine.id().to_owned(), machine.size());
+        let (vm, size) = (machine.id().clone(), machine.size());
         let Some(mut old) = self.running.take() else { return Ok(()) };
 
         let mut kept = None;
@@ -199,7 +199,11 @@ impl Task {
     }
 
     /// Works in every state. The record goes first: a VM without one is ended at the next start.
-    pub(super) async fn delete(&mut self, purge: Purge, operation: Option<&str>) -> Result<()> {
+    pub(super) async fn delete(
+        &mut self,
+        purge: Purge,
+        operation: Option<&OperationId>,
+    ) -> Result<()> {
         self.report_usage().await;
         self.node.records.remove(&self.id, purge, operation).await?;
         self.deleted = true;
@@ -211,7 +215,7 @@ impl Task {
 
     async fn launch(
         &mut self,
-        checkpoint: &str,
+        checkpoint: &CheckpointId,
         contents: Contents,
         size: Size,
     ) -> Result<Box<dyn Machine>> {
@@ -248,7 +252,7 @@ impl Task {
         self.node.machines.discard(machine.id()).await;
     }
 
-    pub(super) async fn discard(&self, vm: Option<&str>) {
+    pub(super) async fn discard(&self, vm: Option<&VmId>) {
         if let Some(vm) = vm {
             self.node.machines.discard(vm).await;
         }

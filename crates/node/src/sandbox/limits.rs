@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use warren_model::{Code, Error, Result};
+use warren_model::{Code, Error, Result, SandboxId, VmId};
 use warren_node_api::lifecycle::Input;
 use warren_node_api::{DiskUse, Record, RecordStore, bytes_per_s};
 
@@ -13,8 +13,8 @@ use crate::machines::Machine;
 
 struct ProjectQuota {
     records: Arc<dyn RecordStore>,
-    sandbox: String,
-    vm: String,
+    sandbox: SandboxId,
+    vm: VmId,
 }
 
 #[async_trait]
@@ -46,7 +46,7 @@ impl Running {
 impl Task {
     pub(super) fn guard_disk(&self, machine: &dyn Machine) -> Option<Guard> {
         let (records, sandbox) = (self.node.records.clone(), self.id.clone());
-        let quota = ProjectQuota { records, sandbox, vm: machine.id().into() };
+        let quota = ProjectQuota { records, sandbox, vm: machine.id().clone() };
         Some(Guard::new(machine.disk()?.clone(), disk_limits(&self.record), quota))
     }
 

@@ -17,7 +17,7 @@ use std::sync::Arc;
 
 use futures_util::future::OptionFuture;
 use tokio::time::{Instant, sleep_until};
-use warren_model::{Code, Interruption, Result, Size};
+use warren_model::{Code, Interruption, OperationId, Result, SandboxId, Size};
 use warren_node_api::lifecycle::{Effect, Input, Phase};
 use warren_node_api::{
     Agent, GuestEndpoint, GuestGate, NewCheckpoint, Record, Request, SandboxState, StateUpdate,
@@ -33,7 +33,7 @@ use crate::node::Queue;
 
 struct Task {
     node: Arc<Node>,
-    id: String,
+    id: SandboxId,
     gate: Arc<GuestGate>,
     /// The truth, of which the record store has a copy.
     record: Record,
@@ -58,7 +58,7 @@ struct Running {
     is_stalled: bool,
 }
 
-pub(crate) async fn run(node: Arc<Node>, id: String, gate: Arc<GuestGate>, mut queue: Queue) {
+pub(crate) async fn run(node: Arc<Node>, id: SandboxId, gate: Arc<GuestGate>, mut queue: Queue) {
     let mut loaded: Option<Task> = None;
     loop {
         let submission = match loaded.as_mut().filter(|task| task.has_work()) {
@@ -82,7 +82,7 @@ pub(crate) async fn run(node: Arc<Node>, id: String, gate: Arc<GuestGate>, mut q
 }
 
 impl Task {
-    fn new(node: &Arc<Node>, id: &str, gate: &Arc<GuestGate>, record: Record) -> Self {
+    fn new(node: &Arc<Node>, id: &SandboxId, gate: &Arc<GuestGate>, record: Record) -> Self {
         let (node, id, gate) = (node.clone(), id.to_owned(), gate.clone());
         Self {
             node,
@@ -154,7 +154,7 @@ impl Task {
         if matches!(request, Request::Access(_)) && self.is_stalled() {
             return Err(limits::stalled());
         }
-        self.apply(Input::Request(request), operation.as_deref()).await?;
+        self.apply(Input::Request(request), operation.as_ref()).await?;
         Ok(self.state())
     }
 
@@ -169,7 +169,7 @@ impl Task {
     }
 
     /// Stores the next state, and carries out its effect. A failure goes back to the state before.
-    async fn apply(&mut self, input: Input, operation: Option<&str>) -> Result<()> {
+    async fn apply(&mut self, input: Input, operation: Option<&OperationId>) -> Result<()> {
         let before = self.state();
         let (state, effect) = self.record.next(input)?;
         let (has_changed, is_pause) = (state != before, matches!(effect, Some(Effect::Pause(_))));
@@ -208,7 +208,7 @@ impl Task {
         &mut self,
         state: SandboxState,
         checkpoint: Option<NewCheckpoint>,
-        completes: Option<&str>,
+        completes: Option<&OperationId>,
     ) -> Result<()> {
         self.revision += 1;
         let update = StateUpdate {
@@ -216,7 +216,7 @@ impl Task {
             revision: self.revision,
             state: state.clone(),
             checkpoint,
-            completes: completes.map(str::to_owned),
+            completes: completes.cloned(),
         };
         self.node.records.write(update).await?;
         (self.record.state, self.unsaved) = (state, false);

@@ -59,7 +59,7 @@ impl Task {
 
     async fn save_crashed_disk(&mut self, why: &str) -> Result<()> {
         let (machines, dead) = (self.node.machines.clone(), self.state());
-        let vm = dead.phase.vm().unwrap_or_default();
+        let Some(vm) = dead.phase.vm() else { return Ok(()) };
         let salvaged = machines.salvage(vm, &dead.checkpoint, dead.size).await?;
         let disk = salvaged
             .as_ref()

@@ -62,7 +62,7 @@ impl KeyCommand {
                     [
                         key.id.clone(),
                         or_dash(key.name.as_ref()),
-                        key.project_id.clone(),
+                        key.project_id.to_string(),
                         output::yes_or_no(key.admin),
                         or_dash(key.sandbox_id.as_ref()),
                         output::time(key.created_at),
@@ -166,7 +166,7 @@ impl ProjectCommand {
                     headings,
                     |project: &Project| {
                         [
-                            project.id.clone(),
+                            project.id.to_string(),
                             project.name.clone(),
                             or_dash(project.quotas.sandboxes),
                             or_dash(project.quotas.memory_mib),

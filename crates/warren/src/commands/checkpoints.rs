@@ -59,14 +59,14 @@ impl List {
         let headings = ["ID", "NAME", "CAUSE", "MEMORY", "STORED", "CREATED", "PARENT", "SANDBOX"];
         context.format.list(checkpoints, headings, |checkpoint| {
             [
-                checkpoint.id.clone(),
+                checkpoint.id.to_string(),
                 or_dash(checkpoint.name.as_ref()),
                 word(&checkpoint.cause),
                 output::yes_or_no(checkpoint.has_memory),
                 output::size(checkpoint.stored_bytes),
                 output::time(checkpoint.created_at),
                 or_dash(checkpoint.parent_id.as_ref()),
-                checkpoint.sandbox_id.clone(),
+                checkpoint.sandbox_id.to_string(),
             ]
         })
     }

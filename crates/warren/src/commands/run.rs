@@ -76,8 +76,9 @@ impl Run {
             .defer(async { client.post(&["sandboxes"], &create).await?.read().await })
             .await?;
         let id = creating.sandbox_id.clone();
-        let lease = (!self.keep)
-            .then(|| AbortOnDropHandle::new(tokio::spawn(renew_lease(client.clone(), id.clone()))));
+        let lease = (!self.keep).then(|| {
+            AbortOnDropHandle::new(tokio::spawn(renew_lease(client.clone(), id.to_string())))
+        });
 
         let user = self.invocation.surroundings.user.as_deref();
         let files = Files { client: &client, sandbox: &id, user, checkpoint: None };

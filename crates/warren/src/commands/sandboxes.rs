@@ -195,7 +195,7 @@ impl Fork {
 }
 
 fn ids(sandboxes: &[Sandbox]) -> String {
-    output::table(sandboxes.iter().map(|sandbox| [sandbox.id.clone()]))
+    output::table(sandboxes.iter().map(|sandbox| [sandbox.id.to_string()]))
 }
 
 #[derive(clap::Args)]
@@ -226,7 +226,7 @@ impl Ls {
             let labels: Vec<_> =
                 sandbox.metadata.iter().map(|(key, value)| format!("{key}={value}")).collect();
             [
-                sandbox.id.clone(),
+                sandbox.id.to_string(),
                 or_dash(sandbox.name.as_ref()),
                 word(&sandbox.state),
                 sandbox.template.clone(),

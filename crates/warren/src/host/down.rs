@@ -1,17 +1,17 @@
 //! `warren down`: leaves no process and no mount, and loses no sandbox.
 
-use std::time::{Duration};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
-use warren_control::{DataDir};
-use warren_model::{Vmm};
-use warren_node::{VmmChoice};
+use warren_control::DataDir;
+use warren_model::Vmm;
+use warren_node::VmmChoice;
 
-use super::config::{Config};
-use super::record::{Record};
-use super::setup_lock::{SetupLock};
-use crate::output::{note};
-use crate::progress::{Progress};
+use super::config::Config;
+use super::record::Record;
+use super::setup_lock::SetupLock;
+use crate::output::note;
+use crate::progress::Progress;
 
 const POLL: Duration = Duration::from_millis(25);
 

@@ -3,11 +3,11 @@
 use anyhow::{Context, Result};
 use warren_model::{Vmm, word};
 
-use super::{EMULATION_WARNING};
-use super::config::{Config};
-use super::setup_lock::{SetupLock};
-use crate::output::{note};
-use crate::progress::{Progress};
+use super::EMULATION_WARNING;
+use super::config::Config;
+use super::setup_lock::SetupLock;
+use crate::output::note;
+use crate::progress::Progress;
 
 pub(crate) async fn run(config: Config) -> Result<()> {
     let directory = config.data_dir.path().display().to_string();

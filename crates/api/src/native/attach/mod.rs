@@ -28,7 +28,7 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::routes;
 use warren_control::Caller;
-use warren_model::{Attach, Code, GENERATION_HEADER, Interruption, Key};
+use warren_model::{Attach, Code, GENERATION_HEADER, Interruption, Key, SandboxId};
 use warren_node_api::{Event, Events, Waking};
 
 use self::terminal::Keyboard;
@@ -113,7 +113,7 @@ struct Opening {
 )]
 async fn attach(
     api: Shared,
-    Path((sandbox, command)): Path<(String, String)>,
+    Path((sandbox, command)): Path<(SandboxId, String)>,
     Query(opening): Query<Opening>,
     headers: HeaderMap,
     Extension(request_guard): Extension<RequestGuard>,

@@ -20,12 +20,12 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 use warren_control::{Caller, Claim};
-use warren_model::{Code, Error, GENERATION_HEADER};
+use warren_model::{Code, Error, GENERATION_HEADER, OperationId};
 
 pub(super) use self::reply_budget::ReplyBudgets;
 use self::seal::Seal;
 use super::access::Seen;
-use super::operations::{OperationId, Progress};
+use super::operations::Progress;
 use super::{Api, Shared};
 use crate::base::extract::{header, whole_body};
 use crate::base::problem::{Refusal, Result, invalid};
@@ -44,7 +44,7 @@ struct Remembered {
 enum Reply {
     /// Looked up again at each repeat, so that it is current.
     Operation {
-        id: String,
+        id: OperationId,
     },
     Json {
         status: u16,
@@ -120,7 +120,7 @@ impl Attempt {
                 Code::Interrupted | Code::GuestError | Code::GuestUnresponsive | Code::Internal
             );
             midway.then(|| Reply::Uncertain { detail: detail.clone() })
-        } else if let Some(OperationId(id)) = head.extensions.get() {
+        } else if let Some(id) = head.extensions.get::<OperationId>() {
             Some(Reply::Operation { id: id.clone() })
         } else if body.size_hint().exact().is_some_and(affordable) {
             let json = axum::body::to_bytes(body, usize::MAX)

@@ -6,7 +6,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use warren_cluster::{Credentials, Object};
-use warren_model::{Code, Result};
+use warren_model::{CheckpointId, Code, Result};
 use warren_store::{Image, checkpoint_of};
 
 use super::Cluster;
@@ -41,14 +41,15 @@ impl Cluster {
     pub(super) async fn finish_upload(
         &self,
         from: &Credentials,
-        checkpoint: &str,
+        checkpoint: &CheckpointId,
         uploaded: &[Object],
     ) -> Result<()> {
         let mut tx = self.db.write_with(&[Lock::KeepMembership(&from.node)]).await?;
         let node = require_member(&mut tx, from).await?;
         // Whether an object is dead depends on its checkpoint's row, which must stay as it is.
         let names = BTreeSet::from_iter(uploaded.iter().map(|object| object.name.as_str()));
-        let ids = Vec::from_iter(names.iter().copied().map(checkpoint_of).chain([checkpoint]));
+        let ids =
+            Vec::from_iter(names.iter().copied().map(checkpoint_of).chain([checkpoint.as_str()]));
         for project in checkpoints::projects_of(&mut tx, &ids).await? {
             lock(&mut tx, Lock::KeepCheckpoints(&project)).await?;
         }
@@ -74,7 +75,7 @@ impl Cluster {
     pub(super) async fn locate(
         &self,
         from: &Credentials,
-        checkpoint: &str,
+        checkpoint: &CheckpointId,
     ) -> Result<Option<Vec<Object>>> {
         let mut db = self.db.read().await?;
         require_member(&mut db, from).await?;
@@ -89,12 +90,12 @@ impl Cluster {
             )));
         }
         let tops = [
-            checkpoint.into(),
+            checkpoint.to_string(),
             Image::Disk.layer_of(checkpoint),
             Image::Memory.layer_of(checkpoint),
         ];
         let catalogue = objects::chains(&mut db, &tops).await?;
-        if !catalogue.contains_key(checkpoint) {
+        if !catalogue.contains_key(checkpoint.as_str()) {
             return Err(Code::CheckpointNotFound.because(format!(
                 "there is no checkpoint {checkpoint}; it may have just been deleted"
             )));

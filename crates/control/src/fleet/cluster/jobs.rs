@@ -1,13 +1,13 @@
 //! The background jobs of the replica that leads: draining nodes, and deleting unneeded objects.
 
-use std::sync::atomic::Ordering::{Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
-use futures_util::future::{try_join_all};
-use warren_model::{Result};
+use futures_util::future::try_join_all;
+use warren_model::{Result, SandboxId};
 
-use super::{Cluster};
+use super::Cluster;
 use crate::db::{Sql, now};
-use crate::fleet::choice::{PlacementRequest};
+use crate::fleet::choice::PlacementRequest;
 use crate::tables::{objects, sandboxes};
 
 /// From each node. A sandbox is away for as long as its move takes, so few move at once.
@@ -17,7 +17,7 @@ const DELETIONS_AT_ONCE: usize = 16;
 impl Cluster {
     /// The next few to move off the nodes that are being drained. One that has nowhere to go
     /// runs on where it is.
-    pub(crate) async fn sandboxes_to_evict(&self) -> Result<Vec<String>> {
+    pub(crate) async fn sandboxes_to_evict(&self) -> Result<Vec<SandboxId>> {
         let (node_cache, mut running) = (self.node_cache.all(), Vec::new());
         for (node, _) in node_cache.iter().filter(|(_, it)| it.row.cordoned && !it.row.is_lost()) {
             let mut db = self.db.read().await?;

@@ -27,6 +27,7 @@ use sqlx::postgres::PgConnectOptions;
 use tokio_util::sync::CancellationToken;
 use warren_cluster::{Bucket, Link, Settings};
 use warren_gateway::Gateway;
+use warren_model::SandboxId;
 
 use self::node_cache::NodeCache;
 use crate::database::Database;
@@ -43,7 +44,7 @@ pub(crate) struct Cluster {
     /// Those of this machine, and of the database.
     own_addresses: Mutex<Vec<IpAddr>>,
     /// The node at which each of some sandboxes was last visited.
-    last_node: Mutex<HashMap<String, String>>,
+    last_node: Mutex<HashMap<SandboxId, String>>,
     /// A node has tried to join since the last look at the leases.
     join_attempted: AtomicBool,
     /// This replica does the background jobs. For a moment two may, which does no harm.

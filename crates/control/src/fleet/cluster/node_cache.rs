@@ -1,15 +1,15 @@
 //! This replica's copy of the `nodes` table, with a connection to each. It is up to a second old,
 //! so it only guides: the transaction that acts on a choice checks it.
 
-use std::collections::{BTreeMap};
-use std::sync::{Arc};
-use std::sync::atomic::{AtomicU64};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
-use parking_lot::{Mutex};
+use parking_lot::Mutex;
 use warren_cluster::{Link, Remote};
 
-use crate::fleet::choice::{ChosenNode};
-use crate::tables::nodes::{self, NodeRow};
+use crate::fleet::choice::ChosenNode;
+use crate::tables::nodes::NodeRow;
 
 pub(super) struct Member {
     pub row: NodeRow,

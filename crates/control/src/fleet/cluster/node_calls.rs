@@ -43,7 +43,7 @@ impl Cluster {
             ControlCall::Read { sandbox } => channel.reply(records.read(&sandbox).await),
             ControlCall::Write(entry) => channel.reply(records.write(entry).await),
             ControlCall::Remove { sandbox, purge, completes } => {
-                channel.reply(records.remove(&sandbox, purge, completes.as_deref()).await)
+                channel.reply(records.remove(&sandbox, purge, completes.as_ref()).await)
             }
             ControlCall::AdmitCheckpoint { sandbox } => {
                 channel.reply(records.admit_checkpoint(&sandbox).await)

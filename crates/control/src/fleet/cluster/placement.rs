@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use warren_model::{Code, Result};
+use warren_model::{CheckpointId, Code, Result};
 use warren_node_api::Report;
 
 use super::Cluster;
@@ -22,7 +22,7 @@ const UNSOUND_HEAD_START: f64 = -2.0;
 struct Need<'a> {
     memory_mib: u64,
     series: Option<String>,
-    cached: Vec<&'a String>,
+    cached: Vec<&'a CheckpointId>,
     holders: Vec<String>,
 }
 
@@ -182,7 +182,7 @@ mod tests {
             standbys: Default::default(),
             damaged_layers: 0,
             addresses: Vec::new(),
-            cached: vec![cached.to_string()],
+            cached: vec![(*cached).into()],
         });
         let reports: Vec<_> = reports.collect();
         let candidates = nodes.iter().zip(&reports).zip(["0", "1", "2"]);
@@ -201,7 +201,7 @@ mod tests {
 
     #[test]
     fn a_cached_template_wins_until_its_node_is_the_busier_by_a_margin() {
-        let template = "t".to_owned();
+        let template = CheckpointId::from("t");
         let need = Need { cached: vec![&template], ..need(2) };
         assert_eq!(chosen(&[("a", "", 0), ("a", "t", 0)], need, 5), Ok(vec![1, 1, 1, 0, 1]));
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
-use warren_model::{Code, Error, Result};
+use warren_model::{Code, Error, Result, SandboxId};
 use warren_node_api::{NodeApi, Purge, Request, Submission};
 
 use super::Cluster;
@@ -39,7 +39,7 @@ impl Cluster {
     /// `SandboxPaused` also means that the sandbox was left alone, with no node that could be asked.
     pub(crate) async fn reach<T, Calling: Future<Output = Result<T>>>(
         &self,
-        sandbox: &str,
+        sandbox: &SandboxId,
         intent: Intent<'_>,
         call: impl Fn(Arc<dyn NodeApi>) -> Calling,
     ) -> Result<T> {
@@ -83,7 +83,11 @@ impl Cluster {
     }
 
     /// `None` where only the database can tell.
-    async fn likely_home(&self, sandbox: &str, intent: Intent<'_>) -> Result<Option<ChosenNode>> {
+    async fn likely_home(
+        &self,
+        sandbox: &SandboxId,
+        intent: Intent<'_>,
+    ) -> Result<Option<ChosenNode>> {
         let remembered = matches!(intent, Intent::Access(_))
             .then(|| self.last_node.lock().get(sandbox).cloned());
         let node = match remembered.flatten() {
@@ -97,18 +101,18 @@ impl Cluster {
             .map(|it| it.place()))
     }
 
-    fn remember(&self, sandbox: &str, intent: Intent<'_>, place: &ChosenNode) {
+    fn remember(&self, sandbox: &SandboxId, intent: Intent<'_>, place: &ChosenNode) {
         if matches!(intent, Intent::Access(_)) {
             let mut last_node = self.last_node.lock();
             if last_node.len() >= ROUTES_CACHED {
                 last_node.clear();
             }
-            last_node.insert(sandbox.into(), place.name.clone());
+            last_node.insert(sandbox.clone(), place.name.clone());
         }
     }
 
     /// The node that is to serve the intent, which has the sandbox by the time this returns.
-    async fn settle(&self, id: &str, intent: Intent<'_>) -> Result<ChosenNode> {
+    async fn settle(&self, id: &SandboxId, intent: Intent<'_>) -> Result<ChosenNode> {
         let mut db = self.db.read().await?;
         let sandbox = sandboxes::get(&mut db, id).await?;
         let node = nodes::get(&mut db, &sandbox.node).await?;
@@ -147,7 +151,7 @@ impl Cluster {
         sandboxes::update_state(&mut tx, &moved).await?;
         tx.commit().await.sql()?;
         tracing::info!(
-            sandbox = id,
+            sandbox = %id,
             from = sandbox.node,
             to = place.name,
             "a sandbox changed nodes"
@@ -216,7 +220,7 @@ impl Cluster {
     /// A delete can be repeated, and needs no other node, so it outlasts any failure of its own.
     pub(crate) async fn delete<Calling: Future<Output = Result<()>>>(
         &self,
-        id: &str,
+        id: &SandboxId,
         purge: Purge,
         submission: &Submission,
         submit: impl Fn(Arc<dyn NodeApi>) -> Calling,
@@ -244,7 +248,7 @@ impl Cluster {
     /// False if the sandbox's node must be told.
     async fn delete_unattended(
         &self,
-        id: &str,
+        id: &SandboxId,
         node: &str,
         purge: Purge,
         submission: &Submission,

@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use warren_gateway::{Authority, Config, Gateway};
-use warren_model::{Code, OnCrash, Policy, Schedule, Size};
+use warren_model::{Code, OnCrash, Policy, ProjectId, Schedule, Size};
 use warren_node_api::lifecycle::Phase;
 use warren_node_api::{
     Contents, Defaults, Purge, Record, Request, SandboxState, Submission, Waking,
@@ -81,7 +81,7 @@ fn new_record() -> Record {
         timeout_set_at: Timestamp::now(),
         defaults: Defaults::default(),
         network: Policy::default(),
-        project: String::new(),
+        project: ProjectId::default(),
         ceilings: Default::default(),
     }
 }
@@ -99,7 +99,7 @@ fn with_server(world: &World, work: impl AsyncFnOnce(Arc<Node>)) {
             .facts()
             .records
             .iter()
-            .map(|(id, record)| (id.clone(), record.state.phase.vm().map(Into::into)))
+            .map(|(id, record)| (id.clone(), record.state.phase.vm().cloned()))
             .collect();
         known.sort();
         node.reconcile(known).await.await;
@@ -120,7 +120,7 @@ async fn check_settled(world: &World, node: &Arc<Node>, seen: &mut Seen) {
     world.facts().failure_percent = 0;
     let mut in_use = BTreeSet::new();
     for id in SANDBOXES {
-        let state = match node.submit(id, Request::Refresh.into()).await {
+        let state = match node.submit(&id.into(), Request::Refresh.into()).await {
             Err(error) if error.code == Code::SandboxNotFound => continue,
             state => state.unwrap(),
         };
@@ -131,8 +131,11 @@ async fn check_settled(world: &World, node: &Arc<Node>, seen: &mut Seen) {
         );
 
         let resume = Request::Resume { contents: Contents::DiskAndMemory, size: None };
-        let state = node.submit(id, resume.into()).await.unwrap();
-        assert_eq!(node.guest(id, Waking::Never).await.unwrap().generation(), state.generation);
+        let state = node.submit(&id.into(), resume.into()).await.unwrap();
+        assert_eq!(
+            node.guest(&id.into(), Waking::Never).await.unwrap().generation(),
+            state.generation
+        );
         let mut facts = world.facts();
         let vm = facts.vms.get_mut(state.phase.vm().unwrap()).unwrap();
         assert!(!vm.stopped && !vm.dead.is_cancelled());
@@ -144,7 +147,7 @@ async fn check_settled(world: &World, node: &Arc<Node>, seen: &mut Seen) {
         }
         vm.work += 1;
         seen.insert(id, (state.generation, vm.work));
-        in_use.extend(state.phase.vm().map(String::from));
+        in_use.extend(state.phase.vm().cloned());
     }
     assert_eq!(world.facts().vms.keys().cloned().collect::<BTreeSet<_>>(), in_use);
 }
@@ -157,8 +160,11 @@ async fn play(world: &World, node: &Arc<Node>, run: &Run, number: usize) {
             Step::Ask(id, request) => {
                 let operation = format!("{number}.{index}");
                 let outcome = node.submit(
-                    id,
-                    Submission { operation: Some(operation.clone()), ..request.clone().into() },
+                    &(*id).into(),
+                    Submission {
+                        operation: Some(operation.clone().into()),
+                        ..request.clone().into()
+                    },
                 );
                 asked.push(async move { (operation, request, outcome.await) });
             }
@@ -177,7 +183,7 @@ async fn play(world: &World, node: &Arc<Node>, run: &Run, number: usize) {
         return;
     }
     for (operation, request, outcome) in join_all(asked).await {
-        let completed = world.facts().completed.contains(&operation);
+        let completed = world.facts().completed.contains(operation.as_str());
         let never_a_no_op = matches!(
             request,
             Request::Checkpoint { .. } | Request::Rollback { .. } | Request::Delete(_)
@@ -199,14 +205,17 @@ fn a_crash_keeps_the_work_unless_the_sandbox_asks_to_be_rewound() {
         with_server(&world, async |node| {
             let schedule = Schedule { on_crash, ..Schedule::default() };
             world.facts().records.insert("a".into(), Record { schedule, ..new_record() });
-            node.submit("a", Request::Start.into()).await.unwrap();
+            node.submit(&"a".into(), Request::Start.into()).await.unwrap();
             for vm in world.facts().vms.values_mut() {
                 vm.work = 7;
                 vm.dead.cancel();
             }
-            let recovered = node.submit("a", Request::Refresh.into()).await.unwrap();
+            let recovered = node.submit(&"a".into(), Request::Refresh.into()).await.unwrap();
             assert_eq!(world.facts().vms[recovered.phase.vm().unwrap()].work, kept);
-            assert_eq!(node.guest("a", Waking::Never).await.unwrap().notice(), recovered.reason);
+            assert_eq!(
+                node.guest(&"a".into(), Waking::Never).await.unwrap().notice(),
+                recovered.reason
+            );
         });
     }
 }
@@ -222,7 +231,7 @@ proptest! {
         with_server(&world, async |node| {
             for id in SANDBOXES {
                 world.facts().records.insert(id.into(), new_record());
-                node.submit(id, Request::Start.into()).await.unwrap();
+                node.submit(&id.into(), Request::Start.into()).await.unwrap();
             }
         });
 
@@ -241,7 +250,7 @@ proptest! {
             play(&world, &node, &Run { dies: true, ..runs[0].clone() }, runs.len()).await;
             world.facts().failure_percent = 0;
             for id in SANDBOXES {
-                let deleted = node.submit(id, Request::Delete(Purge::All).into()).await;
+                let deleted = node.submit(&id.into(), Request::Delete(Purge::All).into()).await;
                 assert!(deleted.is_ok() || deleted.is_err_and(|error| error.code == Code::SandboxNotFound));
             }
         });

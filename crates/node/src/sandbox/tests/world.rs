@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use parking_lot::{Mutex, MutexGuard};
 use tokio_util::sync::CancellationToken;
 use warren_gateway::{NameMap, Network};
-use warren_model::{Code, Result, Size};
+use warren_model::{CheckpointId, Code, OperationId, ProjectId, Result, SandboxId, Size, VmId};
 use warren_node_api::{
     Agent, AgentConnector, Captured, ConnectionPurpose, Contents, Counters, DiskUse, Owner,
     PlainSecret, Purge, Record, RecordStore, StateUpdate, Stream, Used,
@@ -22,11 +22,11 @@ pub(super) struct World(Arc<Mutex<Facts>>);
 
 #[derive(Default)]
 pub(super) struct Facts {
-    pub records: HashMap<String, Record>,
-    pub completed: HashSet<String>,
+    pub records: HashMap<SandboxId, Record>,
+    pub completed: HashSet<OperationId>,
     /// The work that each checkpoint holds.
-    pub checkpoints: BTreeMap<String, u64>,
-    pub vms: BTreeMap<String, Vm>,
+    pub checkpoints: BTreeMap<CheckpointId, u64>,
+    pub vms: BTreeMap<VmId, Vm>,
     pub failure_percent: u64,
     pub seed: u64,
     ids: u64,
@@ -44,19 +44,19 @@ impl Facts {
         (self.seed >> 33) % below
     }
 
-    fn id(&mut self, kind: &str) -> String {
+    fn id<Id: From<String>>(&mut self, kind: &str) -> Id {
         self.ids += 1;
-        format!("{kind}{}", self.ids)
+        format!("{kind}{}", self.ids).into()
     }
 
     fn save(&mut self, work: u64) -> Captured {
-        let id = self.id("cp");
+        let id: CheckpointId = self.id("cp");
         self.checkpoints.insert(id.clone(), work);
         let (size, series) = (Size::default(), Some(String::new()));
         Captured { id, size, series, stored_bytes: 0, holder: None, hold: None }
     }
 
-    fn living(&mut self, vm: &str) -> Result<&mut Vm> {
+    fn living(&mut self, vm: &VmId) -> Result<&mut Vm> {
         self.vms
             .get_mut(vm)
             .filter(|vm| !vm.dead.is_cancelled())
@@ -92,7 +92,7 @@ impl World {
         }
     }
 
-    fn machine(&self, id: String) -> Box<dyn Machine> {
+    fn machine(&self, id: VmId) -> Box<dyn Machine> {
         let dead = self.facts().vms[&id].dead.clone();
         Box::new(FakeMachine {
             world: self.clone(),
@@ -105,18 +105,18 @@ impl World {
 
 #[async_trait]
 impl RecordStore for World {
-    async fn read(&self, sandbox: &str) -> Result<Record> {
+    async fn read(&self, sandbox: &SandboxId) -> Result<Record> {
         self.attempt(|facts| {
             facts.records.get(sandbox).cloned().ok_or_else(|| Code::SandboxNotFound.because("gone"))
         })
         .await
     }
 
-    async fn names(&self, _: &str) -> Result<NameMap> {
+    async fn names(&self, _: &SandboxId) -> Result<NameMap> {
         self.attempt(|_| Ok(NameMap::default())).await
     }
 
-    async fn save_names(&self, _: &str, _: NameMap) -> Result<()> {
+    async fn save_names(&self, _: &SandboxId, _: NameMap) -> Result<()> {
         Ok(())
     }
 
@@ -138,24 +138,29 @@ impl RecordStore for World {
         .await
     }
 
-    async fn remove(&self, sandbox: &str, _: Purge, completes: Option<&str>) -> Result<()> {
+    async fn remove(
+        &self,
+        sandbox: &SandboxId,
+        _: Purge,
+        completes: Option<&OperationId>,
+    ) -> Result<()> {
         self.attempt(|facts| {
             facts.records.remove(sandbox);
-            facts.completed.extend(completes.map(str::to_owned));
+            facts.completed.extend(completes.cloned());
             Ok(())
         })
         .await
     }
 
-    async fn admit_checkpoint(&self, _: &str) -> Result<()> {
+    async fn admit_checkpoint(&self, _: &SandboxId) -> Result<()> {
         self.attempt(|_| Ok(())).await
     }
 
-    async fn report_disk(&self, _: &str, _: &str, _: DiskUse) -> Result<u64> {
+    async fn report_disk(&self, _: &SandboxId, _: &VmId, _: DiskUse) -> Result<u64> {
         Ok(0)
     }
 
-    async fn add_usage(&self, _: &str, _: Used) -> Result<()> {
+    async fn add_usage(&self, _: &SandboxId, _: Used) -> Result<()> {
         self.attempt(|_| Ok(())).await
     }
 }
@@ -164,7 +169,7 @@ impl RecordStore for World {
 impl Machines for World {
     async fn launch(&self, launch: Launch<'_>) -> Result<Box<dyn Machine>> {
         let launching = self.attempt(|facts| {
-            let (id, work) = (facts.id("vm"), facts.checkpoints[launch.checkpoint]);
+            let (id, work) = (facts.id::<VmId>("vm"), facts.checkpoints[launch.checkpoint]);
             facts
                 .vms
                 .insert(id.clone(), Vm { work, stopped: false, dead: CancellationToken::new() });
@@ -173,14 +178,14 @@ impl Machines for World {
         Ok(self.machine(launching.await?))
     }
 
-    async fn adopt(&self, vm: &str, _: &str) -> Result<Option<Box<dyn Machine>>> {
+    async fn adopt(&self, vm: &VmId, _: &ProjectId) -> Result<Option<Box<dyn Machine>>> {
         Ok(self
             .attempt(|facts| Ok(facts.living(vm).is_ok()))
             .await?
-            .then(|| self.machine(vm.into())))
+            .then(|| self.machine(vm.clone())))
     }
 
-    async fn salvage(&self, vm: &str, base: &str, _: Size) -> Result<Option<Salvaged>> {
+    async fn salvage(&self, vm: &VmId, base: &CheckpointId, _: Size) -> Result<Option<Salvaged>> {
         self.attempt(|facts| {
             assert!(facts.living(vm).is_err(), "a living VM's disk was salvaged");
             let work = facts.vms.get(vm).expect("a crashed disk was discarded unsaved").work;
@@ -190,37 +195,37 @@ impl Machines for World {
         .await
     }
 
-    async fn copy(&self, checkpoint: &str, _: Contents) -> Result<Captured> {
+    async fn copy(&self, checkpoint: &CheckpointId, _: Contents) -> Result<Captured> {
         self.attempt(|facts| Ok(facts.save(facts.checkpoints[checkpoint]))).await
     }
 
-    async fn created_at(&self, _: &str) -> Option<Timestamp> {
+    async fn created_at(&self, _: &CheckpointId) -> Option<Timestamp> {
         None
     }
 
-    async fn discard(&self, vm: &str) {
+    async fn discard(&self, vm: &VmId) {
         self.act(|facts| facts.vms.remove(vm).map(|vm| vm.dead.cancel())).await;
     }
 
-    async fn expect_rollback(&self, _: &str, _: &str, _: &str) {}
+    async fn expect_rollback(&self, _: &ProjectId, _: &SandboxId, _: &CheckpointId) {}
 
-    async fn expect_no_rollback(&self, _: &str) {}
+    async fn expect_no_rollback(&self, _: &SandboxId) {}
 
-    async fn discard_all_but(&self, wanted: &HashSet<String>) {
+    async fn discard_all_but(&self, wanted: &HashSet<VmId>) {
         self.facts().vms.retain(|id, _| wanted.contains(id));
     }
 }
 
 struct FakeMachine {
     world: World,
-    id: String,
+    id: VmId,
     dead: CancellationToken,
     agent: Agent,
 }
 
 #[async_trait]
 impl Machine for FakeMachine {
-    fn id(&self) -> &str {
+    fn id(&self) -> &VmId {
         &self.id
     }
 
