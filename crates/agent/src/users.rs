@@ -6,7 +6,7 @@ use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use warren_protocol::FailureKind::Invalid;
+use warren_protocol::FailureKind::{Invalid, UnknownUser};
 
 use crate::failure::{Result, failure};
 
@@ -37,7 +37,7 @@ impl User {
                 let uid = well_known_id(name)?;
                 Some(accounts().find(|user| user.uid == uid).unwrap_or_else(|| Self::unlisted(uid)))
             })
-            .ok_or_else(|| failure(Invalid, format_args!("there is no user {name:?}")))?;
+            .ok_or_else(|| failure(UnknownUser, format_args!("there is no user {name:?}")))?;
 
         let groups = || group.lines().filter_map(Group::parse);
         if !group_name.is_empty() {

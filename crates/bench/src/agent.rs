@@ -9,8 +9,7 @@ use warren_protocol::frame::{self, Header, Kind};
 use warren_protocol::{AGENT_PORT, CommandSpec, Exit, Purpose, Reply, Request, Wake};
 use warren_vmm::Network;
 
-use crate::api::TRUE;
-use crate::server::PATIENCE;
+use crate::api::{PATIENCE, TRUE};
 
 pub(crate) async fn wake(network: &Network) -> Result<()> {
     let wake = Wake {

@@ -1,89 +1,84 @@
-//! The HTTP API, as a client that keeps its connections uses it.
+//! The calls that the benchmark makes.
+
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
-use reqwest::{Client, Method};
+use reqwest::Method;
 use serde_json::{Value, json};
+use warren_client::{Client, Endpoint, parse_url};
 use warren_model::NodeInfo;
-
-use crate::server::PATIENCE;
 
 /// The first command of every sandbox, floor and container.
 pub(crate) const TRUE: &str = "/bin/true";
 
-pub(crate) struct Api {
-    client: Client,
-    url: String,
-    key: String,
+/// Only a hang takes this long, even when an emulated host emulates.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(600);
+
+pub(crate) struct Api(pub Client);
+
+async fn unless_stuck<T>(path: &[&str], call: impl Future<Output = Result<T>>) -> Result<T> {
+    let outcome = tokio::time::timeout(PATIENCE, call).await.context("it is stuck").flatten();
+    outcome.with_context(|| path.join("/"))
 }
 
 impl Api {
-    pub(crate) fn new(url: String, key: String) -> Result<Self> {
-        let client = Client::builder().no_proxy().tls_certs_only([]).timeout(PATIENCE).build()?;
-        Ok(Self { client, url, key })
+    pub(crate) fn new(url: &str, key: &str) -> Result<Self> {
+        Ok(Self(Client::new(Endpoint::remote(parse_url(url)?, key)?)))
     }
 
-    async fn call(&self, method: Method, path: &str, body: Option<Value>) -> Result<Value> {
-        let mut request = self.client.request(method.clone(), format!("{}{path}", self.url));
-        request = request.bearer_auth(&self.key).header("prefer", "wait=60");
-        if let Some(body) = body {
-            request = request.json(&body);
-        }
-        let reply = request.send().await.with_context(|| format!("{method} {path}"))?;
-        let (status, body) = (reply.status(), reply.json::<Value>().await?);
-        ensure!(status.is_success(), "{method} {path}: {}", body["detail"]);
-        Ok(body)
+    pub(crate) async fn get(&self, path: &[&str]) -> Result<Value> {
+        unless_stuck(path, self.0.get(path)).await
     }
 
-    pub(crate) async fn get(&self, path: &str) -> Result<Value> {
-        self.call(Method::GET, path, None).await
+    async fn post(&self, path: &[&str], body: Value) -> Result<Value> {
+        unless_stuck(path, self.0.post(path, &body).await?.read()).await
     }
 
-    /// Returns once the reply has begun, and reads none of it.
-    pub(crate) async fn open(&self, path: &str) -> Result<reqwest::Response> {
-        let request = self.client.get(format!("{}{path}", self.url)).bearer_auth(&self.key);
-        Ok(request.send().await?.error_for_status()?)
+    /// Returns once the download has begun, and reads none of it.
+    pub(crate) async fn open_archive(
+        &self,
+        sandbox: &str,
+        checkpoint: &str,
+        folder: &str,
+    ) -> Result<reqwest::Response> {
+        let request =
+            self.0.request(Method::GET, &["sandboxes", sandbox, "files", "archive"]).await?;
+        request.query(&[("path", folder), ("checkpoint", checkpoint)]).send().await
     }
 
     /// Returns the id of an operation, and does not wait for it.
-    pub(crate) async fn begin(&self, path: &str, body: Value) -> Result<String> {
-        let request = self.client.post(format!("{}{path}", self.url)).bearer_auth(&self.key);
-        id_of(&request.json(&body).send().await?.error_for_status()?.json().await?)
+    pub(crate) async fn begin(&self, path: &[&str], body: Value) -> Result<String> {
+        id_of(&self.post(path, body).await?)
     }
 
     pub(crate) async fn in_new_project(&self, name: &str) -> Result<Self> {
-        self.call(Method::POST, "/v1/projects", Some(json!({"name": name}))).await?;
-        let created = self.call(Method::POST, "/v1/keys", Some(json!({"project": name}))).await?;
-        Self::new(self.url.clone(), created["key"].as_str().context("a reply has no key")?.into())
+        self.post(&["projects"], json!({"name": name})).await?;
+        let created = self.post(&["keys"], json!({"project": name})).await?;
+        let key = created["key"].as_str().context("a reply has no key")?;
+        Self::new(self.0.endpoint().await?.url_and_key()?.0.as_str(), key)
     }
 
     /// Sees an operation through, and returns its result.
-    async fn operate(&self, method: Method, path: &str, body: Option<Value>) -> Result<Value> {
-        let ending = async {
-            let mut operation = self.call(method, path, body).await?;
-            while operation["state"] != "succeeded" {
-                ensure!(operation["state"] != "failed", "{path}: {}", operation["error"]["detail"]);
-                operation = self.get(&format!("/v1/operations/{}", id_of(&operation)?)).await?;
-            }
-            Ok(operation["result"].take())
-        };
-        tokio::time::timeout(PATIENCE, ending).await.with_context(|| format!("{path} is stuck"))?
+    async fn operate(&self, path: &[&str], body: Value) -> Result<Value> {
+        let operation = unless_stuck(path, self.0.operate(self.0.post(path, &body).await?)).await?;
+        Ok(serde_json::to_value(operation.result)?)
     }
 
     pub(crate) async fn node(&self) -> Result<NodeInfo> {
-        Ok(serde_json::from_value(self.get("/v1/nodes").await?["items"][0].take())?)
+        Ok(serde_json::from_value(self.get(&["nodes"]).await?["items"][0].take())?)
     }
 
     /// Whom the base template's commands run as.
     pub(crate) async fn default_user(&self) -> Result<String> {
-        Ok(serde_json::from_value(self.get("/v1/templates/base").await?["user"].take())?)
+        Ok(serde_json::from_value(self.get(&["templates", "base"]).await?["user"].take())?)
     }
 
     /// The sandbox neither pauses nor is saved by itself, which would disturb a sample.
     pub(crate) async fn create_with(&self, mut options: Value) -> Result<String> {
         options["idle_timeout_s"] = 0.into();
         options["checkpoint_interval_s"] = 0.into();
-        id_of(&self.operate(Method::POST, "/v1/sandboxes", Some(options)).await?)
+        id_of(&self.operate(&["sandboxes"], options).await?)
     }
 
     pub(crate) async fn create(&self) -> Result<String> {
@@ -96,27 +91,25 @@ impl Api {
     }
 
     pub(crate) async fn run_true(&self, sandbox: &str) -> Result<()> {
-        let path = format!("/v1/sandboxes/{sandbox}/exec");
-        let result = self.call(Method::POST, &path, Some(json!({"cmd": [TRUE]}))).await?;
+        let path = ["sandboxes", sandbox, "exec"];
+        let result = self.post(&path, json!({"cmd": [TRUE]})).await?;
         ensure!(result["exit_code"] == 0, "{TRUE} failed: {result}");
         Ok(())
     }
 
     pub(crate) async fn start_command(&self, sandbox: &str, argv: &[&str]) -> Result<()> {
-        let path = format!("/v1/sandboxes/{sandbox}/commands");
-        self.call(Method::POST, &path, Some(json!({"cmd": argv}))).await.map(drop)
+        let path = ["sandboxes", sandbox, "commands"];
+        self.post(&path, json!({"cmd": argv})).await.map(drop)
     }
 
     pub(crate) async fn start_as_root(&self, sandbox: &str, script: &str) -> Result<()> {
         let command = json!({"cmd": ["sh", "-c", script], "user": "root"});
-        self.call(Method::POST, &format!("/v1/sandboxes/{sandbox}/commands"), Some(command))
-            .await
-            .map(drop)
+        self.post(&["sandboxes", sandbox, "commands"], command).await.map(drop)
     }
 
     /// One of a sandbox's operations, such as `resume`.
     pub(crate) async fn act(&self, sandbox: &str, action: &str, body: Value) -> Result<Value> {
-        self.operate(Method::POST, &format!("/v1/sandboxes/{sandbox}/{action}"), Some(body)).await
+        self.operate(&["sandboxes", sandbox, action], body).await
     }
 
     pub(crate) async fn checkpoint(&self, sandbox: &str) -> Result<String> {
@@ -129,13 +122,12 @@ impl Api {
     }
 
     pub(crate) async fn delete(&self, sandbox: &str) -> Result<()> {
-        let path = format!("/v1/sandboxes/{sandbox}?purge=true");
-        self.operate(Method::DELETE, &path, None).await.map(drop)
+        unless_stuck(&["sandboxes", sandbox], self.0.delete_sandbox(sandbox, true)).await.map(drop)
     }
 
     pub(crate) async fn delete_all(&self) -> Result<()> {
         loop {
-            let page = ids_of(&self.get("/v1/sandboxes").await?["items"])?;
+            let page = ids_of(&self.get(&["sandboxes"]).await?["items"])?;
             if page.is_empty() {
                 return Ok(());
             }
@@ -143,7 +135,7 @@ impl Api {
                 page.iter().zip(join_all(page.iter().map(|id| self.delete(id))).await)
             {
                 // A create that fails takes its sandbox with it.
-                if self.get(&format!("/v1/sandboxes/{id}")).await.is_ok() {
+                if self.get(&["sandboxes", id]).await.is_ok() {
                     deleted?;
                 }
             }

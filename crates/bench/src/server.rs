@@ -14,12 +14,10 @@ use sqlx::{ConnectOptions, Connection, SqliteConnection};
 use tokio::time::{sleep, timeout};
 use warren_control::DataDir;
 
-use crate::api::Api;
+use crate::api::{Api, PATIENCE};
 use crate::host;
 use crate::scratch::entries;
 
-/// Only a hang takes this long, even when an emulated host emulates.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(600);
 const POLL: Duration = Duration::from_millis(50);
 /// A server that is still busy after this many polls is measured as it is.
 const QUIET_TRIES: u32 = 40;
@@ -66,7 +64,7 @@ pub(crate) struct VmNotes {
 
 impl Server {
     pub(crate) fn new(data_dir: &Path, machinery: Machinery) -> Result<Self> {
-        let api = Api::new(String::new(), String::new())?;
+        let api = Api::new("http://127.0.0.1:0", "")?;
         Ok(Self { api, machinery, data_dir: DataDir::new(data_dir)?, running: None })
     }
 
@@ -117,7 +115,7 @@ impl Server {
             ensure!(!self.has_exited()?, "the server did not start{}", self.last_words());
             sleep(POLL).await;
         };
-        self.api = Api::new(url, fs::read_to_string(self.data_dir.admin_key())?.trim().into())?;
+        self.api = Api::new(&url, fs::read_to_string(self.data_dir.admin_key())?.trim())?;
         Ok(())
     }
 

@@ -12,7 +12,8 @@ use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 use warren_vmm::Network;
 
-use crate::server::{PATIENCE, Server};
+use crate::api::PATIENCE;
+use crate::server::Server;
 
 const PROGRAM: &str = include_str!("witness.py");
 const PORT: u16 = 7000;

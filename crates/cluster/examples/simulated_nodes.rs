@@ -3,19 +3,22 @@
 //! Each node joins, keeps its lease and writes its records over the real link, as a real one does for
 //! a create and a delete. It starts no VM.
 
-use std::sync::{Arc};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use clap::{Parser};
-use futures_util::future::{try_join_all};
-use serde::de::{DeserializeOwned};
-use serde_json::{json};
-use tokio::net::{TcpListener};
+use anyhow::Result;
+use clap::Parser;
+use futures_util::future::try_join_all;
+use serde::de::DeserializeOwned;
+use serde_json::json;
+use tokio::net::TcpListener;
+use warren_client::{Client, Endpoint, parse_url};
 use warren_cluster::{Channel, ControlCall, Credentials, Envelope, Link, NodeCall, Peer, Settings};
-use warren_model::{CheckpointId, Code, Operation, OperationState, SandboxId, VmId, Vmm};
+use warren_model::{CheckpointId, Code, SandboxId, VmId, Vmm};
 use warren_node_api::lifecycle::{Effect, Input};
-use warren_node_api::{Record, Report, Request, SandboxState, StateUpdate, Submission, Unsettled, Used};
+use warren_node_api::{
+    Record, Report, Request, SandboxState, StateUpdate, Submission, Unsettled, Used,
+};
 
 const WARM_UP: usize = 50;
 const TIMED: usize = 300;
@@ -148,38 +151,22 @@ fn report(fingerprint: &str) -> Report {
     }
 }
 
-struct Client {
-    http: reqwest::Client,
-    url: String,
-    key: String,
+/// Returns how long the create took.
+async fn create_and_delete(client: &Client) -> Result<Duration> {
+    let began = Instant::now();
+    let sandbox = client.change_sandbox(&["sandboxes"], &json!({})).await?;
+    let took = began.elapsed();
+    client.delete_sandbox(&sandbox.id, false).await.map(|_| took)
 }
 
-impl Client {
-    async fn operate(&self, request: reqwest::RequestBuilder) -> Result<Operation> {
-        let reply =
-            request.bearer_auth(&self.key).header("Prefer", "wait=60").send().await?.text().await?;
-        let operation: Operation = serde_json::from_str(&reply).context(reply)?;
-        ensure!(operation.state == OperationState::Succeeded, "{operation:?}");
-        Ok(operation)
+/// Returns how many it made.
+async fn keep_creating(client: &Client, until: Instant) -> Result<u32> {
+    let mut count = 0;
+    while Instant::now() < until {
+        create_and_delete(client).await?;
+        count += 1;
     }
-
-    /// Returns how long the create took.
-    async fn create_and_delete(&self) -> Result<Duration> {
-        let (began, url) = (Instant::now(), format!("{}/v1/sandboxes", self.url));
-        let created = self.operate(self.http.post(&url).json(&json!({}))).await?;
-        let took = began.elapsed();
-        self.operate(self.http.delete(format!("{url}/{}", created.sandbox_id))).await.map(|_| took)
-    }
-
-    /// Returns how many it made.
-    async fn keep_creating(&self, until: Instant) -> Result<u32> {
-        let mut count = 0;
-        while Instant::now() < until {
-            self.create_and_delete().await?;
-            count += 1;
-        }
-        Ok(count)
-    }
+    Ok(count)
 }
 
 #[tokio::main]
@@ -193,21 +180,19 @@ async fn main() -> Result<()> {
     }
     // So that each replica has read the node cache again.
     tokio::time::sleep(Duration::from_secs(2)).await;
-    let http = reqwest::Client::builder().no_proxy().build()?;
-    let client =
-        |url: &String| Client { http: http.clone(), url: url.clone(), key: arguments.key.clone() };
-    let clients: Vec<_> = arguments.url.iter().map(client).collect();
+    let client = |url: &String| Endpoint::remote(parse_url(url)?, &arguments.key).map(Client::new);
+    let clients: Vec<_> = arguments.url.iter().map(client).collect::<Result<_>>()?;
 
     let mut times = Vec::new();
     for client in clients.iter().cycle().take(WARM_UP + TIMED) {
-        times.push(client.create_and_delete().await?.as_secs_f64() * 1000.0);
+        times.push(create_and_delete(client).await?.as_secs_f64() * 1000.0);
     }
     let times = &mut times[WARM_UP..];
     times.sort_by(f64::total_cmp);
 
     let began = Instant::now();
     let until = began + Duration::from_secs(arguments.seconds);
-    let loads = clients.iter().cycle().take(CLIENTS).map(|client| client.keep_creating(until));
+    let loads = clients.iter().cycle().take(CLIENTS).map(|client| keep_creating(client, until));
     let creates: u32 = try_join_all(loads).await?.into_iter().sum();
     let [p50, p90, p99] = [50, 90, 99].map(|percent| times[TIMED * percent / 100]);
     let per_second = f64::from(creates) / began.elapsed().as_secs_f64();

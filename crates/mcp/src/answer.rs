@@ -64,7 +64,7 @@ impl From<Answer> for CallToolResult {
 }
 
 /// A tool's error and not the protocol's, so that the model sees it.
-pub(crate) fn failure(Error { code, detail }: Error) -> CallToolResult {
+pub(crate) fn failure(Error { code, detail, .. }: Error) -> CallToolResult {
     // The API's own advice is for those who have all its routes.
     let advice = match code {
         Code::SandboxNotFound => "Call list_sandboxes, or create_sandbox.",

@@ -1,34 +1,31 @@
-//! The public HTTP API, as the tools see it.
+//! The client, as the tools use it: every failure has a code, and a reply is read only so far.
 
-use async_trait::async_trait;
+use std::sync::Arc;
+
 use axum::http::{HeaderMap, Method};
 use bytes::Bytes;
-use futures_util::TryStreamExt;
+use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
+use futures_util::{StreamExt, TryStreamExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use warren_client::{Client, Refused, Unreached};
 use warren_model::limits::EXEC_OUTPUT_BYTES;
-use warren_model::{Code, Operation, Outcome, Result};
+use warren_model::{Code, Error, Outcome, Result, SandboxId};
 
 /// Holds an exec's two streams, even if each of their bytes is escaped as six.
 const JSON_REPLY_BYTES: usize = 13 * EXEC_OUTPUT_BYTES;
-/// Of one request for an operation: less than proxies allow a silent connection.
-const WAIT: &str = "wait=25";
 
-/// Carries requests to a server, with the operator's key.
-#[async_trait]
-pub trait Api: Send + Sync + 'static {
-    /// A refusal is an error.
-    async fn send(&self, request: Request<'_>) -> Result<Reply>;
+/// Sets up a new sandbox, before a model hears of it.
+pub type Prepare = Arc<dyn Fn(SandboxId) -> BoxFuture<'static, anyhow::Result<()>> + Send + Sync>;
 
-    /// Sets up a new sandbox, before a model hears of it.
-    async fn prepare(&self, _sandbox: &str) -> Result<()> {
-        Ok(())
-    }
+pub(crate) struct Api {
+    pub client: Client,
+    pub prepare: Option<Prepare>,
 }
 
 /// Nothing in it is escaped yet.
-pub struct Request<'a> {
+pub(crate) struct Request<'a> {
     pub method: Method,
     /// What follows `/v1`, a segment at a time.
     pub path: &'a [&'a str],
@@ -61,13 +58,9 @@ impl<'a> Request<'a> {
         self.query.extend(cursor.map(|cursor| ("cursor", cursor)));
         self.with("limit", limit)
     }
-
-    fn waiting(self) -> Self {
-        Self { header: Some(("prefer", WAIT.into())), ..self }
-    }
 }
 
-pub struct Reply {
+pub(crate) struct Reply {
     pub headers: HeaderMap,
     pub body: BoxStream<'static, Result<Bytes>>,
 }
@@ -92,17 +85,41 @@ impl Reply {
     }
 }
 
-impl dyn Api {
+impl Api {
+    pub(crate) async fn send(&self, request: Request<'_>) -> Result<Reply> {
+        let response =
+            async { self.build(request).await?.send().await }.await.map_err(for_model)?;
+        let headers = response.headers().clone();
+        let body = response.bytes_stream().map_err(|error| Code::Interrupted.because(error));
+        Ok(Reply { headers, body: body.boxed() })
+    }
+
     pub(crate) async fn read<T: DeserializeOwned>(&self, request: Request<'_>) -> Result<T> {
         self.send(request).await?.json().await
     }
 
     /// Asks for an operation, and sees it succeed.
     pub(crate) async fn operate(&self, request: Request<'_>) -> Result<Option<Outcome>> {
-        let mut operation: Operation = self.read(request.waiting()).await?;
-        while !operation.state.has_ended() {
-            operation = self.read(Request::get(&["operations", &operation.id]).waiting()).await?;
-        }
-        operation.error.map_or(Ok(operation.result), |problem| Err(problem.into()))
+        let operating = async { self.client.operate(self.build(request).await?).await };
+        Ok(operating.await.map_err(for_model)?.result)
+    }
+
+    pub(crate) async fn prepare(&self, sandbox: &SandboxId) -> Result<()> {
+        let Some(prepare) = &self.prepare else { return Ok(()) };
+        prepare(sandbox.clone()).await.map_err(for_model)
+    }
+
+    async fn build(&self, request: Request<'_>) -> anyhow::Result<warren_client::Request> {
+        let Request { method, path, query, header, body } = request;
+        let request = self.client.request(method, path).await?.query(&query).body(body.into());
+        Ok(header.into_iter().fold(request, |request, (name, value)| request.header(name, &value)))
+    }
+}
+
+fn for_model(error: anyhow::Error) -> Error {
+    match error.downcast() {
+        Ok(Refused(error)) => error,
+        Err(error) if error.is::<Unreached>() => Code::Interrupted.because(error),
+        Err(error) => Code::InvalidRequest.because(format!("{error:#}")),
     }
 }

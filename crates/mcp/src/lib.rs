@@ -1,7 +1,7 @@
 //! Warren's tools for agents, over the Model Context Protocol.
 //!
-//! The `tools` are written once, as clients of the public HTTP API, which they reach through an
-//! [`Api`]. `stdio` and `http` are the transports, and `server` speaks MCP on both. The operator's
+//! The `tools` are written once, as clients of the public HTTP API, which they reach through
+//! `api`. `stdio` and `http` are the transports, and `server` speaks MCP on both. The operator's
 //! [`Scope`] says which sandboxes a model gets, and `answer` bounds what it is told. Nothing is
 //! remembered from one call to the next.
 
@@ -13,7 +13,7 @@ mod server;
 mod stdio;
 mod tools;
 
-pub use crate::api::{Api, Reply, Request};
+pub use crate::api::Prepare;
 pub use crate::http::routes;
 pub use crate::scope::Scope;
 pub use crate::stdio::serve_stdio;

@@ -77,7 +77,7 @@ codes! {
 
 impl Code {
     pub fn because(self, detail: impl fmt::Display) -> Error {
-        Error { code: self, detail: detail.to_string() }
+        Error { code: self, detail: detail.to_string(), subtype: None }
     }
 }
 
@@ -86,6 +86,14 @@ pub struct Error {
     pub code: Code,
     /// Names the cause, and says what to do.
     pub detail: String,
+    #[serde(skip)]
+    pub subtype: Option<Subtype>,
+}
+
+/// A case within a [`Code`] that E2B's API must tell apart, and that the native API does not.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Subtype {
+    UnknownUser,
 }
 
 impl Error {
@@ -116,7 +124,7 @@ pub struct Problem {
 }
 
 impl From<Error> for Problem {
-    fn from(Error { code, detail }: Error) -> Self {
+    fn from(Error { code, detail, .. }: Error) -> Self {
         let title = crate::word(&code).replace('_', " ");
         Self { title, status: code.status(), code, detail, retryable: code.retryable() }
     }
@@ -124,6 +132,6 @@ impl From<Error> for Problem {
 
 impl From<Problem> for Error {
     fn from(problem: Problem) -> Self {
-        Self { code: problem.code, detail: problem.detail }
+        problem.code.because(problem.detail)
     }
 }

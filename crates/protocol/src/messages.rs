@@ -269,7 +269,8 @@ pub enum FailureKind {
     FileConflict,
     /// The command has ended, has no terminal, or its input is closed.
     CommandConflict,
-    /// An unknown user, a missing working directory, a bad archive, a name that is too long.
+    UnknownUser,
+    /// A missing working directory, a bad archive, a name that is too long.
     Invalid,
     PermissionDenied,
     DiskFull,

@@ -13,6 +13,7 @@ mod platform;
 mod recipe;
 mod request;
 mod streams;
+mod text;
 mod tree;
 mod words;
 
@@ -28,5 +29,6 @@ pub use recipe::{
 };
 pub use request::BuildTemplate;
 pub use streams::ByteStream;
+pub use text::decode_text;
 pub use warren_protocol::{Mount as GuestMount, Placement};
 pub use words::literal;

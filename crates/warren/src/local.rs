@@ -15,10 +15,10 @@ use anyhow::{Context, Result, ensure};
 use reqwest::Method;
 use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
+use warren_client::{Endpoint, parse_url};
 use warren_control::{DataDir, Role};
 use warren_model::{CreateKey, CreatedKey};
 
-use crate::client::Endpoint;
 use crate::host::detached;
 use crate::host::record::Record;
 use crate::host::setup_lock::SetupLock;
@@ -56,6 +56,10 @@ impl Grant {
             note(format_args!("cannot keep your key, so each command will need sudo: {error:#}"));
         }
         Ok(grant)
+    }
+
+    pub(crate) fn endpoint(&self) -> Result<Endpoint> {
+        Endpoint::local(parse_url(&self.server.url)?, &self.key)
     }
 
     async fn for_root(data_dir: &DataDir, if_absent: IfAbsent) -> Result<Self> {
@@ -101,8 +105,7 @@ impl Grant {
 
     /// Sends the key nowhere unless the server that granted it still runs.
     async fn works(&self) -> bool {
-        let ask =
-            async { Endpoint::local(self)?.request(Method::GET, &["projects"])?.send().await };
+        let ask = async { self.endpoint()?.request(Method::GET, &["projects"])?.send().await };
         self.server.is_live() && ask.await.is_ok()
     }
 
@@ -144,7 +147,8 @@ pub(crate) async fn print_grant(data_dir: &DataDir, if_absent: IfAbsent) -> Resu
     if grant.key.is_empty() || !grant.works().await {
         let name = format!("local-uid-{}", env::var("SUDO_UID").unwrap_or_default());
         let create = CreateKey { name: Some(name), admin: Some(true), ..CreateKey::default() };
-        grant.key = Endpoint::local(&root)?
+        grant.key = root
+            .endpoint()?
             .request(Method::POST, &["keys"])?
             .json(&create)
             .read::<CreatedKey>()

@@ -1,12 +1,12 @@
 //! The `warren` program.
 //!
 //! - [`host`] has the commands that work on a data directory, as root: the server among them.
-//! - [`commands`] has all the others, which use nothing but the HTTP API, through [`client`].
+//! - [`commands`] has all the others, which use nothing but the HTTP API, through [`connect`].
 //! - [`local`] joins the two: it finds or starts this machine's server for a client.
 
 mod cli;
-mod client;
 mod commands;
+mod connect;
 mod host;
 mod local;
 mod output;

@@ -9,6 +9,7 @@ use std::io::{self, ErrorKind, Write};
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use serde::Serialize;
+use warren_client::{escape, misleads};
 use warren_model::Page;
 
 use crate::signals::Caught;
@@ -64,24 +65,6 @@ pub(crate) fn print(text: &str) -> Result<()> {
 pub(crate) fn note(message: impl Display) {
     let lines: Vec<_> = message.to_string().split('\n').map(escape).collect();
     let _ = io::stderr().write_all(format!("warren: {}\n", lines.join("\n")).as_bytes());
-}
-
-/// Control characters, and those that reorder or break a line.
-fn misleads(character: char) -> bool {
-    character.is_control()
-        || matches!(character, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
-
-pub(crate) fn escape(text: &str) -> String {
-    let mut escaped = String::with_capacity(text.len());
-    for character in text.chars() {
-        if misleads(character) {
-            escaped.extend(character.escape_default());
-        } else {
-            escaped.push(character);
-        }
-    }
-    escaped
 }
 
 fn json(object: &impl Serialize) -> Result<String> {

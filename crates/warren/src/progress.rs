@@ -62,6 +62,6 @@ fn show(bar: &ProgressBar, step: &str) {
 }
 
 fn spin(bar: &ProgressBar, step: &str) {
-    bar.set_message(output::escape(step));
+    bar.set_message(warren_client::escape(step));
     bar.enable_steady_tick(Duration::from_millis(100));
 }

@@ -13,7 +13,7 @@ use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use warren_model::{Code, Error};
+use warren_model::{Code, Error, Subtype};
 
 use crate::base::extract::{parse_object, whole_body};
 use crate::base::problem::{Refusal, Result, invalid};
@@ -73,13 +73,11 @@ fn frame(flags: u8, message: &Value) -> Bytes {
     [&[flags], &(message.len() as u32).to_be_bytes()[..], message.as_bytes()].concat().into()
 }
 
-pub(super) fn is_unknown_user(error: &Error) -> bool {
-    error.code == Code::InvalidRequest && error.detail.starts_with("there is no user ")
-}
-
 pub(super) fn in_connect(error: &Error) -> (StatusCode, Value) {
     let (status, code) = match error.code {
-        _ if is_unknown_user(error) => (StatusCode::UNAUTHORIZED, "unauthenticated"),
+        _ if error.subtype == Some(Subtype::UnknownUser) => {
+            (StatusCode::UNAUTHORIZED, "unauthenticated")
+        }
         Code::Unauthenticated => (StatusCode::UNAUTHORIZED, "unauthenticated"),
         Code::InvalidRequest | Code::FileConflict => (StatusCode::BAD_REQUEST, "invalid_argument"),
         Code::CommandConflict => (StatusCode::BAD_REQUEST, "failed_precondition"),

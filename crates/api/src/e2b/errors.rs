@@ -7,9 +7,9 @@ use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use serde_json::json;
-use warren_model::{Code, Error};
+use warren_model::{Code, Error, Subtype};
 
-use super::connect::{self, in_connect, is_unknown_user};
+use super::connect::{self, in_connect};
 
 pub(super) async fn for_control(request: Request, next: Next) -> Response {
     rewrite(next.run(request).await, |error| {
@@ -23,7 +23,7 @@ pub(super) async fn for_sandbox(request: Request, next: Next) -> Response {
     rewrite(next.run(request).await, |error| {
         let status = match error.code {
             Code::FileConflict => 400,
-            _ if is_unknown_user(error) => 401,
+            _ if error.subtype == Some(Subtype::UnknownUser) => 401,
             code => code.status(),
         };
         stopped(error).unwrap_or_else(|| plain(status, &error.detail))

@@ -125,7 +125,7 @@ impl Api {
                 .with_state(api.clone())
         };
         let native = finish(keyed.merge(public).merge(attach.clone()));
-        let mcp = warren_mcp::routes(api.telemetry.observe(native.clone()))
+        let mcp = warren_mcp::routes(api.telemetry.observe(native.clone()))?
             .route_layer(from_fn(extract::read_ahead))
             .route_layer(from_fn_with_state(api.clone(), access::authenticate));
         Ok(Routers { api: native.merge(mcp), data: finish(health.merge(attach)) })

@@ -5,10 +5,11 @@ use reqwest::{Client, Method};
 use serde_json::{Value, json};
 
 use super::{Run, timed};
+use crate::api::PATIENCE;
 use crate::floor::Floor;
 use crate::host;
 use crate::report::{Row, Target, millis};
-use crate::server::{PATIENCE, Server};
+use crate::server::Server;
 use crate::witness::Witness;
 
 const CHANGED_MIB: u32 = 10;

@@ -24,7 +24,7 @@ pub(super) async fn measure(run: &Run<'_>) -> Result<Vec<Row>> {
         server.settle().await?;
         let (took, copies) = timed(fork()).await?;
         ours.push(took);
-        let checkpoint = checkpoint_of(&api.get(&format!("/v1/sandboxes/{parent}")).await?)?;
+        let checkpoint = checkpoint_of(&api.get(&["sandboxes", &parent]).await?)?;
         let floor = Floor::of(server, &checkpoint).await?;
         try_join_all(copies.iter().map(|copy| api.delete(copy))).await?;
 

@@ -79,13 +79,12 @@ impl Noise {
         try_join_all(hung.iter().map(|sandbox| api.start_as_root(sandbox, HANG))).await?;
         let (parent, writer) = (api.create().await?, api.create().await?);
         let saved = api.checkpoint(&parent).await?;
-        let large_file =
-            format!("/v1/sandboxes/{parent}/files/archive?path=/usr&checkpoint={saved}");
         let _downloads =
-            try_join_all((0..STALLED_DOWNLOADS).map(|_| api.open(&large_file))).await?;
+            try_join_all((0..STALLED_DOWNLOADS).map(|_| api.open_archive(&parent, &saved, "/usr")))
+                .await?;
         let builds = (0..BUILDS).map(|number| {
             let dockerfile = format!("FROM base\nRUN sleep {}", 3600 + number);
-            api.begin("/v1/templates", json!({"name": "noise", "dockerfile": dockerfile}))
+            api.begin(&["templates"], json!({"name": "noise", "dockerfile": dockerfile}))
         });
         let builds = try_join_all(builds).await?;
         sleep(PAUSE).await;
@@ -116,7 +115,7 @@ impl Noise {
     /// Deleting its sandboxes waits for whatever they were last asked to do.
     async fn end(self, api: &Api) -> Result<()> {
         for build in &self.builds {
-            api.begin(&format!("/v1/templates/builds/{build}/cancel"), json!({})).await?;
+            api.begin(&["templates", "builds", &build, "cancel"], json!({})).await?;
         }
         drop(self);
         api.delete_all().await

@@ -39,7 +39,7 @@ pub(super) async fn measure(run: &mut Run<'_>) -> Result<Vec<Row>> {
     }
     for _ in 0..=5 * samples {
         for (server, lists) in servers.iter().zip(&mut lists) {
-            lists.push(timed(server.api.get("/v1/sandboxes")).await?.0);
+            lists.push(timed(server.api.get(&["sandboxes"])).await?.0);
         }
     }
     let row = |name, [many, few]: [Vec<f64>; 2]| {

@@ -7,10 +7,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use backon::{ConstantBuilder, Retryable};
 use futures_util::future::join_all;
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use warren_gateway::NameMap;
 use warren_model::{Code, Error, OperationId, Result, SandboxId, VmId};
 use warren_node_api::{DiskUse, Owner, PlainSecret, Purge, Record, RecordStore, StateUpdate, Used};
@@ -74,13 +75,9 @@ impl Replicas {
     /// it is asked until control says, however long that takes.
     async fn insist<T: DeserializeOwned>(&self, ask: ControlCall) -> Result<T> {
         let envelope = self.envelope(ask);
-        loop {
-            match self.deliver(PATIENCE, &envelope).await {
-                Err(error) if error.code == Code::StorageUnavailable => {}
-                answer => return answer,
-            }
-            sleep(RETRY_INTERVAL).await;
-        }
+        let forever = ConstantBuilder::new().with_delay(RETRY_INTERVAL).without_max_times();
+        let deliver = || self.deliver(PATIENCE, &envelope);
+        deliver.retry(forever).when(|error| error.code == Code::StorageUnavailable).await
     }
 
     fn envelope(&self, message: ControlCall) -> Envelope<ControlCall> {

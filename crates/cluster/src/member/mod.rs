@@ -16,6 +16,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use backon::{ConstantBuilder, Retryable};
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -273,11 +274,9 @@ impl Member {
 async fn keep_asking<T, Asking: Future<Output = Result<T>>>(
     ask: impl Fn() -> Asking,
 ) -> anyhow::Result<T> {
-    loop {
-        match ask().await {
-            Err(error) if error.code.retryable() => tracing::warn!(%error, "cannot join yet"),
-            answer => return answer.context("cannot join the cluster"),
-        }
-        sleep(JOIN_INTERVAL).await;
-    }
+    ask.retry(ConstantBuilder::new().with_delay(JOIN_INTERVAL).without_max_times())
+        .when(|error| error.code.retryable())
+        .notify(|error, _| tracing::warn!(%error, "cannot join yet"))
+        .await
+        .context("cannot join the cluster")
 }

@@ -1,24 +1,27 @@
 //! New sandboxes. A create and a fork are the same work: store the sandboxes, have a checkpoint
 //! made for them if there is none yet, and start them from it, all or none.
 
-use std::collections::{BTreeMap};
-use std::sync::{Arc};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use futures_util::future::{join_all};
-use jiff::{Timestamp};
+use futures_util::future::join_all;
+use jiff::Timestamp;
 use warren_model::limits::{self, check_range};
-use warren_model::{CheckpointId, Code, CreateSandbox, Error, ForkSandbox, Forked, Operation, OperationKind, Options, Outcome, Policy, Result, SandboxId, Schedule, Size};
+use warren_model::{
+    CheckpointId, Code, CreateSandbox, Error, ForkSandbox, Forked, Operation, OperationKind,
+    Options, Outcome, Policy, Result, SandboxId, Schedule, Size,
+};
 use warren_node_api::{NodeApi, Purge, Record, Request, SandboxState, Submission};
 
 use super::{Sandboxes, queue_time};
 use crate::db::{Sql, Transaction};
 use crate::fleet::choice::{ChosenNode, PlacementRequest};
-use crate::fleet::intent::{Intent};
-use crate::operations::{is_in_doubt};
+use crate::fleet::intent::Intent;
+use crate::operations::is_in_doubt;
 use crate::tables::checkpoints::{self, Source};
-use crate::tables::operations::{OperationRow};
-use crate::tables::sandbox_row::{SandboxRow};
-use crate::tables::template_version::{Version};
+use crate::tables::operations::OperationRow;
+use crate::tables::sandbox_row::SandboxRow;
+use crate::tables::template_version::Version;
 use crate::tables::{boots, quotas, sandboxes, storage, templates};
 use crate::{BASE, Caller, Selected, policy};
 

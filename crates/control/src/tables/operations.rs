@@ -1,11 +1,14 @@
 //! The `operations` table. An operation ends once: a second outcome is ignored.
 
-use jiff::{Timestamp};
-use sqlx::{query};
-use warren_model::{Code, Error, Operation, OperationId, OperationKind, OperationState, Outcome, Problem, ProjectId, Result, SandboxId, word};
-use warren_node_api::{Purge};
+use jiff::Timestamp;
+use sqlx::query;
+use warren_model::{
+    Code, Error, Operation, OperationId, OperationKind, OperationState, Outcome, Problem,
+    ProjectId, Result, SandboxId, word,
+};
+use warren_node_api::Purge;
 
-use super::{sandboxes};
+use super::sandboxes;
 use crate::db::{Columns, Connection, Row, Sql, json};
 
 /// An operation, with what only the server knows of it.

@@ -1,7 +1,6 @@
 //! The transport at `/mcp`. Each request brings its key, and its scope in its URL, and gets a
 //! server of its own, so any replica can answer it.
 
-mod in_process;
 mod query;
 
 use std::sync::Arc;
@@ -13,21 +12,32 @@ use axum::http::header::{AUTHORIZATION, CONTENT_TYPE, ORIGIN};
 use axum::response::{IntoResponse, Response};
 use axum::routing::post;
 use axum::{Extension, Json, Router};
+use hyper::service::Service;
+use hyper_util::service::TowerToHyperService;
 use rmcp::transport::streamable_http_server::session::never::NeverSessionManager;
 use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
+use warren_client::{Client, Endpoint};
 use warren_model::{Code, Error, Problem, Result};
 
-use self::in_process::InProcess;
 use crate::MESSAGE_BYTES;
+use crate::api::Api;
 use crate::server::Server;
 
 /// `api` has the `/v1` routes, which check the key of each call. The caller adds a check of its
 /// own, for the messages that call nothing.
-pub fn routes(api: Router) -> Router {
-    Router::new().route("/mcp", post(answer).fallback(wrong_method)).with_state(api)
+pub fn routes(api: Router) -> anyhow::Result<Router> {
+    // The tools' requests pass through the router like any others, and through no socket.
+    let api = Endpoint::in_process(Arc::new(move |request| {
+        let answering = TowerToHyperService::new(api.clone()).call(request);
+        Box::pin(async {
+            let Ok(response) = answering.await;
+            response.map(|body: Body| reqwest::Body::wrap_stream(body.into_data_stream()))
+        })
+    }))?;
+    Ok(Router::new().route("/mcp", post(answer).fallback(wrong_method)).with_state(api))
 }
 
-async fn answer(State(api): State<Router>, request: Request) -> Response {
+async fn answer(State(api): State<Endpoint>, request: Request) -> Response {
     let server = match server_for(api, &request) {
         Ok(server) => server,
         Err(error) => return refuse(error),
@@ -43,7 +53,7 @@ async fn answer(State(api): State<Router>, request: Request) -> Response {
     service.handle(request).await.map(Body::new)
 }
 
-fn server_for(api: Router, request: &Request) -> Result<Server> {
+fn server_for(api: Endpoint, request: &Request) -> Result<Server> {
     // A browser puts it on every POST, and no page has business here: least of all a guest's.
     if request.headers().contains_key(ORIGIN) {
         return Err(Code::Forbidden
@@ -51,7 +61,8 @@ fn server_for(api: Router, request: &Request) -> Result<Server> {
     }
     let scope = query::scope(request.uri().query().unwrap_or_default())?;
     let authorization = request.headers().get(AUTHORIZATION).cloned();
-    Ok(Server::new(InProcess { api, authorization }, scope))
+    let endpoint = authorization.map_or_else(|| api.clone(), |header| api.authorized_by(header));
+    Ok(Server::new(Api { client: Client::new(endpoint), prepare: None }, scope))
 }
 
 /// The router adds `Allow`.

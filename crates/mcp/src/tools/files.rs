@@ -9,7 +9,7 @@ use warren_model::{Code, FileInfo, FileType, Page, Result, Sandbox, word};
 
 use super::{Effect, Sandboxes, Tool, from_base64};
 use crate::answer::{Answer, IMAGE_BYTES, TEXT_BYTES, clip, image_type};
-use crate::{Reply, Request};
+use crate::api::{Reply, Request};
 
 const LISTED_FILES: u32 = 100;
 /// Room for the longest name. The guest can report longer ones.

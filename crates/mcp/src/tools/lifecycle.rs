@@ -11,8 +11,8 @@ use warren_model::{
 };
 
 use super::{Effect, Sandboxes, Tool};
-use crate::Request;
 use crate::answer::{Answer, clip};
+use crate::api::Request;
 use crate::scope::LABEL_FILTER;
 
 const LISTED_SANDBOXES: u32 = 50;

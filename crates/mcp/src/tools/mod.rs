@@ -14,8 +14,9 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use warren_model::{Code, IdKind, Result, Sandbox, limits};
 
+use crate::Scope;
 use crate::answer::Answer;
-use crate::{Api, Request, Scope};
+use crate::api::{Api, Request};
 
 pub(crate) static TOOLS: [Entry; 12] = [
     Entry::of::<lifecycle::Create>(),
@@ -34,7 +35,7 @@ pub(crate) static TOOLS: [Entry; 12] = [
 
 /// The sandboxes that the tools may use, and the way to them.
 pub(crate) struct Sandboxes {
-    pub api: Box<dyn Api>,
+    pub api: Box<Api>,
     pub scope: Scope,
 }
 

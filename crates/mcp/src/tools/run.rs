@@ -6,8 +6,8 @@ use warren_model::limits::{ARGUMENT_BYTES, EXEC_OUTPUT_BYTES, check_range, check
 use warren_model::{CodeResult, Displayed, Exec, ExecResult, Raised, Result, RunCode, Sandbox};
 
 use super::{Effect, Sandboxes, Tool, from_base64};
-use crate::Request;
 use crate::answer::Answer;
+use crate::api::Request;
 
 const DEFAULT_TIMEOUT_S: u32 = 60;
 const LONGEST_TIMEOUT_S: u32 = 600;

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::watch;
-use warren_model::{Code, Error, Interruption, Result};
+use warren_model::{Code, Error, Interruption, Result, Subtype};
 use warren_protocol::frame::{self, Header, Kind};
 use warren_protocol::{Failure, FailureKind, Reply, Request, Status};
 
@@ -295,7 +295,7 @@ fn refusal(failure: &Failure) -> Error {
         FailureKind::CommandNotFound => Code::CommandNotFound,
         FailureKind::FileConflict => Code::FileConflict,
         FailureKind::CommandConflict => Code::CommandConflict,
-        FailureKind::Invalid => Code::InvalidRequest,
+        FailureKind::Invalid | FailureKind::UnknownUser => Code::InvalidRequest,
         FailureKind::PermissionDenied => Code::Forbidden,
         FailureKind::DiskFull => Code::GuestDiskFull,
         FailureKind::TooManyCommands => Code::TooManyRequests,
@@ -303,7 +303,12 @@ fn refusal(failure: &Failure) -> Error {
         FailureKind::TimedOut => Code::GuestUnresponsive,
         FailureKind::Unsupported | FailureKind::Other => Code::GuestError,
     };
-    code.because(quote(&failure.message))
+    // The agent in Warren 0.1's checkpoints has no kind for this, only these words.
+    let is_unknown_user = failure.kind == FailureKind::UnknownUser
+        || (failure.kind == FailureKind::Invalid
+            && failure.message.starts_with("there is no user "));
+    let subtype = is_unknown_user.then_some(Subtype::UnknownUser);
+    Error { subtype, ..code.because(quote(&failure.message)) }
 }
 
 /// The guest's words reach logs and terminals, so they are cut short and lose their controls.

@@ -1,18 +1,18 @@
 //! Launch: from a checkpoint to a VM whose agent has answered. Every VM starts here, also those
 //! that are started ahead of need and wait as standbys.
 
-use std::future::{pending};
-use std::pin::{pin};
-use std::sync::{Arc};
-use std::time::{Duration};
+use std::future::pending;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
 
 use warren_model::{Code, Result, Size, VmId, Vmm, random_bytes};
-use warren_node_api::{Contents};
+use warren_node_api::Contents;
 use warren_protocol::{AGENT_PORT, Purpose, Request, Wake};
 use warren_store::{Checkpoint, Disk};
 use warren_vmm::{Plan, Start, Vm};
 
-use super::{Host};
+use super::Host;
 use super::errors::{Explain, blocking};
 use super::machine::{Notes, RealMachine, unix_nanos};
 use super::uplink::{self, Uplink};

@@ -4,20 +4,20 @@
 //! another checkpoint in repeated use, or a running sandbox's newest explicit one. A standby is
 //! used once, and is only ever a cache: everything works without it.
 
-use std::collections::{HashMap};
-use std::sync::{Arc};
-use std::time::{Duration};
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
 
-use futures_util::future::{join_all};
-use parking_lot::{Mutex};
+use futures_util::future::join_all;
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
-use tokio_util::sync::{CancellationToken};
-use tokio_util::task::{TaskTracker};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 use warren_model::{CheckpointId, HOST_PROJECT, ProjectId, Result, SandboxId, Size, Vmm};
 use warren_node_api::{Contents, StandbyCounts};
 
-use super::{Host};
-use super::launch::{launch_unless};
+use super::Host;
+use super::launch::launch_unless;
 use super::machine::{COMMON_PROGRAMS, RealMachine};
 use crate::machines::{Launch, Machine, Role};
 

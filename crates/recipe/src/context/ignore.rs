@@ -16,7 +16,7 @@ struct Rule {
 
 impl Ignore {
     pub(super) fn from_file(text: &str) -> Result<Self> {
-        let lines = text.trim_start_matches('\u{feff}').split(['\r', '\n']);
+        let lines = text.split(['\r', '\n']);
         Self::new(lines.filter(|line| !line.starts_with('#')))
     }
 

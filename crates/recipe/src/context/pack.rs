@@ -7,10 +7,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use warren_model::Result;
+use warren_protocol::archive::{Kind, Member, Writer, join};
 
 use super::Ignore;
+use crate::decode_text;
 use crate::streams::{about, invalid};
-use warren_protocol::archive::{Kind, Member, Writer, join};
 
 /// Writes `folder` as a tar archive, without what its `.dockerignore` excludes. Links are stored,
 /// never followed; devices, FIFOs and sockets are left out. It blocks.
@@ -73,10 +74,12 @@ fn describe(file: &Path) -> io::Result<Option<Member>> {
 fn rules(folder: &Path, dockerfile: Option<&Path>) -> Result<Ignore> {
     let own = dockerfile.map(|file| file.with_added_extension("dockerignore"));
     for file in own.into_iter().chain([folder.join(".dockerignore")]) {
-        match fs::read_to_string(&file) {
+        match fs::read(&file) {
             Err(error) if error.kind() == ErrorKind::NotFound => {}
-            text => {
-                let rules = Ignore::from_file(&text.map_err(about(file.display()))?);
+            bytes => {
+                let not_text = |line| invalid(format!("line {line} is not UTF-8 text"));
+                let text = decode_text(&bytes.map_err(about(file.display()))?).map_err(not_text);
+                let rules = text.and_then(|text| Ignore::from_file(&text));
                 return rules.map_err(|error| invalid(format!("{}: {error}", file.display())));
             }
         }

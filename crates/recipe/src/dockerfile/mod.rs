@@ -9,14 +9,14 @@ mod scope;
 
 use std::collections::BTreeMap;
 
-use flags::Flags;
-use lines::{Document, Instruction, first_word, shell_words};
-pub use scope::Scope;
 use warren_model::{Error, Result};
 
+use self::flags::Flags;
+use self::lines::{Document, Instruction, first_word, shell_words};
+pub use self::scope::Scope;
 use crate::streams::invalid;
 use crate::words::{self, Escape, Variables};
-use crate::{Action, Command, Recipe, Stage, Step};
+use crate::{Action, Command, Recipe, Stage, Step, decode_text};
 
 const MAX_BYTES: usize = 1 << 20;
 
@@ -29,13 +29,8 @@ pub fn parse_dockerfile(
     if bytes.len() > MAX_BYTES {
         return Err(invalid("the Dockerfile is over 1 MiB"));
     }
-    let text = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
-    let text = text.split('\0').next().unwrap_or_default();
-    if text.len() < bytes.len() {
-        let error = invalid("it is not UTF-8 text, or holds a NUL; save the Dockerfile as UTF-8");
-        return Err(at_line(text.split('\n').count() as u32)(error));
-    }
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    let not_text = invalid("it is not UTF-8 text, or holds a NUL; save the Dockerfile as UTF-8");
+    let text = decode_text(bytes).map_err(|line| at_line(line)(not_text))?.replace("\r\n", "\n");
     let text = if text.contains('\n') { text } else { text.replace('\r', "\n") };
     let escape = lines::escape(&text)?;
     let (mut scope, mut stages) = (Scope::new(arguments, target), Vec::new());

@@ -1,4 +1,7 @@
 //! The pulling half of the OCI distribution protocol: logging in, retrying and resuming.
+//!
+//! The `oci-client` crate takes no resolver or redirect policy, so it could not keep a pull away
+//! from internal addresses, as `http` does.
 //! The caller checks the digests.
 
 use std::path::Path;

@@ -2,10 +2,11 @@
 
 use anyhow::{Context as _, Result};
 use reqwest::Method;
+use warren_client::escape;
 use warren_model::{CreateKey, CreateProject, CreatedKey, Key, Project, Quotas, UpdateProject};
 
 use super::Context;
-use crate::output::{self, escape, or_dash};
+use crate::output::{self, or_dash};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum KeyCommand {

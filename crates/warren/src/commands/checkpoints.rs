@@ -2,10 +2,11 @@
 
 use anyhow::{Result, bail};
 use reqwest::Method;
+use warren_client::escape;
 use warren_model::{Checkpoint, CreateCheckpoint, Outcome, RollbackSandbox, word};
 
 use super::Context;
-use crate::output::{self, Format, escape, note, or_dash};
+use crate::output::{self, Format, note, or_dash};
 use crate::progress::Progress;
 
 #[derive(clap::Args)]

@@ -13,10 +13,10 @@ use reqwest::Url;
 use serde_json::json;
 use tokio::process::Command;
 use tokio::time::{Instant, sleep};
+use warren_client::{Client, code_of};
 use warren_model::{Code, CreateKey, CreatedKey, Key};
 
 use super::Context;
-use crate::client::{Client, code_of};
 use crate::output::note;
 use crate::signals::Signals;
 

@@ -21,9 +21,9 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context as _, Result};
 use serde::de::DeserializeOwned;
+use warren_client::Client;
 use warren_control::DataDir;
 
-use crate::client::Client;
 use crate::output::Format;
 
 pub(crate) struct Context {
@@ -34,7 +34,7 @@ pub(crate) struct Context {
 impl Context {
     /// This may set a server up, so whatever can be checked without one comes first.
     async fn connect(&self) -> Result<Client> {
-        Client::connect(&self.data_dir).await
+        crate::connect::connect(&self.data_dir).await
     }
 }
 

@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
 use reqwest::Method;
+use warren_client::{Client, escape, patiently};
 use warren_model::{CreateSandbox, Decision, NetworkLog, Policy, limits, word};
 
 use super::presets::Mirrors;
 use super::secrets::read_text;
 use super::{Context, Pair};
-use crate::client::{Client, patiently};
-use crate::output::{self, Format, escape, note};
+use crate::output::{self, Format, note};
 
 /// How many `--allow` flags are suggested at most.
 const SUGGESTIONS: usize = 10;

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
 use reqwest::Method;
+use warren_client::Client;
 use warren_model::{NodeInfo, NodeState, word};
 
 use super::Context;
-use crate::client::Client;
 use crate::output;
 use crate::progress::Progress;
 

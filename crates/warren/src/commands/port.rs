@@ -10,10 +10,10 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_tungstenite::tungstenite::Message;
 use tokio_util::io::ReaderStream;
+use warren_client::Client;
 use warren_model::{ExposePort, HostHeader, Sandbox};
 
 use super::Context;
-use crate::client::Client;
 use crate::output::{self, note};
 
 const READ_BYTES: usize = 64 << 10;

@@ -8,9 +8,9 @@ use anyhow::{Context, Result, bail, ensure};
 use reqwest::{Method, Url};
 use serde::Deserialize;
 use serde_json::json;
+use warren_client::Client;
 use warren_model::{ExecResult, Options};
 
-use crate::client::Client;
 use crate::output::note;
 
 /// Asks pip itself, which merges its files and variables, and knows where its index keeps files.

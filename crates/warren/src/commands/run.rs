@@ -11,6 +11,7 @@ use std::time::Duration;
 use anyhow::Result;
 use reqwest::Method;
 use tokio_util::task::AbortOnDropHandle;
+use warren_client::{Client, code_of};
 use warren_model::{Code, CreateSandbox, Operation, Options, StartCommand};
 
 use super::exec::Invocation;
@@ -19,7 +20,6 @@ use super::presets::Mirrors;
 use super::sandboxes::Origin;
 use super::templates::build_on_first_use;
 use super::{Context, Pair, map, pair};
-use crate::client::{Client, code_of};
 use crate::output::note;
 use crate::process::{self, Timeout};
 use crate::progress::Progress;

@@ -1,6 +1,7 @@
 //! The commands that make, list, pause and delete sandboxes.
 
 use anyhow::{Result, bail};
+use warren_client::escape;
 use warren_model::{
     CreateSandbox, ForkSandbox, OnCrash, OnTimeout, Outcome, PauseSandbox, ResumeSandbox, Sandbox,
     State, word,
@@ -9,7 +10,7 @@ use warren_model::{
 use super::network::Access;
 use super::templates::build_on_first_use;
 use super::{Context, Pair, api_word, map, metadata_filter, pair, variable};
-use crate::output::{self, escape, note, or_dash};
+use crate::output::{self, note, or_dash};
 use crate::progress::Progress;
 use crate::signals::Signals;
 use crate::{FAILURE, SUCCESS, Status};

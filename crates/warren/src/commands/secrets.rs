@@ -6,6 +6,7 @@ use anyhow::{Context as _, Result, ensure};
 use reqwest::Method;
 use rustix::termios::{LocalModes, OptionalActions, tcgetattr, tcsetattr};
 use warren_model::{Secret, SetSecret};
+use warren_recipe::decode_text;
 
 use super::Context;
 use crate::output::{self, note};
@@ -79,36 +80,9 @@ async fn read_value(name: &str) -> Result<String> {
     line
 }
 
-/// UTF-8, or what Windows saves: UTF-8 or UTF-16 after a byte order mark, which is dropped.
 pub(super) fn read_text(source: impl Read) -> Result<String> {
     let mut bytes = Vec::new();
     source.take(READ_BYTES + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= READ_BYTES, "it is over {} MiB", READ_BYTES >> 20);
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, []) = bytes.as_chunks() else { return None };
-        String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-    };
-    let text = match &bytes[..] {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).ok().map(str::to_owned),
-    };
-    text.context("it is not Unicode text; save it as UTF-8")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_byte_order_mark_chooses_the_encoding_and_is_no_part_of_the_text() {
-        for bytes in
-            [&b"\xc3\xa9"[..], b"\xef\xbb\xbf\xc3\xa9", b"\xff\xfe\xe9\0", b"\xfe\xff\0\xe9"]
-        {
-            assert_eq!(read_text(bytes).unwrap(), "é");
-        }
-        for bytes in [&b"\xe9"[..], b"\xff\xfe\xe9"] {
-            assert!(read_text(bytes).is_err());
-        }
-    }
+    decode_text(&bytes).ok().context("it is not Unicode text; save it as UTF-8")
 }

@@ -73,7 +73,7 @@ pub(crate) struct Serve {
 }
 
 fn base_url(text: &str) -> Result<String> {
-    Ok(crate::client::parse_url(text)?.as_str().trim_end_matches('/').to_owned())
+    Ok(warren_client::parse_url(text)?.as_str().trim_end_matches('/').to_owned())
 }
 
 fn range(text: &str) -> Result<IpNet> {

@@ -11,13 +11,13 @@ use anyhow::{Context, Result, bail, ensure};
 use libc::{SIGHUP, SIGKILL, SIGTERM};
 use serde::Serialize;
 use tokio::time::Instant;
+use warren_client::{Client, Request, Unreached, at_most_once, code_of, patiently};
 use warren_model::{
     Attach, Code, Exit, GENERATION_HEADER, Interruption, ResumeSandbox, Sandbox, SendSignal,
     Signal, StartCommand, StartedCommand, State,
 };
 
 pub(crate) use self::terminal::size as terminal_size;
-use crate::client::{Client, Request, Unreached, at_most_once, code_of, patiently};
 use crate::output::note;
 use crate::signals::{Caught, Signals};
 use crate::{Status, TIMED_OUT};

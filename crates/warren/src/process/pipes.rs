@@ -4,11 +4,13 @@
 use anyhow::{Context, Result, bail};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use futures_util::StreamExt;
+use sse_stream::SseStream;
+use warren_client::{Request, at_most_once, code_of};
 use warren_model::{Code, Gap, Interrupted, SendStdin};
 
 use super::stdio::{self, Stream};
 use super::{Channel, End, Process};
-use crate::client::{EventReader, Request, at_most_once, code_of};
 
 /// Small reads are gathered up to about this much, since each request costs a round trip.
 const INPUT_BYTES: usize = 1 << 20;
@@ -24,28 +26,26 @@ impl Channel for Output {
         if let Some(id) = &self.last_event {
             attach = attach.header("last-event-id", id);
         }
-        let mut response = attach.send().await?;
-        let mut reader = EventReader::default();
-        while let Ok(Some(bytes)) = response.chunk().await {
-            for event in reader.feed(&bytes)? {
-                match event.name.as_str() {
-                    "stdout" => stdio::write(Stream::Stdout, decode(&event.data)?).await?,
-                    "stderr" => stdio::write(Stream::Stderr, decode(&event.data)?).await?,
-                    "exit" => return Ok(End::Exit(serde_json::from_str(&event.data)?)),
-                    "interrupted" => {
-                        return Ok(End::Interrupted(
-                            serde_json::from_str::<Interrupted>(&event.data)?.reason,
-                        ));
-                    }
-                    "gap" => bail!(
-                        "{} bytes of the command's output were lost",
-                        serde_json::from_str::<Gap>(&event.data)?.bytes
-                    ),
-                    _ => {}
+        let mut events = SseStream::from_bytes_stream(attach.send().await?.bytes_stream());
+        while let Some(Ok(event)) = events.next().await {
+            let (Some(name), Some(data)) = (event.event, event.data) else { continue };
+            match name.as_str() {
+                "stdout" => stdio::write(Stream::Stdout, decode(&data)?).await?,
+                "stderr" => stdio::write(Stream::Stderr, decode(&data)?).await?,
+                "exit" => return Ok(End::Exit(serde_json::from_str(&data)?)),
+                "interrupted" => {
+                    return Ok(End::Interrupted(
+                        serde_json::from_str::<Interrupted>(&data)?.reason,
+                    ));
                 }
-                self.last_event = event.id.or(self.last_event.take());
-                self.events += 1;
+                "gap" => bail!(
+                    "{} bytes of the command's output were lost",
+                    serde_json::from_str::<Gap>(&data)?.bytes
+                ),
+                _ => {}
             }
+            self.last_event = event.id.or(self.last_event.take());
+            self.events += 1;
         }
         Ok(End::Broken)
     }

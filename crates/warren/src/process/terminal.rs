@@ -7,11 +7,11 @@ use rustix::termios::{OptionalActions, Termios, isatty, tcgetattr, tcgetwinsize,
 use serde::Deserialize;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_tungstenite::tungstenite::Message;
+use warren_client::Request;
 use warren_model::{Exit, Gap, Interrupted, Pty};
 
 use super::stdio::{self, Stream};
 use super::{Channel, End};
-use crate::client::Request;
 
 /// Ctrl-D, which is how a terminal's input ends.
 const END_OF_FILE: u8 = 4;

@@ -11,11 +11,11 @@ use bytes::{Buf, Bytes};
 use reqwest::{Method, Response};
 use rustix::fs::{Access, access};
 use tokio::sync::mpsc;
+use warren_client::{Unreached, code_of};
 use warren_model::{Code, FileType, limits};
 
 use super::folder::Folder;
 use super::{Files, PIECES_AHEAD, base_name};
-use crate::client::{Unreached, code_of};
 use crate::output::note;
 
 /// For a file that was reached through a link, whose own mode says nothing.

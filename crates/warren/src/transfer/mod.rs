@@ -11,11 +11,11 @@ mod upload;
 
 use anyhow::Result;
 use reqwest::Method;
+use warren_client::{Client, Request};
 use warren_model::FileInfo;
 
 pub(crate) use self::download::Download;
 pub(crate) use self::upload::Upload;
-use crate::client::{Client, Request};
 
 /// How many pieces of a stream may wait between the network and the disk.
 const PIECES_AHEAD: usize = 16;

@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use reqwest::{Body, Method};
 use tokio_util::io::ReaderStream;
+use warren_client::code_of;
 use warren_model::{Code, FileType, limits};
 
 use super::{Files, base_name, pack};
-use crate::client::code_of;
 
 const READ_BYTES: usize = 256 << 10;
 

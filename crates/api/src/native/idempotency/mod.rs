@@ -114,7 +114,7 @@ impl Attempt {
     async fn conclude(&self, response: Response) -> Result<Response> {
         let (head, mut body) = response.into_parts();
         let affordable = |bytes| self.api.reply_budgets.take(&self.caller.key.project_id, bytes);
-        let reply = if let Some(Error { code, detail }) = head.extensions.get() {
+        let reply = if let Some(Error { code, detail, .. }) = head.extensions.get() {
             let midway = matches!(
                 code,
                 Code::Interrupted | Code::GuestError | Code::GuestUnresponsive | Code::Internal

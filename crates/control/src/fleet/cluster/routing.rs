@@ -6,6 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBuilder, Retryable};
 use tokio::time::{Instant, sleep};
 use warren_model::{Code, Error, Result, SandboxId};
 use warren_node_api::{NodeApi, Purge, Request, Submission};
@@ -22,18 +23,13 @@ use crate::tables::{operations, quotas, replication, sandboxes};
 /// A request outwaits the loss of its node, with time to spare for the move.
 const LEASES_WAITED: u32 = 2;
 const EXTRA_WAIT: Duration = Duration::from_secs(30);
-const FIRST_RETRY: Duration = Duration::from_millis(50);
-const LONGEST_RETRY: Duration = Duration::from_secs(1);
 const ROUTES_CACHED: usize = 100_000;
 
-struct Backoff(Duration);
-
-impl Backoff {
-    async fn wait(&mut self) {
-        sleep(self.0).await;
-        self.0 = LONGEST_RETRY.min(self.0 * 3 / 2);
-    }
-}
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(50))
+    .with_max_delay(Duration::from_secs(1))
+    .with_factor(1.5)
+    .without_max_times();
 
 impl Cluster {
     /// `SandboxPaused` also means that the sandbox was left alone, with no node that could be asked.
@@ -43,7 +39,7 @@ impl Cluster {
         intent: Intent<'_>,
         call: impl Fn(Arc<dyn NodeApi>) -> Calling,
     ) -> Result<T> {
-        let (deadline, mut backoff) = (self.deadline(), Backoff(FIRST_RETRY));
+        let (deadline, mut backoff) = (self.deadline(), BACKOFF.build());
         let mut home = self.likely_home(sandbox, intent).await?;
         loop {
             let refusal = match &home {
@@ -59,18 +55,19 @@ impl Cluster {
             if Instant::now() > deadline {
                 return Err(refusal);
             }
+            let pause = backoff.next().unwrap_or_default();
             home = match self.settle(sandbox, intent).await {
                 Err(error)
                     if matches!(error.code, Code::NodeUnavailable | Code::StorageUnavailable) =>
                 {
-                    if Instant::now() + backoff.0 > deadline {
+                    if Instant::now() + pause > deadline {
                         return Err(error);
                     }
-                    backoff.wait().await;
+                    sleep(pause).await;
                     None
                 }
                 Ok(place) if home.is_some_and(|tried| tried.name == place.name) => {
-                    backoff.wait().await;
+                    sleep(pause).await;
                     Some(place)
                 }
                 settled => Some(settled?),
@@ -225,24 +222,18 @@ impl Cluster {
         submission: &Submission,
         submit: impl Fn(Arc<dyn NodeApi>) -> Calling,
     ) -> Result<()> {
-        let (deadline, mut backoff) = (self.deadline(), Backoff(FIRST_RETRY));
-        loop {
-            let attempt = async {
-                let node = sandboxes::get(&mut *self.db.read().await?, id).await?.node;
-                let member = self.node_cache.get(&node);
-                let is_ready = member.as_ref().is_some_and(|it| it.is_ready());
-                if !is_ready && self.delete_unattended(id, &node, purge, submission).await? {
-                    return Ok(());
-                }
-                submit(member.ok_or_else(moving)?.place().api).await
-            };
-            match attempt.await {
-                Err(error) if error.code.retryable() && Instant::now() < deadline => {
-                    backoff.wait().await;
-                }
-                outcome => return outcome,
+        let attempt = || async {
+            let node = sandboxes::get(&mut *self.db.read().await?, id).await?.node;
+            let member = self.node_cache.get(&node);
+            let is_ready = member.as_ref().is_some_and(|it| it.is_ready());
+            if !is_ready && self.delete_unattended(id, &node, purge, submission).await? {
+                return Ok(());
             }
-        }
+            submit(member.ok_or_else(moving)?.place().api).await
+        };
+        let deadline = self.deadline();
+        let may_pass = |error: &Error| error.code.retryable() && Instant::now() < deadline;
+        attempt.retry(BACKOFF).when(may_pass).await
     }
 
     /// False if the sandbox's node must be told.

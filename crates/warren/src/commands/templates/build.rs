@@ -5,17 +5,17 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use reqwest::Method;
+use warren_client::{Client, code_of};
 use warren_model::{
     Code, CreateSandbox, Operation, Outcome, Template, random_bytes, template_name,
 };
 use warren_recipe::{
-    Base, BuildTemplate, Command, Credentials, Reference, Stage, Start, docker_credentials,
-    parse_dockerfile,
+    Base, BuildTemplate, Command, Credentials, Reference, Stage, Start, decode_text,
+    docker_credentials, parse_dockerfile,
 };
 
 use super::follow::follow;
 use super::upload::{Files, send};
-use crate::client::{Client, code_of};
 use crate::commands::network::Access;
 use crate::commands::sandboxes::Size;
 use crate::commands::{Context, Pair, variable};
@@ -154,7 +154,7 @@ impl Build {
         let recipe = parse_dockerfile(&text, &arguments, self.target.as_deref())
             .with_context(|| file.display().to_string())?;
         let request = BuildTemplate {
-            dockerfile: Some(String::from_utf8(text)?),
+            dockerfile: decode_text(&text).ok(),
             build_args: Some(arguments),
             target: self.target.clone(),
             ..BuildTemplate::default()

@@ -6,10 +6,8 @@ use std::time::Duration;
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use reqwest::Method;
+use warren_client::{Client, code_of, escape, patiently};
 use warren_model::{BuildEvent, BuildLog, Code, limits};
-
-use crate::client::{Client, code_of, patiently};
-use crate::output::escape;
 
 const STEPS: &str = "{spinner} [{bar:24}] {wide_msg} {elapsed}";
 const TRANSFER: &str = "{spinner} [{bar:24}] {msg} {bytes} of {total_bytes}";

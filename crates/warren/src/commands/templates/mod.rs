@@ -6,11 +6,12 @@ mod upload;
 
 use anyhow::Result;
 use reqwest::Method;
+use warren_client::escape;
 use warren_model::{TagTemplate, Template};
 
 pub(super) use self::build::build_on_first_use;
 use super::Context;
-use crate::output::{self, escape};
+use crate::output;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum TemplateCommand {

@@ -8,10 +8,10 @@ use anyhow::{Context as _, Result};
 use futures_util::TryStreamExt;
 use reqwest::{Body, Method};
 use tokio_util::io::ReaderStream;
+use warren_client::Client;
 use warren_recipe::pack_context;
 
 use super::follow::transfer_bar;
-use crate::client::Client;
 use crate::progress::Progress;
 
 const CHUNK_BYTES: usize = 256 << 10;
