@@ -24,12 +24,13 @@ def module_of(file):
 
 
 def imports_of(sources):
-    """By module, the modules that define what it imports. A re-export is only followed."""
+    """By module, the modules that define what it uses. Re-exports are followed."""
     imported, exported = {module: [] for module in sources}, {}
     for module, source in sources.items():
         code = re.sub(r"//.*", "", source).split("#[cfg(test)]\nmod tests {")[0]
         uses = re.findall(r"^\s*(pub\S* )?use ([^;]+);", code, re.MULTILINE)
-        inline = re.findall(r"\b(?:crate|super)(?:::\w+)+", re.sub(r"use [^;]+;", "", code))
+        body = re.sub(r"\b(use|mod) [^;]+;|pub\(in .*?\)", "", code)
+        inline = re.findall(r"\b(?:crate|super)(?:::\w+)+", body)
         for is_public, tree in uses + [("", path) for path in inline]:
             for path in expand(tree):
                 if path[0] not in ("crate", "self", "super") and (*module, path[0]) not in sources:
@@ -38,7 +39,7 @@ def imports_of(sources):
                 full = (*start, *(part for part in path if part not in ("crate", "self", "super")))
                 if is_public:
                     exported[*module, full[-1]] = full
-                else:
+                if not is_public or full[-1] in re.findall(r"\w+", body):
                     imported[module].append(full)
 
     def home(path):

@@ -10,7 +10,8 @@ use anyhow::{Context, Result};
 use tempfile::TempDir;
 use warren_model::Size;
 use warren_store::{Checkpoint, Disk, Export, Filesystem, Image, Store};
-use warren_vmm::{BareVm, Firecracker, Plan, PreparedJail, Qemu, Start, Vmm};
+use warren_vmm::{BareVm, Firecracker, PreparedJail, Qemu};
+use warren_vmm::{Plan, Start, Vmm};
 
 use crate::agent;
 use crate::report::millis;

@@ -6,6 +6,7 @@
 mod agent;
 mod api;
 mod containers;
+mod counts;
 mod floor;
 mod host;
 mod report;
@@ -18,10 +19,11 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, ensure};
-use clap::{ValueEnum, value_parser};
+use clap::ValueEnum;
 use tokio::signal::unix::{SignalKind, signal};
 use warren_control::DataDir;
 
+use crate::counts::Counts;
 use crate::report::{Report, Row};
 use crate::rows::{Group, Run};
 use crate::scratch::Scratch;
@@ -50,31 +52,6 @@ pub struct Bench {
     counts: Counts,
     #[command(flatten)]
     machinery: server::Machinery,
-}
-
-#[derive(Clone, Copy, clap::Args)]
-struct Counts {
-    /// Of each row. `fork` takes a quarter as many, and `exec` and `stored-list` five times as many
-    #[arg(long, default_value = "12", value_parser = value_parser!(u32).range(1..=10_000))]
-    samples: u32,
-    /// The copies that `fork` makes
-    #[arg(long, default_value = "20", value_parser = value_parser!(u32).range(1..=100))]
-    forks: u32,
-    /// The generation that `generations` compares with the second
-    #[arg(long, default_value = "100", value_parser = value_parser!(u32).range(2..=500))]
-    generations: u32,
-    /// The sandboxes that run at once in `memory` and `soak`
-    #[arg(long, default_value = "100", value_parser = value_parser!(u32).range(1..=10_000))]
-    sandboxes: u32,
-    /// The paused sandboxes that `stored` compares with 100
-    #[arg(long, default_value = "10000", value_parser = value_parser!(u32).range(100..=100_000))]
-    stored: u32,
-    /// The create, exec and delete cycles of `soak`
-    #[arg(long, default_value = "2000", value_parser = value_parser!(u32).range(1..=1_000_000))]
-    cycles: u32,
-    /// The clients that share those cycles
-    #[arg(long, default_value = "16", value_parser = value_parser!(u32).range(1..=1000))]
-    clients: u32,
 }
 
 impl Bench {

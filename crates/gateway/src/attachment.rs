@@ -10,8 +10,9 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use crate::log::Kind;
 use crate::name::{Host, Target};
 use crate::namespace::Listeners;
-use crate::network::Sandbox;
+use crate::sandbox::Sandbox;
 use crate::stream::Stream;
+use crate::tasks::spawn_until;
 use crate::verdict::{Reason, Verdict};
 use crate::{connection, dns, limits, stand_in};
 
@@ -31,18 +32,6 @@ impl Attachment {
         spawn_until(&closing, accept(sandbox, tcp, closing.clone()));
         Self { _closing: closing.drop_guard() }
     }
-}
-
-/// Runs `work` in a task. Once `closing` is cancelled, it is dropped without being polled again.
-pub(crate) fn spawn_until(closing: &CancellationToken, work: impl Future + Send + 'static) {
-    let closed = closing.clone().cancelled_owned();
-    tokio::spawn(async move {
-        tokio::select! {
-            biased;
-            () = closed => {}
-            _ = work => {}
-        }
-    });
 }
 
 async fn accept(sandbox: Arc<Sandbox>, listener: TcpListener, closing: CancellationToken) {

@@ -13,14 +13,15 @@ use ring::digest::{SHA256, digest};
 use ring::rand::SystemRandom;
 use rustls::RootCertStore;
 use rustls::client::verify_server_cert_signed_by_trust_anchor;
+use rustls::crypto::CryptoProvider;
 use rustls::crypto::ring::sign::any_ecdsa_type;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::sign::{CertifiedKey, SigningKey};
 
+use crate::limits;
 use crate::name::Host;
-use crate::{limits, tls};
 
 const DAY: u64 = 24 * 60 * 60;
 /// Checkpoints hold the authority's certificate, so it must outlast them all.
@@ -97,7 +98,7 @@ impl Authority {
             &roots,
             &[],
             UnixTime::now(),
-            tls::provider().signature_verification_algorithms.all,
+            provider().signature_verification_algorithms.all,
         )?;
         Ok(authority)
     }
@@ -153,6 +154,11 @@ fn params(
     params.serial_number = Some(serial.expose().to_vec().into());
     (params.not_before, params.not_after) = (now - SLACK, now + life);
     Ok(params)
+}
+
+#[allow(deprecated, reason = "ring has no post-quantum key exchange, as docs/network.md says")]
+pub(crate) fn provider() -> CryptoProvider {
+    rustls::crypto::ring::default_provider()
 }
 
 #[cfg(test)]

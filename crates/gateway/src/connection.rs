@@ -20,32 +20,23 @@ use std::time::Duration;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
+use crate::admitted::Connection;
 use crate::log::Kind;
 use crate::name::Target;
-use crate::network::{Pass, Sandbox};
 use crate::opening::{self, Opening, Version};
-use crate::policy::{Grant, Handling};
+use crate::policy::Handling;
+use crate::sandbox::Sandbox;
 use crate::stream::Stream;
 use crate::tls::Hello;
 use crate::verdict::{Reason, Verdict};
-use crate::web::{self, Scheme};
-use crate::{limits, postgres, relay};
+use crate::web::request::Scheme;
+use crate::{limits, postgres, relay, web};
 
 /// How long to wait for the rest of what may be a request line, or for a first byte that would
 /// let a refusal be explained, on a port where other protocols are at home.
 const DOUBT_TIME: Duration = Duration::from_millis(300);
 /// How long a refused connection may stay open to be told why.
 const EXPLANATION_TIME: Duration = Duration::from_secs(5);
-
-/// A connection that the policy has admitted.
-pub(crate) struct Connection {
-    pub sandbox: Arc<Sandbox>,
-    pub target: Target,
-    /// As of its opening.
-    pub grant: Grant,
-    pub pass: Pass,
-    pub closing: CancellationToken,
-}
 
 pub(crate) async fn serve(
     sandbox: Arc<Sandbox>,
@@ -104,10 +95,6 @@ async fn peek_opening(guest: &mut Stream) -> Option<Opening> {
 }
 
 impl Connection {
-    pub(crate) fn record(&self, kind: Kind, verdict: &Verdict) {
-        self.sandbox.record(kind, &self.target, verdict);
-    }
-
     async fn refuse(&self, guest: Stream, verdict: Verdict) -> Result<(), Verdict> {
         refuse(&self.sandbox, &self.target, &self.closing, guest, verdict).await;
         Ok(())

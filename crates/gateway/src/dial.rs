@@ -12,7 +12,7 @@ use hyper_util::client::proxy::matcher::Intercept;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use crate::connection::Connection;
+use crate::admitted::Connection;
 use crate::name::Host;
 use crate::stream::Stream;
 use crate::verdict::{Reason, Verdict};

@@ -12,7 +12,7 @@ use tokio::time::timeout;
 use crate::limits;
 use crate::log::Kind;
 use crate::name::{Name, NameError};
-use crate::network::Sandbox;
+use crate::sandbox::Sandbox;
 use crate::stream::Stream;
 use crate::verdict::{Reason, Verdict};
 

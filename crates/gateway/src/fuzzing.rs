@@ -10,7 +10,7 @@ use crate::opening::{self, Tripwire, Version};
 use crate::policy::{Entry, Postgres};
 use crate::postgres::startup::{self, Packet};
 use crate::scrub::{BodyScrubber, FrameScrubber, Needles, Scrubber};
-use crate::web::{Scheme, request};
+use crate::web::request::{self, Scheme};
 
 /// Names and entries print as something that parses to the same.
 pub fn name(text: &str) {

@@ -9,14 +9,17 @@
 //! `postgres`. The decisions are in `policy`, `address` and `opening`, and do no I/O.
 
 mod address;
+mod admitted;
 mod attachment;
 mod authority;
+mod config;
 mod connection;
 mod dial;
 mod dns;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
 mod gateway;
+mod guest_socket;
 pub mod limits;
 mod log;
 mod name;
@@ -29,11 +32,13 @@ mod policy;
 mod postgres;
 mod proxy;
 mod relay;
+mod sandbox;
 mod scrub;
 mod secret;
 mod slots;
 mod stand_in;
 mod stream;
+mod tasks;
 mod tls;
 mod unread;
 mod verdict;
@@ -41,14 +46,15 @@ mod web;
 
 pub use attachment::Attachment;
 pub use authority::{Authority, AuthorityError};
-pub use gateway::{Config, ConfigError, Gateway, host_addresses};
+pub use config::Config;
+pub use gateway::{Gateway, host_addresses};
 pub use ipnet::IpNet;
 pub use log::{Log, Page};
 pub use name::{Name, NameError};
 pub use namespace::{AttachError, Listeners};
 pub use network::Network;
 pub use policy::{Entry, EntryError, PolicyError, Rules};
-pub use proxy::Proxy;
+pub use proxy::{ConfigError, Proxy};
 pub use secret::{Secret, SecretError, SecretValue, Secrets, is_secret_name, is_secret_value};
 pub use stand_in::{NameMap, NameStore};
 pub use stream::Traffic;

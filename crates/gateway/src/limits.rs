@@ -32,3 +32,6 @@ pub const HANDSHAKE_TIME: Duration = Duration::from_secs(20);
 pub const DIAL_TIME: Duration = Duration::from_secs(20);
 /// The wait for the head of the next HTTP/1 request, or the next DNS query over TCP.
 pub const IDLE_TIME: Duration = Duration::from_secs(60);
+
+/// What hyper may queue for one HTTP/2 stream whose reader is slow.
+pub(crate) const SEND_BUFFER_BYTES: usize = 64 * 1024;

@@ -11,7 +11,6 @@ use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 
-use crate::gateway::ConfigError;
 use crate::limits;
 use crate::name::Target;
 use crate::stream::Stream;
@@ -69,6 +68,17 @@ pub(crate) async fn tunnel(proxy: &Intercept, target: &Target) -> io::Result<Str
     let drive = async { driver.with_upgrades().await.map_err(io::Error::other) };
     let (tunnel, ()) = tokio::try_join!(exchange, drive)?;
     Ok(Stream::new(TokioIo::new(tunnel)))
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ConfigError {
+    /// Does not quote the URL, which may hold a password.
+    #[error("HTTPS_PROXY must have the form http://[USER:PASSWORD@]HOST[:PORT]")]
+    Proxy,
+    #[error("cannot read the host's trusted certificates: {0}")]
+    Roots(rustls_native_certs::Error),
+    #[error("cannot set up TLS: {0}")]
+    Tls(#[from] rustls::Error),
 }
 
 #[cfg(test)]

@@ -2,19 +2,15 @@
 
 use std::io;
 use std::pin::Pin;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::task::{Context, Poll, ready};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
 use rustix::net::sockopt;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
-use tokio_util::sync::CancellationToken;
-
-use crate::network::Sandbox;
-use crate::pace::Debt;
 
 /// Frees the slot of a connection whose upstream vanished without a word.
 const KEEPALIVE: Duration = Duration::from_secs(60);
@@ -31,19 +27,6 @@ pub(crate) struct Stream {
 impl Stream {
     pub(crate) fn new(io: impl Io) -> Self {
         Self { peeked: BytesMut::new(), io: Box::new(io) }
-    }
-
-    /// The guest's end. Its bytes are counted, and unless it is shut down in good order, dropping
-    /// it resets it, so that nothing that was cut off looks complete.
-    pub(crate) fn guest(
-        socket: TcpStream,
-        sandbox: Arc<Sandbox>,
-        closing: CancellationToken,
-    ) -> io::Result<Self> {
-        socket.set_nodelay(true)?;
-        sockopt::set_socket_linger(&socket, Some(Duration::ZERO))?;
-        let (closing, (reading, writing)) = (Arc::new(closing), Default::default());
-        Ok(Self::new(GuestSocket { socket, sandbox, closing, reading, writing }))
     }
 
     pub(crate) fn upstream(socket: TcpStream) -> io::Result<Self> {
@@ -108,63 +91,12 @@ pub struct Traffic {
 
 #[derive(Default)]
 pub(crate) struct Meter {
-    sent: AtomicU64,
-    received: AtomicU64,
+    pub sent: AtomicU64,
+    pub received: AtomicU64,
 }
 
 impl Meter {
     pub(crate) fn read(&self) -> Traffic {
         Traffic { sent: self.sent.load(Relaxed), received: self.received.load(Relaxed) }
-    }
-}
-
-struct GuestSocket {
-    socket: TcpStream,
-    sandbox: Arc<Sandbox>,
-    closing: Arc<CancellationToken>,
-    reading: Debt,
-    writing: Debt,
-}
-
-impl AsyncRead for GuestSocket {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buf: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let (Self { socket, sandbox, closing, reading, .. }, room) = (&mut *self, buf.remaining());
-        ready!(reading.poll_paid(cx));
-        ready!(Pin::new(socket).poll_read(cx, buf))?;
-        let count = room - buf.remaining();
-        if count == 0 && room > 0 {
-            sandbox.slots.note_half_closed(closing);
-        }
-        sandbox.meter.sent.fetch_add(count as u64, Relaxed);
-        reading.incur(&sandbox.pace, count);
-        Poll::Ready(Ok(()))
-    }
-}
-
-impl AsyncWrite for GuestSocket {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buf: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        let Self { socket, sandbox, writing, .. } = &mut *self;
-        ready!(writing.poll_paid(cx));
-        let count = ready!(Pin::new(socket).poll_write(cx, buf))?;
-        sandbox.meter.received.fetch_add(count as u64, Relaxed);
-        writing.incur(&sandbox.pace, count);
-        Poll::Ready(Ok(count))
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        sockopt::set_socket_linger(&self.socket, None)?;
-        Pin::new(&mut self.socket).poll_shutdown(cx)
     }
 }

@@ -4,7 +4,6 @@ use std::io;
 use std::sync::Arc;
 
 use rustls::client::Resumption;
-use rustls::crypto::CryptoProvider;
 use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::server::{Acceptor, NoServerSessionStorage, WantsServerCert};
 use rustls::sign::SingleCertAndKey;
@@ -12,7 +11,7 @@ use rustls::{ClientConfig, ConfigBuilder, RootCertStore, ServerConfig};
 use tokio::time::timeout;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use crate::authority::Authority;
+use crate::authority::{Authority, provider};
 use crate::limits;
 use crate::name::Host;
 use crate::stream::Stream;
@@ -20,11 +19,6 @@ use crate::verdict::{Reason, Verdict};
 
 /// The name of an application protocol, as ALPN spells it.
 pub(crate) type Protocol = Vec<u8>;
-
-#[allow(deprecated, reason = "ring has no post-quantum key exchange, as docs/network.md says")]
-pub(crate) fn provider() -> CryptoProvider {
-    rustls::crypto::ring::default_provider()
-}
 
 pub(crate) struct Tls {
     pub authority: Authority,

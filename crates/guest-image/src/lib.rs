@@ -14,15 +14,16 @@ mod empty_disk;
 mod firecracker;
 mod guest;
 mod kernel;
+mod make_bundle;
 mod mirror;
 mod process;
 mod staging;
 
-pub use bundle::make_bundle;
 pub use debian::{Flavour, build_debian_disk};
 pub use empty_disk::format_empty_disk;
 pub use firecracker::{Firecracker, Release};
 pub use guest::{Guest, prepare_guest};
+pub use make_bundle::make_bundle;
 pub use mirror::Mirror;
 pub use staging::copy_tree;
 pub use warren_programs::Progress;

@@ -13,6 +13,7 @@ mod machines;
 mod networks;
 mod node;
 mod sandbox;
+mod services;
 
 pub use host::*;
 pub use local::Local;

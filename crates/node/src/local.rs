@@ -15,6 +15,7 @@ use warren_node_api::{
     RecordStore, Report, Request, Submission, Tenant, Unsettled, Waking, Wanted, bytes_per_s,
 };
 
+use crate::host::RealMachines;
 use crate::machines::Machines;
 use crate::{Host, Node};
 
@@ -27,6 +28,7 @@ const CACHED_REPORTED: usize = 32;
 pub struct Local {
     pub node: Arc<Node>,
     pub host: Arc<Host>,
+    machines: Arc<RealMachines>,
     capacity_mib: u64,
 }
 
@@ -41,7 +43,10 @@ impl Local {
         gateway: Gateway,
         capacity_mib: u64,
     ) -> Arc<Self> {
-        Arc::new(Self { node: Node::new(host.clone(), records, gateway), host, capacity_mib })
+        let machines = Arc::new(RealMachines::new(host.clone()));
+        let node = Node::new(machines.clone(), records, gateway);
+        host.until_closed(node.clone().relieve_memory());
+        Arc::new(Self { node, host, machines, capacity_mib })
     }
 
     async fn build_debian(&self, flavour: Flavour, progress: Option<Progress>) -> Result<Captured> {
@@ -68,7 +73,7 @@ impl NodeApi for Local {
         limit: usize,
         wait: Duration,
     ) -> Result<NetworkLog> {
-        let network = self.node.networks.of(sandbox).await?;
+        let network = self.node.services.networks.of(sandbox).await?;
         let following = tokio::time::timeout(wait, network.log().follow(after, limit));
         let page = following.await.unwrap_or_else(|_| network.log().page(after, limit));
         let next_cursor = page.next.to_string();
@@ -92,7 +97,7 @@ impl NodeApi for Local {
         build_network: Option<BuildNetwork>,
     ) -> Result<Box<dyn BuildVm>> {
         let network = build_network.map(|BuildNetwork { policy, ticket }| {
-            let network = self.node.networks.for_build(ticket);
+            let network = self.node.services.networks.for_build(ticket);
             // Control has checked it. In doubt, all is refused.
             network.set_policy(Rules::new(policy).unwrap_or_default());
             network.set_rate(bytes_per_s(0, tenant.ceilings.network_mib_per_s));
@@ -104,7 +109,7 @@ impl NodeApi for Local {
     async fn checkpoint(&self, wanted: Wanted, progress: Option<Progress>) -> Result<Captured> {
         match wanted {
             Wanted::Existing(id) => self.host.hold(&id).await,
-            Wanted::CopyOf(id, contents) => self.host.copy(&id, contents).await,
+            Wanted::CopyOf(id, contents) => self.machines.copy(&id, contents).await,
             Wanted::EmptyDisk => self.host.empty_disk().await,
             Wanted::BaseDisk => self.build_debian(Flavour::Base, progress).await,
             Wanted::InterpreterDisk => self.build_debian(Flavour::Interpreter, progress).await,
@@ -130,7 +135,7 @@ impl LocalNode for Local {
             object_store_fails: false,
             vms: host.vm_count(),
             store_free_bytes: host.store_free_bytes(),
-            standbys: host.standby_counts(),
+            standbys: self.machines.standbys.counts(),
             cached: host.recently_used().into_iter().take(CACHED_REPORTED).collect(),
             damaged_layers: host.store().damaged_layers() as u64,
             addresses: Vec::new(),
@@ -154,7 +159,7 @@ impl LocalNode for Local {
     }
 
     async fn close(&self) {
-        self.host.close().await;
+        self.machines.close().await;
     }
 
     fn unheld_checkpoints(&self) -> (Vec<CheckpointId>, Vec<CheckpointId>) {
@@ -162,7 +167,7 @@ impl LocalNode for Local {
     }
 
     async fn end_standbys_of(&self, checkpoints: &[CheckpointId]) {
-        self.host.end_standbys_of(checkpoints).await;
+        self.machines.standbys.end_of(checkpoints).await;
     }
 
     async fn collect(&self, garbage: Vec<CheckpointId>) -> Result<HashMap<CheckpointId, u64>> {

@@ -19,16 +19,14 @@ use warren_node_api::{
 use crate::admission::memory::SAMPLE_INTERVAL;
 use crate::machines::Machines;
 use crate::networks::Networks;
-use crate::{Host, sandbox};
+use crate::sandbox::{self, Queue};
+use crate::services::Services;
 
 /// Requests waiting for one sandbox. Deletion and shutdown are never turned away.
 const QUEUE_LIMIT: usize = 256;
 /// The wait for one sandbox to give up its memory, before the next is asked too.
 const PREEMPTION_PATIENCE: Duration = Duration::from_secs(20);
 const PREEMPTION_RETRY: Duration = Duration::from_secs(30);
-
-pub(crate) type Queue =
-    mpsc::UnboundedReceiver<(Submission, oneshot::Sender<Result<SandboxState>>)>;
 
 struct Handle {
     submissions: mpsc::UnboundedSender<(Submission, oneshot::Sender<Result<SandboxState>>)>,
@@ -44,26 +42,21 @@ struct Tasks {
 }
 
 pub struct Node {
-    pub(crate) machines: Arc<dyn Machines>,
-    pub(crate) records: Arc<dyn RecordStore>,
-    pub(crate) networks: Networks,
+    pub(crate) services: Arc<Services>,
     tasks: Mutex<Tasks>,
 }
 
 impl Node {
-    pub fn new(host: Arc<Host>, records: Arc<dyn RecordStore>, gateway: Gateway) -> Arc<Self> {
-        let node = Self::with_machines(Arc::new(host.clone()), records, gateway);
-        host.until_closed(node.clone().relieve_memory());
-        node
-    }
-
-    pub(crate) fn with_machines(
+    pub(crate) fn new(
         machines: Arc<dyn Machines>,
         records: Arc<dyn RecordStore>,
         gateway: Gateway,
     ) -> Arc<Self> {
         let networks = Networks::new(gateway, records.clone());
-        Arc::new(Self { machines, records, networks, tasks: Mutex::default() })
+        Arc::new(Self {
+            services: Arc::new(Services { machines, records, networks }),
+            tasks: Mutex::default(),
+        })
     }
 
     /// Queues the submission at once. It is carried out whether or not the future is awaited, which
@@ -112,13 +105,16 @@ impl Node {
     fn spawn(self: &Arc<Self>, sandbox: &SandboxId) -> Handle {
         let (submissions, queue) = mpsc::unbounded_channel();
         let gate = Arc::<GuestGate>::default();
-        let task = sandbox::run(self.clone(), sandbox.clone(), gate.clone(), queue);
+        let (node, id) = (self.clone(), sandbox.clone());
+        let retire = move |queue: &Queue| node.retire(&id, queue);
+        let task =
+            sandbox::run(self.services.clone(), sandbox.clone(), gate.clone(), queue, retire);
         tokio::spawn(task.instrument(tracing::info_span!(parent: None, "sandbox", id = %sandbox)));
         Handle { submissions, waiting: Arc::default(), gate }
     }
 
     /// Lets a task end, unless a submission has come meanwhile. Submissions are sent under the same lock.
-    pub(crate) fn retire(&self, sandbox: &SandboxId, queue: &Queue) -> bool {
+    fn retire(&self, sandbox: &SandboxId, queue: &Queue) -> bool {
         let mut tasks = self.tasks.lock();
         queue.is_empty() && tasks.handles.remove(sandbox).is_some()
     }
@@ -137,10 +133,10 @@ impl Node {
     }
 
     /// Never returns. Pauses one sandbox at a time, the idlest first, while memory is short.
-    async fn relieve_memory(self: Arc<Self>) {
+    pub(crate) async fn relieve_memory(self: Arc<Self>) {
         let mut asked: HashMap<SandboxId, Instant> = HashMap::new();
         loop {
-            let least_idle = self.machines.short_of_memory().await;
+            let least_idle = self.services.machines.short_of_memory().await;
             asked.retain(|_, when| when.elapsed() < PREEMPTION_RETRY);
             let idlest = {
                 let tasks = self.tasks.lock();
@@ -166,7 +162,7 @@ impl Node {
         sandboxes: Unsettled,
     ) -> impl Future<Output = ()> + use<> {
         let wanted: HashSet<_> = sandboxes.iter().filter_map(|(_, vm)| vm.clone()).collect();
-        self.machines.discard_all_but(&wanted).await;
+        self.services.machines.discard_all_but(&wanted).await;
         let settled =
             join_all(sandboxes.iter().map(|(id, _)| self.submit(id, Request::Reconcile.into())));
         async { drop(settled.await) }

@@ -7,8 +7,6 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use warren_model::limits::READY_SECONDS;
 
-use crate::Command;
-
 /// Versions are compared by their JSON, so a field that is unset must stay out of it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -87,4 +85,15 @@ impl Healthcheck {
             .saturating_add(seconds(schedule.start_period, 0));
         Self { command, timeout_s, ready_timeout_s }
     }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields, rename_all = "snake_case")]
+#[schema(as = BuildCommand)]
+pub enum Command {
+    /// For the current shell.
+    Shell(String),
+    Exec(Vec<String>),
+    /// A program that starts with `#!`.
+    Script(String),
 }

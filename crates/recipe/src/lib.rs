@@ -12,22 +12,21 @@ mod image;
 mod platform;
 mod recipe;
 mod request;
+mod scope;
 mod streams;
 mod text;
 mod tree;
 mod words;
 
-pub use builder::{
-    Backend, Built, Event, Network, Options, Process, Sandbox, Startup, Tail, build,
-};
-pub use config::{Config, Healthcheck};
+pub use builder::Options;
+pub use builder::{Backend, Built, Event, Network, Process, Sandbox, Startup, Tail, build};
+pub use config::{Command, Config, Healthcheck};
 pub use context::pack_context;
-pub use dockerfile::{Scope, parse_dockerfile};
+pub use dockerfile::parse_dockerfile;
 pub use image::{Access, AddressRule, Credentials, Reference, docker_credentials};
-pub use recipe::{
-    Action, Base, Command, CopyFiles, Mount, MountKind, Recipe, Source, Stage, Start, Step,
-};
+pub use recipe::{Action, Base, CopyFiles, Mount, MountKind, Recipe, Source, Stage, Start, Step};
 pub use request::BuildTemplate;
+pub use scope::Scope;
 pub use streams::ByteStream;
 pub use text::decode_text;
 pub use warren_protocol::{Mount as GuestMount, Placement};

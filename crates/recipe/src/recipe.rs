@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::config::Command;
 use crate::{Healthcheck, Scope};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -95,17 +96,6 @@ pub enum Action {
     Volume(Vec<String>),
     /// An instruction, for Dockerfiles that start from this stage or template.
     Onbuild(String),
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields, rename_all = "snake_case")]
-#[schema(as = BuildCommand)]
-pub enum Command {
-    /// For the current shell.
-    Shell(String),
-    Exec(Vec<String>),
-    /// A program that starts with `#!`.
-    Script(String),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]

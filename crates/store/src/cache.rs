@@ -11,8 +11,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
 
-use crate::store::remove_temporary_files;
-use crate::{Filesystem, Result, Step, names_in, remove_if_present};
+use crate::{Filesystem, Result, Step, names_in, remove_if_present, remove_temporary_files};
 
 const SEAL: SystemTime = SystemTime::UNIX_EPOCH;
 /// An image that was just handed out is about to be linked into a jail.

@@ -6,9 +6,11 @@ use std::fs::File;
 use std::sync::Weak;
 
 use crate::layer::{Reader, Summary, Writer, checkpoint_of};
-use crate::pages::{PAGE, PageSet};
+use crate::pages::PageSet;
 use crate::store::Index;
-use crate::{Checkpoint, Error, Image, Result, Step, Store, remove_if_present, sync_directory};
+use crate::{
+    Checkpoint, Error, Image, PAGE, Result, Step, Store, remove_if_present, sync_directory,
+};
 
 /// 32 MiB: a merge this small is always worth its writing.
 const CHEAP_PAGES: u64 = 8192;

@@ -12,8 +12,9 @@ use std::time::SystemTime;
 
 use rustix::fs::FallocateFlags;
 
-use crate::pages::{PAGE, add_range, clone_file, copy_ranges, data_ranges};
-use crate::{Checkpoint, Image, Pages, Result, Step, extents};
+use crate::extents::{self, add_range};
+use crate::pages::{clone_file, copy_ranges, data_ranges};
+use crate::{Checkpoint, Image, PAGE, Pages, Result, Step};
 
 pub struct Disk {
     directory: PathBuf,

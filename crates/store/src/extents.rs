@@ -8,7 +8,7 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 
-use crate::pages::add_range;
+use crate::PAGE;
 
 const FS_IOC_FIEMAP: libc::c_ulong = 0xC020_660B;
 const FLAG_SYNC: u32 = 0x1;
@@ -134,4 +134,16 @@ fn compare(mut a: &[Extent], mut b: &[Extent], end: u64) -> Vec<Range<u64>> {
         offset = until;
     }
     differences
+}
+
+/// Appends a range that starts no earlier than the last, widened to whole pages.
+pub(crate) fn add_range(ranges: &mut Vec<Range<u64>>, range: Range<u64>) {
+    if range.is_empty() {
+        return;
+    }
+    let range = range.start - range.start % PAGE as u64..range.end.next_multiple_of(PAGE as u64);
+    match ranges.last_mut() {
+        Some(last) if last.end >= range.start => last.end = last.end.max(range.end),
+        _ => ranges.push(range),
+    }
 }

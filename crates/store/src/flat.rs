@@ -1,22 +1,19 @@
 //! Building flat images from layers.
 
-use std::collections::HashMap;
 use std::fs::File;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 
 use crate::layer::Reader;
-use crate::pages::{PAGE, PageSet, ZERO_PAGE, clone_file};
-use crate::{Checkpoint, Image, Result, Step, Store, damaged};
+use crate::pages::{PageSet, ZERO_PAGE, clone_file};
+use crate::{Checkpoint, Image, PAGE, Result, Step, Store, damaged};
 
 /// Templates' sealed images stay when no VM uses them: this many, unless guests have made them
 /// grow past this size.
 const SEALED_KEPT: usize = 4;
-const SEALED_KEPT_BYTES: u64 = 512 << 20;
 
 /// Whether an image may start as a clone of a cached one.
 #[derive(Clone, Copy)]
@@ -26,29 +23,6 @@ enum Start {
     /// a clone takes longer than writing it afresh.
     CachedRoot,
     NearestCached,
-}
-
-#[derive(Default)]
-pub(crate) struct SealedImages {
-    /// Whoever holds a layer's lock builds its image, flat or sealed; the others wait and share it.
-    turns: Mutex<HashMap<String, Arc<Mutex<Weak<File>>>>>,
-    kept: Mutex<Vec<(String, Arc<File>)>>,
-}
-
-impl SealedImages {
-    fn turn(&self, layer: &str) -> Arc<Mutex<Weak<File>>> {
-        self.turns.lock().entry(layer.into()).or_default().clone()
-    }
-
-    pub(crate) fn retain(&self, keep: impl Fn(&str) -> bool) {
-        let small = |file: &File| {
-            file.metadata().is_ok_and(|metadata| metadata.blocks() * 512 < SEALED_KEPT_BYTES)
-        };
-        self.kept.lock().retain(|(layer, file)| keep(layer) && small(file));
-        self.turns
-            .lock()
-            .retain(|_, turn| Arc::strong_count(turn) > 1 || turn.lock().strong_count() > 0);
-    }
 }
 
 impl Checkpoint {

@@ -11,8 +11,8 @@ use std::path::{Path, PathBuf};
 use tempfile::NamedTempFile;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::pages::{PAGE, PageSet, ZERO_PAGE};
-use crate::{Result, Step, damaged};
+use crate::pages::{PageSet, ZERO_PAGE};
+use crate::{PAGE, Result, Step, damaged};
 
 const MAGIC: &[u8; 8] = b"WRNLAYR1";
 const HEADER_BYTES: usize = 128;

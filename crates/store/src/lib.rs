@@ -18,14 +18,15 @@ mod flat;
 mod layer;
 mod manifest;
 mod pages;
+mod sealed;
 mod store;
 #[cfg(test)]
 mod tests;
 mod transfer;
 
-use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 pub use disk::Disk;
 pub use draft::{Delta, Draft};
@@ -105,3 +106,15 @@ fn remove_if_present(file: &Path) -> Result<()> {
         removed => removed.step("remove a file from the store"),
     }
 }
+
+pub(crate) fn remove_temporary_files(directory: &Path) -> std::io::Result<()> {
+    for entry in fs::read_dir(directory)? {
+        let entry = entry?;
+        if entry.file_name().as_encoded_bytes().starts_with(b".") {
+            fs::remove_file(entry.path())?;
+        }
+    }
+    Ok(())
+}
+
+pub(crate) const PAGE: usize = 4096;

@@ -8,9 +8,10 @@ use std::os::unix::fs::FileExt;
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 
-use crate::{Result, Step, extents};
+use crate::PAGE;
+use crate::extents::{self, add_range};
+use crate::{Result, Step};
 
-pub(crate) const PAGE: usize = 4096;
 pub(crate) const ZERO_PAGE: [u8; PAGE] = [0; PAGE];
 const BATCH_BYTES: u64 = 1 << 20;
 
@@ -99,18 +100,6 @@ fn seek_data(file: &File, end: u64) -> io::Result<Vec<Range<u64>>> {
         add_range(&mut ranges, start..offset.min(end));
     }
     Ok(ranges)
-}
-
-/// Appends a range that starts no earlier than the last, widened to whole pages.
-pub(crate) fn add_range(ranges: &mut Vec<Range<u64>>, range: Range<u64>) {
-    if range.is_empty() {
-        return;
-    }
-    let range = range.start - range.start % PAGE as u64..range.end.next_multiple_of(PAGE as u64);
-    match ranges.last_mut() {
-        Some(last) if last.end >= range.start => last.end = last.end.max(range.end),
-        _ => ranges.push(range),
-    }
 }
 
 /// Copies ranges to the same offsets in another file, sharing blocks where the file system can.

@@ -2,15 +2,17 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
 use crate::cache::Cache;
-use crate::flat::SealedImages;
 use crate::layer::{Reader, Summary};
-use crate::{Error, Filesystem, Manifest, Result, Step, manifest, names_in};
+use crate::sealed::SealedImages;
+use crate::{
+    Error, Filesystem, Manifest, Result, Step, manifest, names_in, remove_temporary_files,
+};
 
 pub(crate) const CHECKPOINTS: &str = "checkpoints";
 pub(crate) const LAYERS: &str = "layers";
@@ -145,14 +147,4 @@ impl Store {
             Ok(())
         }
     }
-}
-
-pub(crate) fn remove_temporary_files(directory: &Path) -> std::io::Result<()> {
-    for entry in fs::read_dir(directory)? {
-        let entry = entry?;
-        if entry.file_name().as_encoded_bytes().starts_with(b".") {
-            fs::remove_file(entry.path())?;
-        }
-    }
-    Ok(())
 }

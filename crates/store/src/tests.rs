@@ -7,8 +7,7 @@ use std::sync::Arc;
 use proptest::prelude::*;
 use tempfile::TempDir;
 
-use crate::pages::PAGE;
-use crate::*;
+use crate::{PAGE, *};
 
 const PAGES: usize = 150;
 const BYTES: u64 = (PAGES * PAGE) as u64;
@@ -34,7 +33,7 @@ fn save(store: &Arc<Store>, id: &str, parent: Option<&str>, writes: &BTreeMap<us
     for (page, byte) in writes {
         let offset = (page * PAGE) as u64;
         file.write_all_at(&[*byte; PAGE], offset).unwrap();
-        pages::add_range(&mut ranges, offset..offset + PAGE as u64);
+        crate::extents::add_range(&mut ranges, offset..offset + PAGE as u64);
     }
     let parent = parent.map(|id| store.hold(id).unwrap());
     let mut draft = store.draft(id);

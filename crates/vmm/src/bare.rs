@@ -7,7 +7,10 @@ use std::sync::Arc;
 
 use warren_model::Size;
 
-use crate::{Jail, Monitor, Network, Plan, Process, Result, Vmm};
+use crate::error::Result;
+use crate::jail::{Plan, Vmm};
+use crate::monitor::Monitor;
+use crate::{Jail, Network, Process};
 
 /// A network namespace and a console, made ahead so that only the VMM's start is timed.
 pub struct PreparedJail(Jail);

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use warren_model::Size;
 
-use crate::{Result, Step};
+use crate::error::{Result, Step};
 
 const ROOT: &str = "/sys/fs/cgroup";
 const PARENT: &str = "warren";

@@ -25,12 +25,12 @@ use warren_store::{Image, Pages};
 use self::balloon::UsedBlocks;
 use self::copied_memory::Loader;
 pub use self::version::has_balloon_flaw;
+use crate::error::{Error, Result, Step, blocking};
+use crate::jail::{KERNEL_ARGUMENTS, Plan, Start, Vmm};
+use crate::monitor::{MAX_MONITOR_REPLY_BYTES, Monitor, Scratch, Since, Snapshot, patiently};
 use crate::network::TAP;
 use crate::spawn::{Confinement, spawn, spawn_bare};
-use crate::{
-    Error, Jail, KERNEL_ARGUMENTS, MAX_MONITOR_REPLY_BYTES, Monitor, Plan, Process, Result,
-    Scratch, Since, Snapshot, Start, Step, Vmm, blocking, patiently,
-};
+use crate::{Jail, Process};
 
 const SOCKET: &str = "api.sock";
 /// A tmpfs in the jail. Firecracker syncs a snapshot while the guest is stopped, which is free there.
@@ -51,15 +51,16 @@ impl Firecracker {
         // The jailer names the jail after the file that links lead to.
         let binary = binary.canonicalize().step("find Firecracker")?;
         let jailer = jailer.canonicalize().step("find the jailer")?;
-        let recent_version = |program: &Path| match crate::version_of(program, "--version")? {
-            version if version::is_too_old(&version) => {
-                Err(Error::TooOld { program: program.into(), version, oldest: version::OLDEST })
-            }
-            version => Ok(version),
-        };
+        let recent_version =
+            |program: &Path| match crate::process::version_of(program, "--version")? {
+                version if version::is_too_old(&version) => {
+                    Err(Error::TooOld { program: program.into(), version, oldest: version::OLDEST })
+                }
+                version => Ok(version),
+            };
         let version = recent_version(&binary)?;
         recent_version(&jailer)?;
-        let snapshot_version = crate::version_of(&binary, "--snapshot-version")?;
+        let snapshot_version = crate::process::version_of(&binary, "--snapshot-version")?;
         Ok(Self { binary, jailer, version, snapshot_version })
     }
 
@@ -142,7 +143,7 @@ impl Vmm for Firecracker {
             Api { is_bare: jail.is_bare(), used, ..Api::new(process.clone(), jail.size, jail.uid) };
         let starting = async {
             let began = Instant::now();
-            while let Err(error) = crate::connect(&root.join(SOCKET)).await {
+            while let Err(error) = crate::monitor::connect(&root.join(SOCKET)).await {
                 if !matches!(error.kind(), NotFound | ConnectionRefused) {
                     return Err(error).step("talk to Firecracker");
                 }
@@ -254,7 +255,7 @@ fn boot_requests(
         ),
         (
             "/network-interfaces/eth0",
-            json!({"iface_id": "eth0", "host_dev_name": TAP, "guest_mac": crate::mac_text(warren_protocol::GUEST_MAC)}),
+            json!({"iface_id": "eth0", "host_dev_name": TAP, "guest_mac": crate::network::mac_text(warren_protocol::GUEST_MAC)}),
         ),
     ];
     if balloon {
@@ -295,8 +296,8 @@ impl Api {
 
     async fn call(&self, method: Method, path: &str, body: Value) -> Result<()> {
         let root = self.open_root()?;
-        let socket = crate::path_of(&root).join(SOCKET);
-        let stream = crate::connect(&socket).await.step("talk to Firecracker")?;
+        let socket = crate::process::path_of(&root).join(SOCKET);
+        let stream = crate::monitor::connect(&socket).await.step("talk to Firecracker")?;
         let exchange = async {
             let (mut sender, connection) =
                 hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
@@ -396,7 +397,7 @@ impl Monitor for Api {
             Ok(Snapshot {
                 memory: Pages::in_sparse(memory, image_bytes)?,
                 repeats_pages: since == Since::Launch,
-                device_state: crate::read_device_state(&state)?,
+                device_state: crate::monitor::read_device_state(&state)?,
             })
         })
         .await?;

@@ -9,12 +9,11 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 
-use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
+use rustix::thread::{self, LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 use tokio::net::{TcpSocket, TcpStream};
 use warren_protocol::{GUEST_ADDRESS, GUEST_MAC, HOST_ADDRESS, HOST_MAC, NETMASK};
 
-use crate::spawn::{on_own_thread, unshare};
-use crate::{Result, Step};
+use crate::error::{Result, Step};
 
 pub(crate) const TAP: &str = "tap0";
 const OWN_NAMESPACE: &str = "/proc/thread-self/ns/net";
@@ -159,4 +158,22 @@ fn internet_address(address: Ipv4Addr) -> libc::sockaddr {
 
 fn padded<const N: usize>(bytes: &[u8]) -> [libc::c_char; N] {
     std::array::from_fn(|index| bytes.get(index).map_or(0, |byte| byte.cast_signed()))
+}
+
+/// For work that changes its thread's namespaces, which must not be done to a pool's thread.
+pub(crate) fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    std::thread::scope(|scope| {
+        let thread =
+            std::thread::Builder::new().spawn_scoped(scope, work).step("start a thread")?;
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+pub(crate) fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
+    // SAFETY: only `FILES` is unsound, as it would part this thread's descriptors from the rest.
+    Ok(unsafe { thread::unshare_unsafe(namespaces - UnshareFlags::FILES) }?)
+}
+
+pub(crate) fn mac_text(mac: [u8; 6]) -> String {
+    mac.map(|byte| format!("{byte:02x}")).join(":")
 }

@@ -1,6 +1,8 @@
 //! A VMM's process, held by a descriptor so that its id cannot come to mean another.
 
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -9,7 +11,7 @@ use rustix::process::{self, Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use crate::{Result, Step};
+use crate::error::{Result, Step};
 
 #[derive(Clone)]
 pub struct Process {
@@ -85,4 +87,21 @@ impl Process {
         self.signal(Signal::KILL);
         self.exited().await;
     }
+}
+
+/// The first word that starts with a number, of what `program flag` prints.
+pub(crate) fn version_of(program: &Path, flag: &str) -> Result<String> {
+    let output = std::process::Command::new(program).arg(flag).output().step("run the VMM")?;
+    let text = String::from_utf8_lossy(&output.stdout);
+    let mut words = text.split_whitespace().map(|word| word.trim_start_matches('v'));
+    let version = words.find(|word| word.starts_with(|first: char| first.is_ascii_digit()));
+    version
+        .map(str::to_owned)
+        .ok_or_else(|| io::Error::other(format!("{} printed none", program.display())))
+        .step("tell the VMM's version")
+}
+
+/// A short path to an open file. Sockets' own paths are limited to 107 bytes.
+pub(crate) fn path_of(file: &impl std::os::fd::AsRawFd) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }

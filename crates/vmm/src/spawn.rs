@@ -16,7 +16,9 @@ use rustix::mount::{MountFlags, MountPropagationFlags};
 use rustix::process::{Gid, Uid};
 use rustix::thread::{self, LinkNameSpaceType, UnshareFlags};
 
-use crate::{Jail, Process, Result, Step};
+use crate::error::{Result, Step};
+use crate::network::{on_own_thread, unshare};
+use crate::{Jail, Process};
 
 /// Who finishes the jail.
 pub(crate) enum Confinement {
@@ -114,18 +116,4 @@ fn ignore_sigterm() {
         libc::sigaddset(set.as_mut_ptr(), libc::SIGTERM);
         libc::sigprocmask(libc::SIG_BLOCK, set.as_ptr(), std::ptr::null_mut());
     }
-}
-
-/// For work that changes its thread's namespaces, which must not be done to a pool's thread.
-pub(crate) fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-    std::thread::scope(|scope| {
-        let thread =
-            std::thread::Builder::new().spawn_scoped(scope, work).step("start a thread")?;
-        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    })
-}
-
-pub(crate) fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
-    // SAFETY: only `FILES` is unsound, as it would part this thread's descriptors from the rest.
-    Ok(unsafe { thread::unshare_unsafe(namespaces - UnshareFlags::FILES) }?)
 }

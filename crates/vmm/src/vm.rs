@@ -2,72 +2,22 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::process::Signal;
 use warren_model::Size;
 
 use crate::cgroup::Cgroup;
-use crate::{
-    Cgroups, Error, Monitor, Network, Plan, Process, Result, Step, Vmm, blocking, firecracker, qemu,
-};
+use crate::error::{Error, Result, Step, blocking};
+use crate::jail::{Jail, Plan, Vmm, id_of, last_words};
+use crate::monitor::Monitor;
+use crate::{Cgroups, Network, Process, firecracker, qemu};
 
-/// The guest's console and the VMM's complaints. What comes after this much is dropped.
-const CONSOLE_BYTES: usize = 64 << 10;
-const QUOTED_LINES: usize = 6;
-const QUOTED_LINE_CHARS: usize = 200;
 /// A cgroup stays busy for a moment after its last process has gone.
 const REMOVAL_TRIES: u32 = 2000;
 const REMOVAL_INTERVAL: Duration = Duration::from_millis(5);
-
-/// What a VMM is given to run in.
-#[derive(Clone)]
-pub struct Jail {
-    pub(crate) id: String,
-    pub(crate) directory: PathBuf,
-    pub(crate) size: Size,
-    pub(crate) uid: u32,
-    /// `None` for a bare VM, which is not confined at all.
-    pub(crate) cgroup: Option<Cgroup>,
-    pub(crate) network: Arc<Network>,
-    pub(crate) tap: Option<Arc<File>>,
-    pub(crate) console: Arc<File>,
-}
-
-impl Jail {
-    pub(crate) async fn new(directory: &Path, size: Size, cgroup: Option<Cgroup>) -> Result<Self> {
-        let (network, tap, uid) = blocking(Network::create).await?;
-        Ok(Self {
-            id: id_of(directory),
-            directory: directory.into(),
-            size,
-            uid,
-            cgroup,
-            network: Arc::new(network),
-            tap: Some(Arc::new(tap)),
-            console: Arc::new(bounded_file().step("create the VM's console")?),
-        })
-    }
-
-    pub(crate) fn is_bare(&self) -> bool {
-        self.cgroup.is_none()
-    }
-
-    pub(crate) async fn start(
-        &mut self,
-        vmm: &dyn Vmm,
-        plan: Plan,
-    ) -> Result<(Process, Box<dyn Monitor>)> {
-        match vmm.start(self, plan).await {
-            Err(Error::Exited(_)) => Err(Error::Exited(last_words(&self.console))),
-            started => started,
-        }
-    }
-}
 
 pub struct Vm {
     pub process: Process,
@@ -211,10 +161,6 @@ impl Controls {
     }
 }
 
-fn id_of(directory: &Path) -> String {
-    directory.file_name().unwrap_or_default().to_string_lossy().into_owned()
-}
-
 fn signal(cgroups: Cgroups, directory: &Path, signal: Signal) -> Result<()> {
     let processes = processes(&cgroups.of_vm(&id_of(directory)))?;
     processes.iter().for_each(|process| process.signal(signal));
@@ -241,32 +187,4 @@ fn is_kernel_thread(pid: i32) -> bool {
     let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
     let flags = stat.rsplit_once(") ").and_then(|(_, fields)| fields.split(' ').nth(6));
     flags.and_then(|flags| flags.parse::<u64>().ok()).is_some_and(|flags| flags & PF_KTHREAD != 0)
-}
-
-/// Needs no reader, unlike a pipe, so the VMM is not harmed when the server dies.
-fn bounded_file() -> io::Result<File> {
-    let file = File::from(rustix::fs::memfd_create(
-        "console",
-        MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
-    )?);
-    file.set_len(CONSOLE_BYTES as u64)?;
-    rustix::fs::fcntl_add_seals(&file, SealFlags::GROW | SealFlags::SEAL)?;
-    Ok(file)
-}
-
-fn last_words(console: &File) -> String {
-    let mut bytes = vec![0; CONSOLE_BYTES];
-    let _ = console.read_at(&mut bytes, 0);
-    let text = String::from_utf8_lossy(&bytes);
-    let clean = |line: &str| {
-        line.chars().filter(|c| !c.is_control()).take(QUOTED_LINE_CHARS).collect::<String>()
-    };
-    let mut lines: Vec<_> =
-        text.lines().rev().map(clean).filter(|line| !line.is_empty()).take(QUOTED_LINES).collect();
-    lines.reverse();
-    if lines.is_empty() {
-        String::new()
-    } else {
-        format!(" (its console ends: {})", lines.join(" | "))
-    }
 }

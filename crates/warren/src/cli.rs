@@ -12,8 +12,9 @@ use crate::commands::{
     sandboxes, secrets, templates, usage,
 };
 use crate::host::{self, cluster, doctor, down, serve, setup, sudo};
+use crate::local;
 use crate::output::{self, Format};
-use crate::{SUCCESS, Status, local};
+use crate::status::{SUCCESS, Status};
 
 /// Sandboxes for AI agents: microVMs that pause, fork and roll back.
 #[derive(Parser)]

@@ -22,12 +22,9 @@ use warren_model::{CreateKey, CreatedKey};
 use crate::host::detached;
 use crate::host::record::Record;
 use crate::host::setup_lock::SetupLock;
-use crate::host::sudo::{self, Password};
+use crate::host::sudo::{self, KEPT_KEY, Password};
 use crate::output::{note, print};
 use crate::progress::Progress;
-
-/// Offers `local-grant` the user's earlier key, so that each start does not add another.
-pub(crate) const KEPT_KEY: &str = "WARREN_KEPT_KEY";
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub(crate) enum IfAbsent {

@@ -14,6 +14,7 @@ mod process;
 mod progress;
 mod signals;
 mod static_libc;
+mod status;
 mod transfer;
 
 use std::time::Duration;
@@ -22,17 +23,7 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser};
 
 use crate::cli::Cli;
-
-/// An exit status.
-pub(crate) type Status = u8;
-
-pub(crate) const SUCCESS: Status = 0;
-pub(crate) const FAILURE: Status = 1;
-const USAGE: Status = 2;
-/// As `timeout` has it.
-pub(crate) const TIMED_OUT: Status = 124;
-/// Our own failure, where lower statuses belong to the user's command.
-pub(crate) const OUR_FAILURE: Status = 125;
+use crate::status::{FAILURE, OUR_FAILURE, SUCCESS, Status, USAGE};
 
 /// How long threads get to remove their half-written files before we exit.
 const TIDYING: Duration = Duration::from_secs(1);

@@ -9,7 +9,7 @@ use anyhow::Result;
 use libc::{SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use crate::Status;
+use crate::status::Status;
 
 /// How long a request that prevents a leak is safe from an impatient user.
 const GRACE: Duration = Duration::from_secs(5);

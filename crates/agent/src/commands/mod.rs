@@ -1,29 +1,27 @@
 //! The table of commands: starts them, finds them, and bounds what they keep.
 
 mod command;
+mod feeding;
 mod input;
 mod leftovers;
 mod output;
 mod program;
 mod streams;
 mod supervisor;
+mod table;
 
-use std::collections::VecDeque;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use warren_protocol::{
-    CommandInfo, CommandSpec, FailureKind, KEPT_OUTPUT_TOTAL_BYTES, MAX_ENDED_COMMANDS,
-    MAX_RUNNING_COMMANDS, Reply,
-};
+use warren_protocol::{CommandInfo, CommandSpec, FailureKind, MAX_RUNNING_COMMANDS, Reply};
 
 use self::command::Command;
 use self::output::Output;
 use self::streams::Streams;
 use self::supervisor::Supervisor;
+pub(crate) use self::table::Commands;
 use crate::cgroup::Cgroup;
 use crate::connection::Connection;
 use crate::failure::{Context, Result, failure};
@@ -31,26 +29,6 @@ use crate::process::{self, Launch, Program};
 use crate::spawn_thread;
 use crate::users::User;
 use crate::workload::Workload;
-
-pub(crate) struct Commands {
-    workload: Arc<Workload>,
-    on_exit: Box<dyn Fn() + Send + Sync>,
-    /// Locked before any command's own state.
-    table: Mutex<Table>,
-    /// The memory that all kept output takes.
-    output_bytes: Arc<AtomicUsize>,
-    running: AtomicUsize,
-    /// Those that run, but for services.
-    busy: AtomicUsize,
-}
-
-#[derive(Default)]
-struct Table {
-    /// In the order in which they started.
-    all: Vec<Arc<Command>>,
-    /// In the order in which they ended.
-    ended: VecDeque<Arc<Command>>,
-}
 
 impl Commands {
     /// `on_exit` is called as each command ends.
@@ -183,42 +161,5 @@ impl Commands {
 
     pub(crate) fn busy(&self) -> usize {
         self.busy.load(Relaxed)
-    }
-
-    fn running(&self) -> usize {
-        self.running.load(Relaxed)
-    }
-
-    fn retire(&self, command: &Arc<Command>) {
-        let mut table = self.table.lock();
-        self.running.fetch_sub(1, Relaxed);
-        self.busy.fetch_sub((!command.is_service).into(), Relaxed);
-        table.ended.push_back(command.clone());
-        if table.ended.len() > MAX_ENDED_COMMANDS
-            && let Some(oldest) = table.ended.pop_front()
-        {
-            table.all.retain(|other| !Arc::ptr_eq(other, &oldest));
-        }
-    }
-
-    /// The output that each running command can count on keeping.
-    fn fair_share(&self) -> usize {
-        KEPT_OUTPUT_TOTAL_BYTES / self.running().max(1)
-    }
-
-    /// Brings the kept output back within its total.
-    fn shed_output(&self) {
-        let excess = || self.output_bytes.load(Relaxed).saturating_sub(KEPT_OUTPUT_TOTAL_BYTES);
-        if excess() == 0 {
-            return;
-        }
-        let table = self.table.lock();
-        let ended = table.ended.iter().map(|command| (command, 0));
-        let others = table.all.iter().map(|command| (command, self.fair_share()));
-        for (command, floor) in ended.chain(others).take_while(|_| excess() > 0) {
-            let mut state = command.state.lock();
-            let limit = state.output.memory().saturating_sub(excess()).max(floor);
-            state.trim(limit);
-        }
     }
 }

@@ -15,9 +15,9 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::process::WaitStatus;
 use warren_protocol::{Exit, KEPT_OUTPUT_BYTES, Stream};
 
-use super::Commands;
 use super::command::Command;
 use super::leftovers::Leftovers;
+use super::table::Commands;
 use crate::cgroup::Cgroup;
 use crate::connection::{BATCH_BYTES, PEER_CHECK_INTERVAL};
 use crate::failure::Context;

@@ -10,13 +10,12 @@ use axum::response::Response;
 use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, Engine};
 use jiff::Timestamp;
 use ring::digest::{self, SHA256};
-use ring::hmac::{self, HMAC_SHA256, Key};
 use tokio::task::spawn_blocking;
 use warren_control::{Authority, Caller, Grant, Selected};
 use warren_model::{Code, SandboxId};
 use warren_node_api::{Guest, Target, Waking};
 
-use super::{E2b, Shared};
+use super::state::{E2b, Shared};
 use crate::base::domain::Addressed;
 use crate::base::extract::{Path, header};
 use crate::base::problem::{Refusal, Result, invalid};
@@ -56,28 +55,6 @@ impl FromRequestParts<Arc<E2b>> for Subject {
         let caller = parts.extensions.get::<Caller>().cloned();
         let caller = caller.ok_or_else(|| Code::Internal.because("a route lacks its layers"))?;
         Ok(Self(e2b.control.sandboxes.select(&caller, &id, None).await?, caller))
-    }
-}
-
-/// A token is derived from a grant, so it is stored nowhere and lasts as long as that does.
-#[derive(Clone)]
-pub(super) struct Tokens(Key);
-
-impl Tokens {
-    pub(super) fn new(key: &[u8]) -> Self {
-        Self(Key::new(HMAC_SHA256, key))
-    }
-
-    pub(super) fn of(&self, grant: &Grant) -> String {
-        let tag = hmac::sign(&self.0, grant.claim(&grant.sandbox).as_bytes());
-        format!("{ACCESS_TOKEN_PREFIX}{}", hex::encode(tag))
-    }
-
-    fn came_from(&self, token: &str, grant: &Grant) -> bool {
-        let tag = token.strip_prefix(ACCESS_TOKEN_PREFIX).and_then(|tag| hex::decode(tag).ok());
-        tag.is_some_and(|tag| {
-            hmac::verify(&self.0, grant.claim(&grant.sandbox).as_bytes(), &tag).is_ok()
-        })
     }
 }
 

@@ -18,9 +18,10 @@ use warren_model::{
 };
 use warren_recipe::BuildTemplate;
 
+use super::state::{E2b, Routes, Shared};
 use super::steps::Plan;
 use super::templates::{native_name, uuid_of, with_tag};
-use super::{E2b, Routes, Shared, unexpected_outcome};
+use super::unexpected_outcome;
 use crate::base::extract::{Input, Path, Query, upload};
 use crate::base::problem::{Refusal, Result, invalid};
 

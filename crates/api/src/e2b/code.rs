@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use warren_model::{Code, EVERY_PORT};
 
 use super::access::{ACCESS_TOKEN_HEADER, Inside, addressed};
-use super::{E2b, Routes};
+use super::state::{E2b, Routes};
 use crate::base::extract::{Input, Path, header};
 use crate::base::interpreter::{self, Cell};
 use crate::base::problem::{Refusal, Result};

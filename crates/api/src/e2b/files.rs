@@ -23,7 +23,7 @@ use warren_node_api::{Attributes, ByteStream};
 
 use super::access::{Inside, Signed};
 use super::filesystem::METADATA_PREFIX;
-use super::{E2b, Routes};
+use super::state::{E2b, Routes};
 use crate::base::download;
 use crate::base::extract::{Query, header, upload};
 use crate::base::problem::{Refusal, Result, invalid};

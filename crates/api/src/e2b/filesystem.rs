@@ -12,9 +12,9 @@ use serde_json::{Value, json};
 use warren_model::Code;
 use warren_node_api::{Change, ChangeKind, Details, EntryKind};
 
-use super::Routes;
 use super::access::Inside;
 use super::connect::{self, Framed};
+use super::state::Routes;
 use crate::base::extract::Input;
 use crate::base::problem::Result;
 

@@ -10,7 +10,8 @@ use warren_control::{Caller, Filter};
 use warren_model::{HostHeader, OnTimeout, Sandbox, State};
 
 use super::access::Subject;
-use super::{Pages, Shared, listed, network, templates};
+use super::state::Shared;
+use super::{Pages, listed, network, templates};
 use crate::base::extract::Query;
 use crate::base::problem::{Result, invalid};
 

@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 use warren_model::State;
 use warren_node_api::Waking;
 
-use super::Shared;
 use super::access::Subject;
+use super::state::Shared;
 use crate::base::extract::Query;
 use crate::base::problem::Result;
 

@@ -18,8 +18,10 @@ mod process;
 mod sandboxes;
 mod secrets;
 mod snapshots;
+mod state;
 mod steps;
 mod templates;
+mod tokens;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -34,23 +36,16 @@ use serde_json::Value;
 use warren_control::{Caller, Control};
 use warren_model::{Code, Error, Operation, Outcome, Page, Paging};
 
-use self::access::{Inside, Tokens};
+use self::access::Inside;
+pub(crate) use self::state::E2b;
+use self::state::Routes;
+use self::tokens::Tokens;
 use crate::base::domain::Domain;
 use crate::base::origin::Origin;
 use crate::base::problem::{Refusal, Result, invalid};
 
 /// The SDKs give up after a minute, and would then say nothing of the cause.
 const BUILT_IN_WAIT: Duration = Duration::from_secs(20);
-
-pub(crate) struct E2b {
-    control: Arc<Control>,
-    origin: Origin,
-    domain: Domain,
-    tokens: Tokens,
-}
-
-type Shared = axum::extract::State<Arc<E2b>>;
-type Routes = Router<Arc<E2b>>;
 
 impl E2b {
     pub(crate) fn new(control: Arc<Control>, origin: Origin, domain: Domain) -> Arc<Self> {

@@ -15,7 +15,8 @@ use warren_node_api::{Event, Events};
 
 use super::access::Inside;
 use super::connect::{self, Framed};
-use super::{Routes, unsupported};
+use super::state::Routes;
+use super::unsupported;
 use crate::base::extract::{Input, number_header};
 use crate::base::problem::{Result, invalid};
 

@@ -18,7 +18,8 @@ use warren_node_api::{Purge, Waking};
 use super::access::Subject;
 use super::listing::{self, CLIENT_ID, ENVD_VERSION};
 use super::network::Network;
-use super::{E2b, Routes, Shared, metrics, templates, unexpected_outcome, unsupported};
+use super::state::{E2b, Routes, Shared};
+use super::{metrics, templates, unexpected_outcome, unsupported};
 use crate::base::extract::Input;
 use crate::base::problem::Result;
 

@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 use warren_control::Caller;
 use warren_model::{Code, Secret, SetSecret};
 
-use super::{Pages, Routes, Shared, listed, unsupported};
+use super::state::{Routes, Shared};
+use super::{Pages, listed, unsupported};
 use crate::base::extract::{Input, Path, Query};
 use crate::base::problem::Result;
 

@@ -12,7 +12,8 @@ use warren_model::{
 };
 
 use super::access::Subject;
-use super::{E2b, Pages, Routes, Shared, listed, unexpected_outcome};
+use super::state::{E2b, Routes, Shared};
+use super::{Pages, listed, unexpected_outcome};
 use crate::base::extract::{Input, Query};
 use crate::base::problem::Result;
 

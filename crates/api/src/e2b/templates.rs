@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 use warren_control::{Caller, INTERPRETER};
 use warren_model::{Code, Paging, Template};
 
-use super::{E2b, Routes, Shared, unsupported};
+use super::state::{E2b, Routes, Shared};
+use super::unsupported;
 use crate::base::extract::{Input, Path};
 use crate::base::problem::Result;
 

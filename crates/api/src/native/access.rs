@@ -13,7 +13,7 @@ use warren_control::{Caller, Selected};
 use warren_model::{Code, GENERATION_HEADER};
 use warren_node_api::{Guest, Waking};
 
-use super::{Api, Shared};
+use super::state::{Api, Shared};
 use crate::base::extract::{Path, number_header};
 use crate::base::problem::{Refusal, Result};
 use crate::base::request_guard::RequestGuard;

@@ -12,7 +12,7 @@ use warren_node_api::Target;
 use super::access::Subject;
 use super::openapi::{AdmissionProblems, GuestProblems};
 use super::operations::Progress;
-use super::{Shared, Table};
+use super::state::{Shared, Table};
 use crate::base::extract::{Input, Path, Query};
 use crate::base::problem::Result;
 

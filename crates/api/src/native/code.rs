@@ -10,9 +10,9 @@ use utoipa_axum::routes;
 use warren_model::limits::{self, EXEC_OUTPUT_BYTES, check_range};
 use warren_model::{Code, CodeResult, Displayed, Raised, RunCode};
 
-use super::Table;
 use super::access::Subject;
 use super::openapi::GuestProblems;
+use super::state::Table;
 use crate::base::extract::Input;
 use crate::base::interpreter::{self, Cell};
 use crate::base::problem::Result;

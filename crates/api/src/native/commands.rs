@@ -16,7 +16,7 @@ use warren_model::{
 use super::access::Subject;
 use super::attach::Issuer;
 use super::openapi::GuestProblems;
-use super::{Api, Table};
+use super::state::{Api, Table};
 use crate::base::extract::{Input, Path, Query};
 use crate::base::problem::{Refusal, Result, invalid};
 

@@ -7,7 +7,7 @@ use utoipa_axum::routes;
 use warren_control::Caller;
 use warren_model::{Health, NodeInfo, Page, Paging};
 
-use super::{Shared, Table};
+use super::state::{Shared, Table};
 use crate::base::extract::{Path, Query};
 use crate::base::problem::Result;
 

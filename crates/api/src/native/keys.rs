@@ -6,7 +6,7 @@ use utoipa_axum::routes;
 use warren_control::Caller;
 use warren_model::{CreateKey, CreatedKey, Key, Page, Paging};
 
-use super::{Shared, Table};
+use super::state::{Shared, Table};
 use crate::base::extract::{Input, Path, Query};
 use crate::base::problem::Result;
 

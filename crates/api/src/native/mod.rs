@@ -3,6 +3,7 @@
 
 mod access;
 mod attach;
+mod attach_tokens;
 mod checkpoints;
 mod code;
 mod commands;
@@ -16,8 +17,10 @@ mod operations;
 mod parameters;
 mod ports;
 mod projects;
+mod reply_budget;
 mod sandboxes;
 mod secrets;
+mod state;
 mod templates;
 
 use std::sync::Arc;
@@ -26,34 +29,21 @@ use axum::http::{Method, Uri};
 use axum::middleware::{from_fn, from_fn_with_state};
 use axum::{Extension, Router};
 use tokio_util::sync::CancellationToken;
-use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 use warren_control::Control;
 use warren_model::Code;
 
-use self::attach::Tokens;
-use self::idempotency::ReplyBudgets;
+use self::attach_tokens::Tokens;
 use self::openapi::Document;
 use self::parameters::Parameters;
+use self::reply_budget::ReplyBudgets;
+pub(crate) use self::state::Api;
+use self::state::Table;
 use crate::base::domain::Domain;
 use crate::base::extract;
 use crate::base::origin::Origin;
 use crate::base::problem::Refusal;
 use crate::base::telemetry::Telemetry;
-
-pub(crate) struct Api {
-    control: Arc<Control>,
-    origin: Origin,
-    domain: Domain,
-    tokens: Tokens,
-    reply_budgets: ReplyBudgets,
-    telemetry: Arc<Telemetry>,
-    stop: CancellationToken,
-}
-
-/// How a handler takes the [`Api`].
-type Shared = axum::extract::State<Arc<Api>>;
-type Table = OpenApiRouter<Arc<Api>>;
 
 /// One for each listener.
 pub(crate) struct Routers {

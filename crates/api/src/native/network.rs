@@ -10,7 +10,7 @@ use warren_model::{NetworkLog, Paging, Policy};
 use super::access::Subject;
 use super::openapi::GuestProblems;
 use super::operations::preferred_wait;
-use super::{Shared, Table};
+use super::state::{Shared, Table};
 use crate::base::extract::{Input, Query, header};
 use crate::base::problem::Result;
 

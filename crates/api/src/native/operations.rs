@@ -13,7 +13,7 @@ use utoipa_axum::routes;
 use warren_control::Caller;
 use warren_model::{GENERATION_HEADER, Operation, OperationId, Outcome};
 
-use super::{Shared, Table};
+use super::state::{Shared, Table};
 use crate::base::extract::Path;
 use crate::base::problem::{Result, invalid};
 

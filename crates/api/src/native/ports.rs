@@ -16,7 +16,7 @@ use warren_node_api::Tunnel;
 
 use super::access::Subject;
 use super::openapi::GuestProblems;
-use super::{Shared, Table};
+use super::state::{Shared, Table};
 use crate::base::extract::{Input, Path, Query};
 use crate::base::problem::{Result, invalid};
 use crate::base::request_guard::RequestGuard;

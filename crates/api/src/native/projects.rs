@@ -9,7 +9,7 @@ use utoipa_axum::routes;
 use warren_control::Caller;
 use warren_model::{CreateProject, Page, Paging, Project, UpdateProject, Usage};
 
-use super::{Shared, Table};
+use super::state::{Shared, Table};
 use crate::base::extract::{Input, MetadataFilter, Path, Query};
 use crate::base::problem::Result;
 

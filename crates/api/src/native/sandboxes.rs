@@ -15,7 +15,7 @@ use warren_node_api::{Purge, Waking};
 use super::access::Subject;
 use super::openapi::{AdmissionProblems, GuestProblems};
 use super::operations::Progress;
-use super::{Shared, Table};
+use super::state::{Shared, Table};
 use crate::base::extract::{Input, MetadataFilter, Query};
 use crate::base::problem::Result;
 

@@ -6,7 +6,7 @@ use utoipa_axum::routes;
 use warren_control::Caller;
 use warren_model::{Code, Page, Paging, Secret, SetSecret};
 
-use super::{Shared, Table};
+use super::state::{Shared, Table};
 use crate::base::extract::{Input, Path, Query, header};
 use crate::base::problem::Result;
 

@@ -11,7 +11,7 @@ use warren_recipe::BuildTemplate;
 
 use super::openapi::Binary;
 use super::operations::{Progress, preferred_wait};
-use super::{Shared, Table};
+use super::state::{Shared, Table};
 use crate::base::extract::{self, Input, Path, Query};
 use crate::base::problem::Result;
 

@@ -20,7 +20,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 use warren_model::{NodeInfo, Vmm};
 
-use crate::Counts;
+use crate::counts::Counts;
 use crate::report::{Launches, Row, millis};
 use crate::server::{Server, Standbys};
 

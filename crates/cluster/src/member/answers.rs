@@ -1,48 +1,23 @@
 //! A node's end of the link: each of control's calls, passed to the node in this process.
 
-use std::collections::HashMap;
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use futures_util::FutureExt;
 use futures_util::future::select_all;
-use parking_lot::Mutex;
 use tokio::io::{AsyncWriteExt, BufReader, copy_buf, sink};
-use tokio_util::sync::CancellationToken;
-use warren_model::{Code, Error, Result, random_bytes};
-use warren_node_api::{BuildVm, Captured, ConnectionPurpose, Guest, NodeApi, Stream};
+use warren_model::{Code, Result, random_bytes};
+use warren_node_api::{Captured, ConnectionPurpose, Guest, NodeApi, Stream};
 
 use super::Member;
+use super::handles::{Held, released};
 use crate::messages::OpenedGuests;
 use crate::{Channel, Envelope, NodeCall};
 
 const RELAY_BYTES: usize = 64 << 10;
 
 type Answered = io::Result<()>;
-
-/// By id. Each is owned by the call that asked for it.
-pub(super) type Handles = Mutex<HashMap<String, Weak<Held>>>;
-
-pub(super) struct Held {
-    guests: Vec<Guest>,
-    build_vm: Option<Box<dyn BuildVm>>,
-    released: CancellationToken,
-}
-
-impl Held {
-    fn new(guests: Vec<Guest>) -> Self {
-        Self { guests, build_vm: None, released: CancellationToken::new() }
-    }
-
-    fn build_vm(&self) -> Result<&dyn BuildVm> {
-        self.build_vm.as_deref().ok_or_else(released)
-    }
-}
-
-fn released() -> Error {
-    Code::Interrupted.because("the sandbox's VM was lost during the request")
-}
 
 impl Member {
     pub(super) async fn answer(

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 use warren_model::{CheckpointId, Result};
+use warren_node_api::LocalNode;
 
 use super::Member;
 use crate::{ControlCall, ReplicaStatus};
@@ -44,7 +45,7 @@ impl Member {
                 .map(|(id, _)| id.clone())
                 .collect()
         };
-        host.end_standbys_of(&with(&held, ReplicaStatus::Deleted)).await;
+        self.local.end_standbys_of(&with(&held, ReplicaStatus::Deleted)).await;
         let sizes = host.collect(with(&unheld, ReplicaStatus::Deleted)).await?;
 
         let default = || host.store().filesystem().host_bytes() / BUDGET_DIVISOR;

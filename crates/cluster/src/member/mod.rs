@@ -7,6 +7,7 @@ mod addresses;
 mod answers;
 mod cache;
 mod control;
+mod handles;
 mod replication;
 
 use std::net::IpAddr;
@@ -25,8 +26,8 @@ use warren_model::{Code, Result, Vmm};
 use warren_node::{Host, HostConfig, Local};
 use warren_node_api::{LocalNode, Progress, Report, Request, Unsettled};
 
-use self::answers::Handles;
 use self::control::Replicas;
+use self::handles::Handles;
 use self::replication::Replication;
 use crate::{Bucket, ControlCall, Credentials, Link, Settings, resolve};
 
@@ -193,7 +194,7 @@ impl Member {
                 break paused;
             }
         };
-        host.close().await;
+        self.local.close().await;
         self.replication.finish().await;
         paused
             .inspect_err(|_| host.freeze())

@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 use super::startup::Startup;
 use super::{message, read_sized, send};
-use crate::connection::Connection;
+use crate::admitted::Connection;
 use crate::dial::Dialled;
 use crate::limits;
 use crate::policy::Postgres;

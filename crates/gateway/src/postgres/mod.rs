@@ -12,7 +12,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
 use self::startup::{Packet, Startup};
-use crate::connection::Connection;
+use crate::admitted::Connection;
 use crate::log::Kind;
 use crate::stream::Stream;
 use crate::verdict::{Reason, Verdict};

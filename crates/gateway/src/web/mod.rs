@@ -24,27 +24,20 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use self::credentials::Credentials;
+use self::request::Scheme;
 use self::response::Forwarded;
 use self::upstream::Upstream;
-use crate::attachment::spawn_until;
-use crate::connection::Connection;
+use crate::admitted::Connection;
+use crate::limits::{self, SEND_BUFFER_BYTES};
 use crate::log::Kind;
 use crate::name::Target;
 use crate::opening::Version;
+use crate::relay;
 use crate::scrub::{FrameScrubber, Needles};
 use crate::stream::Stream;
+use crate::tasks::Executor;
 use crate::unread::{Unread, Watched};
 use crate::verdict::{Reason, Verdict};
-use crate::{limits, relay};
-
-/// What hyper may queue for one HTTP/2 stream whose reader is slow.
-const SEND_BUFFER_BYTES: usize = 64 * 1024;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Scheme {
-    Http,
-    Https,
-}
 
 type Reply = Response<Either<Forwarded, Full<Bytes>>>;
 
@@ -135,16 +128,6 @@ async fn listen<F: Future<Output = Reply> + Send + 'static>(
     };
     if let Err(error) = outcome {
         tracing::debug!(%error, "a guest's HTTP connection ended badly");
-    }
-}
-
-/// Ties hyper's tasks to their connection.
-#[derive(Clone)]
-struct Executor(CancellationToken);
-
-impl<F: Future + Send + 'static> hyper::rt::Executor<F> for Executor {
-    fn execute(&self, work: F) {
-        spawn_until(&self.0, work);
     }
 }
 

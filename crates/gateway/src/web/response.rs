@@ -14,7 +14,7 @@ use hyper::body::{Body, Frame, Incoming};
 use hyper::ext::ReasonPhrase;
 
 use super::request::{is_chunked, lists, mark_websocket, remove_hop_by_hop};
-use crate::connection::Connection;
+use crate::admitted::Connection;
 use crate::log::Kind;
 use crate::scrub::{BodyScrubber, Needles, unscrubbable};
 use crate::verdict::{Reason, Verdict};

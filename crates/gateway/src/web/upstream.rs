@@ -9,12 +9,12 @@ use hyper::client::conn::{TrySendError, http1, http2};
 use hyper_util::rt::TokioIo;
 use tokio::sync::Mutex;
 
-use super::{Executor, SEND_BUFFER_BYTES, Scheme};
-use crate::attachment::spawn_until;
-use crate::connection::Connection;
-use crate::limits;
+use super::request::Scheme;
+use crate::admitted::Connection;
+use crate::limits::{self, SEND_BUFFER_BYTES};
 use crate::opening::Version;
 use crate::stream::Stream;
+use crate::tasks::{Executor, spawn_until};
 use crate::unread::Watched;
 use crate::verdict::{Reason, Verdict};
 

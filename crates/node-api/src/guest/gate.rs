@@ -11,11 +11,10 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 use warren_model::{Code, Result, Size};
 
-use super::Guest;
-use crate::{Agent, ConnectionPurpose, Defaults, Waking};
+use crate::{Agent, ConnectionPurpose, Defaults};
 
 /// Open requests and streams for one sandbox.
-const SESSION_LIMIT: usize = 512;
+pub(super) const SESSION_LIMIT: usize = 512;
 /// Of those. Strangers on a public port must not shut the sandbox's owner out.
 const TUNNEL_LIMIT: usize = 384;
 
@@ -43,19 +42,19 @@ impl GuestEndpoint {
 }
 
 #[derive(Default)]
-pub struct GuestGate(Mutex<GateState>);
+pub struct GuestGate(pub(super) Mutex<GateState>);
 
 #[derive(Default)]
-struct GateState {
-    endpoint: Option<Arc<GuestEndpoint>>,
-    sessions: usize,
+pub(super) struct GateState {
+    pub endpoint: Option<Arc<GuestEndpoint>>,
+    pub sessions: usize,
     tunnels: Option<Arc<Semaphore>>,
     last_activity: Option<Instant>,
     /// Sessions under way that have changed the sandbox, and may change it more.
     changing_sessions: usize,
     changed: bool,
     /// For every session, until a command has been told.
-    notice: Option<String>,
+    pub notice: Option<String>,
 }
 
 impl GateState {
@@ -118,30 +117,6 @@ impl GuestGate {
         let mut state = self.0.lock();
         std::mem::take(&mut state.changed) || state.changing_sessions > 0
     }
-
-    /// `None` while the gate is closed.
-    pub fn enter(self: Arc<Self>, waking: Waking) -> Option<Result<Guest>> {
-        let (endpoint, notice) = {
-            let mut state = self.0.lock();
-            let endpoint = state.endpoint.clone()?;
-            if waking == Waking::Unnoticed {
-                return Some(Ok(Guest {
-                    endpoint,
-                    notice: None,
-                    session: Arc::new(Session::Throwaway { _vm: Box::new(()) }),
-                }));
-            }
-            if state.sessions >= SESSION_LIMIT {
-                return Some(Err(Code::TooManyRequests.because(format!(
-                    "the sandbox has {SESSION_LIMIT} requests and streams open; close some"
-                ))));
-            }
-            state.sessions += 1;
-            (endpoint, state.notice.clone())
-        };
-        let session = Session::Sandbox { gate: self, changing: AtomicBool::new(false) };
-        Some(Ok(Guest { endpoint, notice, session: Arc::new(session) }))
-    }
 }
 
 pub(super) enum Session {
@@ -179,17 +154,6 @@ impl Drop for Session {
                 state.changing_sessions -= 1;
                 state.changed = true;
             }
-        }
-    }
-}
-
-impl Guest {
-    /// A guest that belongs to no sandbox. `vm` is dropped with the last of its streams.
-    pub fn throwaway(endpoint: GuestEndpoint, vm: impl Any + Send + Sync) -> Self {
-        Self {
-            endpoint: Arc::new(endpoint),
-            notice: None,
-            session: Arc::new(Session::Throwaway { _vm: Box::new(vm) }),
         }
     }
 }

@@ -15,23 +15,25 @@ mod remote;
 mod tests;
 mod tunnel;
 
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use jiff::Timestamp;
-use warren_model::{Result, SandboxMetrics};
+use warren_model::{Code, Result, SandboxMetrics};
 use warren_protocol::Request;
 
-pub use self::agent::Agent;
 use self::agent::Exchange;
-pub use self::agent::{AgentConnector, ConnectionPurpose, Counters, Stream};
+pub use self::agent::{Agent, AgentConnector, ConnectionPurpose, Counters, Stream};
 pub use self::commands::{Event, Events};
 pub use self::diff::diff;
 pub use self::files::{ByteStream, Target};
-use self::gate::Session;
 pub use self::gate::{GuestEndpoint, GuestGate};
+use self::gate::{SESSION_LIMIT, Session};
 pub use self::remote::GuestInfo;
 pub use self::tunnel::Tunnel;
+use crate::Waking;
 
 /// One caller's way into a VM. The sandbox is not idle while this, or a stream from it, exists.
 #[derive(Clone)]
@@ -86,5 +88,42 @@ impl Guest {
     async fn ask_on(&self, purpose: ConnectionPurpose, request: &Request) -> Result<Exchange> {
         self.session.note(purpose);
         self.endpoint.agent.ask_on(purpose, request).await
+    }
+}
+
+impl Guest {
+    /// A guest that belongs to no sandbox. `vm` is dropped with the last of its streams.
+    pub fn throwaway(endpoint: GuestEndpoint, vm: impl Any + Send + Sync) -> Self {
+        Self {
+            endpoint: Arc::new(endpoint),
+            notice: None,
+            session: Arc::new(Session::Throwaway { _vm: Box::new(vm) }),
+        }
+    }
+}
+
+impl GuestGate {
+    /// `None` while the gate is closed.
+    pub fn enter(self: Arc<Self>, waking: Waking) -> Option<Result<Guest>> {
+        let (endpoint, notice) = {
+            let mut state = self.0.lock();
+            let endpoint = state.endpoint.clone()?;
+            if waking == Waking::Unnoticed {
+                return Some(Ok(Guest {
+                    endpoint,
+                    notice: None,
+                    session: Arc::new(Session::Throwaway { _vm: Box::new(()) }),
+                }));
+            }
+            if state.sessions >= SESSION_LIMIT {
+                return Some(Err(Code::TooManyRequests.because(format!(
+                    "the sandbox has {SESSION_LIMIT} requests and streams open; close some"
+                ))));
+            }
+            state.sessions += 1;
+            (endpoint, state.notice.clone())
+        };
+        let session = Session::Sandbox { gate: self, changing: AtomicBool::new(false) };
+        Some(Ok(Guest { endpoint, notice, session: Arc::new(session) }))
     }
 }

@@ -139,7 +139,7 @@ impl Host {
             }
         };
         agent.interrupt(Interruption::Lost);
-        self.end(machine).await;
+        machine.end().await;
         if let Some((reply, captured)) = last {
             let _ = reply.send(captured);
         }
@@ -164,7 +164,7 @@ impl Host {
         if let Some(network) = network
             && let Err(error) = machine.go_online(network).await
         {
-            self.end(machine).await;
+            machine.end().await;
             return Err(error);
         }
         Ok(machine)

@@ -21,7 +21,7 @@ use super::errors::{Explain, blocking};
 use super::machine::RealMachine;
 use crate::admission::live_disk::Phase;
 use crate::admission::memory::Reservation;
-use crate::machines::{Machine, Machines, Salvaged, Then};
+use crate::machines::{Machine, Salvaged, Then};
 
 /// For the guest to flush its file system and stop its workload.
 const FREEZE_LIMIT: Duration = Duration::from_secs(30);

@@ -4,23 +4,13 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use async_trait::async_trait;
-use parking_lot::Mutex;
 use warren_model::{CheckpointId, Code, IdKind, Result};
 use warren_node_api::Captured;
 use warren_store::{Checkpoint, Manifest};
 
 use super::errors::{Explain, blocking};
+use super::origin::Origin;
 use super::{Host, MODULES_PREFIX, capture};
-
-/// Where a host gets the checkpoints that other hosts made.
-#[async_trait]
-pub trait Origin: Send + Sync {
-    async fn fetch(&self, checkpoint: &str) -> Result<Checkpoint>;
-}
-
-/// When each checkpoint in the store was last wanted.
-pub(super) type Uses = Mutex<HashMap<CheckpointId, Instant>>;
 
 impl Host {
     /// Only the first call counts.

@@ -10,7 +10,9 @@ use warren_model::{CheckpointId, Code, ProjectId, Result, Size};
 use warren_node_api::{Agent, Contents, Defaults, Guest, GuestEndpoint};
 
 use super::Host;
-use crate::machines::{Launch, Machine, Machines, Role};
+use super::launch::launch_afresh;
+use super::machine::RealMachine;
+use crate::machines::{Launch, Machine, Role};
 
 const QUEUE_LIMIT: Duration = Duration::from_secs(60);
 const STALL_LIMIT: Duration = Duration::from_secs(15 * 60);
@@ -80,8 +82,7 @@ impl Host {
             () = self.stall(&project, &agent) => {}
         }
         agent.interrupt(warren_model::Interruption::Lost);
-        machine.kill().await;
-        self.discard(machine.id()).await;
+        machine.end().await;
     }
 
     /// Yields once a reader has taken nothing for too long.
@@ -106,7 +107,7 @@ impl Host {
         self: &Arc<Self>,
         project: &ProjectId,
         checkpoint: &CheckpointId,
-    ) -> Result<Box<dyn Machine>> {
+    ) -> Result<RealMachine> {
         let launch = Launch {
             project,
             checkpoint,
@@ -114,9 +115,9 @@ impl Host {
             size: BOOT_SIZE,
             role: Role::Inspection,
         };
-        match self.launch(launch).await {
+        match launch_afresh(self, launch).await {
             Err(error) if error.code != Code::NoCapacity => {
-                self.launch(Launch { contents: Contents::DiskOnly, ..launch }).await
+                launch_afresh(self, Launch { contents: Contents::DiskOnly, ..launch }).await
             }
             launched => launched,
         }

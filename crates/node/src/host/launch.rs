@@ -16,7 +16,7 @@ use super::Host;
 use super::errors::{Explain, blocking};
 use super::machine::{Notes, RealMachine, unix_nanos};
 use super::uplink::{self, Uplink};
-use crate::machines::{Launch, Machine, Machines, Role};
+use crate::machines::{Launch, Machine, Role};
 
 /// Long enough for a busy host that emulates, or a journal that needs replaying.
 const BOOT_LIMIT: Duration = Duration::from_secs(300);
@@ -25,44 +25,7 @@ const WAKE_LIMIT: Duration = Duration::from_secs(120);
 /// A guest that takes longer than this lets the project's next launch begin.
 const PERMIT_PATIENCE: Duration = Duration::from_secs(10);
 
-pub(super) async fn launch(host: &Arc<Host>, launch: Launch<'_>) -> Result<RealMachine> {
-    let (Role::Sandbox(..), Contents::DiskAndMemory) = (launch.role, launch.contents) else {
-        return launch_afresh(host, launch).await;
-    };
-    host.thawed().await;
-    host.note_use(launch.checkpoint);
-    let mut demand = host.standbys.demand(launch.checkpoint);
-    let claimed = claim(host, demand.standby.take(), launch).await;
-    let hit = claimed.is_some();
-    let machine = match claimed {
-        Some(machine) => machine,
-        None => launch_afresh(host, launch).await?,
-    };
-    host.meet(demand, hit, &machine);
-    Ok(machine)
-}
-
-/// A standby that has gone bad is only a miss.
-async fn claim(
-    host: &Arc<Host>,
-    standby: Option<RealMachine>,
-    Launch { project, role, .. }: Launch<'_>,
-) -> Option<RealMachine> {
-    let mut machine = standby?;
-    host.shares.give(&machine.share, project);
-    let woken = async {
-        machine.vm.monitor.run().await.explain()?;
-        wake(&mut machine, role, Purpose::Claim).await
-    };
-    if let Err(error) = woken.await {
-        tracing::warn!(%error, "a standby did not wake");
-        host.end(machine).await;
-        return None;
-    }
-    Some(machine)
-}
-
-async fn launch_afresh(host: &Arc<Host>, launch: Launch<'_>) -> Result<RealMachine> {
+pub(super) async fn launch_afresh(host: &Arc<Host>, launch: Launch<'_>) -> Result<RealMachine> {
     launch_unless(host, launch, pending()).await
 }
 
@@ -108,7 +71,7 @@ pub(super) async fn launch_unless(
         wake(&mut machine, launch.role, purpose).await
     };
     if let (_, Err(error)) = own_permit.kept_for(PERMIT_PATIENCE, unless(unwanted, woken)).await {
-        host.end(machine).await;
+        machine.end().await;
         return Err(error);
     }
     Ok(machine)
@@ -222,7 +185,11 @@ async fn wait_for_boot(machine: &RealMachine) -> Result<()> {
     tokio::time::timeout(BOOT_LIMIT, listening).await.map_err(late)
 }
 
-async fn wake(machine: &mut RealMachine, role: Role<'_>, purpose: Purpose) -> Result<()> {
+pub(super) async fn wake(
+    machine: &mut RealMachine,
+    role: Role<'_>,
+    purpose: Purpose,
+) -> Result<()> {
     let mut sandbox = None;
     if let Role::Sandbox(id, network) = role {
         // Before the workload thaws, so that its first packet is served.

@@ -8,20 +8,17 @@ use std::time::Duration;
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use warren_model::{CheckpointId, Code, ProjectId, Result, SandboxId, Size, VmId};
-use warren_node_api::{
-    Agent, AgentConnector, Captured, ConnectionPurpose, Contents, Counters, Stream,
-};
-use warren_protocol::{AGENT_PORT, Request, Status};
+use warren_node_api::{Agent, AgentConnector, ConnectionPurpose, Counters, Stream};
+use warren_protocol::{AGENT_PORT, Request};
 use warren_store::{Checkpoint, Disk};
 use warren_vmm::{Controls, Network, Vm};
 
+use super::Host;
 use super::errors::{Explain, blocking};
 use super::uplink::Uplink;
-use super::{Host, capture};
 use crate::admission::live_disk::{LiveDisk, Phase};
 use crate::admission::memory::SAMPLE_INTERVAL;
 use crate::admission::shares::Share;
-use crate::machines::{Machine, Then};
 
 const NOTES: &str = "vm.json";
 const WARM_LIMIT: Duration = Duration::from_secs(120);
@@ -62,8 +59,8 @@ pub(super) struct RealMachine {
     /// It was launched from a template's boot.
     pub of_template: bool,
     pub uplink: Uplink,
-    id: VmId,
-    agent: Agent,
+    pub id: VmId,
+    pub agent: Agent,
 }
 
 impl RealMachine {
@@ -165,13 +162,24 @@ impl RealMachine {
         self.while_alive(answered_within(limit, self.agent.tell(&request))).await
     }
 
+    pub(super) async fn exit_reason(&self) -> String {
+        self.vm.process.exited().await;
+        format!("its VMM exited{}", self.vm.last_words())
+    }
+
+    /// Kills the VM, and removes all that it had.
+    pub(super) async fn end(self) {
+        self.vm.process.kill().await;
+        self.host.discard(&self.id).await;
+    }
+
     pub(super) async fn while_alive<T>(
         &self,
         exchange: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         tokio::select! {
             outcome = exchange => outcome,
-            why = self.exited() => Err(Code::VmFailed.because(why)),
+            why = self.exit_reason() => Err(Code::VmFailed.because(why)),
         }
     }
 }
@@ -197,78 +205,6 @@ fn read_notes(directory: &Path) -> io::Result<Option<Notes>> {
 
 pub(super) fn unix_nanos() -> u64 {
     jiff::Timestamp::now().as_nanosecond() as u64
-}
-
-#[async_trait]
-impl Machine for RealMachine {
-    fn id(&self) -> &VmId {
-        &self.id
-    }
-
-    fn size(&self) -> Size {
-        self.notes.size
-    }
-
-    fn agent(&self) -> &Agent {
-        &self.agent
-    }
-
-    fn has_just_booted(&self) -> bool {
-        self.notes.memory_base.is_none()
-    }
-
-    fn needs_relaunch(&self) -> bool {
-        // Warren 0.1 recorded no snapshot version, and mapped memory from a file whatever the VMM.
-        let warren_store::Machine { vmm, vmm_version, snapshot_version, .. } = &self.notes.identity;
-        *vmm == warren_model::Vmm::Firecracker
-            && snapshot_version.is_none()
-            && warren_vmm::has_balloon_flaw(vmm_version)
-    }
-
-    fn disk(&self) -> Option<&Arc<LiveDisk>> {
-        Some(&self.disk)
-    }
-
-    async fn is_damaged(&self) -> bool {
-        let bases = [self.disk_base.clone(), self.memory_base.clone()];
-        blocking(move || Ok(bases.iter().flatten().any(Checkpoint::is_damaged))).await == Ok(true)
-    }
-
-    async fn status(&self) -> Result<Status> {
-        tokio::select! {
-            status = self.while_alive(self.agent.status()) => status,
-            () = self.share.frozen() => Err(self.host.memory.refusal()),
-        }
-    }
-
-    async fn capture(&mut self, contents: Contents, then: Then) -> Result<Captured> {
-        capture::capture(self, contents, then).await
-    }
-
-    async fn halt(&self) -> Result<()> {
-        self.vm.monitor.stop().await.explain()
-    }
-
-    async fn proceed(&self) -> Result<()> {
-        self.proceeding().await
-    }
-
-    async fn go_online(&mut self, network: &warren_gateway::Network) -> Result<()> {
-        self.uplink.connect(network, self.vm.network.namespace()).await
-    }
-
-    fn go_offline(&mut self) {
-        self.uplink.disconnect();
-    }
-
-    async fn exited(&self) -> String {
-        self.vm.process.exited().await;
-        format!("its VMM exited{}", self.vm.last_words())
-    }
-
-    async fn kill(&self) {
-        self.vm.process.kill().await;
-    }
 }
 
 struct Tap {

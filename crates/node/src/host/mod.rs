@@ -3,6 +3,7 @@
 mod build_vm;
 mod capture;
 mod checkpoints;
+mod config;
 mod errors;
 mod facts;
 mod fence;
@@ -10,7 +11,9 @@ mod inspect;
 mod launch;
 mod machine;
 mod mounts;
+mod origin;
 mod pressure;
+mod real_machines;
 mod setup;
 mod standbys;
 mod survey;
@@ -18,33 +21,28 @@ mod trial;
 mod uplink;
 mod vmms;
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use async_trait::async_trait;
-use jiff::Timestamp;
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use warren_admission::NodeAdmission;
-use warren_model::{CheckpointId, Code, ProjectId, Result, SandboxId, Size, VmId};
-use warren_node_api::{Captured, Contents};
+use warren_model::{CheckpointId, Code, Result, Size, VmId};
 use warren_store::{Checkpoint, Store};
 use warren_vmm::{Cgroups, Vm};
 
-pub use self::checkpoints::Origin;
-use self::checkpoints::Uses;
+pub use self::config::{HostConfig, VmmChoice};
 pub use self::errors::{Explain, blocking};
-use self::machine::RealMachine;
-pub use self::setup::{HostConfig, VmmChoice};
-use self::standbys::Standbys;
+pub use self::origin::Origin;
+pub(crate) use self::real_machines::RealMachines;
 pub use self::survey::{Finding, Survey, Verdict, survey};
 use self::vmms::Vmms;
 use crate::admission::memory::Memory;
 use crate::admission::shares::Shares;
-use crate::machines::{Launch, Machine, Machines, Salvaged};
 
 /// Starts the id of each checkpoint that holds a kernel's modules. These are never collected:
 /// there is one for each kernel that the installation has had, and any memory may need its own.
@@ -63,6 +61,7 @@ pub struct Host {
     mirror: warren_guest_image::Mirror,
     modules: Checkpoint,
     memory_mib: u64,
+    standby_memory_mib: u64,
     /// The certificate of the gateway's authority, as PEM.
     authority: String,
     fingerprint: String,
@@ -71,7 +70,6 @@ pub struct Host {
     shares: Shares,
     /// Whether only the reserve is left of the store's disk.
     is_full: watch::Sender<bool>,
-    standbys: Standbys,
     debian_builds: Arc<tokio::sync::Mutex<()>>,
     origin: OnceLock<Arc<dyn Origin>>,
     uses: Uses,
@@ -149,63 +147,11 @@ impl Host {
         self.background.spawn(self.closing.clone().run_until_cancelled_owned(work));
     }
 
-    /// Ends standbys, throwaway VMs and background work. Sandboxes' VMs are left alone.
-    pub async fn close(self: &Arc<Self>) {
+    /// Ends throwaway VMs and background work. Sandboxes' VMs are left alone.
+    async fn close(&self) {
         self.closing.cancel();
-        self.end_standbys(|_, _| true).await;
         self.background.close();
         self.background.wait().await;
-    }
-
-    async fn end(self: &Arc<Self>, machine: RealMachine) {
-        machine.kill().await;
-        self.discard(machine.id()).await;
-    }
-
-    fn vm_ids(&self) -> Vec<VmId> {
-        let entries = std::fs::read_dir(&self.vms).into_iter().flatten().flatten();
-        entries.map(|entry| entry.file_name().to_string_lossy().into()).collect()
-    }
-}
-
-#[async_trait]
-impl Machines for Arc<Host> {
-    async fn launch(&self, launch: Launch<'_>) -> Result<Box<dyn Machine>> {
-        Ok(Box::new(launch::launch(self, launch).await?))
-    }
-
-    async fn adopt(&self, vm: &VmId, project: &ProjectId) -> Result<Option<Box<dyn Machine>>> {
-        let (host, vm, project) = (self.clone(), vm.clone(), project.clone());
-        let Some(machine) = blocking(move || RealMachine::adopt(&host, &vm, &project)).await?
-        else {
-            return Ok(None);
-        };
-        machine.disk.forget_rate().await;
-        // The last server may have died while it had the VM frozen for want of memory.
-        if !*self.frozen.borrow() {
-            machine.share.controls.thaw();
-        }
-        Ok(Some(Box::new(machine)))
-    }
-
-    async fn salvage(
-        &self,
-        vm: &VmId,
-        base: &CheckpointId,
-        size: Size,
-    ) -> Result<Option<Salvaged>> {
-        let (store, directory, base) =
-            (self.store.clone(), self.vms.join(vm.as_str()), self.store.hold(base).ok());
-        blocking(move || capture::salvage(&store, &directory, base, size)).await
-    }
-
-    async fn copy(&self, checkpoint: &CheckpointId, contents: Contents) -> Result<Captured> {
-        let (store, original) = (self.store.clone(), self.obtain(checkpoint).await?);
-        blocking(move || capture::copy(&store, &original, contents)).await
-    }
-
-    async fn created_at(&self, checkpoint: &CheckpointId) -> Option<Timestamp> {
-        Timestamp::from_second(self.manifest_of(checkpoint).await.ok()?.created_unix_ms / 1000).ok()
     }
 
     async fn discard(&self, vm: &VmId) {
@@ -220,41 +166,16 @@ impl Machines for Arc<Host> {
         }
     }
 
-    async fn expect_rollback(
-        &self,
-        project: &ProjectId,
-        sandbox: &SandboxId,
-        checkpoint: &CheckpointId,
-    ) {
-        if let Ok(manifest) = self.manifest_of(checkpoint).await {
-            self.stand_by_for_rollback(project, sandbox, checkpoint, manifest.size);
-        }
-    }
-
-    async fn expect_no_rollback(&self, sandbox: &SandboxId) {
-        self.end_standbys(|_, pool| pool.is_for(sandbox)).await;
-    }
-
-    async fn discard_all_but(&self, wanted: &HashSet<VmId>) {
-        let orphans: Vec<_> = self.vm_ids().into_iter().filter(|vm| !wanted.contains(vm)).collect();
-        futures_util::future::join_all(orphans.iter().map(|vm| self.discard(vm))).await;
-    }
-
     async fn thawed(&self) {
         // This fails only once the sender is gone, and `self` has it.
         let _ = self.frozen.subscribe().wait_for(|frozen| !frozen).await;
     }
 
-    async fn short_of_memory(&self) -> Duration {
-        loop {
-            let least_idle = self.memory.short().await;
-            // Standbys go first, since nobody misses them.
-            let counts = self.standby_counts();
-            if counts.ready + counts.starting == 0 {
-                return least_idle;
-            }
-            let ending = self.end_standbys(|_, _| true);
-            let _ = tokio::time::timeout(DISCARD_RETRY, ending).await;
-        }
+    fn vm_ids(&self) -> Vec<VmId> {
+        let entries = std::fs::read_dir(&self.vms).into_iter().flatten().flatten();
+        entries.map(|entry| entry.file_name().to_string_lossy().into()).collect()
     }
 }
+
+/// When each checkpoint in the store was last wanted.
+pub(super) type Uses = Mutex<HashMap<CheckpointId, Instant>>;

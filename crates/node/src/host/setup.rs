@@ -11,58 +11,20 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use warren_admission::NodeAdmission;
 use warren_gateway::Authority;
-use warren_guest_image::{Flavour, Mirror};
+use warren_guest_image::Flavour;
 use warren_model::IdKind;
 use warren_node_api::{Captured, Progress};
 use warren_programs::Need;
 use warren_store::{Checkpoint, Filesystem, Store};
 use warren_vmm::Cgroups;
 
-use super::trial::{self, Stakes};
+use super::config::{HostConfig, Stakes};
 use super::vmms::{self, Vmms};
-use super::{Host, MODULES_PREFIX, Standbys, capture, facts};
+use super::{Host, MODULES_PREFIX, capture, facts, trial};
 use crate::admission::memory::Memory;
 use crate::admission::shares::Shares;
 
 pub(super) const KVM_REMEDY: &str = "use bare metal or turn on nested virtualisation, and load kvm_intel or kvm_amd; a container needs --privileged, and a PVM host its own kernel, given with --kernel";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum VmmChoice {
-    /// Firecracker where the CPU offers virtualisation. Elsewhere QEMU, unless Firecracker works.
-    Auto,
-    Firecracker,
-    Qemu,
-}
-
-#[derive(Clone, Debug)]
-pub struct HostConfig {
-    pub store: PathBuf,
-    /// Holds the kernel, the initramfs, and Firecracker if we installed it.
-    pub guest: PathBuf,
-    pub vmm: VmmChoice,
-    pub kernel: Option<PathBuf>,
-    pub firecracker: Option<PathBuf>,
-    pub mirror: Mirror,
-    /// An eighth of the host's memory if absent.
-    pub standby_memory_mib: Option<u64>,
-}
-
-impl HostConfig {
-    /// What it means if Firecracker does not work. `None` if it is not to be tried.
-    pub(super) fn stakes_of_firecracker(&self) -> Option<Stakes> {
-        match self.vmm {
-            VmmChoice::Qemu => None,
-            // Emulation is no security boundary, so it never stands in for one that the host offers,
-            // nor for a Firecracker that the operator named.
-            VmmChoice::Auto
-                if self.firecracker.is_none() && !facts::has_virtualisation_extensions() =>
-            {
-                Some(Stakes::Fallback)
-            }
-            VmmChoice::Auto | VmmChoice::Firecracker => Some(Stakes::Error),
-        }
-    }
-}
 
 /// All that a guest needs but a VMM.
 struct HostBuilder {
@@ -89,7 +51,6 @@ impl Host {
             Arc::new(spawn_blocking(move || HostBuilder::prepare(config, &*report)).await??);
         let host = builder.choose_vmm(authority, &progress).await?;
         host.watch_pressure();
-        host.background.spawn(host.clone().retire_standbys());
         Ok(host)
     }
 
@@ -211,7 +172,7 @@ impl HostBuilder {
             mirror: self.config.mirror.clone(),
             modules: self.modules.clone(),
             memory_mib,
-            standbys: Standbys::new(self.config.standby_memory_mib.unwrap_or(memory_mib / 8), cpus),
+            standby_memory_mib: self.config.standby_memory_mib.unwrap_or(memory_mib / 8),
             debian_builds: Default::default(),
             origin: Default::default(),
             uses: Default::default(),

@@ -15,9 +15,11 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use warren_model::{CheckpointId, HOST_PROJECT, ProjectId, Result, SandboxId, Size, Vmm};
 use warren_node_api::{Contents, StandbyCounts};
+use warren_protocol::Purpose;
 
 use super::Host;
-use super::launch::launch_unless;
+use super::errors::Explain;
+use super::launch::{launch_afresh, launch_unless, wake};
 use super::machine::{COMMON_PROGRAMS, RealMachine};
 use crate::machines::{Launch, Machine, Role};
 
@@ -36,8 +38,8 @@ const PERMIT_PATIENCE: Duration = Duration::from_secs(10);
 const UNUSED_LIMIT: Duration = Duration::from_secs(30 * 60);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 
-pub(super) struct Standbys {
-    budget_mib: u64,
+pub(crate) struct Standbys {
+    host: Arc<Host>,
     max_depth: usize,
     state: Mutex<State>,
 }
@@ -67,7 +69,7 @@ pub(super) struct Pool {
 }
 
 /// One launch's call on a pool.
-pub(super) struct Demand {
+struct Demand {
     pub standby: Option<RealMachine>,
     checkpoint: CheckpointId,
     repeated: bool,
@@ -99,11 +101,34 @@ impl Pool {
 }
 
 impl Standbys {
-    pub(super) fn new(budget_mib: u64, cpus: usize) -> Self {
-        Self { budget_mib, max_depth: DEPTH_PER_CPU * cpus, state: Mutex::default() }
+    pub(super) fn new(host: Arc<Host>) -> Arc<Self> {
+        let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+        let standbys =
+            Arc::new(Self { host, max_depth: DEPTH_PER_CPU * cpus, state: Mutex::default() });
+        standbys.host.background.spawn(standbys.clone().retire_unused());
+        standbys
     }
 
-    pub(super) fn demand(&self, checkpoint: &CheckpointId) -> Demand {
+    /// Claims a standby if there is one, and launches a VM if not.
+    pub(super) async fn launch(self: &Arc<Self>, launch: Launch<'_>) -> Result<RealMachine> {
+        let host = &self.host;
+        let (Role::Sandbox(..), Contents::DiskAndMemory) = (launch.role, launch.contents) else {
+            return launch_afresh(host, launch).await;
+        };
+        host.thawed().await;
+        host.note_use(launch.checkpoint);
+        let mut demand = self.demand(launch.checkpoint);
+        let claimed = claim(host, demand.standby.take(), launch).await;
+        let hit = claimed.is_some();
+        let machine = match claimed {
+            Some(machine) => machine,
+            None => launch_afresh(host, launch).await?,
+        };
+        self.refill_after(demand, hit, &machine);
+        Ok(machine)
+    }
+
+    fn demand(&self, checkpoint: &CheckpointId) -> Demand {
         let mut state = self.state.lock();
         let known = state.pools.contains_key(checkpoint);
         let pool = state.pools.entry(checkpoint.clone()).or_insert_with(Pool::new);
@@ -112,24 +137,22 @@ impl Standbys {
         let (standby, _launching) = (pool.ready.pop(), pool.launching.clone());
         Demand { standby, checkpoint: checkpoint.clone(), repeated, _launching }
     }
-}
 
-impl Host {
-    pub fn standby_counts(&self) -> StandbyCounts {
-        let state = self.standbys.state.lock();
+    pub(crate) fn counts(&self) -> StandbyCounts {
+        let state = self.state.lock();
         let sum = |count: fn(&Pool) -> usize| state.pools.values().map(count).sum::<usize>() as u64;
         let (ready, starting) = (sum(|pool| pool.ready.len()), sum(|pool| pool.starting.len()));
         StandbyCounts { ready, starting, hits: state.hits, misses: state.misses }
     }
 
     /// For checkpoints that have been deleted, which their standbys would keep in the store.
-    pub async fn end_standbys_of(self: &Arc<Self>, checkpoints: &[CheckpointId]) {
-        self.end_standbys(|checkpoint, _| checkpoints.iter().any(|id| id == checkpoint)).await;
+    pub(crate) async fn end_of(self: &Arc<Self>, checkpoints: &[CheckpointId]) {
+        self.end_where(|checkpoint, _| checkpoints.iter().any(|id| id == checkpoint)).await;
     }
 
     /// Refills the pool after a launch, and deepens it if it was found empty.
-    pub(super) fn meet(self: &Arc<Self>, demand: Demand, hit: bool, launched: &RealMachine) {
-        let mut state = self.standbys.state.lock();
+    fn refill_after(self: &Arc<Self>, demand: Demand, hit: bool, launched: &RealMachine) {
+        let mut state = self.state.lock();
         *if hit { &mut state.hits } else { &mut state.misses } += 1;
         let Some(pool) =
             state.pools.get_mut(&demand.checkpoint).filter(|_| launched.memory_base.is_some())
@@ -138,7 +161,7 @@ impl Host {
         };
         // One sandbox cannot be rolled back twice at once.
         if !hit && pool.owner.is_none() && (demand.repeated || launched.of_template) {
-            pool.depth = (pool.depth + 1).min(self.standbys.max_depth);
+            pool.depth = (pool.depth + 1).min(self.max_depth);
             pool.each_mib =
                 if launched.of_template { STANDBY_MIB } else { self.standby_mib(launched.size()) };
             if !launched.of_template {
@@ -155,9 +178,9 @@ impl Host {
         checkpoint: &CheckpointId,
         size: Size,
     ) {
-        let mut state = self.standbys.state.lock();
+        let mut state = self.state.lock();
         for (_, earlier) in state.pools.extract_if(|_, pool| pool.is_for(sandbox)) {
-            self.background.spawn(self.clone().end_pool(earlier));
+            self.host.background.spawn(self.clone().end_pool(earlier));
         }
         let pool = state.pools.entry(checkpoint.clone()).or_insert_with(Pool::new);
         (pool.depth, pool.each_mib) = (1, self.standby_mib(size));
@@ -165,12 +188,11 @@ impl Host {
         self.refill(&mut state, checkpoint, ROLLBACK_DELAY);
     }
 
-    pub(super) async fn end_standbys(
+    pub(super) async fn end_where(
         self: &Arc<Self>,
         unwanted: impl Fn(&CheckpointId, &Pool) -> bool,
     ) {
         let pools: Vec<_> = self
-            .standbys
             .state
             .lock()
             .pools
@@ -178,19 +200,21 @@ impl Host {
             .collect();
         // In tasks of their own, so that a caller who is cancelled leaves no VM behind.
         join_all(
-            pools.into_iter().map(|(_, pool)| self.background.spawn(self.clone().end_pool(pool))),
+            pools
+                .into_iter()
+                .map(|(_, pool)| self.host.background.spawn(self.clone().end_pool(pool))),
         )
         .await;
     }
 
     /// Ends the pools that nobody uses or whose VMs have died, and all of them when the host is short
     /// of room.
-    pub(super) async fn retire_standbys(self: Arc<Self>) {
-        while self.closing.run_until_cancelled(sleep(SWEEP_INTERVAL)).await.is_some() {
-            let crowded = self.check_room().is_err();
+    async fn retire_unused(self: Arc<Self>) {
+        while self.host.closing.run_until_cancelled(sleep(SWEEP_INTERVAL)).await.is_some() {
+            let crowded = self.host.check_room().is_err();
             let broken =
                 |pool: &Pool| pool.ready.iter().any(|machine| machine.vm.process.has_exited());
-            self.end_standbys(|_, pool| {
+            self.end_where(|_, pool| {
                 crowded || broken(pool) || pool.last_used.elapsed() > UNUSED_LIMIT
             })
             .await;
@@ -199,12 +223,12 @@ impl Host {
 
     /// QEMU holds the whole of a checkpoint's image in memory, where Firecracker's is a file.
     fn standby_mib(&self, size: Size) -> u64 {
-        STANDBY_MIB + if self.vmm() == Vmm::Qemu { size.memory_mib.into() } else { 0 }
+        STANDBY_MIB + if self.host.vmm() == Vmm::Qemu { size.memory_mib.into() } else { 0 }
     }
 
     /// Makes room for the checkpoint's pool at the cost of the least recently used, and fills it.
     fn refill(self: &Arc<Self>, state: &mut State, checkpoint: &CheckpointId, delay: Duration) {
-        let budget_mib = self.standbys.budget_mib;
+        let budget_mib = self.host.standby_memory_mib;
         let Some(mut pool) = state.pools.remove(checkpoint) else { return };
         pool.depth = pool.depth.min((budget_mib / pool.each_mib) as usize);
         loop {
@@ -220,7 +244,7 @@ impl Host {
             };
             let oldest = candidates.min_by_key(|(_, other)| rank(other)).map(|(id, _)| id.clone());
             let Some(evicted) = oldest.and_then(|id| state.pools.remove(&id)) else { break };
-            self.background.spawn(self.clone().end_pool(evicted));
+            self.host.background.spawn(self.clone().end_pool(evicted));
         }
         for _ in pool.ready.len() + pool.starting.len()..pool.depth {
             // Its owner will find its name right. For others, this rehearses the renaming.
@@ -246,10 +270,10 @@ impl Host {
     ) {
         let waiting = async {
             sleep(delay).await;
-            self.admission.standbys.take(&project).await
+            self.host.admission.standbys.take(&project).await
         };
         let Some(permit) =
-            closed.run_until_cancelled(waiting).await.filter(|_| !self.closing.is_cancelled())
+            closed.run_until_cancelled(waiting).await.filter(|_| !self.host.closing.is_cancelled())
         else {
             return;
         };
@@ -265,23 +289,23 @@ impl Host {
 
     async fn launch_standby(self: &Arc<Self>, launch: Launch<'_>, closed: CancellationToken) {
         let checkpoint = launch.checkpoint;
-        let machine = match launch_unless(self, launch, closed.cancelled()).await {
+        let machine = match launch_unless(&self.host, launch, closed.cancelled()).await {
             Ok(machine) => machine,
             Err(error) => return tracing::debug!(%checkpoint, %error, "a standby did not launch"),
         };
         let unused = match closed.run_until_cancelled(warm_and_stop(&machine)).await {
-            Some(Ok(())) => match self.standbys.state.lock().pools.get_mut(checkpoint) {
+            Some(Ok(())) => match self.state.lock().pools.get_mut(checkpoint) {
                 Some(pool) if !closed.is_cancelled() => return pool.ready.push(machine),
                 _ => machine,
             },
             _ => machine,
         };
-        self.end(unused).await;
+        unused.end().await;
     }
 
     async fn end_pool(self: Arc<Self>, pool: Pool) {
         pool.closed.cancel();
-        join_all(pool.ready.into_iter().map(|machine| self.end(machine))).await;
+        join_all(pool.ready.into_iter().map(RealMachine::end)).await;
         pool.starting.close();
         pool.starting.wait().await;
     }
@@ -295,4 +319,24 @@ async fn warm_and_stop(machine: &RealMachine) -> Result<()> {
         .warm(if machine.of_template { COMMON_PROGRAMS } else { &[&["/dev/null/nothing"]] })
         .await?;
     machine.halt().await
+}
+
+/// A standby that has gone bad is only a miss.
+async fn claim(
+    host: &Arc<Host>,
+    standby: Option<RealMachine>,
+    Launch { project, role, .. }: Launch<'_>,
+) -> Option<RealMachine> {
+    let mut machine = standby?;
+    host.shares.give(&machine.share, project);
+    let woken = async {
+        machine.vm.monitor.run().await.explain()?;
+        wake(&mut machine, role, Purpose::Claim).await
+    };
+    if let Err(error) = woken.await {
+        tracing::warn!(%error, "a standby did not wake");
+        machine.end().await;
+        return None;
+    }
+    Some(machine)
 }

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use warren_model::{HOST_PROJECT, Size, random_bytes};
 use warren_node_api::{Captured, Contents, Defaults, Guest, GuestEndpoint, Progress, Target};
 
+use super::config::Stakes;
 use super::machine::RealMachine;
 use super::{Host, facts, launch};
 use crate::machines::{Launch, Machine, Role, Then};
@@ -25,15 +26,6 @@ const CAPTURES: usize = 2;
 /// A guest on working KVM boots in about a second.
 const HOPEFUL_LIMIT: Duration = Duration::from_secs(12);
 const PATIENT_LIMIT: Duration = Duration::from_secs(180);
-
-/// What a failure means.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Stakes {
-    /// The host falls back to QEMU, and does not try again until it reboots.
-    Fallback,
-    /// The server does not start, and tries again each time.
-    Error,
-}
 
 /// The last trial, which holds until the host reboots or what was tried changes.
 #[derive(Serialize, Deserialize)]
@@ -107,7 +99,7 @@ async fn run(host: &Arc<Host>, limit: Duration, made: &mut Vec<Captured>) -> Res
             anyhow::Ok(())
         };
         let visited = visited.await;
-        host.end(machine).await;
+        machine.end().await;
         visited?;
         left = Some(token);
     }

@@ -10,7 +10,8 @@ use warren_model::{Code, Vmm as Kind};
 use warren_node_api::Platform;
 use warren_programs::Need;
 use warren_store::Machine;
-use warren_vmm::{Firecracker, Qemu, Vmm};
+use warren_vmm::Vmm;
+use warren_vmm::{Firecracker, Qemu};
 
 use super::errors::blocking;
 use super::{HostConfig, facts};

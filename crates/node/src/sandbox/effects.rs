@@ -25,7 +25,8 @@ impl Task {
                 self.record_checkpoint(captured, Cause::Fork, None, None).await
             }
             Effect::CopyCheckpoint { name, contents } => {
-                let copy = self.node.machines.copy(&self.record.state.checkpoint, contents).await?;
+                let copy =
+                    self.services.machines.copy(&self.record.state.checkpoint, contents).await?;
                 self.commit(self.state(), Some(copy.describe(Cause::Request, name)), operation)
                     .await
             }
@@ -68,7 +69,7 @@ impl Task {
         if let Err(error) =
             self.commit(paused, Some(captured.describe(Cause::Pause, None)), operation).await
         {
-            self.run_on().await;
+            self.continue_guest().await;
             return Err(error);
         }
         self.stop_serving(Interruption::Paused).await;
@@ -90,7 +91,7 @@ impl Task {
         match contents {
             Contents::DiskAndMemory => {
                 let Record { project, state, .. } = &self.record;
-                self.node.machines.expect_rollback(project, &self.id, &state.checkpoint).await;
+                self.services.machines.expect_rollback(project, &self.id, &state.checkpoint).await;
             }
             // Until the next automatic checkpoint, a recovery would have no memory.
             Contents::DiskOnly => {
@@ -193,7 +194,7 @@ impl Task {
     }
 
     async fn go_back(&mut self, state: SandboxState) {
-        self.run_on().await;
+        self.continue_guest().await;
         self.declare(state).await;
         self.open_gate();
     }
@@ -205,9 +206,9 @@ impl Task {
         operation: Option<&OperationId>,
     ) -> Result<()> {
         self.report_usage().await;
-        self.node.records.remove(&self.id, purge, operation).await?;
+        self.services.records.remove(&self.id, purge, operation).await?;
         self.deleted = true;
-        self.node.networks.forget(&self.id);
+        self.services.networks.forget(&self.id);
         self.stop_serving(Interruption::Deleted).await;
         self.discard(self.record.state.phase.vm()).await;
         Ok(())
@@ -222,7 +223,7 @@ impl Task {
         let network = self.network().await?;
         let (project, role) = (&self.record.project, Role::Sandbox(&self.id, &network));
         let launch = Launch { project, checkpoint, contents, size, role };
-        let machine = self.node.machines.launch(launch).await?;
+        let machine = self.services.machines.launch(launch).await?;
         if let Some(start) =
             self.record.defaults.start.clone().filter(|_| machine.has_just_booted())
         {
@@ -237,7 +238,7 @@ impl Task {
     }
 
     /// If the guest does not come back, the watch tries again and in the end recovers it.
-    pub(super) async fn run_on(&mut self) {
+    pub(super) async fn continue_guest(&mut self) {
         if let (Some(running), Some(egress)) = (&mut self.running, &self.egress) {
             let online = running.machine.go_online(&egress.network).await;
             if let Err(error) = &online {
@@ -249,12 +250,12 @@ impl Task {
 
     async fn end(&self, machine: Box<dyn Machine>) {
         machine.kill().await;
-        self.node.machines.discard(machine.id()).await;
+        self.services.machines.discard(machine.id()).await;
     }
 
     pub(super) async fn discard(&self, vm: Option<&VmId>) {
         if let Some(vm) = vm {
-            self.node.machines.discard(vm).await;
+            self.services.machines.discard(vm).await;
         }
     }
 }

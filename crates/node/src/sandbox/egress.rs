@@ -3,10 +3,7 @@
 use std::sync::Arc;
 
 use warren_gateway::{Network, Rules};
-use warren_model::Result;
 use warren_node_api::{Record, bytes_per_s};
-
-use super::Task;
 
 pub(super) struct Egress {
     pub network: Arc<Network>,
@@ -25,18 +22,5 @@ impl Egress {
 
     pub(super) fn unreported_bytes(&self) -> u64 {
         self.network.traffic().sent - self.reported_bytes
-    }
-}
-
-impl Task {
-    /// With the record's policy in force.
-    pub(super) async fn network(&mut self) -> Result<Arc<Network>> {
-        if let Some(egress) = &self.egress {
-            return Ok(egress.network.clone());
-        }
-        let network = self.node.networks.of(&self.id).await?;
-        let egress = Egress { reported_bytes: network.traffic().sent, network: network.clone() };
-        self.egress.insert(egress).enforce(&self.record);
-        Ok(network)
     }
 }

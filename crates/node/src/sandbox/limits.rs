@@ -45,7 +45,7 @@ impl Running {
 
 impl Task {
     pub(super) fn guard_disk(&self, machine: &dyn Machine) -> Option<Guard> {
-        let (records, sandbox) = (self.node.records.clone(), self.id.clone());
+        let (records, sandbox) = (self.services.records.clone(), self.id.clone());
         let quota = ProjectQuota { records, sandbox, vm: machine.id().clone() };
         Some(Guard::new(machine.disk()?.clone(), disk_limits(&self.record), quota))
     }
@@ -58,9 +58,12 @@ impl Task {
         {
             // This flushes the disk too. A guest that refuses only forgoes the room that it has freed.
             let _ = disk.trim().await;
-            self.node.records.report_disk(&self.id, machine.id(), disk.measure().await?.0).await?;
+            self.services
+                .records
+                .report_disk(&self.id, machine.id(), disk.measure().await?.0)
+                .await?;
         }
-        self.node.records.admit_checkpoint(&self.id).await
+        self.services.records.admit_checkpoint(&self.id).await
     }
 
     /// Returns whether the sandbox has been stopped for writing too much.
@@ -74,7 +77,7 @@ impl Task {
             return running.machine.halt().await.map(|()| true);
         }
         if std::mem::take(&mut running.is_stalled) {
-            self.run_on().await;
+            self.continue_guest().await;
             self.open_gate();
         }
         if overflow == Some(Overflow::Quota) {

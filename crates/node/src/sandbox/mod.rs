@@ -10,13 +10,16 @@ mod limits;
 mod recovery;
 #[cfg(test)]
 mod tests;
+mod timers;
 mod watch;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use futures_util::future::OptionFuture;
+use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
+use warren_gateway::Network;
 use warren_model::{Code, Interruption, OperationId, Result, SandboxId, Size};
 use warren_node_api::lifecycle::{Effect, Input, Phase};
 use warren_node_api::{
@@ -26,13 +29,12 @@ use warren_node_api::{
 
 use self::egress::Egress;
 use self::watch::Watch;
-use crate::Node;
 use crate::admission::disk_guard::Guard;
 use crate::machines::Machine;
-use crate::node::Queue;
+use crate::services::Services;
 
 struct Task {
-    node: Arc<Node>,
+    services: Arc<Services>,
     id: SandboxId,
     gate: Arc<GuestGate>,
     /// The truth, of which the record store has a copy.
@@ -58,19 +60,30 @@ struct Running {
     is_stalled: bool,
 }
 
-pub(crate) async fn run(node: Arc<Node>, id: SandboxId, gate: Arc<GuestGate>, mut queue: Queue) {
+/// `retire` says whether the task may end, which it may not once another request is queued.
+pub(crate) async fn run(
+    services: Arc<Services>,
+    id: SandboxId,
+    gate: Arc<GuestGate>,
+    mut queue: Queue,
+    retire: impl Fn(&Queue) -> bool,
+) {
     let mut loaded: Option<Task> = None;
     loop {
         let submission = match loaded.as_mut().filter(|task| task.has_work()) {
-            Some(task) => task.tend_until_submission(&mut queue).await,
-            None if node.retire(&id, &queue) => return,
+            Some(task) => task.next_submission(&mut queue).await,
+            None if retire(&queue) => return,
             None => queue.recv().await,
         };
         let Some((submission, reply)) = submission else { continue };
-        // Without a VM to tend, the task may have missed a change to the settings.
+        // Without a VM to watch, the task may have missed a change to the settings.
         let task = match loaded.take().filter(Task::has_work) {
             Some(task) => Ok(task),
-            None => node.records.read(&id).await.map(|record| Task::new(&node, &id, &gate, record)),
+            None => services
+                .records
+                .read(&id)
+                .await
+                .map(|record| Task::new(&services, &id, &gate, record)),
         };
         let outcome = match task {
             Ok(task) => loaded.insert(task).handle(submission).await,
@@ -82,10 +95,15 @@ pub(crate) async fn run(node: Arc<Node>, id: SandboxId, gate: Arc<GuestGate>, mu
 }
 
 impl Task {
-    fn new(node: &Arc<Node>, id: &SandboxId, gate: &Arc<GuestGate>, record: Record) -> Self {
-        let (node, id, gate) = (node.clone(), id.to_owned(), gate.clone());
+    fn new(
+        services: &Arc<Services>,
+        id: &SandboxId,
+        gate: &Arc<GuestGate>,
+        record: Record,
+    ) -> Self {
+        let (services, id, gate) = (services.clone(), id.to_owned(), gate.clone());
         Self {
-            node,
+            services,
             id,
             gate,
             revision: record.revision,
@@ -107,7 +125,7 @@ impl Task {
     }
 
     /// `None` when something other than a submission came first, and has been seen to.
-    async fn tend_until_submission(
+    async fn next_submission(
         &mut self,
         queue: &mut Queue,
     ) -> Option<(Submission, tokio::sync::oneshot::Sender<Result<SandboxState>>)> {
@@ -120,7 +138,7 @@ impl Task {
                 None => std::future::pending().await,
             }
         };
-        let (next_due, machines) = (self.next_due(), self.node.machines.clone());
+        let (next_due, machines) = (self.next_due(), self.services.machines.clone());
         let due = async {
             tokio::select! {
                 () = sleep_until(next_due) => {}
@@ -133,7 +151,7 @@ impl Task {
             biased;
             why = exited => self.crashed(why).await,
             // Before submissions, so that a stream of them cannot hold off a deadline.
-            () = due => self.tend().await,
+            () = due => self.run_timers().await,
             submission = queue.recv() => return submission,
         }
         None
@@ -218,7 +236,7 @@ impl Task {
             checkpoint,
             completes: completes.cloned(),
         };
-        self.node.records.write(update).await?;
+        self.services.records.write(update).await?;
         (self.record.state, self.unsaved) = (state, false);
         Ok(())
     }
@@ -247,6 +265,17 @@ impl Task {
         let guard = self.guard_disk(&*machine);
         self.running = Some(Running { machine, client_agent, watch, guard, is_stalled: false });
         self.open_gate();
+    }
+
+    /// With the record's policy in force.
+    async fn network(&mut self) -> Result<Arc<Network>> {
+        if let Some(egress) = &self.egress {
+            return Ok(egress.network.clone());
+        }
+        let network = self.services.networks.of(&self.id).await?;
+        let egress = Egress { reported_bytes: network.traffic().sent, network: network.clone() };
+        self.egress.insert(egress).enforce(&self.record);
+        Ok(network)
     }
 
     fn open_gate(&self) {
@@ -278,7 +307,7 @@ impl Task {
         if let Some(running) = self.running.take() {
             running.client_agent.interrupt(reason);
             running.machine.kill().await;
-            self.node.machines.expect_no_rollback(&self.id).await;
+            self.services.machines.expect_no_rollback(&self.id).await;
         }
     }
 
@@ -288,3 +317,6 @@ impl Task {
         Ok(&mut *running.machine)
     }
 }
+
+pub(crate) type Queue =
+    mpsc::UnboundedReceiver<(Submission, oneshot::Sender<Result<SandboxState>>)>;

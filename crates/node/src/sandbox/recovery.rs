@@ -14,13 +14,13 @@ impl Task {
         let state = self.state();
         let Some(vm) = state.phase.vm().filter(|_| self.running.is_none()) else { return Ok(()) };
         self.network().await?;
-        let Some(machine) = self.node.machines.adopt(vm, &self.record.project).await? else {
+        let Some(machine) = self.services.machines.adopt(vm, &self.record.project).await? else {
             return self.recover("its VM was gone, as after a reboot of the host").await;
         };
         self.note(Input::Adopted).await?;
         self.serve(machine);
         // The last server may have died with the guest stopped or its workload frozen.
-        self.run_on().await;
+        self.continue_guest().await;
         self.running.iter_mut().for_each(|running| running.watch.assume_changed());
         Ok(())
     }
@@ -58,7 +58,7 @@ impl Task {
     }
 
     async fn save_crashed_disk(&mut self, why: &str) -> Result<()> {
-        let (machines, dead) = (self.node.machines.clone(), self.state());
+        let (machines, dead) = (self.services.machines.clone(), self.state());
         let Some(vm) = dead.phase.vm() else { return Ok(()) };
         let salvaged = machines.salvage(vm, &dead.checkpoint, dead.size).await?;
         let disk = salvaged

@@ -2,8 +2,8 @@
 
 use warren_model::{Code, Result};
 
-use super::stage::{self, State};
-use super::{Builder, Event, Network, Options};
+use super::state::{Builder, Options, State};
+use super::{Event, Network, stage};
 use crate::image::Image;
 use crate::streams::invalid;
 use crate::{Base, Config, Placement, Reference, platform};
@@ -56,7 +56,7 @@ impl Builder<'_> {
 
     async fn import(&self, image: Image) -> Result<String> {
         let workdir = image.config.workdir.clone();
-        let key = stage::key(("image", &image.diff_ids, &workdir))?;
+        let key = super::state::key(("image", &image.diff_ids, &workdir))?;
         if let Some(checkpoint) = self.backend.cached(&key).await? {
             self.backend.report(Event::Cached);
             return Ok(checkpoint);

@@ -11,18 +11,12 @@ use warren_protocol::MOUNT_STAGING;
 
 use super::mounts::stage;
 use super::payload::Payload;
-use super::stage::State;
-use super::{Builder, Event, Network, Sandbox};
+use super::state::{Builder, CacheMount, State};
+use super::{Event, Network, Sandbox};
 use crate::streams::about;
 
 /// Of one build. Together they may be as large as its disk.
 const MAX_CACHE_MOUNTS: usize = 64;
-
-pub(super) struct CacheMount {
-    archive: File,
-    bytes: u64,
-    is_saved: bool,
-}
 
 impl Builder<'_> {
     /// `None` for one that is new. `name` is its key in the cache, and its name when staged.

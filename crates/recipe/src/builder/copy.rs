@@ -5,8 +5,8 @@ use warren_protocol::archive::clean;
 
 use super::download::Download;
 use super::payload::Payload;
-use super::stage::State;
-use super::{Builder, Event, Network};
+use super::state::{Builder, State};
+use super::{Event, Network};
 use crate::context::{Ignore, Item, WILDCARDS};
 use crate::recipe::is_url;
 use crate::streams::invalid;

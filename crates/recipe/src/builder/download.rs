@@ -7,8 +7,8 @@ use serde::Serialize;
 use warren_model::Result;
 use warren_protocol::archive::{clean, split};
 
-use super::stage::State;
-use super::{Builder, Network, Process};
+use super::state::{Builder, State};
+use super::{Network, Process};
 use crate::context::Item;
 use crate::image::{digest_of, digits, verify};
 use crate::streams::invalid;

@@ -13,36 +13,21 @@ mod progress;
 mod run;
 mod stage;
 mod start;
+mod state;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::collections::BTreeSet;
 
-pub use backend::{Backend, Event, Network, Process, Sandbox};
-use cache_mounts::CacheMount;
-use progress::{Progress, name, summary};
-pub use run::Tail;
-use stage::{Inherited, State};
-pub use start::Startup;
 use warren_model::{Code, Result};
 
-use crate::context::Context;
+pub use self::backend::{Backend, Event, Network, Process, Sandbox};
+use self::progress::{name, summary};
+pub use self::run::Tail;
+pub use self::start::Startup;
+pub use self::state::Options;
+use self::state::{Builder, Finished, Inherited, State};
 use crate::dockerfile::parse_trigger;
 use crate::streams::invalid;
-use crate::{Action, AddressRule, Base, Config, Credentials, Placement, Recipe, Stage, platform};
-
-pub struct Options {
-    /// For downloads and copies, in files that have no name and vanish when closed.
-    pub scratch: PathBuf,
-    /// The size of the sandboxes' disk. No image, context or copy may expand past it.
-    pub disk_bytes: u64,
-    pub addresses: AddressRule,
-    /// By registry.
-    pub credentials: BTreeMap<String, Credentials>,
-    /// What a secret mount holds in place of each secret that the gateway sends, by the mount's id.
-    pub placeholders: BTreeMap<String, String>,
-    /// Runs every step again. Images are still taken from the cache, by their digests.
-    pub force: bool,
-}
+use crate::{Action, Base, Config, Placement, Recipe, Stage, platform};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Built {
@@ -68,25 +53,6 @@ pub async fn build(recipe: &Recipe, backend: &dyn Backend, options: &Options) ->
     let built = builder.build().await;
     builder.save_cache_mounts().await;
     built
-}
-
-struct Builder<'a> {
-    recipe: &'a Recipe,
-    backend: &'a dyn Backend,
-    options: &'a Options,
-    stages: BTreeMap<usize, Finished>,
-    /// The stages that `progress` has counted.
-    planned: BTreeSet<usize>,
-    progress: Progress,
-    /// The upload that was read last.
-    context: Option<(String, Context)>,
-    cache_mounts: BTreeMap<String, CacheMount>,
-}
-
-struct Finished {
-    checkpoint: String,
-    config: Config,
-    inherited: Inherited,
 }
 
 impl Builder<'_> {

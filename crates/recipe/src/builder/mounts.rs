@@ -10,8 +10,8 @@ use warren_protocol::{self as protocol, MOUNT_STAGING, MountSource};
 
 use super::mode::octal;
 use super::payload::Payload;
-use super::stage::{State, key};
-use super::{Builder, Event, Network, Sandbox};
+use super::state::{Builder, State, key};
+use super::{Event, Network, Sandbox};
 use crate::context::{Content, Item};
 use crate::streams::invalid;
 use crate::words::expand_optional;

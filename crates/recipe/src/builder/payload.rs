@@ -9,10 +9,12 @@ use tokio::io::AsyncWriteExt;
 use warren_model::Result;
 use warren_protocol::archive::{Kind, Member, Writer};
 
+use super::Sandbox;
 use super::mode::Mode;
-use super::{Builder, Sandbox};
+use super::state::Builder;
 use crate::ByteStream;
-use crate::context::{Content, Context, Ignore, Item};
+use crate::context::Context;
+use crate::context::{Content, Ignore, Item};
 use crate::streams::{Sha256, about, blocking, invalid, produce, too_large};
 
 /// Several sources may match the same files.

@@ -3,8 +3,8 @@
 use warren_model::{Code, Error, Result};
 
 use super::mounts::Planned;
-use super::stage::State;
-use super::{Builder, Event, Network, Process, Sandbox};
+use super::state::{Builder, State};
+use super::{Event, Network, Process, Sandbox};
 use crate::streams::invalid;
 use crate::{Command, Mount};
 

@@ -1,101 +1,17 @@
 //! The steps of one stage. Those that change files end in a checkpoint; the rest change only the
 //! config, which reaches the cache keys of the steps that use it.
 
-use std::collections::BTreeSet;
-
-use serde::Serialize;
+use warren_model::Result;
 use warren_model::limits::check_path;
-use warren_model::{Code, Result};
+use warren_protocol::archive::Writer;
 
-use super::{Backend, Builder, Event, Network, Sandbox};
-use crate::platform::HOST;
-use crate::streams::{Sha256, invalid, produce};
-use crate::words::{MAX_EXPANDED_BYTES, Variables, expand};
-use crate::{Action, ByteStream, Config, Placement};
-use warren_protocol::archive::{Writer, clean};
+use super::Event;
+use super::state::{Builder, State};
+use crate::streams::{invalid, produce};
+use crate::words::{MAX_EXPANDED_BYTES, expand};
+use crate::{Action, ByteStream, Placement};
 
-/// Changing it makes every cached step stale.
-const KEY_VERSION: u32 = 1;
 const MAX_VOLUMES: usize = 100;
-/// For `ENV PATH=/opt/bin:$PATH`, where the base sets none.
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-
-pub(super) struct State {
-    pub checkpoint: String,
-    pub config: Config,
-    /// If present, its disk is that of `checkpoint`, and it has the build's network.
-    pub sandbox: Option<Box<dyn Sandbox>>,
-    pub force: bool,
-    pub inherited: Inherited,
-    has_own_cmd: bool,
-}
-
-/// What a stage passes to those that start from it, but a template does not keep.
-#[derive(Clone, Default)]
-pub(super) struct Inherited {
-    pub arguments: Variables,
-    pub volumes: BTreeSet<String>,
-    /// Unless it is the host's.
-    pub platform: Option<String>,
-    pub has_own_healthcheck: bool,
-}
-
-impl Inherited {
-    pub(super) fn require_host(&self) -> Result<()> {
-        let Some(platform) = &self.platform else { return Ok(()) };
-        Err(invalid(format!(
-            "this host runs {HOST}, so a stage for {platform} can only be copied from; leave out \
-             --platform, or cross-compile in a stage for $BUILDPLATFORM"
-        )))
-    }
-}
-
-impl State {
-    pub(super) fn new(
-        (checkpoint, config): (String, Config),
-        inherited: Inherited,
-        force: bool,
-    ) -> Self {
-        Self { checkpoint, config, sandbox: None, force, inherited, has_own_cmd: false }
-    }
-
-    pub(super) fn variables(&self) -> Variables {
-        let mut variables = self.environment();
-        variables.entry("PATH".into()).or_insert_with(|| DEFAULT_PATH.into());
-        variables
-    }
-
-    pub(super) fn environment(&self) -> Variables {
-        self.inherited.arguments.clone().into_iter().chain(self.config.env.clone()).collect()
-    }
-
-    pub(super) fn absolute(&self, path: &str) -> Result<String> {
-        if path.is_empty() {
-            return Err(invalid("the path is empty"));
-        }
-        let start = self.config.workdir.as_deref().filter(|_| !path.starts_with('/')).unwrap_or("");
-        Ok(format!("/{}", String::from_utf8_lossy(&clean(format!("{start}/{path}").as_bytes()))))
-    }
-
-    /// It chains on the parent's id and not its key, so a step that runs again makes all that
-    /// follows it run again.
-    pub(super) fn key(&self, step: impl Serialize) -> Result<String> {
-        key((&self.checkpoint, step))
-    }
-
-    pub(super) async fn sandbox(&mut self, backend: &dyn Backend) -> Result<&mut Box<dyn Sandbox>> {
-        let sandbox = match self.sandbox.take() {
-            Some(sandbox) => sandbox,
-            None => backend.launch(&self.checkpoint, Network::Allowed).await?,
-        };
-        Ok(self.sandbox.insert(sandbox))
-    }
-}
-
-pub(super) fn key(inputs: impl Serialize) -> Result<String> {
-    let json = serde_json::to_vec(&(KEY_VERSION, inputs));
-    Ok(Sha256::of(&json.map_err(|error| Code::Internal.because(error))?))
-}
 
 pub(super) fn no_files() -> ByteStream {
     produce(|out| Writer::new(out).finish().map(drop))

@@ -1,14 +1,15 @@
 //! What one source of a `COPY` or a mount stands for, and how it is written to an archive.
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::io::{self, Read, Write};
 use std::sync::Arc;
 
 use warren_protocol::archive::{Kind, Member, Reader, Writer, join, shown};
 
-use super::{Context, Ignore, relative};
+use super::Ignore;
 use crate::streams::{Slice, decompressed};
-use crate::tree::Inode;
+use crate::tree::{Inode, Tree};
 
 pub(crate) struct Item {
     /// In the archive. A directory without one gives its contents, and not itself.
@@ -101,4 +102,14 @@ fn is_archive(content: &Slice) -> bool {
         // One that takes too much memory to read must be refused, and not copied as it is.
         Err(error) => error.kind() == io::ErrorKind::OutOfMemory,
     }
+}
+
+#[derive(Clone)]
+pub(crate) struct Context {
+    pub(super) file: Arc<File>,
+    pub(super) tree: Arc<Tree>,
+}
+
+pub(super) fn relative<'a>(path: &'a [u8], directory: &[u8]) -> &'a [u8] {
+    if directory.is_empty() { path } else { &path[directory.len() + 1..] }
 }

@@ -9,25 +9,19 @@ use std::collections::HashSet;
 use std::fs::File;
 use std::io;
 use std::path::Path;
-use std::sync::Arc;
 
-pub(crate) use ignore::Ignore;
-use ignore::ancestors;
-pub(crate) use item::{Content, Item};
-pub use pack::pack_context;
-use pattern::Pattern;
-pub(crate) use pattern::WILDCARDS;
 use warren_model::{Error, Result};
-
-use crate::streams::{Compression, Slice, about, blocking, decompressed, invalid};
-use crate::tree::{Inode, Tree};
 use warren_protocol::archive::{Kind, Reader, clean, join, split};
 
-#[derive(Clone)]
-pub(crate) struct Context {
-    file: Arc<File>,
-    tree: Arc<Tree>,
-}
+pub(crate) use self::ignore::Ignore;
+use self::ignore::ancestors;
+use self::item::relative;
+pub(crate) use self::item::{Content, Context, Item};
+pub use self::pack::pack_context;
+use self::pattern::Pattern;
+pub(crate) use self::pattern::WILDCARDS;
+use crate::streams::{Compression, Slice, about, blocking, decompressed, invalid};
+use crate::tree::{Inode, Tree};
 
 impl Context {
     /// A compressed archive is first expanded to a nameless file in `scratch`, up to `limit`.
@@ -123,8 +117,4 @@ impl Context {
 
 fn missing(source: &str) -> Error {
     invalid(format!("there is no {source:?}; check the path, and .dockerignore"))
-}
-
-fn relative<'a>(path: &'a [u8], directory: &[u8]) -> &'a [u8] {
-    if directory.is_empty() { path } else { &path[directory.len() + 1..] }
 }

@@ -1,8 +1,7 @@
 //! Cuts a Dockerfile into instructions: comments, continuations and here-documents.
 
-use warren_model::Result;
+use warren_model::{Error, Result};
 
-use super::at_line;
 use crate::streams::invalid;
 use crate::words::{self, Escape, Variables};
 
@@ -105,4 +104,8 @@ fn document<'a>(marker: &str, lines: impl Iterator<Item = (u32, &'a str)>) -> Re
         content.extend([line, "\n"]);
     }
     Err(invalid(format!("the here-document needs a last line of exactly {name:?}, with no spaces")))
+}
+
+pub(super) fn at_line(line: u32) -> impl Fn(Error) -> Error {
+    move |error| error.code.because(format!("line {line}: {error}"))
 }

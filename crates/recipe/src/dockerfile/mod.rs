@@ -9,11 +9,11 @@ mod scope;
 
 use std::collections::BTreeMap;
 
-use warren_model::{Error, Result};
+use warren_model::Result;
 
 use self::flags::Flags;
-use self::lines::{Document, Instruction, first_word, shell_words};
-pub use self::scope::Scope;
+use self::lines::{Document, Instruction, at_line, first_word, shell_words};
+use crate::scope::Scope;
 use crate::streams::invalid;
 use crate::words::{self, Escape, Variables};
 use crate::{Action, Command, Recipe, Stage, Step, decode_text};
@@ -56,10 +56,6 @@ pub(crate) fn parse_trigger(text: &str, scope: &mut Scope) -> Result<Vec<Action>
         Ok([instruction]) => actions(instruction, scope, Escape::Backslash),
         Err(_) => Err(invalid("ONBUILD takes one instruction")),
     }
-}
-
-fn at_line(line: u32) -> impl Fn(Error) -> Error {
-    move |error| error.code.because(format!("line {line}: {error}"))
 }
 
 fn read(

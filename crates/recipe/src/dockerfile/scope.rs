@@ -1,10 +1,9 @@
 //! What a Dockerfile's instructions can name: its global `ARG`s and its stages.
 
-use std::collections::BTreeMap;
-
 use warren_model::Result;
 
 use crate::platform::{ARCHITECTURE, HOST};
+use crate::scope::Scope;
 use crate::streams::invalid;
 use crate::words::{self, MAX_EXPANDED_BYTES, Variables, expand, literal};
 use crate::{Action, Base};
@@ -14,18 +13,6 @@ const MAX_NAME_BYTES: usize = 512;
 /// Docker gives these to steps without an `ARG`, in upper or lower case.
 const PROXY_ARGUMENTS: [&str; 5] =
     ["HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "ALL_PROXY", "NO_PROXY"];
-
-/// A recipe keeps it for the `ONBUILD` instructions of its bases, which are read during the build.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Scope {
-    /// From the build's caller. They override the values of `ARG`s.
-    arguments: Variables,
-    /// The `ARG`s before the first `FROM`.
-    globals: Variables,
-    /// The values of all `ARG`s so far. A word of two bytes can copy a large one.
-    declared_bytes: usize,
-    stages: BTreeMap<String, usize>,
-}
 
 impl Scope {
     pub(crate) fn new(arguments: &Variables, target: Option<&str>) -> Self {

@@ -12,16 +12,16 @@ mod registry;
 use std::io::{self, Read};
 use std::path::Path;
 
-pub use credentials::{Credentials, docker_credentials};
-use flatten::{Flattened, Layer};
-pub use http::{Access, AddressRule};
-use manifest::{Configuration, MAX_DOCUMENT_BYTES, Manifest, parse};
-pub(crate) use manifest::{digits, verify};
-pub use reference::Reference;
-use registry::Registry;
 use serde::Deserialize;
 use warren_model::Result;
 
+pub use self::credentials::{Credentials, docker_credentials};
+use self::flatten::{Flattened, Layer};
+pub use self::http::{Access, AddressRule};
+use self::manifest::{Configuration, MAX_DOCUMENT_BYTES, Manifest, parse};
+pub(crate) use self::manifest::{digits, verify};
+pub use self::reference::Reference;
+use self::registry::Registry;
 use crate::context::Context;
 use crate::streams::{ByteStream, Sha256, Slice, about, blocking, invalid, produce, too_large};
 use crate::{Config, Event};

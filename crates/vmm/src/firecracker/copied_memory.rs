@@ -20,7 +20,7 @@ use serde::Deserialize;
 use tokio::io::Interest;
 use tokio::net::{UnixListener, UnixStream};
 
-use crate::{Result, Step, blocking};
+use crate::error::{Result, Step, blocking};
 
 /// In the jail's root.
 pub(super) const SOCKET: &str = "memory.sock";
@@ -52,7 +52,7 @@ impl Loader {
                 return Err(io::Error::other("set the sysctl vm.unprivileged_userfaultfd to 1"));
             }
             let root = File::open(root)?;
-            let path = crate::path_of(&root).join(SOCKET);
+            let path = crate::process::path_of(&root).join(SOCKET);
             let listener = UnixListener::bind(&path)?;
             std::os::unix::fs::lchown(path, Some(uid), Some(uid)).map(|()| listener)
         };

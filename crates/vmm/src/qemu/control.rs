@@ -13,11 +13,9 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use warren_model::Size;
 
 use super::memory::{Fingerprints, written_pages};
-use super::{DEVICE_STATE, DEVICE_STATE_PATH, SOCKET};
-use crate::{
-    Error, MAX_MONITOR_REPLY_BYTES, Monitor, Process, Result, Scratch, Since, Snapshot, Step,
-    blocking, patiently,
-};
+use crate::Process;
+use crate::error::{Error, Result, Step, blocking};
+use crate::monitor::{MAX_MONITOR_REPLY_BYTES, Monitor, Scratch, Since, Snapshot, patiently};
 
 const LOAD_POLL: Duration = Duration::from_millis(1);
 
@@ -65,7 +63,7 @@ impl Control {
     async fn execute(&self, command: &str, arguments: Value) -> Result<Value> {
         let id = u64::from_le_bytes(warren_model::random_bytes()).to_string();
         let exchange = async {
-            let mut stream = crate::connect(&self.directory.join(SOCKET)).await?;
+            let mut stream = crate::monitor::connect(&self.directory.join(SOCKET)).await?;
             let requests = [
                 json!({"execute": "qmp_capabilities"}),
                 json!({"execute": command, "arguments": arguments, "id": id}),
@@ -116,7 +114,7 @@ impl Monitor for Control {
             .step("find the device state")?;
         // Despite its name, this saves any machine's devices, without its memory.
         self.execute("xen-save-devices-state", json!({"filename": path, "live": false})).await?;
-        let device_state = crate::read_device_state(
+        let device_state = crate::monitor::read_device_state(
             &File::open(self.directory.join(DEVICE_STATE)).step("open the device state")?,
         )?;
 
@@ -141,3 +139,10 @@ impl Monitor for Control {
         Ok(Snapshot { memory, repeats_pages, device_state })
     }
 }
+
+/// QEMU writes the device state by a path that must be the same for the server that adopts it.
+pub(super) const DEVICE_STATE_PATH: &str = "device-state-path";
+
+pub(super) const DEVICE_STATE: &str = "device-state";
+
+pub(super) const SOCKET: &str = "qmp.sock";

@@ -20,17 +20,13 @@ use async_trait::async_trait;
 use warren_store::{Image, Store};
 
 pub(crate) use self::control::Control;
+use self::control::{DEVICE_STATE, DEVICE_STATE_PATH, SOCKET};
 use self::root::Root;
+use crate::error::{Result, Step, blocking};
+use crate::jail::{KERNEL_ARGUMENTS, Plan, Start, Vmm};
+use crate::monitor::{MAX_DEVICE_STATE_BYTES, Monitor};
 use crate::spawn::{Confinement, spawn, spawn_bare};
-use crate::{
-    Jail, KERNEL_ARGUMENTS, MAX_DEVICE_STATE_BYTES, Monitor, Plan, Process, Result, Start, Step,
-    Vmm, blocking,
-};
-
-const SOCKET: &str = "qmp.sock";
-const DEVICE_STATE: &str = "device-state";
-/// QEMU writes the device state by a path that must be the same for the server that adopts it.
-const DEVICE_STATE_PATH: &str = "device-state-path";
+use crate::{Jail, Process};
 
 /// An emulated CPU does not speculate, so there is nothing to mitigate. With random addresses, the
 /// emulator would translate the C library afresh for each process, which quadruples its start.
@@ -63,7 +59,7 @@ impl Qemu {
     /// Keeps a copy of QEMU and its libraries in `directory`.
     pub fn new(binary: &Path, directory: &Path) -> Result<Self> {
         Ok(Self {
-            version: crate::version_of(binary, "--version")?,
+            version: crate::process::version_of(binary, "--version")?,
             root: Arc::new(Root::prepare(binary, directory)?),
         })
     }
@@ -166,12 +162,13 @@ impl Invocation {
             "-device",
             format!(
                 "virtio-net-device,netdev=tap,mac={}",
-                crate::mac_text(warren_protocol::GUEST_MAC)
+                crate::network::mac_text(warren_protocol::GUEST_MAC)
             ),
         );
 
         let directory = File::open(&jail.directory).step("open the VM's directory")?;
-        let socket = self.pass(UnixListener::bind(crate::path_of(&directory).join(SOCKET)))?;
+        let socket =
+            self.pass(UnixListener::bind(crate::process::path_of(&directory).join(SOCKET)))?;
         self.option("-chardev", format!("socket,id=qmp,fd={socket},server=on,wait=off"));
         self.option("-mon", "chardev=qmp,mode=control".into());
 

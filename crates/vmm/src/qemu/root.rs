@@ -11,7 +11,7 @@ use rustix::mount::{self, MountFlags, UnmountFlags};
 use warren_programs::Tree;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{Result, Step};
+use crate::error::{Result, Step};
 
 const FIRMWARE: [&str; 4] = ["bios-microvm.bin", "pvh.bin", "linuxboot_dma.bin", "kvmvapic.bin"];
 /// Some distributions ship the emulator as a module, in one of these.

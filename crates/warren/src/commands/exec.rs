@@ -4,9 +4,9 @@ use anyhow::Result;
 use warren_model::StartCommand;
 
 use super::{Context, Pair, map, variable};
-use crate::Status;
 use crate::process::{self, Timeout};
 use crate::signals::Signals;
+use crate::status::Status;
 
 /// Not every template has bash.
 const LOGIN_SHELL: [&str; 3] =

@@ -8,7 +8,7 @@ use warren_model::CreateSandbox;
 
 use super::Context;
 use super::network::Access;
-use super::sandboxes::Size;
+use super::size::Size;
 use super::templates::build_on_first_use;
 use crate::signals::Signals;
 

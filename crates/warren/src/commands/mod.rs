@@ -14,6 +14,7 @@ mod presets;
 pub(crate) mod run;
 pub(crate) mod sandboxes;
 pub(crate) mod secrets;
+mod size;
 pub(crate) mod templates;
 pub(crate) mod usage;
 

@@ -24,8 +24,8 @@ use crate::output::note;
 use crate::process::{self, Timeout};
 use crate::progress::Progress;
 use crate::signals::{Caught, Signals};
+use crate::status::{OUR_FAILURE, SUCCESS, Status};
 use crate::transfer::{Download, Files, Upload};
-use crate::{OUR_FAILURE, SUCCESS, Status};
 
 const LEASE_S: u32 = 60;
 const RENEWAL: Duration = Duration::from_secs(15);

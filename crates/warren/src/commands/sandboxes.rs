@@ -8,25 +8,13 @@ use warren_model::{
 };
 
 use super::network::Access;
+use super::size::Size;
 use super::templates::build_on_first_use;
 use super::{Context, Pair, api_word, map, metadata_filter, pair, variable};
 use crate::output::{self, note, or_dash};
 use crate::progress::Progress;
 use crate::signals::Signals;
-use crate::{FAILURE, SUCCESS, Status};
-
-#[derive(clap::Args)]
-pub(super) struct Size {
-    /// Processors [default for a new sandbox: 1]
-    #[arg(long, value_name = "N")]
-    pub vcpus: Option<u32>,
-    /// Memory [default for a new sandbox: 1024]
-    #[arg(long, value_name = "MIB")]
-    pub memory_mib: Option<u32>,
-    /// Disk; only what is written takes room [default for a new sandbox: 8192]
-    #[arg(long, value_name = "MIB")]
-    pub disk_mib: Option<u32>,
-}
+use crate::status::{FAILURE, SUCCESS, Status};
 
 #[derive(clap::Args)]
 struct Patience {

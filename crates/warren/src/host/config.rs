@@ -53,3 +53,6 @@ impl Config {
         control.start(Local::new(host, records, gateway, capacity_mib), progress).await
     }
 }
+
+pub(super) const EMULATION_WARNING: &str =
+    "QEMU's emulator is not a security boundary: run hostile code only on a host with KVM";

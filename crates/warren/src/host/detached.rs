@@ -34,7 +34,7 @@ pub(crate) async fn start(data_dir: &DataDir, progress: &Progress) -> Result<Rec
         .args(["serve", "--detached", "--data-dir"])
         .arg(data_dir.path())
         .env_remove("WARREN_API_KEY")
-        .env_remove(crate::local::KEPT_KEY)
+        .env_remove(crate::host::sudo::KEPT_KEY)
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
         // Only until it has read its settings and opened its log.

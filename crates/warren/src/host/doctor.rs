@@ -6,7 +6,7 @@ use warren_node::{Survey, Verdict};
 
 use super::config::Config;
 use crate::output::{Format, table};
-use crate::{FAILURE, SUCCESS, Status};
+use crate::status::{FAILURE, SUCCESS, Status};
 
 pub(crate) async fn run(config: Config, format: Format) -> Result<Status> {
     let survey = warren_node::survey(&config.host()).await;

@@ -25,9 +25,6 @@ use self::config::Config;
 use crate::output::note;
 use crate::progress::Progress;
 
-const EMULATION_WARNING: &str =
-    "QEMU's emulator is not a security boundary: run hostile code only on a host with KVM";
-
 #[derive(clap::Args)]
 pub(crate) struct Options {
     /// What runs the VMs

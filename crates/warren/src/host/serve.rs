@@ -21,11 +21,11 @@ use warren_model::{Vmm, word};
 use warren_node::VmmChoice;
 use warren_node_api::Progress;
 
-use super::config::Config;
+use super::config::{Config, EMULATION_WARNING};
 use super::detached::{self, Report};
 use super::record::Record;
 use super::stops::Stops;
-use super::{EMULATION_WARNING, cluster, log, node, sudo};
+use super::{cluster, log, node, sudo};
 
 const DEFAULT_PORT: u16 = 7420;
 const RESERVE_INTERVAL: Duration = Duration::from_millis(500);

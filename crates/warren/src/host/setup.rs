@@ -3,8 +3,7 @@
 use anyhow::{Context, Result};
 use warren_model::{Vmm, word};
 
-use super::EMULATION_WARNING;
-use super::config::Config;
+use super::config::{Config, EMULATION_WARNING};
 use super::setup_lock::SetupLock;
 use crate::output::note;
 use crate::progress::Progress;

@@ -84,6 +84,9 @@ fn crosses(variable: &OsStr) -> bool {
     }
 }
 
+/// Offers `local-grant` the user's earlier key, so that each start does not add another.
+pub(crate) const KEPT_KEY: &str = "WARREN_KEPT_KEY";
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -20,7 +20,7 @@ use warren_model::{
 pub(crate) use self::terminal::size as terminal_size;
 use crate::output::note;
 use crate::signals::{Caught, Signals};
-use crate::{Status, TIMED_OUT};
+use crate::status::{Status, TIMED_OUT};
 
 const POLL: Duration = Duration::from_millis(250);
 /// A stream that breaks sooner than this, with no output, did not really work.

@@ -7,7 +7,7 @@ use futures_util::StreamExt;
 use warren_model::{Gap, Interrupted};
 use warren_node_api::Event;
 
-use super::{HEARTBEAT, Output};
+use super::output::{HEARTBEAT, Output};
 
 pub(super) fn respond(output: Output) -> Response {
     let events = Sse::new(output.map(encode)).keep_alive(KeepAlive::new().interval(HEARTBEAT));

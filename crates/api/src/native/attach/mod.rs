@@ -4,11 +4,10 @@
 //! database while the sandbox runs.
 
 mod event_stream;
+mod output;
 mod terminal;
-mod token;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::Extension;
 use axum::extract::ws::WebSocketUpgrade;
@@ -22,31 +21,26 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use futures_util::stream::{self, BoxStream, StreamExt};
+use futures_util::stream::{self, StreamExt};
 use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::routes;
 use warren_control::Caller;
 use warren_model::{Attach, Code, GENERATION_HEADER, Interruption, Key, SandboxId};
-use warren_node_api::{Event, Events, Waking};
+use warren_node_api::{Event, Waking};
 
+use self::output::output;
 use self::terminal::Keyboard;
-pub(super) use self::token::Tokens;
-use self::token::{Token, expired};
+use super::attach_tokens::{Token, expired};
 use super::openapi::GuestProblems;
-use super::{Api, Shared, Table};
+use super::state::{Api, Shared, Table};
 use crate::base::extract::{Path, Query, number_header};
 use crate::base::problem::{Refusal, Result, invalid};
 use crate::base::request_guard::RequestGuard;
 use crate::base::tokens::bearer;
 
 const TOKEN_LIFE: SignedDuration = SignedDuration::from_mins(10);
-/// How often a silent stream shows proxies that it is alive, and finds out if its reader is.
-const HEARTBEAT: Duration = Duration::from_secs(15);
-
-/// Unlike [`Events`], it loses nothing when a wait for the next event is given up.
-type Output = BoxStream<'static, Event>;
 
 pub(super) fn routes() -> Table {
     Table::default().routes(routes!(attach, preflight_attach))
@@ -165,10 +159,6 @@ async fn attach(
         None => event_stream::respond(output),
     };
     Ok((generation, response).into_response())
-}
-
-fn output(events: Events) -> Output {
-    stream::unfold(events, |mut events| async { Some((events.next().await?, events)) }).boxed()
 }
 
 /// Answer a browser's CORS preflight

@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use warren_model::{Code, Gap, Interrupted, Pty};
 use warren_node_api::{Event, Guest};
 
-use super::{HEARTBEAT, Output};
+use super::output::{HEARTBEAT, Output};
 use crate::base::request_guard::RequestGuard;
 
 /// Of one message from the client, such as a paste.

@@ -12,7 +12,7 @@ use warren_node_api::{Guest, Target};
 
 use super::access::Subject;
 use super::openapi::{Binary, GuestProblems};
-use super::{Api, Shared, Table};
+use super::state::{Api, Shared, Table};
 use crate::base::download;
 use crate::base::extract::{Input, Query, upload};
 use crate::base::problem::{Result, invalid};

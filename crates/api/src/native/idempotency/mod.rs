@@ -4,7 +4,6 @@
 //! did anything, the key is free again. Otherwise a repeat gets the same reply, or is told why it
 //! cannot.
 
-mod reply_budget;
 mod seal;
 
 use std::sync::Arc;
@@ -22,11 +21,10 @@ use serde::{Deserialize, Serialize};
 use warren_control::{Caller, Claim};
 use warren_model::{Code, Error, GENERATION_HEADER, OperationId};
 
-pub(super) use self::reply_budget::ReplyBudgets;
 use self::seal::Seal;
 use super::access::Seen;
 use super::operations::Progress;
-use super::{Api, Shared};
+use super::state::{Api, Shared};
 use crate::base::extract::{header, whole_body};
 use crate::base::problem::{Refusal, Result, invalid};
 use crate::base::tokens::bearer;

@@ -15,20 +15,17 @@ use sqlx::any::{
 };
 use sqlx::migrate::Migrate;
 use sqlx::postgres::PgConnectOptions;
-use sqlx::{ConnectOptions, Either, Error, PgConnection, Result, SqlStr, Transaction};
+use sqlx::{ConnectOptions, Either, Error, Result, SqlStr, Transaction};
 use sqlx_core::Url;
 use sqlx_core::any::AnyConnectionBackend as Backend;
 use sqlx_core::any::driver::AnyDriver;
 
-use super::unused_types::Postgres;
+use super::unused_types::{Connection, Postgres};
 
 pub(in crate::db) const DRIVER: AnyDriver = AnyDriver::without_migrate::<Postgres>();
 
 #[derive(Clone, Debug)]
 pub(super) struct Options(PgConnectOptions);
-
-#[derive(Debug)]
-pub(super) struct Connection(pub PgConnection);
 
 impl ConnectOptions for Options {
     type Connection = Connection;

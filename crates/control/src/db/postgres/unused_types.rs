@@ -6,11 +6,9 @@ use std::borrow::Cow;
 
 use sqlx::any::{AnyQueryResult, AnyTypeInfo};
 use sqlx::error::BoxDynError;
-use sqlx::{ColumnIndex, Either, Encode, Result, SqlStr, Type};
+use sqlx::{ColumnIndex, Either, Encode, PgConnection, Result, SqlStr, Type};
 use sqlx_core::any::AnyConnectionBackend;
 use sqlx_core::transaction::TransactionManager;
-
-use super::driver::Connection;
 
 #[derive(Debug, Default)]
 pub(super) struct Postgres;
@@ -138,3 +136,6 @@ impl sqlx::Statement for Never {
 
     sqlx_core::impl_statement_query!(Postgres);
 }
+
+#[derive(Debug)]
+pub(super) struct Connection(pub PgConnection);

@@ -6,12 +6,14 @@ use std::path::Path;
 use parking_lot::Mutex;
 use warren_guest_image::Release;
 use warren_model::Vmm;
-use warren_vmm::{Firecracker, Vmm as _};
+use warren_vmm::Firecracker;
+use warren_vmm::Vmm as _;
 
 use super::seccomp::{Filters, filters_in};
 use super::{Finding, Verdict};
+use crate::host::config::Stakes;
 use crate::host::setup::KVM_REMEDY;
-use crate::host::trial::{Stakes, Trial};
+use crate::host::trial::Trial;
 use crate::host::{HostConfig, facts, vmms};
 
 const USE_OFFICIAL: &str =

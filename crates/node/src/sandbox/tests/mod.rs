@@ -94,7 +94,7 @@ fn with_server(world: &World, work: impl AsyncFnOnce(Arc<Node>)) {
         let gateway =
             Gateway::new(Config { authority, allow_internal: vec![], proxy: None, roots: vec![] })
                 .unwrap();
-        let node = Node::with_machines(Arc::new(world.clone()), Arc::new(world.clone()), gateway);
+        let node = Node::new(Arc::new(world.clone()), Arc::new(world.clone()), gateway);
         let mut known: Vec<_> = world
             .facts()
             .records

@@ -17,7 +17,7 @@ use warren_recipe::{
 use super::follow::follow;
 use super::upload::{Files, send};
 use crate::commands::network::Access;
-use crate::commands::sandboxes::Size;
+use crate::commands::size::Size;
 use crate::commands::{Context, Pair, variable};
 use crate::output::note;
 use crate::signals::{Caught, Signals};

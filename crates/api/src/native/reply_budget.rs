@@ -11,7 +11,7 @@ const REPLY_BYTES: u64 = 1 << 20;
 const PROJECT_BYTES_PER_HOUR: u64 = 64 << 20;
 
 #[derive(Default)]
-pub(in crate::native) struct ReplyBudgets(Mutex<Spending>);
+pub(super) struct ReplyBudgets(Mutex<Spending>);
 
 #[derive(Default)]
 struct Spending {

@@ -5,7 +5,7 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use ring::hmac::{self, HMAC_SHA256, Key};
 use warren_model::{Code, Error, Result};
 
-pub(in crate::native) struct Tokens(Key);
+pub(super) struct Tokens(Key);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Token<'a> {
@@ -17,7 +17,7 @@ pub(super) struct Token<'a> {
 }
 
 impl Tokens {
-    pub(in crate::native) fn new(key: &[u8]) -> Self {
+    pub(super) fn new(key: &[u8]) -> Self {
         Self(Key::new(HMAC_SHA256, key))
     }
 

@@ -1,0 +1,26 @@
+//! A connection that the policy has admitted.
+
+use std::sync::Arc;
+
+use tokio_util::sync::CancellationToken;
+
+use crate::log::Kind;
+use crate::name::Target;
+use crate::policy::Grant;
+use crate::sandbox::{Pass, Sandbox};
+use crate::verdict::Verdict;
+
+pub(crate) struct Connection {
+    pub sandbox: Arc<Sandbox>,
+    pub target: Target,
+    /// As of its opening.
+    pub grant: Grant,
+    pub pass: Pass,
+    pub closing: CancellationToken,
+}
+
+impl Connection {
+    pub(crate) fn record(&self, kind: Kind, verdict: &Verdict) {
+        self.sandbox.record(kind, &self.target, verdict);
+    }
+}

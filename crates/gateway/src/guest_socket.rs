@@ -1,0 +1,83 @@
+//! The guest's end of a connection: counted, paced, and reset unless it ends in good order.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use rustix::net::sockopt;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+use tokio_util::sync::CancellationToken;
+
+use crate::pace::Debt;
+use crate::sandbox::Sandbox;
+use crate::stream::Stream;
+
+impl Stream {
+    /// The guest's end. Its bytes are counted, and unless it is shut down in good order, dropping
+    /// it resets it, so that nothing that was cut off looks complete.
+    pub(crate) fn guest(
+        socket: TcpStream,
+        sandbox: Arc<Sandbox>,
+        closing: CancellationToken,
+    ) -> io::Result<Self> {
+        socket.set_nodelay(true)?;
+        sockopt::set_socket_linger(&socket, Some(Duration::ZERO))?;
+        let (closing, (reading, writing)) = (Arc::new(closing), Default::default());
+        Ok(Self::new(GuestSocket { socket, sandbox, closing, reading, writing }))
+    }
+}
+
+struct GuestSocket {
+    socket: TcpStream,
+    sandbox: Arc<Sandbox>,
+    closing: Arc<CancellationToken>,
+    reading: Debt,
+    writing: Debt,
+}
+
+impl AsyncRead for GuestSocket {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let (Self { socket, sandbox, closing, reading, .. }, room) = (&mut *self, buf.remaining());
+        ready!(reading.poll_paid(cx));
+        ready!(Pin::new(socket).poll_read(cx, buf))?;
+        let count = room - buf.remaining();
+        if count == 0 && room > 0 {
+            sandbox.slots.note_half_closed(closing);
+        }
+        sandbox.meter.sent.fetch_add(count as u64, Relaxed);
+        reading.incur(&sandbox.pace, count);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for GuestSocket {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let Self { socket, sandbox, writing, .. } = &mut *self;
+        ready!(writing.poll_paid(cx));
+        let count = ready!(Pin::new(socket).poll_write(cx, buf))?;
+        sandbox.meter.received.fetch_add(count as u64, Relaxed);
+        writing.incur(&sandbox.pace, count);
+        Poll::Ready(Ok(count))
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        sockopt::set_socket_linger(&self.socket, None)?;
+        Pin::new(&mut self.socket).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,132 @@
+//! What all of one sandbox's connections share.
+//!
+//! The policy and the list of open connections are under one lock. A connection is therefore
+//! either judged by a new policy or is on the list when that policy arrives.
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+
+use crate::gateway::Shared;
+use crate::limits;
+use crate::log::{Kind, Log};
+use crate::name::Target;
+use crate::pace::Pace;
+use crate::policy::{Grant, Rules};
+use crate::secret::Secrets;
+use crate::slots::Slots;
+use crate::stand_in::StandIns;
+use crate::stream::Meter;
+use crate::verdict::{Reason, Verdict};
+
+pub(crate) struct Sandbox {
+    pub gateway: Arc<Shared>,
+    pub secrets: Arc<dyn Secrets>,
+    pub stand_ins: Arc<StandIns>,
+    pub log: Log,
+    pub meter: Meter,
+    pub pace: Pace,
+    pub slots: Slots,
+    pub threads: Arc<Semaphore>,
+    pub state: Mutex<State>,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    pub rules: Arc<Rules>,
+    pub open: HashMap<u64, Open>,
+    pub next_id: u64,
+}
+
+pub(crate) struct Open {
+    pub target: Target,
+    pub grant: Grant,
+    /// The real addresses that it has been cleared to dial.
+    pub addresses: HashSet<IpAddr>,
+    pub closing: CancellationToken,
+}
+
+impl Open {
+    pub(crate) fn review(&mut self, rules: &Rules) -> Result<(), Verdict> {
+        let new = rules.decide(&self.target)?;
+        self.addresses.iter().try_for_each(|&it| rules.decide_address(it, self.target.port))?;
+        if !self.grant.survives(&new) {
+            return Err(Verdict::new(Reason::Revoked, "the rules for this host changed"));
+        }
+        // The handling stays what it was when the connection was opened.
+        self.grant.injections = new.injections;
+        Ok(())
+    }
+}
+
+impl Sandbox {
+    pub(crate) fn rules(&self) -> Arc<Rules> {
+        self.state.lock().rules.clone()
+    }
+
+    pub(crate) fn record(&self, kind: Kind, target: &Target, verdict: &Verdict) {
+        self.log.record(kind, &target.host, Some(target.port), verdict);
+    }
+
+    /// Runs blocking work within the sandbox's share of threads.
+    pub(crate) async fn on_thread<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let turn = self.threads.clone().acquire_owned().await.map_err(io::Error::other)?;
+        let thread = tokio::task::spawn_blocking(move || {
+            // Held by the thread, which goes on even if the guest hangs up.
+            let _turn = turn;
+            work()
+        });
+        thread.await?
+    }
+
+    /// Judges a new connection. `closing` is cancelled if a later policy forbids it.
+    pub(crate) fn admit(
+        self: &Arc<Self>,
+        target: &Target,
+        closing: &CancellationToken,
+    ) -> Result<(Pass, Grant), Verdict> {
+        let mut state = self.state.lock();
+        let grant = state.rules.decide(target)?;
+        let (id, target, closing) = (state.next_id, target.clone(), closing.clone());
+        state.next_id += 1;
+        state
+            .open
+            .insert(id, Open { target, grant: grant.clone(), addresses: HashSet::new(), closing });
+        Ok((Pass { sandbox: self.clone(), id }, grant))
+    }
+}
+
+/// An admitted connection's place on the list. Nothing can be dialled without one.
+pub(crate) struct Pass {
+    sandbox: Arc<Sandbox>,
+    id: u64,
+}
+
+impl Pass {
+    /// Judges a real address, and remembers it for later policies to judge.
+    pub(crate) fn clear(&self, address: IpAddr) -> Result<(), Verdict> {
+        let state = &mut *self.sandbox.state.lock();
+        let revoked = || Verdict::new(Reason::Revoked, "the policy changed");
+        let open = state.open.get_mut(&self.id).ok_or_else(revoked)?;
+        state.rules.decide_address(address, open.target.port)?;
+        open.addresses.insert(address);
+        if open.addresses.len() > limits::ADDRESSES {
+            open.closing.cancel();
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Pass {
+    fn drop(&mut self) {
+        self.sandbox.state.lock().open.remove(&self.id);
+    }
+}

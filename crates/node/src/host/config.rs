@@ -1,0 +1,54 @@
+//! The operator's choices for this machine.
+
+use std::path::PathBuf;
+
+use warren_guest_image::Mirror;
+
+use super::facts;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum VmmChoice {
+    /// Firecracker where the CPU offers virtualisation. Elsewhere QEMU, unless Firecracker works.
+    Auto,
+    Firecracker,
+    Qemu,
+}
+
+#[derive(Clone, Debug)]
+pub struct HostConfig {
+    pub store: PathBuf,
+    /// Holds the kernel, the initramfs, and Firecracker if we installed it.
+    pub guest: PathBuf,
+    pub vmm: VmmChoice,
+    pub kernel: Option<PathBuf>,
+    pub firecracker: Option<PathBuf>,
+    pub mirror: Mirror,
+    /// An eighth of the host's memory if absent.
+    pub standby_memory_mib: Option<u64>,
+}
+
+impl HostConfig {
+    /// What it means if Firecracker does not work. `None` if it is not to be tried.
+    pub(super) fn stakes_of_firecracker(&self) -> Option<Stakes> {
+        match self.vmm {
+            VmmChoice::Qemu => None,
+            // Emulation is no security boundary, so it never stands in for one that the host offers,
+            // nor for a Firecracker that the operator named.
+            VmmChoice::Auto
+                if self.firecracker.is_none() && !facts::has_virtualisation_extensions() =>
+            {
+                Some(Stakes::Fallback)
+            }
+            VmmChoice::Auto | VmmChoice::Firecracker => Some(Stakes::Error),
+        }
+    }
+}
+
+/// What a failure means.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Stakes {
+    /// The host falls back to QEMU, and does not try again until it reboots.
+    Fallback,
+    /// The server does not start, and tries again each time.
+    Error,
+}

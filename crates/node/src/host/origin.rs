@@ -1,0 +1,11 @@
+//! Where a host gets the checkpoints that other hosts made.
+
+use async_trait::async_trait;
+use warren_model::Result;
+use warren_store::Checkpoint;
+
+/// Where a host gets the checkpoints that other hosts made.
+#[async_trait]
+pub trait Origin: Send + Sync {
+    async fn fetch(&self, checkpoint: &str) -> Result<Checkpoint>;
+}

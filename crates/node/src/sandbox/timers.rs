@@ -1,0 +1,270 @@
+//! What the task does by itself between requests: deadlines, automatic checkpoints, health, usage.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use tokio::time::Instant;
+use warren_gateway::Rules;
+use warren_model::{Cause, Code, Result};
+use warren_node_api::lifecycle::Input;
+use warren_node_api::{Contents, DAMAGED, Record, Request, Used};
+use warren_protocol::Status;
+
+use super::limits::{disk_limits, stalled};
+use super::watch::{FIRST_PROBE, Watch};
+use super::{Egress, Running, Task};
+use crate::machines::Then;
+
+const PROBE_INTERVAL: Duration = Duration::from_secs(10);
+/// How often the stored settings are read, in case word of a change was lost.
+const SETTINGS_INTERVAL: Duration = Duration::from_secs(10);
+const SETTINGS_PATIENCE: Duration = Duration::from_secs(5);
+/// A guest that stays silent for this long is taken to have crashed.
+const SILENCE_LIMIT: Duration = Duration::from_secs(180);
+/// A freeze and a thaw wake every sleeping process, which is no reason for another checkpoint.
+const THAW_CPU_MICROS: u64 = 10_000;
+const USAGE_INTERVAL: Duration = Duration::from_secs(60);
+/// The wait before trying again what failed, such as a pause on a full disk.
+const RETRY_INTERVAL: Duration = Duration::from_secs(5);
+
+fn limit(seconds: u32) -> Option<Duration> {
+    (seconds > 0).then(|| Duration::from_secs(seconds.into()))
+}
+
+impl Task {
+    pub(super) fn next_due(&self) -> Instant {
+        let now = Instant::now();
+        let Some(running) = &self.running else { return now + RETRY_INTERVAL };
+        let (watch, schedule) = (&running.watch, &self.record.schedule);
+        let timeout = self.record.expires_at().map(|deadline| {
+            Duration::try_from(deadline.duration_since(Timestamp::now())).unwrap_or_default()
+        });
+        let idle =
+            limit(schedule.idle_timeout_s).map(|limit| limit.saturating_sub(self.gate.idle_for()));
+        let checkpoint = limit(schedule.checkpoint_interval_s)
+            .map(|interval| interval.saturating_sub(watch.weighed.0.elapsed()));
+        let soonest = [timeout, idle, checkpoint]
+            .into_iter()
+            .flatten()
+            .map(|wait| now + wait)
+            .fold(watch.next_probe, Instant::min);
+        soonest.max(watch.not_before)
+    }
+
+    pub(super) async fn run_timers(&mut self) {
+        self.save_if_unsaved().await;
+        let checked = match self.running {
+            Some(_) => self.check_vm().await,
+            None => self.take_over().await.map(|()| None),
+        };
+        if let Err(error) = &checked {
+            tracing::warn!(%error, "will try again");
+        }
+        // No phase refuses a new reason.
+        let _ = self.set_trouble(checked.unwrap_or_else(|error| Some(error.detail))).await;
+    }
+
+    /// Reads the settings again.
+    pub(super) async fn refresh(&mut self) -> Result<()> {
+        let stored = self.services.records.read(&self.id).await;
+        if let (Err(_), Some(egress)) = (&stored, &self.egress) {
+            // A policy that cannot be read may have been tightened, so it counts as the empty one.
+            egress.network.set_policy(Rules::default());
+        }
+        self.apply_settings(stored?);
+        self.gate.note_activity();
+        // A running sandbox's deadline is for `run_timers`.
+        if self.running.is_none() && self.record.has_expired() {
+            Box::pin(self.apply(Input::Expired, None)).await?;
+        }
+        Ok(())
+    }
+
+    fn apply_settings(&mut self, stored: Record) {
+        self.record = Record { state: self.state(), ..stored };
+        self.egress.iter().for_each(|egress| egress.enforce(&self.record));
+        let Some(running) = &self.running else { return };
+        if let Some(guard) = &running.guard {
+            let limits = disk_limits(&self.record);
+            guard.limits.send_if_modified(|old| std::mem::replace(old, limits) != limits);
+        }
+        if !running.is_stalled {
+            self.gate.replace(self.endpoint(running.client_agent.clone(), running.machine.size()));
+        }
+    }
+
+    /// A deadline is never acted on from this task's copy, since it may have been extended.
+    async fn reread_settings_if_due(&mut self) -> Result<()> {
+        let Some(Running { watch, .. }) = &mut self.running else { return Ok(()) };
+        let has_expired = self.record.has_expired();
+        if !has_expired && watch.settings_read.elapsed() < SETTINGS_INTERVAL {
+            return Ok(());
+        }
+        watch.settings_read = Instant::now();
+        let late = |_| Code::StorageUnavailable.because("the database gave no answer");
+        let reading = tokio::time::timeout(SETTINGS_PATIENCE, self.services.records.read(&self.id));
+        match reading.await.map_err(late).flatten() {
+            Ok(stored) => self.apply_settings(stored),
+            Err(error) if has_expired => {
+                return Err(during("its timeout may have run out, but", error));
+            }
+            Err(_) => {}
+        }
+        Ok(())
+    }
+
+    /// Returns what is wrong with the sandbox, if anything.
+    async fn check_vm(&mut self) -> Result<Option<String>> {
+        // This marks the guard's word as heard, whatever comes of the rest.
+        self.running.as_mut().map(Running::overflow);
+        self.reread_settings_if_due().await?;
+        let schedule = self.record.schedule;
+        if self.record.has_expired() {
+            let ended = self.apply(Input::Expired, None).await;
+            return ended
+                .map(|()| None)
+                .map_err(|error| during("its timeout has run out, but", error));
+        }
+
+        if self
+            .stop_if_overflowing()
+            .await
+            .map_err(|error| during("it writes too much, but", error))?
+        {
+            return Ok(self.is_stalled().then(|| stalled().detail));
+        }
+        if self.running.as_ref().is_some_and(|running| running.machine.needs_relaunch()) {
+            let paused = self.apply(Input::UnsafeVmm, None).await;
+            paused.map_err(|error| during("its VMM has a security flaw, but", error))?;
+            let resume = Request::Resume { contents: Contents::DiskAndMemory, size: None };
+            return self.apply(Input::Request(resume), None).await.map(|()| None);
+        }
+
+        let status = match self.probe().await {
+            Ok(status) => status,
+            Err(silence) if silence >= SILENCE_LIMIT => {
+                self.crashed(format!("the guest gave no answer for {} s", silence.as_secs())).await;
+                return Ok(None);
+            }
+            Err(Duration::ZERO) => return Ok(Some("the host is short of memory or descriptors".into())),
+            Err(_) => return Ok(Some("the guest is not answering; if that lasts, the sandbox is recovered as after a crash".into())),
+        };
+        if limit(schedule.idle_timeout_s).is_some_and(|limit| self.gate.close_if_idle_for(limit)) {
+            let paused = self.apply(Input::Idle, None).await;
+            return paused.map(|()| None).map_err(|error| during("it is idle, but", error));
+        }
+        if self
+            .running
+            .as_ref()
+            .is_some_and(|running| running.watch.reported.0.elapsed() >= USAGE_INTERVAL)
+        {
+            self.report_usage().await;
+        }
+        if status.disk_failed {
+            // No automatic checkpoint, which would make this the state to recover to.
+            return Ok(Some("the guest's disk has failed writes, as when the host's disk is full; roll the sandbox back".into()));
+        }
+        let saved = self.checkpoint_if_due(status.workload_cpu_micros).await;
+        if self.machine()?.is_damaged().await {
+            return Ok(Some(format!("{DAMAGED}; copy its files out while it runs")));
+        }
+        saved.map(|()| None).map_err(|error| during("automatic checkpoints are failing:", error))
+    }
+
+    /// The error is how long the guest has been silent, or zero if the host is at fault.
+    async fn probe(&mut self) -> Result<Status, Duration> {
+        if self.running.as_ref().is_some_and(|running| running.watch.owes_thaw) {
+            self.continue_guest().await;
+        }
+        let Some(running) = &mut self.running else { return Err(Duration::ZERO) };
+        let status = running.machine.status().await;
+        let watch = &mut running.watch;
+        watch.next_probe = Instant::now() + PROBE_INTERVAL;
+        let status = status.map_err(|error| match error.code {
+            // The host's trouble, not the guest's.
+            Code::NoCapacity => Duration::ZERO,
+            _ => watch
+                .silent_since
+                .get_or_insert_with(Instant::now)
+                .elapsed()
+                .max(Duration::from_millis(1)),
+        })?;
+        watch.owes_thaw |= watch.silent_since.take().is_some();
+        // A command may have ended at any time since it was last seen running.
+        let had_commands = std::mem::replace(&mut watch.had_commands, status.running_commands > 0);
+        let cpu_micros = status.workload_cpu_micros;
+        if watch.has_been_busy(cpu_micros) || had_commands || watch.had_commands {
+            self.gate.note_activity();
+        }
+        let weighed = watch.weighed.1.get_or_insert(cpu_micros);
+        if std::mem::take(&mut watch.just_thawed) && cpu_micros.abs_diff(*weighed) < THAW_CPU_MICROS
+        {
+            *weighed = cpu_micros;
+        }
+        Ok(status)
+    }
+
+    async fn checkpoint_if_due(&mut self, cpu_micros: u64) -> Result<()> {
+        let interval = limit(self.record.schedule.checkpoint_interval_s);
+        let due = |watch: &&mut Watch| {
+            interval.is_some_and(|interval| watch.weighed.0.elapsed() >= interval)
+        };
+        let Some(watch) = self.running.as_mut().map(|running| &mut running.watch).filter(due)
+        else {
+            return Ok(());
+        };
+        watch.unsaved_changes |= self.gate.take_changed() || watch.weighed.1 != Some(cpu_micros);
+        if watch.unsaved_changes {
+            self.admit_checkpoint().await?;
+            let captured = self.machine()?.capture(Contents::DiskAndMemory, Then::Run).await?;
+            self.record_checkpoint(captured, Cause::Interval, None, None).await?;
+        }
+        if let Some(Running { watch, .. }) = &mut self.running {
+            watch.weighed = (Instant::now(), Some(cpu_micros));
+            watch.just_thawed = std::mem::take(&mut watch.unsaved_changes);
+            if watch.just_thawed {
+                watch.next_probe = Instant::now() + FIRST_PROBE;
+            }
+        }
+        Ok(())
+    }
+
+    /// Shows in `reason` what is wrong with a running sandbox, for as long as it is.
+    async fn set_trouble(&mut self, trouble: Option<String>) -> Result<()> {
+        let reason = self.record.state.reason.clone();
+        let Some(watch) = self.running.as_mut().map(|running| &mut running.watch) else {
+            return Ok(());
+        };
+        if trouble.is_some() {
+            watch.not_before = Instant::now() + RETRY_INTERVAL;
+        }
+        let earlier = match watch.trouble.take() {
+            Some((shown, earlier)) if reason.as_ref() == Some(&shown) => earlier,
+            _ => reason,
+        };
+        watch.trouble = trouble.clone().map(|trouble| (trouble, earlier.clone()));
+        self.note(Input::Explained(trouble.or(earlier))).await
+    }
+
+    pub(super) async fn report_usage(&mut self) {
+        let Some(running) = &mut self.running else { return };
+        let (now, counters) = (Instant::now(), running.machine.agent().counters());
+        let (then, earlier) = running.watch.reported;
+        let used = Used {
+            running: now - then,
+            cpu: counters.cpu.saturating_sub(earlier.cpu),
+            egress_bytes: self.egress.as_ref().map_or(0, Egress::unreported_bytes),
+        };
+        // What the record store does not take now is part of the next report.
+        if self.services.records.add_usage(&self.id, used).await.is_ok() {
+            running.watch.reported = (now, counters);
+            if let Some(egress) = &mut self.egress {
+                egress.reported_bytes += used.egress_bytes;
+            }
+        }
+    }
+}
+
+fn during(what: &str, error: warren_model::Error) -> warren_model::Error {
+    error.code.because(format!("{what} {error}"))
+}

@@ -1,0 +1,14 @@
+//! What every sandbox's task on a node works with.
+
+use std::sync::Arc;
+
+use warren_node_api::RecordStore;
+
+use crate::machines::Machines;
+use crate::networks::Networks;
+
+pub(crate) struct Services {
+    pub machines: Arc<dyn Machines>,
+    pub records: Arc<dyn RecordStore>,
+    pub networks: Networks,
+}

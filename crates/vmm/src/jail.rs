@@ -1,0 +1,143 @@
+//! Starting a VMM: the jail that it runs in, and the VM that it is to run there.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use rustix::fs::{MemfdFlags, SealFlags};
+use warren_model::Size;
+use warren_store::Checkpoint;
+
+use crate::Network;
+use crate::cgroup::Cgroup;
+use crate::error::{Error, Result, Step, blocking};
+use crate::monitor::Monitor;
+use crate::process::Process;
+
+/// The guest's console and the VMM's complaints. What comes after this much is dropped.
+pub(crate) const CONSOLE_BYTES: usize = 64 << 10;
+
+pub(crate) const QUOTED_LINES: usize = 6;
+
+pub(crate) const QUOTED_LINE_CHARS: usize = 200;
+
+/// What a VMM is given to run in.
+#[derive(Clone)]
+pub struct Jail {
+    pub(crate) id: String,
+    pub(crate) directory: PathBuf,
+    pub(crate) size: Size,
+    pub(crate) uid: u32,
+    /// `None` for a bare VM, which is not confined at all.
+    pub(crate) cgroup: Option<Cgroup>,
+    pub(crate) network: Arc<Network>,
+    pub(crate) tap: Option<Arc<File>>,
+    pub(crate) console: Arc<File>,
+}
+
+impl Jail {
+    pub(crate) async fn new(directory: &Path, size: Size, cgroup: Option<Cgroup>) -> Result<Self> {
+        let (network, tap, uid) = blocking(Network::create).await?;
+        Ok(Self {
+            id: id_of(directory),
+            directory: directory.into(),
+            size,
+            uid,
+            cgroup,
+            network: Arc::new(network),
+            tap: Some(Arc::new(tap)),
+            console: Arc::new(bounded_file().step("create the VM's console")?),
+        })
+    }
+
+    pub(crate) fn is_bare(&self) -> bool {
+        self.cgroup.is_none()
+    }
+
+    pub(crate) async fn start(
+        &mut self,
+        vmm: &dyn Vmm,
+        plan: Plan,
+    ) -> Result<(Process, Box<dyn Monitor>)> {
+        match vmm.start(self, plan).await {
+            Err(Error::Exited(_)) => Err(Error::Exited(last_words(&self.console))),
+            started => started,
+        }
+    }
+}
+
+pub(crate) fn id_of(directory: &Path) -> String {
+    directory.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// Needs no reader, unlike a pipe, so the VMM is not harmed when the server dies.
+pub(crate) fn bounded_file() -> io::Result<File> {
+    let file = File::from(rustix::fs::memfd_create(
+        "console",
+        MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
+    )?);
+    file.set_len(CONSOLE_BYTES as u64)?;
+    rustix::fs::fcntl_add_seals(&file, SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+pub(crate) fn last_words(console: &File) -> String {
+    let mut bytes = vec![0; CONSOLE_BYTES];
+    let _ = console.read_at(&mut bytes, 0);
+    let text = String::from_utf8_lossy(&bytes);
+    let clean = |line: &str| {
+        line.chars().filter(|c| !c.is_control()).take(QUOTED_LINE_CHARS).collect::<String>()
+    };
+    let mut lines: Vec<_> =
+        text.lines().rev().map(clean).filter(|line| !line.is_empty()).take(QUOTED_LINES).collect();
+    lines.reverse();
+    if lines.is_empty() {
+        String::new()
+    } else {
+        format!(" (its console ends: {})", lines.join(" | "))
+    }
+}
+
+#[async_trait]
+pub trait Vmm: Send + Sync {
+    fn kind(&self) -> warren_model::Vmm;
+    fn version(&self) -> &str;
+    /// `None` for a VMM whose snapshots have no version of their own.
+    fn snapshot_version(&self) -> Option<&str> {
+        None
+    }
+    fn boots_with_balloon(&self) -> bool {
+        false
+    }
+    /// Returns with the guest running, or about to. Packets that are sent any earlier may be lost.
+    async fn start(&self, jail: &mut Jail, plan: Plan) -> Result<(Process, Box<dyn Monitor>)>;
+}
+
+pub struct Plan {
+    pub size: Size,
+    /// In the VM's directory.
+    pub disk: PathBuf,
+    /// The guest's second, read-only disk.
+    pub modules: Checkpoint,
+    pub start: Start,
+}
+
+pub enum Start {
+    Boot {
+        kernel: PathBuf,
+        initramfs: PathBuf,
+    },
+    /// `balloon` is whether the guest was booted with one.
+    Load {
+        checkpoint: Checkpoint,
+        device_state: Vec<u8>,
+        balloon: bool,
+    },
+}
+
+/// What both VMMs tell the kernel. A panic or a reboot ends the VMM, which the host then sees.
+pub(crate) const KERNEL_ARGUMENTS: &str =
+    "console=ttyS0 loglevel=3 panic=-1 pci=off random.trust_cpu=on";
