@@ -1,5 +1,7 @@
 """Fixtures. Most tests want only `sandbox` or `api`, which share one server."""
 
+import inspect
+import secrets
 import signal
 from contextlib import ExitStack
 
@@ -13,10 +15,14 @@ from harness import CLUSTER, MIB, Deployment, Server, host, patience  # noqa: E4
 live_servers = []
 
 
+class WithoutStandbys(Server):
+    has_standbys = False
+
+
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the long tests, and long forms")
     parser.addoption("--quick", action="store_true", help="skip the tests marked `extra`")
-    parser.addoption("--seed", type=int, default=1, help="of the crash test's random choices")
+    parser.addoption("--seed", type=int, help="of random choices: 1, or with --full a new one")
 
 
 def pytest_configure():
@@ -40,8 +46,6 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if CLUSTER and (alone := item.get_closest_marker("one_machine")):
             item.add_marker(pytest.mark.skip(reason=f"one machine only: {alone.args[0]}"))
-        if not CLUSTER and item.get_closest_marker("cluster_only"):
-            item.add_marker(pytest.mark.skip(reason="run it with --cluster"))
         if config.getoption("--quick") and item.get_closest_marker("extra"):
             item.add_marker(pytest.mark.skip(reason="extra: run it with `scripts/test tests`"))
         long = item.get_closest_marker("long")
@@ -75,6 +79,15 @@ def full(pytestconfig):
     return pytestconfig.getoption("--full")
 
 
+@pytest.fixture
+def seed(pytestconfig, full, record_property, request):
+    """For a test's random choices. A long form gets a new one each time, which is printed."""
+    seed = pytestconfig.getoption("--seed") or (secrets.randbelow(1 << 30) + 1 if full else 1)
+    if full:
+        record_property(f"--seed of {request.node.name}", seed)
+    return seed
+
+
 def register(server, cleanup):
     live_servers.append(server)
     cleanup.callback(server.destroy)
@@ -99,16 +112,27 @@ def server():
 def small_server():
     """A second shared server, whose data directory is a small file system that tests may fill."""
     with ExitStack() as cleanup:
-        server = register(Server(), cleanup)
+        server = register(WithoutStandbys(), cleanup)
         host.mount_new_xfs(server.data_dir, 6144 * MIB)
         yield server.restore().start()
 
 
 @pytest.fixture
 def new_server():
-    """Makes servers of the test's own: `new_server().restore().start(*flags)`."""
+    """Makes servers of the test's own, without standbys: `new_server().restore().start(*flags)`."""
     with ExitStack() as cleanup:
-        yield lambda: register(Server(), cleanup)
+        yield lambda: register(WithoutStandbys(), cleanup)
+
+
+@pytest.fixture(autouse=True)
+def standbys(request):
+    """A shared server has its default settings, unless the test takes `server` as an argument.
+
+    Such a test looks at the host, where standbys would blur what it counts.
+    """
+    if "server" in request.fixturenames:
+        looks_at_host = "server" in inspect.signature(request.function).parameters
+        request.getfixturevalue("server").set_standbys(not looks_at_host)
 
 
 @pytest.fixture

@@ -143,9 +143,8 @@ def outcome(api, operation):
 
 @pytest.mark.one_machine("a cluster settles after a lease, not at a start")
 def test_no_crash_loses_an_acknowledged_checkpoint_or_leaks(
-    server, api, full, pytestconfig, record_property
+    server, api, full, seed, record_property
 ):
-    seed = pytestconfig.getoption("--seed")
     chance = random.Random(seed)
     trial = Trial(server, api, chance)
     durations, tally = {}, Counter()

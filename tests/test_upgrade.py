@@ -3,14 +3,13 @@
 import os
 import signal
 from contextlib import contextmanager
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 from harness import VMM, Sandbox, wait_until, witness
 from harness import server as servers
+from harness.environment import PREVIOUS
 
-PREVIOUS = Path(os.environ.get("WARREN_TEST_PREVIOUS", "/nowhere"))
 PROGRAMS = ["warren", *(["firecracker", "jailer"] if VMM == "firecracker" else [])]
 
 pytestmark = [

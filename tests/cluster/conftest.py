@@ -8,6 +8,8 @@ from harness import Cluster, patience, wait_until, witness
 
 class HastyCluster(Cluster):
     lease_s = round(patience(9))
+    # These tests count the VMs on each node.
+    has_standbys = False
 
 
 @pytest.fixture(scope="package")

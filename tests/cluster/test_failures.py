@@ -67,7 +67,6 @@ def is_dying(vm):
     return bool(int(status["ShdPnd"], 16) & 1 << signal.SIGKILL - 1)
 
 
-@pytest.mark.cluster_only
 def test_a_dead_nodes_sandboxes_come_back_elsewhere_and_say_from_where(cluster, api, sandbox):
     first = cluster.node_of(sandbox)
     other = cluster.other_than(first)
@@ -89,7 +88,6 @@ def test_a_dead_nodes_sandboxes_come_back_elsewhere_and_say_from_where(cluster, 
     assert "unsaved" not in fresh.names_in("/home/user")
 
 
-@pytest.mark.cluster_only
 def test_a_node_that_restarts_within_its_lease_keeps_its_vms(cluster, sandbox):
     node, vm = cluster.node_of(sandbox), cluster.vm_of(sandbox)
     node.kill()
@@ -98,7 +96,6 @@ def test_a_node_that_restarts_within_its_lease_keeps_its_vms(cluster, sandbox):
     assert (cluster.vm_of(sandbox), sandbox.info()["generation"]) == (vm, 1)
 
 
-@pytest.mark.cluster_only
 def test_the_operations_of_a_killed_replica_end_and_tell_the_truth(cluster, api, sandbox):
     doomed, pausing = api.create(), api.create()
     dying = cluster.through(cluster.controls[0], api)
@@ -119,7 +116,6 @@ def test_the_operations_of_a_killed_replica_end_and_tell_the_truth(cluster, api,
     assert witness.verified_steps(sandbox) == (1,)
 
 
-@pytest.mark.cluster_only
 @pytest.mark.parametrize("away", ["database", "control"])
 def test_an_outage_longer_than_the_lease_loses_nothing(cluster, api, sandbox, away):
     vm = cluster.vm_of(sandbox)
@@ -143,7 +139,6 @@ def test_an_outage_longer_than_the_lease_loses_nothing(cluster, api, sandbox, aw
     assert len(sandbox.checkpoints()) == made
 
 
-@pytest.mark.cluster_only
 def test_output_is_served_while_the_database_is_away(cluster, api, sandbox):
     one = cluster.through(cluster.controls[0], api)
     command = Sandbox(one, sandbox.id).start("echo", "hello")
@@ -152,7 +147,6 @@ def test_output_is_served_while_the_database_is_away(cluster, api, sandbox):
     assert command.output().stdout == b"hello\n"
 
 
-@pytest.mark.cluster_only
 def test_checkpoints_outwait_the_object_store_and_a_lost_node_that_returns(cluster, sandbox):
     first, safe = cluster.node_of(sandbox), replicated(sandbox)["id"]
     cluster.objects.stop(signal.SIGTERM)
@@ -178,7 +172,6 @@ def test_checkpoints_outwait_the_object_store_and_a_lost_node_that_returns(clust
     assert witness.verified_steps(sandbox) == (1, 2, 3)
 
 
-@pytest.mark.cluster_only
 def test_an_unreplicated_pause_is_given_up_only_for_a_launch_which_says_so(cluster, api, sandbox):
     first, safe = cluster.node_of(sandbox), replicated(sandbox)["id"]
     cluster.objects.stop(signal.SIGTERM)
@@ -199,7 +192,6 @@ def test_an_unreplicated_pause_is_given_up_only_for_a_launch_which_says_so(clust
     assert witness.verified_steps(sandbox) == (1,)
 
 
-@pytest.mark.cluster_only
 def test_a_node_that_is_told_to_stop_outwaits_the_database(cluster, sandbox):
     first = cluster.node_of(sandbox)
     cluster.database.stop()

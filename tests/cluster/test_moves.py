@@ -27,7 +27,7 @@ def test_a_python_process_keeps_its_variables_across_a_drain(cluster, sandbox):
     assert witness.verified_steps(sandbox) == (1,)
 
 
-@pytest.mark.cluster_only
+@pytest.mark.extra
 def test_sigterm_drains_a_node_and_a_paused_sandbox_resumes_on_another(cluster, api, sandbox):
     first = cluster.node_of(sandbox)
     [paused] = sandbox.fork()
@@ -42,7 +42,7 @@ def test_sigterm_drains_a_node_and_a_paused_sandbox_resumes_on_another(cluster, 
     assert (witness.verified_steps(sandbox), witness.verified_steps(paused)) == ((1,), (1, 3))
 
 
-@pytest.mark.cluster_only
+@pytest.mark.extra
 def test_a_sandbox_with_nowhere_to_go_runs_on_until_there_is_room(cluster, api, sandbox):
     first = cluster.node_of(sandbox)
     other = cluster.other_than(first)
@@ -68,7 +68,7 @@ def test_a_sandbox_with_nowhere_to_go_runs_on_until_there_is_room(cluster, api, 
     assert [witness.verified_steps(member) for member in family] == [(1,)] * 3
 
 
-@pytest.mark.cluster_only
+@pytest.mark.extra
 def test_forks_spread_and_a_resume_goes_where_there_is_room(cluster, api, sandbox):
     for node in cluster.nodes:
         node.stop(signal.SIGQUIT)
@@ -90,7 +90,7 @@ def test_forks_spread_and_a_resume_goes_where_there_is_room(cluster, api, sandbo
             node.stop(signal.SIGQUIT)
 
 
-@pytest.mark.cluster_only
+@pytest.mark.extra
 def test_a_node_keeps_a_bounded_cache_and_fetches_again_what_it_dropped(cluster, sandbox):
     node, checkpoints = cluster.node_of(sandbox), []
     for number in range(2, 9):
@@ -110,7 +110,7 @@ def test_a_node_keeps_a_bounded_cache_and_fetches_again_what_it_dropped(cluster,
         node.stop(signal.SIGQUIT)
 
 
-@pytest.mark.cluster_only
+@pytest.mark.extra
 def test_chains_in_the_object_store_stay_short_and_hold_nothing_in_the_clear(cluster, sandbox):
     sandbox.sh("printf %s-%s-%s-%s not in the clear >marker")
     made = []

@@ -11,7 +11,7 @@ import pytest
 from conftest import register
 from harness import Cluster
 
-pytestmark = [pytest.mark.host_only, pytest.mark.long, pytest.mark.cluster_only]
+pytestmark = [pytest.mark.host_only, pytest.mark.long]
 
 NODES, STORED, RUNNING = 200, 100_000, 10_000
 # Each is a copy of a real sandbox's row, with a replicated checkpoint of its own.

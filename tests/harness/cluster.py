@@ -67,6 +67,10 @@ class Part(Server):
         shutil.copytree(SEED / "guest", self.data_dir / "guest")
         shutil.copy(SEED / "format", self.data_dir)
 
+    @property
+    def has_standbys(self) -> bool:
+        return self.cluster.has_standbys
+
     def column(self, query: str) -> list[str]:
         return self.cluster.column(query)
 

@@ -19,7 +19,11 @@ def _required(name: str) -> str:
 
 BINARY = Path(_required("WARREN_TEST_BINARY")).absolute()
 SEED = Path(_required("WARREN_TEST_SEED")).absolute()
+# The same, with the code interpreter's template built and booted.
+INTERPRETER_SEED = SEED.with_name(f"{SEED.name}-interpreter")
 VMM = _required("WARREN_TEST_VMM")
+# The last release's program, and a seed that it made.
+PREVIOUS = Path(os.environ.get("WARREN_TEST_PREVIOUS", "/nowhere"))
 SLOWDOWN = float(os.environ.get("WARREN_TEST_SLOWDOWN", "1"))
 # Whether the shared servers are clusters.
 CLUSTER = os.environ.get("WARREN_TEST_CLUSTER") == "1"

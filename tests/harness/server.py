@@ -38,6 +38,8 @@ class Server:
     Only this server's processes, cgroups and mounts are ever looked at: others may be running.
     """
 
+    has_standbys = True
+
     def __init__(self, home: Path | None = None) -> None:
         # Holds the data directory, the log, and whatever else a test wants removed with them.
         self.home = home or Path(tempfile.mkdtemp(prefix="warren-")).resolve()
@@ -73,9 +75,9 @@ class Server:
         """Points the command line at this data directory, and at no other server."""
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("WARREN_")}
         ours = {"WARREN_DATA_DIR": str(self.data_dir), "WARREN_LISTEN": self.address}
-        # Standbys would blur what tests count and measure on the host. Those that want them ask.
-        ours |= {"WARREN_VMM": VMM, "WARREN_STANDBY_MEMORY_MIB": "0"}
-        return {**inherited, **ours, **variables}
+        if not self.has_standbys:
+            ours["WARREN_STANDBY_MEMORY_MIB"] = "0"
+        return {**inherited, **ours, "WARREN_VMM": VMM, **variables}
 
     def cli(
         self, *arguments: str | Path, check: bool = True, **options: Any
@@ -130,6 +132,13 @@ class Server:
         status = self._process.wait(patience(120))
         self._note_vms()
         return status
+
+    def set_standbys(self, wanted: bool) -> None:
+        """Restarts the server if need be. Its sandboxes run on, and its standbys end."""
+        if wanted != self.has_standbys:
+            self.has_standbys = wanted
+            self.stop(signal.SIGQUIT)
+            self.start(*self.flags)
 
     def kill(self) -> None:
         self.stop(signal.SIGKILL)
@@ -232,15 +241,19 @@ class Server:
         return [str(file) for file in files if not file.name.startswith(needed)]
 
     def leaks(self) -> list[str]:
-        """What is on the host that a server with no sandboxes or checkpoints has no need of."""
+        """What is on the host, besides standbys, that an empty server has no need of."""
         mounts = set(host.mounts_under(self.data_dir)) - {self.data_dir, self.store}
-        return [
+        standbys = [vm for vm in self.vms() if self.has_standbys and not vm.sandbox]
+        expected = {f"process {vm.pid}" for vm in standbys}
+        expected |= {f"descriptor {os.readlink(vm.proc / 'ns/net')}" for vm in standbys}
+        found = [
             *(f"process {pid}" for pid in self.vmm_processes()),
             *(f"cgroup {cgroup}" for cgroup in self._cgroups()),
             *(f"mount {mount}" for mount in mounts),
             *(f"file {file}" for file in self._stray_files()),
             *(f"descriptor {target}" for target in host.vm_descriptors(self.pid)),
         ]
+        return [it for it in set(found) - expected if not any(vm.id in it for vm in standbys)]
 
     def assert_no_leaks(self) -> None:
         """Every project must be empty by now."""

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 from conftest import shared
-from harness import MEMORY_MIB, patience
+from harness import MEMORY_MIB, SEED, patience
+from harness.environment import INTERPRETER_SEED
 from network.lab import Internet, LabServer
 
 # The lab's certificate covers every name one level below it.
@@ -30,6 +31,9 @@ class SdkServer(LabServer):
         self._variables |= {"WARREN_DOMAIN": DOMAIN, "WARREN_LOG_LEVEL": "info"}
         self.port = self.address.rpartition(":")[2]
         self._plain_url, self._certificate = self.url, str(internet.certificate)
+
+    def restore(self):
+        return super().restore(INTERPRETER_SEED if INTERPRETER_SEED.exists() else SEED)
 
     def serve_by(self, addressing):
         tls = ("--tls-cert", self._certificate, "--tls-key", self._certificate)

@@ -4,15 +4,16 @@ import base64
 
 import pytest
 from harness import Sandbox as NativeSandbox
-from harness import Server, patience, refused
+from harness import patience, refused
+from harness.environment import INTERPRETER_SEED
 
-from .conftest import PROXIES, both_ways
+from .conftest import both_ways
 
 interpreter = pytest.importorskip("e2b_code_interpreter")
 pytestmark = [
     pytest.mark.host_only,
     pytest.mark.timeout(patience(900)),
-    pytest.mark.one_machine("no node in the lab can reach Debian's mirror to build the template"),
+    pytest.mark.skipif(not INTERPRETER_SEED.exists(), reason=f"needs {INTERPRETER_SEED}"),
 ]
 
 TEMPLATE = "code-interpreter-v1"
@@ -23,17 +24,6 @@ frame.plot.bar(x="city")
 plt.show()
 frame
 """
-
-
-@pytest.fixture(scope="module", autouse=True)
-def template(server, internet):
-    """Built on first use, by a server that is outside the lab and so can reach Debian's mirror."""
-    server.serve_by("plain")
-    server.cli("down")
-    environment = Server.environment(server, WARREN_LISTEN="127.0.0.1:0") | PROXIES
-    for arguments in (["run", "--template", TEMPLATE, "--", "true"], ["down"]):
-        internet.on_real_host(*server.command_line(*arguments), env=environment)
-    server.start()
 
 
 @pytest.fixture

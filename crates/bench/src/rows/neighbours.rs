@@ -115,7 +115,7 @@ impl Noise {
     /// Deleting its sandboxes waits for whatever they were last asked to do.
     async fn end(self, api: &Api) -> Result<()> {
         for build in &self.builds {
-            api.begin(&["templates", "builds", &build, "cancel"], json!({})).await?;
+            api.begin(&["templates", "builds", build, "cancel"], json!({})).await?;
         }
         drop(self);
         api.delete_all().await

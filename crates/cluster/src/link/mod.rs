@@ -156,7 +156,7 @@ mod tests {
         tokio::spawn(async move {
             let (stream, _) = listener.accept().await?;
             drop(listener);
-            serve_connection(link("a").0, stream, move |call, channel| answer(call, channel)).await
+            serve_connection(link("a").0, stream, answer).await
         });
         address
     }

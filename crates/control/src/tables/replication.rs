@@ -47,7 +47,7 @@ pub(crate) async fn find(
 }
 
 pub(crate) async fn holder(db: &mut Connection, id: &CheckpointId) -> Result<Option<String>> {
-    Ok(find(db, &[id.clone()]).await?.remove(id).and_then(|found| found.holder))
+    Ok(find(db, std::slice::from_ref(id)).await?.remove(id).and_then(|found| found.holder))
 }
 
 pub(crate) async fn replica_statuses(

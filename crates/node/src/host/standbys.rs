@@ -248,7 +248,7 @@ impl Standbys {
         }
         for _ in pool.ready.len() + pool.starting.len()..pool.depth {
             // Its owner will find its name right. For others, this rehearses the renaming.
-            let name = pool.owner.clone().unwrap_or_else(|| SandboxId::generate());
+            let name = pool.owner.clone().unwrap_or_else(SandboxId::generate);
             pool.starting.spawn(self.clone().add_standby(
                 pool.project.clone(),
                 checkpoint.clone(),
