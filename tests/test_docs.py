@@ -26,6 +26,7 @@ KUBERNETES = "needs a Kubernetes cluster"
 SYSTEMD = "changes the host's systemd"
 CLUSTER = "needs a cluster"
 SUITE = "runs this suite"
+DIAGRAM = "is a diagram"
 
 NOT_RUN = {
     ("README.md", "scripts/quickstart"): "installs packages as root, and runs this suite",
@@ -37,12 +38,15 @@ NOT_RUN = {
     ("deploy/README.md", "sudo install"): SYSTEMD,
     ("deploy/README.md", "[Service]"): SYSTEMD,
     ("docs/api.md", '{"title"'): "is a reply",
+    ("docs/architecture.md", "command line, console"): DIAGRAM,
+    ("docs/architecture.md", "create "): DIAGRAM,
+    ("docs/architecture.md", "guest "): DIAGRAM,
     ("docs/console.md", "scripts/lint-console"): SUITE,
     ("docs/e2b.md", "warren run --template code-interpreter-v1"): INTERPRETER,
     ("docs/mcp.md", '{"mcpServers": {"warren": {"command"'): "is an MCP client's settings",
     ("docs/mcp.md", '{"mcpServers": {"warren": {"type"'): "names a server on another host",
     ("docs/mcp.md", "warren run --template code-interpreter-v1"): INTERPRETER,
-    ("docs/operations.md", "clients -->"): "is a diagram",
+    ("docs/operations.md", "clients -->"): DIAGRAM,
     ("docs/operations.md", "export WARREN_CLUSTER_KEY"): CLUSTER,
     ("docs/operations.md", "warren down"): CLUSTER,
     ("docs/operations.md", "warren node drain"): CLUSTER,
@@ -50,6 +54,7 @@ NOT_RUN = {
     ("docs/performance.md", "cargo build"): "runs a part of this suite",
     ("docs/security.md", "scripts/containment"): "runs a part of this suite",
     ("docs/storage.md", '{"created_unix_ms"'): "is a file that the server writes",
+    ("docs/tutorial.md", "scripts/quickstart"): "installs programs as root",
 }
 # In examples whose other lines are run.
 LINES_NOT_RUN = {
@@ -194,6 +199,32 @@ def test_the_readmes_tour(shell, api):
     assert Sandbox(api, copies[-1]).read("work/notes") == b"kept"
     shell.through("warren pause")
     assert box.info()["state"] == "paused"
+
+
+@runs(
+    "docs/tutorial.md",
+    "warren create",
+    "warren exec lab -- sh -c 'python3",
+    "warren exec lab -- sh -c 'curl",
+    "warren checkpoint",
+    "warren exec lab -- sh -c 'kill",
+    "warren rollback",
+    "warren rm",
+)
+def test_the_tutorial(shell, api):
+    assert shell.through("warren exec lab -- wc") == "3 budget.csv\n"
+    assert shell.through("warren exec lab -- curl") == CSV
+    assert shell.through("warren exec lab -- sh -c 'curl") == "refused\n"
+    assert re.search(r"denied.*example.com", shell.through("warren network log"))
+
+    assert shell.through("warren exec lab -- sh -c 'curl") == "broken\n"
+    assert re.search(rf"^D\s+{HOME}/budget.csv$", shell.through("warren diff"), re.MULTILINE)
+    assert shell.through("warren exec lab -- curl") == CSV
+    kept = named(api, "lab").info()["kept_checkpoint_id"]
+    assert kept in shell.through("warren checkpoints")
+
+    shell.through("warren rm")
+    assert (api.sandboxes(), api.items("/v1/checkpoints")) == ([], [])
 
 
 @pytest.mark.long
