@@ -1,8 +1,8 @@
-//! Everything scarce that projects share, and how each gets its turn at it.
+//! Admission control: shares scarce resources fairly among projects.
 //!
 //! One rule keeps a project from stalling the others: no permit that projects compete for is held
-//! while waiting for a guest or a client. Work that must wait for one takes only a permit of its own
-//! project's.
+//! while waiting for a guest or a client. Work that must wait for one takes only a per-project
+//! permit.
 //!
 //! | Scarce | Shared out by |
 //! |---|---|
@@ -21,15 +21,16 @@ pub use self::semaphore::{FairSemaphore, Permit};
 
 const INSPECTIONS: u64 = 4;
 const BUILDS: u64 = 4;
-/// Half of what a listener takes.
+/// For each project: half of a listener's connection limit.
 pub const OPEN_REQUESTS: u64 = 4096;
 const BODY_BYTES: u64 = 64 << 20;
 
-/// Work that is partly the host's and partly a guest's.
+/// Permits for work that runs partly on the host and partly in a guest.
 pub struct Work {
-    /// For all of it, so that a project's burst does not starve itself into timing out.
+    /// Per project, and held throughout, so that a project's burst queues instead of timing out.
     pub own: FairSemaphore,
-    /// For the host's part. One project cannot take more than half.
+    /// Shared by all projects, and held only for the host's part. One project cannot take more than
+    /// half.
     pub shared: FairSemaphore,
 }
 
@@ -41,7 +42,7 @@ impl Work {
 
 pub struct NodeAdmission {
     pub launches: Work,
-    /// Each holds its changed pages in memory until they are packed.
+    /// Each capture holds its changed pages in memory until they are packed.
     pub captures: Work,
     pub standbys: FairSemaphore,
     pub inspections: FairSemaphore,
@@ -58,14 +59,15 @@ impl NodeAdmission {
     }
 }
 
-/// On one machine, or on each replica.
+/// The limits of one server process. In a cluster, each replica has its own.
 pub struct ServerAdmission {
-    /// Each has one VM at a time.
+    /// Each build runs one VM at a time.
     pub builds: FairSemaphore,
     pub requests: FairSemaphore,
-    /// In bytes, of bodies that are read whole and are still arriving.
+    /// Counts the bytes of request bodies that are being buffered.
     pub bodies: FairSemaphore,
-    /// For the sandbox that signed a URL. They are by the client's address, as it shows no key.
+    /// Searches for the sandbox that signed an E2B URL. Keyed by client address, as there is no API
+    /// key.
     pub searches: FairSemaphore,
     pub room: Queue,
 }

@@ -1,7 +1,7 @@
 //! Requests that wait for the host to have room.
 //!
-//! Room can come from anywhere, even from another replica, so waiters simply try again. They do so
-//! in rounds, in which each project's oldest has one try, in the order of the queue.
+//! Capacity can be freed anywhere, even through another replica, so waiters simply retry. They do
+//! so in rounds, in which each project's oldest waiter gets one try, in queue order.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -27,14 +27,14 @@ type Waiters = Arc<Mutex<Vec<Waiter>>>;
 struct Waiter {
     project: String,
     go_aheads: mpsc::Sender<GoAhead>,
-    /// One whose try outlasts a round is passed over, so that it holds up nobody behind it.
+    /// A waiter whose try outlasts a round is skipped, so that it blocks nobody behind it.
     is_trying: Arc<AtomicBool>,
 }
 
 #[derive(Default)]
 pub struct Queue(Waiters);
 
-/// Given up when it is dropped.
+/// A position in the queue. Dropping it leaves the queue.
 pub struct Place {
     waiters: Waiters,
     project: String,

@@ -26,7 +26,7 @@ struct Waiter {
     grant: oneshot::Sender<Permit>,
 }
 
-/// Given back when it is dropped.
+/// Released when it is dropped.
 pub struct Permit {
     semaphore: FairSemaphore,
     project: String,
@@ -39,7 +39,7 @@ impl FairSemaphore {
         Self(Arc::new(Mutex::new(State { free: total, each, held, waiting })))
     }
 
-    /// For which projects do not compete.
+    /// A limit for each project and no total, so projects do not compete.
     pub fn per_project(each: u64) -> Self {
         Self::new(u64::MAX, each)
     }
@@ -48,7 +48,7 @@ impl FairSemaphore {
         self.take_many(project, 1).await
     }
 
-    /// More than a project may hold counts as all that it may.
+    /// A `count` above the limit for one project is clamped to that limit.
     pub async fn take_many(&self, project: &str, count: u64) -> Permit {
         match self.join(project, count).await {
             Ok(permit) => permit,
@@ -85,7 +85,8 @@ impl FairSemaphore {
             change(&mut state);
             std::iter::from_fn(|| state.serve_next()).collect()
         };
-        // Outside the lock, since a turn that nobody wants any more comes straight back.
+        // Outside the lock: if the waiter has gone, its permit is dropped here, which takes the
+        // lock.
         for (project, Waiter { count, grant }) in served {
             let _ = grant.send(Permit { semaphore: self.clone(), project, count });
         }
@@ -93,7 +94,7 @@ impl FairSemaphore {
 }
 
 impl State {
-    /// Of the projects that hold least, the one that has gone longest without a turn.
+    /// Serves the project that holds the fewest permits or, in a tie, was served longest ago.
     fn serve_next(&mut self) -> Option<(String, Waiter)> {
         self.waiting.retain_mut(|(_, queue)| {
             while queue.pop_front_if(|waiter| waiter.grant.is_closed()).is_some() {}
@@ -114,7 +115,7 @@ impl State {
 }
 
 impl Permit {
-    /// Waits for a guest. The turn is given back if that takes longer than `limit`.
+    /// Awaits `work`, which depends on a guest. The permit is released if that takes over `limit`.
     pub async fn kept_for<T>(
         self,
         limit: Duration,

@@ -12,7 +12,8 @@ use axum::http::header::{
 use axum::routing::{MethodRouter, get};
 use rust_embed::Embed;
 
-/// Nothing inline, nothing from elsewhere, and no way for a script to turn a string into markup.
+/// The Content Security Policy: nothing inline, nothing from elsewhere, and no way for a script to
+/// turn a string into markup.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'; trusted-types 'none'";
@@ -21,10 +22,10 @@ const HEADERS: [(HeaderName, &str); 7] = [
     (CONTENT_SECURITY_POLICY, POLICY),
     (X_CONTENT_TYPE_OPTIONS, "nosniff"),
     (REFERRER_POLICY, "no-referrer"),
-    // So that an upgraded server is never shown through its old modules.
+    // So that a browser never runs cached modules against an upgraded server.
     (CACHE_CONTROL, "no-cache"),
-    // A guest's page may be on the same site. It gets no handle on this window, and none of its
-    // process.
+    // A guest's page may be on the same site. It gets no handle on this window, and does not share
+    // its process.
     (HeaderName::from_static("cross-origin-opener-policy"), "same-origin"),
     (HeaderName::from_static("cross-origin-resource-policy"), "same-origin"),
     (HeaderName::from_static("origin-agent-cluster"), "?1"),

@@ -1,8 +1,9 @@
 //! Warren's HTTP API.
 //!
-//! `serving` turns listeners into requests, and knows no route. Four fronts answer them: `native` is
-//! the `/v1` API, `e2b` is for E2B's SDKs, `ports` reaches servers in sandboxes, and `console` serves
-//! the web pages. A handler parses, authorises and calls [`Control`]. `base` has what they share.
+//! `serving` turns listeners into requests, and knows no route. Four front ends answer them:
+//! `native` is the `/v1` API, `e2b` is for E2B's SDKs, `ports` reaches servers in sandboxes, and
+//! `console` serves the web pages. A handler parses, authorises and calls [`Control`]. `base` has
+//! what they share.
 
 mod base;
 mod console;

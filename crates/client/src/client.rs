@@ -11,10 +11,10 @@ use warren_model::{Operation, Outcome, Page, Sandbox, limits};
 
 use crate::{Endpoint, Refused, Request, patiently};
 
-/// Of one request for an operation: less than proxies allow a silent connection.
+/// How long one poll of an operation waits: less than proxies' idle timeouts.
 const WAIT: &str = "wait=25";
 
-/// Says where the server is now. One on this machine may come back at another port.
+/// Says where the server is now. A local server may restart on another port.
 #[async_trait]
 pub trait Locator: Send + Sync + 'static {
     async fn endpoint(&self) -> Result<Endpoint>;
@@ -56,7 +56,7 @@ impl Client {
         self.request(Method::DELETE, path).await?.send().await.map(drop)
     }
 
-    /// Every page.
+    /// Fetches every page.
     pub async fn list<T: DeserializeOwned>(
         &self,
         path: &[&str],
@@ -76,7 +76,7 @@ impl Client {
         }
     }
 
-    /// Asks for an operation, and sees it succeed.
+    /// Starts an operation and waits for it. A failed operation is an error.
     pub async fn operate(&self, request: Request) -> Result<Operation> {
         self.finish(request.header("prefer", WAIT).read().await?).await
     }

@@ -54,7 +54,7 @@ impl Endpoint {
 
     pub fn request(&self, method: Method, path: &[&str]) -> Result<Request> {
         for segment in path {
-            // A URL cannot hold these, and would name something else without them.
+            // URL normalisation would drop these segments, and the path would name something else.
             ensure!(!matches!(*segment, "" | "." | ".."), "{segment:?} is not a name or an id");
         }
         let mut url = self.base.clone();
@@ -85,7 +85,7 @@ fn bearer(secret: &str) -> Result<HeaderValue> {
 }
 
 fn builder() -> reqwest::ClientBuilder {
-    // Only HTTP/1 can turn into a WebSocket.
+    // Only HTTP/1 can be upgraded to a WebSocket.
     let builder = reqwest::Client::builder().http1_only().redirect(redirect::Policy::none());
     builder.connect_timeout(CONNECT_LIMIT).user_agent(concat!("warren/", env!("CARGO_PKG_VERSION")))
 }

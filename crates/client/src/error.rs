@@ -5,12 +5,12 @@ use warren_model::Code;
 
 use crate::escape;
 
-/// The server said no. Its words may quote a guest.
+/// An error reply from the server. Its text may quote a guest.
 #[derive(Debug, thiserror::Error)]
 #[error("{}", indented(&.0.detail))]
 pub struct Refused(pub warren_model::Error);
 
-/// So that no quoted line can pass for one of ours.
+/// Indents later lines, so that text from a guest cannot pass for a message of ours.
 fn indented(detail: &str) -> String {
     detail.split('\n').map(escape).collect::<Vec<_>>().join("\n    ")
 }

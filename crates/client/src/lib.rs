@@ -1,4 +1,4 @@
-//! The HTTP API, from the client's side. The command line, MCP's tools and the benchmark all use it.
+//! A client for the HTTP API. The command line, the MCP tools and the benchmark all use it.
 //!
 //! A [`Client`] asks its [`Locator`] for the server's [`Endpoint`], which makes each [`Request`]. A
 //! refusal is a [`Refused`] error, and a server that is not there is [`Unreached`].

@@ -54,7 +54,7 @@ impl Request {
         let server = response.url().origin().ascii_serialization();
         Err(match response.json::<Problem>().await {
             Ok(problem) => Refused(problem.into()).into(),
-            // A proxy whose server is away.
+            // A 5xx with no problem document comes from a proxy whose server is down.
             Err(_) if status.is_server_error() => {
                 Unreached::NotAnswered(format!("{server} answered {status}")).into()
             }

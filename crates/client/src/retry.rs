@@ -1,4 +1,4 @@
-//! Outwaiting a server that is restarting.
+//! Retries that ride out a server restart.
 
 use std::time::{Duration, Instant};
 
@@ -12,8 +12,8 @@ use crate::{Unreached, code_of};
 const PATIENCE: Duration = Duration::from_secs(60);
 const RETRY: Duration = Duration::from_millis(500);
 
-/// Repeats a request while the server, or a part of its cluster, is stopping or away. Repeating it
-/// must be harmless.
+/// Repeats a request while the server, or a part of its cluster, is stopping or down. The request
+/// must be idempotent.
 pub async fn patiently<T, F: Future<Output = Result<T>>>(request: impl FnMut() -> F) -> Result<T> {
     const AWAY: [Code; 3] = [Code::Interrupted, Code::NodeUnavailable, Code::StorageUnavailable];
     retry_while(request, |error| {

@@ -1,7 +1,8 @@
-//! Measures a cluster's control plane against simulated nodes. `tests/cluster/test_scale.py` runs it.
+//! Measures a cluster's control plane against simulated nodes. `tests/cluster/test_scale.py` runs
+//! it.
 //!
-//! Each node joins, keeps its lease and writes its records over the real link, as a real one does for
-//! a create and a delete. It starts no VM.
+//! Each node joins, keeps its lease and writes its records over the real link, as a real one does
+//! for a create and a delete. It starts no VM.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

@@ -73,7 +73,7 @@ impl Bucket {
         hex::encode(random_bytes::<16>())
     }
 
-    /// Returns the bytes that the file has.
+    /// Returns the file's size.
     pub async fn put(&self, key: &str, file: File) -> Result<u64> {
         let (cipher, file) = (self.cipher(key)?, Arc::new(file));
         let bytes = file.metadata().explain()?.len();
@@ -140,7 +140,7 @@ impl Bucket {
         }
     }
 
-    /// Whether it can be written to. That is how a wrong bucket or credential comes to light.
+    /// Tests a write, which exposes a wrong bucket or credential.
     pub async fn probe(&self) -> Result<()> {
         let put = self.store.put(&self.path("probe"), Vec::new().into()).await;
         put.map(|_| self.is_sound.store(true, Relaxed)).map_err(|error| self.unavailable(error))
@@ -172,12 +172,12 @@ fn with_time_limits(builder: AmazonS3Builder) -> AmazonS3Builder {
     let silence = builder.get_config_value(&SILENCE_LIMIT_KEY).unwrap_or(SILENCE_LIMIT.into());
     builder
         .with_config(SILENCE_LIMIT_KEY, silence)
-        // It covers a whole download, so the default would cut off a large one.
+        // This timeout covers a whole download, so the default would cut off a large one.
         .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), "15m")
         .with_retry(RetryConfig { retry_timeout: RETRY_TIME, ..RetryConfig::default() })
 }
 
-/// The client finds out only at its first request, and may panic then.
+/// The S3 client would notice a bad endpoint only at its first request, and may panic then.
 fn check_endpoint(builder: &AmazonS3Builder) -> anyhow::Result<()> {
     let allows_http =
         builder.get_config_value(&AmazonS3ConfigKey::Client(ClientConfigKey::AllowHttp));

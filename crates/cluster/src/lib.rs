@@ -1,8 +1,9 @@
 //! What joins machines into a cluster.
 //!
-//! Control and a node call each other over a `link`, in the words of `messages`. At control's end,
-//! a [`Remote`] makes a node look like one in the same process. At the node's end, a [`Member`]
-//! answers those calls, keeps its lease, and moves checkpoints to and from the [`Bucket`].
+//! Control and a node call each other over a `link`, with the types in `messages`. At control's
+//! end, a [`Remote`] makes a node look like one in the same process. At the node's end, a
+//! [`Member`] answers those calls, keeps its lease, and moves checkpoints to and from the
+//! [`Bucket`].
 
 mod bucket;
 mod link;

@@ -1,4 +1,4 @@
-//! What control and nodes say to each other. Each reply is a `Result` of the type that is named.
+//! The messages between control and nodes. A call's comment names the `Ok` type of its reply.
 
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    /// Compares hashes, so that the time it takes says nothing.
+    /// Compares hashes, so that timing leaks nothing.
     pub fn has_pass(&self, pass: &str) -> bool {
         crate::derive_key(self.pass.as_bytes(), "") == crate::derive_key(pass.as_bytes(), "")
     }
@@ -42,7 +42,8 @@ pub enum ControlCall {
         lease: Duration,
         report: Report,
     },
-    /// Renews it. Whether the node has checkpoints to replicate, or `Forbidden` once it is lost.
+    /// A heartbeat, which renews the lease. Whether the node has checkpoints to upload, or
+    /// `Forbidden` once it is lost.
     Beat {
         report: Report,
         leaving: bool,
@@ -51,7 +52,7 @@ pub enum ControlCall {
     /// The `IpAddr`s of the replica, its database and every node.
     Addresses,
 
-    // These are the record store's.
+    // These mirror the methods of `RecordStore`.
     Read {
         sandbox: SandboxId,
     },
@@ -120,8 +121,8 @@ pub enum NodeCall {
         wait: Duration,
     },
 
-    // Each of these is a [`OpenedGuests`], which lasts until control closes the stream. An `Interruption` follows
-    // if its VM stops serving.
+    // Each of these three returns `OpenedGuests`, valid until control closes the stream. An
+    // `Interruption` follows if a VM stops serving.
     Guest {
         sandbox: SandboxId,
         waking: Waking,
@@ -147,7 +148,7 @@ pub enum NodeCall {
         handle: String,
     },
 
-    // Each of these is a `Captured`, which is held until control closes the stream.
+    // Each of these two returns a `Captured`, which is held until control closes the stream.
     Capture {
         handle: String,
         contents: Contents,
@@ -164,7 +165,7 @@ pub(crate) struct OpenedGuests {
 /// What is the same for every node.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Settings {
-    /// The gateway's, with its private key.
+    /// The gateway's certificate authority, with its private key.
     pub authority: String,
     pub object_store: String,
     pub objects_key: [u8; 32],
@@ -174,9 +175,9 @@ pub struct Settings {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Unreplicated {
     pub checkpoint: CheckpointId,
-    /// `None` for a template's.
+    /// `None` for a template's checkpoint.
     pub sandbox: Option<SandboxId>,
-    /// `None` for a built-in template's.
+    /// `None` for a built-in template's checkpoint.
     pub project: Option<ProjectId>,
 }
 

@@ -1,6 +1,6 @@
 //! Control's end of the link: a [`NodeApi`] on another machine.
 //!
-//! `NodeUnavailable` means that nothing was done, so the call may be made again, there or elsewhere.
+//! `NodeUnavailable` means that nothing was done, so the call may be retried, there or elsewhere.
 
 use std::io;
 use std::pin::Pin;
@@ -49,7 +49,7 @@ impl Remote {
         }
     }
 
-    /// Ends every call, now and later. A node that is cut off closes no connections.
+    /// Fails every call, now and later. A partitioned node would never close its connections.
     pub fn give_up(&self) {
         self.lost.cancel();
     }
@@ -84,7 +84,8 @@ impl Remote {
         sent.map_err(|error| self.unreachable(error))
     }
 
-    /// For a call that does no harm if it is made twice.
+    /// Only for idempotent calls: a lost reply is reported as `NodeUnavailable`, which callers
+    /// retry.
     async fn call<T: DeserializeOwned>(&self, call: NodeCall) -> Result<(T, Channel)> {
         let mut channel = self.begin(call).await?;
         let reply = self.unless_lost(channel.receive::<Result<T>>()).await;
@@ -100,7 +101,7 @@ impl Remote {
         Ok(captured.held_by(&self.credentials.node, channel))
     }
 
-    /// The handle's id, and its guests. It ends when the last of them is dropped.
+    /// The handle's id, and its guests. The handle is released when the last guest is dropped.
     async fn open_guests(&self, call: NodeCall) -> Result<(String, Vec<Guest>)> {
         let (OpenedGuests { id, guests }, mut channel) = self.call(call).await?;
         let remote = self.clone();
@@ -205,7 +206,7 @@ impl BuildVm for RemoteBuildVm {
     }
 }
 
-/// The way to a remote guest's agent.
+/// Connects to a remote guest's agent, through its node.
 struct Relay {
     remote: Remote,
     handle: String,

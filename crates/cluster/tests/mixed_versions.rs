@@ -39,8 +39,8 @@ fn an_older_peers_messages_are_understood_and_it_finds_all_its_fields_in_ours() 
     }
 }
 
-/// To every struct. Variants, maps and durations cannot gain fields, and a policy must not be
-/// enforced without one of its own.
+/// Adds an unknown field to every struct. Variants, maps and durations cannot gain fields, and a
+/// policy with an unknown field must be rejected, not partly enforced.
 fn add_fields(value: &mut Value) {
     let Value::Object(fields) = value else { return };
     fields.values_mut().for_each(add_fields);

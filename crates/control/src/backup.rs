@@ -32,7 +32,7 @@ pub async fn backup(data_dir: &DataDir, destination: &Path) -> Result<()> {
     copied
 }
 
-/// Into an empty data directory. Every checkpoint is verified as it is copied.
+/// Restores into an empty data directory. Every checkpoint is verified as it is copied.
 pub async fn restore(backup: &Path, data_dir: &DataDir) -> Result<()> {
     let backup = DataDir::new(backup)?;
     backup.check_format()?;
@@ -47,8 +47,8 @@ pub async fn restore(backup: &Path, data_dir: &DataDir) -> Result<()> {
 }
 
 async fn copy(from: &DataDir, to: &DataDir) -> Result<()> {
-    // The collector is held off from before the database is copied, so that every checkpoint in
-    // that copy still has its files.
+    // Garbage collection is blocked before the database is copied, so that every checkpoint in the
+    // copy still has its files.
     let export = Export::begin(&from.store())?;
     copy_database(&from.database(), &to.database()).await.context("cannot copy the database")?;
     let damaged = export.copy_to(&to.store())?;

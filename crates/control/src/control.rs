@@ -1,4 +1,4 @@
-//! Puts control's parts together, and stops them.
+//! Assembles the control plane, and shuts it down.
 
 use std::fs::File;
 use std::sync::Arc;
@@ -111,7 +111,8 @@ impl ControlBuilder {
 }
 
 impl Control {
-    /// Lets operations end. One machine pauses every sandbox too, which ends their streams.
+    /// Waits for running operations. A single machine also pauses every sandbox, which ends their
+    /// streams.
     pub async fn shut_down(&self) -> Result<()> {
         if let Some(local) = self.fleet.local() {
             let paused = local.shut_down().await;
@@ -122,7 +123,7 @@ impl Control {
         }
         let _ = tokio::time::timeout(SHUTDOWN_TIME, self.tasks.stop()).await;
         self.fleet.cluster().inspect(|cluster| cluster.left.cancel());
-        // Failing this, the others notice within a lease.
+        // If this fails, the other replicas notice within one lease.
         let leaving =
             async { replicas::remove(&mut *self.db.write_at_once().await?, &self.replica).await };
         let _ = leaving.await;

@@ -13,13 +13,13 @@ use warren_gateway::Authority;
 use warren_model::random_bytes;
 
 const FORMAT: &str = "1";
-/// What may be there before the first start.
+/// Entries that an otherwise empty directory may hold before the first start.
 const HARMLESS: [&str; 4] = ["lock", "lost+found", "server.log", "start.lock"];
 /// A server that was just killed may have a child between fork and exec, still holding the lock.
 const LOCK_TRIES: u32 = 20;
 const RESERVE_BYTES: u64 = 32 << 20;
 
-/// What a data directory is for. Taken for another role's, its store would be collected as garbage.
+/// What a data directory is for. Opened in the wrong role, its store would be garbage-collected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     /// Control and a node in one process.
@@ -72,13 +72,13 @@ impl DataDir {
         self.0.join("format")
     }
 
-    /// Makes the directory if need be. It is ours until the file is dropped.
+    /// Creates the directory if needed, and locks it until the file is dropped.
     pub fn lock(&self) -> Result<File> {
         self.try_lock()?
             .with_context(|| format!("another server is using {}; stop it first", self.0.display()))
     }
 
-    /// `None` if a server has the directory.
+    /// `None` if another server holds the lock.
     pub fn try_lock(&self) -> Result<Option<File>> {
         let cannot = || format!("cannot use {} as the data directory", self.0.display());
         DirBuilder::new().recursive(true).mode(0o700).create(&self.0).with_context(cannot)?;
@@ -99,7 +99,7 @@ impl DataDir {
         Ok(None)
     }
 
-    /// Keeps a little of the disk in a file, and gives it up when the disk is full. The server can then
+    /// Reserves some disk space in a file, and frees it when the disk is full. The server can then
     /// still start, and record the deletions that make room. Call it often.
     pub fn tend_reserve(&self) -> std::io::Result<()> {
         if !self.format().exists() {
@@ -117,7 +117,7 @@ impl DataDir {
         }
     }
 
-    /// Lets go of the store's mount, if it has one. No server or VM may be using it.
+    /// Unmounts the store, if it is mounted. No server or VM may be using it.
     pub fn unmount(&self) -> Result<()> {
         Ok(warren_store::Filesystem::unmount(&self.store())?)
     }
@@ -157,12 +157,12 @@ impl DataDir {
         )
     }
 
-    /// By which control knows a node again. It is made if there is none.
+    /// The secret that identifies this node to control across restarts. Created on first use.
     pub fn node_pass(&self) -> Result<String> {
         read_or_make(&self.0.join("node.key"), || hex::encode(random_bytes::<32>()))
     }
 
-    /// Ties a node to the first cluster that it joins, which is known by its authority.
+    /// Pins a node to the first cluster that it joins, identified by its CA certificate.
     pub fn belong_to(&self, authority: &Authority) -> Result<()> {
         let certificate = authority.certificate_pem().trim();
         ensure!(
@@ -219,7 +219,7 @@ pub(crate) fn read_or_make(path: &Path, make: impl FnOnce() -> String) -> Result
     }
 }
 
-/// Durably, all at once, and with mode 0600.
+/// Writes durably and atomically, with mode 0600.
 pub(crate) fn write_private(path: &Path, text: &str) -> Result<()> {
     let write = || {
         let directory = path.parent().unwrap_or(path);

@@ -15,7 +15,7 @@ pub(crate) struct Database {
     pub pools: Pools,
     pub vault: Vault,
     pub tickets: Tickets,
-    /// Wakes the collector.
+    /// Wakes the garbage collector.
     pub garbage: Notify,
 }
 
@@ -39,7 +39,7 @@ impl Database {
             return Ok(());
         }
         tx.commit().await.sql()?;
-        // Pruning holds up the project's new checkpoints, so it has a short transaction of its own.
+        // Pruning blocks the project's new checkpoints, so it has a short transaction of its own.
         let pruned = async {
             let unneeded = pruning::unneeded(&mut *self.read().await?).await?;
             for project in BTreeSet::from_iter(unneeded.into_iter().map(|(project, _)| project)) {
@@ -49,12 +49,12 @@ impl Database {
             }
             Result::<()>::Ok(())
         };
-        // What is not pruned now is pruned with the next.
+        // A later commit prunes whatever this one fails to.
         let _ = pruned.await;
         Ok(())
     }
 
-    /// Whether the project has room for a checkpoint that it could do without.
+    /// Checks the storage quota before a checkpoint that may be refused.
     pub(crate) async fn admit_checkpoint(&self, project: &ProjectId) -> Result<()> {
         let mut db = self.read().await?;
         let quotas = quotas::of_project(&mut db, project).await?;

@@ -9,7 +9,7 @@ use crate::installation::Installation;
 use crate::tables::sandboxes;
 use crate::{DataDir, Role};
 
-/// Each after those that it refers to.
+/// In foreign-key order: each table comes after those that it references.
 const TABLES: [&str; 21] = [
     "projects",
     "checkpoints",
@@ -34,7 +34,7 @@ const TABLES: [&str; 21] = [
     "idempotency",
 ];
 
-/// Into an empty database, all or nothing. The checkpoints follow once `node` has joined.
+/// Copies into an empty database, atomically. The checkpoints are uploaded once `node` has joined.
 pub async fn import(
     data_dir: &DataDir,
     database_url: &str,
@@ -73,7 +73,7 @@ pub async fn import(
     data_dir.mark_role(Role::Node)
 }
 
-/// Nulls are left out, since they do not tell their type.
+/// Nulls are left out, since their type is unknown.
 async fn copy(db: &mut Connection, table: &str, row: &Row) -> Result<()> {
     let (mut names, mut values) = (Vec::new(), AnyArguments::default());
     for column in row.columns() {

@@ -1,4 +1,4 @@
-//! The keys that make an installation itself: files on one machine, and a sealed row in a cluster.
+//! An installation's root secrets: files on one machine, and an encrypted row in a cluster.
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -37,7 +37,7 @@ impl Installation {
         })
     }
 
-    /// Makes whichever the directory lacks.
+    /// Reads the secrets, and generates any that the directory lacks.
     pub(crate) fn from_files(data_dir: &DataDir) -> Result<Self> {
         let fresh = Self::generate()?;
         let found = Self {

@@ -5,7 +5,7 @@
 //! | Part | Decides | Its tables |
 //! |---|---|---|
 //! | [`Access`] | Who may ask | `projects`, `keys`, `grants`, `secrets`, `idempotency`, `notes` |
-//! | [`Fleet`] | Which node does the work | `nodes`, `replicas`, `objects`, and the states that nodes report |
+//! | [`Fleet`] | Which node does the work | `nodes`, `replicas`, `objects`, sandbox states |
 //! | [`Operations`] | What became of a request | `operations` |
 //! | [`Templates`] | What sandboxes start from | `template_*`, `boots`, `build_*`, `uploads` |
 //! | [`Sandboxes`] | Everything about one sandbox | `sandboxes`, `checkpoints`, `ports` |

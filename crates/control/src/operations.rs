@@ -1,4 +1,4 @@
-//! Operations: stored before they start, run apart from the request, and always ended.
+//! Operations: stored before they start, run detached from the request, and always completed.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -19,10 +19,10 @@ use crate::tables::{replicas, sandboxes};
 use crate::tasks::Tasks;
 use crate::{Caller, Fleet};
 
-/// How often an operation that another replica sees through is looked up, at first and at most.
+/// The first and the longest interval for polling an operation that another replica runs.
 const FIRST_POLL: Duration = Duration::from_millis(10);
 const LONGEST_POLL: Duration = Duration::from_millis(250);
-/// Far longer than from the commit of an operation to its start.
+/// An operation that has not started this long after its creation is taken to be orphaned.
 const START_TIME: SignedDuration = SignedDuration::from_secs(20);
 
 pub struct Operations {
@@ -30,8 +30,9 @@ pub struct Operations {
     fleet: Arc<Fleet>,
     tasks: Tasks,
     replica: String,
-    /// Those that this process is running. A row may say "succeeded" a moment before the last of
-    /// the work, such as ending a paused sandbox's VM, so until then they are answered from here.
+    /// The operations that this process is running. A row may say "succeeded" a moment before the
+    /// last of the work, such as ending a paused sandbox's VM, so until then they are answered from
+    /// here.
     underway: Mutex<HashMap<OperationId, watch::Receiver<OperationRow>>>,
     ended: broadcast::Sender<(Operation, Duration)>,
 }
@@ -86,8 +87,8 @@ impl Operations {
         self.ended.subscribe()
     }
 
-    /// Stores the operation with whatever `tx` holds, then calls `start` and sees its future
-    /// through. `None` from that future stands for the usual result of the operation's kind.
+    /// Commits the operation in `tx`, then runs the future from `start` in the background. If that
+    /// yields `None`, the result is the default for the operation's kind.
     pub(crate) async fn begin<F>(
         self: &Arc<Self>,
         mut tx: Transaction,
@@ -188,8 +189,9 @@ impl Operations {
         Ok(ended)
     }
 
-    /// Ends what the last server left under way. Plain deletes are finished. The rest had not taken
-    /// effect, or they would have ended in the same commit, so they fail and their sandboxes go.
+    /// Ends the operations that the last server left unfinished. Unconditional deletes are
+    /// completed. The rest had not taken effect, since effect and success are one commit, so they
+    /// fail and their new sandboxes are removed.
     pub(crate) async fn end_interrupted(&self) -> Result<()> {
         let mut tx = self.db.write().await?;
         for OperationRow { operation, purge, .. } in operations::unfinished(&mut tx).await? {
@@ -208,15 +210,16 @@ impl Operations {
         self.db.prune_and_commit(tx).await
     }
 
-    /// The same for a cluster's replicas that have died. A node may still be carrying one out, and
-    /// whichever commits first decides: the record store refuses the effect of one that has failed.
+    /// Ends the operations of dead replicas. A node may still be running one, and the first commit
+    /// wins: the record store rejects the effect of an operation that has failed.
     pub(crate) async fn end_orphaned(self: &Arc<Self>) -> Result<()> {
         let mut db = self.db.write_at_once().await?;
         let unfinished = operations::unfinished(&mut db).await?;
         let living = replicas::living(&mut db, &self.replica).await?;
         for row in unfinished {
             let Operation { id, kind, sandbox_id, created_at, .. } = row.operation.clone();
-            // Its commit may have seemed to fail, and taken effect all the same.
+            // An operation's commit can report an error and still take effect, so that it never
+            // starts.
             let never_started = row.replica == self.replica
                 && Timestamp::now().duration_since(created_at) > START_TIME
                 && !self.underway.lock().contains_key(&id);

@@ -17,7 +17,7 @@ pub(crate) fn check(policy: Policy) -> Result<Rules> {
     }
 }
 
-/// Changes whenever the policy does.
+/// The policy's ETag.
 pub fn policy_tag(policy: &Policy) -> Result<String> {
     Ok(format!("{:.32}", sha256(json(policy)?)))
 }

@@ -23,9 +23,10 @@ pub struct ReplicaConfig {
     pub database_url: String,
     pub object_store: String,
     pub cluster_key: String,
-    /// Opens the database too, which is then sealed with the new key.
+    /// For key rotation: decrypts the installation's secrets, which `cluster_key` then encrypts
+    /// again.
     pub previous_cluster_key: Option<String>,
-    /// In place of the one that the cluster has.
+    /// Replaces the cluster's admin key.
     pub admin_key: Option<String>,
     pub link: Link,
     pub lease: Duration,
@@ -35,7 +36,7 @@ pub struct ReplicaConfig {
 }
 
 impl Control {
-    /// For one replica of a cluster. Nodes call at `listener`.
+    /// Starts one replica of a cluster. Nodes connect to `listener`.
     pub async fn open_replica(
         config: ReplicaConfig,
         listener: TcpListener,
@@ -78,7 +79,7 @@ impl Control {
         cluster.refresh().await?;
         cluster.learn_addresses().await?;
 
-        // These two outlast `stopping`, since operations need them in order to end.
+        // These two tasks outlive `stopping`, since running operations need them to finish.
         let (node_calls, replica) = (cluster.clone(), control.replica.clone());
         let answer = move |ask, channel| node_calls.clone().answer(ask, channel);
         tokio::spawn(async move { config.link.serve(listener, answer).await });
@@ -87,7 +88,8 @@ impl Control {
         );
         let upkeep = Upkeep::new(control.clone());
         control.tasks.spawn_until_stopped(async move {
-            // The probe logs a failure. A replica must be able to start while the object store is away.
+            // The probe logs a failure. A replica must be able to start while the object store is
+            // down.
             let _ = tokio::join!(cluster.bucket.probe(), upkeep.run(), upkeep.run_for(&cluster));
         });
         Ok(control)

@@ -7,7 +7,8 @@ use warren_model::{Code, Result, random_bytes};
 
 pub(crate) struct Vault(LessSafeKey);
 
-/// What a value is bound to. Moved to another row, or given other hosts, it no longer opens.
+/// The AEAD's associated data: a value that is moved to another row, or given other hosts, no
+/// longer decrypts.
 #[derive(Clone, Copy)]
 pub(crate) struct Label<'a> {
     pub project: &'a str,

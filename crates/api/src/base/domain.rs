@@ -8,7 +8,7 @@ use warren_model::{Port, SandboxId};
 use super::settings::{Listeners, Settings};
 use super::tokens::LINK_PARAMETER;
 
-/// In a request's extensions, the sandbox that its host name gave.
+/// In a request's extensions, the sandbox that its host name refers to.
 #[derive(Clone)]
 pub(crate) struct Addressed(pub SandboxId);
 
@@ -16,7 +16,7 @@ pub(crate) struct Addressed(pub SandboxId);
 pub(crate) struct Domain {
     name: String,
     pub(crate) scheme: String,
-    /// With its colon, or empty for the scheme's own.
+    /// `:PORT`, or empty for the scheme's default port.
     port: String,
 }
 

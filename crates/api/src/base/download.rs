@@ -17,7 +17,7 @@ use warren_node_api::{ByteStream, Guest, Target};
 use super::problem::{Refusal, Result};
 use super::range::Range;
 
-/// A size up to this may be made up: files in `/proc` claim 0 bytes, and those in `/sys` a page.
+/// A size up to this may be wrong: files in `/proc` claim 0 bytes, and those in `/sys` a page.
 const DOUBTFUL_SIZE: u64 = 4096;
 
 pub(crate) async fn whole(guest: &Guest, file: Target) -> Result<Response> {
@@ -79,8 +79,8 @@ fn streamed(content: ByteStream) -> Body {
     Body::from_stream(content.inspect_err(|error| tracing::info!(%error, "a download broke off")))
 }
 
-/// Fails unless `content` has just `length` bytes. The last of them wait until its end is seen,
-/// since a client takes them as proof that all went well.
+/// Fails unless `content` has exactly `length` bytes. The last chunk is held back until the stream
+/// ends, since a client takes it as proof of success.
 fn exactly(content: ByteStream, length: u64) -> ByteStream {
     let wrong = move || {
         Code::GuestError

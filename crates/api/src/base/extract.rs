@@ -1,4 +1,4 @@
-//! The parts of a request, parsed. Each refusal names what is wrong.
+//! Axum extractors whose errors name what is wrong with the request.
 
 use std::collections::BTreeMap;
 use std::error::Error as _;
@@ -23,12 +23,13 @@ use warren_model::limits::JSON_BODY_BYTES;
 use super::problem::{Refusal, Result, invalid};
 use super::request_guard::RequestGuard;
 
-/// With the wait for the project's budget.
+/// The time limit for reading a body, including the wait for the project's memory budget.
 const BODY_TIME: Duration = Duration::from_secs(60);
-/// These need none of that budget, so a project's stalled uploads hold up none of its plain calls.
+/// Bodies this small bypass the budget, so a project's stalled uploads do not block its other
+/// calls.
 const SMALL_BODY_BYTES: u64 = 16 << 10;
 
-/// A JSON object, whatever its `Content-Type`. No body is an empty object.
+/// A JSON object, whatever its `Content-Type`. An empty body counts as `{}`.
 pub(crate) struct Input<T>(pub T);
 
 impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Input<T> {
@@ -66,7 +67,7 @@ pub(crate) async fn whole_body(request: Request) -> Result<(Parts, Bytes)> {
     })
 }
 
-/// For a route whose handler reads its body with no such bounds.
+/// Buffers the body within these limits, for a route whose handler applies none of its own.
 pub(crate) async fn read_ahead(request: Request, next: Next) -> Result<Response> {
     let (head, body) = whole_body(request).await?;
     Ok(next.run(Request::from_parts(head, body.into())).await)
@@ -102,7 +103,8 @@ fn misfit(whole: &str, error: &serde_path_to_error::Error<impl Display>) -> Refu
     }
 }
 
-/// Some of the query's parameters. Unknown ones were refused by [`super::parameters`].
+/// Some of the query's parameters. Unknown ones were refused by `native::parameters`, on native
+/// routes.
 pub(crate) struct Query<T>(pub T);
 
 impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
@@ -120,7 +122,7 @@ pub(crate) struct MetadataFilter(pub BTreeMap<String, String>);
 
 impl MetadataFilter {
     pub(crate) const PREFIX: &str = "metadata.";
-    /// Stands for them all in the OpenAPI document.
+    /// Stands for all such parameters in the OpenAPI document.
     pub(crate) const NAME: &str = "metadata.KEY";
 }
 

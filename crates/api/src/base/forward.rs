@@ -1,4 +1,4 @@
-//! Passes one request to a guest's server, and its response back, as they come.
+//! Proxies one request to a guest's server, streaming both bodies.
 
 use axum::body::Body;
 use axum::extract::Request;
@@ -13,7 +13,7 @@ use warren_node_api::Tunnel;
 
 use super::request_guard::RequestGuard;
 
-/// Of the guest's response.
+/// The limit on the head of the guest's response.
 const HEAD_BYTES: usize = 128 << 10;
 const HOP_BY_HOP: [&str; 8] = [
     "connection",
@@ -49,7 +49,7 @@ pub(crate) async fn forward(
     let mut builder = hyper::client::conn::http1::Builder::new();
     builder.max_buf_size(HEAD_BYTES).title_case_headers(true);
     let (mut sender, connection) = builder.handshake(TokioIo::new(tunnel)).await.map_err(broken)?;
-    // It ends with the response's body, or when the client gives that up.
+    // The task ends with the response's body, or when the client drops that.
     tokio::spawn(connection.with_upgrades());
     let mut response = sender.send_request(request).await.map_err(broken)?;
 

@@ -1,4 +1,4 @@
-//! The code interpreter's server, which runs in the guest and is trusted no more than the rest.
+//! The code interpreter's server, which runs in the guest and is untrusted.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -32,7 +32,7 @@ pub(crate) struct Cell {
 
 /// The reply has one event on each line. Dropping it interrupts the code.
 pub(crate) async fn execute(guest: &Guest, mut cell: Cell) -> Result<Body> {
-    // The kernel may be older than the sandbox, and so lack its variables.
+    // The interpreter's kernel may have started before the sandbox, and so lack its variables.
     let mut env = guest.env().clone();
     env.extend(cell.env_vars.unwrap_or_default());
     limits::check_env(&env)?;
@@ -64,7 +64,8 @@ pub(crate) async fn call(
     Err(code.because(message.replace(char::is_control, " ")))
 }
 
-/// Starts the server if it is not running, as after a boot or in a template built on its own.
+/// Starts the server if it is not running, as after a boot or in a template derived from the
+/// interpreter's.
 async fn connect(guest: &Guest) -> Result<Tunnel> {
     let attempt = async || match guest.connect(INTERPRETER_PORT).await {
         Err(error) if error.code == Code::PortClosed => None,
@@ -83,7 +84,7 @@ async fn connect(guest: &Guest) -> Result<Tunnel> {
                         "the sandbox has no code interpreter, since its template does not come from `{INTERPRETER}`; run a command instead"
                     )));
                 }
-                // With 0, another request is starting it.
+                // Exit code 0 means that another request is starting the server.
                 Event::Exit(Exit { exit_code: code @ 1.., .. }) => {
                     let command = &events.command.id;
                     return Err(Code::GuestError.because(format!(

@@ -1,4 +1,4 @@
-//! What the fronts share. It imports none of them, and they do not import each other.
+//! What the front ends share. It imports none of them, and they do not import each other.
 
 pub(crate) mod domain;
 pub(crate) mod download;

@@ -34,7 +34,7 @@ impl Origin {
             (Some(url), _, _) | (None, None, Some(url)) => {
                 Self::Fixed(url.to_string().trim_end_matches('/').into())
             }
-            // A name for the API's address would not lead to this one.
+            // The data listener has another IP address, so the API's host name would not reach it.
             (None, Some(address), _)
                 if !address.ip().is_unspecified() && address.ip() != api_address.ip() =>
             {

@@ -8,7 +8,7 @@ use super::problem::{Result, invalid};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Range {
-    /// Both ends count.
+    /// Inclusive at both ends.
     Between(u64, u64),
     Last(u64),
 }

@@ -33,7 +33,7 @@ struct Tie {
 }
 
 impl RequestGuard {
-    /// A request that the server makes of itself gets one that is never cut.
+    /// An in-process request, such as an MCP tool's, gets a guard that is never cancelled.
     pub(crate) fn of(extensions: &Extensions) -> Self {
         extensions.get().cloned().unwrap_or_default()
     }

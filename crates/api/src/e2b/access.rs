@@ -34,7 +34,7 @@ pub(super) async fn authenticate(
     let missing = || Code::Unauthenticated.because("send an API key, as `X-API-Key`");
     let key = header(request.headers(), "X-API-Key")?.ok_or_else(missing)?;
     let caller = e2b.control.access.authenticate(key).await?;
-    // It would be handed a token that outlasts it.
+    // A key that is limited to one sandbox is refused: it would be given a token that outlasts it.
     caller.require_whole_project("use E2B's API")?;
     RequestGuard::of(request.extensions()).bind_to(&e2b.control, &(&caller.key).into())?;
     let key = KeyId(caller.key.id.clone());
@@ -65,7 +65,7 @@ pub(super) fn addressed(parts: &Parts) -> Result<Option<SandboxId>> {
     }
 }
 
-/// A way into the sandbox whose token the request holds, as the user whom it names.
+/// The guest of the sandbox whose token the request holds, and the user that the request names.
 pub(super) struct Inside {
     pub guest: Guest,
     pub sandbox: SandboxId,
@@ -73,7 +73,7 @@ pub(super) struct Inside {
 }
 
 impl Inside {
-    /// For a request that has been let in.
+    /// The caller must have authenticated the request.
     pub(super) async fn of(
         e2b: &E2b,
         parts: &Parts,
@@ -86,13 +86,13 @@ impl Inside {
         Ok(Self { guest, sandbox: sandbox.clone(), user: user.filter(|user| !user.is_empty()) })
     }
 
-    /// `own`, over the variables that E2B gives every process.
+    /// The variables that E2B gives every process, overridden by `own`.
     pub(super) fn env(&self, own: BTreeMap<String, String>) -> BTreeMap<String, String> {
         let given = [("E2B_SANDBOX", "true"), ("E2B_SANDBOX_ID", self.sandbox.as_str())];
         given.into_iter().map(|(name, value)| (name.into(), value.into())).chain(own).collect()
     }
 
-    /// No path is the user's home.
+    /// An empty path means the user's home.
     pub(super) fn target(&self, path: String) -> Target {
         Target { path: if path.is_empty() { "~".into() } else { path }, user: self.user.clone() }
     }
@@ -140,8 +140,8 @@ pub(super) struct Signed<'a> {
 }
 
 impl E2b {
-    /// The grant whose token made the signature. Unless its host does, such a URL names no sandbox,
-    /// so all must be tried.
+    /// The grant whose token made the signature. A signed URL may name no sandbox, in which case
+    /// every grant is tried.
     pub(super) async fn signer(&self, parts: &Parts, signed: Signed<'_>) -> Result<Grant> {
         let not_valid = || {
             Code::Unauthenticated
@@ -155,7 +155,7 @@ impl E2b {
         let mut start = digest::Context::new(&SHA256);
         start.update(format!("{path}:{operation}:{user}:").as_bytes());
         let end = expiry.map(|expiry| format!(":{expiry}")).unwrap_or_default();
-        // Hashed again, so that the time that comparing takes says nothing.
+        // Hashed again, so that the comparison's timing leaks nothing.
         let hashed = |bytes: &[u8]| digest::digest(&SHA256, bytes);
         let (given, tokens) = (hashed(&given), self.tokens.clone());
         let made_it = move |grant: &Grant| {

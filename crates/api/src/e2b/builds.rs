@@ -44,13 +44,13 @@ pub(super) fn upload_route() -> Routes {
     Routes::new().route("/templates/uploads/{hash}", put(receive))
 }
 
-/// Kept as a note of its project's, so that any replica can go on with it.
+/// Stored as a project note, so that any replica can continue the build.
 #[derive(Serialize, Deserialize)]
 struct Build {
     id: String,
     request: Announcement,
     operation: Option<OperationId>,
-    /// Set once it has ended, and has its tags.
+    /// Set once the build has ended and its tags have been applied.
     outcome: Option<warren_model::Result<()>>,
 }
 
@@ -162,7 +162,7 @@ async fn start(
         let operation = e2b.control.templates.build(&caller, request).await?;
         build.operation = Some(operation.id.clone());
         e2b.save(&caller, &build).await?;
-        // If this is cut short, the next look at the status does it.
+        // If this task is interrupted, the next status request finishes the job.
         tokio::spawn(async move { e2b.finish(&caller, build, operation).await.is_ok() });
     }
     Ok(StatusCode::ACCEPTED)
@@ -205,7 +205,7 @@ async fn status(
         }
     }
     let mut reply = json!({"templateID": build.request.name, "buildID": id, "logs": []});
-    // Read before the log, so that one which has ended is whole.
+    // Read before the log, so that a build that is reported as ended has its complete log.
     reply["status"] = json!(match (&build.operation, &build.outcome) {
         (None, _) => "waiting",
         (_, None) => "building",

@@ -1,4 +1,4 @@
-//! The code interpreter's routes. Each request is rebuilt, and only the body of a reply is passed on.
+//! The code interpreter's routes. Each request is rebuilt, and only a reply's body is passed on.
 
 use std::sync::Arc;
 

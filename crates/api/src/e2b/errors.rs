@@ -13,7 +13,7 @@ use super::connect::{self, in_connect};
 
 pub(super) async fn for_control(request: Request, next: Next) -> Response {
     rewrite(next.run(request).await, |error| {
-        // E2B's clients wait for room on this status.
+        // E2B's clients back off and retry on a 429.
         let code = if error.code == Code::NoCapacity { Code::TooManyRequests } else { error.code };
         plain(code.status(), &error.detail)
     })
@@ -43,7 +43,7 @@ pub(super) async fn for_connect(request: Request, next: Next) -> Response {
     })
 }
 
-/// Keeps the refusal's other headers, and what it tells the log.
+/// Keeps the error reply's other headers, and the extensions that the request log reads.
 fn rewrite(response: Response, form: impl FnOnce(&Error) -> Response) -> Response {
     let Some(error) = response.extensions().get() else { return response };
     let mut rewritten = form(error);
@@ -60,7 +60,7 @@ fn plain(code: u16, message: &str) -> Response {
     (status, Json(json!({"code": code, "message": message}))).into_response()
 }
 
-/// The SDKs know a sandbox that does not run by this status, and by the words "was not found".
+/// The SDKs recognise a stopped sandbox by this status, and by the words "was not found".
 fn stopped(error: &Error) -> Option<Response> {
     matches!(error.code, Code::SandboxNotFound | Code::SandboxPaused | Code::SandboxFailed)
         .then(|| plain(502, &format!("a running sandbox was not found: {error}")))

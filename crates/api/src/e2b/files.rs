@@ -29,7 +29,7 @@ use crate::base::extract::{Query, header, upload};
 use crate::base::problem::{Refusal, Result, invalid};
 
 const FILES_PER_UPLOAD: usize = 10_000;
-/// The parser of a form holds all that lies between two pieces of content.
+/// The multipart parser buffers everything between two chunks of file content, so that is limited.
 const FORM_BUFFER_BYTES: usize = 4 << 20;
 /// ext4 keeps a file's attributes in one block.
 const METADATA_BYTES: usize = 4000;
@@ -40,7 +40,7 @@ pub(super) fn routes() -> Routes {
     Routes::new().route("/files", get(read).post(write))
 }
 
-/// A request that has been let in, and the path in its query.
+/// A request that has been authenticated, and the path in its query.
 struct Transfer(Inside, Option<String>);
 
 impl FromRequestParts<Arc<E2b>> for Transfer {
@@ -128,7 +128,7 @@ fn malformed(error: multer::Error) -> Error {
     }
 }
 
-/// As browsers and the SDKs escape a part's file name.
+/// Reverses the escaping that browsers and the SDKs apply to a part's file name.
 fn unescaped(name: &str) -> String {
     let escaped = (1..b' ').chain([b'"']);
     escaped.fold(name.replace(r"\\", r"\"), |name, byte| {
@@ -136,8 +136,8 @@ fn unescaped(name: &str) -> String {
     })
 }
 
-/// The parser takes all that is ready, so this is never ready twice running. `held` counts what it
-/// has taken since it last gave anything out.
+/// The multipart parser buffers all ready input, so this yields before each chunk. `held` counts
+/// the bytes that the parser has read since it last produced any.
 fn paced(content: ByteStream, held: Arc<AtomicUsize>) -> ByteStream {
     let pace = move |piece: bytes::Bytes| {
         let before = held.fetch_add(piece.len(), Relaxed);
@@ -147,7 +147,8 @@ fn paced(content: ByteStream, held: Arc<AtomicUsize>) -> ByteStream {
             fits.ok_or_else(|| Code::TooLarge.because("the form has over 4 MiB that is in no file"))
         }
     };
-    // The end waits a turn too. The parser takes a form for cut off if its start comes with it.
+    // Yield before EOF too: the parser reports a form as truncated if its start and EOF arrive
+    // together.
     let end = stream::once(tokio::task::yield_now()).filter_map(async |()| None);
     content.and_then(pace).chain(end).boxed()
 }

@@ -15,7 +15,7 @@ use super::{Pages, listed, network, templates};
 use crate::base::extract::Query;
 use crate::base::problem::{Result, invalid};
 
-/// The SDKs switch features on by it, and this is the first that has them all.
+/// The SDKs enable features by this version, and it is the first that has them all.
 pub(super) const ENVD_VERSION: &str = "0.6.4";
 pub(super) const CLIENT_ID: &str = "warren";
 
@@ -85,7 +85,8 @@ pub(super) async fn list(
             _ => return Err(invalid("a `state` is `running` or `paused`")),
         }
     }
-    // The SDKs escape each side, then make a query of the pairs, and that is one value of this query.
+    // The SDKs percent-encode each key and value, then encode the pairs as a query, which is the
+    // value of `metadata`.
     let pairs = form_urlencoded::parse(search.metadata.as_deref().unwrap_or_default().as_bytes());
     let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
     let filter = Filter {

@@ -25,7 +25,7 @@ pub(super) struct Period {
     end: Option<i64>,
 }
 
-/// No history is kept, so this has the present, if the period reaches it.
+/// No history is kept, so this returns one current sample, if the period includes now.
 pub(super) async fn get(
     e2b: Shared,
     Subject(selected, _): Subject,

@@ -1,8 +1,9 @@
 //! What E2B's SDKs call, in terms of the same [`Control`] as the native API.
 //!
 //! The control routes take an API key: `sandboxes`, `snapshots`, `secrets`, `templates` and
-//! `builds`. The sandbox routes take a sandbox's token: `process`, `filesystem`, `files` and `code`.
-//! Handlers fail with a [`Refusal`], and `errors` rewrites it as each surface must have it.
+//! `builds`. The sandbox routes take a sandbox's token: `process`, `filesystem`, `files` and
+//! `code`. Handlers fail with a [`Refusal`], and `errors` rewrites it in the form that each group
+//! of routes needs.
 
 mod access;
 mod builds;
@@ -44,7 +45,8 @@ use crate::base::domain::Domain;
 use crate::base::origin::Origin;
 use crate::base::problem::{Refusal, Result, invalid};
 
-/// The SDKs give up after a minute, and would then say nothing of the cause.
+/// How long a create waits for a built-in template. After a minute the SDKs time out with no
+/// reason.
 const BUILT_IN_WAIT: Duration = Duration::from_secs(20);
 
 impl E2b {

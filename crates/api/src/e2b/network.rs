@@ -1,4 +1,4 @@
-//! Between E2B's network settings and a policy, or the settings of ports. Pure.
+//! Translates between E2B's network settings and our policies and port settings. No I/O.
 
 use std::collections::BTreeMap;
 

@@ -173,7 +173,7 @@ async fn send_signal(inside: Inside, Input(steer): Input<Steer>) -> Result<Json<
     let name = steer.signal.as_deref().unwrap_or_default().trim_start_matches("SIGNAL_");
     let signal = Signal::Name(name.into()).number()?;
     match inside.guest.signal(&steer.command(&inside).await?, signal).await {
-        // It has just ended.
+        // The process has just exited.
         Err(error) if error.code == Code::CommandConflict => {
             Err(Code::CommandNotFound.because(error))?
         }

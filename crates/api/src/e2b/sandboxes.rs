@@ -40,7 +40,7 @@ pub(super) fn routes() -> Routes {
         .route("/sandboxes/{id}/fork", post(fork))
 }
 
-/// At E2B 0 means now, and here never.
+/// A timeout of 0 means "now" at E2B and "never" here, so it becomes 1.
 fn seconds(timeout: Option<u32>) -> u32 {
     timeout.unwrap_or(DEFAULT_TIMEOUT_S).max(1)
 }
@@ -76,10 +76,10 @@ struct Create {
     network: Option<Network>,
     volume_mounts: Option<Vec<Value>>,
     iam: Option<Value>,
-    /// Every sandbox has a token.
+    /// Ignored: every sandbox has a token.
     #[serde(rename = "secure")]
     _secure: Option<bool>,
-    /// The SDK itself starts the gateway, if the template has one.
+    /// Ignored: the SDK itself starts the MCP gateway, if the template has one.
     #[serde(rename = "mcp")]
     _mcp: Option<Value>,
 }
@@ -131,7 +131,7 @@ async fn create(
 }
 
 impl E2b {
-    /// A template, or else a snapshot.
+    /// Resolves `id` to `(template, checkpoint)`: a template if there is one, else a snapshot.
     pub(super) async fn origin_of(
         &self,
         caller: &Caller,
@@ -150,7 +150,7 @@ impl E2b {
         }
     }
 
-    /// The settings that all its ports share. Those of a sandbox that has none yet are private.
+    /// The settings that all the sandbox's ports share. Ports are private until they are exposed.
     pub(super) async fn port_settings(&self, sandbox: &SandboxId) -> Result<PortSettings> {
         match self.control.sandboxes.exposed(sandbox, EVERY_PORT).await {
             Err(error) if error.code == Code::NotFound => {
@@ -186,7 +186,7 @@ struct Connect {
     memory_mb: Option<u32>,
 }
 
-/// Resumes a paused sandbox. It can only lengthen the life of one that runs.
+/// Resumes a paused sandbox. For a running one it can only extend the timeout.
 async fn connect(
     e2b: Shared,
     Subject(selected, caller): Subject,
@@ -288,7 +288,7 @@ async fn pause(
         e2b.outcome(&caller, operation).await
     };
     match pausing.await {
-        // The SDKs take this status to mean that it was paused already.
+        // The SDKs would take a 409 to mean that the sandbox was paused already.
         Err(refusal) if refusal.0.code.status() == 409 => Err(Code::Internal.because(refusal.0))?,
         paused => paused.map(|_| StatusCode::NO_CONTENT),
     }

@@ -1,4 +1,4 @@
-//! From E2B's description of a build to ours. Pure.
+//! Translates E2B's description of a build into ours. No I/O.
 
 use std::collections::BTreeMap;
 
@@ -52,7 +52,7 @@ struct Instruction {
 }
 
 impl Plan {
-    /// All but the name and the size. As at E2B, steps may reach the internet.
+    /// Fills in all but the name and the size. As at E2B, steps may reach the internet.
     pub(super) fn into_request(self) -> Result<BuildTemplate> {
         let from = match (self.from_template, self.from_image.as_deref()) {
             (Some(template), _) => Base::Template(native_name(&template).into()),
@@ -107,7 +107,7 @@ impl Plan {
 }
 
 impl Instruction {
-    /// `user` is the current one, who owns what is copied.
+    /// `user` is the build's current user, who owns what is copied.
     fn action(&self, user: &mut String) -> Result<Action> {
         let optional = |index: usize| self.args.get(index).filter(|word| !word.is_empty());
         Ok(match (&self.r#type[..], &self.args[..]) {

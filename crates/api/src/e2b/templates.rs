@@ -39,7 +39,7 @@ fn split(name: &str) -> (&str, &str) {
     name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((name, DEFAULT_TAG))
 }
 
-/// `name`, with `tag` in place of its own. That may be written `NAME:TAG` too.
+/// `name`, with `tag` in place of its own. `tag` may be written `NAME:TAG` too.
 pub(super) fn with_tag(name: &str, tag: &str) -> String {
     let tag = tag.rsplit(':').next().unwrap_or(tag);
     native_name(&format!("{}:{tag}", split(name).0)).into()
@@ -52,7 +52,7 @@ pub(super) fn uuid_of(text: &[u8]) -> String {
 }
 
 impl E2b {
-    /// Those that differ from `name` only in their tag.
+    /// The templates that differ from `name` only in their tag.
     async fn family(&self, caller: &Caller, name: &str) -> Result<Vec<Template>> {
         let (mut found, mut cursor) = (Vec::new(), None);
         loop {
@@ -107,7 +107,7 @@ async fn untag(
     Input(Tags { name, tags }): Input<Tags>,
 ) -> Result<StatusCode> {
     let names: BTreeSet<_> = tags.iter().map(|tag| with_tag(&name, tag)).collect();
-    // So that one wrong tag removes none.
+    // Checked first, so that nothing is removed if any tag is wrong.
     for name in &names {
         e2b.control.templates.get(&caller, name).await?;
     }

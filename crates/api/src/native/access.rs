@@ -20,7 +20,7 @@ use crate::base::request_guard::RequestGuard;
 use crate::base::telemetry::KeyId;
 use crate::base::tokens::bearer;
 
-/// Lets in the holder of a key, and puts the [`Caller`] in the request's extensions.
+/// Authenticates the API key, and puts the [`Caller`] in the request's extensions.
 pub(super) async fn authenticate(
     api: Shared,
     mut request: Request,

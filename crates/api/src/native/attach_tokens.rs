@@ -12,7 +12,7 @@ pub(super) struct Token<'a> {
     /// In Unix seconds.
     pub expiry: i64,
     pub key_id: &'a str,
-    /// The admin key keeps its id when it is replaced, but not this.
+    /// Tells a replaced admin key from its successor, which has the same id.
     pub key_created_ms: i64,
 }
 
@@ -27,7 +27,7 @@ impl Tokens {
         format!("{fields}.{}", BASE64_URL_SAFE_NO_PAD.encode(signature))
     }
 
-    /// Whether its key is still in force is for the caller to find out.
+    /// Checks the signature and the expiry. The caller must check that the key is still valid.
     pub(super) fn check<'a>(
         &self,
         text: &'a str,

@@ -11,7 +11,7 @@ use super::state::{Shared, Table};
 use crate::base::extract::{Path, Query};
 use crate::base::problem::Result;
 
-/// Those that need a key.
+/// The routes that need a key.
 pub(super) fn routes() -> Table {
     Table::default()
         .routes(routes!(list_nodes))

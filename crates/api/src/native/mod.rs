@@ -96,7 +96,7 @@ impl Api {
         let known_parameters =
             from_fn_with_state(Arc::new(Parameters::new(&described)), parameters::check);
 
-        // A request meets the last layer first.
+        // The last layer added runs first.
         let keyed = keyed
             .route_layer(from_fn_with_state(api.clone(), idempotency::once))
             .route_layer(from_fn_with_state(api.clone(), operations::wait_if_preferred))

@@ -107,7 +107,7 @@ async fn tunnel_to_port(
     }))
 }
 
-/// Until the client closes the WebSocket, which it does once both sides have no more.
+/// Relays until the client closes the WebSocket, which it does once both sides have sent EOF.
 async fn carry(socket: WebSocket, tunnel: Tunnel) -> anyhow::Result<()> {
     let interrupted = tunnel.interrupted();
     let ((mut to_client, mut from_client), (from_guest, mut to_guest)) =

@@ -77,7 +77,7 @@ pub(super) fn strip(headers: &mut HeaderMap) {
         let text = String::from_utf8_lossy(bytes);
         text.contains(PORT_TOKEN_PREFIX) || text.contains(ACCESS_TOKEN_PREFIX) || holds_key(&text)
     };
-    // Joined, since HTTP/2 sends them apart and HTTP/1 allows only one header.
+    // Cookies are joined, since HTTP/2 sends them separately and HTTP/1 allows only one header.
     let kept =
         join(cookies(headers).filter(|cookie| !is_named(cookie, COOKIE_NAME) && !is_ours(cookie)));
     headers.remove(COOKIE);
@@ -87,13 +87,13 @@ pub(super) fn strip(headers: &mut HeaderMap) {
         headers.remove(name);
     }
     headers.extend(kept.map(|cookies| (COOKIE, cookies)));
-    // Only the first was looked up as a key.
+    // Keep only the first `Authorization` header: the caller checks only that one for an API key.
     if let Some(first) = headers.remove(AUTHORIZATION) {
         headers.insert(AUTHORIZATION, first);
     }
 }
 
-/// Keeps a response's cookies to its own host, and off ours.
+/// Makes the guest's cookies host-only, and drops any that would overwrite ours.
 pub(super) fn confine(headers: &mut HeaderMap) {
     let host_only = |cookie: &HeaderValue| {
         let mut parts = parts(cookie);
@@ -103,7 +103,7 @@ pub(super) fn confine(headers: &mut HeaderMap) {
     let cookies: Vec<_> = headers.get_all(SET_COOKIE).into_iter().filter_map(host_only).collect();
     headers.remove(SET_COOKIE);
     headers.extend(cookies.into_iter().map(|cookie| (SET_COOKIE, cookie)));
-    // It would clear the cookies of the whole domain.
+    // This header would clear the cookies of the whole domain.
     headers.remove("clear-site-data");
 }
 

@@ -4,8 +4,8 @@
 //! other sites' pages. So by default a request from the port's own page is made to look like one
 //! from `http://localhost:PORT`, and a request from any other page stays foreign.
 //!
-//! Their check of `Host` is against DNS rebinding. That cannot reach a guest, since only names under
-//! the server's domain lead to a port.
+//! Their check of `Host` guards against DNS rebinding. That cannot reach a guest, since only names
+//! under the server's domain lead to a port.
 
 use axum::http::header::{HOST, LOCATION, ORIGIN, REFERER};
 use axum::http::{HeaderMap, HeaderValue};
@@ -28,7 +28,7 @@ const OTHER_NAMES: [&str; 6] = [
 
 /// The names of a port, for one request.
 pub(super) struct Names<'a> {
-    /// With `authority`, as the visitor reached it.
+    /// The scheme and authority by which the visitor reached the port.
     pub scheme: &'a str,
     pub authority: &'a str,
     pub port: u16,
@@ -83,7 +83,7 @@ impl Names<'_> {
         format!("{}://{}", self.scheme, self.authority)
     }
 
-    /// As a browser writes it.
+    /// The port's `localhost` authority, as a browser writes it.
     fn local(&self) -> String {
         if self.port == 80 { "localhost".into() } else { format!("localhost:{}", self.port) }
     }

@@ -30,18 +30,18 @@ use warren_gateway::Unread;
 use self::socket::Socket;
 pub use self::tls::Tls;
 
-/// On each listener. Further clients wait in the kernel's queue.
+/// The limit for each listener. Further clients wait in the kernel's queue.
 const CONNECTIONS: usize = 8192;
-/// On each HTTP/2 connection.
+/// The limit for each HTTP/2 connection.
 const STREAMS: u32 = 256;
 /// A request's line and headers. Two paths of 4 KiB fit, each byte escaped.
 const HEAD_BYTES: u32 = 128 << 10;
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 /// The wait for a request's head. Load balancers expect idle connections to last over a minute.
 const IDLE_TIME: Duration = Duration::from_secs(75);
-/// The rest after a failed accept. Without a free descriptor, the next would fail at once too.
+/// The delay after a failed accept. Without a free descriptor, the next would fail at once too.
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(250);
-/// What requests under way get, once the server stops.
+/// How long requests in flight get to finish, once the server stops.
 const GRACE: Duration = Duration::from_secs(2);
 
 /// The client's address, in the extensions of each request.

@@ -19,16 +19,16 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::sync::CancellationToken;
 
 const LINGER_TIME: Duration = Duration::from_secs(30);
-/// Probes find a client that vanished during a long, silent request, and keep NATs from
-/// forgetting one that did not.
+/// TCP keepalive probes find a client that vanished during a long, silent request, and keep NATs
+/// from forgetting one that did not.
 const PROBE_AFTER: Duration = Duration::from_secs(60);
 
 pub(super) struct Socket {
     stream: TcpStream,
     stop: CancellationToken,
-    /// Set once our side is shut. It ends when the client has had long enough.
+    /// Set once our side is shut down. It resolves when the linger time is over.
     lingering: Option<BoxFuture<'static, Option<()>>>,
-    /// Kept here so that an upgraded connection still counts.
+    /// Kept here so that an upgraded connection still counts against the limit.
     _place: OwnedSemaphorePermit,
 }
 

@@ -1,5 +1,5 @@
-//! One call: an HTTP/2 stream that carries JSON messages behind their lengths, and may then turn
-//! into a plain stream of bytes.
+//! One call: an HTTP/2 stream that carries length-prefixed JSON messages, and may then turn into a
+//! plain stream of bytes.
 
 use std::io;
 use std::pin::Pin;
@@ -17,7 +17,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 const MESSAGE_BYTES: u32 = 32 << 20;
 /// What a stream may have in flight. A reader that stalls holds up no other stream.
 pub(super) const STREAM_WINDOW: u32 = 256 << 10;
-/// On one connection.
+/// The most concurrent streams on one connection.
 pub(super) const STREAMS: u32 = 4096;
 pub(super) const CONNECTION_WINDOW: u32 = STREAMS * STREAM_WINDOW;
 pub(super) const FRAME_BYTES: u32 = 64 << 10;
@@ -77,12 +77,12 @@ impl Channel {
         Ok(serde_json::from_slice(&json)?)
     }
 
-    /// Yields when a peer that has nothing more to say hangs up.
+    /// Resolves when the peer hangs up. The peer must have no more data to send.
     pub async fn closed(&mut self) {
         let _ = self.read_u8().await;
     }
 
-    /// `None` at the end.
+    /// `None` at the end of the stream.
     fn poll_data(&mut self, context: &mut Context<'_>) -> Poll<io::Result<Option<Bytes>>> {
         let stream = loop {
             match &mut self.inbound {

@@ -1,4 +1,4 @@
-//! Calls between control and nodes, as streams of kept HTTP/2 connections.
+//! Calls between control and nodes, as streams of persistent HTTP/2 connections.
 
 mod channel;
 mod peer;
@@ -38,7 +38,7 @@ impl Link {
         Peer::new(self.0.clone(), address)
     }
 
-    /// Never returns. Each call is answered in a task of its own, which goes on if the caller hangs up.
+    /// Never returns. Each call runs in its own task, which goes on if the caller hangs up.
     pub async fn serve<Message, Answering>(
         &self,
         listener: TcpListener,
@@ -80,7 +80,7 @@ where
     Answering: Future<Output = io::Result<()>> + Send + 'static,
 {
     let stream = timeout(CONNECT_TIME, tls.accept(stream)).await??;
-    // Calls end in resets as a matter of course, and the peer has shown the join token.
+    // The limits on resets are relaxed: calls routinely end in one, and the peer is authenticated.
     let handshake = h2::server::Builder::new()
         .initial_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)

@@ -1,4 +1,4 @@
-//! The calling end: kept connections to the machine at one address.
+//! The calling end: persistent connections to the machine at one address.
 
 use std::io;
 use std::net::IpAddr;
@@ -33,7 +33,7 @@ pub struct Peer {
 /// Once this is dropped, the connection lasts only for the streams that it has.
 struct Connection {
     sender: SendRequest<Bytes>,
-    /// Cloned by each stream.
+    /// Each stream holds a clone, so the reference count tracks the open streams.
     slots: Arc<()>,
     local_address: IpAddr,
     /// Ends when the peer closes the connection or falls silent.
@@ -54,7 +54,7 @@ impl Peer {
         &self.address
     }
 
-    /// The address from which this machine reaches it.
+    /// The address from which this machine reaches the peer.
     pub async fn local_address(&self) -> io::Result<IpAddr> {
         self.with_connection(|connection| connection.local_address).await
     }
@@ -138,7 +138,7 @@ impl Peer {
     }
 }
 
-/// A call that is sent into silence may or may not take effect, so it is better not sent.
+/// Detects a dead connection early: a call that is sent on one has an unknown outcome.
 async fn ping_until_silent(pings: Option<PingPong>) -> Option<()> {
     let mut pings = pings?;
     loop {

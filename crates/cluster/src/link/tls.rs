@@ -15,7 +15,7 @@ use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
 
 use crate::derive_key;
 
-/// The key can be guessed at from outside, so the token must be too long for that.
+/// An outsider can test guesses at the key, so the token must be too long to brute-force.
 const TOKEN_CHARS: usize = 32;
 const NAME: &str = "warren";
 /// PKCS #8 for an Ed25519 key, up to its seed (RFC 8410).
@@ -71,7 +71,7 @@ impl Tls {
     }
 }
 
-/// Probes find a peer that vanished while the connection was silent.
+/// TCP keepalive detects a peer that vanished while the connection was silent.
 fn tuned(stream: TcpStream) -> io::Result<TcpStream> {
     stream.set_nodelay(true)?;
     sockopt::set_socket_keepalive(&stream, true)?;

@@ -1,4 +1,4 @@
-//! Keeps guests from the cluster's other machines, as the gateway keeps them from this one.
+//! Learns the cluster's addresses, so that the gateway blocks guests from the other machines too.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -8,12 +8,12 @@ use tokio::time::{Instant, sleep};
 
 use super::Member;
 
-/// A replica that does not answer may still be there.
+/// How long an address stays blocked, since a replica that does not answer may still be there.
 const REMEMBERED: Duration = Duration::from_secs(24 * 3600);
-/// Each so many addresses add a beat to the wait between rounds, to spare control.
+/// Polling slows by one heartbeat interval for every this many addresses, to limit control's load.
 const ADDRESSES_PER_BEAT: usize = 100;
 
-/// When each was last heard of.
+/// When each address was last reported.
 pub(super) type Addresses = HashMap<IpAddr, Instant>;
 
 impl Member {

@@ -110,7 +110,7 @@ impl Member {
                 (reason, ..) = select_all(interruptions) => channel.send(&reason)?,
                 () = channel.closed() => return Ok(()),
             }
-            // Its streams stay open until control has heard why they end.
+            // Keep the guests' streams open until control has read why they end.
             channel.closed().await;
             Ok(())
         };
@@ -149,14 +149,14 @@ impl Member {
     }
 }
 
-/// An agent that fails is passed on as one that has ended, after whatever it said first.
+/// Relays bytes both ways. An agent's failure reaches control as EOF, after any data that it sent.
 async fn relay(control: Channel, agent: Box<dyn Stream>) -> io::Result<()> {
     let (from_control, mut to_control) = tokio::io::split(control);
     let (from_agent, mut to_agent) = tokio::io::split(agent);
     let inward = async {
         let mut from_control = BufReader::with_capacity(RELAY_BYTES, from_control);
         if copy_buf(&mut from_control, &mut to_agent).await.is_err() {
-            // This fails as well if it was control that went.
+            // Discard the rest. This fails too if the error was on control's side.
             copy_buf(&mut from_control, &mut sink()).await?;
         }
         let _ = to_agent.shutdown().await;

@@ -1,4 +1,5 @@
-//! A node's store is a cache of the object store, but for what is not replicated yet.
+//! A node's store is a cache of the object store, except for checkpoints that are not replicated
+//! yet.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -10,10 +11,11 @@ use warren_node_api::LocalNode;
 use super::Member;
 use crate::{ControlCall, ReplicaStatus};
 
-/// By default the cache may take this part of the host's file system.
+/// By default the cache may use the host's file system size divided by this.
 const BUDGET_DIVISOR: u64 = 4;
 const ASKED_AT_ONCE: usize = 1000;
-/// Each so many checkpoints add a beat to the wait between rounds, to spare control.
+/// Collection slows by one heartbeat interval for every this many checkpoints, to limit control's
+/// load.
 const CHECKPOINTS_PER_BEAT: usize = 100;
 const LONGEST_WAIT: Duration = Duration::from_secs(120);
 
@@ -77,7 +79,7 @@ impl Member {
     }
 }
 
-/// Those of `spare` that do not fit in the budget, once the most recently used have.
+/// The checkpoints in `spare` to evict, least recently used, so that the rest fit in the budget.
 fn surplus(
     mut spare: Vec<CheckpointId>,
     latest_first: &[CheckpointId],

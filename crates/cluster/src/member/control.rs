@@ -1,4 +1,5 @@
-//! A node's way to control, through whichever replica answers. It is the node's record store too.
+//! A node's client for control, which fails over between replicas. It is the node's record store
+//! too.
 
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
@@ -24,10 +25,10 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(super) struct Replicas {
     peers: Vec<Peer>,
-    /// The one to try first.
+    /// The replica to try first.
     current: AtomicUsize,
     pub credentials: Credentials,
-    /// Told when control may have learnt of a checkpoint that is only here.
+    /// Notified when control may know of a new checkpoint for this node to upload.
     pub new_checkpoints: Notify,
 }
 
@@ -48,7 +49,7 @@ impl Replicas {
         self.judge(turn, peer, find(peer).await)
     }
 
-    /// Those by which the replicas are called, and those that each of them knows of.
+    /// The replicas' own addresses, and every address that each of them reports.
     pub(super) async fn cluster_addresses(&self, limit: Duration) -> Vec<IpAddr> {
         let ask = self.envelope(ControlCall::Addresses);
         let known_to = async |peer: &Peer| {
@@ -71,8 +72,8 @@ impl Replicas {
         self.deliver(limit, &self.envelope(ask)).await
     }
 
-    /// A lost reply leaves it open whether an update was stored, which the lifecycle must know. So
-    /// it is asked until control says, however long that takes.
+    /// Retries until control answers, however long that takes: after a lost reply the lifecycle
+    /// could not tell whether its update was stored.
     async fn insist<T: DeserializeOwned>(&self, ask: ControlCall) -> Result<T> {
         let envelope = self.envelope(ask);
         let forever = ConstantBuilder::new().with_delay(RETRY_INTERVAL).without_max_times();
@@ -107,7 +108,7 @@ impl Replicas {
         (turn, &self.peers[turn % self.peers.len()])
     }
 
-    /// Moves on from a replica that has failed.
+    /// Fails over to the next replica if this one was unavailable.
     fn judge<T>(&self, turn: usize, peer: &Peer, reply: io::Result<Result<T>>) -> Result<T> {
         let answer = reply.unwrap_or_else(|error| Err(unreachable(peer, &error)));
         if answer.as_ref().is_err_and(|error| error.code == Code::StorageUnavailable) {

@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 use warren_model::{Code, Error, Result};
 use warren_node_api::{BuildVm, Guest};
 
-/// By id. Each is owned by the call that asked for it.
+/// By handle id. The call that opened a handle owns it.
 pub(super) type Handles = Mutex<HashMap<String, Weak<Held>>>;
 
 pub(super) struct Held {

@@ -1,7 +1,7 @@
 //! A node in a cluster: how it joins, keeps its lease, and leaves.
 //!
-//! It takes submissions and lets VMs run only while it has a lease. It counts the lease from before it
-//! asked, and control from after it answered, so the VMs are frozen before they can be replaced.
+//! The node accepts calls and runs VMs only while it has a lease. It times the lease from before
+//! its heartbeat, and control from after it, so its VMs are frozen before they can be replaced.
 
 mod addresses;
 mod answers;
@@ -32,7 +32,7 @@ use self::replication::Replication;
 use crate::{Bucket, ControlCall, Credentials, Link, Settings, resolve};
 
 const BEATS_PER_LEASE: u32 = 6;
-/// The rest of the lease is the margin for a slow freeze, and for clocks that run at unlike rates.
+/// The rest of the lease is the margin for a slow freeze, and for clock drift.
 const BEATS_UNTIL_FROZEN: u32 = 4;
 /// How often VMs are frozen again, to catch launches that were under way.
 const FREEZE_INTERVAL: Duration = Duration::from_millis(250);
@@ -44,18 +44,18 @@ pub struct MemberConfig {
     pub control: Vec<String>,
     pub link: Link,
     pub credentials: Credentials,
-    /// Where control reaches the listener, if not at the address that this machine calls it from.
+    /// The address at which control reaches this node, if not the one that the node connects from.
     pub advertise: Option<String>,
     pub allow_internal: Vec<IpNet>,
     pub memory_capacity_mib: Option<u64>,
-    /// The most to keep of checkpoints that are replicated and not in use.
+    /// The cache's budget, for checkpoints that are replicated and not in use.
     pub cache_mib: Option<u64>,
 }
 
 /// Why a member stopped by itself.
 pub enum ExitReason {
-    /// Its sandboxes may be elsewhere by now. It must begin again as a new process, which ends their
-    /// VMs as it would after a crash.
+    /// Control declared the node lost, so its sandboxes may be elsewhere by now. The process must
+    /// restart, which ends their VMs as it would after a crash.
     Lost,
 }
 
@@ -65,10 +65,11 @@ pub struct Member {
     replication: Arc<Replication>,
     handles: Handles,
     gateway: Gateway,
-    /// The addresses at which control reaches it, which need not be on any interface.
+    /// The addresses at which control reaches this node, which need not be on any interface.
     advertised: OnceLock<Vec<IpAddr>>,
     lease: Duration,
-    /// `None` until it has joined, and settled what an earlier process left.
+    /// When VMs freeze unless the lease is renewed. `None` until the node has joined and
+    /// reconciled.
     frozen_from: Mutex<Option<Instant>>,
     leaving: AtomicBool,
     link: Link,
@@ -77,7 +78,8 @@ pub struct Member {
 }
 
 impl Member {
-    /// Waits for control, and readies the host. `admit` may refuse the cluster, by its authority.
+    /// Waits for control, and readies the host. `admit` may refuse the cluster, by its CA
+    /// certificate.
     pub async fn open(
         config: MemberConfig,
         admit: impl FnOnce(&Authority) -> anyhow::Result<()>,
@@ -174,15 +176,16 @@ impl Member {
         }
     }
 
-    /// Hands every sandbox on, with its memory, and returns once no checkpoint is only here. It
-    /// outwaits any outage, since to stop early is to lose work. [`Member::run`] must go on meanwhile.
+    /// Evicts every sandbox, with its memory, and returns once every checkpoint is replicated. It
+    /// waits out any outage, since stopping early would lose work. [`Member::run`] must keep
+    /// running.
     pub async fn leave(&self) -> anyhow::Result<()> {
         self.leaving.store(true, Relaxed);
         let (node, host) = (&self.local.node, &self.local.host);
         if self.frozen_from.lock().is_none() || (!self.has_lease() && host.vm_count() == 0) {
             return Ok(());
         }
-        // If this fails, the next beat tells control.
+        // If this fails, the next heartbeat tells control.
         let _ = self.beat().await;
         let paused = loop {
             while !self.has_lease() {
@@ -208,7 +211,7 @@ impl Member {
         Report { object_store_fails, addresses, ..self.local.report() }
     }
 
-    /// Never returns. So that control learns when the object store can be used, or used again.
+    /// Probes a failed object store, and tells control as soon as it works. Never returns.
     async fn keep_probing(&self) {
         loop {
             if !self.replication.bucket.is_sound() && self.replication.bucket.probe().await.is_ok()
@@ -271,7 +274,7 @@ impl Member {
     }
 }
 
-/// Control may start after its nodes, or be away for a while.
+/// Control may start after its nodes, or be down for a while.
 async fn keep_asking<T, Asking: Future<Output = Result<T>>>(
     ask: impl Fn() -> Asking,
 ) -> anyhow::Result<T> {

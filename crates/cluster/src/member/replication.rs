@@ -19,9 +19,9 @@ use super::control::Replicas;
 use crate::{Bucket, ControlCall, Object, Unreplicated};
 
 const UPLOADS_PER_PROJECT: u64 = 4;
-/// One that has failed lets the others go first for this long.
+/// The backoff before a failed upload is retried.
 const UPLOAD_RETRY: Duration = Duration::from_secs(2);
-/// The wait for another node to replicate a checkpoint.
+/// How long to wait for another node to replicate a checkpoint.
 const PATIENCE: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(200);
 
@@ -60,7 +60,7 @@ impl Replication {
                         tracing::warn!(%checkpoint, %error, "a checkpoint is not replicated yet");
                         failed.insert(checkpoint, Instant::now());
                     }
-                    // One that was asked for earlier may still have it.
+                    // Restart the listing: one that is in flight may still include this checkpoint.
                     (listing, is_stale) = (self.unreplicated().boxed().fuse(), false);
                 }
                 () = self.control.new_checkpoints.notified() => is_stale = true,
@@ -157,7 +157,7 @@ impl Origin for Replication {
 }
 
 /// Two checkpoints that share layers would each upload them. So each waits for its sandbox's older
-/// ones, and for the older templates that it may lie on.
+/// ones, and for the older templates that it may be based on.
 fn ready(oldest_first: Vec<Unreplicated>) -> impl Iterator<Item = Unreplicated> {
     let (mut sandboxes, mut with_templates) = (HashSet::new(), HashSet::new());
     oldest_first.into_iter().filter(move |it| {

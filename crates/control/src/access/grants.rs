@@ -1,4 +1,4 @@
-//! What comes from a key, and ends with it: the tokens that it was given, and its open requests.
+//! Revocation: a key's sandbox tokens and its open requests end when the key does.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -15,20 +15,20 @@ use crate::Selected;
 use crate::db::{Columns, Connection, Lock, Sql, Statement, now};
 use crate::tables::sandboxes;
 
-/// A token is checked against each.
+/// Bounded, because a token is checked against every grant of its sandbox.
 const GRANTS_PER_SANDBOX: usize = 256;
 const ASKED_AT_ONCE: usize = 500;
-/// So that the request which deleted a key, or its sandbox, is still answered.
+/// The delay before cancelling, so that the request which deleted a key or sandbox gets its reply.
 const GRACE: Duration = Duration::from_secs(1);
 
-/// For as long as an attach token lasts.
+/// How long a key with no open requests stays cached: the lifetime of an attach token.
 const WATCHED_FOR: Duration = Duration::from_secs(600);
 const DATABASE_PATIENCE: Duration = Duration::from_secs(2);
 
-/// On whose authority a request is served.
+/// The key and project on whose behalf a request is served.
 #[derive(Clone, Debug)]
 pub struct Authority {
-    /// A key's. For tokens that are older than grants, their sandbox's.
+    /// The key's id, or the sandbox's id for tokens that were issued before grants existed.
     id: String,
     pub project: ProjectId,
 }
@@ -39,7 +39,7 @@ impl From<&Key> for Authority {
     }
 }
 
-/// One key's leave to hold tokens for one sandbox.
+/// One key's permission to hold tokens for one sandbox. Deleting it revokes those tokens.
 #[derive(Clone)]
 pub struct Grant {
     pub sandbox: SandboxId,
@@ -48,13 +48,13 @@ pub struct Grant {
 }
 
 impl Grant {
-    /// What a token is derived from, given what it is for.
+    /// The input from which the token for `subject` is derived.
     pub fn claim(&self, subject: &str) -> String {
         format!("{subject}{}", self.salt)
     }
 }
 
-/// Those whose keys have not expired, and that meet a condition which follows.
+/// Selects grants whose keys have not expired. The caller appends one more condition.
 fn select() -> Statement {
     let mut sql = Statement::new(
         "SELECT g.sandbox_id, COALESCE(g.key_id, g.sandbox_id) AS authority, s.project_id, g.salt
@@ -80,7 +80,8 @@ async fn of_sandbox(db: &mut Connection, sandbox: &SandboxId) -> Result<Vec<Gran
     fetch(db, sql).await
 }
 
-/// For a key that is about to be deleted. Its own grants go with its row.
+/// Before a key is deleted, revokes the keyless grants whose tokens it could have obtained. Its own
+/// grants are deleted with its row.
 pub(crate) async fn end_unattributed(db: &mut Connection, key: &str) -> Result<()> {
     let sql =
         "DELETE FROM grants WHERE key_id IS NULL AND EXISTS (SELECT 1 FROM keys k, sandboxes s
@@ -90,7 +91,7 @@ pub(crate) async fn end_unattributed(db: &mut Connection, key: &str) -> Result<(
 }
 
 impl Access {
-    /// The caller's own, which is made if need be.
+    /// The caller's grant for the sandbox, created on first use.
     pub async fn grant(&self, selected: &Selected) -> Result<Grant> {
         let key = &selected.caller.key;
         let is_own = |grant: &Grant| grant.authority.id == key.id;
@@ -112,17 +113,17 @@ impl Access {
         own.ok_or_else(|| Code::Interrupted.because("the sandbox or the key has just been deleted"))
     }
 
-    /// For anyone. There are none if the sandbox does not exist.
+    /// Does no authorisation. Empty if the sandbox does not exist.
     pub async fn grants(&self, sandbox: &SandboxId) -> Result<Vec<Grant>> {
         of_sandbox(&mut *self.db.read().await?, sandbox).await
     }
 
-    /// Ids cannot be guessed, so this tells a stranger nothing.
+    /// Does no authorisation: ids cannot be guessed, so the answer leaks nothing.
     pub async fn require_sandbox(&self, id: &SandboxId) -> Result<()> {
         sandboxes::get(&mut *self.db.read().await?, id).await.map(drop)
     }
 
-    /// In any project.
+    /// The grants, in all projects, of sandboxes that expose [`EVERY_PORT`].
     pub async fn grants_with_every_port(&self) -> Result<Vec<Grant>> {
         let mut sql = select();
         sql.push("g.sandbox_id IN (SELECT sandbox_id FROM ports WHERE port = ");
@@ -130,7 +131,7 @@ impl Access {
         fetch(&mut *self.db.read().await?, sql).await
     }
 
-    /// Cancels `request` within seconds of the authority's end, unless it has been dropped by then.
+    /// Cancels `request`, if it is still open, within seconds of the key's deletion or expiry.
     pub fn end_with(&self, authority: &Authority, request: &Arc<CancellationToken>) {
         let mut open = self.open_requests.0.lock();
         let watched = open.entry(authority.id.clone()).or_insert_with(|| Watched {
@@ -139,15 +140,15 @@ impl Access {
             requests: Vec::new(),
         });
         watched.last_used = Instant::now();
-        // Usually the background job does this, but not while the database is away.
+        // Usually the background job does this, but not while the database is down.
         if watched.requests.len() == watched.requests.capacity() {
             watched.requests.retain(|other| other.strong_count() > 0);
         }
         watched.requests.push(Arc::downgrade(request));
     }
 
-    /// For a token that names its key, and when that was made. While the database is away, a key
-    /// counts if it was in use here and in force until then.
+    /// Checks the key that a token names by id and creation time. While the database is down, a key
+    /// that this process recently saw valid is accepted.
     pub async fn key_in_force(&self, id: &str, created_ms: i64) -> Result<Option<Authority>> {
         let asking = async {
             let sql = "SELECT project_id FROM keys
@@ -165,7 +166,8 @@ impl Access {
         Ok(project.map(|project| Authority { id: id.into(), project }))
     }
 
-    /// It asks the database, since another replica may have deleted a key.
+    /// Cancels the requests of revoked keys. It polls, since another replica may have deleted a
+    /// key.
     pub(crate) async fn end_unauthorised_requests(&self) -> Result<()> {
         let authorities: Vec<_> = {
             let mut open = self.open_requests.0.lock();

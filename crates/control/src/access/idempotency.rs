@@ -18,7 +18,7 @@ pub enum Claim {
 }
 
 impl Access {
-    /// `request` is whatever makes two requests the same.
+    /// Claims the idempotency key `name`. A repeat must pass the same `request` bytes.
     pub async fn claim(&self, caller: &Caller, name: &str, request: &[u8]) -> Result<Claim> {
         let (name, request) = (sha256(name), sha256(request));
         let mut tx = self.db.write_with(&[Lock::IdempotencyKey(&name)]).await?;

@@ -21,7 +21,7 @@ pub(crate) fn generate() -> String {
     format!("e2b_{}", hex::encode(random_bytes::<20>()))
 }
 
-/// Whether the text has something in it with the shape of a key.
+/// Whether the text contains anything shaped like an API key.
 pub fn holds_key(text: &str) -> bool {
     let digits = |rest: &str| rest.bytes().take_while(u8::is_ascii_hexdigit).count();
     text.split("e2b_").skip(1).any(|rest| digits(rest) >= 40)
@@ -83,7 +83,7 @@ pub(crate) async fn install_first(db: &mut Connection, secret: &str) -> Result<(
     insert(db, &key, secret).await
 }
 
-/// With all that came from it.
+/// Deletes a key, with its sessions and grants.
 async fn remove(db: &mut Connection, id: &str) -> Result<()> {
     grants::end_unattributed(db, id).await?;
     let sql = "DELETE FROM keys WHERE id = $1 OR id IN (SELECT key_id FROM sessions WHERE origin_id = $1)";

@@ -27,7 +27,7 @@ impl Access {
         Self { db, replica, installation_key, open_requests: OpenRequests::default() }
     }
 
-    /// A secret of this installation, the same at every replica and after every restart.
+    /// A key for `purpose`, the same on every replica and after every restart.
     pub fn derived_key(&self, purpose: &str) -> [u8; 32] {
         derive_key(self.installation_key.as_bytes(), purpose)
     }

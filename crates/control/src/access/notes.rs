@@ -1,4 +1,4 @@
-//! What an API must remember between two requests, which may reach different replicas.
+//! A key-value store with expiry, for API state that spans requests and so replicas.
 
 use std::time::Duration;
 
@@ -10,11 +10,11 @@ use warren_model::{ProjectId, Result};
 use super::Access;
 use crate::db::{Columns, Connection, Lock, Sql, json, now};
 
-/// Beyond this many, those that would expire first are dropped.
+/// Beyond this many notes, those that would expire first are dropped.
 const PER_PROJECT: i64 = 1000;
 
 impl Access {
-    /// In place of any of that name.
+    /// Replaces any note with the same name.
     pub async fn put_note(
         &self,
         project: &ProjectId,

@@ -88,7 +88,7 @@ impl Access {
         }))
     }
 
-    /// A lower quota ends nothing that exists.
+    /// Lowering a quota does not stop or delete anything that exists.
     pub async fn update_project(
         &self,
         caller: &Caller,
@@ -104,8 +104,8 @@ impl Access {
         Ok(Project { quotas: update.quotas, ..project })
     }
 
-    /// Takes the project's keys, usage and build cache with it, but never a sandbox, a checkpoint
-    /// or a template.
+    /// Also deletes the project's keys, usage and build cache. Fails while it has a sandbox, a
+    /// checkpoint or a template.
     pub async fn delete_project(&self, caller: &Caller, reference: &str) -> Result<()> {
         let mut tx = self.db.write_with(&[Lock::Templates]).await?;
         let project = find(&mut tx, caller, reference).await?;

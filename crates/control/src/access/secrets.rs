@@ -1,5 +1,5 @@
-//! A project's secrets. A value is encrypted before it meets the database, and only the gateway
-//! gets it back.
+//! A project's secrets. A value is encrypted before it is stored, and decrypted only for the
+//! gateway.
 
 use sqlx::{Row as _, query};
 use warren_gateway::{Entry, is_secret_name, is_secret_value};
@@ -60,8 +60,8 @@ pub(crate) async fn open(
 }
 
 impl Access {
-    /// One that exists keeps its hosts unless others are given, so a new value never widens them.
-    /// `exists` demands that it does so already, or does not.
+    /// An existing secret keeps its hosts unless others are given, so a new value never widens
+    /// them. `exists` is a precondition: the secret must already exist, or must not.
     pub async fn set_secret(
         &self,
         caller: &Caller,

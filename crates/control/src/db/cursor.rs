@@ -1,4 +1,4 @@
-//! A place in a list that runs from newest to oldest.
+//! The pagination cursor of a list that is ordered newest first.
 
 use jiff::Timestamp;
 use warren_model::{Code, Paging, Result};
@@ -24,7 +24,7 @@ impl Cursor {
         Ok(Self { created_at, id, limit })
     }
 
-    /// One more than the page holds, to learn whether there is another.
+    /// The rows to fetch: one more than the page holds, to learn whether there is a next page.
     pub(crate) fn rows(&self) -> i64 {
         i64::from(self.limit) + 1
     }

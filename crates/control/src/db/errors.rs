@@ -1,10 +1,10 @@
-//! The database's errors, as the user's.
+//! Maps database errors to API errors.
 
 use warren_model::{Code, Error, Result};
 
 pub(crate) trait Sql<T> {
     fn sql(self) -> Result<T>;
-    /// As `sql`, where a unique name may be taken already.
+    /// Like `sql`, but reports a unique violation as `NameTaken`.
     fn sql_named(self, what: &str, name: Option<&str>) -> Result<T>;
 }
 
@@ -49,7 +49,7 @@ pub(super) fn corrupt(error: impl std::fmt::Display) -> Error {
 }
 
 fn is_outage(error: &sqlx::Error) -> bool {
-    /// PostgreSQL's classes for connections, transactions' states, rollbacks, resources and shutdowns.
+    /// Transient SQLSTATE classes: connection, transaction state, rollback, resources, shutdown.
     const PASSING: [&str; 5] = ["08", "25", "40", "53", "57"];
     match error {
         sqlx::Error::Io(_) | sqlx::Error::Tls(_) | sqlx::Error::PoolTimedOut => true,

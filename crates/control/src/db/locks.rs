@@ -1,4 +1,4 @@
-//! What a transaction locks in PostgreSQL. SQLite has one writer at a time, and needs none of this.
+//! PostgreSQL advisory locks. SQLite has one writer at a time, and needs none of this.
 //!
 //! Creating, using, pausing and deleting sandboxes take only the locks of one sandbox, project or
 //! node, so no lock spans the cluster on those paths.
@@ -7,35 +7,35 @@ use ring::digest::{SHA256, digest};
 use warren_model::{ProjectId, SandboxId};
 
 /// Held until the transaction ends. Take them in the order of this list, and several of one kind in
-/// order of name, so that no two transactions wait for each other.
+/// order of name, to avoid deadlocks.
 #[derive(Clone, Copy)]
 pub(crate) enum Lock<'a> {
     /// The installation's own keys.
     Installation,
-    /// For a node's joining and its loss. Waits for all who rely on its membership.
+    /// Exclusive: taken when a node joins or is declared lost.
     ChangeMembership(&'a str),
-    /// Shared by all who act on whether that node is lost, such as the node itself.
+    /// Shared: keeps the node from joining or being declared lost during the transaction.
     KeepMembership(&'a str),
     /// Templates, their boots and the build cache, whose clean-ups span projects.
     Templates,
-    /// Which keys end with which.
+    /// The links from session keys to the keys that they are deleted with.
     Sessions,
     IdempotencyKey(&'a str),
     Sandbox(&'a SandboxId),
-    /// For hiding or removing a project's checkpoints, which gives their children new parents.
+    /// Exclusive: for hiding or removing a project's checkpoints, which reparents their children.
     RemoveCheckpoints(&'a ProjectId),
-    /// Shared by all who add to that project's checkpoints, or update them.
+    /// Shared: for adding or updating that project's checkpoints.
     KeepCheckpoints(&'a ProjectId),
-    /// By its name in the catalogue.
+    /// One object in the object store, by its name in the catalogue.
     Object(&'a str),
-    /// For checking a project's limit and taking from it in one step.
+    /// Makes checking and consuming a project's quota atomic.
     Project(&'a ProjectId),
-    /// The same for a node's memory.
+    /// Makes checking and reserving a node's memory atomic.
     Capacity(&'a str),
 }
 
 impl Lock<'_> {
-    /// The SQL function that takes it, and that function's argument.
+    /// The SQL function that takes the lock, and that function's argument.
     pub(super) fn call(self) -> (&'static str, i64) {
         let (kind, name) = match self {
             Self::Installation => ("installation", ""),

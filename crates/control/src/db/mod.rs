@@ -52,7 +52,7 @@ pub(crate) struct Pools {
 }
 
 fn pool(size: u32, settings: &'static str) -> AnyPoolOptions {
-    // It fails only if an earlier call has installed them.
+    // This fails only if an earlier call has installed the drivers.
     let _ = sqlx::any::install_drivers(&[postgres::DRIVER, sqlx::sqlite::any::DRIVER]);
     let options = AnyPoolOptions::new().max_connections(size).test_before_acquire(false);
     options
@@ -62,11 +62,11 @@ fn pool(size: u32, settings: &'static str) -> AnyPoolOptions {
 impl Pools {
     pub(crate) async fn open(path: &Path) -> anyhow::Result<Self> {
         let cannot = || format!("cannot open the database {}", path.display());
-        // SQLite would make it readable by all.
+        // Created here, since SQLite would make the file world-readable.
         let mut options = std::fs::File::options();
         options.create(true).append(true).mode(0o600).open(path).with_context(cannot)?;
         let url = SqliteConnectOptions::new().filename(path).to_url_lossy();
-        // Connections are kept open, so that a host out of descriptors can still say so.
+        // Connections are kept open, so that a host out of descriptors can still serve queries.
         let connect = async |size, settings| {
             let options = pool(size, settings).min_connections(size);
             let options = options.idle_timeout(None).max_lifetime(None);
@@ -85,12 +85,12 @@ impl Pools {
     pub(crate) async fn connect(url: &str) -> anyhow::Result<Self> {
         let is_postgres = url.starts_with("postgres://") || url.starts_with("postgresql://");
         ensure!(is_postgres, "the database must be given as postgres://USER:PASSWORD@HOST/NAME");
-        // A replica that hangs must not keep its locks, and few queries are worth compiling.
+        // A replica that hangs must not keep its locks, and few queries are worth JIT compilation.
         let settings = "SET idle_in_transaction_session_timeout = '15s'; SET jit = off;
                         SET client_min_messages = warning";
         let lazily = || {
             let options = pool(POSTGRES_CONNECTIONS, settings).acquire_timeout(POSTGRES_PATIENCE);
-            // One that has been idle may be from before a restart of the database.
+            // An idle connection may predate a restart of the database.
             let checked = options.before_acquire(|db, used| {
                 Box::pin(
                     async move { Ok(used.idle_for.as_millis() < 100 || db.ping().await.is_ok()) },
@@ -104,7 +104,7 @@ impl Pools {
         Ok(Self { writers, readers, is_shared: true })
     }
 
-    /// Whether other replicas use it too.
+    /// Whether this is PostgreSQL, which other replicas use too.
     pub(crate) fn is_shared(&self) -> bool {
         self.is_shared
     }
@@ -113,12 +113,13 @@ impl Pools {
         self.readers.acquire().await.sql()
     }
 
-    /// In PostgreSQL it runs beside others, so it must [`lock`] whatever it reads in order to change.
+    /// Begins a transaction. PostgreSQL runs them concurrently, so [`lock`] before a
+    /// read-modify-write.
     pub(crate) async fn write(&self) -> Result<Transaction> {
         self.write_with(&[]).await
     }
 
-    /// Begins with these locks, at no cost of another round trip.
+    /// Begins a transaction and takes these locks, in one round trip.
     pub(crate) async fn write_with(&self, locks: &[Lock<'_>]) -> Result<Transaction> {
         let mut sql = "BEGIN".to_owned();
         for (function, key) in locks.iter().filter(|_| self.is_shared).map(|lock| lock.call()) {
@@ -127,7 +128,8 @@ impl Pools {
         self.writers.begin_with(AssertSqlSafe(sql)).await.sql()
     }
 
-    /// For single statements that need no lock, and must wait for no transaction.
+    /// An autocommit connection, for single statements that need no lock. In PostgreSQL it does not
+    /// queue behind transactions.
     pub(crate) async fn write_at_once(&self) -> Result<PoolConnection<Any>> {
         if self.is_shared { &self.readers } else { &self.writers }.acquire().await.sql()
     }
@@ -147,7 +149,7 @@ pub(crate) async fn lock(db: &mut Connection, lock: Lock<'_>) -> Result<()> {
     Ok(())
 }
 
-/// For work that must not hang for ever on a database that has gone silent.
+/// Times `work` out, so that an unresponsive database cannot hang it for ever.
 pub(crate) async fn within_limit<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let silent = |_| Code::StorageUnavailable.because("the database gave no answer; try again");
     tokio::time::timeout(SILENCE_LIMIT, work).await.map_err(silent)?

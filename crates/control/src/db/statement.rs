@@ -1,10 +1,10 @@
-//! SQL that is put together in pieces. sqlx's own builder writes `?`, which PostgreSQL refuses.
+//! A builder for dynamic SQL. sqlx's own builder writes `?`, which PostgreSQL refuses.
 
 use sqlx::any::AnyArguments;
 use sqlx::query::Query;
 use sqlx::{Any, Arguments, AssertSqlSafe, Encode, Type};
 
-/// Its text can only come from literals, so a value can only get in as a parameter.
+/// The SQL text must be `'static`, so values can enter only as bound parameters.
 #[derive(Default)]
 pub(crate) struct Statement {
     text: String,
@@ -29,7 +29,7 @@ impl Statement {
         self
     }
 
-    /// In brackets, as for `IN`. An empty list matches nothing.
+    /// Binds a parenthesised list, as for `IN`. An empty list matches nothing.
     pub(crate) fn push_list(&mut self, values: impl IntoIterator<Item: AsRef<str>>) -> &mut Self {
         self.push("(NULL");
         for value in values {

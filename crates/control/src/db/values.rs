@@ -1,4 +1,4 @@
-//! How values cross into the database and back.
+//! Conversions between Rust values and database columns.
 
 use jiff::Timestamp;
 use serde::Serialize;

@@ -1,4 +1,4 @@
-//! What work asks of a node, and the node that is chosen for it.
+//! Placement's input and output: what some work needs of a node, and the node chosen for it.
 
 use std::sync::Arc;
 
@@ -25,11 +25,11 @@ impl ChosenNode {
 /// What some work asks of a node.
 #[derive(Default)]
 pub(crate) struct PlacementRequest {
-    /// That of each sandbox. `None` for work that reserves no memory.
+    /// The size of each sandbox. `None` for work that reserves no memory.
     pub size: Option<Size>,
     /// A checkpoint whose memory is to be loaded, if it has any.
     pub loads: Option<CheckpointId>,
-    /// Others that it would be well for the node to have already.
+    /// Other checkpoints that the work reads. A node that has them cached is preferred.
     pub reads: Vec<CheckpointId>,
     /// The node that is about to make the checkpoint to be loaded.
     pub beside: Option<String>,

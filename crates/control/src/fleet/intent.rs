@@ -9,14 +9,14 @@ use super::choice::PlacementRequest;
 #[derive(Clone, Copy)]
 pub(crate) enum Intent<'a> {
     Submission(&'a Request),
-    /// For a sandbox that is running, it needs no database.
+    /// Opens the guest. This needs no database while the sandbox runs.
     Access(Waking),
-    /// Reads what the node has kept, and launches nothing.
+    /// Reads what the node has kept, such as the network log, and launches nothing.
     Look,
 }
 
 impl Intent<'_> {
-    /// What a node needs in order to carry it out.
+    /// What a node needs in order to serve this intent.
     pub(crate) fn placement(self, state: &SandboxState) -> PlacementRequest {
         let (checkpoint, size) = (state.checkpoint.clone(), state.size);
         let (loads, size) = match self {
@@ -37,13 +37,13 @@ impl Intent<'_> {
         PlacementRequest { size, loads, reads: vec![checkpoint], beside: None }
     }
 
-    /// Whether it asks for a launch that the sandbox's node was not chosen for. An access seldom does,
-    /// and must be quick, so it is simply tried.
+    /// Whether the node's capacity must be checked first. An access seldom launches a VM and must
+    /// be quick, so it skips the check.
     pub(crate) fn needs_room(self) -> bool {
         matches!(self, Self::Submission(Request::Resume { .. }))
     }
 
-    /// Whether it would leave the sandbox paused and as it is, and so is no reason to move it.
+    /// Whether the intent would leave a paused sandbox unchanged, and so is no reason to move it.
     pub(crate) fn leaves_alone(self, record: &Record) -> bool {
         let is_idle = match self {
             Self::Look | Self::Submission(Request::Pause(_)) => true,

@@ -74,7 +74,8 @@ impl Fleet {
         chosen.ok_or_else(|| Code::Internal.because("no node was chosen"))
     }
 
-    /// For the transaction that has written the sandboxes' rows: the choice may have been outdated.
+    /// Checks capacity again, in the transaction that wrote the sandboxes' rows: placement used a
+    /// cache.
     pub(crate) async fn confirm(&self, db: &mut Connection, places: &[ChosenNode]) -> Result<()> {
         for (name, place) in BTreeMap::from_iter(places.iter().map(|place| (&place.name, place))) {
             if self.cluster().is_none() {
@@ -94,7 +95,7 @@ impl Fleet {
         Ok(())
     }
 
-    /// Begins again if [`Fleet::confirm`] refuses.
+    /// Runs `work`, and retries it a few times if [`Fleet::confirm`] rejects its placement.
     pub(crate) async fn placing<T, Work: Future<Output = Result<T>>>(
         &self,
         work: impl Fn() -> Work,
@@ -130,7 +131,7 @@ impl Fleet {
         self.submit_and_tell(sandbox, submission, oneshot::channel().0).await
     }
 
-    /// Drops `queued` once the submission has its place in the sandbox's queue.
+    /// Drops `queued` once the submission is in the sandbox's queue.
     pub(crate) async fn submit_and_tell(
         &self,
         sandbox: &SandboxId,
@@ -151,14 +152,15 @@ impl Fleet {
                 cluster.delete(sandbox, *purge, &submission, submit).await
             }
             (_, request) => match self.reach(sandbox, Intent::Submission(request), submit).await {
-                // It is paused as asked, and its next task reads its settings.
+                // The sandbox is paused already, and its task reads the new settings when it next
+                // starts.
                 Err(error) if error.code == Code::SandboxPaused => Ok(()),
                 outcome => outcome,
             },
         }
     }
 
-    /// Of each node that is not lost.
+    /// The latest report of each node that is not lost.
     pub(crate) fn reports(&self) -> Vec<Report> {
         match &self.nodes {
             Nodes::One(local, _) => vec![local.report()],

@@ -20,7 +20,8 @@ use crate::tables::{checkpoints, name_maps, operations, quotas, sandboxes, stora
 /// The node that is writing.
 pub(crate) enum NodeIdentity {
     Local(WritingNode),
-    /// Is heard only while it has a lease, and only about its own sandboxes.
+    /// A cluster node. Its calls are accepted only while it has a lease, and only for its own
+    /// sandboxes.
     Member(Credentials),
 }
 
@@ -80,7 +81,8 @@ impl NodeRecords {
         writer.check_has(&sandbox).map(|()| sandbox)
     }
 
-    /// In a cluster, a node that has no room only means that another should be tried.
+    /// Checks quotas and capacity. In a cluster a full node gives `NodeUnavailable`, so another is
+    /// tried.
     async fn reserve(&self, db: &mut Connection, node: &str, project: &ProjectId) -> Result<()> {
         let quotas = quotas::of_project(db, project).await?;
         quotas::check_memory(db, project, quotas).await?;
@@ -114,8 +116,8 @@ impl WritingNode {
     }
 }
 
-/// Whether the update has been stored before. A paused sandbox may have moved on since, and been
-/// given higher revisions, but then its checkpoint tells.
+/// Whether this is a retry of a stored update. A paused sandbox may since have moved to another
+/// node, but then the update's checkpoint shows whether it was stored.
 async fn is_repeat(
     db: &mut Connection,
     update: &StateUpdate,

@@ -22,13 +22,13 @@ impl Sandboxes {
         .await
     }
 
-    /// All of the project's, also those of deleted sandboxes, newest first.
+    /// All the project's checkpoints, including those of deleted sandboxes, newest first.
     pub async fn checkpoints(&self, caller: &Caller, paging: &Paging) -> Result<Page<Checkpoint>> {
         checkpoints::list(&mut *self.db.read().await?, caller.checkpoints(), Cursor::parse(paging)?)
             .await
     }
 
-    /// The project's that were asked for, newest first. `name` may be an id too.
+    /// The project's checkpoints that a user asked for, newest first. `name` may be an id too.
     pub async fn explicit_checkpoints(
         &self,
         caller: &Caller,
@@ -64,7 +64,7 @@ impl Sandboxes {
         Ok(checkpoints::find(&mut *self.db.read().await?, caller.checkpoints(), reference).await?.0)
     }
 
-    /// Harms no sandbox or later checkpoint: what they need of it stays, unseen.
+    /// Only hides the checkpoint while a sandbox or a later checkpoint still needs its data.
     pub async fn delete_checkpoint(&self, caller: &Caller, reference: &str) -> Result<()> {
         let mut tx = self.db.write_with(&[Lock::RemoveCheckpoints(&caller.key.project_id)]).await?;
         let (checkpoint, _) = checkpoints::find(&mut tx, caller.checkpoints(), reference).await?;

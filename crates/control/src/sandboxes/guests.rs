@@ -1,4 +1,4 @@
-//! Ways into a sandbox, as it is or as it was, for commands and files.
+//! Opens a sandbox's guest, live or at a checkpoint, for commands and files.
 
 use std::sync::Arc;
 
@@ -18,7 +18,7 @@ impl Sandboxes {
         Ok(guest)
     }
 
-    /// For the holder of a token, whom the caller has checked. It needs no database while the
+    /// Does no authorisation: the caller must have checked a token. It needs no database while the
     /// sandbox runs.
     pub async fn guest_by_id(&self, sandbox: &SandboxId, waking: Waking) -> Result<Guest> {
         let open = |api: Arc<dyn NodeApi>| async move { api.guest(sandbox, waking).await };

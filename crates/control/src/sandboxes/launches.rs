@@ -222,7 +222,7 @@ impl Sandboxes {
                         .await;
                 }
             };
-        // Its sandboxes do not exist until there is room for them.
+        // A queued operation's sandboxes are not stored until there is room for them.
         let place = self.admission.room.join(&row.project, wait)?;
         let work = || async move {
             let reserving = place.wait(|| async {
@@ -273,7 +273,8 @@ impl Sandboxes {
     ) -> Result<Option<Outcome>> {
         let ids: Vec<_> = plan.new.into_iter().map(|sandbox| sandbox.id).collect();
         let outcome = self.start_all(&row, &ids, plan.preparation).await;
-        // One that is in doubt may have succeeded. Upkeep deletes whatever a failure leaves.
+        // A launch that is in doubt may have succeeded. If it did fail, `Upkeep` deletes its
+        // sandboxes.
         if outcome.as_ref().is_err_and(|error| !is_in_doubt(error)) {
             let delete = |id| self.fleet.submit(id, Request::Delete(Purge::All).into());
             join_all(ids.iter().map(delete)).await;
@@ -340,7 +341,7 @@ impl Sandboxes {
     }
 }
 
-/// Whether a launch failed in a way that other memory for the same disk might mend.
+/// Whether a launch failed in a way that booting the template again might fix.
 fn is_fault_of_memory(error: &Error) -> bool {
     matches!(error.code, Code::MemoryIncompatible | Code::CheckpointDamaged | Code::VmFailed)
 }

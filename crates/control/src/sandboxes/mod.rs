@@ -1,5 +1,5 @@
-//! Sandboxes and their checkpoints. `launches` makes new sandboxes, and `requests` finds and changes
-//! those that exist.
+//! Sandboxes and their checkpoints. `launches` makes new sandboxes, and `requests` finds and
+//! changes those that exist.
 
 mod checkpoints;
 mod guests;

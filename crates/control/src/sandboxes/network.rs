@@ -1,4 +1,4 @@
-//! A sandbox's network policy, and the log of what the gateway made of it.
+//! A sandbox's network policy, and the log of the gateway's decisions.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -15,7 +15,7 @@ use crate::db::{Columns, Connection, Lock, Row, Sql, Statement};
 use crate::vault::sha256;
 use crate::{Authority, Grant, Selected};
 
-/// Lets a token be recognised, and kept from a guest, whichever port it is for.
+/// Lets any port's token be recognised, and stripped from requests to a guest.
 pub const PORT_TOKEN_PREFIX: &str = "warrenport_";
 
 /// What a port's owner chooses.
@@ -36,7 +36,7 @@ fn not_exposed(port: u16) -> Error {
     Code::NotFound.because(format!("port {port} of the sandbox is not exposed"))
 }
 
-/// The sandbox's id follows.
+/// The caller appends the sandbox's id.
 const SELECT: &str =
     "SELECT sandbox_id, port, public, salt, COALESCE(host_header, 'keep') AS host_header
     FROM ports LEFT JOIN port_host_headers USING (sandbox_id, port) WHERE sandbox_id = ";
@@ -58,7 +58,7 @@ impl Sandboxes {
         Ok(Exposed { sandbox, port, settings, claim })
     }
 
-    /// Each key gets a token of its own, which ends with it.
+    /// Each key gets a token of its own, which is revoked with the key.
     pub fn port_token(&self, exposed: &Exposed, grant: &Grant) -> String {
         format!(
             "{PORT_TOKEN_PREFIX}{}",
@@ -66,13 +66,13 @@ impl Sandboxes {
         )
     }
 
-    /// The key that one of these tokens came from, if any opens the port.
+    /// The key behind whichever of these tokens opens the port, if any does.
     pub async fn port_opened_by(
         &self,
         exposed: &Exposed,
         tokens: &[&str],
     ) -> Result<Option<Authority>> {
-        // Hashes are compared, so that the time it takes says nothing of a token.
+        // Hashes are compared, so that timing leaks nothing about a token.
         let offered = HashSet::<String>::from_iter(tokens.iter().map(sha256));
         let opens = |grant: &Grant| offered.contains(&sha256(self.port_token(exposed, grant)));
         Ok(self
@@ -103,7 +103,7 @@ impl Sandboxes {
         self.put_port(selected, expose.port, settings).await
     }
 
-    /// With one token for all. A port that is exposed by its number keeps its own settings.
+    /// All ports share one token. A port that is exposed by its number keeps its own settings.
     pub async fn expose_every_port(
         &self,
         selected: &Selected,
@@ -179,13 +179,13 @@ impl Sandboxes {
         tx.commit().await.sql()
     }
 
-    /// For anyone. The error does not say whether the sandbox exists. The result may be
+    /// Does no authorisation. The error does not say whether the sandbox exists. The result may be
     /// [`EVERY_PORT`].
     pub async fn exposed(&self, sandbox: &SandboxId, port: u16) -> Result<Exposed> {
         self.parse_port(&find(&mut *self.db.read().await?, sandbox, port).await?)
     }
 
-    /// For a visitor whom the caller has let in. Wakes the sandbox if it has `auto_resume`.
+    /// The caller must have authorised the request. Wakes the sandbox if it has `auto_resume`.
     pub async fn connect(&self, exposed: &Exposed, port: u16) -> Result<Tunnel> {
         self.guest_by_id(&exposed.sandbox, Waking::Allowed).await?.connect(port).await
     }

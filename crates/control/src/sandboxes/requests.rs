@@ -15,12 +15,13 @@ use crate::tables::operations::OperationRow;
 use crate::tables::{checkpoints, quotas, replication, sandboxes};
 use crate::{Caller, Filter, Selected};
 
-/// An operation is answered once it is queued, so that a client's next one comes after it. A node
-/// that cannot be reached holds the answer up for only this long.
+/// The reply waits until the node has queued the operation, so that a client's operations stay in
+/// order. An unreachable node delays it by at most this long.
 const QUEUEING_TIME: Duration = Duration::from_secs(2);
 
 impl Sandboxes {
-    /// By id or name. A demanded generation is checked now, and again when each request's turn comes.
+    /// By id or name. A demanded generation is checked now, and again when the node runs the
+    /// request.
     pub async fn select(
         &self,
         caller: &Caller,
@@ -36,7 +37,7 @@ impl Sandboxes {
         Ok(Selected { row, caller: caller.clone(), demanded_generation })
     }
 
-    /// The sandbox, with what is too costly to find for a list.
+    /// The sandbox with `replicated_at`, which is too costly to compute for a list.
     pub async fn in_full(&self, selected: &Selected) -> Result<Sandbox> {
         if !self.db.is_shared() {
             return Ok(selected.sandbox());
@@ -46,7 +47,7 @@ impl Sandboxes {
         Ok(Sandbox { replicated_at, ..selected.sandbox() })
     }
 
-    /// As it stands now.
+    /// Reads the sandbox's row again.
     pub(crate) async fn select_again(&self, selected: &Selected) -> Result<Selected> {
         self.select(&selected.caller, selected.id(), selected.demanded_generation).await
     }
@@ -83,7 +84,7 @@ impl Sandboxes {
         Ok(row.into())
     }
 
-    /// Returns once the sandbox's task has taken up the settings that `tx` changed.
+    /// Returns once the sandbox's task has applied the settings that `tx` changed.
     pub(crate) async fn commit_and_refresh(
         self: &Arc<Self>,
         tx: Transaction,

@@ -13,7 +13,7 @@ use crate::db::{Columns, Connection, Sql, Statement, json, now};
 /// Beyond this many sizes of one version for one project, the one that was booted first is dropped.
 const KEPT: i64 = 32;
 
-/// The checkpoints by fingerprint.
+/// The version's booted checkpoints of this size, by node fingerprint.
 pub(crate) async fn find(
     db: &mut Connection,
     version: &Version,
@@ -24,8 +24,8 @@ pub(crate) async fn find(
     Ok(finding.fetch_all(db).await.sql()?.into_iter().collect())
 }
 
-/// If the version has gone meanwhile, the checkpoint is stored as expendable. Boots go unless a node
-/// has their fingerprint, as `in_use` says.
+/// Also evicts the version's boots whose fingerprint no node has (`in_use`). If the version was
+/// deleted meanwhile, the checkpoint is stored as expendable.
 pub(crate) async fn insert(
     db: &mut Connection,
     version: &Version,

@@ -1,8 +1,8 @@
 //! The `checkpoints` table.
 //!
-//! A row is what keeps a checkpoint's files from the collector. `parent_id` is the tree that users
-//! see, and always skips hidden and removed rows; how the bytes depend on each other is the
-//! store's own business.
+//! A checkpoint's files are garbage-collected once it has no row. `parent_id` is the tree that
+//! users see, and always skips hidden and removed rows. The store tracks how layers depend on each
+//! other.
 
 use std::collections::BTreeSet;
 
@@ -22,7 +22,8 @@ pub(crate) enum Among<'a> {
     Project(&'a ProjectId),
     /// A sandbox's own, the one that it started from, and that one's ancestors.
     Tree(&'a SandboxId),
-    /// As `Tree` without the ancestors, which may hold what was removed before a fork was lent out.
+    /// `Tree` without the ancestors, which may hold data that was deleted before the fork was
+    /// shared.
     Own(&'a SandboxId),
 }
 
@@ -96,7 +97,7 @@ pub(crate) async fn list(
     page(db, select(among), cursor).await
 }
 
-/// Only those that were asked for.
+/// Lists only the checkpoints that a user asked for.
 pub(crate) async fn list_explicit(
     db: &mut Connection,
     among: Among<'_>,
@@ -163,7 +164,7 @@ pub(crate) async fn exists(db: &mut Connection, id: &CheckpointId) -> Result<boo
         .is_some())
 }
 
-/// In order. Built-in templates count as the project with the empty id.
+/// The projects that own these checkpoints, in lock order. Built-in templates give the empty id.
 pub(crate) async fn projects_of(db: &mut Connection, ids: &[&str]) -> Result<BTreeSet<ProjectId>> {
     let mut sql =
         Statement::new("SELECT COALESCE(project_id, '') AS project FROM checkpoints WHERE id IN ");
@@ -176,7 +177,7 @@ pub(crate) async fn has_memory(db: &mut Connection, id: &CheckpointId) -> Result
     finding.fetch_one(db).await.sql()?.flag("has_memory")
 }
 
-/// What a checkpoint and its ancestors add to their template.
+/// The stored bytes that a checkpoint and its ancestors add to their template.
 pub(crate) async fn bytes_in_line(db: &mut Connection, id: &CheckpointId) -> Result<u64> {
     let sql = "WITH RECURSIVE line (id) AS (SELECT $1 UNION SELECT c.parent_id FROM checkpoints c JOIN line l ON c.id = l.id)
         SELECT CAST(COALESCE(SUM(stored_bytes), 0) AS BIGINT) FROM checkpoints WHERE id IN (SELECT id FROM line)";
@@ -212,7 +213,7 @@ pub(crate) async fn move_name(
     Ok(())
 }
 
-/// As a child of the checkpoint that `sandbox` stands on.
+/// Inserts a child of the sandbox's current checkpoint.
 pub(crate) async fn insert(
     db: &mut Connection,
     new: &NewCheckpoint,
@@ -221,7 +222,7 @@ pub(crate) async fn insert(
     insert_row(db, new, Some(&sandbox.project), Some(sandbox)).await
 }
 
-/// A template's, a boot's or a cached step's. Users never see it.
+/// Inserts a hidden checkpoint, for a template, a boot or a cached build step.
 pub(crate) async fn insert_for_template(
     db: &mut Connection,
     new: &NewCheckpoint,
@@ -264,7 +265,7 @@ async fn insert_row(
     Ok(())
 }
 
-/// Users see it no more, though a sandbox may still need it.
+/// Hides the checkpoint from users. Its row stays while a sandbox needs it.
 pub(crate) async fn hide(db: &mut Connection, id: &CheckpointId) -> Result<()> {
     query("UPDATE checkpoints SET hidden = 1, expendable = 1 WHERE id = $1")
         .bind(id)
@@ -300,8 +301,8 @@ pub(super) async fn release_of_sandbox(
     Ok(())
 }
 
-/// What a reboot or the rollback of a paused sandbox leaves is a routine checkpoint, which thinning
-/// would take.
+/// Relabels the routine checkpoint that a reboot or the rollback of a paused sandbox leaves behind,
+/// so that thinning keeps it.
 pub(crate) async fn count_as_left_behind(
     db: &mut Connection,
     id: &CheckpointId,
@@ -314,13 +315,14 @@ pub(crate) async fn count_as_left_behind(
     Ok(())
 }
 
-/// Releases the sandbox's automatic checkpoints that have had their time.
+/// Marks as expendable the sandbox's automatic checkpoints that `thinning` does not keep.
 pub(crate) async fn thin(db: &mut Connection, sandbox: &SandboxId) -> Result<()> {
     let sql =
         "SELECT * FROM checkpoints WHERE sandbox_id = $1 AND cause <> 'request' AND expendable = 0";
     let rows = query(sql).bind(sandbox).fetch_all(&mut *db).await.sql()?;
     let automatic = rows.iter().map(parse).collect::<Result<Vec<_>>>()?;
-    // While the object store is away, this is all that the loss of the node would leave.
+    // Keep the newest replicated one: during an object store outage, it is all that would survive
+    // the loss of the node.
     let replicated = automatic.iter().filter(|checkpoint| checkpoint.replicated == Some(true));
     let safest = replicated.max_by_key(|checkpoint| checkpoint.created_at).map(|it| &it.id);
     for id in thinning::surplus(&automatic, jiff::Timestamp::now()) {

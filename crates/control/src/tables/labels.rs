@@ -1,4 +1,4 @@
-//! The `labels` table.
+//! The `labels` table: sandboxes' metadata, one row a pair, for filtering sandboxes and usage.
 
 use std::collections::BTreeMap;
 

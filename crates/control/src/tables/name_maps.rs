@@ -1,4 +1,4 @@
-//! The `name_maps` table.
+//! The `name_maps` table: the address that the gateway's DNS gave a sandbox for each host name.
 
 use sqlx::query;
 use warren_gateway::NameMap;

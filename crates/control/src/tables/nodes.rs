@@ -14,9 +14,10 @@ use crate::db::{Columns, Connection, Row, Sql, json, now};
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Membership {
     Joined,
-    /// It has been told to stop.
+    /// The node is shutting down, and takes no new sandboxes.
     Leaving,
-    /// It can store nothing, and its sandboxes may be given to others, until it joins again.
+    /// Its lease has expired. Until it rejoins, its writes are rejected and its sandboxes may be
+    /// moved.
     Lost,
 }
 
@@ -66,7 +67,7 @@ pub(crate) async fn get(db: &mut Connection, name: &str) -> Result<Option<NodeRo
     finding.fetch_optional(db).await.sql()?.as_ref().map(NodeRow::parse).transpose()
 }
 
-/// Each with the memory that its sandboxes have reserved.
+/// Every node, with the memory that its sandboxes have reserved.
 pub(crate) async fn all(db: &mut Connection) -> Result<Vec<(NodeRow, u64)>> {
     let sql = "SELECT n.*, (SELECT CAST(COALESCE(SUM(reserved_mib), 0) AS BIGINT) FROM sandboxes
         WHERE node = n.name AND reserved_mib > 0) AS reserved FROM nodes n";
@@ -74,7 +75,7 @@ pub(crate) async fn all(db: &mut Connection) -> Result<Vec<(NodeRow, u64)>> {
     rows.iter().map(|row| Ok((NodeRow::parse(row)?, row.number("reserved")?))).collect()
 }
 
-/// One that was there before stays cordoned if it was.
+/// A node that rejoins stays cordoned if it was.
 pub(crate) async fn join(
     db: &mut Connection,
     credentials: &Credentials,
@@ -90,7 +91,7 @@ pub(crate) async fn join(
     joining.execute(db).await.sql().map(drop)
 }
 
-/// False if the node is lost. One that is leaving goes on leaving, whichever beat comes last.
+/// Records a heartbeat. False if the node is lost. A late heartbeat cannot undo `Leaving`.
 pub(crate) async fn beat(
     db: &mut Connection,
     name: &str,
@@ -104,7 +105,7 @@ pub(crate) async fn beat(
     Ok(beating.execute(db).await.sql()?.rows_affected() > 0)
 }
 
-/// False if it has beaten since it was read.
+/// Marks the node lost. False if it has sent a heartbeat since its row was read.
 pub(crate) async fn lose(db: &mut Connection, node: &NodeRow) -> Result<bool> {
     let sql = "UPDATE nodes SET membership = 'lost' WHERE name = $1 AND beats = $2 AND membership <> 'lost'";
     Ok(query(sql).bind(node.name()).bind(node.beats).execute(db).await.sql()?.rows_affected() > 0)
@@ -116,7 +117,7 @@ pub(crate) async fn cordon(db: &mut Connection, name: &str, cordoned: bool) -> R
     Ok(query(sql).bind(name).bind(i64::from(cordoned)).execute(db).await.sql()?.rows_affected() > 0)
 }
 
-/// With all that it has.
+/// Renames the node, also in the rows of its sandboxes and checkpoints.
 pub(crate) async fn rename(db: &mut Connection, name: &str, new: &str) -> Result<()> {
     for sql in [
         "UPDATE nodes SET name = $2 WHERE name = $1",
@@ -128,7 +129,7 @@ pub(crate) async fn rename(db: &mut Connection, name: &str, new: &str) -> Result
     Ok(())
 }
 
-/// One that has the only copy of a checkpoint, or a running sandbox, is still waited for.
+/// Keeps any node that has a running sandbox, or the only copy of a checkpoint.
 pub(crate) async fn forget_lost_before(db: &mut Connection, time: i64) -> Result<()> {
     let sql = "DELETE FROM nodes WHERE membership = 'lost' AND seen_at < $1
         AND NOT EXISTS (SELECT 1 FROM checkpoints WHERE holder = nodes.name)

@@ -19,7 +19,7 @@ pub(crate) struct Catalogued {
     pub dead: bool,
 }
 
-/// These objects and all beneath them, by name.
+/// These objects and their ancestors, by name.
 pub(crate) async fn chains(
     db: &mut Connection,
     names: &[String],
@@ -42,14 +42,14 @@ pub(crate) async fn chains(
     sql.build().fetch_all(db).await.sql()?.iter().map(parse).collect()
 }
 
-/// A key to upload to.
+/// Allocates a key to upload to. It is garbage-collected unless the upload finishes.
 pub(crate) async fn expect(db: &mut Connection) -> Result<String> {
     let (key, sql) =
         (Bucket::new_key(), "INSERT INTO loose_objects (key, arriving, since) VALUES ($1, 1, $2)");
     query(sql).bind(&key).bind(now()).execute(db).await.sql().map(|_| key)
 }
 
-/// For a key that something is about to refer to.
+/// Marks an upload as finished, in the transaction that stores a reference to its key.
 pub(super) async fn arrived(db: &mut Connection, key: &str) -> Result<()> {
     let sql = "DELETE FROM loose_objects WHERE key = $1 AND arriving = 1 AND since > $2";
     match query(sql).bind(key).bind(now() - ARRIVAL_MS / 2).execute(db).await.sql()?.rows_affected()
@@ -70,7 +70,7 @@ pub(super) async fn loosen(
     Ok(())
 }
 
-/// In place of any of that name. Its parent must be there already.
+/// Replaces any object with the same name. The parent must exist already.
 pub(crate) async fn put(db: &mut Connection, object: &Object) -> Result<()> {
     arrived(db, &object.key).await?;
     let finding = query_scalar("SELECT key FROM objects WHERE name = $1").bind(&object.name);
@@ -87,7 +87,7 @@ pub(crate) async fn put(db: &mut Connection, object: &Object) -> Result<()> {
     putting.bind(object.bytes.cast_signed()).bind(i64::from(dead)).execute(db).await.sql().map(drop)
 }
 
-/// Returns how many objects the checkpoint has.
+/// Marks the checkpoint's objects as live, and returns how many there are.
 pub(crate) async fn keep(db: &mut Connection, checkpoint: &str) -> Result<u64> {
     let sql = "UPDATE objects SET dead = 0 WHERE checkpoint_id = $1";
     Ok(query(sql).bind(checkpoint).execute(db).await.sql()?.rows_affected())
@@ -98,14 +98,14 @@ pub(super) async fn release(db: &mut Connection, checkpoint: &str) -> Result<()>
     query(sql).bind(checkpoint).execute(db).await.sql().map(drop)
 }
 
-/// Some of the dead objects on which nothing lies.
+/// A batch of dead objects that have no children.
 pub(crate) async fn unneeded(db: &mut Connection) -> Result<Vec<String>> {
     let sql = "SELECT name FROM objects o WHERE dead = 1
         AND NOT EXISTS (SELECT 1 FROM objects WHERE parent = o.name) LIMIT 256";
     query_scalar(sql).fetch_all(db).await.sql()
 }
 
-/// Unless they have come to be needed.
+/// Queues these objects for deletion, except any that are live again or have gained a child.
 pub(crate) async fn remove(db: &mut Connection, names: &[String]) -> Result<()> {
     let mut sql = Statement::new("DELETE FROM objects AS o WHERE dead = 1 AND name IN ");
     sql.push_list(names)
@@ -114,7 +114,7 @@ pub(crate) async fn remove(db: &mut Connection, names: &[String]) -> Result<()> 
     loosen(db, rows.iter().map(|row| row.text("key")).collect::<Result<Vec<_>>>()?).await
 }
 
-/// Some keys to delete: those that were let go before `time`, and those that never arrived.
+/// A batch of keys to delete: those released before `time`, and abandoned uploads.
 pub(crate) async fn loose_before(db: &mut Connection, time: i64) -> Result<Vec<String>> {
     let sql = "SELECT key FROM loose_objects WHERE (arriving = 0 AND since < $1) OR (arriving = 1 AND since < $2) LIMIT 256";
     query_scalar(sql).bind(time).bind(now() - ARRIVAL_MS).fetch_all(db).await.sql()

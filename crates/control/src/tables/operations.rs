@@ -19,7 +19,7 @@ pub(crate) struct OperationRow {
     pub purge: Purge,
     /// For a new delete, the generation that it demands. [`condition`] reads it back.
     pub condition: Option<u32>,
-    /// The one that is seeing it through.
+    /// The control replica that runs the operation.
     pub replica: String,
 }
 
@@ -125,7 +125,7 @@ pub(crate) async fn take_over(
     Ok(taking.execute(db).await.sql()?.rows_affected() > 0)
 }
 
-/// For the transaction that makes an operation take effect, which one that has failed must not.
+/// Aborts the transaction that applies an operation's effect, if the operation has already failed.
 pub(crate) async fn require_success(db: &mut Connection, id: &OperationId) -> Result<()> {
     match get(db, id).await?.operation.state {
         OperationState::Succeeded => Ok(()),
@@ -133,7 +133,7 @@ pub(crate) async fn require_success(db: &mut Connection, id: &OperationId) -> Re
     }
 }
 
-/// Ends an operation on one sandbox, with that sandbox as it now stands for its result.
+/// Marks an operation on one sandbox as succeeded, with the sandbox's current state as its result.
 pub(crate) async fn succeed(db: &mut Connection, id: &OperationId) -> Result<()> {
     let operation = get(db, id).await?.operation;
     let result = if operation.kind == OperationKind::Delete {

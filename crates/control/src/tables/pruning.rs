@@ -7,9 +7,8 @@ use super::checkpoints::hand_on_children;
 use super::objects;
 use crate::db::{Connection, Lock, Sql, lock};
 
-/// The expendable checkpoints that nothing needs, each after its project, if it has one.
-/// A deleted sandbox's stay while they are in the tree of a living one, which can be rolled back
-/// to them.
+/// The expendable checkpoints that nothing refers to, with their projects (empty for built-ins). A
+/// deleted sandbox's checkpoints stay while a live sandbox can be rolled back to them.
 pub(crate) async fn unneeded(db: &mut Connection) -> Result<Vec<(ProjectId, CheckpointId)>> {
     let sql = "WITH RECURSIVE unused AS (SELECT id, project_id, sandbox_id, hidden FROM checkpoints c WHERE expendable = 1
             AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE checkpoint_id = c.id)
@@ -27,7 +26,7 @@ pub(crate) async fn unneeded(db: &mut Connection) -> Result<Vec<(ProjectId, Chec
     sqlx::query_as(sql).fetch_all(db).await.sql()
 }
 
-/// Removes those rows: one project's, or with `None` all, which only SQLite allows. True if there
+/// Deletes the [`unneeded`] rows of one project or, on SQLite only, of all (`None`). True if there
 /// are now files to collect.
 pub(crate) async fn prune(db: &mut Connection, project: Option<&ProjectId>) -> Result<bool> {
     if let Some(project) = project {

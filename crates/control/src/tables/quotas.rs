@@ -6,7 +6,7 @@ use warren_model::{Code, ProjectId, Quotas, Result, SandboxId};
 
 use crate::db::{Columns, Connection, Lock, Sql, lock};
 
-/// Each one lengthens the chain that a launch has to read.
+/// Each checkpoint lengthens the chain that a launch has to read.
 const EXPLICIT_CHECKPOINTS_PER_SANDBOX: i64 = 1000;
 
 pub(crate) async fn of_project(db: &mut Connection, project: &ProjectId) -> Result<Quotas> {

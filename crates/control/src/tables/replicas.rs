@@ -13,7 +13,7 @@ pub(crate) async fn beat(db: &mut Connection, id: &str) -> Result<()> {
     query(sql).bind(id).execute(db).await.sql().map(drop)
 }
 
-/// Each with its beats, in order of id.
+/// Every replica with its heartbeat count, in order of id.
 pub(crate) async fn all(db: &mut Connection) -> Result<Vec<(String, i64)>> {
     sqlx::query_as("SELECT id, beats FROM replicas ORDER BY id").fetch_all(db).await.sql()
 }
@@ -22,7 +22,7 @@ pub(crate) async fn remove(db: &mut Connection, id: &str) -> Result<()> {
     query("DELETE FROM replicas WHERE id = $1").bind(id).execute(db).await.sql().map(drop)
 }
 
-/// With `own`, which one machine has no row for.
+/// Always includes `own`, since a single machine has no row here.
 pub(crate) async fn living(db: &mut Connection, own: &str) -> Result<HashSet<String>> {
     Ok(all(db).await?.into_iter().map(|(id, _)| id).chain([own.to_owned()]).collect())
 }

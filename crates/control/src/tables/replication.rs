@@ -1,4 +1,4 @@
-//! What the `checkpoints` table says of where each checkpoint is.
+//! The replication columns of the `checkpoints` table: where each checkpoint's data is.
 
 use std::collections::HashMap;
 
@@ -12,7 +12,7 @@ use crate::db::{Columns, Connection, Row, Sql, Statement};
 
 pub(crate) struct Whereabouts {
     pub id: CheckpointId,
-    /// Present if it has memory.
+    /// The VMM, CPU and kernel that saved its memory. `None` if it has no memory.
     pub series: Option<String>,
     /// The node that has the only copy, until it is replicated.
     pub holder: Option<String>,
@@ -36,7 +36,7 @@ macro_rules! select {
     };
 }
 
-/// Those of them that exist.
+/// Ids that do not exist are left out.
 pub(crate) async fn find(
     db: &mut Connection,
     ids: &[CheckpointId],
@@ -63,7 +63,7 @@ pub(crate) async fn replica_statuses(
     Ok(ids.iter().map(replica_status).collect())
 }
 
-/// The oldest first.
+/// The checkpoints that exist only on this node, oldest first.
 pub(crate) async fn held_by(
     db: &mut Connection,
     node: &str,
@@ -77,16 +77,16 @@ pub(crate) async fn held_by(
         .collect())
 }
 
-/// `series` is for memory that was saved before there was a cluster.
+/// Marks a checkpoint as replicated. `series` fills in for memory saved before `warren import`.
 pub(crate) async fn finish(db: &mut Connection, id: &CheckpointId, series: &str) -> Result<()> {
     let sql = "UPDATE checkpoints SET replicated = 1, holder = NULL,
         series = CASE has_memory WHEN 1 THEN COALESCE(series, $2) END WHERE id = $1";
     query(sql).bind(id).bind(series).execute(db).await.sql().map(drop)
 }
 
-/// The newest replicated checkpoint of the sandbox's present line. Failing that, the one that it
-/// started from, and then its template's. Never one from before that, which may hold what was
-/// removed before a fork was lent out.
+/// The recovery point: the newest replicated checkpoint in the sandbox's current lineage, else the
+/// one that it started from, else its template's. Never an ancestor of its origin, which may hold
+/// data that was deleted before the fork was shared.
 pub(crate) async fn safest(
     db: &mut Connection,
     sandbox: &SandboxId,
@@ -106,7 +106,7 @@ pub(crate) async fn safest(
     query(sql).bind(sandbox).fetch_optional(db).await.sql()?.as_ref().map(parse).transpose()
 }
 
-/// Lets go of what only a lost node has and can be made again: boots, steps and built-in templates.
+/// Drops what only a lost node has and can be rebuilt: boots, build steps and built-in templates.
 pub(crate) async fn forget_remakeable(db: &mut Connection, node: &str) -> Result<()> {
     for sql in [
         "DELETE FROM boots WHERE checkpoint_id IN (SELECT id FROM checkpoints WHERE holder = $1) RETURNING checkpoint_id",

@@ -15,7 +15,7 @@ use super::sandbox_row::{BY_MOVE, BY_PRESSURE, SandboxRow};
 use super::{checkpoints, labels};
 use crate::db::{Columns, Connection, Cursor, Lock, Sql, Statement, json, lock};
 
-/// Also gives the checkpoints that a sandbox points to, where users may see them.
+/// Also selects the sandbox's current and kept checkpoints, unless they are hidden.
 macro_rules! select {
     ($rest:literal) => {
         concat!(
@@ -30,7 +30,7 @@ macro_rules! select {
 
 #[derive(Clone, Debug, Default)]
 pub struct Filter {
-    /// Any, if there are none.
+    /// Empty matches every state.
     pub states: Vec<State>,
     pub metadata: BTreeMap<String, String>,
     pub template: Option<String>,
@@ -195,7 +195,7 @@ pub(crate) async fn update_state(db: &mut Connection, sandbox: &SandboxRow) -> R
     Ok(())
 }
 
-/// A paused sandbox has no task that could say it.
+/// Sets the `reason` of the sandboxes paused on this checkpoint, which have no task to set it.
 pub(crate) async fn explain_paused_on(
     db: &mut Connection,
     checkpoint: &CheckpointId,
@@ -228,14 +228,15 @@ pub(crate) async fn made_by(
     sqlx::query_scalar(sql).bind(operation).fetch_all(db).await.sql()
 }
 
-/// Those that a create or a fork made before it failed.
+/// The sandboxes that a create or a fork made before it failed.
 pub(crate) async fn left_by_failure(db: &mut Connection) -> Result<Vec<SandboxId>> {
     let sql = "SELECT s.id FROM operations o JOIN sandboxes s ON s.operation_id = o.id
         WHERE o.state = 'failed' LIMIT 256";
     sqlx::query_scalar(sql).fetch_all(db).await.sql()
 }
 
-/// Keeps to the sandboxes that have a VM, or were about to and whose create or fork has ended.
+/// Matches the sandboxes that have a VM, or that reserve memory after their create or fork has
+/// ended.
 macro_rules! unsettled {
     () => {
         "(vm_id IS NOT NULL OR (reserved_mib > 0 AND operation_id NOT IN
@@ -243,13 +244,13 @@ macro_rules! unsettled {
     };
 }
 
-/// Each with its VM's id.
+/// The sandboxes that a starting node must reconcile, each with its VM's id if it has one.
 pub(crate) async fn unsettled(db: &mut Connection, node: &str) -> Result<Unsettled> {
     let sql = concat!("SELECT id, vm_id FROM sandboxes WHERE node = $1 AND ", unsettled!());
     sqlx::query_as(sql).bind(node).fetch_all(db).await.sql()
 }
 
-/// Those that should be running, and whose node is lost or has handed them on.
+/// Sandboxes that should be running, but whose node is lost or has evicted them.
 pub(crate) async fn stranded(db: &mut Connection) -> Result<Vec<SandboxId>> {
     let sql = concat!(
         "SELECT id FROM (SELECT id FROM sandboxes WHERE displaced = 1 AND state = 'paused'
@@ -306,7 +307,8 @@ pub(crate) async fn count_by_state(db: &mut Connection) -> Result<Vec<(State, u6
     rows.iter().map(|row| Ok((row.word("state")?, row.number("count")?))).collect()
 }
 
-/// Its checkpoints become expendable, and are left for pruning.
+/// The sandbox's automatic checkpoints (all, with `Purge::All`) become expendable, and are left for
+/// pruning.
 pub(crate) async fn remove(db: &mut Connection, id: &SandboxId, purge: Purge) -> Result<()> {
     let finding = sqlx::query_scalar("SELECT project_id FROM sandboxes WHERE id = $1").bind(id);
     let project: Option<ProjectId> = finding.fetch_optional(&mut *db).await.sql()?;

@@ -7,12 +7,12 @@ use warren_node_api::NewCheckpoint;
 use super::checkpoints;
 use crate::db::{Connection, Sql, now};
 
-/// For each project. The steps that were used longest ago go first.
+/// The cache's limits for each project. The least recently used steps are evicted first.
 const KEPT: i64 = 1000;
 const KEPT_BYTES: i64 = 32 << 30;
 const KEPT_MS: i64 = 14 * 24 * 3_600_000;
 
-/// The checkpoint, and its bytes with those beneath it. This counts as a use.
+/// The step's checkpoint, and its size including its ancestors. Marks the step as used.
 pub(crate) async fn take(
     db: &mut Connection,
     project: &ProjectId,
@@ -23,7 +23,7 @@ pub(crate) async fn take(
     query_as(sql).bind(project).bind(key).bind(now()).fetch_optional(db).await.sql()
 }
 
-/// In place of what had this key.
+/// Replaces any step with the same key.
 pub(crate) async fn put(
     db: &mut Connection,
     project: &ProjectId,

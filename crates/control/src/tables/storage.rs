@@ -1,11 +1,12 @@
 //! What counts against a project's storage quota: its checkpoints, and what its running sandboxes
-//! have written since their last.
+//! have written since their last checkpoint.
 //!
-//! A deleted checkpoint stays for as long as a sandbox runs on it. It then counts only for what that
-//! sandbox's disk still has of it, so that deleting files and checkpoints always frees the quota.
+//! A deleted checkpoint stays for as long as a sandbox runs on it. It then counts only for what
+//! that sandbox's disk still has of it, so that deleting files and checkpoints always frees the
+//! quota.
 //!
-//! Checkpoints are compressed and a running disk is not. So a running sandbox counts for at least as
-//! much as its disk has grown.
+//! Checkpoints are compressed and a running disk is not. So a running sandbox counts for at least
+//! as much as its disk has grown.
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
@@ -17,12 +18,12 @@ use warren_node_api::DiskUse;
 use crate::db::{Columns, Connection, Lock, Sql, lock};
 
 const HOLDERS_NAMED: usize = 3;
-/// With twice the sandboxes' memory, how far pauses may take a project past its quota.
+/// Pauses may take a project past its quota by this much, plus twice its sandboxes' memory.
 const OVERDRAFT_BYTES: u64 = 1 << 30;
 /// Of the disk that a sandbox started with, this much is taken to be a built-in template's.
 const TEMPLATE_BYTES: i64 = 2 << 30;
 
-/// By sandbox, the largest first. Templates and cached build steps have the empty name.
+/// Bytes used by each sandbox, largest first. Templates and cached build steps have the empty name.
 async fn holders(db: &mut Connection, project: &ProjectId) -> Result<Vec<(String, i64)>> {
     let sql = "WITH running AS (SELECT d.*, s.checkpoint_id AS stands_on FROM live_disks d
             JOIN sandboxes s ON s.id = d.sandbox_id AND s.vm_id = d.vm_id WHERE s.project_id = $1)
@@ -72,7 +73,7 @@ fn refusal(holders: &[(String, i64)], quota_mib: u32) -> Error {
     ))
 }
 
-/// For whatever would store more, and that the project could do without.
+/// Fails if the project is over its quota. Call it before storing anything that may be refused.
 pub(crate) async fn check(db: &mut Connection, project: &ProjectId, quotas: Quotas) -> Result<()> {
     let Some(quota_mib) = quotas.storage_mib else { return Ok(()) };
     lock(db, Lock::Project(project)).await?;
@@ -80,8 +81,8 @@ pub(crate) async fn check(db: &mut Connection, project: &ProjectId, quotas: Quot
     if excess(&holders, quota_mib) > 0 { Err(refusal(&holders, quota_mib)) } else { Ok(()) }
 }
 
-/// A sandbox must resume over the quota too, or its files could not be deleted. But it can then write
-/// a little, and be paused again, so that must end somewhere.
+/// A sandbox must be able to resume over the quota, or its files could never be deleted. But each
+/// resume and pause can store a little more, so the overdraft is limited.
 pub(crate) async fn check_resume(
     db: &mut Connection,
     project: &ProjectId,

@@ -29,12 +29,12 @@ pub(crate) struct Spec {
 #[derive(Clone, Debug)]
 pub(crate) struct Version {
     pub id: String,
-    /// The one that it was found by.
+    /// The name that the version was looked up by.
     pub name: String,
-    /// `None` for the base template.
+    /// `None` for a built-in template.
     pub project: Option<ProjectId>,
     pub checkpoint: CheckpointId,
-    /// The checkpoint's. With memory, it is launched as it is.
+    /// Whether the checkpoint has memory. If so, it is launched directly, with no boot.
     pub has_memory: bool,
     pub saved_size: Size,
     pub spec: Spec,

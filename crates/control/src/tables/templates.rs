@@ -9,7 +9,7 @@ use crate::db::{Connection, Sql, json};
 
 const NAMES_PER_PROJECT: i64 = 1000;
 
-/// Of the base template, and the templates of the project `$1`.
+/// Selects among the built-in templates and those of the project `$1`.
 macro_rules! select {
     ($rest:literal) => {
         concat!(
@@ -47,7 +47,7 @@ pub(crate) async fn find(
     })
 }
 
-/// A version that differs from `new` in nothing that a sandbox gets.
+/// An existing version with the same checkpoint and spec as `new`.
 pub(crate) async fn twin(db: &mut Connection, new: &Version) -> Result<Option<Version>> {
     let sql = select!(
         "v.project_id = $1 AND v.checkpoint_id = $2 AND v.spec = $3 ORDER BY v.created_at DESC LIMIT 1"

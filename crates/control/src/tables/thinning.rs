@@ -1,4 +1,4 @@
-//! Which automatic checkpoints to let go: many recent ones are kept, and few old ones.
+//! The retention policy for automatic checkpoints: many recent ones are kept, and few old ones.
 
 use std::cmp::Reverse;
 use std::collections::HashSet;
@@ -13,7 +13,7 @@ const NEWEST_KEPT: usize = 10;
 const MINUTE: i64 = 60;
 const HOUR: i64 = 60 * MINUTE;
 const DAY: i64 = 24 * HOUR;
-/// Up to this age, one in each span of this length.
+/// `(age, span)`: among checkpoints younger than `age`, one is kept for each `span`.
 const TIERS: [(i64, i64); 3] = [(HOUR, 10 * MINUTE), (DAY, HOUR), (30 * DAY, DAY)];
 
 pub(crate) fn surplus(automatic: &[Checkpoint], now: Timestamp) -> Vec<&CheckpointId> {

@@ -6,7 +6,7 @@ use warren_model::{ProjectId, Result};
 use super::objects;
 use crate::db::{Connection, Sql, now};
 
-/// Its key and its bytes. This counts as a use.
+/// The upload's object key and size. Marks the upload as used.
 pub(crate) async fn take(
     db: &mut Connection,
     project: &ProjectId,
@@ -17,7 +17,7 @@ pub(crate) async fn take(
     query_as(sql).bind(project).bind(id).bind(now()).fetch_optional(db).await.sql()
 }
 
-/// In place of any of that id.
+/// Replaces any upload with the same id.
 pub(crate) async fn put(
     db: &mut Connection,
     project: &ProjectId,

@@ -69,7 +69,7 @@ pub(crate) async fn add_storage(db: &mut Connection, elapsed: Duration) -> Resul
     Ok(())
 }
 
-/// Adds old hours into their days, and forgets old days.
+/// Rolls old hourly rows up into daily rows, and deletes old daily rows.
 pub(crate) async fn condense(db: &mut Connection) -> Result<()> {
     let old = floor(now() - HOURS_KEPT_MS, DAY_MS);
     let into_days = add_rows!(

@@ -31,10 +31,11 @@ impl Templates {
         self.boot(&place, &base, Size::default(), None, None).await
     }
 
-    /// Sees that the version has a booted checkpoint for `size`, and makes that the origin of the
-    /// operation's sandboxes. One commit does both, so a rebuild cannot come between.
+    /// Ensures that the version has a booted checkpoint for `size`, and makes that the origin of
+    /// the operation's sandboxes. One commit does both, so a rebuild cannot come between.
     ///
-    /// One that has `failed` to launch is replaced, but only once the new boot has succeeded.
+    /// A checkpoint that has `failed` to launch is replaced, but only once the new boot has
+    /// succeeded.
     pub(crate) async fn boot(
         &self,
         place: &ChosenNode,

@@ -1,4 +1,5 @@
-//! What the builder gets of the server: the project's cache, templates and uploads, and real VMs.
+//! The server's implementation of the builder's `Backend`: the project's cache, templates and
+//! uploads, and real VMs.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -17,7 +18,7 @@ use crate::db::{Lock, Sql};
 use crate::tables::template_version::{Environment, command};
 use crate::tables::{quotas, steps, storage, templates};
 
-/// In the cache, beside the builder's keys.
+/// The empty disk's key in the build cache.
 const EMPTY_DISK: &str = "empty";
 
 #[derive(Clone)]
@@ -28,7 +29,8 @@ pub(super) struct BuildBackend {
     api: Arc<dyn NodeApi>,
     build_network: BuildNetwork,
     env: Arc<Environment>,
-    /// Each checkpoint that the builder has been told of, and its bytes with those beneath it.
+    /// A hold on each checkpoint that was given to the builder, and its size including its
+    /// ancestors.
     held: Arc<Mutex<HashMap<String, (Captured, u64)>>>,
 }
 
@@ -52,7 +54,7 @@ impl BuildBackend {
         }
     }
 
-    /// A checkpoint of the builder's, without any memory, and its bytes with those beneath it.
+    /// One of the builder's checkpoints without its memory, and its size including its ancestors.
     pub(super) async fn disk_of(&self, checkpoint: &str) -> Result<(Captured, u64)> {
         let held = self.hold(checkpoint).await?;
         let disk = match held.has_memory() {
@@ -80,7 +82,7 @@ impl BuildBackend {
         id
     }
 
-    /// A disk cannot shrink, so a step that ran on one size is of no use for another.
+    /// The cache key includes the disk's size, since a disk cannot shrink.
     fn key(&self, key: &str) -> String {
         format!("{} {key}", self.size.disk_mib)
     }
@@ -105,7 +107,7 @@ impl Backend for BuildBackend {
         let found = steps::take(&mut tx, &self.build.project, &self.key(key)).await?;
         tx.commit().await.sql()?;
         let Some((checkpoint, bytes)) = found else { return Ok(None) };
-        // One that is damaged, or has just been collected, is only a miss.
+        // A checkpoint that is damaged, or has just been collected, counts as a cache miss.
         let held = self.hold(&checkpoint).await.ok();
         Ok(held.map(|held| self.keep(held, bytes.cast_unsigned())))
     }
@@ -160,7 +162,7 @@ struct StepVm {
     backend: BuildBackend,
     build_vm: Box<dyn BuildVm>,
     network: Network,
-    /// The one that it started from, or last made.
+    /// The checkpoint that the VM started from, or last captured.
     checkpoint: String,
 }
 

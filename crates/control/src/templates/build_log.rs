@@ -10,7 +10,7 @@ use warren_node_api::BuildVm;
 use warren_recipe::Event;
 
 const KEPT_BYTES: usize = 1 << 20;
-/// A longer line is broken.
+/// A longer line is split.
 const LINE_BYTES: usize = 4 << 10;
 const REFUSALS_NOTED: usize = 10;
 
@@ -106,7 +106,8 @@ impl Log {
         self.push(BuildEvent::Note { message: message.into() });
     }
 
-    /// A step that the gateway refuses sees only a name that does not resolve.
+    /// Logs the gateway's refusals, which the step itself sees only as a name that does not
+    /// resolve.
     pub(super) async fn note_refusals(&self, build_vm: &dyn BuildVm) {
         let refusals: BTreeSet<_> = (build_vm.refusals().await.into_iter().flatten())
             .map(|decision| match decision.allow {
@@ -142,7 +143,7 @@ impl Log {
         });
     }
 
-    /// It changes whenever there is a new event.
+    /// The number of events so far, including dropped ones.
     pub(super) fn length(&self) -> u64 {
         self.0.borrow().end()
     }
@@ -151,7 +152,7 @@ impl Log {
         crate::db::json(&*self.0.borrow())
     }
 
-    /// A copy, which has ended only once `end` is called.
+    /// Loads a shared log. It counts as unfinished until `end` is called.
     pub(super) fn from_json(json: &str) -> Result<Self> {
         let kept = serde_json::from_str(json).map_err(|error| Code::Internal.because(error))?;
         Ok(Self(watch::Sender::new(Kept { ended: false, partial: Vec::new(), ..kept })))

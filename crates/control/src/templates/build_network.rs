@@ -1,4 +1,4 @@
-//! What a build may reach: its VMs through the gateway, and its pulls by the gateway's rule.
+//! A build's network access: VMs go through the gateway, and image pulls obey its address rules.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,7 +12,8 @@ use super::Templates;
 use crate::fleet::choice::ChosenNode;
 use crate::tables::quotas;
 
-/// What secret mounts hold, by their ids: a secret's name, or the variable that its rule sets.
+/// The placeholder in each secret mount, by id: a secret's name, or the variable that its rule
+/// sets.
 pub(super) fn secret_placeholders(rules: &Rules) -> BTreeMap<String, String> {
     let named = rules.secrets().into_keys();
     let named = named.map(|name| (name.to_owned(), format!("warren-placeholder-{name}")));
@@ -40,7 +41,7 @@ impl Templates {
         }
     }
 
-    /// Only what the operator has opened may be spoken to in the clear.
+    /// Plain HTTP is permitted only to internal addresses that the operator has allowed.
     pub(super) fn address_rule(&self) -> AddressRule {
         let gateway = self.gateway.clone();
         Arc::new(move |address| match gateway.is_internal(address) {

@@ -26,7 +26,7 @@ use crate::tables::template_version::{Environment, Spec, Version};
 use crate::tables::{build_logs, checkpoints, quotas, storage, templates};
 use crate::{Caller, policy};
 
-/// With the wait for a turn.
+/// Includes the wait for a build permit.
 const TIME_LIMIT: Duration = Duration::from_secs(3 * 3600);
 
 /// A request that has been checked.
@@ -54,8 +54,8 @@ struct Made {
 }
 
 impl Templates {
-    /// Every front end comes in here: with `stages`, the request is a plain list of steps, each of
-    /// which may copy from an upload of its own.
+    /// Starts a build, for both the native and the E2B API. With `stages`, the request is a plain
+    /// list of steps, each of which may copy from an upload of its own.
     pub async fn build(
         self: &Arc<Self>,
         caller: &Caller,
@@ -235,7 +235,7 @@ impl Templates {
         let built = warren_recipe::build(&recipe, &backend, &options).await?;
         limits::check_env(&built.config.env)?;
 
-        // A template with memory gives only its disk to those that are built on it.
+        // A template that is built on one with memory inherits only its disk.
         let (checkpoint, bytes) = backend.disk_of(&built.checkpoint).await?;
         let saved = checkpoint.describe(Cause::Template, None).size;
         let spec = Spec {
@@ -254,7 +254,8 @@ impl Templates {
                 place,
             });
         }
-        // Others are booted on first use, but a start command must be seen to work.
+        // Templates are normally booted on first use, but a start command is tested during the
+        // build.
         let mut boot = None;
         if version.spec.startup.is_some() {
             build.log.note("running the start command");
@@ -279,7 +280,8 @@ impl Templates {
     ) -> Result<Outcome> {
         let mut tx =
             self.db.write_with(&[Lock::Templates, Lock::KeepCheckpoints(&build.project)]).await?;
-        // Its row may have gone meanwhile, with a cached step or another template.
+        // The checkpoint's row may have been pruned meanwhile, with a cached step or another
+        // template.
         if !checkpoints::exists(&mut tx, checkpoint.id()).await? {
             let new = checkpoint.describe(Cause::Template, None);
             checkpoints::insert_for_template(&mut tx, &new, Some(&build.project)).await?;

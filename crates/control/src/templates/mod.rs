@@ -41,7 +41,7 @@ pub struct Templates {
 }
 
 impl Templates {
-    /// Uploads and pulled images are kept in nameless files under `scratch`.
+    /// Uploads and pulled images are kept in unlinked temporary files under `scratch`.
     pub(crate) fn new(
         db: Arc<Database>,
         fleet: Arc<Fleet>,

@@ -54,7 +54,7 @@ impl Templates {
             Version { project: Some(project), .. } => {
                 templates::remove(&mut tx, &project, reference).await?
             }
-            // Its next use builds it again, with this release's server in it.
+            // Its next use builds it again, with this release's interpreter server in it.
             Version { name, .. } if name == INTERPRETER && caller.key.admin => {
                 templates::remove_built_in(&mut tx, &name).await?;
             }

@@ -1,4 +1,4 @@
-//! In a cluster, a build's log and its cancellation are for every replica to reach.
+//! Shares a build's log and cancellation through the database, so that any replica can serve them.
 
 use std::time::Duration;
 
@@ -44,7 +44,7 @@ impl Templates {
     ) -> Result<BuildLog> {
         let began = Instant::now();
         loop {
-            // Read first: a log is whole before its operation ends.
+            // Read before the log, which is complete by the time that its operation ends.
             let operation = self.operations.get(caller, id, Duration::ZERO).await?;
             if operation.kind != OperationKind::Build {
                 return Err(no_log(id));

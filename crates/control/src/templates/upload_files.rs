@@ -1,4 +1,4 @@
-//! Uploads on this machine. Each is a file with no name, so none outlives the server.
+//! Uploads on this machine. Each is an unlinked temporary file, so none outlives the server.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -15,23 +15,23 @@ use tokio::io::{AsyncWriteExt, BufWriter};
 use warren_model::{Code, Error, ProjectId, Result};
 use warren_node_api::ByteStream;
 
-/// Both count uploads that are still arriving.
+/// Both limits count uploads that are still arriving.
 const PER_PROJECT: usize = 200;
 const BYTES_PER_PROJECT: u64 = 32 << 30;
 /// Longer than a build may take.
 pub(crate) const UPLOADS_KEPT: Duration = Duration::from_secs(6 * 3600);
 /// Left free on the host, for the database.
 const RESERVE_BYTES: u64 = 256 << 20;
-/// How much is written between two looks at the room that is left.
+/// How much is written between checks of the quota and the free space.
 const STRETCH_BYTES: u64 = 4 << 20;
 
-/// With when it was last asked for.
+/// An upload, and when it was last used.
 type Kept = (Arc<Stored>, Instant);
 
 pub(crate) struct Uploads {
-    /// The directory whose file system holds nameless files.
+    /// Where the temporary files are created.
     pub scratch: PathBuf,
-    /// By project and id.
+    /// Complete uploads, by project and id.
     pub(super) whole: Mutex<HashMap<(ProjectId, String), Kept>>,
     open: Mutex<Vec<Weak<Stored>>>,
 }

@@ -19,7 +19,7 @@ use crate::tables::{objects, uploads};
 const ID_BYTES: usize = 128;
 
 impl Templates {
-    /// The caller chooses the id. An earlier upload of that id stays until this one is whole.
+    /// The caller chooses the id. An earlier upload of that id stays until this one is complete.
     pub async fn put_upload(
         &self,
         caller: &Caller,
@@ -86,7 +86,7 @@ impl Templates {
         tx.commit().await.sql()
     }
 
-    /// Its key and its bytes.
+    /// The upload's object key and size.
     async fn shared_upload(&self, project: &ProjectId, id: &str) -> Result<(String, u64)> {
         let found = uploads::take(&mut *self.db.write_at_once().await?, project, id).await?;
         found.map(|(key, bytes)| (key, bytes.cast_unsigned())).ok_or_else(|| lapsed(id))

@@ -10,8 +10,8 @@ use crate::db::Sql;
 use crate::tables::{checkpoints, sandboxes};
 
 impl Upkeep {
-    /// Nothing is collected until `reconciled`: by then, each adopted VM holds what
-    /// it needs.
+    /// Nothing is collected until `reconciled` resolves: by then, each adopted VM holds its
+    /// checkpoints.
     pub(crate) async fn keep_collecting(
         &self,
         node: &dyn LocalNode,
@@ -21,7 +21,7 @@ impl Upkeep {
         loop {
             report("collection", self.collect(node).await);
             tokio::time::sleep(SECOND).await;
-            // A checkpoint that a VM still held is freed with no word to us, hence the timeout.
+            // Nothing signals when a VM releases a checkpoint, hence the timeout.
             let _ = tokio::time::timeout(MINUTE, self.control.db.garbage.notified()).await;
         }
     }

@@ -1,4 +1,4 @@
-//! Background jobs: deadlines of paused sandboxes, metering, and forgetting what is old.
+//! Background jobs: deadlines of paused sandboxes, metering, and deleting expired rows.
 
 mod collection;
 
@@ -53,7 +53,7 @@ impl Upkeep {
         );
     }
 
-    /// The further jobs of a cluster. Never returns.
+    /// The jobs that only a cluster has. Never returns.
     pub(crate) async fn run_for(self: &Arc<Self>, cluster: &Cluster) {
         let operations = &self.control.operations;
         tokio::join!(
@@ -75,7 +75,7 @@ impl Upkeep {
         Ok(())
     }
 
-    /// Any request moves a sandbox that needs it, and launches one that should be running.
+    /// Any request, even `Refresh`, moves a stranded sandbox to a live node and launches it.
     async fn relaunch_stranded(self: &Arc<Self>) -> Result<()> {
         let stranded = sandboxes::stranded(&mut *self.control.db.read().await?).await?;
         self.submit_in_background(stranded, &[Request::Refresh]);
@@ -102,8 +102,8 @@ impl Upkeep {
         Ok(())
     }
 
-    /// Submits the requests in turn to each sandbox, and waits for none: one that is stuck must hold
-    /// up no other.
+    /// Submits the requests in order to each sandbox, in a job each, so that a stuck one blocks no
+    /// other.
     fn submit_in_background(self: &Arc<Self>, sandboxes: Vec<SandboxId>, requests: &[Request]) {
         for id in sandboxes {
             let (fleet, requests) = (self.control.fleet.clone(), requests.to_vec());
@@ -116,7 +116,7 @@ impl Upkeep {
         }
     }
 
-    /// Does nothing if a job on that subject is running, or too many are: the next tick finds it again.
+    /// Skipped if a job on that subject is running, or too many are: the next tick retries.
     fn start_job(
         self: &Arc<Self>,
         subject: String,
@@ -138,7 +138,7 @@ impl Upkeep {
 
     async fn forget(&self) -> Result<()> {
         let (before, db) = (now() - MEMORY_MS, &self.control.db);
-        // These can be long, and so shut nobody out.
+        // These can be slow, so they run outside the transaction and its lock.
         operations::forget_before(&mut *db.write_at_once().await?, before).await?;
         idempotency::forget_before(&mut *db.write_at_once().await?, before).await?;
         labels::forget_unused(&mut *db.write_at_once().await?).await?;
@@ -152,7 +152,7 @@ impl Upkeep {
         self.control.db.prune_and_commit(tx).await
     }
 
-    /// In a cluster, only one replica does the work.
+    /// Runs `work` periodically. In a cluster, only the leader does.
     async fn every<F: Future<Output = Result<()>>>(
         &self,
         period: Duration,

@@ -172,7 +172,7 @@ async fn preflight_attach() -> impl IntoResponse {
     (StatusCode::NO_CONTENT, allowed)
 }
 
-/// Any page may ask: nothing that a browser sends by itself opens a stream.
+/// Any origin is safe: a stream needs a token, which a browser never sends by itself.
 pub(super) async fn allow_any_origin(request: Request, next: Next) -> impl IntoResponse {
     (
         [(ACCESS_CONTROL_ALLOW_ORIGIN, "*"), (ACCESS_CONTROL_EXPOSE_HEADERS, GENERATION_HEADER)],

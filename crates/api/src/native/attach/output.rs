@@ -8,7 +8,7 @@ use warren_node_api::{Event, Events};
 /// How often a silent stream shows proxies that it is alive, and finds out if its reader is.
 pub(super) const HEARTBEAT: Duration = Duration::from_secs(15);
 
-/// Unlike [`Events`], it loses nothing when a wait for the next event is given up.
+/// Unlike [`Events`], this is cancel-safe: dropping a wait for the next event loses nothing.
 pub(super) type Output = BoxStream<'static, Event>;
 
 pub(super) fn output(events: Events) -> Output {

@@ -1,6 +1,6 @@
 //! A terminal as a WebSocket. Binary messages are its bytes, and text messages are JSON about it.
 //!
-//! The two directions run side by side, so a program that reads no input is still heard.
+//! The two directions run side by side, so a program that reads no input still has its output sent.
 
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ use warren_node_api::{Event, Guest};
 use super::output::{HEARTBEAT, Output};
 use crate::base::request_guard::RequestGuard;
 
-/// Of one message from the client, such as a paste.
+/// The limit on one message from the client, such as a paste.
 const MESSAGE_BYTES: usize = 1 << 20;
 /// The wait for the client to agree to close. Leaving sooner could destroy output in flight.
 const CLOSING_TIME: Duration = Duration::from_secs(60);

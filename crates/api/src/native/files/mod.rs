@@ -39,7 +39,7 @@ struct Place {
 }
 
 impl Place {
-    /// Checked here too, so that no VM is started for a path that cannot be.
+    /// Checked here too, so that no VM is started for an invalid path.
     fn target(self) -> Result<Target> {
         limits::check_path("path", &self.path)?;
         Ok(Target { path: self.path, user: self.user })

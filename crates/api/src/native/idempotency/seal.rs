@@ -1,7 +1,7 @@
 //! Encrypts a remembered reply, which may hold a new API key or a command's output.
 //!
 //! The secret comes from the request's API key and idempotency key. The database holds only their
-//! hashes, so a copy of it opens nothing.
+//! hashes, so a copy of it cannot decrypt a reply.
 
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce};
 use ring::error::Unspecified;
@@ -19,7 +19,7 @@ impl Seal {
         Ok(Self(LessSafeKey::new(key.into())))
     }
 
-    /// The nonce is random, since a key can be used again once it has been forgotten.
+    /// The nonce is random, since an idempotency key can be reused once it has expired.
     pub(super) fn close(&self, mut reply: Vec<u8>) -> Result<Vec<u8>> {
         let nonce = random_bytes::<NONCE_LEN>();
         self.0

@@ -9,15 +9,15 @@ use sqlx::{Connection as _, Executor, Row as _};
 pub(super) use self::driver::DRIVER;
 use super::Connection;
 
-/// Says why the database cannot be used. A pool would hide the cause behind its own timeout.
+/// Connects without a pool, which would hide the cause of a failure behind its own timeout.
 pub(super) async fn check(url: &str) -> anyhow::Result<()> {
     let connect = async || {
         let connecting = Connection::connect(url).await;
         connecting.map_err(|error| anyhow!("cannot connect to the database: {error}"))
     };
     let (mut one, mut other) = (connect().await?, connect().await?);
-    // A pooler that lends a session for one transaction at a time gives two idle clients the same
-    // one, or one client several. A prepared statement could then be taken for another client's.
+    // A pooler in transaction mode gives two idle clients the same session, or one client several.
+    // One client could then run another's prepared statement.
     let sessions = [session(&mut one).await?, session(&mut other).await?, session(&mut one).await?];
     ensure!(
         sessions[0] != sessions[1] && sessions[0] == sessions[2],

@@ -1,7 +1,7 @@
 //! What is in the object store: which parts of a checkpoint to upload, and where to find them.
 //!
-//! A node's collector merges layers, and the object store cannot. So a layer is uploaded again once
-//! that would skip enough dead ones, and chains stay short there too.
+//! A node's garbage collector merges layers, and the object store cannot. So a merged layer is
+//! uploaded again once it replaces enough dead layers, which keeps chains short there too.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
@@ -17,7 +17,7 @@ use crate::tables::{checkpoints, nodes, replication};
 
 const DEAD_LAYERS_WORTH_SKIPPING: usize = 4;
 
-/// A name, and that of its parent.
+/// The name of a manifest or layer, and the name of its parent.
 type Part = (String, Option<String>);
 type Catalogue = HashMap<String, Catalogued>;
 
@@ -37,7 +37,7 @@ impl Cluster {
         tx.commit().await.sql().map(|()| planned)
     }
 
-    /// Fails if a layer that was counted on has been collected since the plan.
+    /// Fails if a layer that the plan relied on has been garbage-collected since.
     pub(super) async fn finish_upload(
         &self,
         from: &Credentials,
@@ -46,7 +46,7 @@ impl Cluster {
     ) -> Result<()> {
         let mut tx = self.db.write_with(&[Lock::KeepMembership(&from.node)]).await?;
         let node = require_member(&mut tx, from).await?;
-        // Whether an object is dead depends on its checkpoint's row, which must stay as it is.
+        // Whether an object is dead depends on its checkpoint's row, so that row is locked.
         let names = BTreeSet::from_iter(uploaded.iter().map(|object| object.name.as_str()));
         let ids =
             Vec::from_iter(names.iter().copied().map(checkpoint_of).chain([checkpoint.as_str()]));
@@ -59,7 +59,7 @@ impl Cluster {
         for object in uploaded.iter().rev() {
             objects::put(&mut tx, object).await?;
         }
-        // One that has been deleted meanwhile leaves only dead objects.
+        // If the checkpoint was deleted during the upload, its objects stay dead.
         if replication::holder(&mut tx, checkpoint).await?.as_deref() == Some(node.name()) {
             let has_memory = checkpoints::has_memory(&mut tx, checkpoint).await?;
             if objects::keep(&mut tx, checkpoint).await? != 2 + u64::from(has_memory) {
@@ -71,7 +71,7 @@ impl Cluster {
         tx.commit().await.sql()
     }
 
-    /// `None` while its holder may still replicate it.
+    /// The checkpoint's objects, or `None` while the node that holds it may still upload it.
     pub(super) async fn locate(
         &self,
         from: &Credentials,
@@ -113,7 +113,7 @@ fn chain<'a>(
     std::iter::successors(catalogue.get(top), beneath).take(catalogue.len())
 }
 
-/// `parts` has each part before the one that it lies on, and so has the result.
+/// Both `parts` and the result list each part before its parent.
 fn to_upload(parts: &[Part], catalogue: &Catalogue) -> Vec<Part> {
     let beneath: HashSet<_> = parts.iter().filter_map(|(_, parent)| parent.as_ref()).collect();
     let mut uploads: Vec<Part> = Vec::new();
@@ -132,7 +132,8 @@ fn to_upload(parts: &[Part], catalogue: &Catalogue) -> Vec<Part> {
     uploads
 }
 
-/// 0 unless `parent` lies further down in the layer's chain.
+/// How many dead layers are skipped if `layer` is rebased on `parent`. 0 unless that is an
+/// ancestor.
 fn dead_layers_skipped(catalogue: &Catalogue, layer: &str, parent: &Option<String>) -> usize {
     let chain: Vec<_> = chain(catalogue, layer).collect();
     let last_skipped = chain.iter().position(|found| found.object.parent == *parent);
@@ -143,7 +144,7 @@ fn dead_layers_skipped(catalogue: &Catalogue, layer: &str, parent: &Option<Strin
 mod tests {
     use super::*;
 
-    /// Each letter is a layer that lies on the next. A capital one is dead.
+    /// Each letter is a layer whose parent is the next letter. A capital is a dead layer.
     fn parts(chain: &str) -> Vec<Part> {
         let letters: Vec<_> = chain.to_lowercase().chars().map(String::from).collect();
         letters
@@ -166,7 +167,7 @@ mod tests {
     fn only_what_the_object_store_lacks_is_uploaded() {
         assert_eq!(uploads("cba", ""), "cba");
         assert_eq!(uploads("dcba", "ba"), "dc");
-        // There, `b` has been merged into `c`.
+        // In the object store, `b` has been merged into `c`.
         assert_eq!(uploads("dcba", "ca"), "d");
     }
 

@@ -1,4 +1,4 @@
-//! The background jobs of the replica that leads: draining nodes, and deleting unneeded objects.
+//! The background jobs of the leader replica: draining nodes, and deleting unneeded objects.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -10,18 +10,18 @@ use crate::db::{Sql, now};
 use crate::fleet::choice::PlacementRequest;
 use crate::tables::{objects, sandboxes};
 
-/// From each node. A sandbox is away for as long as its move takes, so few move at once.
+/// Per node. A sandbox is unavailable while it moves, so few move at once.
 const EVICTIONS_AT_ONCE: i64 = 4;
 const DELETIONS_AT_ONCE: usize = 16;
 
 impl Cluster {
-    /// The next few to move off the nodes that are being drained. One that has nowhere to go
-    /// runs on where it is.
+    /// The next sandboxes to move off draining nodes. A sandbox that fits nowhere else keeps
+    /// running.
     pub(crate) async fn sandboxes_to_evict(&self) -> Result<Vec<SandboxId>> {
         let (node_cache, mut running) = (self.node_cache.all(), Vec::new());
         for (node, _) in node_cache.iter().filter(|(_, it)| it.row.cordoned && !it.row.is_lost()) {
             let mut db = self.db.read().await?;
-            // Room is counted again only once the last have taken theirs.
+            // Free capacity is only accurate once the previous batch has been placed.
             if sandboxes::any_leaving(&mut db, node).await? {
                 return Ok(Vec::new());
             }

@@ -1,7 +1,7 @@
-//! Noticing that a node or a replica has died.
+//! Failure detection for nodes and replicas.
 //!
-//! Each replica counts on its own clock, and only while it can see the database and some node can
-//! reach control. So after an outage of either, everyone has a whole lease in which to return.
+//! Each replica times leases on its own clock, and only while it can see the database and some node
+//! can reach control. So after an outage of either, everyone has a whole lease in which to return.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -18,12 +18,12 @@ use crate::tables::{replicas, replication};
 
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 
-/// How long each of a group has gone without a beat.
+/// Each node's or replica's heartbeat count, and when that last changed.
 #[derive(Default)]
 struct Silences(HashMap<String, (i64, Instant)>);
 
 impl Silences {
-    /// Returns whether any that was there before has beaten since.
+    /// Records the counts. Returns whether any already known member has sent a new heartbeat.
     fn note(&mut self, beats: impl IntoIterator<Item = (String, i64)>, now: Instant) -> bool {
         let (earlier, mut heard) = (std::mem::take(&mut self.0), false);
         for (name, beats) in beats {
@@ -108,7 +108,7 @@ impl Cluster {
     }
 
     async fn lose(&self, node: &NodeRow) -> Result<()> {
-        // Locked, so that whatever the node is storing is stored first, or not at all.
+        // The lock fences the node: each of its writes either commits before this or is rejected.
         let mut tx =
             self.db.write_with(&[Lock::ChangeMembership(node.name()), Lock::Templates]).await?;
         if nodes::lose(&mut tx, node).await? {

@@ -1,4 +1,4 @@
-//! What a sandbox goes back to when its node is lost.
+//! Which checkpoint and state a sandbox recovers to when its node is lost.
 
 use warren_model::{Code, Result};
 use warren_node_api::lifecycle::Input;

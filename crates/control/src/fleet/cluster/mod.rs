@@ -1,9 +1,10 @@
 //! Control as one of several replicas, with nodes on other machines.
 //!
-//! All that matters is in PostgreSQL. `node_cache` is this replica's copy of the nodes, `placement`
-//! chooses among them, and `routing` takes a request to its sandbox's node, moving the sandbox if
-//! need be. `node_calls` answers the nodes, and `catalogue` knows what they have put in the object
-//! store. `leases` notices who has died, and `loss` finds what a sandbox then goes back to.
+//! All durable state is in PostgreSQL. `node_cache` is this replica's copy of the nodes,
+//! `placement` chooses among them, and `routing` takes a request to its sandbox's node, moving the
+//! sandbox if need be. `node_calls` answers the nodes, and `catalogue` indexes what they have put
+//! in the object store. `leases` detects failures, and `loss` decides what a sandbox then recovers
+//! to.
 
 mod addresses;
 mod catalogue;
@@ -39,17 +40,17 @@ pub(crate) struct Cluster {
     settings: Settings,
     object_retention: Duration,
     node_cache: NodeCache,
-    /// As `HOST:PORT`.
+    /// The database's address, as `HOST:PORT`.
     database: String,
-    /// Those of this machine, and of the database.
+    /// The addresses of this machine and of the database.
     own_addresses: Mutex<Vec<IpAddr>>,
-    /// The node at which each of some sandboxes was last visited.
+    /// A routing cache: the node that last served each sandbox's guest.
     last_node: Mutex<HashMap<SandboxId, String>>,
-    /// A node has tried to join since the last look at the leases.
+    /// A node has tried to join since the leases were last checked.
     join_attempted: AtomicBool,
     /// This replica does the background jobs. For a moment two may, which does no harm.
     is_leader: AtomicBool,
-    /// Ends this replica's beats.
+    /// Cancelled to stop this replica's heartbeats.
     pub left: CancellationToken,
 }
 

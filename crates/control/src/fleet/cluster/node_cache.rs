@@ -1,5 +1,5 @@
-//! This replica's copy of the `nodes` table, with a connection to each. It is up to a second old,
-//! so it only guides: the transaction that acts on a choice checks it.
+//! This replica's copy of the `nodes` table, with a connection to each node. It is up to a second
+//! old, so it is only a hint: the transaction that acts on a choice checks it again.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use crate::tables::nodes::NodeRow;
 
 pub(super) struct Member {
     pub row: NodeRow,
-    /// With what this replica has placed since it was read.
+    /// Includes what this replica has placed since the row was read.
     pub reserved_mib: AtomicU64,
     remote: Arc<Remote>,
 }
@@ -37,7 +37,7 @@ type Members = Arc<BTreeMap<String, Arc<Member>>>;
 pub(super) struct NodeCache {
     link: Link,
     members: Mutex<Members>,
-    /// So that an older reading never replaces a newer.
+    /// Serialises refreshes, so that older rows never replace newer ones.
     pub reading: tokio::sync::Mutex<()>,
 }
 

@@ -1,4 +1,4 @@
-//! Control's end of the link: what nodes ask.
+//! Handles the calls that nodes make to control.
 
 use std::io;
 use std::sync::Arc;
@@ -104,13 +104,14 @@ impl Cluster {
             )));
         }
         self.join_attempted.store(true, Relaxed);
-        // Locked, so that no sandbox is being taken from the node while it is told which it has.
+        // Locked, so that no sandbox moves off the node while its list of sandboxes is read.
         let mut tx = self.db.write_with(&[Lock::ChangeMembership(name)]).await?;
         match nodes::get(&mut tx, name)
             .await?
             .filter(|known| !known.credentials.has_pass(&from.pass))
         {
-            // The newcomer has another disk, so it has none of the old one's VMs or checkpoints.
+            // A different pass means a different disk, with none of the old node's VMs or
+            // checkpoints.
             Some(known) if known.is_lost() => {
                 nodes::rename(
                     &mut tx,

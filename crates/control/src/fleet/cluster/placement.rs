@@ -1,5 +1,5 @@
-//! Choosing nodes: those that can load the memory and have room, and of those the least loaded,
-//! with a head start for one that has the checkpoint already.
+//! Placement: of the nodes that can load the memory and have room, picks the least loaded, with a
+//! bonus for a node that has the checkpoint already.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,9 +12,9 @@ use super::node_cache::Member;
 use crate::fleet::choice::{ChosenNode, PlacementRequest};
 use crate::tables::replication;
 
-/// As parts of a node's capacity. A download is worth avoiding, but not at the price of a hot node.
+/// Bonuses are fractions of capacity. A download is worth avoiding, but not by overloading a node.
 const CACHED_HEAD_START: f64 = 0.05;
-/// Others would have to wait for the upload too. A fork's copies also share memory where they stay.
+/// For the node with the only copy: others must wait for its upload, and forks on it share memory.
 const HOLDER_HEAD_START: f64 = 0.25;
 const UNSOUND_HEAD_START: f64 = -2.0;
 
@@ -30,7 +30,8 @@ struct Candidate<'a> {
     name: &'a str,
     report: &'a Report,
     reserved_mib: u64,
-    /// One that is not would stay the least loaded, so it is chosen only for want of another.
+    /// Reachable, with a working object store. An unhealthy node would stay the least loaded, so it
+    /// is chosen only as a last resort.
     is_sound: bool,
 }
 

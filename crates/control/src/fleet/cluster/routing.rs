@@ -20,7 +20,7 @@ use crate::tables::nodes::{self, NodeRow};
 use crate::tables::sandbox_row::SandboxRow;
 use crate::tables::{operations, quotas, replication, sandboxes};
 
-/// A request outwaits the loss of its node, with time to spare for the move.
+/// A request waits long enough for its node to be declared lost, and for the sandbox to move.
 const LEASES_WAITED: u32 = 2;
 const EXTRA_WAIT: Duration = Duration::from_secs(30);
 const ROUTES_CACHED: usize = 100_000;
@@ -32,7 +32,8 @@ const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
     .without_max_times();
 
 impl Cluster {
-    /// `SandboxPaused` also means that the sandbox was left alone, with no node that could be asked.
+    /// Also fails with `SandboxPaused` if the node is unavailable and the intent is no reason to
+    /// move the paused sandbox.
     pub(crate) async fn reach<T, Calling: Future<Output = Result<T>>>(
         &self,
         sandbox: &SandboxId,
@@ -79,7 +80,7 @@ impl Cluster {
         Instant::now() + self.settings.lease * LEASES_WAITED + EXTRA_WAIT
     }
 
-    /// `None` where only the database can tell.
+    /// The node to try first, or `None` if `settle` must decide.
     async fn likely_home(
         &self,
         sandbox: &SandboxId,
@@ -108,7 +109,7 @@ impl Cluster {
         }
     }
 
-    /// The node that is to serve the intent, which has the sandbox by the time this returns.
+    /// Chooses the node that serves the intent, and moves the sandbox there if it is elsewhere.
     async fn settle(&self, id: &SandboxId, intent: Intent<'_>) -> Result<ChosenNode> {
         let mut db = self.db.read().await?;
         let sandbox = sandboxes::get(&mut db, id).await?;
@@ -214,7 +215,7 @@ impl Cluster {
         Ok(self.node_cache.get(node.name()).ok_or_else(moving)?.place())
     }
 
-    /// A delete can be repeated, and needs no other node, so it outlasts any failure of its own.
+    /// A delete is idempotent and needs no placement, so every retryable failure is retried.
     pub(crate) async fn delete<Calling: Future<Output = Result<()>>>(
         &self,
         id: &SandboxId,
@@ -236,7 +237,7 @@ impl Cluster {
         attempt.retry(BACKOFF).when(may_pass).await
     }
 
-    /// False if the sandbox's node must be told.
+    /// Deletes the sandbox in the database alone. False if its node must do the delete.
     async fn delete_unattended(
         &self,
         id: &SandboxId,
@@ -249,7 +250,8 @@ impl Cluster {
         if sandbox.node != node {
             return Err(moving());
         }
-        // A node that is launching it is refused by the record store, and ends the VM.
+        // If a node is launching it, the record store rejects that node's update, and it ends the
+        // VM.
         let has_vm = sandbox.record.state.phase.vm().is_some();
         let node = nodes::get(&mut tx, &sandbox.node).await?;
         if node.is_some_and(|node| !node.is_lost() && (has_vm || self.is_there(&node))) {
