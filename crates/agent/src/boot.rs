@@ -24,7 +24,7 @@ const DEVICE_WAIT: Duration = Duration::from_secs(10);
 const NO_DEVICES: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 const NO_PROGRAMS: MountFlags = NO_DEVICES.union(MountFlags::NOEXEC);
 
-/// What systemd mounts besides. An operator's own kernel may lack any of them.
+/// The other file systems that systemd mounts. A custom kernel may lack any of them.
 const OPTIONAL_FILE_SYSTEMS: [(&str, &str, &CStr); 6] = [
     ("mqueue", "/dev/mqueue", c""),
     ("hugetlbfs", "/dev/hugepages", c""),
@@ -37,7 +37,7 @@ const OPTIONAL_FILE_SYSTEMS: [(&str, &str, &CStr); 6] = [
 const SETTINGS: [(&str, &str); 6] = [
     // Well above the workload's own limit, so that a fork bomb leaves threads for the agent.
     ("kernel/threads-max", "131072"),
-    // These three as systemd raises them on Debian.
+    // The next three match the values that systemd sets on Debian.
     ("kernel/pid_max", "4194304"),
     ("fs/file-max", "9223372036854775807"),
     ("net/unix/max_dgram_qlen", "512"),
@@ -69,8 +69,8 @@ fn switch_root() -> Result<()> {
     wait_for(ROOT_DEVICE)?;
     mount(ROOT_DEVICE, NEW_ROOT, "ext4", MountFlags::NOATIME, c"")?;
     tolerate(grow_root().context("growing the root file system"));
-    // Zeroing inode tables would swell every checkpoint. This option stops it in the background,
-    // but given any earlier it would make the growth do it at once.
+    // Zeroing inode tables would bloat every checkpoint. `noinit_itable` stops the background
+    // zeroing, but if set before the resize it makes the resize zero them at once.
     rustix::mount::mount_remount(NEW_ROOT, MountFlags::NOATIME, "noinit_itable")
         .context(NEW_ROOT)?;
     chdir(NEW_ROOT).context(NEW_ROOT)?;
@@ -101,13 +101,13 @@ fn mount_kernel_file_systems() -> Result<()> {
     for (kind, target, options) in OPTIONAL_FILE_SYSTEMS {
         tolerate(mount(kind, target, kind, NO_PROGRAMS, options));
     }
-    // As systemd does. Container engines count on it to pass mounts on.
+    // Like systemd: container engines rely on shared mount propagation.
     let shared = MountPropagationFlags::SHARED | MountPropagationFlags::REC;
     tolerate(mount_change("/", shared).context("sharing the mounts"));
     Ok(())
 }
 
-/// The links that systemd keeps on the disk. What an image has in their place stays.
+/// Creates the symlinks that systemd keeps on the disk, unless the image has a file there.
 pub(crate) fn make_links() {
     for (link, target) in [("/etc/mtab", "../proc/self/mounts"), ("/run/shm", "/dev/shm")] {
         if fs::symlink_metadata(link).is_err() {
@@ -123,7 +123,7 @@ fn mount_modules() -> Result<()> {
     mount(MODULES_DEVICE, &modules::directory(), "squashfs", MountFlags::RDONLY, c"")
 }
 
-/// Commands inherit these. Their number of processes is bounded by their cgroup.
+/// Commands inherit these limits. Their cgroup, not `RLIMIT_NPROC`, bounds their process count.
 fn raise_limits() -> Result<()> {
     setrlimit(Resource::Nofile, Rlimit { current: Some(1 << 16), maximum: Some(1 << 20) })
         .and_then(|()| setrlimit(Resource::Nproc, Rlimit { current: None, maximum: None }))

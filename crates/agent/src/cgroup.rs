@@ -35,7 +35,7 @@ impl Cgroup {
         File::from(open(self, file, OFlags::WRONLY)?).write_all(value.to_string().as_bytes())
     }
 
-    /// Reads one counter from a file of them.
+    /// Reads the counter `key` from a flat-keyed file, such as `cpu.stat`.
     pub(crate) fn get(&self, file: &str, key: &str) -> io::Result<u64> {
         Ok(counter(&read(&open(self, file, OFlags::RDONLY)?.into())?, key))
     }
@@ -44,7 +44,7 @@ impl Cgroup {
         self.get("cpu.stat", "usage_usec").unwrap_or(0)
     }
 
-    /// The first few hundred.
+    /// The pids in the first 4 KiB of `cgroup.procs`: a few hundred at most.
     pub(crate) fn processes(&self) -> io::Result<Vec<u32>> {
         let listing = read(&open(self, "cgroup.procs", OFlags::RDONLY)?.into())?;
         Ok(listing.lines().filter_map(|pid| pid.parse().ok()).collect())
@@ -97,7 +97,7 @@ fn open(directory: impl AsFd, name: &str, flags: OFlags) -> io::Result<OwnedFd> 
     Ok(openat(directory, name, flags | OFlags::CLOEXEC, Mode::empty())?)
 }
 
-/// The present contents of one of the kernel's small files, which may stay open between reads.
+/// Reads the first 4 KiB of a kernel pseudo-file, which may stay open between reads.
 pub(crate) fn read(file: &File) -> io::Result<String> {
     let mut buffer = [0; 4096];
     let length = file.read_at(&mut buffer, 0)?;

@@ -12,11 +12,11 @@ use warren_protocol::{Failure, FailureKind, Reply, Request};
 use crate::failure::{Context, Result, failure};
 use crate::kernel;
 
-/// How often a thread that waits for something else looks whether the host still wants it.
+/// How often a blocked request thread checks whether the host has disconnected.
 pub(crate) const PEER_CHECK_INTERVAL: Duration = Duration::from_secs(1);
-/// The longest silence before a request is complete, or after it has failed. Streams have no limit.
+/// The read timeout until a request has arrived, and after it has failed. Streams have no timeout.
 const SILENCE_LIMIT: Duration = Duration::from_secs(30);
-/// What is gathered for one write, and read or written at once.
+/// The size of a batch of frames, and of I/O buffers.
 pub(crate) const BATCH_BYTES: usize = 64 << 10;
 
 pub(crate) struct Connection {
@@ -63,7 +63,7 @@ impl Connection {
         Batch { socket: &self.socket, bytes: Vec::new() }
     }
 
-    /// Invites a run of data frames.
+    /// Sends `Ready`, and returns a reader of the data frames that the host then sends.
     pub(crate) fn receive(&self) -> Result<Incoming<'_>> {
         self.reply(&Reply::Ready)?;
         Ok(Incoming { connection: self, left_in_frame: 0, complete: false })
@@ -79,7 +79,7 @@ impl Connection {
         }
     }
 
-    /// Fails everything that the connection's thread does with it, now and later.
+    /// Makes all current and future I/O on the connection fail.
     pub(crate) fn cancel(&self) {
         self.cancelled.store(true, SeqCst);
         let _ = rustix::net::sockopt::set_socket_linger(&self.socket, Some(Duration::ZERO));
@@ -104,20 +104,20 @@ impl Connection {
     }
 }
 
-/// Frames that leave in as few writes as possible. As a writer, it makes a run of data frames.
+/// Buffers frames to send them in few writes. Its `Write` implementation emits data frames.
 pub(crate) struct Batch<'a> {
     socket: &'a TcpStream,
     bytes: Vec<u8>,
 }
 
 impl Batch<'_> {
-    /// Never blocks.
+    /// Queues a message frame. Never blocks.
     pub(crate) fn message(&mut self, reply: &Reply) -> Result<()> {
         self.frame(Kind::Message, &serde_json::to_vec(reply).context("a reply")?);
         Ok(())
     }
 
-    /// Never blocks.
+    /// Queues a data frame. Never blocks.
     pub(crate) fn data(&mut self, bytes: &[u8]) {
         self.frame(Kind::Data, bytes);
     }
@@ -131,7 +131,7 @@ impl Batch<'_> {
         self.bytes.len() >= BATCH_BYTES
     }
 
-    /// Adds one of many replies, and sends those gathered if there are enough.
+    /// Queues one of many replies, and sends the batch if it is full.
     pub(crate) fn push(&mut self, reply: &Reply) -> Result<()> {
         self.message(reply)?;
         if self.is_full() { self.send() } else { Ok(()) }
@@ -171,7 +171,7 @@ impl Write for Batch<'_> {
     }
 }
 
-/// A run of data frames. It reads as ended only after the empty frame; a cut-off run is an error.
+/// Reads a sequence of data frames. Only the empty frame is EOF; a truncated sequence is an error.
 pub(crate) struct Incoming<'a> {
     connection: &'a Connection,
     left_in_frame: usize,
@@ -184,7 +184,7 @@ impl Read for Incoming<'_> {
             self.left_in_frame = self.connection.header(Kind::Data, MAX_DATA_BYTES)?;
             self.complete = self.left_in_frame == 0;
         }
-        // A socket that was shut down still gives up the bytes that it had received.
+        // A socket that was shut down still returns the bytes that it had already received.
         self.connection.check_cancelled()?;
         let wanted = buffer.len().min(self.left_in_frame);
         if wanted == 0 {

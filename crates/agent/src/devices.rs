@@ -61,7 +61,7 @@ pub(crate) fn populate() {
     for (name, kind, number) in modules::table("devname").lines().filter_map(parse_static_node) {
         tolerate(make_node(&Path::new("/dev").join(name), kind, number));
     }
-    // Listening first, so that no device falls between the two.
+    // Subscribe to uevents before the scan, so that no device is missed in between.
     let events = listen();
     set_up_all();
     tolerate(events.and_then(|events| spawn_thread(move || follow(&events))));
@@ -114,7 +114,7 @@ fn set_access(name: &str, groups: &Groups) -> Result<()> {
     fs::set_permissions(&path, Permissions::from_mode(mode)).context(&path)
 }
 
-/// The folder appears with FUSE's driver. Its files let a user abort a mount that hangs.
+/// Mounts `fusectl` once the FUSE driver is loaded. Its files let a user abort a hung mount.
 fn mount_fuse_connections() {
     let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
     if Path::new(FUSE_CONNECTIONS).exists() {

@@ -17,7 +17,7 @@ pub(crate) fn failure(kind: FailureKind, message: impl Display) -> Failure {
 }
 
 pub(crate) trait Context<T> {
-    /// Names what the error is about.
+    /// Prefixes the error with `subject`, such as a path.
     fn context(self, subject: impl Display) -> Result<T>;
 }
 

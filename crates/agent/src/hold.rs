@@ -1,4 +1,4 @@
-//! Keeps the workload off the CPUs without its knowledge.
+//! A *hold* keeps the workload off the CPUs, in a way that its processes cannot detect.
 //!
 //! The cgroup freezer wakes every sleeping process, and some system calls then fail with `EINTR`.
 //! Here, a real-time thread spins on each CPU instead, so that nothing of ordinary priority runs.
@@ -22,11 +22,11 @@ use rustix::thread::{CpuSet, gettid, sched_getaffinity, sched_setaffinity};
 use crate::cgroup::read;
 use crate::kernel::{Priority, set_priority};
 
-/// The wait for the host, which may have died.
+/// How long a hold waits for the host, which may have died.
 const WAITING_LIMIT: Duration = Duration::from_secs(30);
-/// The wait for the last steps of a wake, which may need a lock that a held process has.
+/// How long a hold waits for the last steps of a wake, which may need a held process's lock.
 const WAKING_LIMIT: Duration = Duration::from_secs(2);
-/// A longer gap between two turns of a spinner is time in which it did not run, or the VM stood still.
+/// Caps the time counted for one spin. In a longer gap the spinner was preempted or the VM paused.
 const LONGEST_TURN: Duration = Duration::from_millis(1);
 const STACK_BYTES: usize = 128 << 10;
 
@@ -38,15 +38,16 @@ pub(crate) enum Stage {
     Over,
 }
 
-/// Its files are opened at boot, so they work whatever the workload does to `/proc`.
+/// Access to the kernel's scheduler. The files are opened at boot, so they work whatever the
+/// workload does to `/proc`.
 pub(crate) struct Scheduler {
     own_threads: File,
     softirq_threads: Vec<i32>,
-    /// How much of each second real-time threads may take.
+    /// `sched_rt_runtime_us`: how much of each second real-time threads may take.
     real_time_share: File,
 }
 
-/// Ends when it is dropped.
+/// An active hold. Dropping it lets the workload run.
 pub(crate) struct Hold {
     scheduler: Arc<Scheduler>,
     stage: Arc<AtomicU8>,
@@ -88,12 +89,12 @@ impl Scheduler {
             })?;
         }
         drop(started);
-        // Again, for threads that were born on another CPU meanwhile.
+        // Repeat, for threads that were spawned on another CPU meanwhile.
         self.prioritise(Priority::AboveSpinners, spinners.iter().collect::<io::Result<_>>()?)?;
         Ok(hold)
     }
 
-    /// A thread inherits its parent's priority, so this goes on until it finds no new one.
+    /// A thread inherits its parent's priority, so this repeats until it finds no new thread.
     fn prioritise(&self, priority: Priority, mut done: HashSet<i32>) -> io::Result<()> {
         loop {
             let all = ids_in(&self.own_threads)?.chain(self.softirq_threads.iter().copied());
@@ -101,7 +102,7 @@ impl Scheduler {
             if new.is_empty() {
                 return Ok(());
             }
-            // It may have ended.
+            // The thread may have exited.
             new.into_iter().for_each(|thread| drop(set_priority(thread, priority)));
         }
     }
@@ -126,7 +127,7 @@ fn ids_in(directory: &File) -> io::Result<impl Iterator<Item = i32> + use<>> {
     Ok(entries.filter_map(|entry| entry.file_name().to_str().ok()?.parse().ok()))
 }
 
-/// Returns the thread's id.
+/// Makes the calling thread the spinner of `cpu`, and returns its thread id.
 fn take_cpu(cpu: usize) -> io::Result<i32> {
     let mut only = CpuSet::new();
     only.set(cpu);

@@ -1,6 +1,6 @@
 //! The sandbox's name, and the files in `/etc` that carry it.
 //!
-//! The files are overwritten in place, which needs no free space on the disk. One that cannot be
+//! The files are overwritten in place, which needs no free space on the disk. A file that cannot be
 //! written is logged and skipped: a damaged `/etc` must not keep a sandbox from waking.
 
 use std::fs::{self, File};
@@ -13,7 +13,7 @@ use warren_protocol::{HOST_ADDRESS, Purpose, Wake};
 use crate::failure::{Context, Result};
 use crate::tolerate;
 
-/// Ends the one line of `/etc/hosts` that is ours to replace.
+/// The suffix that marks our line in `/etc/hosts`.
 const MARK: &str = "# this sandbox";
 /// Room for a hosts file that blocks a few hundred thousand names. A larger file is left alone.
 const MAX_FILE_BYTES: u64 = 8 << 20;
@@ -35,7 +35,7 @@ pub(crate) fn write_resolver() -> Result<()> {
     update("/etc/resolv.conf", |_| format!("nameserver {HOST_ADDRESS}\n").into())
 }
 
-/// Our lines come last, so that they are what is lost if the file cannot grow.
+/// Our lines come last, so that a full disk loses them and not the user's.
 fn hosts(old: &[u8], hostname: &str) -> Vec<u8> {
     let mut new = Vec::new();
     let mut names_localhost = false;

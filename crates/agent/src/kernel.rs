@@ -1,4 +1,4 @@
-//! Safe forms of the system calls that `rustix` lacks, or leaves awkward.
+//! Safe wrappers for the system calls that `rustix` lacks, or makes awkward.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -70,7 +70,7 @@ pub(crate) fn create_files_as(uid: u32, gid: u32) -> io::Result<()> {
     Ok(set_capabilities(None, powers)?)
 }
 
-/// Signals the group that `member` is in.
+/// Signals the process group that `member` is in.
 pub(crate) fn signal_group(member: Pid, signal: i32) -> io::Result<()> {
     let group = rustix::process::getpgid(Some(member))?;
     // SAFETY: the call takes plain numbers.
@@ -84,7 +84,7 @@ pub(crate) enum Priority {
     AboveSpinners,
 }
 
-/// Thread 0 is the calling one. This may be called between a fork and an exec.
+/// Thread id 0 means the calling thread. Safe to call between fork and exec.
 pub(crate) fn set_priority(thread: i32, priority: Priority) -> io::Result<()> {
     let (policy, level): (_, libc::c_int) = match priority {
         Priority::Ordinary => (libc::SCHED_OTHER, 0),

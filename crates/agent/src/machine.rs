@@ -17,7 +17,7 @@ use crate::{kernel, spawn_thread, tolerate};
 /// How long a command's writes may wait to be flushed with those of the commands that follow it.
 const FLUSH_DELAY: Duration = Duration::from_millis(200);
 
-/// Its files are opened at boot, so they work whatever the workload does to `/dev` and `/proc`.
+/// The files are opened at boot, so they work whatever the workload does to `/dev` and `/proc`.
 pub(crate) struct Machine {
     random: File,
     meminfo: File,
@@ -59,7 +59,7 @@ impl Machine {
         let (done, outcome) = mpsc::channel();
         let (machine, began) = (self.clone(), Instant::now());
         spawn_thread(move || {
-            // Only one thread at a time stays behind on a stuck disk.
+            // The lock keeps a stuck disk from piling up blocked threads.
             if let Some(_turn) = machine.flushing.try_lock_for(limit) {
                 let _ = done.send(machine.flush_now());
             }
@@ -90,7 +90,7 @@ impl Machine {
         tolerate(flushing.inspect_err(|_| self.flush_is_due.store(false, Relaxed)));
     }
 
-    /// Fills in all but what concerns the workload.
+    /// The VM's status, without the workload's fields, which the caller fills in.
     pub(crate) fn status(&self) -> Result<Status> {
         let meminfo = read(&self.meminfo).context("/proc/meminfo")?;
         let bytes = |key| counter(&meminfo, key) << 10;

@@ -41,7 +41,7 @@ use crate::threads::spawn_thread;
 fn main() -> ExitCode {
     let mut arguments = std::env::args_os();
     if arguments.next().is_some_and(|name| name == modules::HELPER) {
-        // The kernel gives its helper nowhere to print.
+        // The kernel runs its module helper without stdout or stderr, so nothing is logged.
         return modules::serve_request(arguments).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
     if !rustix::process::getpid().is_init() {
@@ -53,7 +53,7 @@ fn main() -> ExitCode {
     }
     rustix::fs::sync();
     let _ = rustix::termios::tcdrain(io::stdout());
-    // A reboot ends either VMM, which a power-off does not.
+    // A reboot makes both Firecracker and QEMU exit; a power-off does not.
     let _ = reboot(RebootCommand::Restart);
     ExitCode::FAILURE
 }

@@ -19,7 +19,7 @@ use crate::{kernel, tolerate};
 /// A link to the agent's program. It is in `/dev` so that it takes nothing from the disk.
 pub(crate) const HELPER: &str = "/dev/.modprobe";
 const MODPROBE: &str = "/sbin/modprobe";
-/// As systemd sets them. Otherwise `ip link add dummy0 type dummy` finds its name taken.
+/// systemd's module options. Without them, `ip link add dummy0 type dummy` finds its name taken.
 const OPTIONS: [(&str, &str); 3] =
     [("bonding", "max_bonds=0"), ("dummy", "numdummies=0"), ("ifb", "numifbs=0")];
 
@@ -27,14 +27,14 @@ pub(crate) fn directory() -> String {
     format!("/lib/modules/{}", rustix::system::uname().release().to_string_lossy())
 }
 
-/// One of `depmod`'s tables. An operator's own kernel has none.
+/// Reads one of `depmod`'s tables. Empty with a custom kernel, which has none.
 pub(crate) fn table(name: &str) -> String {
     fs::read_to_string(format!("{}/modules.{name}", directory())).unwrap_or_default()
 }
 
 pub(crate) fn load_from_initramfs() {
     for path in fs::read_to_string(BOOT_MODULES_LIST).unwrap_or_default().lines() {
-        // The initramfs stays in memory, and has no more use for the file.
+        // The initramfs stays in memory, so delete each module once it is loaded.
         tolerate(insert(path).and_then(|()| fs::remove_file(path).context(path)));
     }
 }
@@ -44,14 +44,14 @@ pub(crate) fn load_on_demand() -> Result<()> {
     fs::write("/proc/sys/kernel/modprobe", HELPER).context("kernel/modprobe")
 }
 
-/// What the agent's program does as the helper. The kernel's arguments are `-q -- NAME`.
+/// The entry point when the kernel runs the agent as its helper, with the arguments `-q -- NAME`.
 pub(crate) fn serve_request(arguments: impl Iterator<Item = OsString>) -> Result<()> {
     let mut words = arguments.filter_map(|word| word.into_string().ok());
     let request = words.find(|word| !word.starts_with('-')).unwrap_or_default();
     let (aliases, dependencies) = (table("alias"), table("dep"));
     let files = files_for(&request, &aliases, &dependencies);
 
-    // The image's own knows /etc/modprobe.d. `exec` returns only if it cannot be run.
+    // Prefer the image's modprobe, which reads /etc/modprobe.d. `exec` returns only on failure.
     let options = files.last().and_then(|file| options_of(file));
     let _ = Command::new(MODPROBE).args(["-q", "--", &request]).args(options).exec();
 
@@ -63,7 +63,7 @@ pub(crate) fn serve_request(arguments: impl Iterator<Item = OsString>) -> Result
     outcomes.reduce(Result::or).unwrap_or(Ok(()))
 }
 
-/// The modules that a name or an alias stands for, each after those that it needs.
+/// The module files for a name or an alias, each after its dependencies.
 fn files_for<'a>(request: &str, aliases: &str, dependencies: &'a str) -> Vec<&'a str> {
     let aliased = aliases.lines().filter_map(|line| {
         let (pattern, module) = line.strip_prefix("alias ")?.split_once(' ')?;
@@ -73,7 +73,7 @@ fn files_for<'a>(request: &str, aliases: &str, dependencies: &'a str) -> Vec<&'a
     let modules = dependencies.lines().filter_map(|line| line.split_once(':'));
     modules
         .filter(|(file, _)| wanted.contains(&name_of(file)))
-        // depmod lists indirect needs too, the most basic last.
+        // depmod lists transitive dependencies too, in reverse load order.
         .flat_map(|(file, needs)| needs.split_whitespace().rev().chain([file]))
         .collect()
 }

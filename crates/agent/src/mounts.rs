@@ -1,4 +1,4 @@
-//! The mounts of a build's step. They take no program from the disk, and leave nothing on it.
+//! The mounts of a build step. They need no program from the disk, and leave nothing on it.
 
 use std::ffi::CString;
 use std::fs::{self, File, Permissions};
@@ -37,13 +37,13 @@ pub(crate) fn mount_all(mounts: &[Mount]) -> Result<()> {
     fs::create_dir_all(MOUNT_STAGING)
         .and_then(|()| fs::set_permissions(MOUNT_STAGING, Permissions::from_mode(0o700)))
         .context(MOUNT_STAGING)?;
-    // Outer ones first, so that none hides another.
+    // Mount the shallowest targets first, so that no mount hides another.
     let mut mounts = Vec::from_iter(mounts);
     mounts.sort_by_key(|mount| Path::new(&mount.target).components().count());
     for mount in &mounts {
         attach(mount, &mut changes).context(format_args!("mounting on {}", mount.target))?;
     }
-    // Last, since the point of one mount may have to be made inside another.
+    // Remount read-only last, since one mount's mount point may have to be created inside another.
     for Mount { target, .. } in mounts.iter().filter(|mount| mount.read_only) {
         mount_remount(target, MountFlags::BIND | MountFlags::RDONLY, "").context(target)?;
     }
@@ -65,7 +65,7 @@ fn attach(mount: &Mount, changes: &mut Vec<Change>) -> io::Result<()> {
         }
     }
     changes.push(Change::Mounted(fs::canonicalize(target)?));
-    // Or what is mounted inside this one would appear in its source too.
+    // With shared propagation, mounts made inside this one would appear in its source too.
     Ok(mount_change(target, MountPropagationFlags::PRIVATE)?)
 }
 
@@ -87,7 +87,7 @@ pub(crate) fn unmount_all() -> Result<()> {
     erase(Path::new(MOUNT_STAGING)).context("erasing what was mounted")
 }
 
-/// Leaves what is staged, without the mount points that were made in it.
+/// Unmounts everything and removes the mount points that were created, but keeps the staged files.
 pub(crate) fn detach_all() -> Result<()> {
     for change in CHANGES.lock().drain(..).rev() {
         match change {
@@ -116,12 +116,12 @@ fn erase(top: &Path) -> io::Result<()> {
             }
         }
     }
-    // The zeros of a file that is deleted first would never be written.
+    // Sync first: the kernel would discard the dirty zeros of a deleted file.
     rustix::fs::syncfs(File::open(top)?)?;
     fs::remove_dir_all(top)
 }
 
-/// A program cannot be written to while it runs.
+/// Opens a file for writing, retrying on `ETXTBSY` while it is still being executed.
 fn open_when_idle(path: &Path) -> io::Result<File> {
     let deadline = Instant::now() + EXIT_WAIT;
     loop {

@@ -40,7 +40,7 @@ pub(crate) fn configure() -> Result<()> {
     netlink.call(libc::RTM_NEWROUTE, CREATE, &route).map(drop).context("the default route")
 }
 
-/// Aborts the workload's TCP connections whose peers did not come along in the checkpoint.
+/// Aborts the workload's TCP connections to outside peers, which a checkpoint does not include.
 pub(crate) fn reset_outside_connections() -> io::Result<()> {
     const SOCK_DIAG_BY_FAMILY: u16 = 20;
     const SOCK_DESTROY: u16 = 21;
@@ -89,7 +89,7 @@ impl Netlink {
         Ok(Self(rustix::net::socket_with(family, SocketType::RAW, flags, protocol)?))
     }
 
-    /// Sends one request, and returns the bodies of the answers up to the end or acknowledgement.
+    /// Sends one request, and returns the reply bodies up to `NLMSG_DONE` or the acknowledgement.
     fn call(&self, kind: u16, flags: i32, body: &[&[u8]]) -> io::Result<Vec<Vec<u8>>> {
         let body = body.concat();
         let length = ((Self::HEADER_BYTES + body.len()) as u32).to_ne_bytes();

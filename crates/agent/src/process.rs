@@ -1,7 +1,8 @@
 //! Starts and reaps processes.
 //!
 //! As process 1 the agent must wait for any child, so `std::process`, which waits for its own, is
-//! not used. A process is born in its cgroup, since moving it there takes many milliseconds.
+//! not used. A process is cloned directly into its cgroup, since migrating it takes many
+//! milliseconds.
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
@@ -23,7 +24,7 @@ type OnExit = Box<dyn FnOnce(WaitStatus) + Send>;
 
 static CHILDREN: Mutex<BTreeMap<i32, OnExit>> = Mutex::new(BTreeMap::new());
 
-/// For the few calls that a process makes before it runs its program.
+/// The stack for the few calls that a child makes before `execve`.
 const STACK_BYTES: usize = 64 << 10;
 
 pub(crate) struct Program {
@@ -35,7 +36,7 @@ pub(crate) struct Program {
     pub uid: Uid,
     pub gid: Gid,
     pub groups: Vec<Gid>,
-    /// It keeps the agent's priority, and so runs while the workload is held.
+    /// A warm-up command keeps the agent's priority, so it runs while the workload is held.
     pub is_rehearsal: bool,
 }
 
@@ -52,7 +53,7 @@ pub(crate) struct Child {
     pub launch: Launch,
 }
 
-/// A pipe that closes unwritten when the program takes over the process.
+/// A close-on-exec pipe. The child writes to it only if it cannot run the program.
 pub(crate) struct Launch(PipeReader);
 
 impl Launch {
@@ -61,7 +62,7 @@ impl Launch {
     }
 }
 
-/// Collects every child that has ended, orphans too.
+/// Reaps every child that has exited, including orphans.
 pub(crate) fn reap() {
     while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
         let on_exit = CHILDREN.lock().remove(&pid.as_raw_pid());
@@ -108,10 +109,11 @@ struct Birth<'a> {
     outcome: Result<(Pid, OwnedFd), Errno>,
 }
 
-/// Founds the command's session and process group, starts the command as its own sibling, and ends.
+/// Creates the command's session and process group, clones the command as its own sibling, and
+/// exits.
 ///
-/// If the command led them itself, `setsid PROGRAM` would fork, and exit with 0 at once. This shares
-/// the agent's memory and descriptors, so it costs far less than a fork.
+/// If the command were the leader, `setsid PROGRAM` would fork, and exit with 0 at once. This
+/// helper shares the agent's memory and descriptors, so it costs far less than a fork.
 extern "C" fn lead_session(birth: *mut c_void) -> c_int {
     const CLONE_INTO_CGROUP: u64 = 1 << 33;
     // SAFETY: `spawn` passes a `Birth`, and does not run until this has ended.
@@ -142,7 +144,8 @@ fn pointers(strings: &[CString]) -> Vec<*const c_char> {
     strings.iter().map(|string| string.as_ptr()).chain([ptr::null()]).collect()
 }
 
-/// In the child: sheds what was the agent's. Its other descriptors all close on `execve`.
+/// In the child: sets the command's priority, stdio, directory, credentials and signals. The
+/// agent's other descriptors all close on `execve`.
 fn enter(program: &Program, streams: &Stdio) -> Result<(), Errno> {
     if !program.is_rehearsal {
         set_priority(0, Priority::Ordinary).map_err(|_| Errno::PERM)?;

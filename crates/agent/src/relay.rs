@@ -26,7 +26,7 @@ pub(crate) fn connect(host: &Connection, port: u16) -> Result<()> {
         .or_else(|_| dial(Ipv6Addr::LOCALHOST.into()))
         .map_err(|_| failure(FailureKind::PortClosed, format!("nothing answers on port {port}")))?;
     host.reply(&Reply::Ready)?;
-    // There are no more frames, so a reset is the only way to tell of a failure.
+    // The stream is no longer framed, so only a reset can signal a failure.
     if relay(&host.socket, &server).is_err() {
         host.cancel();
     }
@@ -34,7 +34,7 @@ pub(crate) fn connect(host: &Connection, port: u16) -> Result<()> {
 }
 
 fn relay(host: &TcpStream, server: &TcpStream) -> io::Result<()> {
-    // A host that has closed looks like one that has only finished sending, until it is probed.
+    // Only a keepalive probe can tell a closed connection from a half-closed one.
     sockopt::set_socket_keepalive(host, true)?;
     sockopt::set_tcp_keepidle(host, KEEPALIVE_IDLE)?;
     server.set_nodelay(true)?;

@@ -22,7 +22,7 @@ use crate::{
     boot, files, identity, log, login, mounts, network, relay, spawn_thread, tolerate, trim, trust,
 };
 
-/// With more connections than this, only requests that steer the sandbox are served.
+/// Above this many connections, only control requests are served: see [`steers`].
 const MAX_ORDINARY_CONNECTIONS: usize = 1024;
 const MAX_CONNECTIONS: usize = MAX_ORDINARY_CONNECTIONS + 256;
 
@@ -39,18 +39,18 @@ pub(crate) struct Server {
     scheduler: Arc<Scheduler>,
     workload: Arc<Workload>,
     commands: Arc<Commands>,
-    /// In a cgroup of their own, `stage`, which runs while the workload is frozen.
+    /// Warm-up commands, in their own cgroup, `stage`, which runs while the workload is frozen.
     rehearsals: Arc<Commands>,
     stage: Arc<Workload>,
     watchers: files::Watchers,
     listings: files::Listings,
-    /// Numbered in order of arrival.
+    /// The open connections, numbered in order of arrival.
     connections: Mutex<BTreeMap<u64, Arc<Connection>>>,
-    /// The number of the newest connection that asked for one.
+    /// The number of the newest connection that asked for a thaw.
     last_thaw: Mutex<u64>,
 }
 
-/// A connection's place in the table, given up when its thread ends, even by a panic.
+/// Removes a connection from the table when its thread ends, even by a panic.
 struct Seat {
     server: Arc<Server>,
     number: u64,
@@ -115,7 +115,7 @@ impl Server {
         tolerate(spawn_thread(move || match connection.request() {
             Ok(request) if crowded && !steers(&request) => {
                 let message = format!("the sandbox has {MAX_ORDINARY_CONNECTIONS} requests open");
-                // No data was invited, so there is none to wait for, and the seat is free at once.
+                // `Ready` was not sent, so there is no data to drain before closing.
                 let refusal = failure(FailureKind::TooManyCommands, message);
                 let _ = connection.reply(&Reply::Failed(refusal));
             }
@@ -142,7 +142,7 @@ impl Server {
             Request::Rehearse(spec) => return self.rehearsals.rehearse(host, spec),
             Request::Trim => return trim::offer_free_space(host, &self.machine.root),
             Request::Trust { certificate } => {
-                // The host asks this after each boot, unless it only wants to read the disk.
+                // The host sends `Trust` after each boot, unless it only reads the disk.
                 trust::install(&certificate);
                 tolerate(login::keep_path());
                 boot::make_links();
@@ -208,12 +208,12 @@ impl Server {
 
     fn freeze(&self, number: u64, limit: Duration) -> Result<()> {
         let began = Instant::now();
-        // So that the workload waits only for what it has written since.
+        // Flush before freezing, so that the frozen workload waits only for its latest writes.
         let early = self.machine.flush(limit / 2);
         self.unless_thawed_since(number, || self.workload.freeze())?;
         self.workload.wait_until_frozen(began.checked_add(limit))?;
         self.machine.flush(limit.saturating_sub(began.elapsed()))?;
-        // The kernel reports a failed write only once.
+        // The kernel reports a failed write only once, so the early flush's error must count.
         early.or_else(|why| if why.kind == FailureKind::TimedOut { Ok(()) } else { Err(why) })
     }
 
@@ -224,7 +224,7 @@ impl Server {
 
     fn unless_thawed_since(&self, number: u64, stop: impl FnOnce() -> Result<()>) -> Result<()> {
         let last_thaw = self.last_thaw.lock();
-        // Its sender has died or given up, so nobody would thaw the workload again.
+        // The request is stale: its sender has died or given up, and would never thaw the workload.
         if number < *last_thaw {
             return Err(failure(FailureKind::TimedOut, "a later request has thawed the workload"));
         }
@@ -255,7 +255,7 @@ impl Server {
         identity::write_files(wake);
         match wake.purpose {
             Purpose::Run | Purpose::Claim => self.thaw(number),
-            // Thawing is rehearsed too.
+            // Warm up the freeze and thaw paths too.
             Purpose::Standby => self.stage.freeze().and(self.stage.thaw()),
             Purpose::Inspect => Ok(()),
         }

@@ -1,5 +1,5 @@
-//! Threads that are used again. Starting and ending one costs more than most requests do, since
-//! each changes the address space, and that is slow in a VM.
+//! A small thread pool. Starting and ending a thread costs more than most requests do, since both
+//! change the address space, which is slow in a VM.
 
 use std::sync::mpsc::{self, SendError, Sender};
 use std::thread;
@@ -9,9 +9,9 @@ use parking_lot::Mutex;
 use crate::failure::{Context, Result};
 use crate::kernel;
 
-/// Small enough that none takes a huge page.
+/// Small enough that no stack takes a huge page.
 const STACK_BYTES: usize = 512 << 10;
-/// A command needs two. Each idle one makes a fork slower.
+/// A command needs two threads. Each idle thread makes a fork slower.
 const MAX_IDLE: usize = 4;
 
 type Work = Box<dyn FnOnce() + Send>;
@@ -35,7 +35,7 @@ fn serve(first: Work) {
     for work in [first].into_iter().chain(later) {
         work();
         let mut idle = IDLE.lock();
-        // Or the next request would make its files as this one's user.
+        // Reset the file owner, or the next request would create files as this request's user.
         if idle.len() == MAX_IDLE || kernel::create_files_as(0, 0).is_err() {
             return;
         }

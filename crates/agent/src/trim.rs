@@ -1,5 +1,5 @@
-//! Tells the host which parts of the root disk are unused. Firecracker's disk takes no discards, so
-//! this is the only way in which the room of a deleted file goes back to the host.
+//! Tells the host which parts of the root disk are unused. Firecracker's disk does not support
+//! discard, so this is the only way for the host to reclaim the space of deleted files.
 #![allow(unsafe_code)]
 
 use std::fs::File;
@@ -73,7 +73,7 @@ impl<'a> Frozen<'a> {
                 until,
                 stretches,
             };
-            // SAFETY: `query` has the kernel's layout, and room for `capacity` stretches.
+            // SAFETY: `query` has the kernel's layout, and room for `capacity` records.
             if unsafe { libc::ioctl(self.0.as_raw_fd(), FS_IOC_GETFSMAP, &raw mut query) } < 0 {
                 return Err(io::Error::last_os_error());
             }
@@ -106,6 +106,6 @@ pub(crate) fn offer_free_space(host: &Connection, root: &File) -> Result<()> {
         batch.push(&Reply::Free(range))?;
     }
     batch.finish(&Reply::Done)?;
-    // With no limit on time: the host may be erasing until it hangs up.
+    // Stay frozen, with no timeout: the host may be erasing ranges until it disconnects.
     io::copy(&mut &host.socket, &mut io::sink()).map(drop).context("the host")
 }

@@ -14,7 +14,7 @@ use crate::tolerate;
 
 /// Where Debian's and Alpine's `update-ca-certificates` look when they rebuild the bundle.
 const ANCHOR: &str = "/usr/local/share/ca-certificates/warren.crt";
-/// The same for Fedora and for SUSE.
+/// The anchor directories of Fedora and SUSE.
 const OTHER_ANCHOR_FOLDERS: [&str; 2] =
     ["/etc/pki/ca-trust/source/anchors", "/etc/pki/trust/anchors"];
 const BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
@@ -22,14 +22,14 @@ const OTHER_BUNDLES: [&str; 3] =
     ["/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"];
 const BROWSERS: [&str; 3] = ["/etc/chromium", "/etc/opt/chrome", "/etc/opt/chrome_for_testing"];
 
-/// For programs that bring their own roots. Every command gets these.
+/// Every command gets these variables, for programs that ship their own root certificates.
 pub(crate) const VARIABLES: [(&str, &str); 4] = [
     ("SSL_CERT_FILE", BUNDLE),
     ("REQUESTS_CA_BUNDLE", BUNDLE),
     ("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", BUNDLE),
     ("NODE_EXTRA_CA_CERTS", ANCHOR),
 ];
-/// These say which mirror a policy allows, so sudo must keep them too.
+/// These point package managers at the mirror that a policy allows, so sudo must keep them too.
 const MIRROR_VARIABLES: &str = "PIP_INDEX_URL PIP_EXTRA_INDEX_URL NPM_CONFIG_REGISTRY";
 
 pub(crate) fn install(certificate: &str) {
@@ -49,7 +49,7 @@ pub(crate) fn install(certificate: &str) {
     tolerate(keep_variables());
 }
 
-/// An image with its bundle elsewhere gets a link to it, and one with none gets an empty one.
+/// Ensures that [`BUNDLE`] exists, as a symlink to the image's own bundle or as an empty file.
 fn provide_bundle(other: Option<&str>) -> Result<()> {
     match other {
         _ if Path::new(BUNDLE).exists() => Ok(()),

@@ -91,7 +91,7 @@ pub(crate) struct Names {
 impl Names {
     pub(crate) fn read() -> Self {
         let (passwd, group) = (read_database("/etc/passwd"), read_database("/etc/group"));
-        // Backwards, so that the first line with a number names it.
+        // In reverse, so that the first entry wins when several share an id.
         let users = passwd.lines().rev().filter_map(User::parse);
         let groups = group.lines().rev().filter_map(Group::parse);
         Self {
@@ -109,7 +109,7 @@ impl Names {
     }
 }
 
-/// The numbers of all groups, read once for many devices.
+/// Looks up group ids by name. `/etc/group` is read once for many devices.
 pub(crate) struct Groups(String);
 
 impl Groups {
@@ -146,7 +146,7 @@ fn parse_id(text: &str) -> Option<u32> {
     text.parse().ok().filter(|&id| id != u32::MAX)
 }
 
-/// A file that is missing or unreadable lists nobody.
+/// A missing or unreadable file reads as empty.
 fn read_database(path: &str) -> String {
     let mut bytes = Vec::with_capacity(4096);
     if let Ok(file) = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path) {

@@ -13,11 +13,11 @@ use crate::failure::{Context, Result, failure};
 use crate::hold::{Hold, Scheduler, Stage};
 use crate::{log, tolerate};
 
-/// Kept from the workload, for the agent's output, threads and sockets.
+/// Memory withheld from the workload, for the agent's output buffers, threads and sockets.
 const RESERVED_BYTES: u64 = 2 * KEPT_OUTPUT_TOTAL_BYTES as u64;
 /// Roughly what the smallest process costs. It sets how many the workload may have.
 const BYTES_PER_PROCESS: u64 = 128 << 10;
-/// Against 100 for each of the agent's threads.
+/// The workload's `cpu.weight`. Each of the agent's threads has the default, 100.
 const CPU_WEIGHT: u32 = 10;
 
 impl State {
@@ -35,10 +35,10 @@ pub(crate) struct Workload {
 
 #[derive(Default)]
 struct State {
-    /// Absent while frozen or held.
+    /// `None` while the workload is frozen or held.
     running_since: Option<Instant>,
     hold: Option<Hold>,
-    /// Counts the holds, so that a late word from one cannot end the next.
+    /// Numbers the holds, so that a late timeout from one hold cannot end the next.
     holds: u64,
     ran_before: Duration,
     cgroups_made: u64,
@@ -54,7 +54,7 @@ impl Workload {
             ("+pids", "pids.max", processes),
             ("+cpu", "cpu.weight", CPU_WEIGHT.into()),
         ] {
-            // A user's own kernel may lack a controller.
+            // A custom kernel may lack a controller.
             let enabled = root.set("cgroup.subtree_control", controller);
             tolerate(enabled.and_then(|()| cgroup.set(file, value)).context(file));
         }
@@ -63,8 +63,8 @@ impl Workload {
         Ok(Self { cgroup, state: Mutex::new(state), thawed: Condvar::new() })
     }
 
-    /// Waits for the thaw, and returns a cgroup for a new command. There is none for a `requester`
-    /// that has gone in the meantime.
+    /// Waits for the thaw, and returns a cgroup for a new command. Fails if `requester` disconnects
+    /// in the meantime.
     pub(crate) fn admit(&self, requester: &Connection) -> Result<Arc<Cgroup>> {
         let mut state = self.state.lock();
         while state.running_since.is_none() {
@@ -89,7 +89,7 @@ impl Workload {
         Ok(())
     }
 
-    /// As `freeze`, in a way that no process can tell. One that is stopped already stays as it is.
+    /// Like `freeze`, but no process can detect it. A no-op if the workload is already stopped.
     pub(crate) fn hold(self: &Arc<Self>, scheduler: &Arc<Scheduler>) -> Result<()> {
         let mut state = self.state.lock();
         if state.running_since.is_none() {
@@ -101,7 +101,7 @@ impl Workload {
         let (workload, number) = (self.clone(), state.holds);
         match scheduler.hold(move |stage| tolerate(workload.end_overlong_hold(number, stage))) {
             Ok(hold) => state.hold = Some(hold),
-            // A user's own kernel may not allow it.
+            // A custom kernel may not allow real-time scheduling, so fall back to the freezer.
             Err(error) => {
                 log(format_args!("holding the workload: {error}"));
                 return self.freeze_locked(&mut state);

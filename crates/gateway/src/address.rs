@@ -1,4 +1,4 @@
-//! Which addresses are not on the public internet. Pure.
+//! Classifies addresses as internal or on the public internet. Pure.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -31,7 +31,7 @@ const TEREDO: Ipv6Net = v6(0x2001, 0, 32);
 const SIX_TO_FOUR: Ipv6Net = v6(0x2002, 0, 16);
 const NAT64: Ipv6Net = v6(0x64, 0xff9b, 96);
 
-/// The IPv4 address that an IPv6 one leads to, or else the address itself.
+/// The IPv4 address embedded in a NAT64, 6to4 or mapped IPv6 address, or else the address itself.
 pub(crate) fn unwrapped(address: IpAddr) -> IpAddr {
     let embedded = |bits: u128| IpAddr::V4(Ipv4Addr::from_bits(bits as u32));
     match address {
@@ -51,7 +51,7 @@ pub(crate) fn is_internal(address: IpAddr, own: &[IpAddr]) -> bool {
     by_class || own.contains(&address) || own.contains(&inner)
 }
 
-/// Whether `range` holds `address` in either of its forms.
+/// Whether `range` contains `address`, or the IPv4 address embedded in it.
 pub(crate) fn within(range: &IpNet, address: IpAddr) -> bool {
     range.contains(&address) || range.contains(&unwrapped(address))
 }

@@ -13,7 +13,7 @@ use crate::verdict::Verdict;
 pub(crate) struct Connection {
     pub sandbox: Arc<Sandbox>,
     pub target: Target,
-    /// As of its opening.
+    /// The grant from when the connection was opened. A later policy does not update it.
     pub grant: Grant,
     pub pass: Pass,
     pub closing: CancellationToken,

@@ -1,4 +1,4 @@
-//! Serves one VM: two idle tasks, and one more for each connection.
+//! Serves one VM: a task for DNS, a task that accepts connections, and one for each connection.
 
 use std::io;
 use std::sync::Arc;
@@ -71,7 +71,7 @@ fn dispatch(
         // The tasks that a connection starts end with it.
         let _held = (slot.await, closing.clone().drop_guard());
         match target.host {
-            // Whichever server was meant, as over UDP.
+            // Answer DNS ourselves, whichever server the guest addressed, as for UDP.
             Host::Address(_) if target.port == dns::PORT => {
                 // An error only means that the guest has finished or gone.
                 let _ = dns::serve_tcp(&sandbox, guest).await;

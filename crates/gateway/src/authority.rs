@@ -26,7 +26,7 @@ use crate::name::Host;
 const DAY: u64 = 24 * 60 * 60;
 /// Checkpoints hold the authority's certificate, so it must outlast them all.
 const AUTHORITY_LIFE: Duration = Duration::from_secs(20 * 365 * DAY);
-/// Certificates are valid this far either side of their making, for guests with a wrong clock.
+/// Leaves are valid this long before and after they are issued, for guests with a wrong clock.
 const SLACK: Duration = Duration::from_secs(30 * DAY);
 const CACHE_TIME: Duration = Duration::from_secs(DAY);
 
@@ -60,7 +60,7 @@ impl Authority {
     pub fn from_pem(pem: &str) -> Result<Self, AuthorityError> {
         let key = PrivatePkcs8KeyDer::from_pem_slice(pem.as_bytes()).ok();
         let key = key.and_then(|der| KeyPair::try_from(&der).ok());
-        // Only the certificate's own lines, for this text goes into guests.
+        // Extract the certificate alone: this text goes into guests, and `pem` has the key too.
         let section = || {
             let (begin, end) = ("-----BEGIN CERTIFICATE-----", "-----END CERTIFICATE-----");
             let (body, _) = pem.split_once(begin)?.1.split_once(end)?;
@@ -90,7 +90,7 @@ impl Authority {
         let authority =
             Self { certificate, issuer, leaf_key, leaf_signer, leaves: Mutex::default() };
 
-        // Find out now, rather than in every guest, if the two do not belong together.
+        // Detect a mismatched key and certificate now, rather than in every guest.
         let mut roots = RootCertStore::empty();
         roots.add(root)?;
         verify_server_cert_signed_by_trust_anchor(

@@ -8,7 +8,7 @@ use crate::proxy::{ConfigError, Proxy};
 
 pub struct Config {
     pub authority: Authority,
-    /// Internal addresses that policies may reach all the same.
+    /// Internal ranges that policies may reach, as an exception.
     pub allow_internal: Vec<IpNet>,
     pub proxy: Option<Proxy>,
     /// The authorities that upstream certificates are verified against.

@@ -1,16 +1,16 @@
 //! One guest connection, from the policy's verdict to the protocol that serves it.
 //!
-//! An address may serve many sites, and TLS and HTTP let the client say which it wants. So where
-//! a target is allowed by name, neither may ever pass unread:
+//! An address may serve many sites, and TLS and HTTP let the client say which it wants. So where a
+//! target is allowed by name, neither may ever pass uninspected:
 //!
 //! - On ports 80 and 443, and any port with a header rule, the guest must open with TLS or HTTP.
 //!   Nothing else is relayed, however long it waits.
-//! - On other ports the gateway listens to both sides. A guest that opens with TLS or HTTP is
-//!   treated as above, whenever it does so, and so is one whose server greets it in HTTP.
+//! - On other ports the gateway sniffs both sides. A guest that opens with TLS or HTTP is treated
+//!   as above, whenever it does so, and so is one whose server greets it in HTTP.
 //! - Anything else, from either side first, is relayed at once, on probation: the guest's first
 //!   bytes, and all that it sends before the server has spoken, must hold nothing that a lenient
 //!   web server could take for a request, and the server's first bytes must not be TLS or HTTP.
-//!   After that the server has shown that it is not a web server, and bytes pass unread.
+//!   After that the server has shown that it is not a web server, and bytes pass uninspected.
 //!
 //! The same rule holds again inside terminated TLS.
 
@@ -32,10 +32,10 @@ use crate::verdict::{Reason, Verdict};
 use crate::web::request::Scheme;
 use crate::{limits, postgres, relay, web};
 
-/// How long to wait for the rest of what may be a request line, or for a first byte that would
-/// let a refusal be explained, on a port where other protocols are at home.
+/// On a non-web port, how long to wait for the rest of what may be a request line, or for a first
+/// byte that would let a refusal be explained.
 const DOUBT_TIME: Duration = Duration::from_millis(300);
-/// How long a refused connection may stay open to be told why.
+/// How long a refused connection stays open so that the guest can be sent the reason.
 const EXPLANATION_TIME: Duration = Duration::from_secs(5);
 
 pub(crate) async fn serve(
@@ -72,7 +72,7 @@ pub(crate) async fn refuse(
         if opening == Opening::Tls {
             let hello = Hello::peek(&mut guest).await.ok()?;
             let host = hello.host.as_ref().unwrap_or(&target.host);
-            // HTTP/1 first, since it hangs up after one answer.
+            // Prefer HTTP/1, since that connection closes after one response.
             let protocols = vec![Version::Http1.alpn(), Version::Http2.alpn()];
             guest = sandbox.gateway.tls.accept(guest, host, protocols).await.ok()?;
             opening = peek_opening(&mut guest).await?;
@@ -84,7 +84,7 @@ pub(crate) async fn refuse(
     let _ = timeout(EXPLANATION_TIME, explain).await;
 }
 
-/// `None` if the guest hangs up first.
+/// Detects the guest's protocol without consuming its bytes. `None` if the guest hangs up first.
 async fn peek_opening(guest: &mut Stream) -> Option<Opening> {
     loop {
         match opening::of_client(guest.peeked()) {
@@ -105,7 +105,7 @@ impl Connection {
         let handling = self.grant.handling;
         let mut upstream = match self.dial().await {
             Ok(dialled) => dialled.stream,
-            // A guest that expects the real certificate should see a dead host as just that.
+            // Without TLS termination, a dead host should look dead: reset, with no error page.
             Err(verdict)
                 if verdict.reason == Reason::UpstreamUnreachable
                     && handling != Handling::Terminate =>
@@ -135,7 +135,7 @@ impl Connection {
     ) -> Result<(), Verdict> {
         let Hello { host, mut protocols } = Hello::peek(&mut guest).await?;
         let is_passthrough = self.grant.handling == Handling::Passthrough;
-        // A handshake without a name does no harm where we make our own to the upstream.
+        // A missing SNI is harmless when we terminate TLS, since we send our own upstream.
         if host.as_ref().map_or(is_passthrough, |host| *host != self.target.host) {
             let named = host.map_or("no host".into(), |host| host.to_string());
             let verdict =
@@ -186,7 +186,7 @@ impl Connection {
             || self.grant.injections.iter().any(|rule| rule.is_for(&self.target))
     }
 
-    /// Waits until it is known what the connection speaks, consuming nothing from either side.
+    /// Waits until the connection's protocol is known, consuming nothing from either side.
     async fn opening(
         &self,
         guest: &mut Stream,
@@ -196,7 +196,7 @@ impl Connection {
             tokio::select! {
                 biased;
                 _ = guest.peek_more() => {
-                    // A TLS record's first byte alone is worth the full wait below.
+                    // 0x16 alone may begin a TLS record, so it gets the full timeout below.
                     if guest.peeked() != [0x16] {
                         let opening = timeout(DOUBT_TIME, peek_opening(guest)).await;
                         return Ok(opening.ok().flatten().or(Some(Opening::Other)));

@@ -1,5 +1,5 @@
-//! The one place that connects to the outside. It resolves the name anew each time, judges the
-//! real addresses, and connects only to one that it has judged.
+//! The only place that connects to the outside. It resolves the name anew each time, checks the
+//! real addresses against the policy, and connects only to an address that passed.
 //!
 //! Behind the operator's proxy, the proxy resolves the name. Our own resolver's answer, if it has
 //! one, must then be acceptable in full, since the proxy may pick any address.
@@ -18,15 +18,15 @@ use crate::stream::Stream;
 use crate::verdict::{Reason, Verdict};
 use crate::{address, limits, proxy};
 
-/// How long an address may stay silent while there are others to try.
+/// The connect timeout for one address, while there are others to try.
 const ATTEMPT_TIME: Duration = Duration::from_secs(4);
-/// A host behind a proxy often has no resolver that answers.
+/// The lookup timeout behind a proxy, where the host often has no working resolver.
 const PROXIED_LOOKUP_TIME: Duration = Duration::from_secs(3);
 const MOST_ATTEMPTS: usize = 16;
 
 pub(crate) struct Dialled {
     pub stream: Stream,
-    /// Whether it goes straight to an address that the operator opened with `allow_internal`.
+    /// Whether this is a direct connection to an address that `allow_internal` permits.
     pub is_internal: bool,
 }
 
@@ -91,7 +91,7 @@ impl Connection {
     fn judge(&self, Candidate { address, is_internal }: Candidate) -> Result<(), Verdict> {
         let opened = &self.sandbox.gateway.allow_internal;
         if is_internal && !opened.iter().any(|range| address::within(range, address)) {
-            // The guest reads this, so it does not give the address.
+            // The guest sees this message, so it must not reveal the address.
             let detail = "its address is internal; only the server's --allow-internal can open it";
             return Err(Verdict::new(Reason::InternalAddress, detail));
         }

@@ -84,7 +84,7 @@ async fn answer(sandbox: &Sandbox, question: &Query) -> Result<Option<Record>, R
     })?;
     let log = |verdict: Verdict| sandbox.log.record(Kind::Dns, &name, None, &verdict);
     let entry = sandbox.rules().decide_name(&name).cloned().map_err(|verdict| {
-        // No entry would get an answer for a record that is not an address, such as apt's SRV.
+        // Suggest an `allow` entry only for address queries: none would help, say, apt's SRV query.
         let allow = verdict.allow.filter(|_| question.query_type.is_ip_addr());
         log(Verdict { allow, ..verdict });
         ResponseCode::NXDomain

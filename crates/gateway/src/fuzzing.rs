@@ -12,7 +12,7 @@ use crate::postgres::startup::{self, Packet};
 use crate::scrub::{BodyScrubber, FrameScrubber, Needles, Scrubber};
 use crate::web::request::{self, Scheme};
 
-/// Names and entries print as something that parses to the same.
+/// Names and entries round-trip through printing and parsing.
 pub fn name(text: &str) {
     if let Ok(name) = text.parse::<Name>() {
         assert_eq!(name.as_str().parse().as_ref(), Ok(&name));
@@ -23,7 +23,7 @@ pub fn name(text: &str) {
     }
 }
 
-/// The name that is judged has the labels that were asked for.
+/// The name that the policy checks has as many labels as the query on the wire.
 pub fn dns(bytes: &[u8]) {
     for question in Message::from_vec(bytes).iter().flat_map(|query| &query.queries) {
         if let Ok(name) = crate::dns::name_of(question) {
@@ -32,7 +32,7 @@ pub fn dns(bytes: &[u8]) {
     }
 }
 
-/// More bytes never change what a client is taken to speak, nor does a split hide anything.
+/// More bytes never change the detected protocol, and splitting the input hides nothing.
 pub fn opening(head: &[u8], tail: &[u8]) {
     let whole = [head, tail].concat();
     if let Some(early) = opening::of_client(head) {
@@ -67,7 +67,7 @@ pub fn postgres(bytes: &[u8]) {
     assert_eq!(users, [("user", "app")]);
 }
 
-/// A stream is scrubbed as its whole would be, and no framing makes a scrubber panic.
+/// Scrubbing in chunks equals scrubbing the whole, and no framing makes a scrubber panic.
 pub fn scrub(secret: &str, pieces: &[&[u8]]) {
     let needles = Needles::new([secret]).filter(|_| !secret.contains(char::is_control));
     let Some(needles) = needles else { return };

@@ -14,7 +14,7 @@ use crate::config::Config;
 use crate::proxy::{ConfigError, Proxy};
 use crate::tls::Tls;
 
-/// One for each server. Clones share it.
+/// A server has one gateway. Clones share its state.
 #[derive(Clone)]
 pub struct Gateway(pub(crate) Arc<Shared>);
 
@@ -26,7 +26,7 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
-    /// Those of this machine, and of the others in its cluster.
+    /// The addresses of this machine, and of the others in its cluster.
     pub(crate) fn own_addresses(&self) -> io::Result<Vec<IpAddr>> {
         Ok(host_addresses()?.into_iter().chain(self.cluster.lock().iter().copied()).collect())
     }
@@ -43,7 +43,7 @@ impl Gateway {
         Ok(Self(Arc::new(Shared { tls, allow_internal, proxy, cluster })))
     }
 
-    /// These count as internal from now on, as the host's own do, in place of any given before.
+    /// Replaces the addresses of the cluster's other machines, which count as internal.
     pub fn set_cluster_addresses(&self, addresses: HashSet<IpAddr>) {
         *self.0.cluster.lock() = addresses;
     }
@@ -52,7 +52,7 @@ impl Gateway {
         &self.0.tls.authority
     }
 
-    /// Whether `address` is not on the public internet. In doubt, it is not.
+    /// Whether `address` is internal. Fails closed if the host's addresses cannot be listed.
     pub fn is_internal(&self, address: IpAddr) -> bool {
         self.0.own_addresses().map_or(true, |own| address::is_internal(address, &own))
     }

@@ -1,4 +1,4 @@
-//! The guest's end of a connection: counted, paced, and reset unless it ends in good order.
+//! The guest's end of a connection: metered, rate-limited, and reset unless it shuts down cleanly.
 
 use std::io;
 use std::pin::Pin;
@@ -17,8 +17,8 @@ use crate::sandbox::Sandbox;
 use crate::stream::Stream;
 
 impl Stream {
-    /// The guest's end. Its bytes are counted, and unless it is shut down in good order, dropping
-    /// it resets it, so that nothing that was cut off looks complete.
+    /// Wraps the guest's socket. Dropping it without a clean shutdown sends a reset, so that a
+    /// truncated stream never looks complete.
     pub(crate) fn guest(
         socket: TcpStream,
         sandbox: Arc<Sandbox>,

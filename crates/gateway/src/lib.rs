@@ -1,9 +1,11 @@
-//! A sandbox's only way out. Access is granted to names, never to what a guest says about them.
+//! A sandbox's only route out. Access is granted by host name, and the gateway resolves and dials
+//! that name itself instead of trusting the guest.
 //!
 //! The server makes one [`Gateway`], and from it one [`Network`] for each sandbox. While the
 //! sandbox has a VM, an [`Attachment`] serves that VM's network namespace: it answers DNS with a
 //! stand-in address for each allowed name, and takes every TCP connection. The address that the
-//! guest dialled gives back the name, the [`Rules`] judge it, and the gateway dials that name itself.
+//! guest dialled gives back the name, the [`Rules`] allow or refuse it, and the gateway dials that
+//! name itself.
 //!
 //! To follow a connection, read `attachment`, `connection`, `dial`, and then `web`, `relay` or
 //! `postgres`. The decisions are in `policy`, `address` and `opening`, and do no I/O.

@@ -1,4 +1,4 @@
-//! The bounds that keep one sandbox from starving the rest. Each is per sandbox unless it says not.
+//! Limits that keep one sandbox from starving the rest. Each is per sandbox unless noted.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ pub const CONNECTIONS: usize = 256;
 pub const STREAMS: u32 = 100;
 /// The head of a request or response, and a ClientHello.
 pub const HEAD_BYTES: usize = 64 * 1024;
-/// Names with a stand-in address. Beyond it, the one unused for longest is forgotten.
+/// Names with a stand-in address. Beyond this, the least recently used name is evicted.
 pub const NAMES: usize = 4096;
 /// Threads busy with the host's resolver or with hashing a password. Neither can be cancelled.
 pub const THREADS: usize = 8;

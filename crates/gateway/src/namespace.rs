@@ -46,11 +46,11 @@ impl Listeners {
     pub async fn open(namespace: BorrowedFd<'_>) -> Result<Self, AttachError> {
         let namespace = namespace.try_clone_to_owned().map_err(failed("hold the namespace"))?;
         let (sender, receiver) = oneshot::channel();
-        // A thread that then ends, so that no pooled thread is ever left in a guest's namespace.
+        // Use a throwaway thread, so that no pooled thread is ever left in a guest's namespace.
         std::thread::Builder::new()
             .name("gateway-attach".into())
             .spawn(move || match enter(&namespace) {
-                // Nobody waits for `netfilter` to close.
+                // Reply before `netfilter` is dropped, since closing it can be slow.
                 Ok(netfilter) => sender.send(set_up(&netfilter)),
                 Err(error) => sender.send(Err(error)),
             })
@@ -75,7 +75,7 @@ fn set_up(
     let (tcp, port) = listen().map_err(failed("listen for connections on tap0"))?;
     let dns = bind(SocketType::DGRAM, dns::PORT).map_err(failed("listen for DNS on tap0"))?;
     install_rules(netfilter, port).map_err(failed("install the gateway's nftables rules"))?;
-    // Otherwise only one rejection a second is sent, and the other senders hang.
+    // Otherwise the kernel sends one ICMP rejection a second, and the other senders hang.
     if let Err(error) = std::fs::write("/proc/sys/net/ipv4/icmp_ratemask", "0") {
         tracing::debug!(%error, "cannot lift the rate limit on rejections");
     }
@@ -99,8 +99,8 @@ fn bind(kind: SocketType, port: u16) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
-/// The server's own connections to the guest may be older than connection tracking here, so they
-/// are told apart without it: a segment for the host that opens nothing is let in.
+/// The server's own connections to the guest may predate conntrack in this namespace, so they are
+/// matched without it: any TCP segment for the host is accepted unless it is an opening SYN.
 fn install_rules(netfilter: &Netfilter, port: u16) -> io::Result<()> {
     let (tcp, udp) = (Protocol(libc::IPPROTO_TCP), Protocol(libc::IPPROTO_UDP));
     let (tap, host, dns) =

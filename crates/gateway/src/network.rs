@@ -81,7 +81,7 @@ impl Network {
         state.rules = Arc::new(rules);
     }
 
-    /// Of both directions and all connections together, open ones too.
+    /// Limits the combined rate of all connections in both directions, including open ones.
     pub fn set_rate(&self, bytes_per_s: Option<u64>) {
         self.0.pace.set(bytes_per_s);
     }
@@ -91,8 +91,8 @@ impl Network {
         self.0.stand_ins.export()
     }
 
-    /// Takes in a checkpoint's map, before its guest runs, and saves the result. Where the two
-    /// disagree the checkpoint wins, for its addresses are the ones in that guest's memory.
+    /// Merges a checkpoint's map, before its guest runs, and saves the result. The checkpoint wins
+    /// a conflict, since its addresses are the ones in that guest's memory.
     pub async fn restore_names(&self, names: NameMap) -> io::Result<()> {
         self.0.stand_ins.import(names).await
     }

@@ -11,10 +11,10 @@ use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, 
 
 const TABLE: &str = "warren";
 const HEADER_BYTES: usize = 16;
-/// Every expression here loads into, or reads from, this one.
+/// The one register that every expression here loads into, or reads from.
 const REGISTER: i32 = libc::NFT_REG_1;
 
-/// Something that a packet may have. Ports and flags mean nothing without a `Protocol` before them.
+/// A property that a rule can match. Ports and flags are valid only after a `Protocol`.
 #[derive(Clone, Copy)]
 pub(crate) enum Trait {
     Interface(&'static str),
@@ -24,7 +24,7 @@ pub(crate) enum Trait {
     DestinationPort(u16),
     /// SYN without ACK.
     Opening,
-    /// Its connection's first packet met a `Redirect`.
+    /// Conntrack says that the packet's connection was rewritten by a `Redirect`.
     Redirected,
 }
 
@@ -38,27 +38,27 @@ pub(crate) enum Condition {
 pub(crate) enum Action {
     Accept,
     Drop,
-    /// With "port unreachable".
+    /// Rejects with ICMP "port unreachable".
     Reject,
     Reset,
     Redirect(u16),
 }
 
-/// Both see IPv4 packets before they are routed.
+/// Both chains hook IPv4 prerouting.
 #[derive(Clone, Copy)]
 pub(crate) enum Chain {
-    /// Comes first, and drops what none of its rules decides.
+    /// The filter chain. It runs first, and drops any packet that no rule matches.
     Screen,
     Divert,
 }
 
 pub(crate) type Rule<'a> = (Chain, &'a [Condition], Action);
 
-/// Closing it may wait for the kernel to free the rules that were replaced.
+/// A netfilter netlink socket. Closing it may block while the kernel frees replaced rules.
 pub(crate) struct Netfilter(OwnedFd);
 
 impl Netfilter {
-    /// For the calling thread's network namespace.
+    /// Opens a socket in the calling thread's network namespace.
     pub(crate) fn open() -> io::Result<Self> {
         let (family, flags) = (AddressFamily::NETLINK, SocketFlags::CLOEXEC);
         Ok(Self(rustix::net::socket_with(
@@ -69,7 +69,7 @@ impl Netfilter {
         )?))
     }
 
-    /// All or nothing.
+    /// Replaces the table's rules in one atomic batch.
     pub(crate) fn replace_rules(&self, rules: &[Rule]) -> io::Result<()> {
         let table = text(1, TABLE);
         // Making the table first lets its deletion succeed in a fresh namespace.
@@ -90,7 +90,7 @@ impl Netfilter {
         }
         batch.extend(message(libc::NFNL_MSG_BATCH_END, 0, &[]));
         rustix::net::send(&self.0, &batch, SendFlags::empty())?;
-        // The kernel has answered by now. If the batch failed as a whole, that comes first.
+        // The acknowledgements are already queued. An error for the whole batch comes first.
         changes.iter().try_for_each(|_| self.acknowledgement())
     }
 

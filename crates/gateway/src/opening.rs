@@ -1,7 +1,7 @@
 //! Tells TLS and HTTP from other protocols by their first bytes. Pure.
 
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n";
-/// What has looked like a request line for this long is left to the HTTP parser.
+/// After this many bytes of what may be a request line, assume HTTP and let its parser decide.
 const LONGEST_DOUBT: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,8 +49,8 @@ pub(crate) fn is_web_server(bytes: &[u8]) -> bool {
         || bytes.starts_with(b"HTTP/")
 }
 
-/// Watches a client's bytes for anything by which a lenient web server could be told a site:
-/// an HTTP version anywhere, or a URL or path in a first line of text, as HTTP/0.9 has.
+/// Scans a client's bytes for anything that could select a site on a lenient web server: an HTTP
+/// version anywhere, or a URL or path in a first line of text, as in HTTP/0.9.
 #[derive(Default)]
 pub(crate) struct Tripwire {
     recent: [u8; 5],

@@ -1,4 +1,4 @@
-//! A limit on the bytes that all of a sandbox's connections carry together.
+//! A rate limit shared by all of a sandbox's connections.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -7,10 +7,10 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::{Instant, Sleep, sleep_until};
 
-/// How much unused time may be made up for at once.
+/// The most idle time that can be saved up and spent as a burst.
 const BURST: Duration = Duration::from_millis(250);
 
-/// The rate in bytes a second, and when all that has passed so far will have been paid for.
+/// The rate in bytes a second, and the time at which the bytes so far are within that rate.
 #[derive(Default)]
 pub(crate) struct Pace(Mutex<Option<(u64, Instant)>>);
 
@@ -22,7 +22,7 @@ impl Pace {
     }
 }
 
-/// One direction of one connection.
+/// The delay that one direction of one connection must wait out before its next transfer.
 #[derive(Default)]
 pub(crate) struct Debt(Option<Pin<Box<Sleep>>>);
 

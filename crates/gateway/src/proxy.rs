@@ -20,7 +20,7 @@ pub struct Proxy(Matcher);
 impl Proxy {
     /// `no_proxy` is a comma-separated list of domains, addresses and ranges, as curl reads it.
     pub fn new(url: &str, no_proxy: &str) -> Result<Self, ConfigError> {
-        // The matcher ignores a URL that it cannot parse, and traffic would go round the proxy.
+        // The matcher ignores a URL that it cannot parse, and traffic would bypass the proxy.
         let probe = Uri::from_static("https://example.com");
         let parsed = Matcher::builder().https(url).build().intercept(&probe);
         if parsed.is_none_or(|proxy| proxy.uri().scheme_str() != Some("http")) {

@@ -19,8 +19,8 @@ pub(crate) async fn plain(mut guest: Stream, mut upstream: Stream) {
         copy_bidirectional_with_sizes(&mut guest, &mut upstream, BUFFER_BYTES, BUFFER_BYTES).await;
 }
 
-/// Relays what claims to be neither TLS nor HTTP, and ends it if either side shows otherwise
-/// before both have spoken.
+/// Relays a protocol that appears to be neither TLS nor HTTP. Ends the connection if either side
+/// turns out to speak one of them before both have sent data.
 pub(crate) async fn unless_web(guest: Stream, upstream: Stream) -> Result<(), Verdict> {
     let has_answered = AtomicBool::new(false);
     let (mut wire, mut is_first) = (Tripwire::default(), true);
@@ -47,7 +47,7 @@ fn refuse_if(is_web: bool, who: &str) -> Result<(), Verdict> {
     Ok(())
 }
 
-/// Relays through a filter for each direction, which may rewrite each piece or end the connection.
+/// Relays through a filter for each direction, which may rewrite each chunk or end the connection.
 pub(crate) async fn filtered(
     guest: Stream,
     upstream: Stream,

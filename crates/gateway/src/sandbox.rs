@@ -1,7 +1,7 @@
 //! What all of one sandbox's connections share.
 //!
-//! The policy and the list of open connections are under one lock. A connection is therefore
-//! either judged by a new policy or is on the list when that policy arrives.
+//! The policy and the list of open connections are under one lock. A connection is therefore either
+//! checked against a new policy, or on the list when that policy arrives.
 
 use std::collections::{HashMap, HashSet};
 use std::io;
@@ -46,7 +46,7 @@ pub(crate) struct State {
 pub(crate) struct Open {
     pub target: Target,
     pub grant: Grant,
-    /// The real addresses that it has been cleared to dial.
+    /// The real addresses that the policy has let this connection dial.
     pub addresses: HashSet<IpAddr>,
     pub closing: CancellationToken,
 }
@@ -80,14 +80,14 @@ impl Sandbox {
     ) -> io::Result<T> {
         let turn = self.threads.clone().acquire_owned().await.map_err(io::Error::other)?;
         let thread = tokio::task::spawn_blocking(move || {
-            // Held by the thread, which goes on even if the guest hangs up.
+            // The thread holds the permit, since it keeps running even if the guest hangs up.
             let _turn = turn;
             work()
         });
         thread.await?
     }
 
-    /// Judges a new connection. `closing` is cancelled if a later policy forbids it.
+    /// Applies the policy to a new connection. `closing` is cancelled if a later one forbids it.
     pub(crate) fn admit(
         self: &Arc<Self>,
         target: &Target,
@@ -104,14 +104,14 @@ impl Sandbox {
     }
 }
 
-/// An admitted connection's place on the list. Nothing can be dialled without one.
+/// An admitted connection's entry in the list of open connections. Dialling requires one.
 pub(crate) struct Pass {
     sandbox: Arc<Sandbox>,
     id: u64,
 }
 
 impl Pass {
-    /// Judges a real address, and remembers it for later policies to judge.
+    /// Checks a real address against the policy, and records it for later policies to check.
     pub(crate) fn clear(&self, address: IpAddr) -> Result<(), Verdict> {
         let state = &mut *self.sandbox.state.lock();
         let revoked = || Verdict::new(Reason::Revoked, "the policy changed");

@@ -19,8 +19,8 @@ pub trait Secrets: Send + Sync {
 #[derive(Clone, Debug)]
 pub struct Secret {
     pub value: SecretValue,
-    /// The only hosts that it may go to, or `None` for any that a policy names. An entry without
-    /// a port covers every port.
+    /// The only hosts that the secret may be sent to, or `None` for any that a policy names. An
+    /// entry without a port covers every port.
     pub hosts: Option<Vec<Entry>>,
 }
 
@@ -59,7 +59,7 @@ pub fn is_secret_name(name: &str) -> bool {
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
 }
 
-/// Whether this can go into a header.
+/// Whether `text` is a valid secret, which must fit in an HTTP header.
 pub fn is_secret_value(text: &str) -> bool {
     !text.trim().is_empty() && text.len() <= limits::VALUE_BYTES && !text.contains(char::is_control)
 }

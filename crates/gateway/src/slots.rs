@@ -1,8 +1,8 @@
-//! A sandbox's allowance of open connections.
+//! Limits a sandbox's open connections.
 //!
-//! A guest that closes a connection looks the same as one that has only finished sending, so the
-//! connection lasts until the server closes it too. Some servers never do. When the slots run out,
-//! the connection that the guest closed longest ago gives up its own.
+//! A guest's close looks the same as a half-close, so the connection lasts until the server closes
+//! it too. Some servers never do. When the slots run out, the connection that the guest closed
+//! longest ago is evicted.
 
 use std::sync::{Arc, Weak};
 
@@ -14,7 +14,7 @@ use crate::limits;
 
 pub(crate) struct Slots {
     free: Arc<Semaphore>,
-    /// The oldest first.
+    /// The connections that the guest has half-closed, oldest first.
     half_closed: Mutex<Vec<Weak<CancellationToken>>>,
 }
 
@@ -23,7 +23,8 @@ impl Slots {
         Self { free: Arc::new(Semaphore::new(limits::CONNECTIONS)), half_closed: Mutex::default() }
     }
 
-    /// `None` if there is none to be had. Otherwise it is free already, or is about to be.
+    /// `None` if no slot is free and no connection can be evicted. Otherwise the future resolves at
+    /// once, or as soon as the evicted connection has closed.
     pub(crate) fn take(
         &self,
     ) -> Option<impl Future<Output = Option<OwnedSemaphorePermit>> + use<>> {
@@ -41,7 +42,7 @@ impl Slots {
         })
     }
 
-    /// `closing` ends the connection, and is dropped with it.
+    /// Makes a connection evictable. `closing` ends the connection, and is dropped with it.
     pub(crate) fn note_half_closed(&self, closing: &Arc<CancellationToken>) {
         let mut half_closed = self.half_closed.lock();
         half_closed

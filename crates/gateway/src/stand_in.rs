@@ -1,7 +1,7 @@
-//! The addresses that stand in for names inside a guest.
+//! Stand-in addresses: the synthetic IPv4 addresses that a guest's DNS lookups return.
 //!
-//! A guest may cache one for ever, so it must keep its meaning. It is derived from a hash of the
-//! name, which makes forks and branches agree without talking, and the map settles collisions.
+//! A guest may cache an address for ever, so it must keep its meaning. Each is derived from a hash
+//! of the name, so forks and branches agree without coordination, and the map settles collisions.
 //! No address is handed out before the map that holds it has been saved.
 
 use std::collections::HashMap;
@@ -66,7 +66,7 @@ pub trait NameStore: Send + Sync {
 pub(crate) struct StandIns {
     table: Mutex<Table>,
     store: Arc<dyn NameStore>,
-    /// What was added up to this tick is in the store.
+    /// Every entry added up to this tick of the table's clock has been saved.
     saved: AtomicU64,
     saving: tokio::sync::Mutex<()>,
 }
@@ -106,7 +106,7 @@ impl StandIns {
         if is_saved(self) {
             return Ok(());
         }
-        // In a task, since a save that was abandoned half-way might land after a later one.
+        // Save in a task: a save that was cancelled midway might land after a later one.
         let this = self.clone();
         let save = tokio::spawn(async move {
             let _turn = this.saving.lock().await;
@@ -152,10 +152,10 @@ impl Table {
         }
         let hash = digest(&SHA256, name.as_str().as_bytes());
         let mut offset = u16::from_be_bytes([hash.as_ref()[0], hash.as_ref()[1]]);
-        // This ends, as the range is sixteen times the size of a full table.
+        // The loop terminates, since the range is sixteen times the size of a full table.
         loop {
             let address = Ipv4Addr::from_bits(RANGE.addr().to_bits() | u32::from(offset));
-            // Some programs take these for a network's or a broadcast address.
+            // Some programs take .0 and .255 for network and broadcast addresses.
             let is_usable = !matches!(address.octets(), [.., 0 | 255]);
             if is_usable && !self.names.contains_key(&address) {
                 return self.insert(name.clone(), address);
@@ -164,7 +164,7 @@ impl Table {
         }
     }
 
-    /// Displaces whatever had this name or this address.
+    /// Evicts any entry that has this name or this address.
     fn insert(&mut self, name: Name, address: Ipv4Addr) -> Slot {
         self.remove(Some(name.clone()));
         self.remove(self.names.get(&address).cloned());
@@ -185,7 +185,7 @@ impl Table {
         }
     }
 
-    /// Gives the tick at which the newest of `map`'s entries was added.
+    /// Returns the tick at which the newest of `map`'s entries was added.
     fn merge(&mut self, map: NameMap) -> u64 {
         let slots = map.0.into_iter().map(|(name, address)| match self.touch(&name) {
             Some(slot) if slot.address == address => slot,

@@ -1,4 +1,4 @@
-//! A byte stream whose next bytes can be looked at before anybody consumes them.
+//! A byte stream that supports peeking.
 
 use std::io;
 use std::pin::Pin;
@@ -12,7 +12,7 @@ use rustix::net::sockopt;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
-/// Frees the slot of a connection whose upstream vanished without a word.
+/// TCP keepalive frees the slot of a connection whose upstream vanished without closing.
 const KEEPALIVE: Duration = Duration::from_secs(60);
 
 pub(crate) trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
@@ -40,7 +40,7 @@ impl Stream {
         &self.peeked
     }
 
-    /// Adds to [`Stream::peeked`], or gives `false` at the end of the stream. Safe to cancel.
+    /// Appends to [`Stream::peeked`], or returns `false` at EOF. Safe to cancel.
     pub(crate) async fn peek_more(&mut self) -> io::Result<bool> {
         self.peeked.reserve(4096);
         Ok(self.io.read_buf(&mut self.peeked).await? > 0)
@@ -84,7 +84,7 @@ impl AsyncWrite for Stream {
 /// Bytes of TCP payload between a sandbox and the gateway, since the server started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Traffic {
-    /// By the guest.
+    /// Bytes sent by the guest.
     pub sent: u64,
     pub received: u64,
 }

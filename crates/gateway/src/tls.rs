@@ -49,7 +49,7 @@ impl Tls {
         Ok(Self { authority, client, server })
     }
 
-    /// Verifies that `upstream` is `host`, and gives the protocol that it chose.
+    /// Verifies that `upstream` is `host`, and returns the ALPN protocol that it chose.
     pub(crate) async fn connect(
         &self,
         upstream: Stream,

@@ -24,7 +24,8 @@ impl Unread {
         (request.map(|body| Watched { body, unread: unread.clone() }), Self(unread))
     }
 
-    /// A success whose request is still being read is left alone, or curl would stop sending.
+    /// Adds `Connection: close` if the body is unread. A 2xx response whose request is still being
+    /// read is left alone, or curl would stop sending.
     pub fn announce<B>(self, mut response: Response<B>) -> Response<B> {
         let is_dropped = Arc::strong_count(&self.0) == 1;
         let closes = match response.status().as_u16() {

@@ -1,4 +1,4 @@
-//! Why the gateway did what it did, in words that programs may rely on.
+//! The outcome of a gateway decision, with a stable reason that programs may rely on.
 
 use std::fmt;
 

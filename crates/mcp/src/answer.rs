@@ -1,4 +1,4 @@
-//! What a model is told. Every part is bounded, and says what was cut from it.
+//! Tool results, as a model sees them. Every part is bounded, and says if it was truncated.
 
 use std::borrow::Cow;
 
@@ -6,9 +6,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use rmcp::model::{CallToolResult, ContentBlock};
 use warren_model::{Code, Error, word};
 
-/// Of one stream, value or stretch of a file: about 4,000 tokens.
+/// The limit on one stream, value or part of a file: about 4,000 tokens.
 pub(crate) const TEXT_BYTES: usize = 16 << 10;
-/// A chart is a tenth of this.
+/// The limit on one image: about ten times a typical chart.
 pub(crate) const IMAGE_BYTES: usize = 1 << 20;
 const IMAGES: usize = 4;
 const ERROR_BYTES: usize = 4 << 10;
@@ -20,7 +20,7 @@ pub(crate) struct Answer {
 }
 
 impl Answer {
-    /// For text that is ours, or that the caller has bounded.
+    /// Does not truncate, so `text` must be our own or already bounded.
     pub(crate) fn of(text: impl Into<String>) -> Self {
         let mut answer = Self::default();
         answer.say(text);
@@ -38,8 +38,8 @@ impl Answer {
         }
     }
 
-    /// The guest's word for the type is not taken: a model's API fails a whole conversation over
-    /// an image that is not what it claims.
+    /// Adds an image. Its type is detected from its bytes, not taken from the guest: a model's API
+    /// rejects the whole conversation if an image has the wrong media type.
     pub(crate) fn show(&mut self, image: &[u8]) -> Result<(), String> {
         let media_type = image_type(image).ok_or("it is neither a PNG nor a JPEG")?;
         if image.len() > IMAGE_BYTES {
@@ -63,9 +63,9 @@ impl From<Answer> for CallToolResult {
     }
 }
 
-/// A tool's error and not the protocol's, so that the model sees it.
+/// Reports a tool error, not a protocol error, so that the model sees it.
 pub(crate) fn failure(Error { code, detail, .. }: Error) -> CallToolResult {
-    // The API's own advice is for those who have all its routes.
+    // The API's advice assumes access to all its routes, so add advice in terms of the tools.
     let advice = match code {
         Code::SandboxNotFound => "Call list_sandboxes, or create_sandbox.",
         Code::FileNotFound => "Call list_files to see what is there.",
@@ -92,7 +92,7 @@ pub(crate) fn image_type(start: &[u8]) -> Option<&'static str> {
     }
 }
 
-/// Either format may have other data after its end.
+/// Whether the image has its end marker. Both PNG and JPEG may have trailing data after it.
 fn has_its_end(image: &[u8]) -> bool {
     let end: &[u8] = if image.starts_with(b"\xff") { b"\xff\xd9" } else { b"IEND\xaeB`\x82" };
     image.windows(end.len()).rev().any(|window| window == end)

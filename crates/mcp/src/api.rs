@@ -1,4 +1,4 @@
-//! The client, as the tools use it: every failure has a code, and a reply is read only so far.
+//! The API client as the tools use it: every error has a code, and replies are read up to a limit.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ use warren_model::{Code, Error, Outcome, Result, SandboxId};
 /// Holds an exec's two streams, even if each of their bytes is escaped as six.
 const JSON_REPLY_BYTES: usize = 13 * EXEC_OUTPUT_BYTES;
 
-/// Sets up a new sandbox, before a model hears of it.
+/// Sets up a new sandbox before its id is returned to the model.
 pub type Prepare = Arc<dyn Fn(SandboxId) -> BoxFuture<'static, anyhow::Result<()>> + Send + Sync>;
 
 pub(crate) struct Api {
@@ -24,7 +24,7 @@ pub(crate) struct Api {
     pub prepare: Option<Prepare>,
 }
 
-/// Nothing in it is escaped yet.
+/// An API request. Its path and query are not yet URL-escaped.
 pub(crate) struct Request<'a> {
     pub method: Method,
     /// What follows `/v1`, a segment at a time.
@@ -98,7 +98,7 @@ impl Api {
         self.send(request).await?.json().await
     }
 
-    /// Asks for an operation, and sees it succeed.
+    /// Starts an operation, and waits for it to succeed.
     pub(crate) async fn operate(&self, request: Request<'_>) -> Result<Option<Outcome>> {
         let operating = async { self.client.operate(self.build(request).await?).await };
         Ok(operating.await.map_err(for_model)?.result)

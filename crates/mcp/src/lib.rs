@@ -18,5 +18,5 @@ pub use crate::http::routes;
 pub use crate::scope::Scope;
 pub use crate::stdio::serve_stdio;
 
-/// Of one message from a client.
+/// The size limit of one message from a client.
 const MESSAGE_BYTES: usize = warren_model::limits::JSON_BODY_BYTES;

@@ -1,4 +1,4 @@
-//! What the operator has fixed: the sandbox that a model gets, and the ones that it may use.
+//! The operator's fixed settings: how a model's sandboxes are created, and which ones it may use.
 //!
 //! The key may open a whole project, so every tool asks here first. A sandbox is in scope if it
 //! has the scope's label and may reach nothing that the scope's policy does not.
@@ -55,7 +55,7 @@ impl Scope {
         Err(Code::Forbidden.because(format!("that sandbox {fault}")))
     }
 
-    /// For a model, which would otherwise find out by failing.
+    /// Describes the network policy to a model, which would otherwise learn it by failing.
     pub(crate) fn describe_network(&self) -> String {
         let Policy { allow, deny, inject, .. } = &self.policy;
         let mut text = match (allow.join(", "), deny.join(", ")) {
@@ -74,7 +74,7 @@ impl Scope {
 fn is_within(policy: &Policy, bound: &Policy) -> bool {
     let among = |some: &[String], all: &[String]| some.iter().all(|entry| all.contains(entry));
     let Policy { allow, deny, passthrough, inject } = policy;
-    // In the same order, which decides between rules for one header.
+    // The rules must keep their order, which sets the precedence among rules for one header.
     let mut bound_rules = bound.inject.iter();
     among(allow, &bound.allow)
         && among(&bound.deny, deny)

@@ -1,4 +1,4 @@
-//! The protocol's side: who we are, which tools there are, and a call from its start to its end.
+//! The MCP handler: server information, the list of tools, and the dispatch of tool calls.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,7 +17,7 @@ use crate::answer::{clip, failure};
 use crate::api::Api;
 use crate::tools::{Sandboxes, TOOLS};
 
-/// A command's own timeout is kept by the guest, which may not keep it.
+/// A backstop: the guest enforces a command's own timeout, and cannot be trusted to.
 const CALL_LIMIT: Duration = Duration::from_secs(900);
 const QUOTED_NAME_BYTES: usize = 128;
 const INSTRUCTIONS: &str = "A sandbox is a Linux virtual machine of your own, apart from the \

@@ -122,7 +122,7 @@ ids! {
 /// Owns the VMs that belong to no project: those of built-in templates, and of the host's own checks.
 pub const HOST_PROJECT: &ProjectId = &ProjectId(String::new());
 
-/// From the kernel's generator, so fit for keys.
+/// Bytes from the kernel's CSPRNG, suitable for keys.
 pub fn random_bytes<const N: usize>() -> [u8; N] {
     const { assert!(N <= 256, "the kernel may return fewer bytes than this") };
     let mut bytes = [0; N];

@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 use crate::{Code, IdKind, Result};
 
 pub const JSON_BODY_BYTES: usize = 8 << 20;
-/// Of each stream, in the reply to an exec.
+/// The limit on stdout, and on stderr, in the reply to an exec.
 pub const EXEC_OUTPUT_BYTES: usize = 8 << 20;
 /// Linux refuses a longer argument or variable.
 pub const ARGUMENT_BYTES: usize = (128 << 10) - 1;
@@ -18,14 +18,14 @@ pub const ENV_ENTRIES: usize = 4096;
 pub const METADATA_BYTES: usize = 64 << 10;
 pub const METADATA_ENTRIES: usize = 128;
 pub const METADATA_KEY_BYTES: usize = 256;
-/// A name is also a host name.
+/// The limit of a DNS label, since a name is also a host name.
 pub const NAME_BYTES: usize = 63;
 /// Room for an image's name and digest.
 pub const TEMPLATE_NAME_BYTES: usize = 512;
 pub const PATH_BYTES: usize = 4095;
 pub const USER_BYTES: usize = 128;
 pub const DIFF_ENTRIES: usize = 100_000;
-/// As JSON. It is read with every request about its sandbox.
+/// A policy's size as JSON. It is bounded because every request about its sandbox reads it.
 pub const POLICY_BYTES: usize = 256 << 10;
 pub const SECRETS_PER_PROJECT: usize = 1000;
 pub const SECRET_HOSTS: usize = 64;

@@ -13,7 +13,7 @@ pub struct Page<T> {
 }
 
 impl<T> Page<T> {
-    /// From up to `limit + 1` items: the extra one only shows that there is another page.
+    /// Makes a page from up to `limit + 1` items. An extra item means that another page follows.
     pub fn cut(mut items: Vec<T>, limit: u32, cursor: impl Fn(&T) -> String) -> Self {
         let more = items.len() > limit as usize;
         items.truncate(limit as usize);

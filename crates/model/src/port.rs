@@ -26,12 +26,12 @@ pub enum HostHeader {
     Local,
     /// The host of the port's URL.
     Keep,
-    /// Made by [`HostHeader::named`], so it is fit for a header.
+    /// A custom host, which [`HostHeader::named`] has validated.
     Named(String),
 }
 
 impl HostHeader {
-    /// Takes a host with an optional port, but not the words for the other two kinds.
+    /// Accepts a host with an optional port, but not the keywords `local` and `keep`.
     pub fn named(text: &str) -> Result<Self> {
         let example = text.replace(PORT_PLACEHOLDER, "1");
         let (host, port) = match example.rsplit_once(':') {

@@ -26,7 +26,7 @@ pub struct CommandSpec {
     /// Resolved like a [`Place`](crate::Place); the user's home if absent.
     pub cwd: Option<String>,
     pub stdin: Option<String>,
-    /// Keeps the input open after `stdin`. A terminal's always is.
+    /// Keeps stdin open after `stdin` is written. A terminal's input always stays open.
     pub open_stdin: bool,
     pub terminal: Option<TerminalSize>,
     pub timeout_ms: Option<u64>,

@@ -38,24 +38,24 @@ pub enum EntryKind {
     Other,
 }
 
-/// What takes more than one system call to learn of a file.
+/// A file's full metadata, which takes several system calls to collect.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Details {
     pub entry: Entry,
-    /// Each is a name, or else the number.
+    /// The owner and group are names, or numeric ids if they have no name.
     pub owner: String,
     pub group: String,
-    /// For a link: what it leads to in the end, if anything.
+    /// For a symlink: the fully resolved target, if it exists.
     pub target: Option<Entry>,
-    /// The extended attributes under `user.` that are text, by their whole names.
+    /// The `user.` xattrs whose values are UTF-8, by full name.
     pub attributes: BTreeMap<String, String>,
 }
 
-/// Extended attributes that take the place of all whose names start with `prefix`.
+/// Extended attributes that replace all those whose names start with `prefix`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Attributes {
     pub prefix: String,
-    /// By the rest of their names.
+    /// Keyed by name, without the prefix.
     pub values: BTreeMap<String, String>,
 }
 
@@ -69,22 +69,22 @@ pub struct Watch {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Change {
-    /// From the watched directory.
+    /// Relative to the watched directory.
     pub path: String,
     pub kind: ChangeKind,
-    /// As the file is when the change is reported, if it is still there.
+    /// The file's details when the change is reported, if it still exists.
     pub details: Option<Details>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ChangeKind {
-    /// Also by a move.
+    /// Created, or moved here.
     Created,
     Written,
     Removed,
     MovedAway,
-    /// Its mode, owner, times or attributes.
+    /// The file's mode, owner, times or xattrs changed.
     Described,
 }
 
@@ -97,6 +97,6 @@ pub enum Placement {
     Root,
     /// Into a directory, which is made if it is missing.
     Directory { path: String, owner: Option<String> },
-    /// For an archive of one member: inside this path if it is a directory, and else at it.
+    /// For an archive of one member: it goes inside this path if that is a directory, else at it.
     File { path: String, owner: Option<String> },
 }

@@ -15,7 +15,8 @@ pub const MAX_DATA_BYTES: usize = 256 << 10;
 pub enum Kind {
     /// A request or a reply, as JSON.
     Message = 1,
-    /// Raw bytes. An empty data frame ends a run of them, so a cut-off run never looks complete.
+    /// Raw bytes. A *run* is a sequence of data frames ended by an empty one, so a truncated run
+    /// never looks complete.
     Data = 2,
 }
 

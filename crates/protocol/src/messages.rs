@@ -15,12 +15,12 @@ use crate::{
 pub enum Request {
     /// Answered with [`Reply::Status`].
     Status,
-    /// Freezes the workload and flushes the file system, within `limit_ms`. On a timeout the
-    /// workload stays as frozen as it got. Commands cannot start while it is frozen: they wait.
+    /// Freezes the workload and flushes the file system, within `limit_ms`. After a timeout the
+    /// workload may be partly frozen. New commands wait until it is thawed.
     Freeze {
         limit_ms: u64,
-        /// No system call of the workload fails for it. The flush then comes first, and the last
-        /// instant's writes may be only in memory.
+        /// Stops the workload without making any of its system calls fail with `EINTR`. The flush
+        /// then comes first, so the very last writes may be only in memory.
         #[serde(default)]
         unnoticed: bool,
     },
@@ -30,8 +30,8 @@ pub enum Request {
     },
     /// The first request after a launch.
     Wake(Wake),
-    /// As `Start` with `follow`, but outside the workload, even while that is frozen, and leaving no
-    /// trace among its commands. It brings in the pages that a real command will need.
+    /// Runs a warm-up command, to fault in the pages that a real one will need. Like `Start` with
+    /// `follow`, but unlisted and outside the workload, so it runs even while that is frozen.
     Rehearse(CommandSpec),
     /// Makes the guest's programs trust a certificate authority, given as PEM. Sent once after a
     /// boot, unless the disk is only to be read, so the agent also writes its other files then. A
@@ -40,9 +40,8 @@ pub enum Request {
         certificate: String,
     },
 
-    /// Holds back all writes to the root disk, and answers with [`Reply::Free`] for each large
-    /// stretch that its file system does not use, then [`Reply::Done`]. The host may erase those
-    /// until it closes the connection.
+    /// Blocks all writes to the root disk, and answers with [`Reply::Free`] for each large unused
+    /// range, then [`Reply::Done`]. The host may erase those ranges until it closes the connection.
     Trim,
 
     /// Answered with [`Reply::Command`]. With `follow`, the exchange goes on as for `Attach`, and
@@ -57,13 +56,14 @@ pub enum Request {
         id: String,
         offset: u64,
     },
-    /// Answered with a [`Reply::Command`] for each one kept, oldest first, then [`Reply::Done`].
+    /// Answered with a [`Reply::Command`] for each known command, oldest first, then
+    /// [`Reply::Done`].
     Commands,
     /// Answered with [`Reply::Command`].
     Command {
         id: String,
     },
-    /// As `Command`, for the running one that has this process id.
+    /// Like `Command`, for the running command that has this process id.
     Process {
         pid: u32,
     },
@@ -97,8 +97,8 @@ pub enum Request {
         file: Place,
         mode: Option<u32>,
     },
-    /// As `Write`, but in place, as most programs write: watchers see no other name, and a run that
-    /// breaks off leaves its start. The place's user becomes the owner.
+    /// Like `Write`, but in place, as most programs write: watchers see no temporary name, and an
+    /// interrupted run leaves a partial file. `file.user` becomes the owner.
     Overwrite {
         file: Place,
         attributes: Attributes,
@@ -109,14 +109,14 @@ pub enum Request {
         file: Place,
         depth: u32,
     },
-    /// Answered with [`Reply::Ready`], then a [`Reply::Change`] for each until the host hangs up.
+    /// Answered with [`Reply::Ready`], then a [`Reply::Change`] per change until the host hangs up.
     Watch(Watch),
     /// Keeps a watch's changes until they are asked for. The host chooses the id.
     AddWatcher {
         id: String,
         watch: Watch,
     },
-    /// Answered with a [`Reply::Change`] for each since the last time, then [`Reply::Done`].
+    /// Answered with a [`Reply::Change`] per change since the last call, then [`Reply::Done`].
     Changes {
         id: String,
     },
@@ -165,9 +165,9 @@ pub enum Request {
     Import {
         placement: Placement,
     },
-    /// As `Pack`, keeping what `Import` does, for whatever `path` leads to and under that name. The
-    /// archive is empty if that is nothing. It first undoes `Mount`, so that a cache holds nothing
-    /// of what was mounted inside it.
+    /// Like `Pack`, with the metadata that `Import` keeps. Archives the target of `path` under that
+    /// name, or nothing if it is missing. It first undoes `Mount`, so that a cache holds nothing of
+    /// what was mounted inside it.
     Export {
         path: String,
     },
@@ -202,7 +202,7 @@ pub struct Wake {
 #[serde(rename_all = "snake_case")]
 pub enum Purpose {
     Run,
-    /// All but the thaw. A second `Wake` follows when the VM is needed.
+    /// Does everything but thaw the workload. A second `Wake` follows when the VM is claimed.
     Standby,
     /// As `Run`, for a standby, whose connections have been closed already.
     Claim,
@@ -233,7 +233,7 @@ pub enum Reply {
     Entry(Entry),
     Details(Box<Details>),
     Change(Box<Change>),
-    /// In bytes.
+    /// An unused byte range of the root disk.
     Free(Range<u64>),
 }
 
@@ -265,7 +265,7 @@ pub struct Failure {
 pub enum FailureKind {
     FileNotFound,
     CommandNotFound,
-    /// A directory where a file is needed, one that is not empty, a file in the way.
+    /// A path has the wrong file type, already exists, or is a directory that is not empty.
     FileConflict,
     /// The command has ended, has no terminal, or its input is closed.
     CommandConflict,

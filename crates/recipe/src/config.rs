@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use warren_model::limits::READY_SECONDS;
 
-/// Versions are compared by their JSON, so a field that is unset must stay out of it.
+/// Template versions are compared by this JSON, so a new field must be omitted when it is unset.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Config {
@@ -71,7 +71,7 @@ pub(crate) struct Schedule {
 }
 
 impl Healthcheck {
-    /// It gets as long to succeed as Docker would take to call the container unhealthy.
+    /// The readiness timeout is the time that Docker would take to call the container unhealthy.
     pub(crate) fn new(command: Command, schedule: Schedule) -> Self {
         let seconds = |time: Duration, default: u32| match time.as_secs_f64().ceil() as u32 {
             0 => default,

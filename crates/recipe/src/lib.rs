@@ -1,4 +1,4 @@
-//! Templates from container images and Dockerfiles, apart from the VMs that build them.
+//! Builds templates from container images and Dockerfiles. It runs no VM itself.
 //!
 //! A [`Recipe`] lists stages and steps; [`parse_dockerfile`] makes one. [`build`] runs it against
 //! a [`Backend`], which supplies sandboxes and the cache. Images and build contexts are read in

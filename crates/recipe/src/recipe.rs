@@ -13,7 +13,7 @@ use crate::{Healthcheck, Scope};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Recipe {
-    /// The last is the result. Others are built only if it needs them.
+    /// The last stage is the result. The others are built only if it needs them.
     pub stages: Vec<Stage>,
     /// The upload that holds the build context.
     pub context: Option<String>,
@@ -198,19 +198,19 @@ impl Recipe {
 }
 
 impl Stage {
-    /// With no steps.
+    /// A stage with no steps.
     pub fn only(from: Base) -> Self {
         Self { line: None, from, platform: None, steps: Vec::new() }
     }
 
-    /// All that it starts, copies or mounts from.
+    /// Every base that the stage starts, copies or mounts from.
     pub fn bases(&self) -> impl Iterator<Item = &Base> {
         self.steps.iter().flat_map(|step| step.action.origins()).chain([&self.from])
     }
 }
 
 impl Action {
-    /// With the build's network, and no mounts.
+    /// A `RUN` with the build's network, and no mounts.
     pub fn run(command: Command, user: Option<String>) -> Self {
         Self::Run { command, user, mounts: Vec::new(), offline: false }
     }

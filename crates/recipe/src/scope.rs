@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 
 use crate::words::Variables;
 
-/// A recipe keeps it for the `ONBUILD` instructions of its bases, which are read during the build.
+/// A recipe keeps its scope for its bases' `ONBUILD` instructions, which are parsed at build time.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Scope {
-    /// From the build's caller. They override the values of `ARG`s.
+    /// The caller's build arguments, which override the defaults of `ARG`s.
     pub(crate) arguments: Variables,
     /// The `ARG`s before the first `FROM`.
     pub(crate) globals: Variables,
-    /// The values of all `ARG`s so far. A word of two bytes can copy a large one.
+    /// The total size of all `ARG` values so far. It is bounded, since `$A` can copy a large value.
     pub(crate) declared_bytes: usize,
     pub(crate) stages: BTreeMap<String, usize>,
 }

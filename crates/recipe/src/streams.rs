@@ -21,7 +21,7 @@ const MAX_ZSTD_WINDOW_LOG: u32 = 25;
 /// Room for the dictionary of `xz -9`, which is 64 MiB.
 const MAX_XZ_MEMORY_KIB: u32 = 65 << 10;
 
-/// Ends with an error unless it is complete.
+/// A truncated stream always ends with an error.
 pub type ByteStream = BoxStream<'static, Result<Bytes>>;
 
 pub(crate) fn invalid(detail: impl Display) -> Error {
@@ -66,7 +66,7 @@ impl Read for Slice {
 }
 
 impl io::Seek for Slice {
-    /// Only forwards.
+    /// Supports only relative, forward seeks.
     fn seek(&mut self, to: io::SeekFrom) -> io::Result<u64> {
         let io::SeekFrom::Current(distance @ 0..) = to else {
             return Err(ErrorKind::Unsupported.into());
@@ -88,7 +88,7 @@ pub(crate) enum Compression {
 }
 
 impl Compression {
-    /// By its first bytes: media types are often wrong.
+    /// Detects the compression by magic bytes, since media types are often wrong.
     pub(crate) fn of(content: &Slice) -> io::Result<Self> {
         Ok(match BufReader::with_capacity(16, content.clone()).fill_buf()? {
             [0x1f, 0x8b, 8, ..] => Self::Gzip,
@@ -118,7 +118,7 @@ pub(crate) fn decompressed(content: &Slice) -> io::Result<BufReader<Box<dyn Read
     Ok(BufReader::with_capacity(CHUNK_BYTES, plain))
 }
 
-/// How much more some blocking work may read, and whether anyone still waits for it.
+/// The byte budget of some blocking work, and the token that cancels it.
 pub(crate) struct Allowance {
     limit: u64,
     used: u64,
@@ -148,7 +148,7 @@ pub(crate) fn too_large(limit: u64) -> io::Error {
     io::Error::new(ErrorKind::FileTooLarge, message)
 }
 
-/// Shows all that is read or written to a function, which may refuse it.
+/// Passes every byte read or written to a callback, which may fail the call.
 pub(crate) struct Watched<R, F>(pub R, pub F);
 
 impl<R: Read, F: FnMut(&[u8]) -> io::Result<()>> Read for Watched<R, F> {
@@ -182,7 +182,7 @@ impl Sha256 {
         hash.finish()
     }
 
-    /// As `sha256:HEX`.
+    /// Returns the digest as `sha256:HEX`.
     pub(crate) fn finish(self) -> String {
         format!("sha256:{}", hex::encode(self.0.finish()))
     }

@@ -1,4 +1,4 @@
-//! Files that people write, as text.
+//! Decodes the text files that users write, such as Dockerfiles.
 
 /// UTF-8, or what Windows saves: UTF-8 or UTF-16 after a byte order mark, which is dropped. The
 /// error is the number of the first line that is neither.

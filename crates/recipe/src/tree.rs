@@ -1,5 +1,5 @@
-//! The files that archives would leave behind, worked out in memory. No path in it is ever given
-//! to the host's file system.
+//! An in-memory index of the files that unpacking archives would create. No path in it is ever
+//! passed to the host's file system.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -15,7 +15,7 @@ const NAME_BYTES: usize = 256;
 /// Where a member's content starts: which archive, and how far into it.
 pub(crate) type Position = (usize, u64);
 
-/// Names that are hard links to each other share one.
+/// Hard links to the same file share one `Inode`.
 pub(crate) struct Inode {
     pub member: Member,
     pub position: Position,
@@ -113,7 +113,7 @@ impl Tree {
     }
 
     pub(crate) fn remove_beneath(&mut self, path: &[u8], archive: usize) -> io::Result<()> {
-        // A byte for each name that is looked at, or repeating a whiteout would cost it nothing.
+        // Charge a byte for each name scanned, or repeated whiteouts would take unbounded time.
         self.spend(self.beneath(path).count())?;
         let old = |path: &&[u8]| self.names.get(*path).is_some_and(|name| name.archive < archive);
         let doomed: Vec<_> =

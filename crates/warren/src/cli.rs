@@ -219,7 +219,7 @@ Example:
 }
 
 impl Cli {
-    /// What must happen before there are other threads. It may replace the process.
+    /// Runs before any other thread starts. It may re-execute the program through sudo.
     pub(crate) fn prepare_process(&self) -> Result<()> {
         use Command::*;
         match &self.command {

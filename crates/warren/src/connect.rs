@@ -28,7 +28,7 @@ pub(crate) async fn connect(data_dir: &DataDir) -> Result<Client> {
 
 struct LocalServer {
     data_dir: DataDir,
-    /// In place of the key that comes with the server.
+    /// `WARREN_API_KEY`, which overrides the key that the local server grants.
     key: Option<String>,
     known: Mutex<(Record, Endpoint)>,
 }
@@ -45,7 +45,7 @@ async fn find(
 
 #[async_trait]
 impl Locator for LocalServer {
-    /// Once the server has gone, anyone may have its port. It is never started again from here.
+    /// Rechecks the server, since another process may take a dead one's port. Never restarts it.
     async fn endpoint(&self) -> Result<Endpoint> {
         let (server, endpoint) = self.known.lock().clone();
         if server.is_live() {
@@ -59,7 +59,7 @@ impl Locator for LocalServer {
     }
 }
 
-/// One that is empty counts as unset.
+/// Reads an environment variable. An empty value counts as unset.
 fn variable(name: &str) -> Result<Option<String>> {
     match env::var(name) {
         Ok(value) => Ok(Some(value.trim().to_owned()).filter(|value| !value.is_empty())),

@@ -100,7 +100,7 @@ impl Grant {
         Ok(serde_json::from_slice(&answer.stdout)?)
     }
 
-    /// Sends the key nowhere unless the server that granted it still runs.
+    /// Whether the key is accepted. It is sent only if the server that granted it is still running.
     async fn works(&self) -> bool {
         let ask = async { self.endpoint()?.request(Method::GET, &["projects"])?.send().await };
         self.server.is_live() && ask.await.is_ok()

@@ -64,7 +64,7 @@ fn report(error: &anyhow::Error) -> Status {
     failure_status(FAILURE)
 }
 
-/// Reads the arguments leniently, since they may be what was wrong.
+/// Chooses the exit status by subcommand. Parses leniently, since the arguments may be invalid.
 fn failure_status(ordinary: Status) -> Status {
     let matches = Cli::command().ignore_errors(true).try_get_matches();
     match matches.as_ref().ok().and_then(|matches| matches.subcommand_name()) {

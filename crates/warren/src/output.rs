@@ -90,7 +90,7 @@ fn escape_json(json: &str) -> Result<String> {
 
 /// Escapes the cells, and lines them up.
 pub(crate) fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
-    /// A longer cell pushes the rest of its own row along, and no other.
+    /// The cap on a column's width. A longer cell shifts only the rest of its own row.
     const WIDEST: usize = 64;
     let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| escape(&cell))).collect();
     let widths: [usize; N] = std::array::from_fn(|column| {

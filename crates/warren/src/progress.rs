@@ -10,7 +10,7 @@ use crate::output;
 /// A spinner that lasted less than this would only flicker.
 const UNNOTICED: Duration = Duration::from_millis(500);
 
-/// The spinner goes when this is dropped.
+/// A spinner that clears itself when dropped.
 pub(crate) struct Progress(ProgressBar);
 
 impl Progress {
@@ -22,7 +22,7 @@ impl Progress {
         )
     }
 
-    /// For a step that is worth no line in a log, and leaves none on a terminal.
+    /// Shows a spinner on a terminal while `work` is slow, and leaves no line behind.
     pub(crate) async fn during<T>(step: &str, work: impl Future<Output = T>) -> T {
         let mut work = std::pin::pin!(work);
         if let Ok(outcome) = tokio::time::timeout(UNNOTICED, &mut work).await {

@@ -11,7 +11,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::status::Status;
 
-/// How long a request that prevents a leak is safe from an impatient user.
+/// How long [`Signals::defer`] shields a request whose cancellation could leak a resource.
 const GRACE: Duration = Duration::from_secs(5);
 
 /// As an error, it ends the program quietly, with the status that a shell gives for the signal.
@@ -48,7 +48,7 @@ impl Signals {
         .await
     }
 
-    /// Gives the work up at a signal.
+    /// Cancels `work` when a signal arrives.
     pub(crate) async fn interrupt<T>(
         &mut self,
         work: impl Future<Output = Result<T>>,
@@ -60,7 +60,7 @@ impl Signals {
         }
     }
 
-    /// Gives the work up at a signal only if it is also slow. Otherwise the signal stays pending.
+    /// Like `interrupt`, but only after [`GRACE`]. If `work` ends sooner, the signal stays pending.
     pub(crate) async fn defer<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let mut work = std::pin::pin!(work);
         match tokio::time::timeout(GRACE, &mut work).await {

@@ -1,4 +1,4 @@
-//! For the release, which holds its own C library so that it runs on any distribution.
+//! Support for the release build, which links glibc statically to run on any distribution.
 
 #![allow(unsafe_code)]
 
@@ -8,8 +8,8 @@ unsafe extern "C" {
     fn __nss_configure_lookup(database: *const c_char, services: *const c_char) -> c_int;
 }
 
-/// Looks names up only in the ways that are built in. The host's `nsswitch.conf` may name modules,
-/// such as systemd's, which would bring a second C library into the process and crash it.
+/// Restricts NSS lookups to glibc's built-in services. The host's `nsswitch.conf` may name modules,
+/// such as systemd's, which would load a second C library into the process and crash it.
 pub(crate) fn ignore_nss_modules() {
     for (database, services) in
         [(c"hosts", c"files dns"), (c"passwd", c"files"), (c"group", c"files")]

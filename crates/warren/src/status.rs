@@ -9,7 +9,7 @@ pub(crate) const FAILURE: Status = 1;
 
 pub(crate) const USAGE: Status = 2;
 
-/// As `timeout` has it.
+/// The status that `timeout(1)` uses.
 pub(crate) const TIMED_OUT: Status = 124;
 
 /// Our own failure, where lower statuses belong to the user's command.

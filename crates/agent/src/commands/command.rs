@@ -19,21 +19,21 @@ use crate::failure::{Context, Result, failure};
 use crate::kernel;
 
 const MAX_LISTED_ARGV_BYTES: usize = 4 << 10;
-/// Bytes in a socket count as sent, and are lost with it. This keeps them few beside the history
-/// from which a reader resumes. The kernel doubles it.
+/// The send buffer's size, which the kernel doubles. Buffered bytes count as sent but are lost with
+/// the socket, so it must be small next to the history from which a reader resumes.
 const READER_SOCKET_BYTES: usize = 128 << 10;
 
 pub(crate) struct Command {
-    /// What never changes; the rest is in `state`.
+    /// The immutable fields. The mutable ones are in `state`.
     info: CommandInfo,
     pub(super) is_service: bool,
     /// Lives for as long as any of the command's processes.
     cgroup: Weak<Cgroup>,
     pub(super) input: Mutex<Input>,
     pub(super) state: Mutex<State>,
-    /// For readers: there is more output, or an exit.
+    /// Wakes readers when there is more output, or an exit.
     pub(super) progressed: Condvar,
-    /// For the supervisor: output was sent, or the process was reaped.
+    /// Wakes the supervisor when output was sent, or the process was reaped.
     pub(super) unblocked: Condvar,
 }
 
@@ -41,7 +41,7 @@ pub(super) struct State {
     pub pid: Option<Pid>,
     pub terminal: Option<File>,
     pub output: Output,
-    /// How the main process ended. `exit` follows once its output is in.
+    /// How the main process ended. `exit` is set later, once all output has been collected.
     pub status: Option<WaitStatus>,
     pub exit: Option<Exit>,
     /// All its processes have been sent `SIGKILL`.
@@ -49,7 +49,7 @@ pub(super) struct State {
     lossless: bool,
     /// The furthest offset that any reader has been sent.
     sent: u64,
-    /// The same for the connection that started the command, while it follows.
+    /// The offset sent to the connection that started the command, while that follows the output.
     followed: Option<u64>,
     readers: usize,
 }
@@ -189,7 +189,7 @@ impl Reader<'_> {
             rustix::net::sockopt::set_socket_send_buffer_size(&host.socket, READER_SOCKET_BYTES);
         let mut batch = host.batch();
         batch.message(&Reply::Command(command.info()))?;
-        // After a rollback a reader may be ahead of the command. It goes on from the present.
+        // After a rollback a reader's offset may be past the end. It resumes from the end.
         offset = offset.min(command.state.lock().output.end());
         let mut pace = Pace::new();
         loop {
@@ -232,8 +232,8 @@ impl Drop for Reader<'_> {
     }
 }
 
-/// Lets the output of a command that makes many small writes gather, since a packet for each costs
-/// more than the command itself. Occasional output, such as the echo of a key, is never held back.
+/// Coalesces the output of a command that makes many small writes, since a packet for each costs
+/// more than the command itself. Occasional output, such as the echo of a key, is never delayed.
 struct Pace {
     since: Instant,
     sends: u32,

@@ -1,4 +1,5 @@
-//! Writing to a command's input: first what came with the command, then each request's run, never mixed.
+//! Writes to a command's stdin: first the input from its spec, then the data of each `Stdin`
+//! request, never interleaved.
 
 use std::fs::File;
 use std::io::{ErrorKind, Read, Write};
@@ -15,11 +16,11 @@ use crate::{kernel, spawn_thread};
 
 /// Fits in any empty pipe or terminal, so writing it cannot block.
 const SMALL_INPUT_BYTES: usize = 2048;
-/// Ctrl-D. A terminal cannot be half closed, so its reader is told of the end this way.
+/// Ctrl-D. A terminal cannot be half-closed, so this signals EOF to its reader.
 const END_OF_FILE: &[u8] = b"\x04";
 
 impl Command {
-    /// Hands over the input that came with the command, without waiting for it to be read.
+    /// Writes the initial input from the command's spec, without waiting for it to be read.
     pub(super) fn supply(self: &Arc<Self>, text: String, close: bool) -> Result<()> {
         let small = text.len() <= SMALL_INPUT_BYTES;
         let mut input = self.input.lock();

@@ -3,9 +3,9 @@
 use std::fs::File;
 
 pub(super) struct Input {
-    /// Does not block. Absent once closed.
+    /// The non-blocking write end. `None` once closed.
     pub file: Option<File>,
-    /// Came with the command. Whoever takes the lock next writes it.
+    /// The initial input from the command's spec. The next holder of the lock writes it.
     pub first: Vec<u8>,
     pub close_after_first: bool,
 }

@@ -1,8 +1,8 @@
-//! The processes that a command leaves behind, and whether they may still have output of its to pass
-//! on, as `tee` does after `exec > >(tee log)`.
+//! Decides whether the processes that outlive a command may still forward some of its output, as
+//! `tee` does after `exec > >(tee log)`.
 //!
-//! Waiting for the end of the output would wait for every background job. So a command waits only
-//! for those that are still getting started, and for filters whose input has ended.
+//! Waiting for EOF on the output would wait for every background job. So a command waits only for
+//! processes that are still starting, and for filters whose input has ended.
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
@@ -13,18 +13,19 @@ use rustix::event::{PollFd, PollFlags};
 use crate::cgroup::Cgroup;
 use crate::kernel;
 
-/// Enough to start a small program under emulation. A job that uses more is busy with its own work.
+/// Enough CPU time to start a small program under emulation. A process that uses more is taken for
+/// a background job.
 const STARTING_CPU_MICROS: u64 = 250_000;
 /// A daemon that was given a pipe as its input looks like a filter, and never ends.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
-/// Each takes a few system calls at every look.
+/// Bounds the processes examined in one poll, since each takes a few system calls.
 const MAX_EXAMINED: usize = 64;
 
 pub(super) struct Leftovers<'a> {
     cgroup: &'a Cgroup,
-    /// The inode of the command's own input. Whoever inherited that is no filter.
+    /// The inode of the command's stdin. A process that inherited that stdin is not a filter.
     input: u64,
-    /// On the workload's clock.
+    /// The deadline, on [`Workload::clock`](crate::workload::Workload::clock).
     until: Duration,
     cpu_micros_at_exit: u64,
 }
@@ -63,7 +64,7 @@ impl<'a> Leftovers<'a> {
     }
 }
 
-/// One that has just ended counts, since it may have woken or started another.
+/// A process that has just exited counts as awake, since it may have woken or started another.
 fn is_awake(pid: u32) -> bool {
     let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
     let state = stat.iter().rposition(|&byte| byte == b')').and_then(|end| stat.get(end + 2));

@@ -1,4 +1,4 @@
-//! The table of commands: starts them, finds them, and bounds what they keep.
+//! Starts, finds and lists commands.
 
 mod command;
 mod feeding;
@@ -63,7 +63,7 @@ impl Commands {
         let follower = follow.then(|| command.reader(true));
         drop(program);
         if let Err(failure) = command.supply(spec.stdin.unwrap_or_default(), !spec.open_stdin) {
-            // It must not run on with part of its input.
+            // The command must not keep running with only part of its input.
             let _ = command.signal(libc::SIGKILL);
             return Err(failure);
         }
@@ -76,11 +76,11 @@ impl Commands {
         }
     }
 
-    /// Runs a command, and ends whatever it left behind.
+    /// Runs a warm-up command, and kills any processes that it left behind.
     pub(crate) fn rehearse(self: &Arc<Self>, host: &Connection, spec: CommandSpec) -> Result<()> {
         let id = spec.id.clone();
         let outcome = self.run(host, spec, true, true);
-        // A command that never started is not found, which must not hide why it did not start.
+        // `find` fails for a command that never started, so the start's error takes precedence.
         outcome.and(self.find(&id).and_then(|command| command.signal(libc::SIGKILL)))
     }
 

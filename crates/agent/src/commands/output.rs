@@ -12,7 +12,7 @@ use warren_protocol::{KEPT_OUTPUT_BYTES, Stream};
 const BLOCK_BYTES: usize = 32 << 10;
 
 pub(super) struct Output {
-    /// All but the last are full.
+    /// Every block but the last is full.
     blocks: VecDeque<Block>,
     start: u64,
     end: u64,
@@ -87,7 +87,7 @@ impl Output {
         }
     }
 
-    /// Some bytes of one stream, from `offset` on, if that is kept.
+    /// The next contiguous bytes of one stream at `offset`, or `None` if that is not in the buffer.
     pub(super) fn at(&self, offset: u64) -> Option<(Stream, &[u8])> {
         let distance = usize::try_from(offset.checked_sub(self.start)?).ok()?;
         let block = self.blocks.get(distance / BLOCK_BYTES)?;

@@ -14,8 +14,8 @@ use warren_protocol::{Stream, TerminalSize};
 use crate::process::Stdio;
 use crate::users::User;
 
-/// The agent's ends do not block. The command's belong to its user, who can thus open them again
-/// as `/dev/stdout` and the like.
+/// The agent's ends are non-blocking. The command's ends are owned by its user, so that it can
+/// reopen them as `/dev/stdout` and the like.
 pub(super) struct Streams {
     pub child: Stdio,
     pub input: File,

@@ -1,5 +1,5 @@
-//! The thread that sees a command through: collects its output, enforces its timeout, and reports
-//! its exit.
+//! The thread that supervises one command: it collects the output, enforces the timeout, and
+//! reports the exit.
 //!
 //! A command is complete once its main process has exited and its output has been passed on.
 //! Processes that it left behind live on. Their later output is read and discarded, so that they neither
@@ -26,7 +26,7 @@ use crate::{kernel, tolerate};
 /// How far a lossless command may run ahead of its reader. The rest of its kept output is history,
 /// from which a reader can resume after losing its connection.
 const MAX_OWED_BYTES: usize = KEPT_OUTPUT_BYTES / 4;
-/// More than a terminal holds. Unlike a pipe, it cannot say how much is in it.
+/// More than a terminal buffers. Unlike a pipe, a terminal cannot report how much it holds.
 const TERMINAL_BYTES: usize = 128 << 10;
 /// How long an exit is held back so that killed descendants are gone when it is reported.
 const KILL_WAIT: Duration = Duration::from_secs(1);
@@ -40,9 +40,9 @@ pub(super) struct Supervisor {
     pub cgroup: Arc<Cgroup>,
     pub pidfd: OwnedFd,
     pub input_inode: u64,
-    /// Those that have not reached their end.
+    /// The output streams that have not reached EOF.
     pub outputs: Vec<(Stream, File)>,
-    /// On the workload's clock.
+    /// When the command times out, on the workload's clock.
     pub deadline: Option<Duration>,
     pub timed_out: bool,
 }
@@ -57,8 +57,8 @@ impl Supervisor {
         (self.commands.on_exit)();
 
         let Self { command, cgroup, mut outputs, .. } = self;
-        // A blocked writer soon notices the exit and lets go. An idle request may not, and must
-        // not keep the pipes from being read: the input then closes when the command is forgotten.
+        // A blocked writer soon notices the exit and unlocks. An idle `Stdin` request may not, and
+        // must not stop us reading the pipes: stdin then closes when the command is evicted.
         if let Some(mut input) = command.input.try_lock_for(2 * PEER_CHECK_INTERVAL) {
             input.close();
         }
@@ -71,7 +71,7 @@ impl Supervisor {
         let _ = cgroup.wait_until_empty(None);
     }
 
-    /// Keeps output until the main process has been reaped.
+    /// Buffers output until the main process has been reaped.
     fn collect(&mut self, buffer: &mut [u8]) -> WaitStatus {
         let mut exited = false;
         loop {
@@ -92,7 +92,8 @@ impl Supervisor {
         }
     }
 
-    /// A terminal hangs up when its session's leader ends, as it would under `ssh`.
+    /// Buffers the output of the processes that outlive the command. Skipped on a terminal, which
+    /// hangs up when its session leader exits, as under `ssh`.
     fn collect_from_leftovers(&mut self, buffer: &mut [u8]) {
         let (cgroup, workload) = (self.cgroup.clone(), self.commands.workload.clone());
         self.keep_next(buffer);
@@ -117,7 +118,7 @@ impl Supervisor {
         MAX_OWED_BYTES.min(self.commands.fair_share() / 2) as u64
     }
 
-    /// Keeps what one read of each stream gives, and forgets the streams that have ended.
+    /// Reads each stream once into the output buffer, and drops the streams that are at EOF.
     fn keep_next(&mut self, buffer: &mut [u8]) {
         let mut outputs = std::mem::take(&mut self.outputs);
         outputs.retain(|(stream, file)| {
@@ -126,7 +127,7 @@ impl Supervisor {
         self.outputs = outputs;
     }
 
-    /// Kills the command if its time is up. Otherwise returns when to look again.
+    /// Kills the command if it has timed out. Otherwise returns the time until the next check.
     fn enforce_timeout(&mut self) -> Option<Duration> {
         let left = self.deadline?.saturating_sub(self.commands.workload.clock());
         if !left.is_zero() {
@@ -141,7 +142,7 @@ impl Supervisor {
         None
     }
 
-    /// Keeps what is in the pipes now, however much a background process goes on writing.
+    /// Buffers only what is in the pipes now, even if a background process keeps writing.
     fn drain(&self, buffer: &mut [u8]) {
         for (stream, file) in &self.outputs {
             let mut left = if self.command.has_terminal() {
@@ -181,7 +182,7 @@ impl Supervisor {
             timed_out: self.timed_out,
             out_of_memory: self.cgroup.get("memory.events", "oom_kill").is_ok_and(|n| n > 0),
         };
-        // First, so that whoever hears of the exit finds room for another command.
+        // Free the slot first, so that a client that sees the exit can start another command.
         self.commands.retire(&self.command);
         let mut state = self.command.state.lock();
         state.exit = Some(exit);
@@ -203,12 +204,12 @@ fn wait_for_output(
     kernel::poll(&mut waits, limit).is_ok() && pidfd.is_some() && !waits[0].revents().is_empty()
 }
 
-/// What can be read without waiting, which may be nothing, or `None` at the end.
+/// A non-blocking read: empty if nothing is ready, and `None` at EOF.
 fn read<'a>(mut file: &File, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
     match file.read(buffer) {
         Ok(length @ 1..) => Some(&buffer[..length]),
         Err(error) if error.kind() == ErrorKind::WouldBlock => Some(&[]),
-        // A terminal ends with an error.
+        // A terminal reports EOF as an error.
         _ => None,
     }
 }

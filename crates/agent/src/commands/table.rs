@@ -16,18 +16,18 @@ pub(crate) struct Commands {
     pub(super) on_exit: Box<dyn Fn() + Send + Sync>,
     /// Locked before any command's own state.
     pub(super) table: Mutex<Table>,
-    /// The memory that all kept output takes.
+    /// The memory used by all commands' buffered output.
     pub(super) output_bytes: Arc<AtomicUsize>,
     pub(super) running: AtomicUsize,
-    /// Those that run, but for services.
+    /// The number of running commands, not counting services.
     pub(super) busy: AtomicUsize,
 }
 
 #[derive(Default)]
 pub(super) struct Table {
-    /// In the order in which they started.
+    /// Running and ended commands, in the order in which they started.
     pub all: Vec<Arc<Command>>,
-    /// In the order in which they ended.
+    /// Ended commands, in the order in which they ended.
     pub ended: VecDeque<Arc<Command>>,
 }
 
@@ -48,12 +48,12 @@ impl Commands {
         }
     }
 
-    /// The output that each running command can count on keeping.
+    /// The bytes of buffered output that each running command is guaranteed.
     pub(super) fn fair_share(&self) -> usize {
         KEPT_OUTPUT_TOTAL_BYTES / self.running().max(1)
     }
 
-    /// Brings the kept output back within its total.
+    /// Evicts output, from ended commands first, until the total is within its limit.
     pub(super) fn shed_output(&self) {
         let excess = || self.output_bytes.load(Relaxed).saturating_sub(KEPT_OUTPUT_TOTAL_BYTES);
         if excess() == 0 {

@@ -1,4 +1,4 @@
-//! Directories as tar archives, for users. Both ways, devices, FIFOs and sockets are left out.
+//! Packs and unpacks users' directories as tar archives, skipping devices, FIFOs and sockets.
 
 use std::fs::{self, Metadata};
 use std::io::{self, BufReader, BufWriter, ErrorKind, Read, Write};
@@ -40,7 +40,7 @@ pub(crate) fn pack(host: &Connection, directory: &Place) -> Result<()> {
     batch.finish_run()
 }
 
-/// Without xattrs. `None` for a socket.
+/// Describes a file as an archive member, without xattrs. `None` for a socket.
 pub(super) fn member(path: &Path, metadata: &Metadata) -> io::Result<Option<Member>> {
     let (major, minor) = (rustix::fs::major(metadata.rdev()), rustix::fs::minor(metadata.rdev()));
     let kind = match FileType::from_raw_mode(metadata.mode()) {

@@ -1,4 +1,4 @@
-//! Archives for the building of templates, which keep all that a file has.
+//! Archives for template builds, which preserve owners, special bits, devices and xattrs.
 
 use std::collections::HashMap;
 use std::fs;
@@ -20,7 +20,7 @@ use crate::connection::{BATCH_BYTES, Connection};
 use crate::failure::{Context, Result};
 use crate::users::User;
 
-/// Where the root disk is seen without what is mounted on it. It is in memory.
+/// A bind mount of the root disk without its submounts. The mount point is in memory.
 const BARE_ROOT: &str = "/dev/.root";
 /// Linux's limit on an xattr's value, and on a file's list of them.
 const XATTR_BYTES: usize = 64 << 10;
@@ -38,10 +38,10 @@ pub(crate) fn import(host: &Connection, placement: &Placement) -> Result<Entry> 
     entry(top)
 }
 
-/// Removes what the boot has put on an empty disk, but for the directories that are mounted on.
+/// Removes what booting wrote to an empty disk, except the mount points.
 fn empty_bare_root() -> Result<&'static Path> {
     for modules in fs::read_dir("/lib/modules").into_iter().flatten().flatten() {
-        // One that stays mounted fails its removal below.
+        // If the unmount fails, the removal below reports the error.
         let _ = unmount(modules.path(), UnmountFlags::DETACH);
     }
     fs::create_dir(BARE_ROOT).context(BARE_ROOT)?;

@@ -1,4 +1,4 @@
-//! Files with their owners' names, their links' ends and their extended attributes.
+//! Describes files in full: owner names, resolved symlink targets and extended attributes.
 
 use std::fs::{self, Metadata};
 use std::path::{Path, PathBuf};
@@ -20,7 +20,7 @@ pub(crate) fn describe_fully(host: &Connection, file: &Place, depth: u32) -> Res
     let mut send = |path: &Path, metadata: &Metadata| {
         batch.push(&Reply::Details(details(path, metadata, &names).into()))
     };
-    // The next is last.
+    // A stack: the next path to visit is last.
     let mut pending = Vec::new();
     if depth == 0 {
         send(&root, &fs::symlink_metadata(&root).context(root.display())?)?;
@@ -38,7 +38,7 @@ pub(crate) fn describe_fully(host: &Connection, file: &Place, depth: u32) -> Res
     batch.finish(&Reply::Done)
 }
 
-/// In order of name. A directory that has gone has none.
+/// A directory's entries, sorted by name. Empty if the directory has been removed.
 pub(super) fn children(directory: &Path) -> Result<Vec<PathBuf>> {
     let entries = unless_gone(fs::read_dir(directory), directory)?.into_iter().flatten();
     let paths = entries.map(|entry| entry.map(|entry| entry.path()));
@@ -64,7 +64,7 @@ pub(super) fn details(path: &Path, metadata: &Metadata, names: &Names) -> Detail
     }
 }
 
-/// Those under `user.`.
+/// The names of a file's `user.` xattrs.
 pub(super) fn attribute_names(path: &Path) -> Vec<String> {
     let mut list = [0; ATTRIBUTE_BYTES];
     let length = listxattr(path, &mut list).unwrap_or(0);

@@ -1,4 +1,4 @@
-//! What is in a directory, or beneath it. Whatever vanishes while it is being listed is left out.
+//! Lists and walks directories. An entry that is removed during the listing is skipped.
 
 use std::fs::{self, Metadata};
 use std::io::{self, ErrorKind};
@@ -43,8 +43,8 @@ pub(super) fn visit(
 ) -> Result<()> {
     let top = fs::metadata(root).context(root.display())?;
     each(root, &top)?;
-    // The next path is last. Names that are not UTF-8 can look alike once sent, so all paths that
-    // do are visited together, and then their children are sorted together.
+    // A stack. Distinct non-UTF-8 names can be equal after lossy conversion, so such paths are
+    // visited together, and their children are sorted together.
     let mut pending = Vec::new();
     if top.is_dir() {
         add_children(&[root.to_owned()], &mut pending)?;

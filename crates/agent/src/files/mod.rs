@@ -44,7 +44,7 @@ pub(crate) fn read(
     let metadata = file.metadata().context(&name)?;
     require_regular(&path, &metadata)?;
 
-    // A file that grows is cut at the size announced. Those in /proc announce none.
+    // A file that grows is read only to the size in the reply. Files in /proc report size 0.
     let available = match metadata.len() {
         0 if is_synthetic(&path) => u64::MAX,
         size => size.saturating_sub(offset),
@@ -55,7 +55,7 @@ pub(crate) fn read(
     let mut batch = host.batch();
     batch.message(&Reply::Entry(describe(&path, &metadata)))?;
     match copy(file.take(length.unwrap_or(u64::MAX).min(available)), &mut batch) {
-        // Files such as /proc/kmsg have no end, only a point where they have no more to say.
+        // Files such as /proc/kmsg never reach EOF, so `WouldBlock` ends the read.
         Err(error) if error.kind() == ErrorKind::WouldBlock => {}
         result => result.context(&name)?,
     }
@@ -103,7 +103,7 @@ fn locate(place: &Place) -> Result<PathBuf> {
     User::find(&place.user)?.resolve(&place.path)
 }
 
-/// Has the place's user own what this request makes.
+/// Makes `place.user` the owner of the files that this request creates.
 fn become_owner(place: &Place) -> Result<User> {
     let user = User::find(&place.user)?;
     kernel::create_files_as(user.uid, user.gid).context(&place.user)?;
@@ -118,7 +118,7 @@ fn open_without_waiting(path: &Path) -> io::Result<File> {
     File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)
 }
 
-/// Whether the kernel makes the file up, as in `/proc` and `/sys`.
+/// Whether the file is on a pseudo file system, such as `/proc` or `/sys`.
 fn is_synthetic(path: &Path) -> bool {
     rustix::fs::statvfs(path).is_ok_and(|file_system| file_system.f_blocks == 0)
 }
@@ -131,7 +131,7 @@ fn require_regular(path: &Path, metadata: &Metadata) -> Result<()> {
     Err(failure(FailureKind::FileConflict, format_args!("{} is {what}", path.display())))
 }
 
-/// As `io::copy`, in larger steps.
+/// Like `io::copy`, with a larger buffer.
 fn copy(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
     let mut buffer = vec![0; BATCH_BYTES];
     while let length @ 1.. = from.read(&mut buffer)? {

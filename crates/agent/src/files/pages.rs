@@ -1,7 +1,7 @@
-//! A directory's names in order, a page at a time.
+//! Paginates a directory's names, in sorted order.
 //!
-//! Sorting needs the whole directory, so what follows a page is kept for the next one. A listing's
-//! first page always reads afresh, so no listing sees names that are older than its own start.
+//! Sorting needs the whole directory, so the names after a page are cached for the next one. A
+//! first page always rereads the directory, so no listing sees names older than its own start.
 
 use std::collections::BinaryHeap;
 use std::ffi::OsString;
@@ -13,22 +13,22 @@ use std::path::Path;
 use parking_lot::Mutex;
 
 const KEPT_DIRECTORIES: usize = 2;
-/// For each. A directory with more, some 100,000 names, is read once more for each such part.
+/// The cache's limit for one directory: about 100,000 names. A larger one is read once per part.
 const KEPT_BYTES: usize = 12 << 20;
 
-/// As it is sent, which gives the order, and as it is.
+/// A name as sent (lossy UTF-8, which sets the order), and as it is on disk.
 type Name = (String, OsString);
 
 struct Sorted {
-    /// Its device and inode.
+    /// The directory's device and inode.
     directory: (u64, u64),
-    /// `names` are those after this one.
+    /// The cursor: `names` holds only names that sort after it.
     after: Option<String>,
     names: Vec<Name>,
     reaches_end: bool,
 }
 
-/// The latest last.
+/// The cached directories, the most recently used last.
 #[derive(Default)]
 pub(crate) struct Listings(Mutex<Vec<Sorted>>);
 

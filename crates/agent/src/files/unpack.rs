@@ -1,4 +1,4 @@
-//! From an archive to real files.
+//! Extracts a tar archive to disk.
 //!
 //! Links are followed as if `root` were `/`. Nothing here guards against a process that changes
 //! the files meanwhile.
@@ -19,16 +19,16 @@ use warren_protocol::archive::{Kind, Member, Reader, join, resolve, shown, split
 pub(super) enum Destination<'a> {
     /// A directory, made if it is missing.
     Directory(&'a Path),
-    /// For an archive of one member: inside this path if it is a directory, and else at it.
+    /// For an archive of one member: it goes inside this path if that is a directory, else at it.
     File(&'a Path),
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Fidelity {
-    /// All that the archive says. With an owner, all that is made belongs to that.
+    /// Preserves all metadata. `owner`, if given, overrides the archive's owners.
     Whole { owner: Option<(u32, u32)> },
-    /// For an archive that may be a stranger's: no owners, special bits, xattrs, devices or FIFOs,
-    /// and nothing outside the destination.
+    /// For an untrusted archive: no owners, special bits, xattrs, devices or FIFOs, and nothing
+    /// outside the destination.
     Plain,
 }
 
@@ -39,7 +39,7 @@ struct Disk<'a> {
     fidelity: Fidelity,
 }
 
-/// Directories merge, also with a link to one. A file never replaces a directory.
+/// A directory merges into an existing one, or a symlink to one. A file never replaces a directory.
 pub(super) fn unpack(
     root: &Path,
     to: Destination<'_>,
@@ -100,7 +100,7 @@ impl Disk<'_> {
         resolve(path, |path| Some(fs::read_link(self.path(path)).ok()?.into_os_string().into_vec()))
     }
 
-    /// Where a member's name leads, through every link but a final one.
+    /// Resolves a member's name, following every symlink except a final one.
     fn locate(&self, name: &[u8]) -> io::Result<Vec<u8>> {
         let (parent, last) = split(name);
         self.confine(name, join(&self.resolve(&join(&self.base, parent))?, last))

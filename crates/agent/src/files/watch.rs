@@ -1,5 +1,5 @@
-//! Changes in a directory, through inotify. The kernel keeps them until they are read, so a watcher
-//! that nobody asks needs no thread.
+//! Watches directories with inotify. The kernel queues events until they are read, so a polled
+//! watcher needs no thread.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -23,9 +23,9 @@ use crate::failure::{Context, Result, failure};
 use crate::kernel;
 use crate::users::Names;
 
-/// The kernel allows 128 in all, and those that are followed need some.
+/// The kernel allows 128 inotify instances, and streaming watches need some of them.
 const MAX_WATCHERS: usize = 100;
-/// In one report. The kernel's queue is as long, so only a flood that goes on is cut.
+/// The most events in one report. It matches the kernel's queue, so only a sustained flood hits it.
 const MAX_EVENTS: usize = 16_384;
 const KINDS: [(WatchFlags, ChangeKind); 5] = [
     (WatchFlags::CREATE.union(WatchFlags::MOVED_TO), ChangeKind::Created),
@@ -94,7 +94,7 @@ struct Watcher {
     root: PathBuf,
     recursive: bool,
     detailed: bool,
-    /// By the kernel's number for each watch.
+    /// The watched directories, by inotify watch descriptor.
     directories: BTreeMap<i32, PathBuf>,
 }
 
@@ -109,7 +109,7 @@ impl Watcher {
         Ok(watcher)
     }
 
-    /// Watches a directory and, if recursive, those beneath it. `found` hears what is there already.
+    /// Watches a directory and, if recursive, its subtree, passing existing entries to `found`.
     fn enter(&mut self, top: PathBuf, found: &mut impl FnMut(&Path, ChangeKind)) -> Result<()> {
         let wanted = KINDS.iter().fold(WatchFlags::ONLYDIR, |all, (flags, _)| all | *flags);
         let mut pending = vec![top];
@@ -171,7 +171,7 @@ impl Watcher {
             changes.push((path.clone(), kind));
             match kind {
                 _ if !self.recursive || !flags.contains(ReadFlags::ISDIR) => {}
-                // Nobody was watching it while it was filled.
+                // Entries made in a new directory before its watch was added raised no event.
                 ChangeKind::Created => {
                     self.enter(path, &mut |path, kind| {
                         changes.extend((changes.len() <= MAX_EVENTS).then(|| (path.into(), kind)));

@@ -1,4 +1,4 @@
-//! Writes a file: so that it is either whole or as it was, or else in place.
+//! Writes a file, either atomically or in place.
 
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, ErrorKind};
@@ -15,7 +15,7 @@ use super::{become_owner, copy, describe, is_synthetic, make_parents, require_re
 use crate::connection::Connection;
 use crate::failure::{Context, Result, failure};
 
-/// The kernel's own limit.
+/// The kernel's limit on symlinks in one lookup.
 const MAX_LINKS: usize = 40;
 
 pub(crate) fn write(host: &Connection, file: &Place, mode: Option<u32>) -> Result<Entry> {
@@ -65,7 +65,8 @@ pub(crate) fn overwrite(host: &Connection, file: &Place, attributes: &Attributes
     Ok(describe(&path, &file.metadata().context(&name)?))
 }
 
-/// Returns where `path` leads, and the regular file that is there. If none is, makes its parents.
+/// Resolves `path`, and returns it with the metadata of the regular file there. If there is no
+/// file, creates its parent directories.
 fn prepare(file: &Place, path: &Path) -> Result<(PathBuf, Option<Metadata>)> {
     let name = path.display();
     if file.path.ends_with('/') {
@@ -94,8 +95,8 @@ fn follow_links(path: &Path) -> io::Result<PathBuf> {
     Err(Errno::LOOP.into())
 }
 
-/// A file in the making. Where the file system allows, it has no name until it is whole, so that
-/// not even a crash leaves it behind.
+/// The temporary file of an atomic write. Where the file system supports `O_TMPFILE`, it has no
+/// name until it is complete, so that not even a crash leaves it behind.
 struct Draft {
     file: File,
     temporary: PathBuf,

@@ -97,7 +97,7 @@ impl Entry {
         self.hosts_within(wider) && wider.port.is_none_or(|port| self.port == Some(port))
     }
 
-    /// The same, for `allow`, where a name without a port stands only for the web's ports.
+    /// Like [`Entry::covers_within`], for `allow`, where a name without a port means 80 and 443.
     pub(super) fn opens_within(&self, wider: &Entry) -> bool {
         let only_web = wider.is_named() && wider.port.is_none();
         self.covers_within(wider) && (!only_web || matches!(self.port, None | Some(80 | 443)))
@@ -122,7 +122,7 @@ impl FromStr for Entry {
     type Err = EntryError;
 
     fn from_str(text: &str) -> Result<Self, EntryError> {
-        // First, because the colons of an IPv6 range are not a port.
+        // Try a range first, because the colons of an IPv6 range do not introduce a port.
         if let Some(hosts) = range(text) {
             return Ok(Self { hosts, port: None });
         }

@@ -1,4 +1,4 @@
-//! A checked `inject` rule, and which requests it applies to.
+//! A validated `inject` rule, and which requests it applies to.
 
 use http::header::AUTHORIZATION;
 use http::{HeaderName, HeaderValue, Method};

@@ -20,16 +20,16 @@ pub struct Rules {
     allow: Vec<Entry>,
     deny: Vec<Entry>,
     passthrough: Vec<Entry>,
-    /// The most specific host first, and otherwise in the order written.
+    /// Sorted by most specific host, then in the order written.
     inject: Vec<Arc<Injection>>,
 }
 
-/// How much of a connection the gateway looks at, from least to most.
+/// How much of a connection the gateway inspects, from least to most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Handling {
-    /// Nothing: the policy opens the address itself.
+    /// No inspection: the policy allows the address itself.
     Relay,
-    /// As `Terminate`, but of TLS only the name in the handshake.
+    /// Like `Terminate`, but TLS is not terminated: only its SNI is checked.
     Passthrough,
     /// TLS is terminated, and each HTTP request checked.
     Terminate,
@@ -42,13 +42,13 @@ pub(crate) enum Handling {
 pub(crate) struct Grant {
     pub entry: Entry,
     pub handling: Handling,
-    /// The rules for the host on any port, in order of precedence.
+    /// The `inject` rules for the host on any port, in order of precedence.
     pub injections: Vec<Arc<Injection>>,
 }
 
 impl Grant {
-    /// Whether a connection that was opened under this grant may go on under `new`. It may not
-    /// if it would now be watched more closely, or may be logged in by a rule that is gone.
+    /// Whether a connection opened under this grant may stay open under `new`. It may not if `new`
+    /// needs closer inspection, or drops an `inject` rule that may have authenticated it.
     pub(crate) fn survives(&self, new: &Grant) -> bool {
         new.handling <= self.handling
             && self.injections.iter().all(|rule| new.injections.contains(rule))
@@ -131,13 +131,13 @@ impl Rules {
         variables.map(|name| (name.clone(), format!("warren-placeholder-{name}"))).collect()
     }
 
-    /// Whether this grants nothing that `old` does not. It may say no where several of the old
-    /// entries together would cover a new one.
+    /// Whether this grants nothing that `old` does not. Conservative: it may return false where
+    /// only several old entries together cover a new one.
     pub fn narrows(&self, old: &Rules) -> bool {
         let all_within = |inner: &[Entry], outer: &[Entry], within: fn(&Entry, &Entry) -> bool| {
             inner.iter().all(|entry| outer.iter().any(|wider| within(entry, wider)))
         };
-        // In the same order, which decides between rules for one header.
+        // The rules must keep their order, which sets the precedence among rules for one header.
         let mut old_rules = old.inject.iter();
         all_within(&self.allow, &old.allow, Entry::opens_within)
             && all_within(&old.deny, &self.deny, Entry::covers_within)
@@ -145,7 +145,7 @@ impl Rules {
             && self.inject.iter().all(|rule| old_rules.any(|old| old == rule))
     }
 
-    /// A name resolves if it is allowed on some port. Gives an entry that allows it.
+    /// A name resolves if it is allowed on some port. Returns an entry that allows it.
     pub(crate) fn decide_name(&self, name: &Name) -> Result<&Entry, Verdict> {
         let host = Host::Name(name.clone());
         let covers = |entry: &&Entry| entry.covers_host(&host);
@@ -155,7 +155,7 @@ impl Rules {
 
     pub(crate) fn decide(&self, target: &Target) -> Result<Grant, Verdict> {
         refuse_if(self.deny.iter().find(|entry| entry.covers(target)))?;
-        // Where `*` opens the address anyway, watching the name would protect nothing.
+        // Prefer `*`: it allows the address anyway, so checking the name would protect nothing.
         let opening = self.allow.iter().filter(|entry| entry.opens(target));
         let entry = opening.min_by_key(|entry| entry.is_named());
         let entry = entry.ok_or_else(|| Verdict::not_allowed(target.entry()))?;
@@ -174,7 +174,7 @@ impl Rules {
         Ok(Grant { entry: entry.clone(), handling, injections })
     }
 
-    /// Denied ranges also hold for the address that an allowed name resolves to.
+    /// Denied ranges also apply to the address that an allowed name resolves to.
     pub(crate) fn decide_address(&self, address: IpAddr, port: u16) -> Result<(), Verdict> {
         refuse_if(self.deny.iter().find(|it| it.covers_address(address) && it.covers_port(port)))
     }

@@ -38,7 +38,7 @@ pub(super) async fn log_in(
         server.authenticate(connection, &login.user, password.expose().as_bytes()).await
     };
     in_time(exchange).await.map_err(|error| {
-        // The server's own words, which could quote what it was sent.
+        // The error has the server's text, which could echo the password.
         let text = format!("the login failed: {error}");
         let clean = Needles::new([password.expose()]).map(|needles| needles.scrub(text.as_bytes()));
         failed(String::from_utf8_lossy(&clean.unwrap_or_default()))
@@ -51,7 +51,7 @@ pub(super) async fn cancel(connection: &Connection, process: i32, key: i32) -> R
     let mut request = BytesMut::new();
     frontend::cancel_request(process, key, &mut request);
     send(&mut server.stream, &request).await.map_err(failed)?;
-    // The only answer is that the server hangs up, and the guest must not go on before that.
+    // The server acknowledges only by closing, and the guest must not continue before that.
     let _ = in_time(server.stream.read_u8()).await;
     Ok(())
 }

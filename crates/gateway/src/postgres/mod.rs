@@ -19,7 +19,7 @@ use crate::verdict::{Reason, Verdict};
 use crate::{limits, relay, secret};
 
 pub(crate) async fn serve(connection: &Connection, mut guest: Stream) -> Result<(), Verdict> {
-    // A client asks for GSS and for TLS at most once each, and then comes to the point.
+    // A client asks for GSS and for TLS at most once each, then sends its startup or cancel packet.
     for _ in 0..3 {
         match read_packet(&mut guest).await.map_err(guest_failed)? {
             Packet::Gss => send(&mut guest, b"N").await.map_err(guest_failed)?,
@@ -100,7 +100,7 @@ async fn read_packet(guest: &mut Stream) -> io::Result<Packet> {
     startup::parse(&packet).ok_or_else(|| io::Error::other("it is not PostgreSQL's"))
 }
 
-/// Reads a length that counts itself, and gives what follows it.
+/// Reads a length prefix that includes its own four bytes, and returns the body after it.
 async fn read_sized(stream: &mut Stream) -> io::Result<Vec<u8>> {
     let length = stream.read_u32().await? as usize;
     if !(4..=startup::LONGEST).contains(&length) {

@@ -2,7 +2,7 @@
 
 use crate::policy::Postgres;
 
-/// PostgreSQL's own limit.
+/// PostgreSQL's own limit on the size of a startup packet.
 pub(super) const LONGEST: usize = 10_000;
 pub(super) const VERSION_3_0: u32 = 3 << 16;
 const CANCEL: u32 = 80_877_102;
@@ -69,7 +69,7 @@ impl Startup {
         named.min_by_key(|login| user != Some(&login.user)).or(default).copied()
     }
 
-    /// The guest's settings under the rule's identity, for an ordinary session.
+    /// The guest's parameters with the rule's user and database, without replication or extensions.
     pub(crate) fn parameters_for<'a>(
         &'a self,
         login: &'a Postgres,

@@ -1,4 +1,4 @@
-//! Scrubs a response's body, under gzip and within gRPC's messages.
+//! Scrubs a response body, including gzipped bodies and gRPC messages.
 
 use std::io::Write;
 use std::sync::Arc;
@@ -22,7 +22,7 @@ pub(crate) struct BodyScrubber {
 
 struct Gunzip {
     decoder: MultiGzDecoder<Vec<u8>>,
-    /// The answer to HEAD names a coding, but has no body to be found incomplete.
+    /// A response to HEAD has a `Content-Encoding` but no body, which is not a truncated stream.
     has_input: bool,
 }
 
@@ -53,7 +53,7 @@ impl BodyScrubber {
         })
     }
 
-    /// Consumes some of `input`, and gives a bounded amount of output, which may be none.
+    /// Consumes some of `input`, and returns a bounded amount of output, which may be empty.
     pub(crate) fn step(&mut self, input: &mut Bytes) -> Result<Vec<u8>, Verdict> {
         let Some(Gunzip { decoder, has_input }) = &mut self.gzip else {
             return self.scrub(&std::mem::take(input));
@@ -66,7 +66,7 @@ impl BodyScrubber {
         self.scrub(&plain)
     }
 
-    /// Gives the rest, once the upstream's body has ended in good order.
+    /// Returns the remaining output, once the upstream's body has ended cleanly.
     pub(crate) fn finish(&mut self) -> Result<Vec<u8>, Verdict> {
         let mut output = match self.gzip.take() {
             Some(Gunzip { decoder, has_input: true }) => {
@@ -84,7 +84,7 @@ impl BodyScrubber {
 
     fn scrub(&mut self, mut plain: &[u8]) -> Result<Vec<u8>, Verdict> {
         let mut output = Vec::with_capacity(plain.len());
-        // The guest may wait for the end of one message before it causes the next.
+        // Flush at each message's end: the guest may wait for it before it sends more.
         while let Some(envelopes) = &mut self.envelopes
             && let Some(end) = envelopes.next_end(plain)?
         {
@@ -97,7 +97,7 @@ impl BodyScrubber {
     }
 }
 
-/// Finds the ends of messages that each follow a byte of flags and four of length.
+/// Finds the boundaries of gRPC messages, each prefixed by a flags byte and a 4-byte length.
 #[derive(Default)]
 struct Envelopes {
     head_seen: usize,
@@ -108,7 +108,7 @@ impl Envelopes {
     const HEAD: usize = 5;
     const COMPRESSED: u8 = 1;
 
-    /// Consumes `bytes` up to the end of the current message, or all if it is not among them.
+    /// Returns where the current message ends in `bytes`, or `None` if it continues past them.
     fn next_end(&mut self, bytes: &[u8]) -> Result<Option<usize>, Verdict> {
         let mut at = 0;
         while self.head_seen < Self::HEAD {

@@ -3,9 +3,9 @@
 //! A secret becomes as many `*` as it had bytes, so lengths and framing stay valid. The output
 //! does not depend on how the input is split.
 //!
-//! To catch a secret that spans two pieces, the end of each piece is held back. How much depends
+//! To catch a secret that spans two chunks, the end of each chunk is held back. How much depends
 //! only on the kind of characters there, never on whether they begin a secret: otherwise a guest
-//! that can have its own text echoed could guess a secret byte by byte from where pieces end.
+//! that can have its own text echoed could guess a secret byte by byte from where chunks end.
 
 mod body;
 #[cfg(test)]
@@ -43,7 +43,7 @@ fn is_token_byte(byte: u8) -> bool {
 }
 
 impl Needles {
-    /// Each secret as it is, and as JSON and URLs escape it. `None` if there are no secrets.
+    /// Matches each secret raw, JSON-escaped and URL-escaped. `None` if there are no secrets.
     pub(crate) fn new<'a>(secrets: impl IntoIterator<Item = &'a str>) -> Option<Arc<Self>> {
         let mut forms = Vec::new();
         // Servers trim a header's value before they echo it.
@@ -61,7 +61,7 @@ impl Needles {
         }))
     }
 
-    /// Every occurrence, overlapping ones too.
+    /// Finds every occurrence of every needle, including overlapping ones.
     fn find<'a>(&'a self, bytes: &'a [u8]) -> impl Iterator<Item = std::ops::Range<usize>> + 'a {
         self.finders.iter().flat_map(move |finder| {
             let next = move |&start: &usize| Some(start + 1 + finder.find(&bytes[start + 1..])?);
@@ -69,7 +69,7 @@ impl Needles {
         })
     }
 
-    /// How many bytes at the end could, by their kind alone, be the beginning of a needle.
+    /// How many trailing bytes could begin a needle, judging only by their character class.
     fn doubtful_tail(&self, bytes: &[u8]) -> usize {
         let could_be = |&&byte: &&u8| {
             if self.are_tokens { is_token_byte(byte) } else { !byte.is_ascii_control() }
@@ -104,7 +104,7 @@ impl Needles {
 /// Scrubs one stream of bytes, holding back less than the longest needle.
 pub(crate) struct Scrubber {
     needles: Arc<Needles>,
-    /// As it came, so that an overlapping occurrence is still found.
+    /// The bytes held back, still unmasked, so that an overlapping occurrence is found.
     held: Vec<u8>,
     /// How much of `held` belongs to an occurrence whose start has been passed on.
     covered: usize,

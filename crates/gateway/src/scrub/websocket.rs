@@ -17,10 +17,10 @@ const MASKED: u8 = 0x80;
 pub(crate) struct FrameScrubber {
     head: Vec<u8>,
     frame: Option<Frame>,
-    /// Apart from `fragments`, because a control frame may come between two fragments.
+    /// Scrubs unfragmented frames. It is separate because control frames can interleave fragments.
     whole: Scrubber,
     fragments: Scrubber,
-    /// For the next fragment that is written.
+    /// The opcode of the next fragment to be written.
     opcode: u8,
 }
 
@@ -57,7 +57,7 @@ impl FrameScrubber {
         Ok(output)
     }
 
-    /// `None` until the head is complete.
+    /// Parses the frame header. `None` until the header is complete.
     fn read_head(&mut self, output: &mut Vec<u8>) -> Result<Option<Frame>, Verdict> {
         let [first, second, ref extended @ ..] = self.head[..] else { return Ok(None) };
         if first & EXTENSIONS != 0 || second & MASKED != 0 {

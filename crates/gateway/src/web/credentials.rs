@@ -1,4 +1,4 @@
-//! The secrets of one request: those to put into it, and those to keep out of its response.
+//! The secrets of one request: those to inject into it, and those to scrub from its response.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -60,8 +60,8 @@ impl<'a> Credentials<'a> {
         Needles::new(plain.chain(tokens.iter().map(|token| token.trim_end_matches('='))))
     }
 
-    /// Sets each header from the first rule that matches, and gives what to log. Call it only
-    /// for a request that goes over verified TLS.
+    /// Sets each header from the first rule that matches, and returns the verdicts to log. Call it
+    /// only for a request that goes over verified TLS.
     pub(super) fn inject(
         &self,
         head: &mut Parts,
@@ -79,7 +79,7 @@ impl<'a> Credentials<'a> {
             }
             let mut value = HeaderValue::try_from(self.render(&header.credential))
                 .map_err(|error| Verdict::new(Reason::SecretUnavailable, error))?;
-            // Keeps it out of HTTP/2's compression table, which the guest's headers share.
+            // Keeps the secret out of the HPACK table, which the guest's headers share.
             value.set_sensitive(true);
             chosen.insert(&header.name, value);
             let detail = format!("set {} on {} {}", header.name, head.method, head.uri.path());
@@ -108,7 +108,7 @@ impl<'a> Credentials<'a> {
         BASE64_STANDARD.encode(format!("{}:{}", basic.user, self.value(&basic.secret)))
     }
 
-    /// `fetch` has put in every name that a header rule uses.
+    /// Cannot panic: `fetch` loaded every secret that a header rule uses.
     fn value(&self, name: &str) -> &str {
         self.secrets[name].value.expose()
     }

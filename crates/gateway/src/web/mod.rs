@@ -1,7 +1,7 @@
 //! HTTP to an allowed name. hyper parses each request and writes it anew, and bodies stream.
 //!
-//! Each guest connection has one upstream connection, of the same HTTP version. Redirects are
-//! the guest's to follow, so each one is judged like any other request.
+//! Each guest connection has one upstream connection, of the same HTTP version. Redirects are the
+//! guest's to follow, so each one is checked like any other request.
 
 mod credentials;
 pub(crate) mod request;
@@ -46,7 +46,7 @@ struct Session {
     scheme: Scheme,
     version: Version,
     upstream: Upstream,
-    /// Set by the request that ends HTTP on this connection.
+    /// Set by the request that upgrades this connection to a WebSocket.
     websocket: Mutex<Option<WebSocket>>,
 }
 

@@ -1,4 +1,4 @@
-//! Checks the head of a guest's request, and makes it the one to forward. Pure.
+//! Validates the head of a guest's request, and rewrites it for forwarding. Pure.
 
 use http::header::{
     ACCEPT_ENCODING, CONNECTION, CONTENT_LENGTH, EXPECT, HOST, SEC_WEBSOCKET_EXTENSIONS, TE,
@@ -26,8 +26,8 @@ fn unsupported(why: impl std::fmt::Display) -> Verdict {
     Verdict::new(Reason::UnsupportedRequest, why)
 }
 
-/// Gives whether the request asks for a WebSocket. No other upgrade is forwarded: `h2c`, for one,
-/// would carry requests that nobody checks.
+/// Returns whether the request asks for a WebSocket. No other upgrade is forwarded: `h2c`, for one,
+/// would carry unchecked requests.
 pub(crate) fn rebuild(
     head: &mut Parts,
     target: &Target,
@@ -41,7 +41,7 @@ pub(crate) fn rebuild(
         Scheme::Http => ("http", 80),
         Scheme::Https => ("https", 443),
     };
-    // A signed request may cover the port as the guest wrote it.
+    // Keep an explicit port, since a request's signature may cover it.
     let authority = if check_hosts(head, target)? || target.port != default_port {
         target.to_string()
     } else {
@@ -89,7 +89,7 @@ pub(crate) fn rebuild(
     Ok(is_websocket)
 }
 
-/// Every host that the request names must be the target. Gives whether one came with a port.
+/// Every host that the request names must be the target. Returns whether any had an explicit port.
 fn check_hosts(head: &Parts, target: &Target) -> Result<bool, Verdict> {
     let in_uri = head.uri.authority().map(|authority| authority.as_str().as_bytes());
     let mut has_port = false;

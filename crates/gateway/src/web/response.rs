@@ -23,7 +23,7 @@ fn failed(why: impl std::fmt::Display) -> Verdict {
     Verdict::new(Reason::UpstreamFailed, why)
 }
 
-/// Makes `head` the one to forward, and gives the scrubber that its body needs.
+/// Rewrites `head` for forwarding, and returns the scrubber that its body needs.
 pub(super) fn rebuild(
     head: &mut Parts,
     asked_for_websocket: bool,
@@ -53,18 +53,18 @@ pub(super) fn rebuild(
     if is_upgrade {
         mark_websocket(headers);
     }
-    // An HTTP/1.0 answer would take away the chunking that shows where a body ends.
+    // An HTTP/1.0 response cannot be chunked, so a truncated body would look complete.
     head.version = http::Version::HTTP_11;
     Ok(scrubber)
 }
 
 pub(super) struct Forwarded {
     connection: Arc<Connection>,
-    /// `None` once it has ended.
+    /// `None` once the upstream's body has ended.
     upstream: Option<Incoming>,
     scrubber: Option<BodyScrubber>,
     unscrubbed: Bytes,
-    /// They wait for the last of the data.
+    /// Held until all the data has been forwarded.
     trailers: Option<HeaderMap>,
 }
 
@@ -81,7 +81,7 @@ impl Forwarded {
     /// Takes one step, which may yield no bytes. `None` is the end of the data.
     fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, Verdict>> {
         if let Some(scrubber) = self.scrubber.as_mut().filter(|_| !self.unscrubbed.is_empty()) {
-            // Inflating does no I/O, so nothing else would make this task take turns.
+            // Decompression does no I/O, so nothing else would make this task yield.
             ready!(tokio::task::coop::poll_proceed(cx)).made_progress();
             return Poll::Ready(Ok(Some(scrubber.step(&mut self.unscrubbed)?.into())));
         }
@@ -124,7 +124,7 @@ impl Body for Forwarded {
         }
     }
 
-    /// gRPC needs a response that is only headers to end with them.
+    /// A gRPC trailers-only response must end the stream with its headers.
     fn is_end_stream(&self) -> bool {
         self.upstream.is_none() && self.trailers.is_none()
     }

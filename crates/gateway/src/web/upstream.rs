@@ -18,7 +18,7 @@ use crate::tasks::{Executor, spawn_until};
 use crate::unread::Watched;
 use crate::verdict::{Reason, Verdict};
 
-/// What a server may send ahead of a slow guest, on one HTTP/2 stream and on all together.
+/// HTTP/2 flow-control windows: how far a server may run ahead of a slow guest.
 const STREAM_WINDOW: u32 = 512 * 1024;
 const CONNECTION_WINDOW: u32 = 4 * STREAM_WINDOW;
 

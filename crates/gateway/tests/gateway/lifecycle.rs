@@ -17,7 +17,7 @@ async fn assert_echoes(stream: &mut TcpStream) {
     read_through(stream, "\0ping").await;
 }
 
-/// Both ends of both halves of each connection are in this process.
+/// Each connection takes four descriptors here: the guest's, the gateway's two and the server's.
 fn raise_file_limit() {
     let mut files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
     files.current = files.maximum;
@@ -160,7 +160,7 @@ fn a_rate_limits_both_directions_together() {
             stream.write_all(&piece).await.unwrap();
             stream.read_exact(&mut piece).await.unwrap();
         }
-        // A slow host only makes it longer.
+        // Only a lower bound, so a slow host cannot fail the test.
         assert!(began.elapsed() > Duration::from_secs(1));
     });
 }
@@ -169,7 +169,7 @@ fn a_rate_limits_both_directions_together() {
 fn the_clusters_other_machines_are_refused_as_the_host_is() {
     isolated(async |world| {
         world.set_policy(json!({"allow": ["*"]}));
-        // The test's namespace has no route to it.
+        // The test's namespace has no route to this address.
         let machine = Ipv4Addr::new(203, 0, 113, 7);
         assert!(!world.gateway.is_internal(machine.into()));
         world.gateway.set_cluster_addresses([machine.into()].into());

@@ -46,7 +46,7 @@ fn the_relay_is_no_way_round_the_checks_on_tls_and_http() {
             (80, &b"SSH-2.0-guest\r\n"[..]),
             (443, b"\0\0\0\0"),
             (8080, b"GET\t/\tHTTP/1.1\r\nHost: other.example.com\r\n\r\n"),
-            // These are relayed, and the answer gives the server away.
+            // These are relayed, until the response shows that the server is a web server.
             (8080, b"\0junk\r\n"),
             (8443, b"\x17\x03\x03\0\x01x"),
         ] {

@@ -17,7 +17,7 @@ fn curl_reaches_an_allowed_name_over_each_version() {
             ("--tls-max 1.2 https://api.example.com:8443", "hello HTTP/2.0"),
             ("--http1.0 http://api.example.com", "hello HTTP/1.1"),
             ("--http2-prior-knowledge http://api.example.com", "hello HTTP/2.0"),
-            // No upgrade to h2c is asked for, but ranges and compression are the guest's affair.
+            // The h2c upgrade is stripped, but ranges and compression are forwarded.
             ("--http2 -r 1-2 -H accept-encoding:br http://api.example.com/asked", "bytes=1-2|br||"),
             (
                 "--http1.1 https://api.example.com/close https://api.example.com/close",
@@ -209,7 +209,7 @@ fn injection_works_through_the_operators_proxy() {
         let inject = json!([{"host": "*.example.com", "value": "${secret:token}"}]);
         world.set_policy(json!({"allow": ["*.example.com"], "inject": inject}));
 
-        // Only the proxy can resolve the second.
+        // Only the proxy can resolve the second name.
         for host in ["api.example.com", "remote.example.com"] {
             assert_eq!(world.status(&format!("https://{host}")).await, "200");
             let seen = world.sites.take_seen();

@@ -26,11 +26,11 @@ use crate::sites::{self, Sites};
 
 const INSIDE: &str = "WARREN_TEST_ISOLATED";
 const SKIPPED: &str = "SKIPPED";
-/// Only turns a hang into a failure.
+/// A generous timeout, which exists only to turn a hang into a failure.
 const PATIENCE: Duration = Duration::from_secs(90);
 pub(crate) const TOKEN: &str = "tok_5f2a9c0d7e";
 
-/// Goes round the test harness's capture of output.
+/// Writes directly to stderr, bypassing the test harness's output capture.
 pub(crate) fn skip(why: &str) {
     io::stderr().write_all(format!("{SKIPPED}: {why}\n").as_bytes()).unwrap();
 }

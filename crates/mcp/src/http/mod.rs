@@ -26,7 +26,7 @@ use crate::server::Server;
 /// `api` has the `/v1` routes, which check the key of each call. The caller adds a check of its
 /// own, for the messages that call nothing.
 pub fn routes(api: Router) -> anyhow::Result<Router> {
-    // The tools' requests pass through the router like any others, and through no socket.
+    // The tools call the router in-process, with no socket.
     let api = Endpoint::in_process(Arc::new(move |request| {
         let answering = TowerToHyperService::new(api.clone()).call(request);
         Box::pin(async {
@@ -42,7 +42,7 @@ async fn answer(State(api): State<Endpoint>, request: Request) -> Response {
         Ok(server) => server,
         Err(error) => return refuse(error),
     };
-    // A list of hosts guards against DNS rebinding, and the check of `Origin` does that here.
+    // The SDK's host allowlist guards against DNS rebinding; our `Origin` check does that here.
     let config = StreamableHttpServerConfig::default()
         .disable_allowed_hosts()
         .with_legacy_session_mode(false)
@@ -54,7 +54,7 @@ async fn answer(State(api): State<Endpoint>, request: Request) -> Response {
 }
 
 fn server_for(api: Endpoint, request: &Request) -> Result<Server> {
-    // A browser puts it on every POST, and no page has business here: least of all a guest's.
+    // Browsers send `Origin` on every POST. No web page may call this, least of all a guest's.
     if request.headers().contains_key(ORIGIN) {
         return Err(Code::Forbidden
             .because("/mcp does not serve web pages; use a client that sends no Origin header"));
@@ -72,7 +72,7 @@ async fn wrong_method() -> Response {
     )
 }
 
-/// As the API does, whose log finds the error in the extensions.
+/// Builds a problem response like the API's. Its request log reads the error from the extensions.
 fn refuse(error: Error) -> Response {
     let status = StatusCode::from_u16(error.code.status()).unwrap_or(StatusCode::BAD_REQUEST);
     let problem = Json(Problem::from(error.clone()));

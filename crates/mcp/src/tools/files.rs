@@ -12,7 +12,7 @@ use crate::answer::{Answer, IMAGE_BYTES, TEXT_BYTES, clip, image_type};
 use crate::api::{Reply, Request};
 
 const LISTED_FILES: u32 = 100;
-/// Room for the longest name. The guest can report longer ones.
+/// Fits the longest valid file name. A hostile guest can report longer ones.
 const LINE_BYTES: usize = 512;
 
 /// Read a file in a sandbox. Text comes 16 KiB at a time, with a note of where to go on. A PNG or
@@ -61,7 +61,8 @@ impl Tool for Read {
     }
 }
 
-/// For a file in /proc, which claims no size and so comes whole. Leaves what follows in `content`.
+/// Skips `bytes` of a reply that ignored the range, as for a file in /proc, which reports no size.
+/// Leaves the bytes read past them in `content`.
 async fn skip(reply: &mut Reply, mut bytes: u64, content: &mut Vec<u8>) -> Result<()> {
     while bytes > 0 {
         reply.read_past(0, content).await?;
@@ -82,7 +83,7 @@ fn file_size(headers: &HeaderMap) -> Option<u64> {
 
 /// `content` is longer than [`TEXT_BYTES`] if the file goes on.
 fn as_text(content: &[u8], offset: u64, size: Option<u64>) -> Result<Answer> {
-    // The cut goes before a character, which has three continuation bytes at most.
+    // Cut at a UTF-8 character boundary, which is at most three bytes back.
     let continues = |at: &usize| content.get(*at).is_some_and(|byte| byte & 0xc0 == 0x80);
     let cut = (TEXT_BYTES - 3..=TEXT_BYTES).rev().find(|at| !continues(at)).unwrap_or(TEXT_BYTES);
     let shown = &content[..cut.min(content.len())];

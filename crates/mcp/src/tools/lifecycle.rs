@@ -18,7 +18,7 @@ use crate::scope::LABEL_FILTER;
 const LISTED_SANDBOXES: u32 = 50;
 const SUGGESTED_CHECKPOINTS: usize = 20;
 const COPIES: u32 = 10;
-/// A reason may quote the guest.
+/// Bounds a sandbox's `reason`, which may quote the guest.
 const REASON_BYTES: usize = 512;
 
 /// Create a sandbox: a Linux virtual machine that keeps its files and processes between calls.
@@ -40,7 +40,7 @@ impl Tool for Create {
         let Sandboxes { api, scope } = sandboxes;
         check_name(self.name.as_deref(), IdKind::Sandbox)?;
         let request = Request::post(&["sandboxes"], &scope.new_sandbox(self.name))?;
-        // The name is all that the model chose, and it has passed.
+        // The model chose only the name, which is valid, so the operator's settings are at fault.
         let outcome = api.operate(request).await.map_err(|error| match error.code {
             Code::InvalidRequest => error
                 .code
@@ -160,7 +160,7 @@ impl Tool for Fork {
         let fork = ForkSandbox {
             count: self.count,
             checkpoint: self.checkpoint,
-            // The policy that was checked, whatever the parent's is by now.
+            // Pin the policy that was checked, in case the parent's has changed since.
             network: Some(network),
             ..ForkSandbox::default()
         };
@@ -216,13 +216,13 @@ impl Tool for Delete {
     }
 }
 
-/// With its checkpoints, which no tool could reach afterwards.
+/// Also purges the sandbox's checkpoints, which no tool could reach afterwards.
 async fn delete(sandboxes: &Sandboxes, id: &str) -> Result<()> {
     let path = ["sandboxes", id];
     sandboxes.api.operate(Request::new(Method::DELETE, &path).with("purge", true)).await.map(drop)
 }
 
-/// Runs an operation that names a checkpoint. If there is none such, the error says which there are.
+/// Runs an operation that names a checkpoint. If it is not found, the error lists those that exist.
 async fn from_checkpoint(
     Sandboxes { api, .. }: &Sandboxes,
     sandbox: &str,

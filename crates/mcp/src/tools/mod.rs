@@ -33,14 +33,14 @@ pub(crate) static TOOLS: [Entry; 12] = [
     Entry::of::<lifecycle::Delete>(),
 ];
 
-/// The sandboxes that the tools may use, and the way to them.
+/// The API client, and the scope that limits which sandboxes the tools may use.
 pub(crate) struct Sandboxes {
     pub api: Box<Api>,
     pub scope: Scope,
 }
 
 impl Sandboxes {
-    /// Go on with its id: the name could pass to another sandbox meanwhile.
+    /// Finds a sandbox in scope. Use its id from then on: the name could move to another sandbox.
     async fn find(&self, reference: &str) -> Result<Sandbox> {
         if !IdKind::Sandbox.matches(reference) {
             limits::check_name(Some(reference), IdKind::Sandbox).map_err(|_| {
@@ -52,13 +52,13 @@ impl Sandboxes {
     }
 }
 
-/// Clients go by it when they decide whether to ask the user first.
+/// Sets a tool's annotations, which clients use to decide whether to ask the user first.
 enum Effect {
     Reads,
-    /// Nothing is lost by it.
+    /// Changes state, but destroys nothing.
     Adds,
     Destroys,
-    /// The model's own program, which may reach whatever the policy allows.
+    /// Runs the model's own program, which may reach whatever the policy allows.
     Runs,
 }
 
@@ -105,7 +105,7 @@ fn call<T: Tool>(sandboxes: &Sandboxes, arguments: JsonObject) -> BoxFuture<'_, 
     async move { tool?.call(sandboxes).await }.boxed()
 }
 
-/// It may be in lines, as the `base64` program writes it.
+/// Accepts line breaks, which the `base64` program writes.
 fn from_base64(text: &str) -> Result<Vec<u8>, base64::DecodeError> {
     BASE64_STANDARD.decode(text.replace(['\r', '\n'], ""))
 }

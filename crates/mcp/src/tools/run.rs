@@ -11,7 +11,7 @@ use crate::api::Request;
 
 const DEFAULT_TIMEOUT_S: u32 = 60;
 const LONGEST_TIMEOUT_S: u32 = 600;
-/// Models write for bash, which an image may lack. The command is `$1`. The console knows it too.
+/// Runs `$1` in bash, which models expect, or else in sh. The web console has a copy.
 const IN_A_SHELL: &str =
     r#"command -v bash >/dev/null && exec bash -c -- "$1"; exec sh -c -- "$1""#;
 
@@ -114,7 +114,7 @@ fn report(result: CodeResult, timeout_s: u32) -> Answer {
     answer.quote("stdout", &result.stdout);
     answer.quote("stderr", &result.stderr);
 
-    // Gathered, since the code decides how many there are.
+    // Collect results into one block, since the guest's code decides how many there are.
     let (mut values, mut left_out) = (Vec::new(), Vec::new());
     for Displayed { text, markdown, html, svg, png, jpeg, .. } in result.results {
         match png.or(jpeg) {

@@ -13,7 +13,7 @@ pub use write::Writer;
 
 const BLOCK: u64 = 512;
 const XATTR_PREFIX: &str = "SCHILY.xattr.";
-/// As many as Linux follows.
+/// Linux's limit on symlinks in one lookup.
 const MAX_LINKS: usize = 40;
 const MAX_PATH_BYTES: usize = 4096;
 
@@ -28,7 +28,7 @@ pub enum Kind {
     Fifo,
 }
 
-/// All that an archive says of a member, but for its name and content.
+/// An archive member's metadata, without its name or content.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Member {
     pub kind: Kind,
@@ -41,7 +41,7 @@ pub struct Member {
 }
 
 impl Member {
-    /// Owned by root.
+    /// A member that root owns.
     pub fn new(kind: Kind, mode: u32) -> Self {
         Self { kind, mode, uid: 0, gid: 0, modified: 0, xattrs: Vec::new() }
     }
@@ -55,7 +55,7 @@ fn invalid(message: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, message.into())
 }
 
-/// A path for a message.
+/// Quotes a path for an error message.
 pub fn shown(path: &[u8]) -> String {
     format!("{:?}", String::from_utf8_lossy(path))
 }
@@ -76,7 +76,7 @@ pub fn join(parent: &[u8], name: &[u8]) -> Vec<u8> {
     }
 }
 
-/// Without `.`, `..` or spare slashes. The root is the empty path, and is its own parent.
+/// Normalises a path: no `.`, `..` or extra slashes. The root is empty, and its own parent.
 pub fn clean(path: &[u8]) -> Vec<u8> {
     let mut names = Vec::new();
     for name in path.split(|&byte| byte == b'/') {
@@ -89,8 +89,8 @@ pub fn clean(path: &[u8]) -> Vec<u8> {
     names.join(&b'/')
 }
 
-/// Follows every link in `path` as a process confined to the root would, and gives a clean path.
-/// Names that do not exist are kept.
+/// Resolves every symlink in `path` as in a chroot, and returns a [`clean`] path. Components that
+/// do not exist are kept.
 pub fn resolve(path: &[u8], link_at: impl Fn(&[u8]) -> Option<Vec<u8>>) -> io::Result<Vec<u8>> {
     let names = |path: &[u8]| path.rsplit(|&byte| byte == b'/').map(Vec::from).collect::<Vec<_>>();
     let (mut pending, mut resolved, mut links) = (names(path), Vec::new(), 0);

@@ -6,7 +6,7 @@ use tar::{EntryType, Header};
 
 use super::{BLOCK, Kind, MAX_PATH_BYTES, Member, XATTR_PREFIX, clean, invalid, shown};
 
-/// All the extension records of one member.
+/// The limit on all the extension records of one member.
 const MAX_EXTENSION_BYTES: u64 = 1 << 20;
 
 /// Reading from it gives the content of the current member.
@@ -47,7 +47,7 @@ impl<R: Read> Reader<R> {
         self.name_climbs
     }
 
-    /// Reads what follows the last member, where checksums are.
+    /// Reads to EOF, so that a decompressor or hasher in the source can verify its checksum.
     pub fn finish(mut self) -> io::Result<R> {
         io::copy(&mut self.source, &mut io::sink())?;
         Ok(self.source)

@@ -62,7 +62,7 @@ impl<W: Write> Writer<W> {
         Ok(self.0)
     }
 
-    /// Writes something about the member that follows.
+    /// Writes an extension record (PAX, or a GNU long name) for the member that follows.
     fn extend(&mut self, mut header: Header, kind: EntryType, data: &[u8]) -> io::Result<()> {
         header.set_path("@extension")?;
         self.put(header, kind, data.len() as u64, data).map(drop)

@@ -31,10 +31,10 @@ pub enum Network {
     None,
 }
 
-/// Dropping it ends the VM, also in the middle of a call.
+/// A build's VM. Dropping it ends the VM, even in the middle of a call.
 #[async_trait]
 pub trait Sandbox: Send {
-    /// Passes on both output streams, ends what the process leaves running, and gives its exit code.
+    /// Streams stdout and stderr to `output`, kills leftover processes, and returns the exit code.
     async fn run(
         &mut self,
         process: &Process,
@@ -42,12 +42,12 @@ pub trait Sandbox: Send {
     ) -> Result<i32>;
     /// An error from the stream is returned as it is.
     async fn unpack(&mut self, placement: &Placement, archive: ByteStream) -> Result<()>;
-    /// Archives what `path` leads to, under that name. The archive is empty if that is nothing.
+    /// Archives the target of `path` under that name. The archive is empty if it does not exist.
     async fn pack(&mut self, path: &str) -> Result<ByteStream>;
     async fn mount(&mut self, mounts: Vec<Mount>) -> Result<()>;
     /// Undoes `mount`, and erases what was staged for it.
     async fn unmount(&mut self) -> Result<()>;
-    /// Saves the disk in the cache, in place of what had this key. The sandbox goes on running.
+    /// Checkpoints the disk into the cache, replacing any entry for `key`. The VM keeps running.
     async fn capture(&mut self, key: &str) -> Result<String>;
 }
 

@@ -9,7 +9,7 @@ use crate::streams::invalid;
 use crate::{Base, Config, Placement, Reference, platform};
 
 impl Builder<'_> {
-    /// The checkpoint that a step reads from. The stage's own VM ends, as there is only ever one.
+    /// The checkpoint that a step reads from. Ends the stage's VM: a build runs only one at a time.
     pub(super) async fn origin(&self, state: &mut State, base: &Base) -> Result<String> {
         state.sandbox = None;
         Ok(self.base(base, platform::HOST).await?.0)
@@ -68,7 +68,7 @@ impl Builder<'_> {
             self.backend.launch(&self.backend.empty_disk().await?, Network::None).await?;
         sandbox.unpack(&Placement::Root, files).await?;
         if let Some(path) = workdir {
-            // Images may lack it, since container runtimes make it.
+            // Images may lack their working directory, since container runtimes create it.
             sandbox.unpack(&Placement::Directory { path, owner: None }, stage::no_files()).await?;
         }
         sandbox.capture(&key).await

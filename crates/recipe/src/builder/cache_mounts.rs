@@ -15,11 +15,11 @@ use super::state::{Builder, CacheMount, State};
 use super::{Event, Network, Sandbox};
 use crate::streams::about;
 
-/// Of one build. Together they may be as large as its disk.
+/// The limit for one build. Together, its cache mounts may be as large as its disk.
 const MAX_CACHE_MOUNTS: usize = 64;
 
 impl Builder<'_> {
-    /// `None` for one that is new. `name` is its key in the cache, and its name when staged.
+    /// A cache mount's contents, or `None` if it is new. `name` is its cache key and staged name.
     pub(super) async fn cache_mount(
         &mut self,
         state: &mut State,
@@ -50,7 +50,7 @@ impl Builder<'_> {
         Ok(())
     }
 
-    /// A build does not fail for want of a cache.
+    /// Checkpoints the cache mounts that changed. A failure is only a warning.
     pub(super) async fn save_cache_mounts(&self) {
         for (name, cache) in self.cache_mounts.iter().filter(|(_, cache)| !cache.is_saved) {
             let saving = async {
@@ -78,7 +78,7 @@ impl Builder<'_> {
         let mut left = room;
         let exporting = async {
             let archive = self.export(sandbox, &staged(name), &mut left).await?;
-            // Read now, so that one with too many files is dropped and fails no later step.
+            // Index it now, so that a cache with too many files is dropped and fails no later step.
             self.payload(name, &archive).await.map(|_| archive)
         };
         match exporting.await {

@@ -13,7 +13,7 @@ use crate::streams::invalid;
 use crate::words::{MAX_EXPANDED_BYTES, Variables, expand, expand_optional, expand_text};
 use crate::{CopyFiles, Placement, Source};
 
-/// With the patterns of `--exclude`. Each may be matched against every file of the context.
+/// Counts `--exclude` patterns too. Each may be matched against every file of the context.
 const MAX_SOURCES: usize = 1000;
 
 /// A step's sources, with their variables expanded.
@@ -23,7 +23,7 @@ struct Sources {
     paths: Vec<String>,
     downloads: Vec<Download>,
     exclude: Vec<String>,
-    /// Whether a checksum says what the downloads hold.
+    /// Whether `--checksum` pins the content of the downloads.
     is_pinned: bool,
 }
 
@@ -90,7 +90,7 @@ impl Builder<'_> {
         let ignore = Ignore::new(exclude.iter().map(String::as_str))?;
         let mut payload = Payload { items: texts, ignore, mode, keeps_owners: copy.from.is_some() };
 
-        // First the sources that only their content can stand for in the cache's key.
+        // First gather the sources whose content must be hashed into the cache key.
         let mut origin = None;
         if let Some(base) = &copy.from {
             origin = Some(self.origin(state, base).await?);
@@ -115,7 +115,7 @@ impl Builder<'_> {
             return Ok(());
         }
 
-        // A checkpoint's id and a checksum stand for their files, which are fetched only now.
+        // These sources are keyed by checkpoint id or checksum, so only a cache miss fetches them.
         payload.add(self.download(state, downloads).await?, unpacks_downloads)?;
         if let Some(origin) = origin {
             let mut sandbox = self.backend.launch(&origin, Network::None).await?;

@@ -14,7 +14,7 @@ use crate::image::{digest_of, digits, verify};
 use crate::streams::invalid;
 use crate::{Base, Command, Config};
 
-/// It has curl and git.
+/// The template that downloads run in. It has curl and git.
 const TEMPLATE: &str = "base";
 
 /// Takes the path and the URL. Docker gives a download the mode 600.
@@ -22,7 +22,7 @@ const FETCH_FILE: &str = r#"umask 077
 exec curl --fail --silent --show-error --location --globoff --proto =http,https --remote-time \
     --connect-timeout 30 --speed-time 60 --output "$1" --url "$2""#;
 
-/// Takes the path, the URL, the reference, the start of the commit's id, and whether `.git` stays.
+/// Takes the path, the URL, the ref, the expected commit prefix, and whether to keep `.git`.
 const FETCH_REPOSITORY: &str = r#"set -e
 export GIT_TERMINAL_PROMPT=0 GIT_HTTP_LOW_SPEED_LIMIT=1 GIT_HTTP_LOW_SPEED_TIME=60
 git -c init.defaultBranch=main init --quiet "$1"

@@ -31,7 +31,7 @@ use crate::{Action, Base, Config, Placement, Recipe, Stage, platform};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Built {
-    /// It may also be in the cache, or belong to another template.
+    /// This checkpoint may also be in the cache, or belong to another template.
     pub checkpoint: String,
     pub config: Config,
     pub startup: Option<Startup>,
@@ -65,7 +65,7 @@ impl Builder<'_> {
         Ok(Built { checkpoint, startup: startup.transpose()?, config })
     }
 
-    /// Builds those of `wanted`, and of all that they need, which are not finished yet.
+    /// Builds the `wanted` stages and their dependencies, skipping those that are finished.
     async fn build_stages(&mut self, mut wanted: BTreeSet<usize>) -> Result<()> {
         for (index, stage) in self.recipe.stages.iter().enumerate().rev() {
             if wanted.contains(&index) {
@@ -147,7 +147,7 @@ impl Builder<'_> {
         Ok(all)
     }
 
-    /// As late as Docker makes them, so that a step may still `mkdir` one.
+    /// Creates the `VOLUME` directories. Like Docker, it does so last, so a step may `mkdir` one.
     async fn make_volumes(&self, state: &mut State) -> Result<()> {
         let paths = std::mem::take(&mut state.inherited.volumes).into_iter();
         let volumes = Vec::from_iter(paths.map(|path| Placement::Directory { path, owner: None }));

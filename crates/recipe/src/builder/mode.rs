@@ -7,7 +7,7 @@ use warren_model::{Error, Result};
 
 use crate::streams::invalid;
 
-/// Each is applied to every file.
+/// Bounds the clauses of a symbolic mode, since each is applied to every file.
 const MAX_CHANGES: usize = 32;
 
 #[derive(Clone, Serialize)]
@@ -19,7 +19,7 @@ pub(super) enum Mode {
 
 #[derive(Clone, Serialize)]
 pub(super) struct Change {
-    /// The bits that belong to the classes that it names.
+    /// The mask of the classes (`u`, `g`, `o`) that the clause names.
     classes: u32,
     operator: char,
     letters: String,

@@ -1,5 +1,5 @@
-//! `RUN --mount`. A mount is first planned, which gives its part of the cache's key and launches
-//! nothing for it. Only for a step that must run are its files gathered and staged in the guest.
+//! `RUN --mount`. Planning a mount yields its part of the cache key, and launches nothing. Its
+//! files are gathered and staged in the guest only on a cache miss.
 
 use std::collections::BTreeMap;
 
@@ -17,7 +17,7 @@ use crate::streams::invalid;
 use crate::words::expand_optional;
 use crate::{Mount, MountKind, Placement};
 
-/// Of a path, an id or any other option.
+/// The limit on a mount's path, id or any other option.
 const MAX_OPTION_BYTES: usize = 4096;
 
 #[derive(Serialize)]
@@ -34,7 +34,7 @@ enum Source {
         bytes: Option<u64>,
     },
     Files(Files),
-    /// `seed` is what it holds when it is new.
+    /// `seed` is the initial content of a new cache.
     Cache {
         id: String,
         seed: Files,
@@ -50,7 +50,7 @@ enum Source {
 
 #[derive(Serialize)]
 enum Files {
-    /// Here on the host, with their digest.
+    /// Files that are already on the host, with their digest.
     Ready(#[serde(skip)] Payload, String),
     InCheckpoint {
         checkpoint: String,
@@ -85,7 +85,7 @@ impl Planned {
 pub(super) struct Gathered {
     mounts: Vec<protocol::Mount>,
     payloads: Vec<Payload>,
-    /// By their names in the guest's staging directory.
+    /// The cache mounts to save after the step, by their names in the guest's staging directory.
     pub writable_caches: Vec<String>,
 }
 

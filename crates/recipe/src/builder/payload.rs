@@ -17,7 +17,7 @@ use crate::context::Context;
 use crate::context::{Content, Ignore, Item};
 use crate::streams::{Sha256, about, blocking, invalid, produce, too_large};
 
-/// Several sources may match the same files.
+/// Bounds the total, since several sources may match the same files.
 const MAX_ITEMS: usize = 500_000;
 
 #[derive(Default)]
@@ -25,12 +25,12 @@ pub(super) struct Payload {
     pub items: Vec<Item>,
     pub ignore: Ignore,
     pub mode: Option<Mode>,
-    /// Otherwise all is root's, but for the members of archives.
+    /// If false, root owns every file except the members of unpacked archives.
     pub keeps_owners: bool,
 }
 
 impl Payload {
-    /// The item as it is, with its owners.
+    /// A payload of one item, which keeps its owners.
     pub(super) fn of(item: Item) -> Self {
         Self { items: vec![item], keeps_owners: true, ..Self::default() }
     }
@@ -52,7 +52,7 @@ impl Payload {
         produce(move |out| self.write(out, u64::MAX))
     }
 
-    /// No member is dated later than `latest`.
+    /// Writes the archive, clamping each member's mtime to `latest`.
     fn write(&self, out: impl Write, latest: u64) -> io::Result<()> {
         let mut archive = Writer::new(out);
         for item in &self.items {
@@ -73,7 +73,7 @@ impl Payload {
 }
 
 impl Builder<'_> {
-    /// Of all but the files' times.
+    /// Hashes the payload, ignoring mtimes.
     pub(super) async fn digest(&self, payload: Payload) -> Result<(Payload, String)> {
         blocking(self.options.disk_bytes, move |allowance| {
             let mut hash = Sha256::new();
@@ -83,7 +83,7 @@ impl Builder<'_> {
         .await
     }
 
-    /// The upload `own`, or else the build's context.
+    /// Opens the step's own context, the upload `own`, or else the build's.
     pub(super) async fn context(&mut self, own: Option<&String>) -> Result<Context> {
         let id = own
             .or(self.recipe.context.as_ref())
@@ -97,12 +97,12 @@ impl Builder<'_> {
         }
     }
 
-    /// A guest's archives come here like any upload, so they are trusted no more than one.
+    /// Indexes an archive. One from a guest is as untrusted as an upload, and takes the same path.
     pub(super) async fn open(&self, archive: File) -> Result<Context> {
         Context::open(archive, &self.options.scratch, self.options.disk_bytes).await
     }
 
-    /// Archives `path` in a nameless file, whose bytes are taken from `room`.
+    /// Archives `path` into an anonymous temporary file, and subtracts its size from `room`.
     pub(super) async fn export(
         &self,
         sandbox: &mut dyn Sandbox,

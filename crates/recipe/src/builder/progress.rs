@@ -7,7 +7,7 @@ use crate::streams::invalid;
 use crate::{Action, Base, Command};
 
 const MAX_STEPS: usize = 1000;
-/// Each keeps its variables to the end of the build.
+/// Bounds memory: each stage keeps its variables until the build ends.
 const MAX_STAGES: usize = 50;
 const SUMMARY_CHARACTERS: usize = 100;
 
@@ -30,7 +30,7 @@ impl Progress {
         Ok(())
     }
 
-    /// Reports a step, and returns what puts its place and summary before an error.
+    /// Reports a step, and returns a function that prefixes an error with its line and summary.
     pub(super) fn begin(
         &mut self,
         backend: &dyn Backend,

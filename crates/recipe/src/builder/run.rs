@@ -59,7 +59,7 @@ impl Builder<'_> {
             mounts.attach(&mut *sandbox).await?;
         }
         let outcome = self.execute(&mut *sandbox, &process, "it").await?;
-        // Also after a failure, so that the next try need not start from nothing.
+        // Keep the caches even after a failure, so that a retry need not start from scratch.
         let kept = self.keep_caches(&mut *sandbox, caches).await;
         outcome.and(kept)?;
         if !is_plain {

@@ -103,7 +103,7 @@ impl Builder<'_> {
         Ok(true)
     }
 
-    /// Those that exist are left as they are.
+    /// Creates directories as one cached step. Existing ones are left as they are.
     pub(super) async fn make_directories(
         &self,
         state: &mut State,

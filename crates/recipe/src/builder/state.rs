@@ -1,4 +1,4 @@
-//! Where a build and each of its stages have got to, and the cache key of the next step.
+//! The state of a build and of its stages, and the cache key of the next step.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -27,19 +27,19 @@ pub(super) const DEFAULT_PATH: &str =
 pub(super) struct State {
     pub checkpoint: String,
     pub config: Config,
-    /// If present, its disk is that of `checkpoint`, and it has the build's network.
+    /// The running VM, if any. Its disk matches `checkpoint`, and it has the build's network.
     pub sandbox: Option<Box<dyn Sandbox>>,
     pub force: bool,
     pub inherited: Inherited,
     pub has_own_cmd: bool,
 }
 
-/// What a stage passes to those that start from it, but a template does not keep.
+/// State that a stage passes to the stages built on it, but that a template does not keep.
 #[derive(Clone, Default)]
 pub(super) struct Inherited {
     pub arguments: Variables,
     pub volumes: BTreeSet<String>,
-    /// Unless it is the host's.
+    /// The stage's platform, or `None` for the host's.
     pub platform: Option<String>,
     pub has_own_healthcheck: bool,
 }
@@ -81,8 +81,8 @@ impl State {
         Ok(format!("/{}", String::from_utf8_lossy(&clean(format!("{start}/{path}").as_bytes()))))
     }
 
-    /// It chains on the parent's id and not its key, so a step that runs again makes all that
-    /// follows it run again.
+    /// A step's cache key. It includes the parent checkpoint's id, not the parent's key, so a step
+    /// that runs again invalidates all later steps.
     pub(super) fn key(&self, step: impl Serialize) -> Result<String> {
         key((&self.checkpoint, step))
     }
@@ -102,12 +102,12 @@ pub(super) fn key(inputs: impl Serialize) -> Result<String> {
 }
 
 pub struct Options {
-    /// For downloads and copies, in files that have no name and vanish when closed.
+    /// The directory for downloads and copies, which are anonymous temporary files.
     pub scratch: PathBuf,
     /// The size of the sandboxes' disk. No image, context or copy may expand past it.
     pub disk_bytes: u64,
     pub addresses: AddressRule,
-    /// By registry.
+    /// Logins, by registry.
     pub credentials: BTreeMap<String, Credentials>,
     /// What a secret mount holds in place of each secret that the gateway sends, by the mount's id.
     pub placeholders: BTreeMap<String, String>,
@@ -123,7 +123,7 @@ pub(super) struct Builder<'a> {
     /// The stages that `progress` has counted.
     pub planned: BTreeSet<usize>,
     pub progress: Progress,
-    /// The upload that was read last.
+    /// The most recently opened context, with its upload's id.
     pub context: Option<(String, Context)>,
     pub cache_mounts: BTreeMap<String, CacheMount>,
 }

@@ -48,7 +48,7 @@ impl Ignore {
     }
 }
 
-/// The path itself first, and without the root.
+/// Yields the path and then its parents, without the root.
 pub(super) fn ancestors(path: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::successors(Some(path), |path| Some(split(path).0)).take_while(|it| !it.is_empty())
 }

@@ -12,18 +12,18 @@ use crate::streams::{Slice, decompressed};
 use crate::tree::{Inode, Tree};
 
 pub(crate) struct Item {
-    /// In the archive. A directory without one gives its contents, and not itself.
+    /// The path in the archive. A directory with an empty name contributes only its contents.
     pub name: Vec<u8>,
     pub content: Content,
 }
 
 pub(crate) enum Content {
-    /// Made up by the builder, such as a here-document.
+    /// A file that the builder generates, such as a here-document.
     Text(Member, String),
     File(Context, Arc<Inode>),
-    /// By its path in the context.
+    /// A directory, by its path in the context.
     Directory(Context, Vec<u8>),
-    /// A tar archive, which gives its members.
+    /// A tar archive, which contributes its members.
     Archive(Slice),
 }
 
@@ -37,7 +37,7 @@ impl Item {
         matches!(self.content, Content::Directory(..))
     }
 
-    /// If it is a tar archive, it becomes its members.
+    /// Marks the item for unpacking, if it is a tar archive.
     pub(crate) fn unpacked(self) -> Self {
         match &self.content {
             Content::File(context, inode) if is_archive(&context.content(inode)) => {
@@ -65,7 +65,7 @@ impl Item {
             }
             Content::Directory(context, directory) => {
                 if let Some(top) = context.tree.get(directory).filter(|_| !self.name.is_empty()) {
-                    // The mode of a context's own folder is no part of the context.
+                    // The context root's mode on the user's machine must not affect the build.
                     let mode = if directory.is_empty() { 0o755 } else { top.member.mode };
                     append(&self.name, Member { mode, ..top.member.clone() }, &mut io::empty())?;
                 }
@@ -99,7 +99,7 @@ impl Item {
 fn is_archive(content: &Slice) -> bool {
     match decompressed(content).and_then(|plain| Reader::new(plain).next_member()) {
         Ok(first) => first.is_some(),
-        // One that takes too much memory to read must be refused, and not copied as it is.
+        // An archive that needs too much memory must fail the step, not be copied as a plain file.
         Err(error) => error.kind() == io::ErrorKind::OutOfMemory,
     }
 }

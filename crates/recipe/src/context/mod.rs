@@ -24,7 +24,7 @@ use crate::streams::{Compression, Slice, about, blocking, decompressed, invalid}
 use crate::tree::{Inode, Tree};
 
 impl Context {
-    /// A compressed archive is first expanded to a nameless file in `scratch`, up to `limit`.
+    /// A compressed archive is first expanded to a temporary file in `scratch`, up to `limit`.
     pub(crate) async fn open(file: File, scratch: &Path, limit: u64) -> Result<Self> {
         let scratch = scratch.to_owned();
         blocking(limit, move |allowance| {
@@ -76,12 +76,12 @@ impl Context {
             source.split_at(source[..wildcard].rfind('/').map_or(0, |slash| slash + 1));
         let start = clean(start.as_bytes());
         let real_start = self.tree.resolve(&start).map_err(invalid)?;
-        // Only with `parents` do two stars mean more than one, as they do in `.dockerignore`.
+        // `**` crosses directories, as in `.dockerignore`, only with `parents`.
         let pattern = Pattern::new(&if parents { rest.into() } else { rest.replace("**", "*") })?;
         let (mut matched, mut items) = (HashSet::new(), Vec::new());
         for (path, _) in self.tree.beneath(&real_start) {
             let below = relative(path, &real_start);
-            // A directory that matched brings all that is in it.
+            // A matched directory includes its contents, so skip matches beneath it.
             if pattern.matches(below) && !ancestors(below).any(|it| matched.contains(it)) {
                 matched.insert(below);
                 items.extend(item(&join(&start, below), path));
@@ -90,13 +90,13 @@ impl Context {
         Ok(items)
     }
 
-    /// What `path` leads to, whole and under `name`. It has no wildcards.
+    /// The file or directory at `path`, renamed to `name`. Wildcards are not expanded.
     pub(crate) fn named(&self, path: &str, name: &[u8]) -> Result<Item> {
         let item = self.item(&clean(path.as_bytes())).ok_or_else(|| missing(path))?;
         Ok(Item { name: name.into(), ..item })
     }
 
-    /// A link that a source names is followed, if it leads anywhere.
+    /// Follows a symlink that a source names, unless it dangles.
     fn item(&self, named: &[u8]) -> Option<Item> {
         let (path, inode) = [self.tree.resolve(named), self.tree.locate(named)]
             .into_iter()

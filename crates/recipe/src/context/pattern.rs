@@ -15,7 +15,7 @@ impl Pattern {
         let cleaned = String::from_utf8_lossy(&clean(text.as_bytes())).into_owned();
         let (mut rest, mut regex, mut in_class) =
             (cleaned.chars().peekable(), String::new(), false);
-        // Docker reads `**.env` as an ending, which may follow part of a name.
+        // Docker treats `**.env` as a suffix match, which may begin in the middle of a name.
         let is_ending = cleaned.strip_prefix("**").is_some_and(|ending| {
             !ending.starts_with('/') && !ending.contains(WILDCARDS) && !ending.contains('\\')
         });

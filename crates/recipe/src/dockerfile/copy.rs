@@ -29,7 +29,7 @@ pub(super) fn parse(
         None if !is_add && is_url(&path) => Err(invalid("COPY takes no URL; use ADD")),
         None => Ok(Source::Path(path)),
     };
-    // It only changes how Docker stores the layer.
+    // `--link` is validated and ignored: it only changes how Docker stores the layer.
     flags.switch("link")?;
     let word = |name| flags.one(name).map(|word| word.map(String::from));
     Ok(CopyFiles {

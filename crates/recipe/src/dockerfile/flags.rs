@@ -20,7 +20,7 @@ fn known(keyword: &str) -> &'static [&'static str] {
 }
 
 impl<'a> Flags<'a> {
-    /// Also gives the text after the flags.
+    /// Parses the leading flags, and returns them with the rest of the text.
     pub(super) fn read(
         keyword: &str,
         mut text: &'a str,
@@ -48,7 +48,7 @@ impl<'a> Flags<'a> {
         Ok((Self(flags), text))
     }
 
-    /// For a flag that may be repeated.
+    /// All the values of a flag that may be repeated.
     pub(super) fn all(&self, name: &str) -> Result<Vec<&str>> {
         let values = self.0.iter().filter(|flag| flag.0 == name).map(|flag| flag.1.as_deref());
         let values: Option<_> = values.map(|value| value.filter(|it| !it.is_empty())).collect();
@@ -63,7 +63,7 @@ impl<'a> Flags<'a> {
         }
     }
 
-    /// For a flag whose value has no variables.
+    /// The unquoted value of a flag in which variables are not expanded.
     pub(super) fn plain(&self, name: &str) -> Result<Option<String>> {
         Ok(self.one(name)?.map(unquote))
     }

@@ -16,7 +16,7 @@ pub(super) struct Instruction {
 pub(super) struct Document {
     pub name: String,
     pub content: String,
-    /// Whether its name was unquoted.
+    /// Whether variables are expanded in the content: true if the delimiter was unquoted.
     pub expand: bool,
 }
 

@@ -92,7 +92,7 @@ fn stage(text: &str, index: usize, scope: &mut Scope) -> Result<Stage> {
     Ok(Stage { platform, ..Stage::only(from) })
 }
 
-/// For any instruction within a stage.
+/// Parses any instruction within a stage.
 fn actions(instruction: Instruction, scope: &mut Scope, escape: Escape) -> Result<Vec<Action>> {
     let Instruction { keyword, arguments, documents, .. } = instruction;
     let (flags, text) = Flags::read(&keyword, &arguments, escape)?;
@@ -121,11 +121,11 @@ fn actions(instruction: Instruction, scope: &mut Scope, escape: Escape) -> Resul
         "HEALTHCHECK" => Action::Healthcheck(healthcheck::parse(text, &flags)?),
         "ONBUILD" => {
             let trigger = with_documents(text, &documents);
-            // Read now too, so that a mistake is shown to its author. It declares nothing global.
+            // Parse it now too, so that its author sees any mistake. It declares nothing global.
             parse_trigger(&trigger, scope)?;
             Action::Onbuild(trigger)
         }
-        // A sandbox is paused and never sent a signal to stop, and the rest is only description.
+        // Ignored: a sandbox is paused and never sent a stop signal, and the rest are metadata.
         "EXPOSE" | "LABEL" | "MAINTAINER" | "STOPSIGNAL" => return Ok(Vec::new()),
         _ => {
             return Err(invalid(format!(

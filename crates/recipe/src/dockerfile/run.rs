@@ -8,11 +8,11 @@ use crate::streams::invalid;
 use crate::{Action, Command, Mount, MountKind};
 
 pub(super) fn parse(command: Command, flags: &Flags<'_>, scope: &Scope) -> Result<Action> {
-    // A step already has its whole VM, and the only network there is the gateway's.
+    // These flags change little: a step has a whole VM, and its only network is the gateway's.
     choice(flags, "security", &["sandbox", "insecure"])?;
     let offline = choice(flags, "network", &["default", "none", "host"])? == "none";
     for device in flags.all("device")? {
-        // Docker too goes on without a device that is missing and not required.
+        // Like Docker, ignore a missing device unless it is required.
         for (key, value) in options(&unquote(device)) {
             if key == "required" && boolean(&key, value)? {
                 return Err(invalid(
@@ -35,7 +35,7 @@ fn choice(flags: &Flags<'_>, name: &str, choices: &[&str]) -> Result<String> {
     Ok(value)
 }
 
-/// From `key=value,key,"key=a,b"`.
+/// Parses `key=value,key,"key=a,b"`.
 fn options(text: &str) -> impl Iterator<Item = (String, Option<&str>)> {
     let mut is_quoted = false;
     let fields = text.split(move |character| {
@@ -72,7 +72,7 @@ fn mount(text: &str, scope: &Scope) -> Result<Mount> {
             None => Err(invalid(format!("a mount's {key} takes a value, after a ="))),
         };
         match (&key[..], kind) {
-            // Each build works on a copy of its own, so none has to wait for another.
+            // `sharing` is ignored: each build works on its own copy of a cache.
             ("type", _) | ("sharing", Cache) => drop(word()?),
             ("target" | "dst" | "destination", _) => mount.target = word()?,
             ("ro" | "readonly", _) => mount.read_only = Some(boolean(&key, value)?),

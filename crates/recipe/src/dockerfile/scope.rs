@@ -8,7 +8,7 @@ use crate::streams::invalid;
 use crate::words::{self, MAX_EXPANDED_BYTES, Variables, expand, literal};
 use crate::{Action, Base};
 
-/// Of an image, once it is expanded.
+/// The limit on an image's name, after expansion.
 const MAX_NAME_BYTES: usize = 512;
 /// Docker gives these to steps without an `ARG`, in upper or lower case.
 const PROXY_ARGUMENTS: [&str; 5] =
@@ -40,7 +40,7 @@ impl Scope {
         expand(word, &self.globals)
     }
 
-    /// As in Docker, a later stage may take the name over.
+    /// As in Docker, a later stage may reuse the name, and shadows the earlier one.
     pub(super) fn name_stage(&mut self, name: &str, index: usize) {
         self.stages.insert(name.to_lowercase(), index);
     }

@@ -55,7 +55,7 @@ fn read(file: &Path, registry: &str) -> Result<Option<Credentials>> {
         Ok(DockerCredential::UsernamePassword(username, password)) => (username, password),
         Ok(DockerCredential::IdentityToken(token)) => (TOKEN_USER.into(), token),
         Err(NoCredentialConfigured) => return Ok(None),
-        // Helpers have no other way to say so.
+        // Credential helpers report a missing login only by this text.
         Err(HelperFailure { stdout, .. }) if stdout.contains("credentials not found") => {
             return Ok(None);
         }

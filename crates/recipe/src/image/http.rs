@@ -2,8 +2,8 @@
 //! It resolves each name itself, and connects only to addresses that the caller's rule passed.
 //!
 //! Behind `HTTPS_PROXY`, the proxy resolves the name. As in the gateway, our own resolver's answer,
-//! if it has one, must then be acceptable in full. Addresses that the rule opens for plain HTTP
-//! are near by, and are reached directly.
+//! if it has one, must then be acceptable in full. Addresses that the rule opens for plain HTTP are
+//! internal, and bypass the proxy.
 
 use std::collections::HashMap;
 use std::error::Error as _;
@@ -34,7 +34,7 @@ pub enum Access {
 pub type AddressRule = Arc<dyn Fn(IpAddr) -> Access + Send + Sync>;
 
 pub(super) enum Failure {
-    /// Worth another try.
+    /// A transient failure, worth retrying.
     Passing(String),
     /// The registry limits the rate of pulls, and may have said how long to wait.
     Limited(Option<Duration>),
@@ -59,7 +59,7 @@ impl From<reqwest::Error> for Failure {
 pub(super) struct Http {
     rule: AddressRule,
     proxy: Matcher,
-    /// By origin. Each is tied to the addresses that were judged for it.
+    /// One client per origin, pinned to the addresses that passed the rule.
     clients: HashMap<String, Client>,
 }
 
@@ -122,7 +122,7 @@ impl Http {
             .user_agent(concat!("warren/", env!("CARGO_PKG_VERSION")));
         let builder = match route {
             Route::Direct(addresses) => builder.no_proxy().resolve_to_addrs(host, &addresses),
-            // It reads the same variables.
+            // reqwest reads the proxy variables itself.
             Route::Proxy => builder,
         };
         let client =
@@ -141,7 +141,7 @@ enum Route {
     Proxy,
 }
 
-/// `None` if the rule leaves no way to a host with the addresses `found`.
+/// Chooses how to reach a host with the addresses `found`. `None` if the rule forbids every route.
 fn route(found: Vec<(SocketAddr, Access)>, needed: Access, proxied: bool) -> Option<Route> {
     if proxied && found.iter().all(|&(_, access)| access == Access::Https) {
         return Some(Route::Proxy);

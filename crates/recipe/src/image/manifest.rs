@@ -100,7 +100,7 @@ impl Platform {
         format!("{}/{}", self.os, self.architecture)
     }
 
-    /// A variant counts only if both have one.
+    /// Whether this matches `wanted`. Variants are compared only if both sides have one.
     fn fits(&self, wanted: &str) -> bool {
         let own = [Some(&self.os), Some(&self.architecture), self.variant.as_ref()];
         own.into_iter().flatten().zip(wanted.split('/')).all(|(own, wanted)| own == wanted)
@@ -161,7 +161,7 @@ pub(super) fn parse<T: DeserializeOwned>(subject: &str, json: &[u8]) -> Result<T
         .map_err(|error| invalid(format!("{subject} is not valid: {error}")))
 }
 
-/// The digits of a digest, which are safe in a path or URL.
+/// Validates a digest, and returns its hex digits, which are safe in a path or URL.
 pub(crate) fn digits(digest: &str) -> Result<&str> {
     let is_hex = |text: &&str| {
         text.len() == 64 && text.bytes().all(|it| matches!(it, b'0'..=b'9' | b'a'..=b'f'))

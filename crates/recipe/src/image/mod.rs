@@ -1,6 +1,6 @@
 //! Container images, from a registry or an uploaded archive, as one verified tar stream.
 //!
-//! Opening an image reads only its documents, so a cached one costs no download.
+//! Opening an image reads only its manifest and config, so a cached one costs no download.
 
 mod credentials;
 mod flatten;
@@ -32,7 +32,7 @@ const MAX_INDEX_DEPTH: usize = 4;
 
 pub(crate) struct Image {
     pub config: Config,
-    /// These alone decide its files.
+    /// The digests of the uncompressed layers, which fully determine the image's files.
     pub diff_ids: Vec<String>,
     source: Source,
     layers: Vec<Blob>,
@@ -45,7 +45,7 @@ enum Source {
 
 enum Blob {
     Described(manifest::Descriptor),
-    /// A member of an archive in Docker's format, where only the diff id vouches for it.
+    /// A layer in a `docker save` archive, which only its diff id verifies.
     Named(String),
 }
 
@@ -132,8 +132,8 @@ impl Image {
         Ok(Self { config: configuration.into_config(platform)?, diff_ids, source, layers })
     }
 
-    /// Every layer has been checked by the time this returns. Downloads are nameless files in
-    /// `scratch`, which go with the stream. `limit` bounds them, and the layers' expansion.
+    /// Every layer has been verified by the time this returns. Downloads are temporary files in
+    /// `scratch`, freed with the stream. `limit` bounds them, and the layers' expansion.
     pub(crate) async fn flatten(
         mut self,
         scratch: &Path,

@@ -7,7 +7,7 @@ use warren_model::{Error, Result};
 use super::manifest::digits;
 use crate::streams::invalid;
 
-/// Where a name with no registry leads.
+/// The registry of a name that gives none.
 pub(super) const DEFAULT_REGISTRY: &str = "index.docker.io";
 const MAX_BYTES: usize = 512;
 

@@ -148,7 +148,7 @@ impl Registry {
         let (mut response, url) = match self.scheme {
             Some(scheme) => self.send(scheme, path, offset).await?,
             None => match self.send("https", path, offset).await {
-                // The address rule refuses this unless the address may be spoken to in the clear.
+                // Fall back to plain HTTP, which the address rule refuses unless it permits it.
                 Err(failure @ Failure::Passing(_)) => {
                     self.send("http", path, offset).await.map_err(|_| failure)?
                 }
@@ -156,7 +156,7 @@ impl Registry {
             },
         };
         let scheme = *self.scheme.insert(if url.scheme() == "http" { "http" } else { "https" });
-        // Also later on, as tokens expire. Only the registry itself may ask for the login.
+        // Tokens expire, so any request may be challenged. Ignore challenges from other origins.
         if response.status() == StatusCode::UNAUTHORIZED && response.url().origin() == url.origin()
         {
             let challenge =
@@ -231,7 +231,7 @@ fn with_password(request: RequestBuilder, credentials: Option<&Credentials>) -> 
     }
 }
 
-/// From `realm="...",service="..."`.
+/// Reads one parameter of a challenge such as `realm="...",service="..."`.
 fn parameter<'a>(mut challenge: &'a str, name: &str) -> Option<&'a str> {
     loop {
         let (key, rest) = challenge.split_once('=')?;

@@ -13,7 +13,7 @@ use crate::streams::invalid;
 pub(crate) type Variables = BTreeMap<String, String>;
 
 const MAX_DEPTH: usize = 32;
-/// A variable can double at each step.
+/// Bounds expansion, since a variable can double in size at each step.
 pub(crate) const MAX_EXPANDED_BYTES: usize = 1 << 20;
 
 /// The word that expands to exactly `text`.
@@ -32,7 +32,7 @@ pub(crate) fn expand_optional(
     word.as_ref().map(|word| expand(word, variables)).transpose()
 }
 
-/// As in a here-document, where quotes are plain text.
+/// Expands variables as in a here-document, where quotes are plain text.
 pub(crate) fn expand_text(text: &str, variables: &Variables) -> Result<String> {
     Expander { rest: text.chars().peekable(), variables }.until(None, Quoting::Text, 0)
 }
@@ -103,7 +103,7 @@ enum Quoting {
     Bare,
     Double,
     Text,
-    /// As `Bare`, but backslashes stay for the matcher, and a slash may end it.
+    /// Like `Bare`, but backslashes are kept for the matcher, and a slash may end the pattern.
     Pattern {
         ends_at_slash: bool,
     },

@@ -6,7 +6,7 @@ use warren_model::Result;
 use super::MAX_EXPANDED_BYTES;
 use crate::streams::invalid;
 
-/// Matching takes time in proportion to the product of the two.
+/// Both are bounded, since matching takes time proportional to pattern size times value size.
 const MAX_PATTERN_BYTES: usize = 256;
 const MAX_VALUE_BYTES: usize = 4 << 10;
 

@@ -1,4 +1,4 @@
-//! A backend without VMs. A command that holds `fail` fails.
+//! A backend without VMs. Any command that contains `fail` fails.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
@@ -18,7 +18,7 @@ pub(crate) struct Record {
     pub processes: Vec<Process>,
     pub archives: Vec<(Placement, Vec<u8>)>,
     pub mounts: Vec<GuestMount>,
-    /// Of the last sandbox.
+    /// The network of the last sandbox launched.
     pub network: Option<Network>,
     pub running: usize,
     pub cache: HashMap<String, String>,

@@ -1,4 +1,4 @@
-//! What a real registry does not do on request: tokens, redirects and broken connections.
+//! A mock registry, for what a real one cannot stage: tokens, redirects and broken connections.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{Ipv4Addr, TcpListener};

@@ -1,4 +1,4 @@
-//! `warren console`: a browser, signed in.
+//! `warren console`: opens the web console in a browser, signed in.
 //!
 //! The link holds a new key in its fragment, which a browser sends to no server. The page swaps
 //! that key for another, so the link works once.
@@ -22,7 +22,7 @@ use crate::signals::Signals;
 
 /// A working day. The page's own key cannot outlast this one.
 const SESSION_SECONDS: u32 = 12 * 60 * 60;
-/// For a browser to start and use the link.
+/// How long to wait for a browser to start and use the link.
 const PATIENCE: Duration = Duration::from_secs(20);
 const POLL: Duration = Duration::from_millis(200);
 
@@ -54,7 +54,7 @@ impl Console {
     }
 }
 
-/// With all that the caller's own key may do.
+/// Creates a session key with the same privileges as the caller's key.
 async fn create_key(client: &Client) -> Result<CreatedKey> {
     let create = async |admin| {
         let create = CreateKey {
@@ -79,8 +79,8 @@ fn browser() -> Option<String> {
     set("BROWSER").or_else(|| set("WAYLAND_DISPLAY").or(set("DISPLAY")).map(|_| "xdg-open".into()))
 }
 
-/// Any user can read a process's arguments, so the browser gets a private file that leads to the
-/// link. The file goes once the link is spent.
+/// Any user can read a process's arguments, so the browser gets a private file that redirects to
+/// the link. The file is deleted once the link has been used.
 async fn open(browser: &str, link: &Url, client: &Client, key_id: &str) -> Result<()> {
     let mut page = tempfile::Builder::new().prefix("warren-console-").suffix(".html").tempfile()?;
     // A URL holds no quote or angle bracket.

@@ -49,7 +49,7 @@ impl Cp {
             user: self.user.as_deref(),
             checkpoint: self.checkpoint.as_deref(),
         };
-        // Caught, so that no half-written file stays.
+        // Catch signals, so that an interrupt leaves no half-written file.
         let mut signals = Signals::catch()?;
         match copy {
             Copy::In(upload) => signals.interrupt(upload.send(files)).await,

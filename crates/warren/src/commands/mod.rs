@@ -33,7 +33,7 @@ pub(crate) struct Context {
 }
 
 impl Context {
-    /// This may set a server up, so whatever can be checked without one comes first.
+    /// This may set up and start a server, so validate the arguments before calling it.
     async fn connect(&self) -> Result<Client> {
         crate::connect::connect(&self.data_dir).await
     }
@@ -47,7 +47,7 @@ fn pair(text: &str) -> Result<Pair> {
     Ok((key.to_owned(), value.to_owned()))
 }
 
-/// Parses `NAME=VALUE`, or `NAME` for the value that it has here, which keeps that out of `ps`.
+/// Parses `NAME=VALUE`, or `NAME` alone for its value in our environment, which `ps` does not show.
 fn variable(text: &str) -> Result<Pair> {
     pair(text).or_else(|_| {
         Ok((

@@ -53,7 +53,7 @@ impl Access {
         Ok((policy, mirrors))
     }
 
-    /// The mirrors are to be applied once the sandbox runs.
+    /// Sets the policy and variables on `create`. Apply the returned mirrors once the sandbox runs.
     pub(super) fn grant(&self, create: &mut CreateSandbox) -> Result<Mirrors> {
         let (policy, mut mirrors) = self.resolve()?;
         create.network = Some(policy);
@@ -138,7 +138,7 @@ async fn page(
         .await
 }
 
-/// The log holds less than two pages.
+/// Fetches the whole log, which always fits in two pages.
 async fn whole_log(client: &Client, sandbox: &str) -> Result<NetworkLog> {
     let mut log = page(client, sandbox, None, "wait=0").await?;
     if log.items.len() == *limits::PAGE_ITEMS.end() as usize {

@@ -74,7 +74,7 @@ impl Port {
             let (client, id) = (client.clone(), id.clone());
             tokio::spawn(async move {
                 if let Err(error) = carry(&client, &id, port, &mut socket).await {
-                    // A reset, so that what was cut off does not look complete.
+                    // Send a reset, so that a truncated stream does not look complete.
                     let _ =
                         rustix::net::sockopt::set_socket_linger(&socket, Some(Default::default()));
                     note(format_args!("a connection ended: {error:#}"));
@@ -84,7 +84,7 @@ impl Port {
     }
 }
 
-/// An empty message says that its sender has no more.
+/// Relays one connection over a WebSocket. An empty message is a half-close.
 async fn carry(client: &Client, sandbox: &str, port: u16, socket: &mut TcpStream) -> Result<()> {
     socket.set_nodelay(true)?;
     let path = ["sandboxes", sandbox, "ports", &port.to_string(), "tunnel"];
@@ -109,7 +109,7 @@ async fn carry(client: &Client, sandbox: &str, port: u16, socket: &mut TcpStream
         bail!("the sandbox was paused or rolled back, or its server broke off")
     };
     tokio::try_join!(inward, outward)?;
-    // All has been said, so the server need not answer.
+    // Both directions have finished, so a failed close does not matter.
     let _ = to_guest.close().await;
     Ok(())
 }

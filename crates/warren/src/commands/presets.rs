@@ -34,7 +34,7 @@ done
 
 #[derive(Default)]
 pub(super) struct Mirrors {
-    /// As entries of `allow`.
+    /// The mirrors' hosts, as `allow` entries.
     pub hosts: BTreeSet<String>,
     pub env: BTreeMap<String, String>,
     /// Debian's archive, and its security updates.
@@ -62,7 +62,7 @@ impl Mirrors {
             extra: Vec<String>,
             files: String,
         }
-        // Isolated from the working directory, whose files must not be run.
+        // Drop the working directory from `sys.path`, so that its files are never run.
         let script = format!("import sys\nsys.path = [path for path in sys.path if path]{ASK_PIP}");
         let pip: Pip =
             serde_json::from_str(&ask("python3", &["-c", &script]).context("it needs pip")?)?;
@@ -100,7 +100,7 @@ impl Mirrors {
 
     /// Allows the URL's host, and returns the URL as a guest may see it.
     fn admit(&mut self, url: &str) -> Result<String> {
-        // No error quotes it, since it may hold a password.
+        // Errors must not quote the URL, which may hold a password.
         let url = Url::parse(url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         let url = url.context("one of its sources is not an HTTP or HTTPS URL")?;
         let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();

@@ -29,7 +29,7 @@ use crate::transfer::{Download, Files, Upload};
 
 const LEASE_S: u32 = 60;
 const RENEWAL: Duration = Duration::from_secs(15);
-/// A lapsed lease only pauses the sandbox, since we may merely be stopped or cut off.
+/// An expired lease only pauses the sandbox, for this long: we may just be suspended or offline.
 const PAUSED_RETENTION_S: u32 = 600;
 
 #[derive(clap::Args)]
@@ -71,7 +71,7 @@ impl Run {
         let mut signals = Signals::catch()?;
         build_on_first_use(&client, &create, &mut signals).await?;
 
-        // The request does not wait for the launch, so that we soon know what there is to delete.
+        // Do not wait for the launch, so that we have the id to delete if we are interrupted.
         let creating: Operation = signals
             .defer(async { client.post(&["sandboxes"], &create).await?.read().await })
             .await?;
@@ -121,7 +121,7 @@ impl Run {
     }
 }
 
-/// A colon may also be part of the local name: the longest reading that exists wins.
+/// Parses `LOCAL[:REMOTE]`. `LOCAL` may contain colons, so the longest path that exists wins.
 fn prepare_input(input: &str) -> Result<Upload> {
     let splits = input.rmatch_indices(':').map(|(at, _)| (&input[..at], Some(&input[at + 1..])));
     let readings: Vec<_> = [(input, None)].into_iter().chain(splits).collect();
@@ -139,7 +139,7 @@ async fn renew_lease(client: Client, sandbox: String) {
     let lease = Options { timeout_s: Some(LEASE_S), ..Options::default() };
     loop {
         tokio::time::sleep(RENEWAL).await;
-        // Whatever stops this will stop the command's stream too, and be reported there.
+        // Whatever fails a renewal will break the command's stream too, and be reported there.
         let _ = tokio::time::timeout(RENEWAL, update(&client, &sandbox, &lease)).await;
     }
 }
@@ -158,7 +158,7 @@ struct Job<'a> {
     files: Files<'a>,
     signals: Signals,
     launched: bool,
-    /// An output could not be saved.
+    /// An output could not be saved, so the sandbox has its only copy.
     holds_output: bool,
 }
 

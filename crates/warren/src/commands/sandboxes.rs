@@ -95,7 +95,7 @@ struct Settings {
     network_mib_per_s: Option<u32>,
 }
 
-/// Lays [`Settings`] over a request. The model's requests repeat these fields, and share no type.
+/// Copies [`Settings`] into a request. A macro, since the requests repeat these fields.
 macro_rules! with_settings {
     ($settings:expr, $request:ident { $($rest:tt)* }) => {
         $request {
@@ -252,7 +252,7 @@ pub(crate) struct Rm {
 }
 
 impl Rm {
-    /// One that cannot be deleted does not save the others.
+    /// A failure to delete one sandbox does not stop the deletion of the others.
     pub(crate) async fn run(self, context: &Context) -> Result<Status> {
         let client = context.connect().await?;
         let mut status = SUCCESS;

@@ -12,7 +12,7 @@ use super::Context;
 use crate::output::{self, note};
 use crate::signals::Signals;
 
-/// More than the server takes of a secret or a policy, so that it can name its own limit.
+/// Above the server's limits on a secret and a policy, so that the server reports its own limit.
 const READ_BYTES: u64 = 4 << 20;
 
 #[derive(clap::Subcommand)]
@@ -66,7 +66,7 @@ async fn read_value(name: &str) -> Result<String> {
     if !stdin.is_terminal() {
         return read_text(stdin);
     }
-    // Caught, so that Ctrl-C does not leave the terminal without its echo.
+    // Catch signals, so that Ctrl-C does not leave the terminal with echo off.
     let mut signals = Signals::catch()?;
     let before = tcgetattr(&stdin)?;
     let mut silent = before.clone();

@@ -149,7 +149,7 @@ impl Options {
         })
     }
 
-    /// For whoever has the data directory's lock.
+    /// The caller must hold the data directory's lock.
     pub(super) fn member(&self, config: Config) -> Result<MemberConfig> {
         required(&self.join.first().cloned(), "join")?;
         let link = Link::new(&required(&self.join_token, "join-token")?)?;

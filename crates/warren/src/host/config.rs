@@ -1,4 +1,4 @@
-//! What a server on this machine is made of, and how it is put together.
+//! The local server's configuration, and the wiring of a standalone server.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -14,16 +14,16 @@ use warren_node_api::Progress;
 pub(crate) struct Config {
     pub data_dir: DataDir,
     pub vmm: VmmChoice,
-    /// In place of Debian's.
+    /// A guest kernel to use instead of Debian's.
     pub kernel: Option<PathBuf>,
-    /// In place of the one on `PATH`, or the official release.
+    /// A Firecracker to use instead of the one on `PATH`, or the official release.
     pub firecracker: Option<PathBuf>,
     pub mirror: Mirror,
     /// The most that the sizes of running sandboxes may add up to.
     pub memory_capacity_mib: Option<u64>,
-    /// The most that VMs launched ahead of need may take. 0 turns them off.
+    /// The memory limit for standby VMs. 0 turns them off.
     pub standby_memory_mib: Option<u64>,
-    /// Internal addresses that policies may reach all the same.
+    /// Internal ranges that policies may reach, as an exception.
     pub allow_internal: Vec<IpNet>,
 }
 
@@ -42,7 +42,7 @@ impl Config {
         }
     }
 
-    /// Control and a node, in this process.
+    /// Starts control and a node, both in this process.
     pub(crate) async fn start_standalone(self, progress: Progress) -> Result<Arc<Control>> {
         let host_config = self.host();
         let control = Standalone::open(self.data_dir, self.allow_internal).await?;

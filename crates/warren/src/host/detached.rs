@@ -28,7 +28,7 @@ impl Report {
     }
 }
 
-/// The caller must have the directory's [`SetupLock`](super::turn::Turn).
+/// The caller must hold the directory's [`SetupLock`](super::setup_lock::SetupLock).
 pub(crate) async fn start(data_dir: &DataDir, progress: &Progress) -> Result<Record> {
     let mut server = tokio::process::Command::new(sudo::this_program()?)
         .args(["serve", "--detached", "--data-dir"])
@@ -37,7 +37,7 @@ pub(crate) async fn start(data_dir: &DataDir, progress: &Progress) -> Result<Rec
         .env_remove(crate::host::sudo::KEPT_KEY)
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
-        // Only until it has read its settings and opened its log.
+        // The server uses our stderr only until it has read its settings and opened its log.
         .stderr(Stdio::inherit())
         .spawn()?;
     let mut lines =
@@ -52,8 +52,8 @@ pub(crate) async fn start(data_dir: &DataDir, progress: &Progress) -> Result<Rec
     bail!("it ended ({}); see {}", server.wait().await?, log::path(data_dir).display())
 }
 
-/// Parts from the starter's terminal, and from whatever pipes and locks it had inherited. It must
-/// be called before this process opens anything.
+/// Leaves the parent's terminal session, and closes inherited pipes and locks. It must be called
+/// before this process opens anything.
 #[allow(unsafe_code)]
 pub(crate) fn detach() -> Result<()> {
     // SAFETY: nothing has been opened yet, so no Rust value owns any of these descriptors.

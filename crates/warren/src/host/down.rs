@@ -37,7 +37,7 @@ pub(crate) async fn run(mut config: Config) -> Result<()> {
             tokio::time::sleep(POLL).await;
         }
     }
-    // Left by a server that was killed, or that could not pause them.
+    // VMs remain if the server was killed, or could not pause them.
     if has_vms(&data_dir) {
         progress.step("Pausing the sandboxes that were left running");
         let control = config.start_standalone(progress.callback()).await?;

@@ -12,7 +12,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 use warren_control::DataDir;
 
-/// Of `server.log`, and of the one before it, `server.log.1`.
+/// The size limit of `server.log`, and of its rotated copy, `server.log.1`.
 const FILE_BYTES: u64 = 8 << 20;
 
 #[derive(clap::Args)]
@@ -47,7 +47,7 @@ impl Options {
     }
 }
 
-/// For the other commands.
+/// Logging for every command but `serve`.
 pub(crate) fn warnings_to_stderr() {
     let builder =
         tracing_subscriber::fmt().log_internal_errors(false).without_time().with_target(false);
@@ -58,12 +58,12 @@ pub(crate) fn path(data_dir: &DataDir) -> PathBuf {
     data_dir.path().join("server.log")
 }
 
-/// A file that is set aside when it is full, in place of the one set aside before.
+/// A log file that is rotated when it is full, keeping one older file.
 pub(crate) struct Bounded {
     path: PathBuf,
     file: File,
     limit: u64,
-    /// Given each new file.
+    /// Called with each newly opened file.
     opened: fn(&File) -> io::Result<()>,
 }
 

@@ -1,5 +1,5 @@
-//! `server.json`, by which a server is found. One that was killed leaves it behind, and its pid
-//! and port then pass to strangers, so nothing is sent to either before [`Record::is_live`].
+//! `server.json`, through which clients find the server. A killed server leaves it behind, and its
+//! pid and port may be reused, so check [`Record::is_live`] before using either.
 
 use std::fs;
 use std::io::Write;
@@ -16,7 +16,7 @@ use warren_model::Vmm;
 pub(crate) struct Record {
     pub url: String,
     pub pid: i32,
-    /// Tells the server from any later process with its pid.
+    /// The boot id and start time, which tell the server from a later process with the same pid.
     started: String,
     pub vmm: Vmm,
 }
@@ -32,7 +32,7 @@ impl Record {
         })
     }
 
-    /// Whether or not its server lives.
+    /// Reads the record, even if its server is dead.
     pub(crate) fn read(data_dir: &DataDir) -> Option<Self> {
         serde_json::from_slice(&fs::read(path(data_dir)).ok()?).ok()
     }
@@ -51,7 +51,7 @@ impl Record {
         write().with_context(|| format!("cannot write {}", path(data_dir).display()))
     }
 
-    /// Only for whoever has the directory's lock.
+    /// Deletes the record. The caller must hold the directory's lock.
     pub(crate) fn withdraw(data_dir: &DataDir) {
         let _ = fs::remove_file(path(data_dir));
     }
@@ -63,7 +63,7 @@ impl Record {
     /// Sends SIGTERM, if the server lives.
     pub(crate) fn terminate(&self) -> Result<()> {
         let Some(pid) = Pid::from_raw(self.pid.max(0)) else { return Ok(()) };
-        // Opened before the check, so that the pid cannot change hands between it and the signal.
+        // Open the pidfd before the check, so that the pid cannot be reused before the signal.
         let sent = pidfd_open(pid, PidfdFlags::empty()).and_then(|process| {
             if self.is_live() { pidfd_send_signal(process, Signal::TERM) } else { Ok(()) }
         });
@@ -78,7 +78,7 @@ fn path(data_dir: &DataDir) -> PathBuf {
     data_dir.path().join("server.json")
 }
 
-/// The boot and the clock tick in which a process started, unless it has ended.
+/// The boot id and start tick of a process, or `None` if it has exited.
 fn start_of(pid: i32) -> Option<String> {
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
@@ -95,7 +95,7 @@ mod tests {
 
     use super::*;
 
-    /// The signal that ends a process which gets `terminate`, and then SIGKILL.
+    /// Calls `terminate` on a new process, then kills it, and returns the signal that ended it.
     fn replica_status(started: impl Fn(i32) -> String) -> Option<i32> {
         let mut process = Command::new("sleep").arg("60").spawn().unwrap();
         let pid = process.id().cast_signed();

@@ -172,7 +172,7 @@ impl Serve {
     ) -> Result<()> {
         let mut stops = Stops::listen(data_dir)?;
 
-        // Local clients trust the port for as long as this process lives, so it is held as long.
+        // Leak a descriptor: local clients trust the port for as long as this process lives.
         let _ = listeners.api.as_fd().try_clone_to_owned()?.into_raw_fd();
         let address = listeners.api.local_addr()?;
         let record = Record::of_this_process(local_url(address, &settings), control.fleet.vmm())?;
@@ -222,7 +222,7 @@ impl Serve {
         let api = match &self.listen {
             Some(address) => listen(address).await?,
             None => match TcpListener::bind((Ipv4Addr::LOCALHOST, DEFAULT_PORT)).await {
-                // Its clients find it by its record, so any port will do.
+                // Clients find a detached server through `server.json`, so any port will do.
                 Err(error) if error.kind() == ErrorKind::AddrInUse && self.detached => {
                     listen("127.0.0.1:0").await?
                 }
@@ -265,9 +265,10 @@ impl Serve {
     }
 }
 
-/// Tends it once at once, since nothing else may work until then.
+/// Maintains the reserve file, whose space is released when the disk is full. The first check is
+/// synchronous, since the server may not be able to start before it.
 fn keep_reserve(data_dir: DataDir) {
-    // Without it, a full disk is still reported by whatever needs the room.
+    // Ignore errors: whatever needs the space will report a full disk.
     let tend = move || drop(data_dir.tend_reserve());
     tend();
     std::thread::spawn(move || {

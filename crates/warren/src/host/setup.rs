@@ -18,7 +18,7 @@ pub(crate) async fn run(config: Config) -> Result<()> {
         return Ok(());
     }
 
-    // It is dropped, not shut down, so VMs that an earlier server left go on running.
+    // Control is dropped, not shut down, so VMs that an earlier server left keep running.
     let control = config.start_standalone(progress.callback()).await?;
     progress.step("Booting the base template");
     control.templates.boot_base().await.context("cannot boot the base template")?;

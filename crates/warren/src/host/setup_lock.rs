@@ -1,4 +1,4 @@
-//! Taking turns to start, set up or stop the server of a data directory.
+//! The lock that serialises starting, setting up and stopping a data directory's server.
 
 use std::fs::{DirBuilder, File, TryLockError};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
@@ -11,18 +11,18 @@ use super::record::Record;
 use crate::progress::Progress;
 
 const POLL: Duration = Duration::from_millis(50);
-/// A shorter wait than this many polls is not worth a word.
+/// How many polls pass before the user is told about the wait.
 const QUIET_POLLS: u32 = 4;
 
-/// While this lasts, no other command starts, sets up or stops the directory's server.
+/// While it is held, no other command starts, sets up or stops the directory's server.
 pub(crate) struct SetupLock {
-    /// If there is none, nothing was using the directory.
+    /// The running server. `None` means that nothing was using the directory.
     pub server: Option<Record>,
     _lock: File,
 }
 
 impl SetupLock {
-    /// Waits for other commands' turns, and for a server that is starting or stopping.
+    /// Waits for other commands to release the lock, and for a server that is starting or stopping.
     pub(crate) async fn take(data_dir: &DataDir, progress: &Progress) -> Result<Self> {
         let cannot = || format!("cannot use {} as the data directory", data_dir.path().display());
         DirBuilder::new()

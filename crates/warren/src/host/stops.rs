@@ -21,7 +21,7 @@ impl Stops {
             quit.recv().await;
             Record::withdraw(&own_dir);
             tracing::info!("stopped, leaving sandboxes running");
-            // Like a crash, which every step survives. Unwinding would cancel steps midway.
+            // Exit as in a crash, which every step survives. Unwinding would cancel steps midway.
             std::process::exit(0);
         });
         let (terminate, interrupt) =
@@ -29,7 +29,7 @@ impl Stops {
         Ok(Self { terminate, interrupt, data_dir: data_dir.clone() })
     }
 
-    /// Yields at SIGTERM or SIGINT, with the server's record withdrawn.
+    /// Waits for SIGTERM or SIGINT, then deletes `server.json`.
     pub(super) async fn orderly(&mut self) {
         tokio::select! { _ = self.terminate.recv() => {}, _ = self.interrupt.recv() => {} }
         Record::withdraw(&self.data_dir);

@@ -1,7 +1,7 @@
 //! Running this program again as root.
 //!
-//! sudo drops the environment. The variables that a server needs cross on standard input, to the
-//! hidden command `elevated`: that needs no permission in sudoers, and keeps a proxy's password
+//! sudo drops the environment. The variables that a server needs are passed on standard input to
+//! the hidden command `elevated`: that needs no permission in sudoers, and keeps a proxy's password
 //! out of process lists and sudo's log.
 
 use std::convert::Infallible;
@@ -50,7 +50,8 @@ pub(crate) fn needs_no_password() -> bool {
     })
 }
 
-/// This program under sudo, with `variables` beside our own. It awaits its arguments.
+/// A command that runs this program under sudo, with `variables` added to those that it forwards.
+/// The caller appends the arguments.
 pub(crate) fn command(password: Password, mut variables: Variables) -> Result<Command> {
     variables.extend(env::vars_os().filter(|(name, _)| crosses(name)));
     let mut input = File::from(memfd_create("variables", MemfdFlags::CLOEXEC)?);
@@ -66,7 +67,7 @@ pub(crate) fn command(password: Password, mut variables: Variables) -> Result<Co
     Ok(sudo)
 }
 
-/// The other side of [`command`].
+/// The root side of [`command`]: restores the variables, and re-executes this program.
 pub(crate) fn continue_elevated(arguments: &[OsString]) -> Result<Infallible> {
     anyhow::ensure!(is_root(), "sudo did not make us root; check its runas_default setting");
     let variables: Variables =

@@ -23,16 +23,16 @@ use crate::signals::{Caught, Signals};
 use crate::status::{Status, TIMED_OUT};
 
 const POLL: Duration = Duration::from_millis(250);
-/// A stream that breaks sooner than this, with no output, did not really work.
+/// A stream that breaks sooner than this, with no output, counts as a failed attempt.
 const SHORT_STREAM: Duration = Duration::from_secs(2);
 const SHORT_STREAMS_IN_A_ROW: u32 = 40;
 
-/// Whose `timeout_s` the sandbox has.
+/// Who set the sandbox's `timeout_s`.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Timeout {
-    /// It is meant to stop the command.
+    /// The user did, to stop the command.
     Users,
-    /// It runs out only if we were away.
+    /// `warren run` did, as a lease. It expires only if we fail to renew it.
     OurLease,
 }
 
@@ -45,7 +45,7 @@ enum End {
 
 /// A way to carry a command's input and output.
 trait Channel {
-    /// Goes on from where the last stream ended.
+    /// Resumes from where the last stream ended.
     async fn stream(&mut self, attach: Request) -> Result<End>;
 
     /// Changes whenever output arrives.
@@ -56,7 +56,7 @@ struct Process<'a> {
     client: &'a Client,
     sandbox: &'a str,
     id: String,
-    /// Demanded of every request, so that we never follow the command into another past.
+    /// Sent with every request, so that we never follow the command across a rollback or recovery.
     generation: Option<String>,
     timeout: Timeout,
 }
@@ -91,7 +91,7 @@ pub(crate) async fn run(
     if error.is::<Suspended>() {
         return Err(error);
     }
-    // Nobody will read the command's output now, and it would wait for that for ever.
+    // Stop the command: with nobody to read its output, it would block for ever.
     let ended = signals.defer(process.signal(farewell)).await;
     let caught = error.downcast::<Caught>()?;
     ended.context("the command may still be running")?;
@@ -109,7 +109,7 @@ fn status_of(exit: Exit) -> Status {
     Status::try_from(exit.exit_code).unwrap_or(Status::MAX)
 }
 
-/// The command is not ours to end, and any request might wake its sandbox.
+/// The sandbox stopped under the command. We send no signal, since any request might wake it.
 #[derive(Debug, thiserror::Error)]
 #[error("the sandbox was {0} before the command ended")]
 struct Suspended(&'static str);
@@ -208,11 +208,11 @@ impl<'a> Process<'a> {
             .map(drop)
     }
 
-    /// Passes one signal on. Returns at the next, with the signal that is to end the command.
+    /// Forwards the first signal. Returns at the second, with the signal that must end the command.
     async fn pass_signals_on(&self, signals: &mut Signals, has_terminal: bool) -> (Caught, i32) {
         let first = signals.next().await;
         if has_terminal && matches!(first.0, SIGTERM | SIGHUP) {
-            // A shell ignores SIGTERM. What it obeys is its terminal going away.
+            // An interactive shell ignores SIGTERM, but exits on SIGHUP.
             return (first, SIGHUP);
         }
         let pass = async {

@@ -59,7 +59,7 @@ fn decode(data: &str) -> Result<Vec<u8>> {
     Ok(STANDARD.decode(serde_json::from_str::<warren_model::Output>(data)?.data)?)
 }
 
-/// Until our input ends, or the command wants no more.
+/// Forwards our stdin until EOF, or until the command's stdin closes.
 pub(super) async fn send_input(process: &Process<'_>) -> Result<()> {
     let mut input = stdio::read_input();
     loop {

@@ -23,18 +23,18 @@ pub(super) enum Stream {
     Stderr,
 }
 
-/// Whether stdin is a terminal that now belongs to another job. Reading it would stop us.
+/// Whether we are a background job on stdin's terminal, where a read would raise SIGTTIN.
 pub(super) fn in_background() -> bool {
     rustix::termios::tcgetpgrp(stdin()).is_ok_and(|owner| owner != rustix::process::getpgrp())
 }
 
-/// Closes at the end of the input.
+/// Reads stdin on a thread. The channel closes at EOF.
 pub(super) fn read_input() -> Input {
     let (sender, receiver) = mpsc::channel(READS_AHEAD);
     if in_background() {
         return receiver;
     }
-    // Not one of the runtime's threads, which it would wait for at exit.
+    // Not `spawn_blocking`: the runtime would wait for the blocked read at exit.
     std::thread::spawn(move || {
         let mut buffer = vec![0; READ_BYTES];
         loop {

@@ -24,7 +24,7 @@ enum Notice {
     Interrupted(Interrupted),
 }
 
-/// Of our terminal, or a customary one if we have none.
+/// Our terminal's size, or 80 by 24 if we have none.
 pub(crate) fn size() -> Pty {
     let mut sizes =
         [stdin(), stdout(), stderr()].into_iter().filter_map(|file| tcgetwinsize(file).ok());
@@ -94,7 +94,7 @@ impl Keys {
                 }
                 _ => {
                     self.input = None;
-                    // In the middle of a line, the first only hands that line over.
+                    // In mid-line, the first Ctrl-D only flushes the line, so EOF takes two.
                     vec![END_OF_FILE; 1 + usize::from(self.mid_line)]
                 }
             }),
@@ -133,7 +133,7 @@ impl Channel for Terminal {
                         Ok(Notice::Interrupted(interrupted)) => {
                             return Ok(End::Interrupted(interrupted.reason));
                         }
-                        // A newer server's.
+                        // Ignore an unknown notice, which may come from a newer server.
                         Err(_) => {}
                     },
                     _ => {}

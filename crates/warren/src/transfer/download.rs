@@ -1,4 +1,4 @@
-//! Out of a sandbox.
+//! Copies files and folders out of a sandbox.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -18,7 +18,7 @@ use super::folder::Folder;
 use super::{Files, PIECES_AHEAD, base_name};
 use crate::output::note;
 
-/// For a file that was reached through a link, whose own mode says nothing.
+/// The mode for a file reached through a symlink, whose own mode is meaningless.
 const PLAIN_MODE: u32 = 0o644;
 
 pub(crate) struct Download {
@@ -57,7 +57,7 @@ impl Download {
         if found.kind != FileType::Directory {
             let mode = if found.kind == FileType::File { found.mode } else { PLAIN_MODE };
             match files.request(Method::GET, None, &self.remote).await?.send().await {
-                // A link to a folder.
+                // The symlink points to a folder, which is fetched as an archive below.
                 Err(error)
                     if found.kind == FileType::Symlink
                         && code_of(&error) == Some(Code::FileConflict) => {}
@@ -104,7 +104,7 @@ impl Destination {
                 .save(&name, mode, body)
                 .with_context(|| format!("cannot write {:?}", folder.join(&name))),
             Self::Stream(path) => {
-                // Opened anew, a redirected file would not share the shell's position in it.
+                // Duplicate the descriptor: reopening a redirected file would lose its offset.
                 let stream = match path.to_str() {
                     Some("/dev/stdout") => {
                         io::stdout().as_fd().try_clone_to_owned().map(File::from)
@@ -131,7 +131,7 @@ impl Destination {
     }
 }
 
-/// Folders that are missing will be made, in the nearest one that is not.
+/// Checks the nearest existing ancestor, since missing folders will be created in it.
 fn check_writable(folder: &Path) -> Result<()> {
     let folder = std::path::absolute(folder)?;
     let nearest = folder.ancestors().find(|path| path.exists()).unwrap_or(&folder);

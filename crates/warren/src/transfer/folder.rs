@@ -22,7 +22,7 @@ use rustix::io::Errno;
 use tar::{Archive, Entry, EntryType};
 use warren_model::{limits, random_bytes};
 
-/// All that describes one member. The `tar` crate would hold a name of any length in memory.
+/// The limit on one member's headers. The `tar` crate would buffer a name of any length.
 const HEADER_BYTES: u64 = 64 << 10;
 const FOLDER: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 
@@ -35,7 +35,7 @@ impl Folder {
         Ok(Self(opened.with_context(|| format!("cannot make the folder {path:?}"))?))
     }
 
-    /// The folder `name`, which is made if need be.
+    /// Opens the subfolder `name`, creating it if needed, without following a symlink.
     pub(super) fn enter(&self, name: &OsStr, mode: u32) -> Result<Self> {
         match mkdirat(&self.0, name, permissions(mode) | Mode::RWXU) {
             Ok(()) | Err(Errno::EXIST) => {}
@@ -146,14 +146,14 @@ fn permissions(mode: u32) -> Mode {
     Mode::from_raw_mode(mode & 0o777)
 }
 
-/// `None` unless the path only goes down.
+/// The path's components, or `None` if it is absolute or has `..`.
 fn names_in(path: &Path) -> Option<Vec<&OsStr>> {
     let parts = path.components().filter(|part| *part != Component::CurDir);
     parts.map(|part| if let Component::Normal(name) = part { Some(name) } else { None }).collect()
 }
 
-/// For a link that is `depth` folders down. It may climb only at its start: after a name, which
-/// may be another link's, `..` could lead anywhere.
+/// Whether a symlink that is `depth` folders deep stays inside. `..` is allowed only at the start
+/// of its target: after a name, which may be another symlink, it could lead anywhere.
 fn stays_inside(target: &Path, depth: usize) -> bool {
     let mut rest = target.strip_prefix(".").unwrap_or(target);
     for _ in 0..depth {
@@ -163,7 +163,7 @@ fn stays_inside(target: &Path, depth: usize) -> bool {
     names_in(rest).is_some()
 }
 
-/// Fails rather than read more than is allowed.
+/// A reader that fails once it exceeds its byte allowance.
 struct Rationed<'a, R> {
     source: R,
     allowance: &'a Cell<u64>,
@@ -178,7 +178,7 @@ impl<R: Read> Read for Rationed<'_, R> {
     }
 }
 
-/// Fails rather than end early.
+/// A reader that fails if EOF comes before the expected length.
 struct Exactly<R>(io::Take<R>);
 
 impl<R: Read> Read for Exactly<R> {

@@ -17,7 +17,7 @@ use warren_model::FileInfo;
 pub(crate) use self::download::Download;
 pub(crate) use self::upload::Upload;
 
-/// How many pieces of a stream may wait between the network and the disk.
+/// How many chunks may be queued between the network and the disk.
 const PIECES_AHEAD: usize = 16;
 
 /// A sandbox's files, as one user sees them.
@@ -26,7 +26,7 @@ pub(crate) struct Files<'a> {
     pub client: &'a Client,
     pub sandbox: &'a str,
     pub user: Option<&'a str>,
-    /// In place of the present. Only for reading.
+    /// A checkpoint to read from, instead of the live sandbox.
     pub checkpoint: Option<&'a str>,
 }
 

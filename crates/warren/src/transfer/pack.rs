@@ -24,13 +24,13 @@ pub(super) fn check(folder: &Path) -> Result<()> {
 pub(super) struct Packing(oneshot::Receiver<anyhow::Error>);
 
 impl Packing {
-    /// Why the stream was cut off, if it was from this side.
+    /// The local error that cut the stream off, if there was one.
     pub(super) fn failure(mut self) -> Option<anyhow::Error> {
         self.0.try_recv().ok()
     }
 }
 
-/// The folder under the name `top` or, if that is empty, its contents.
+/// Streams the folder as an archive under the name `top`, or only its contents if `top` is empty.
 pub(super) fn stream(folder: PathBuf, top: PathBuf) -> (Body, Packing) {
     let (pieces, mut receiver) = mpsc::channel(PIECES_AHEAD);
     let (failed, failure) = oneshot::channel();
@@ -45,7 +45,7 @@ pub(super) fn stream(folder: PathBuf, top: PathBuf) -> (Body, Packing) {
             && !pieces.is_closed()
         {
             let _ = failed.send(error);
-            // Before the builder is dropped, which would end the archive as if it were whole.
+            // Fail the stream before the builder's drop writes a valid end-of-archive marker.
             let _ = pieces.blocking_send(Err(ErrorKind::Other.into()));
         }
     });
@@ -55,7 +55,7 @@ pub(super) fn stream(folder: PathBuf, top: PathBuf) -> (Body, Packing) {
     (body, Packing(failure))
 }
 
-/// Visits a folder after its contents, so that one which is read-only can still be filled.
+/// Visits a folder after its contents, so that a read-only folder can be filled when unpacked.
 fn walk(
     folder: &Path,
     name: &Path,

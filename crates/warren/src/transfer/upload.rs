@@ -1,4 +1,4 @@
-//! Into a sandbox.
+//! Copies files and folders into a sandbox.
 
 use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
@@ -17,7 +17,7 @@ const READ_BYTES: usize = 256 << 10;
 pub(crate) struct Upload {
     local: String,
     source: Source,
-    /// What the copy is called inside a folder. Without one, a folder's contents are meant.
+    /// The copy's name inside a destination folder. `None` means a folder's contents.
     name: Option<String>,
     remote: Option<String>,
 }
@@ -72,7 +72,7 @@ impl Upload {
                 request.query(&[("mode", format!("{mode:o}"))]).body(body).send().await?;
             }
             Source::Folder => {
-                // Unpacked from its parent, the folder gets its own mode too.
+                // Unpack into the parent, so that the folder itself gets its mode too.
                 let (parent, top) = match base_name(&path).filter(|_| self.name.is_some()) {
                     Some(top) => (
                         format!("{}.", path.strip_suffix(top).unwrap_or_default()),
@@ -87,7 +87,7 @@ impl Upload {
                     .body(body)
                     .send()
                     .await;
-                // A file that could not be read is the cause of a failed request, not its effect.
+                // Report a local read error first, since it is what made the request fail.
                 if let Some(error) = packing.failure() {
                     return Err(error);
                 }

@@ -111,12 +111,12 @@ impl Build {
         request.context = self.folder.map(|_| upload.clone());
         signals.interrupt(send(&client, &upload, files)).await?;
         let built = build(&client, request, &mut signals).await;
-        // One that is left behind lapses.
+        // Best effort: the server expires an upload that is left behind.
         let _ = signals.defer(client.delete(&["templates", "uploads", &upload])).await;
         built
     }
 
-    /// The part of the request that says what to build, and what it may need as `upload`.
+    /// The request's source fields, and the files that it may need, to be uploaded as `upload`.
     fn source(&self, upload: &str) -> Result<(BuildTemplate, Option<Files>)> {
         let only =
             |base| BuildTemplate { stages: Some(vec![Stage::only(base)]), ..Default::default() };
@@ -150,7 +150,7 @@ impl Build {
         let text =
             std::fs::read(&file).with_context(|| format!("cannot read {}", file.display()))?;
         let arguments = self.build_arg.iter().cloned().collect();
-        // Read here too, so that a mistake is found before anything is sent.
+        // Parse locally too, so that a mistake is found before anything is uploaded.
         let recipe = parse_dockerfile(&text, &arguments, self.target.as_deref())
             .with_context(|| file.display().to_string())?;
         let request = BuildTemplate {
@@ -164,7 +164,8 @@ impl Build {
     }
 }
 
-/// A folder called `python` must not hide the image, nor a misspelt file be sought in a registry.
+/// Whether `--from` is a path. A folder called `python` must not shadow the image, and a misspelt
+/// file name must not be looked up in a registry.
 fn is_local(from: &str) -> bool {
     let path = Path::new(from);
     from.starts_with(['.', '/'])
@@ -234,7 +235,7 @@ async fn build(
     }
 }
 
-/// Only those for the registries that the build will ask.
+/// The user's Docker logins, only for the registries that the build will pull from.
 async fn logins(client: &Client, stages: &[Stage]) -> Result<BTreeMap<String, Credentials>> {
     let mut registries = BTreeSet::new();
     for base in stages.iter().flat_map(Stage::bases) {

@@ -12,7 +12,7 @@ use warren_model::{BuildEvent, BuildLog, Code, limits};
 const STEPS: &str = "{spinner} [{bar:24}] {wide_msg} {elapsed}";
 const TRANSFER: &str = "{spinner} [{bar:24}] {msg} {bytes} of {total_bytes}";
 
-/// It goes when it is dropped.
+/// A progress bar that clears itself when dropped.
 fn bar(layout: &str, length: u64) -> ProgressBar {
     let bar =
         ProgressBar::new(length).with_style(style(layout)).with_finish(ProgressFinish::AndClear);
@@ -62,7 +62,7 @@ pub(super) async fn follow(client: &Client, operation: &str) -> Result<()> {
 
 struct View {
     bar: ProgressBar,
-    /// How many are done, and of how many.
+    /// The number of finished steps, and the total.
     step: (u64, u64),
     summary: String,
 }

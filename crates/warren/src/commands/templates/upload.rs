@@ -19,9 +19,9 @@ const CHUNK_BYTES: usize = 256 << 10;
 pub(super) struct Files {
     /// A folder, or an archive.
     pub path: PathBuf,
-    /// It may have a `.dockerignore` of its own.
+    /// The Dockerfile, which may have its own `.dockerignore`.
     pub dockerfile: Option<PathBuf>,
-    /// Otherwise they are sent only if the server asks.
+    /// If false, the files are uploaded only if the server asks for them.
     pub is_needed: bool,
 }
 
