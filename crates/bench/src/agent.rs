@@ -1,4 +1,4 @@
-//! The server's two requests to a new guest, made straight to its agent.
+//! Sends the two requests that the server sends to a new guest, straight to the guest agent.
 
 use std::time::SystemTime;
 

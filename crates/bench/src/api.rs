@@ -1,4 +1,4 @@
-//! The calls that the benchmark makes.
+//! The HTTP API calls that the benchmark makes.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use warren_model::NodeInfo;
 /// The first command of every sandbox, floor and container.
 pub(crate) const TRUE: &str = "/bin/true";
 
-/// Only a hang takes this long, even when an emulated host emulates.
+/// Timeout for each call. Only a hang takes this long, even under nested emulation.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(600);
 
 pub(crate) struct Api(pub Client);
@@ -59,7 +59,7 @@ impl Api {
         Self::new(self.0.endpoint().await?.url_and_key()?.0.as_str(), key)
     }
 
-    /// Sees an operation through, and returns its result.
+    /// Starts an operation, waits for it to end, and returns its result.
     async fn operate(&self, path: &[&str], body: Value) -> Result<Value> {
         let operation = unless_stuck(path, self.0.operate(self.0.post(path, &body).await?)).await?;
         Ok(serde_json::to_value(operation.result)?)
@@ -69,12 +69,12 @@ impl Api {
         Ok(serde_json::from_value(self.get(&["nodes"]).await?["items"][0].take())?)
     }
 
-    /// Whom the base template's commands run as.
+    /// The user that the base template's commands run as.
     pub(crate) async fn default_user(&self) -> Result<String> {
         Ok(serde_json::from_value(self.get(&["templates", "base"]).await?["user"].take())?)
     }
 
-    /// The sandbox neither pauses nor is saved by itself, which would disturb a sample.
+    /// Turns off idle pauses and automatic checkpoints, which would disturb a sample.
     pub(crate) async fn create_with(&self, mut options: Value) -> Result<String> {
         options["idle_timeout_s"] = 0.into();
         options["checkpoint_interval_s"] = 0.into();
@@ -107,7 +107,7 @@ impl Api {
         self.post(&["sandboxes", sandbox, "commands"], command).await.map(drop)
     }
 
-    /// One of a sandbox's operations, such as `resume`.
+    /// Runs one of a sandbox's operations, such as `resume`, to its end.
     pub(crate) async fn act(&self, sandbox: &str, action: &str, body: Value) -> Result<Value> {
         self.operate(&["sandboxes", sandbox, action], body).await
     }
@@ -134,7 +134,7 @@ impl Api {
             for (id, deleted) in
                 page.iter().zip(join_all(page.iter().map(|id| self.delete(id))).await)
             {
-                // A create that fails takes its sandbox with it.
+                // A failed create deletes its own sandbox, so only a survivor is an error.
                 if self.get(&["sandboxes", id]).await.is_ok() {
                     deleted?;
                 }

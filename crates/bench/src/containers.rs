@@ -1,4 +1,4 @@
-//! The references that are containers: `runc run` and gVisor's `runsc run`.
+//! The container baselines: `runc run` and gVisor's `runsc run`.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -17,7 +17,7 @@ use crate::server::Server;
 
 pub(crate) struct Runtime {
     name: &'static str,
-    /// Or why it is skipped.
+    /// The runtime's binary, or the reason why this runtime is skipped.
     program: Result<PathBuf>,
     scratch: PathBuf,
     samples: Vec<f64>,
@@ -43,7 +43,7 @@ impl Runtime {
         self.scratch.join(self.name)
     }
 
-    /// The runtime's own default configuration, but for the root and the command.
+    /// Writes an OCI bundle with the runtime's defaults, except for the root and the command.
     fn make_bundle(&self) -> Result<()> {
         let (Ok(program), false) = (&self.program, self.bundle().exists()) else { return Ok(()) };
         fs::create_dir(self.bundle())?;
@@ -60,7 +60,7 @@ impl Runtime {
         let Ok(program) = &self.program else { return Ok(()) };
         let mut command = Command::new(program);
         command.current_dir(self.bundle()).args(["--root"]).arg(self.bundle().join("state"));
-        // Loopback alone, as runc has. Debian's runsc cannot tell a new kernel's namespaces apart.
+        // Loopback only, like runc. Debian's runsc cannot tell namespaces apart on new kernels.
         command.args((self.name == "runsc").then_some("--network=none"));
         command.args(["run", &format!("warren-bench-{}", IdKind::Vm.generate())]);
         let began = Instant::now();
@@ -77,11 +77,11 @@ impl Runtime {
     }
 }
 
-/// With `debugfs`, since the host mounts no guest's disk.
+/// Extracts the disk's files with `debugfs`, since the host never mounts a guest's disk.
 fn copy_root(disk: &Path, root: &Path) -> Result<()> {
     fs::create_dir(root)?;
     let debugfs = find_program("debugfs")?;
     run(Command::new(debugfs).args(["-R", "rdump / ."]).arg(disk).current_dir(root))?;
-    // Or it would be written out during somebody's sample.
+    // Sync now, so that writeback does not disturb a later sample.
     Ok(rustix::fs::syncfs(fs::File::open(root)?)?)
 }

@@ -1,4 +1,5 @@
-//! The floor: the server's VMM restoring one of its checkpoints, with no jail, database or API.
+//! The floor is the bare-VMM baseline: the server's VMM restoring one of the server's checkpoints,
+//! with no jail, database or API.
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
@@ -28,11 +29,11 @@ pub(crate) struct Floor {
     user: String,
     /// QEMU's memory image lasts only for as long as it is held.
     _memory: Option<Arc<File>>,
-    /// Only one process may open a store, so this is another, made of links to the server's files.
+    /// A second store, hard-linked to the server's files, since only one process may open a store.
     store: TempDir,
 }
 
-/// All that a floor's start does not count: a network namespace and a clone of the disk.
+/// Set-up that is left out of a floor's timing: a network namespace and a clone of the disk.
 pub(crate) struct Prepared {
     jail: PreparedJail,
     plan: Plan,
@@ -45,7 +46,7 @@ pub(crate) struct FloorVm {
 }
 
 impl Floor {
-    /// Builds whichever of the checkpoint's flat images the server has not.
+    /// Builds any of the checkpoint's flat images that the server has not cached.
     pub(crate) async fn of(server: &Server, checkpoint: &str) -> Result<Self> {
         let directory = tempfile::Builder::new().prefix("floor-").tempdir_in(server.store())?;
         let no_collection = Export::begin(&server.store())?;
@@ -67,14 +68,14 @@ impl Floor {
                 (Box::new(qemu), Some(checkpoint.sealed_memory()?))
             }
             warren_model::Vmm::Firecracker => {
-                // The server keeps a copy of whichever it runs.
+                // The server keeps a copy of each Firecracker that it has run.
                 let kept = warren_guest_image::Firecracker::all_in(&server.path().join("guest"));
                 let firecracker = kept
                     .iter()
                     .filter_map(|files| Firecracker::new(&files.binary, &files.jailer).ok())
                     .find(|firecracker| firecracker.version() == machine.vmm_version)
                     .context("the server's Firecracker is gone")?;
-                // Or it would be written out during somebody's sample.
+                // Sync now, so that writeback does not disturb a later sample.
                 checkpoint.flat(Image::Memory)?.0.sync_all()?;
                 (Box::new(firecracker), None)
             }

@@ -1,4 +1,4 @@
-//! What the kernel says of this machine and its processes.
+//! Facts about this machine and its processes, read from the kernel.
 
 use std::path::{Path, PathBuf};
 use std::{env, fmt, fs};
@@ -52,7 +52,7 @@ impl fmt::Display for Host {
     }
 }
 
-/// QEMU's emulator signs the leaf of CPUID in which hypervisors name themselves.
+/// QEMU's emulator (TCG) puts its signature in CPUID's hypervisor leaf.
 fn runs_in_an_emulator() -> bool {
     std::arch::x86_64::__cpuid(0x4000_0000).ebx.to_le_bytes() == *b"TCGT"
 }
@@ -65,7 +65,7 @@ pub(crate) fn memory_mib() -> u64 {
     sum_mib("/proc/meminfo", &["MemTotal"]).unwrap_or_default() as u64
 }
 
-/// Adds up some fields of a file such as `/proc/meminfo`. One that this kernel lacks counts as 0.
+/// Adds up some fields of a file such as `/proc/meminfo`. A missing field counts as 0.
 pub(crate) fn sum_mib(file: &str, fields: &[&str]) -> Result<f64> {
     let text = fs::read_to_string(file).with_context(|| format!("cannot read {file}"))?;
     let wanted =
@@ -74,7 +74,7 @@ pub(crate) fn sum_mib(file: &str, fields: &[&str]) -> Result<f64> {
     Ok(kib.sum::<Result<f64, _>>()? / 1024.0)
 }
 
-/// Of all the process's threads, in clock ticks.
+/// The user and system CPU time of all the process's threads, in clock ticks.
 pub(crate) fn cpu_ticks(pid: u32) -> Result<u64> {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
     let fields = stat.rsplit_once(") ").context("a process's status has no name")?.1.split(' ');

@@ -1,7 +1,7 @@
-//! `warren bench`: times a server through its HTTP API, turn and turn about with references.
+//! `warren bench`: times a server through its HTTP API, interleaved with baselines.
 //!
-//! The server is one of its own, in a `scratch` directory. `rows` has what is timed, and
-//! `docs/performance.md` the method. The references are `containers` and the `floor`.
+//! It starts its own server, in a `scratch` directory. `rows` holds the measurements, and
+//! `docs/performance.md` the method. The baselines are `containers` and the bare VMM (`floor`).
 
 mod agent;
 mod api;
@@ -82,7 +82,7 @@ impl Bench {
             Some(backup) => {
                 note("restoring the backup");
                 server.restore(backup).await?;
-                // They would come to life a second time, with their secrets and their network.
+                // The backup's sandboxes would run a second time, with their secrets and network.
                 ensure!(
                     server.stored_sandboxes().await? == 0,
                     "{} holds sandboxes; give a backup that has none, or leave out --from",

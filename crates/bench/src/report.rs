@@ -54,7 +54,7 @@ impl Summary {
     }
 }
 
-/// How Warren's figure is set against a reference's.
+/// How Warren's figure is compared with a baseline's.
 #[derive(Clone, Copy, Debug, Serialize)]
 #[serde(rename_all = "snake_case")]
 enum Bound {
@@ -134,7 +134,7 @@ struct Comparison {
     skipped: Option<String>,
 }
 
-/// The launches that the server counted during a row, its warm-up apart.
+/// The standby hits and misses that the server counted during a row, excluding its warm-up.
 #[derive(Clone, Copy, Default, Serialize)]
 pub(crate) struct Launches {
     pub hits: u64,

@@ -1,4 +1,4 @@
-//! The directory that holds all that a run makes, and by which all of it is found again.
+//! The scratch directory. All of a run's state is under it, so clean-up needs nothing else.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -28,7 +28,7 @@ impl Scratch {
         &self.0
     }
 
-    /// Its servers must have ended. Their VMs need not have.
+    /// The run's servers must have exited. Any VMs that they left are destroyed here.
     pub(crate) async fn remove(self) -> Result<()> {
         let removing = async {
             for data_dir in entries(&self.0) {
@@ -54,7 +54,7 @@ impl Scratch {
     }
 }
 
-/// None, if there is no such directory.
+/// Empty if there is no such directory.
 pub(crate) fn entries(directory: &Path) -> Vec<PathBuf> {
     fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
 }

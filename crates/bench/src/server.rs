@@ -21,7 +21,7 @@ use crate::scratch::entries;
 const POLL: Duration = Duration::from_millis(50);
 /// A server that is still busy after this many polls is measured as it is.
 const QUIET_TRIES: u32 = 40;
-/// Idle guests touch little of their memory, and the server still watches what the host has left.
+/// Effectively unlimited: idle guests touch little memory, and the server still watches the host's.
 const CAPACITY_MIB: &str = "100000000";
 const QUOTED_LINES: usize = 10;
 
@@ -88,7 +88,7 @@ impl Server {
         warren_control::restore(backup, &self.data_dir).await.context("cannot restore the backup")
     }
 
-    /// For while the server is stopped.
+    /// Opens the server's database. Use it only while the server is stopped.
     pub(crate) async fn database(&self) -> Result<SqliteConnection> {
         Ok(SqliteConnectOptions::new().filename(self.path().join("warren.db")).connect().await?)
     }
@@ -100,7 +100,7 @@ impl Server {
         Ok(count)
     }
 
-    /// Restarts a server that runs with the other setting.
+    /// Starts the server, or restarts it if it is running with the other standby setting.
     pub(crate) async fn start(&mut self, standbys: Standbys) -> Result<()> {
         if self.running.as_ref().is_some_and(|(_, current)| *current == standbys) {
             return Ok(());
@@ -122,7 +122,7 @@ impl Server {
     fn command(&self, standbys: Standbys) -> Result<Command> {
         let Machinery { vmm, kernel, firecracker } = &self.machinery;
         let mut command = Command::new(std::env::current_exe()?);
-        // They describe the real server: its ports, its certificate, its data.
+        // These variables configure the real server: its ports, its certificate, its data.
         for (name, _) in std::env::vars_os() {
             if name.as_encoded_bytes().starts_with(b"WARREN_") {
                 command.env_remove(name);
@@ -169,7 +169,7 @@ impl Server {
         timeout(PATIENCE, stopping).await.context("the server does not stop")?
     }
 
-    /// Waits for the work that follows a request, so that it slows neither side's next sample.
+    /// Waits for the server's background work to end, so that it does not slow the next sample.
     pub(crate) async fn settle(&self) -> Result<()> {
         let filling = async {
             while self.api.node().await?.standbys_starting > 0 {
@@ -208,7 +208,7 @@ impl Server {
         boot.context("a new sandbox was booted, not restored")
     }
 
-    /// The end of the log, fit to follow a sentence in an error.
+    /// The tail of the server's log, formatted to be appended to an error message.
     pub(crate) fn last_words(&self) -> String {
         let log = fs::read_to_string(self.log()).unwrap_or_default();
         let lines: Vec<_> = log.lines().filter(|line| !line.contains(" INFO ")).collect();

@@ -1,7 +1,7 @@
-//! The host's end of `witness.py`, a workload that is watched over the tap, by the host's clock.
+//! The host's end of `witness.py`, a guest workload that is timed over the tap by the host's clock.
 //!
-//! It sends `!` on a new connection and after each order. `c` changes its whole heap, and `t` has
-//! it send a `.` every 2 ms until the next order.
+//! The workload sends `!` on a new connection and after each command. `c` rewrites its whole heap,
+//! and `t` makes it send a `.` every 2 ms until the next command.
 
 use std::pin::pin;
 use std::time::{Duration, Instant};
@@ -22,7 +22,7 @@ const POLL: Duration = Duration::from_millis(100);
 pub(crate) struct Witness(BufReader<TcpStream>);
 
 impl Witness {
-    /// Returns once its heap is full.
+    /// Starts the workload in the sandbox, and returns once it has filled its heap.
     pub(crate) async fn start(server: &Server, sandbox: &str, heap_mib: u32) -> Result<Self> {
         let argv = ["python3", "-c", PROGRAM, &PORT.to_string(), &heap_mib.to_string()];
         server.api.start_command(sandbox, &argv).await?;
@@ -38,7 +38,7 @@ impl Witness {
         timeout(PATIENCE, listening).await.context("the workload did not start")
     }
 
-    /// Returns once the workload has run, however long its VM is stopped or it is frozen.
+    /// Returns once the workload has answered, so it waits while the VM is stopped or frozen.
     pub(crate) async fn connect(network: &Network) -> Result<Self> {
         let mut witness = Self(BufReader::new(network.connect(PORT).await?));
         witness.acknowledgement().await.map(|()| witness)

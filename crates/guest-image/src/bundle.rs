@@ -1,4 +1,5 @@
-//! The folder beside a release's program, with which set-up needs no network and no package manager.
+//! The bundle: a folder beside a release's binary, which lets set-up work without a network or a
+//! package manager.
 
 use std::path::PathBuf;
 
@@ -6,7 +7,7 @@ pub(crate) const KERNEL: &str = "kernel";
 /// The base template's files.
 pub(crate) const BASE: &str = "base.squashfs";
 
-/// `None` unless this program has a bundle that holds it.
+/// The path of a part of the bundle. `None` if there is no bundle, or it lacks that part.
 pub(crate) fn part(name: &str) -> Option<PathBuf> {
     Some(warren_programs::bundle()?.join(name)).filter(|path| path.exists())
 }

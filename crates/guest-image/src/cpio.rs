@@ -33,8 +33,8 @@ impl Archive {
     fn entry(&mut self, path: &str, mode: usize, (major, minor): (usize, usize), content: &[u8]) {
         self.entries += 1;
         let name = format!("{}\0", path.trim_start_matches('/'));
-        // Inode, mode, owner, group, links, date, size, the device that holds it (two numbers),
-        // the device that it is (two numbers), the name's size, and an unused checksum.
+        // Inode, mode, uid, gid, link count, mtime, size, device (major, minor), rdev (major,
+        // minor), name length, and an unused checksum.
         let fields =
             [self.entries, mode, 0, 0, 1, 0, content.len(), 0, 0, major, minor, name.len(), 0];
         self.bytes.extend(b"070701");

@@ -13,10 +13,10 @@ use crate::{Mirror, Progress, bundle};
 const PACKAGES: &str = "bash,ca-certificates,curl,git,iproute2,kmod,less,netbase,procps,\
                         python-is-python3,python3,python3-pip,python3-venv,sudo";
 
-/// Without munkres, matplotlib would bring SciPy and a C++ compiler.
+/// Without `python3-munkres`, matplotlib would pull in SciPy and a C++ compiler.
 const INTERPRETER_PACKAGES: &str = "nodejs python3-ipykernel python3-matplotlib python3-munkres \
                                     python3-openpyxl python3-pandas";
-/// What apt needs of the host's to reach the mirror from inside a root file system.
+/// The host's files that apt needs in order to reach the mirror from inside a chroot.
 const HOSTS_FILES: [&str; 3] =
     ["etc/hosts", "etc/resolv.conf", "etc/ssl/certs/ca-certificates.crt"];
 const INTERPRETER_FILES: [(&str, &str); 7] = [
@@ -55,7 +55,7 @@ impl fmt::Display for Flavour {
 }
 
 impl Flavour {
-    /// The smallest that a sandbox can have. The agent grows it to the size that was asked for.
+    /// The smallest disk that this template's sandboxes can have. The agent grows it on request.
     fn disk_gib(self) -> u64 {
         if self == Self::Base { 1 } else { 2 }
     }
@@ -63,7 +63,7 @@ impl Flavour {
 
 /// Builds the disk at `out`, unless that file exists.
 ///
-/// It is put together in a folder beside `out`, which needs as much free as the disk is large.
+/// The disk is assembled in a folder beside `out`, which needs free space equal to the disk's size.
 pub fn build_debian_disk(
     flavour: Flavour,
     out: &Path,

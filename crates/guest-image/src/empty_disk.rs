@@ -1,4 +1,4 @@
-//! The disk that images start from. It boots, since the agent needs nothing of its root.
+//! The empty disk that images are unpacked onto. It boots, since the agent is in the initramfs.
 
 use std::fs::File;
 use std::io;
@@ -7,7 +7,7 @@ use std::process::Command;
 
 /// The smallest disk that a sandbox can have. The agent grows it.
 const DISK_BYTES: u64 = 1 << 30;
-/// The same as the base template's.
+/// The same ext4 features as the base template's, in `debian/mke2fs.conf`.
 const FEATURES: &str = "none,sparse_super,large_file,filetype,dir_index,ext_attr,meta_bg,\
     has_journal,extent,huge_file,flex_bg,metadata_csum,64bit,dir_nlink,extra_isize";
 

@@ -30,7 +30,7 @@ pub struct Guest {
 /// Prepares the guest in `dir`, with Debian's cloud kernel unless `own_kernel` names an ELF or a
 /// bzImage. An earlier initramfs or own kernel is removed.
 ///
-/// Without a bundle, Debian's kernel is fetched once. Deleting `dir` gets the newest at the next call.
+/// Without a bundle, Debian's kernel is fetched once. Delete `dir` to get the newest.
 pub fn prepare_guest(
     dir: &Path,
     own_kernel: Option<&Path>,
@@ -94,10 +94,10 @@ fn remove_superseded(dir: &Path, current: [&Path; 2]) -> Result<()> {
         let (path, name) = (entry.path(), entry.file_name().display().to_string());
         let replaceable =
             name.starts_with(INITRAMFS_PREFIX) || name.starts_with(kernel::OWN_PREFIX);
-        // Another caller may be at work in a current one's staging folder.
+        // Another caller may be using the staging folder of a current file.
         let wanted = |kept: &&Path| path == *kept || path == kept.with_added_extension("partial");
         if replaceable && !current.iter().any(wanted) {
-            // It only takes up room, and the next start tries again.
+            // A leftover only wastes space, and the next start tries again.
             let _ = staging::remove(&path);
         }
     }

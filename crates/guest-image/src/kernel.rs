@@ -17,7 +17,7 @@ use crate::{Mirror, Progress, bundle, sha256_hex};
 const BOOT_MODULES: &[&str] =
     &["virtio_mmio", "virtio_blk", "virtio_net", "virtio_balloon", "squashfs", "tcp_diag"];
 
-/// Starts the name of the folder of an operator's own kernel.
+/// The prefix of the folder that holds an operator's own kernel.
 pub(crate) const OWN_PREFIX: &str = "own-kernel-";
 
 pub(crate) const ELF: &str = "vmlinux";

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use reqwest::Url;
 
-/// The default is mmdebstrap's.
+/// A Debian mirror. The default leaves the choice to mmdebstrap.
 #[derive(Clone, Debug, Default)]
 pub struct Mirror {
     pub main: Option<String>,

@@ -1,4 +1,4 @@
-//! Runs the host's programs, and turns their failures into errors that quote them.
+//! Runs the host's programs, and quotes the end of their output when they fail.
 
 use std::collections::VecDeque;
 use std::env;
@@ -17,7 +17,7 @@ use crate::{Mirror, Progress};
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 /// Enough for apt to name the cause and for mmdebstrap to add its own epilogue.
 const QUOTED_LINES: usize = 15;
-/// Lets programs and devices work in one folder, whatever the options of its file system.
+/// Remounts one folder with `dev,exec,suid`, whatever the options of its file system.
 const LIFT_MOUNT_OPTIONS: &str = r#""$1" --bind "$2" "$2" && "$1" -o remount,bind,dev,exec,suid "$2" \
     && shift 2 && exec "$@""#;
 
@@ -53,10 +53,10 @@ impl Job {
 
     /// A program that runs Debian's installers in a root file system within `staging`.
     ///
-    /// Those mount file systems and start many processes. In namespaces of their own, the kernel
-    /// removes them all however the job ends, and sweeping `staging` can never descend into a mount.
+    /// Installers mount file systems and start many processes. In their own namespaces the kernel
+    /// removes all of those however the job ends, and cleaning `staging` cannot enter a mount.
     pub(crate) fn installer(staging: &Staging, name: &'static str) -> Result<Self> {
-        // As in `docker build`, where mmdebstrap then mounts nothing either.
+        // Without CAP_SYS_ADMIN, as in `docker build`, mmdebstrap mounts nothing either.
         if !capabilities(None)?.effective.contains(CapabilitySet::SYS_ADMIN) {
             return Self::new(name);
         }
@@ -97,7 +97,7 @@ fn run(name: &str, mut command: Command, mut on_line: impl FnMut(&str)) -> Resul
     let (output, writer) = io::pipe()?;
     command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
     let mut child = command.spawn().with_context(|| format!("cannot start {name}"))?;
-    // It holds the pipe's write end, which would keep the read below from ending.
+    // `command` holds the pipe's write end, which would keep the read below from ending.
     drop(command);
 
     let mut last_lines = VecDeque::new();

@@ -1,4 +1,4 @@
-//! Makes a file or folder appear whole or not at all.
+//! Creates a file or folder atomically.
 //!
 //! Work happens in `NAME.partial`, which is also the lock: whoever holds it may sweep what an
 //! interrupted run left there.
@@ -56,7 +56,7 @@ impl Staging {
                 opened => opened?,
             };
             lock.lock()?;
-            // The holder that we waited for has removed the folder that we locked.
+            // The previous lock holder may have removed the folder while we waited for the lock.
             let locked = lock.metadata()?.ino();
             if !fs::metadata(&dir).is_ok_and(|named| named.ino() == locked) {
                 continue;

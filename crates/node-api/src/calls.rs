@@ -16,11 +16,11 @@ use crate::{
     Ceilings, Contents, Defaults, Guest, NewCheckpoint, Platform, SandboxState, Submission, Waking,
 };
 
-/// A submission that has its place in a sandbox's queue. It is carried out whether or not this is
-/// awaited, which yields the sandbox's state after it.
+/// A queued submission, which resolves to the sandbox's state after it. The node carries it out
+/// whether or not this future is awaited.
 pub type Pending = BoxFuture<'static, Result<SandboxState>>;
 
-/// Told of each step of slow work.
+/// A callback that receives a message at each step of slow work.
 pub type Progress = Arc<dyn Fn(&str) + Send + Sync>;
 
 #[async_trait]
@@ -29,7 +29,7 @@ pub trait NodeApi: Send + Sync {
 
     async fn guest(&self, sandbox: &SandboxId, waking: Waking) -> Result<Guest>;
 
-    /// Waits up to `wait` for there to be a decision numbered above `after`.
+    /// Long-polls for up to `wait`, until the log has a gateway decision numbered above `after`.
     async fn network_log(
         &self,
         sandbox: &SandboxId,
@@ -38,7 +38,8 @@ pub trait NodeApi: Send + Sync {
         wait: Duration,
     ) -> Result<NetworkLog>;
 
-    /// A throwaway VM with each checkpoint's files, its workload frozen and no way out.
+    /// Launches a throwaway VM for each checkpoint, to read its files. The VMs have no network, and
+    /// their workloads stay frozen.
     async fn inspect(
         &self,
         project: &ProjectId,
@@ -46,7 +47,7 @@ pub trait NodeApi: Send + Sync {
         defaults: &Defaults,
     ) -> Result<Vec<Guest>>;
 
-    /// Boots a checkpoint's disk. Without an allowance it has no network.
+    /// Boots a checkpoint's disk. Without `build_network`, the VM has no network.
     async fn build_vm(
         &self,
         tenant: Tenant,
@@ -63,10 +64,10 @@ pub trait NodeApi: Send + Sync {
 pub trait BuildVm: Send + Sync {
     fn guest(&self) -> &Guest;
 
-    /// With memory, the VM is warmed first and ended afterwards. Without, it runs on.
+    /// With memory, it warms the VM first and ends it afterwards. Without, the VM keeps running.
     async fn capture(&self, contents: Contents) -> Result<Captured>;
 
-    /// What the gateway has refused it so far.
+    /// The requests from this VM that the gateway has refused so far.
     async fn refusals(&self) -> Result<Vec<Decision>>;
 }
 
@@ -81,14 +82,14 @@ pub struct Tenant {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct BuildNetwork {
     pub policy: Policy,
-    /// Shown to the record store, for the project's secrets.
+    /// Presented to the record store, to get access to the project's secrets.
     pub ticket: String,
 }
 
-/// A checkpoint that takes no VM to get.
+/// A checkpoint that a node can provide without running a VM.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Wanted {
-    /// It is described as adding no bytes.
+    /// A checkpoint that is stored already. Its `stored_bytes` is reported as 0.
     Existing(CheckpointId),
     CopyOf(CheckpointId, Contents),
     EmptyDisk,
@@ -96,12 +97,12 @@ pub enum Wanted {
     InterpreterDisk,
 }
 
-/// A durable checkpoint, safe from the collector until this is dropped.
+/// A durable checkpoint, safe from the garbage collector until this is dropped.
 #[derive(Serialize, Deserialize)]
 pub struct Captured {
     pub id: CheckpointId,
     pub size: Size,
-    /// Present if it has memory.
+    /// The [`Platform`] that saved its memory, as text. `None` if it has no memory.
     pub series: Option<String>,
     pub stored_bytes: u64,
     #[serde(skip)]
@@ -122,7 +123,7 @@ impl Captured {
         }
     }
 
-    /// For one that another machine holds for as long as `hold` exists.
+    /// Marks the checkpoint as held by another node, for as long as `hold` exists.
     pub fn held_by(self, node: &str, hold: impl Any + Send + Sync) -> Self {
         Self { holder: Some(node.into()), hold: Some(Box::new(hold)), ..self }
     }

@@ -1,5 +1,5 @@
-//! What control also asks of a node that runs in its own process. In a cluster, a node does these
-//! things for itself.
+//! The extra calls that control makes to a node in its own process. In a cluster, each node does
+//! these things for itself.
 
 use std::collections::HashMap;
 
@@ -23,8 +23,8 @@ pub trait LocalNode: NodeApi {
     /// Fails if the host lacks the memory or disk for one more VM now.
     fn check_room(&self) -> Result<()>;
 
-    /// Takes over these sandboxes' VMs from an earlier server, and ends every other VM. The future
-    /// that it returns yields once all are adopted or recovered.
+    /// Takes over these sandboxes' VMs from an earlier server, and ends every other VM. The
+    /// returned future resolves once all are adopted or recovered.
     async fn reconcile(&self, sandboxes: Unsettled) -> BoxFuture<'static, ()>;
 
     /// Refuses further work, and pauses every sandbox.
@@ -41,6 +41,6 @@ pub trait LocalNode: NodeApi {
     /// Deletes the garbage. Returns the bytes that each remaining checkpoint accounts for.
     async fn collect(&self, garbage: Vec<CheckpointId>) -> Result<HashMap<CheckpointId, u64>>;
 
-    /// The checkpoints that lie on a layer which is known to be damaged.
+    /// The checkpoints that depend on a layer which is known to be damaged.
     fn damaged_checkpoints(&self) -> Vec<CheckpointId>;
 }

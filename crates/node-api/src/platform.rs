@@ -1,4 +1,4 @@
-//! Where saved memory can be loaded. A node and a cluster's scheduler both decide it here.
+//! Decides whether a host can load a checkpoint's memory. Nodes and the scheduler both use this.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -6,10 +6,10 @@ use std::fmt;
 use warren_model::word;
 use warren_store::Machine;
 
-/// What saved some memory, or what a host has. The database holds it as text.
+/// The VMM, CPU and kernel of a host, or of the host that saved a snapshot. Stored as text.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Platform {
-    /// The VMM, and the version of its snapshots. Where that is unknown, its release series stands in.
+    /// The VMM and its snapshot version or, where that is unknown, its major and minor version.
     pub format: String,
     cpu: String,
     host_kernel: Option<(u32, u32)>,
@@ -62,7 +62,7 @@ impl Platform {
     }
 }
 
-/// Of a kernel's release, such as `6.1.0-40-amd64`.
+/// Parses a kernel release, such as `6.1.0-40-amd64`.
 pub fn major_and_minor(release: &str) -> Option<(u32, u32)> {
     let mut numbers = release.split(|it: char| !it.is_ascii_digit()).map(str::parse);
     Some((numbers.next()?.ok()?, numbers.next()?.ok()?))

@@ -1,4 +1,5 @@
-//! What a node reads and writes of its sandboxes. The node holds no database: control implements [`RecordStore`].
+//! The records that a node reads and writes. A node has no database, so control implements
+//! [`RecordStore`].
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -19,8 +20,8 @@ use crate::lifecycle::{Effect, Input, Pause, PausedBy, Phase, SandboxState, next
 pub trait RecordStore: Send + Sync {
     async fn read(&self, sandbox: &SandboxId) -> Result<Record>;
 
-    /// Stores all of the update durably, or none of it. Refuses a sandbox more memory than its
-    /// project or the node has left.
+    /// Stores the update durably and atomically. Fails if the sandbox would need more memory than
+    /// its project or the node has left.
     async fn write(&self, update: StateUpdate) -> Result<()>;
 
     async fn remove(
@@ -30,7 +31,7 @@ pub trait RecordStore: Send + Sync {
         completes: Option<&OperationId>,
     ) -> Result<()>;
 
-    /// Whether the sandbox's project has room for a checkpoint that it could do without.
+    /// Fails unless the project's storage quota has room for an optional checkpoint.
     async fn admit_checkpoint(&self, sandbox: &SandboxId) -> Result<()>;
 
     /// Returns by how many bytes the project is now over its storage quota.
@@ -43,22 +44,22 @@ pub trait RecordStore: Send + Sync {
 
     async fn save_names(&self, sandbox: &SandboxId, names: NameMap) -> Result<()>;
 
-    /// A secret of the owner's project, as it is now.
+    /// The current value of a secret in the owner's project.
     async fn secret(&self, owner: &Owner, name: &str) -> Result<Option<PlainSecret>>;
 }
 
 /// The sandboxes that a node must take over when it starts, each with its VM if it has one.
 pub type Unsettled = Vec<(SandboxId, Option<VmId>)>;
 
-/// Whose VM it is.
+/// The sandbox or build that a VM belongs to.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Owner {
     Sandbox(SandboxId),
-    /// By the ticket that control gave for it.
+    /// A build, identified by the ticket that control issued for it.
     Build(String),
 }
 
-/// On its way to the gateway. It cannot be printed.
+/// A decrypted secret, for the gateway. It has no `Debug`, so that it cannot be logged.
 #[derive(Serialize, Deserialize)]
 pub struct PlainSecret {
     pub value: String,
@@ -68,7 +69,7 @@ pub struct PlainSecret {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Record {
     pub state: SandboxState,
-    /// That of the last update.
+    /// The revision of the last [`StateUpdate`] that was stored.
     pub revision: u64,
     pub schedule: Schedule,
     /// When `schedule.timeout_s` was last set.
@@ -93,7 +94,7 @@ impl From<Quotas> for Ceilings {
     }
 }
 
-/// The lower of a sandbox's own rate, where 0 is none, and its project's ceiling.
+/// The lower of a sandbox's own rate limit (0 is unlimited) and its project's ceiling.
 pub fn bytes_per_s(chosen_mib: u32, ceiling_mib: Option<u32>) -> Option<u64> {
     let lowest = Some(chosen_mib).filter(|mib| *mib > 0).into_iter().chain(ceiling_mib).min()?;
     Some(u64::from(lowest.max(1)) << 20)
@@ -111,7 +112,7 @@ pub struct Defaults {
 }
 
 impl Defaults {
-    /// Starts a relative path at `cwd`. Without one, the agent starts it at the user's home.
+    /// Resolves a relative path against `cwd`. Without one, the agent uses the user's home.
     pub fn locate(&self, path: String) -> String {
         match (&self.cwd, path.split('/').next()) {
             (None, _) | (_, Some("" | "~")) => path,
@@ -123,12 +124,12 @@ impl Defaults {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct StateUpdate {
     pub sandbox: SandboxId,
-    /// Rises with each update, so that one which is delivered twice, or late, changes nothing.
+    /// Increases with each update, so that a duplicate or late delivery changes nothing.
     pub revision: u64,
     pub state: SandboxState,
-    /// Its parent is the checkpoint that the sandbox had before this update.
+    /// A checkpoint to record. Its parent is the sandbox's checkpoint before this update.
     pub checkpoint: Option<NewCheckpoint>,
-    /// An operation that has now taken effect. A crash cannot then make it look failed.
+    /// An operation to mark as succeeded in the same commit, so that no crash makes it look failed.
     pub completes: Option<OperationId>,
 }
 
@@ -138,7 +139,7 @@ pub struct NewCheckpoint {
     pub name: Option<String>,
     pub cause: Cause,
     pub size: Size,
-    /// With memory, what a node must have in order to load it.
+    /// The [`Platform`](crate::Platform) that saved its memory, as text. `None` without memory.
     pub series: Option<String>,
     pub stored_bytes: u64,
     /// In a cluster, the node that has it.
@@ -152,21 +153,21 @@ pub struct Used {
     pub egress_bytes: u64,
 }
 
-/// What a running VM's disk takes on the host.
+/// The space that a running VM's disk takes on the host.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct DiskUse {
-    /// The last that the VM was launched from or captured as.
+    /// The checkpoint that the VM was last launched from or captured as.
     pub checkpoint: CheckpointId,
-    /// Since that checkpoint.
+    /// Bytes written since that checkpoint.
     pub written_bytes: u64,
-    /// What the disk still needs of that checkpoint, and of deleted ones before it.
+    /// The bytes of that checkpoint, and of its deleted ancestors, that the disk still uses.
     pub kept_bytes: u64,
-    /// The whole file, which is not compressed as checkpoints are.
+    /// The allocated size of the disk's file, which, unlike a checkpoint, is not compressed.
     pub expanded_bytes: u64,
 }
 
 impl Record {
-    /// When the running time is up or, for a paused sandbox, its retention.
+    /// When a running sandbox's timeout, or a paused sandbox's retention, runs out.
     pub fn expires_at(&self) -> Option<Timestamp> {
         let since = self.state.since;
         let (from, seconds) = match &self.state.phase {

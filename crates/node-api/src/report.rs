@@ -1,4 +1,4 @@
-//! What a node tells control of itself.
+//! The status that a node reports to control.
 
 use std::net::IpAddr;
 
@@ -7,15 +7,15 @@ use warren_model::{CheckpointId, Vmm};
 
 use crate::Platform;
 
-/// What a node is, and how it is doing.
+/// A node's platform, capacity and current load.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Report {
     pub vmm: Vmm,
     pub vmm_version: String,
     pub cpu: String,
-    /// Its VMM, CPU and kernel, as the checkpoints that it makes record them.
+    /// The node's [`Platform`] as text, which the checkpoints that it makes record too.
     pub series: String,
-    /// The formats of memory that its older VMMs read, too.
+    /// The snapshot formats that the node can load, including those of its older VMMs.
     pub formats: Vec<String>,
     /// Changes with anything that a template's booted checkpoint depends on.
     pub fingerprint: String,
@@ -31,7 +31,7 @@ pub struct Report {
     pub standbys: StandbyCounts,
     pub cached: Vec<CheckpointId>,
     pub damaged_layers: u64,
-    /// Of all its interfaces, which no guest of the cluster may reach.
+    /// The addresses of all the node's interfaces, which no guest in the cluster may reach.
     pub addresses: Vec<IpAddr>,
 }
 

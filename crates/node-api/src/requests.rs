@@ -27,11 +27,11 @@ pub enum Request {
     Access(Waking),
     /// Reads the settings again, and acts on a deadline that has passed.
     Refresh,
-    /// Settles what a server that stopped left half done.
+    /// Finishes or undoes what an earlier server left half done.
     Reconcile,
     /// Pauses the sandbox, since the server is stopping.
     Shutdown,
-    /// Pauses the sandbox, so that it can go on at another node.
+    /// Pauses the sandbox, so that it can resume on another node.
     Evict,
     /// Pauses the sandbox, since its host is short of memory.
     Preempt,
@@ -61,7 +61,7 @@ impl Contents {
     }
 }
 
-/// Which checkpoints go with a deleted sandbox.
+/// Which checkpoints are deleted along with a sandbox.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Purge {
     Automatic,
@@ -73,7 +73,7 @@ pub enum Purge {
 pub enum Waking {
     Allowed,
     Never,
-    /// As `Never`, and it does not keep the sandbox from being idle.
+    /// Like `Never`, and the access does not keep the sandbox from being idle.
     Unnoticed,
 }
 
@@ -83,7 +83,7 @@ pub struct Submission {
     pub request: Request,
     /// The operation to complete, in the update that makes the request take effect.
     pub operation: Option<OperationId>,
-    /// Refuses the request unless the sandbox is at this generation when its turn comes.
+    /// Refuses the request unless the sandbox is at this generation when it is dequeued.
     pub generation: Option<u32>,
 }
 

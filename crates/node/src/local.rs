@@ -22,7 +22,7 @@ use crate::{Host, Node};
 /// Sandboxes share their template's memory and seldom touch all of their own, so their sizes may
 /// add up to this many times the host's.
 const DEFAULT_OVERCOMMIT: u64 = 5;
-/// How many of the checkpoints that it has launched lately a node tells of.
+/// How many recently used checkpoints a node lists in its report.
 const CACHED_REPORTED: usize = 32;
 
 pub struct Local {
@@ -98,7 +98,7 @@ impl NodeApi for Local {
     ) -> Result<Box<dyn BuildVm>> {
         let network = build_network.map(|BuildNetwork { policy, ticket }| {
             let network = self.node.services.networks.for_build(ticket);
-            // Control has checked it. In doubt, all is refused.
+            // Control has validated the policy. If it is invalid anyway, deny all traffic.
             network.set_policy(Rules::new(policy).unwrap_or_default());
             network.set_rate(bytes_per_s(0, tenant.ceilings.network_mib_per_s));
             network

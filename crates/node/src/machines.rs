@@ -19,7 +19,7 @@ pub(crate) trait Machines: Send + Sync {
     /// Returns once the agent has answered. A failure leaves nothing behind.
     async fn launch(&self, launch: Launch<'_>) -> Result<Box<dyn Machine>>;
 
-    /// Takes over a VM from an earlier server, in whatever state that left it. `None` if it is dead.
+    /// Takes over a VM from an earlier server, in whatever state it is in. `None` if it is dead.
     async fn adopt(&self, vm: &VmId, project: &ProjectId) -> Result<Option<Box<dyn Machine>>>;
 
     /// Captures the disk of a dead VM, on top of any earlier checkpoint of it. `None` if the disk
@@ -32,11 +32,11 @@ pub(crate) trait Machines: Send + Sync {
 
     async fn created_at(&self, checkpoint: &CheckpointId) -> Option<Timestamp>;
 
-    /// Ends a VM, alive or not, and removes all that it had. What cannot be removed now is tried
-    /// again, also by the next server.
+    /// Ends a VM, alive or not, and removes its cgroup and directory. A failure is retried, also by
+    /// the next server.
     async fn discard(&self, vm: &VmId);
 
-    /// Says which checkpoint a sandbox is likely to be rolled back to, in place of any before.
+    /// Hints at the checkpoint that a sandbox may be rolled back to. Replaces any earlier hint.
     async fn expect_rollback(
         &self,
         project: &ProjectId,
@@ -44,16 +44,15 @@ pub(crate) trait Machines: Send + Sync {
         checkpoint: &CheckpointId,
     );
 
-    /// Returns once whatever was made ready for that rollback has gone.
+    /// Withdraws that hint, and returns once its standby has ended.
     async fn expect_no_rollback(&self, sandbox: &SandboxId);
 
     async fn discard_all_but(&self, wanted: &HashSet<VmId>);
 
-    /// Returns once VMs may run, which they may not while the node is without a lease.
+    /// Returns once VMs may run. They may not while the node has no lease.
     async fn thawed(&self) {}
 
-    /// Yields when a sandbox should be paused for want of memory, with the least time for which it
-    /// must have been idle.
+    /// Resolves when memory is short, with how long a sandbox must have been idle to be paused.
     async fn short_of_memory(&self) -> Duration {
         std::future::pending().await
     }
@@ -65,10 +64,10 @@ pub(crate) trait Machine: Send + Sync {
     fn size(&self) -> Size;
     fn agent(&self) -> &Agent;
 
-    /// Whether its launch booted a disk, and so brought back no process.
+    /// Whether the VM booted from a disk, and so has no restored processes.
     fn has_just_booted(&self) -> bool;
 
-    /// Whether it was adopted in a configuration that is unsafe, and that no launch would give it.
+    /// Whether the VM was adopted with an unsafe configuration, which a new launch would fix.
     fn needs_relaunch(&self) -> bool {
         false
     }
@@ -78,14 +77,14 @@ pub(crate) trait Machine: Send + Sync {
         None
     }
 
-    /// Whether the store has found damage beneath the checkpoint that its next will lie on.
+    /// Whether the store has found damage in the layers that the VM's next checkpoint builds on.
     async fn is_damaged(&self) -> bool {
         false
     }
 
     async fn status(&self) -> Result<Status>;
 
-    /// After a failure the guest runs on, and the next capture is still right.
+    /// After a failure the guest keeps running, and the next capture is still correct.
     async fn capture(&mut self, contents: Contents, then: Then) -> Result<Captured>;
 
     /// Stops the guest's CPUs at once, without asking it.
@@ -94,16 +93,16 @@ pub(crate) trait Machine: Send + Sync {
     /// Lets the guest and its workload run, however they were stopped.
     async fn proceed(&self) -> Result<()>;
 
-    /// Serves the guest's traffic, unless that is so already. A launch does it for a sandbox.
+    /// Connects the guest to the gateway, unless it is connected. A sandbox's launch does this.
     async fn go_online(&mut self, network: &Network) -> Result<()>;
 
     /// Resets the guest's connections, and refuses new ones.
     fn go_offline(&mut self);
 
-    /// Yields, with whatever is known of why, when the VMM has gone.
+    /// Resolves when the VMM has exited, with whatever is known of the cause.
     async fn exited(&self) -> String;
 
-    /// Leaves its disk for `salvage` or `discard`.
+    /// Kills the VMM, and leaves its disk for `salvage` or `discard`.
     async fn kill(&self);
 }
 
@@ -113,7 +112,7 @@ pub(crate) struct Launch<'a> {
     pub checkpoint: &'a CheckpointId,
     /// A checkpoint without memory boots its disk, whatever this says.
     pub contents: Contents,
-    /// For a boot. Memory that is loaded brings its own size, and a disk never shrinks.
+    /// Applies only to a boot. Restored memory brings its own size, and a disk never shrinks.
     pub size: Size,
     pub role: Role<'a>,
 }
@@ -123,7 +122,7 @@ pub(crate) enum Role<'a> {
     /// The only kind of VM that has a network from its launch.
     Sandbox(&'a SandboxId, &'a Network),
     Template,
-    /// Waits to be claimed, with its workload frozen, and has this name until then.
+    /// Waits to be claimed, with its workload frozen. The id is its hostname until then.
     Standby(&'a SandboxId),
     /// Serves files, with its workload frozen.
     Inspection,
@@ -131,7 +130,7 @@ pub(crate) enum Role<'a> {
 
 pub(crate) struct Salvaged {
     pub disk: Captured,
-    /// It is not the same as the disk of the checkpoint beneath it.
+    /// Whether the disk differs from that of the base checkpoint.
     pub has_changed: bool,
 }
 

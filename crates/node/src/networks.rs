@@ -13,7 +13,7 @@ use warren_gateway::{
 use warren_model::{Result, SandboxId};
 use warren_node_api::{Owner, RecordStore};
 
-/// Networks kept though nobody holds them. Of one beyond these, only the log is lost.
+/// How many unused networks stay cached. Evicting one loses only its log.
 const IDLE_NETWORKS: usize = 256;
 
 pub(crate) struct Networks {
@@ -32,7 +32,7 @@ impl Networks {
         Self { gateway, records, known: Mutex::default() }
     }
 
-    /// The same one for as long as anybody holds it. A new one refuses everything.
+    /// The sandbox's network, shared for as long as anybody holds it. A new one denies all traffic.
     pub(crate) async fn of(&self, sandbox: &SandboxId) -> Result<Arc<Network>> {
         if let Some(known) = self.known.lock().get_mut(sandbox) {
             known.last_held = Instant::now();
@@ -48,7 +48,7 @@ impl Networks {
         Ok(network)
     }
 
-    /// For one VM of a build. It refuses everything until it is given a policy.
+    /// A network for one VM of a build. It denies all traffic until it is given a policy.
     pub(crate) fn for_build(&self, ticket: String) -> Network {
         let account = self.account(Owner::Build(ticket));
         self.gateway.network(account.clone(), NameMap::default(), account)
@@ -77,7 +77,7 @@ fn trim(networks: &mut HashMap<SandboxId, Known>) {
     }
 }
 
-/// One owner's part of the record store, as the gateway sees it.
+/// Gives the gateway one sandbox's or build's secrets and name map, from the record store.
 struct Account {
     records: Arc<dyn RecordStore>,
     owner: Owner,
@@ -104,7 +104,7 @@ impl NameStore for Account {
             Owner::Sandbox(id) => {
                 self.records.save_names(id, names).await.map_err(io::Error::other)
             }
-            // Its VM is never adopted, and its checkpoints carry their own names.
+            // A build's VM is never adopted, and its checkpoints carry their own name maps.
             Owner::Build(_) => Ok(()),
         }
     }

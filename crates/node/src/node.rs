@@ -22,9 +22,9 @@ use crate::networks::Networks;
 use crate::sandbox::{self, Queue};
 use crate::services::Services;
 
-/// Requests waiting for one sandbox. Deletion and shutdown are never turned away.
+/// The most requests queued for one sandbox. Delete, shutdown, evict and preempt are exempt.
 const QUEUE_LIMIT: usize = 256;
-/// The wait for one sandbox to give up its memory, before the next is asked too.
+/// How long to wait for one sandbox's preemption before also preempting the next.
 const PREEMPTION_PATIENCE: Duration = Duration::from_secs(20);
 const PREEMPTION_RETRY: Duration = Duration::from_secs(30);
 
@@ -59,8 +59,8 @@ impl Node {
         })
     }
 
-    /// Queues the submission at once. It is carried out whether or not the future is awaited, which
-    /// yields the sandbox's state after it.
+    /// Queues the submission at once. The future resolves to the sandbox's state after it, and the
+    /// submission is carried out whether or not the future is awaited.
     pub fn submit(
         self: &Arc<Self>,
         sandbox: &SandboxId,
@@ -113,15 +113,15 @@ impl Node {
         Handle { submissions, waiting: Arc::default(), gate }
     }
 
-    /// Lets a task end, unless a submission has come meanwhile. Submissions are sent under the same lock.
+    /// Lets a task end, unless a submission has arrived. `enqueue` sends under the same lock.
     fn retire(&self, sandbox: &SandboxId, queue: &Queue) -> bool {
         let mut tasks = self.tasks.lock();
         queue.is_empty() && tasks.handles.remove(sandbox).is_some()
     }
 
-    /// A way into the sandbox for commands and files. For a running one it reads no record store.
+    /// Opens a session for commands and files. A running sandbox needs no record store for it.
     pub async fn guest(self: &Arc<Self>, sandbox: &SandboxId, waking: Waking) -> Result<Guest> {
-        // A pause may slip in between the wake and the gate, though hardly again and again.
+        // Retry, since a pause may slip in between the resume and entering the gate.
         for _ in 0..5 {
             let gate = self.tasks.lock().handles.get(sandbox).map(|handle| handle.gate.clone());
             if let Some(guest) = gate.and_then(|gate| gate.enter(waking)) {
@@ -148,7 +148,7 @@ impl Node {
             let Some(sandbox) = idlest else { continue };
             match timeout(PREEMPTION_PATIENCE, self.submit(&sandbox, Request::Preempt.into())).await
             {
-                // Until a sample shows what it has freed.
+                // Wait until a memory sample shows what the pause has freed.
                 Ok(Ok(_)) => sleep(2 * SAMPLE_INTERVAL).await,
                 _ => drop(asked.insert(sandbox, Instant::now())),
             }
@@ -156,7 +156,7 @@ impl Node {
     }
 
     /// Takes over from an earlier server, given each unsettled sandbox and its VM. Every other VM
-    /// is ended. The future yields once all are adopted or recovered; requests need not wait.
+    /// is ended. The future resolves once all are adopted or recovered; requests need not wait.
     pub async fn reconcile(
         self: &Arc<Self>,
         sandboxes: Unsettled,
@@ -168,8 +168,8 @@ impl Node {
         async { drop(settled.await) }
     }
 
-    /// Refuses further work and pauses every sandbox, by `Shutdown` or `Evict`. One that cannot be
-    /// paused is left running, and the first such error is returned.
+    /// Refuses further work and pauses every sandbox, by `Shutdown` or `Evict`. A sandbox that
+    /// cannot be paused is left running, and the first such error is returned.
     pub async fn pause_all(self: &Arc<Self>, how: Request) -> Result<()> {
         let sandboxes: Vec<_> = {
             let mut tasks = self.tasks.lock();

@@ -1,4 +1,4 @@
-//! What every sandbox's task on a node works with.
+//! The dependencies that all of a node's sandbox tasks share.
 
 use std::sync::Arc;
 

@@ -1,8 +1,8 @@
 //! The other programs that Warren runs on a host, which `programs.txt` lists.
 //!
-//! Each is looked for in the release's bundle, then on the host, then in [`UNPACKED`]. One that is
-//! nowhere is unpacked there by `unpack.sh`. Warren never installs a package, so it cannot change
-//! those that the host has, and they cannot get in its way.
+//! Each is looked for in the release's bundle, then on the host, then in [`UNPACKED`]. A missing
+//! program is unpacked there by `unpack.sh`. Warren never installs a package, so it neither changes
+//! the host's packages nor conflicts with them.
 
 mod tree;
 
@@ -60,7 +60,7 @@ pub fn bundle() -> Option<PathBuf> {
     Some(env::current_exe().ok()?.with_file_name("bundle")).filter(|folder| folder.is_dir())
 }
 
-/// Every copy of a program, the one to use first.
+/// Every copy of a program, in order of preference.
 pub fn find_all(name: &str) -> Vec<PathBuf> {
     let ours = |folder: PathBuf| folder.join("bin").join(name.rsplit('/').next().unwrap_or(name));
     let path = env::var_os("PATH").unwrap_or_default();

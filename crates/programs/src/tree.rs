@@ -13,7 +13,7 @@ const LIBRARIES: &str = "usr/lib/x86_64-linux-gnu";
 pub struct Tree {
     /// `/` for one of the host's own programs.
     pub root: PathBuf,
-    /// The program itself, where the path that was found may be a launcher or a link.
+    /// The real executable. The path that was found may be a launcher script or a link.
     pub binary: PathBuf,
 }
 
@@ -48,7 +48,7 @@ impl Tree {
     }
 }
 
-/// From `NAME => PATH (ADDRESS)` or `PATH (ADDRESS)`.
+/// Parses a line of `ldd`'s output: `NAME => PATH (ADDRESS)` or `PATH (ADDRESS)`.
 fn listed_path(line: &str) -> Option<PathBuf> {
     let (path, _) = line.rsplit(" => ").next()?.trim().rsplit_once(" (")?;
     path.starts_with('/').then(|| path.into())

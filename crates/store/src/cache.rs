@@ -1,7 +1,7 @@
-//! Flat images on disk, named after their layers.
+//! The cache of flat images on disk, named after their layers.
 //!
-//! They are never synced, so each boot of the host starts with an empty cache. Each bears one fixed
-//! modification time, so a file that anything has written to since is not trusted.
+//! Images are never synced, so each boot of the host starts with an empty cache. Each is given one
+//! fixed mtime, so an image that has been written to since is detected and not trusted.
 
 use std::collections::HashMap;
 use std::fs::{self, File, Permissions};
@@ -14,9 +14,9 @@ use parking_lot::Mutex;
 use crate::{Filesystem, Result, Step, names_in, remove_if_present, remove_temporary_files};
 
 const SEAL: SystemTime = SystemTime::UNIX_EPOCH;
-/// An image that was just handed out is about to be linked into a jail.
+/// An image is not evicted this soon after its use, since it is about to be linked into a jail.
 const GRACE: Duration = Duration::from_secs(30);
-/// The cache may take this part of the host's file system, or `MIN_BUDGET_BYTES` if that is more.
+/// The cache may take 1/10 of the host's file system, or `MIN_BUDGET_BYTES` if that is more.
 const BUDGET_DIVISOR: u64 = 10;
 const MIN_BUDGET_BYTES: u64 = 4 << 30;
 
@@ -70,8 +70,8 @@ impl Cache {
         Ok(())
     }
 
-    /// Drops the least recently used images until the rest take `budget_bytes` or less. Blocks
-    /// that images share are counted for each. One that a jail links to would free nothing.
+    /// Evicts the least recently used images until the rest take `budget_bytes` or less. Shared
+    /// blocks count for each image. An image linked into a jail is skipped, as it frees nothing.
     pub(crate) fn trim(&self, budget_bytes: u64) -> Result<()> {
         let mut last_used = self.last_used.lock();
         let mut images: Vec<_> = names_in(&self.directory)?

@@ -1,5 +1,5 @@
-//! Collection. A layer whose checkpoint is gone is *dead*. It is removed if no layer lies on it,
-//! and merged into the one that does if there is only one, so chains stay short.
+//! Garbage collection. A layer whose checkpoint is gone is *dead*. A dead layer is removed if it
+//! has no children, and merged into its child if it has only one, so chains stay short.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
@@ -12,7 +12,7 @@ use crate::{
     Checkpoint, Error, Image, PAGE, Result, Step, Store, remove_if_present, sync_directory,
 };
 
-/// 32 MiB: a merge this small is always worth its writing.
+/// 32 MiB. A merge this small is always worth the write.
 const CHEAP_PAGES: u64 = 8192;
 
 impl Index {
@@ -31,14 +31,14 @@ impl Index {
         }
     }
 
-    /// The layer, and those beneath it.
+    /// The layer and its ancestors, newest first.
     fn descend(&self, layer: String) -> impl Iterator<Item = String> {
         let chain = std::iter::successors(Some(layer), |it| self.layers.get(it)?.parent.clone());
-        // A damaged header could make a circle.
+        // A damaged header could form a cycle.
         chain.take(self.layers.len())
     }
 
-    /// Each dead layer, with the layers that lie directly on it.
+    /// Each dead layer, with its children.
     fn dead_layers(&self) -> HashMap<&str, Vec<&str>> {
         let dead = self.layers.keys().filter(|layer| !self.is_live(layer));
         let mut children: HashMap<_, Vec<_>> =
@@ -53,8 +53,8 @@ impl Index {
         children
     }
 
-    /// A merge rewrites both layers, so a big one is not rewritten for the sake of a small one. A
-    /// run of dead layers still shrinks to one whose sizes fall fourfold at each step.
+    /// A merge rewrites both layers, so a big layer is not rewritten for a small one. A chain of
+    /// dead layers still shrinks until its sizes fall fourfold at each step.
     fn is_worth_merging(&self, dead: &str, child: &str) -> bool {
         let (dead_pages, child_pages) = (self.layers[dead].pages, self.layers[child].pages);
         let dwarfs_child = dead_pages > 4 * child_pages;
@@ -62,7 +62,7 @@ impl Index {
         dead_pages + child_pages <= CHEAP_PAGES || !(dwarfs_child || dwarfed)
     }
 
-    /// Each checkpoint's own layers, and the dead ones beneath them, which count once.
+    /// The bytes of each checkpoint's layers and their dead ancestors. A dead layer counts once.
     fn sizes(&self) -> HashMap<String, u64> {
         let mut live: Vec<_> =
             self.layers.iter().filter(|(layer, _)| self.is_live(layer)).collect();
@@ -84,7 +84,7 @@ impl Index {
 }
 
 impl Checkpoint {
-    /// The size of its disk's own layer, and of the dead ones directly beneath that.
+    /// The size of the checkpoint's disk layer, and of its ancestors up to the first live one.
     pub fn disk_bytes(&self) -> u64 {
         let index = self.store().index.lock();
         let own = index.descend(Image::Disk.layer_of(self.id())).enumerate();
@@ -92,7 +92,7 @@ impl Checkpoint {
         own.filter_map(|(_, layer)| Some(index.layers.get(&layer)?.file_bytes)).sum()
     }
 
-    /// At least what its memory takes once all of it is read.
+    /// An upper bound on the size of the checkpoint's memory when fully loaded.
     pub fn memory_bytes(&self) -> u64 {
         let index = self.store().index.lock();
         let chain = index.descend(Image::Memory.layer_of(self.id()));
@@ -101,7 +101,7 @@ impl Checkpoint {
         whole.min(summaries.iter().map(|summary| summary.pages * PAGE as u64).sum())
     }
 
-    /// Whether it lies on a layer that is known to be damaged.
+    /// Whether the checkpoint depends on a layer that is known to be damaged.
     pub fn is_damaged(&self) -> bool {
         let index = self.store().index.lock();
         let layers =
@@ -156,7 +156,7 @@ impl Store {
     }
 
     fn remove_unneeded_layers(&self) -> Result<()> {
-        // Forgotten in the same step, so that no download comes to count on one.
+        // Unindexed under the same lock, so that no download starts to depend on one of them.
         let unneeded: Vec<_> = {
             let mut index = self.index.lock();
             let mut needed = HashSet::new();

@@ -1,7 +1,7 @@
 //! A running VM's disk, and what has changed on it.
 //!
-//! Beside the file that the VMM writes lies a shadow: a clone that equals the last checkpoint. A
-//! capture clones only the ranges in which the two differ, so it costs what has changed, however
+//! Beside the file that the VMM writes is a *shadow*: a clone that equals the last checkpoint. A
+//! capture clones only the ranges in which the two differ, so its cost follows the changes, however
 //! old and fragmented the disk is.
 
 use std::fs::File;
@@ -24,7 +24,7 @@ pub struct Disk {
 }
 
 impl Disk {
-    /// The file in the directory that is for the VMM.
+    /// The name of the file that the VMM reads and writes.
     pub const LIVE: &str = "disk";
     const SHADOW: &str = "shadow";
 
@@ -35,7 +35,7 @@ impl Disk {
         let (image, _) = from.flat(Image::Disk)?;
         disk.fill(&disk.live, &image)?;
         disk.fill(&disk.shadow, &image)?;
-        // A recovery boots this file, and a power cut could leave a copy with its length but no data.
+        // A recovery boots this file, and a power cut could leave an unsynced copy with no data.
         if !from.store().filesystem().has_reflinks() {
             disk.flush()?;
         }
@@ -55,12 +55,12 @@ impl Disk {
         })
     }
 
-    /// Writes out what the guest has written, so that little is left for while it is stopped.
+    /// Syncs the guest's writes early, so that little is left to sync while it is stopped.
     pub fn flush(&self) -> Result<()> {
         self.live.sync_data().step("flush a VM's disk")
     }
 
-    /// When it was last written to, and the bytes that it then had allocated.
+    /// The live file's mtime and allocated bytes: a cheap way to tell whether it has changed.
     pub fn stamp(&self) -> Result<(SystemTime, u64)> {
         let stamp = |found: std::fs::Metadata| Ok((found.modified()?, found.blocks() * 512));
         self.live.metadata().and_then(stamp).step("look at a VM's disk")
@@ -77,7 +77,7 @@ impl Disk {
         Ok((now.saturating_sub(before), before.saturating_sub(now)))
     }
 
-    /// Gives back the room of ranges that the guest does not use, and does not write to meanwhile.
+    /// Punches holes in ranges that the guest has freed. It must not write to them meanwhile.
     pub fn erase(&self, ranges: &[Range<u64>]) -> Result<()> {
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         for range in ranges {
@@ -91,7 +91,7 @@ impl Disk {
         Ok(())
     }
 
-    /// Makes the shadow equal `base`, or all zeros, when what it holds is in doubt.
+    /// Rebuilds a shadow that cannot be trusted, to equal `base` or else all zeros.
     pub fn reset_shadow(&self, base: Option<&Checkpoint>) -> Result<()> {
         let image = base.map(|base| base.flat(Image::Disk)).transpose()?;
         self.shadow.set_len(0).step("empty a disk's shadow")?;
@@ -140,7 +140,7 @@ impl Disk {
         clone_file(image, file).and_then(|()| file.set_len(self.bytes)).step("clone a disk")
     }
 
-    /// Without extent maps to go by, every page that either file holds is compared.
+    /// The fallback without extent maps: compares every page that either file holds.
     fn copy_changed_pages(&self, to: &File) -> Result<Vec<Range<u64>>> {
         let list = |file| data_ranges(file, self.bytes).step("find a disk's data");
         let mut held = [list(&self.live)?, list(&self.shadow)?].concat();

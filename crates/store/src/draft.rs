@@ -38,7 +38,7 @@ impl Store {
 }
 
 impl Draft {
-    /// Returns whether the image differs from its parent's, as far as `delta` lets that be told.
+    /// Returns whether any page was written. Without `compare_with`, unchanged pages count too.
     pub fn add(&mut self, image: Image, delta: Delta<'_>) -> Result<bool> {
         let store = self.checkpoint.store().clone();
         let mut make_room = store.room_maker();
@@ -53,7 +53,7 @@ impl Draft {
         Ok(differs)
     }
 
-    /// The same image as `parent` has.
+    /// Adds an empty layer, so that the image equals `parent`'s.
     pub fn add_unchanged(&mut self, image: Image, parent: &Checkpoint) -> Result<()> {
         let layer = Reader::open(&parent.store().layers, &image.layer_of(parent.id()))?;
         self.write(image, Some(parent), layer.summary.image_bytes, |_| Ok(()))

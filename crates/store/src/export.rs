@@ -1,4 +1,4 @@
-//! Copying a store's checkpoints, from another process than the one that has it open.
+//! Copying a store's checkpoints for a backup, while another process has the store open.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};

@@ -53,8 +53,8 @@ pub(crate) fn differences(a: &File, b: &File, end: u64) -> io::Result<Vec<Range<
     Ok(compare(&map(a, FLAG_SYNC)?, &map(b, FLAG_SYNC)?, end))
 }
 
-/// How many bytes `new` holds that `old` lacks or has otherwise, and how many only `old` holds. It
-/// waits for no writeback, and so may not see the last seconds' overwrites.
+/// Returns the bytes that were added or overwritten in `new`, and those that only `old` holds. It
+/// does not wait for writeback, so it may miss the last few seconds' overwrites.
 pub(crate) fn growth(new: &File, old: &File, end: u64) -> io::Result<(u64, u64)> {
     let (new, old) = (map(new, 0)?, map(old, 0)?);
     let bytes = |ranges: Vec<Range<u64>>| ranges.iter().map(|it| it.end - it.start).sum::<u64>();
@@ -67,7 +67,7 @@ pub(crate) fn growth(new: &File, old: &File, end: u64) -> io::Result<(u64, u64)>
     Ok((bytes(compare(&new, &old, end)).saturating_sub(in_old_only), in_old_only))
 }
 
-/// Where the file differs from an empty one. Writes out its dirty pages first.
+/// The ranges of the file that hold data. Writes out its dirty pages first.
 pub(crate) fn data(file: &File, end: u64) -> io::Result<Vec<Range<u64>>> {
     // Blocks may be allocated beyond the end of the file.
     Ok(compare(&map(file, FLAG_SYNC)?, &[], end.min(file.metadata()?.len())))

@@ -19,7 +19,7 @@ use rustix::mount::UnmountFlags;
 use crate::{Error, Result, Step};
 
 const FIRST_IMAGE_BYTES: u64 = 4 << 30;
-/// Guests write without asking, so the image is kept this far ahead of them.
+/// The image keeps this much free, since guests' writes do not pass through `make_room`.
 const HEADROOM_BYTES: u64 = 2 << 30;
 /// The store's own writes leave this much for running guests.
 const RESERVE_BYTES: u64 = 256 << 20;
@@ -30,7 +30,7 @@ const SMALLEST_GROWTH_BYTES: u64 = 128 << 20;
 pub struct Filesystem {
     path: PathBuf,
     reflinks: bool,
-    /// Locked while it grows.
+    /// The XFS image's path, if the store has one. Locked while the image grows.
     image: Option<Mutex<PathBuf>>,
 }
 
@@ -63,7 +63,7 @@ impl Filesystem {
         Self { path: path.into(), reflinks: Self::has_reflinks_in(path), image: None }
     }
 
-    /// True if the store has an image, and this call mounted it.
+    /// Mounts the store's image, if it has one that is not mounted. Returns whether it did.
     pub fn mount_existing(path: &Path) -> Result<bool> {
         let image = image_of(path);
         let needed = image.exists() && !is_mount_point(path);
@@ -99,7 +99,7 @@ impl Filesystem {
             from.write_all(b"trial")?;
             io::Result::Ok(rustix::fs::ioctl_ficlone(&to, &from)?)
         };
-        // A disk that is too full for the trial is judged by its kind.
+        // If the disk is too full for the trial, go by the file system's type.
         trial().map_or_else(
             |error| error.kind() == io::ErrorKind::StorageFull && is_xfs_or_btrfs(directory),
             |()| true,
@@ -188,7 +188,7 @@ fn make_image(path: &Path, image: &Path) -> Result<()> {
             .open(&partial)
             .step("create the store's image")?;
         extend(&file, FIRST_IMAGE_BYTES).step("allocate the store's image")?;
-        // -K keeps the blocks just allocated. Few, large groups suit an image that will grow.
+        // -K keeps the blocks just allocated. Few, large allocation groups suit a growing image.
         run(
             "mkfs.xfs",
             ["-q", "-K", "-m", "reflink=1", "-d", "agcount=2"]
@@ -226,7 +226,7 @@ fn mount(image: &Path, path: &Path) -> Result<()> {
         {
             tracing::warn!(%error, "cannot turn off discards for the store's image; do not run fstrim on it");
         }
-        // Otherwise the host would cache each page twice. Not every file system can.
+        // Direct I/O avoids caching each page twice. Not every file system supports it.
         let _ = run(
             "losetup",
             [OsStr::new("--direct-io=on"), Path::new("/dev").join(device).as_os_str()],

@@ -1,4 +1,4 @@
-//! Building flat images from layers.
+//! Building flat images, the raw disk and memory files that VMMs use, from layers.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -11,22 +11,22 @@ use crate::layer::Reader;
 use crate::pages::{PageSet, ZERO_PAGE, clone_file};
 use crate::{Checkpoint, Image, PAGE, Result, Step, Store, damaged};
 
-/// Templates' sealed images stay when no VM uses them: this many, unless guests have made them
-/// grow past this size.
+/// How many templates' sealed images stay cached when no VM uses them. An image that has grown past
+/// `SEALED_KEPT_BYTES` is dropped.
 const SEALED_KEPT: usize = 4;
 
 /// Whether an image may start as a clone of a cached one.
 #[derive(Clone, Copy)]
 enum Start {
     Empty,
-    /// Cloning and patching, over and over, would scatter a memory image into so many extents that
-    /// a clone takes longer than writing it afresh.
+    /// Clones only a cached root image. Repeated cloning and patching would fragment a memory image
+    /// until a clone takes longer than writing it afresh.
     CachedRoot,
     NearestCached,
 }
 
 impl Checkpoint {
-    /// The image as a read-only file. Its path can be linked to for some seconds.
+    /// The image as a read-only file. The path stays valid long enough to hard-link it.
     pub fn flat(&self, image: Image) -> Result<(File, PathBuf)> {
         let (store, layer) = (self.store(), image.layer_of(self.id()));
         let turn = store.sealed.turn(&layer);
@@ -43,8 +43,8 @@ impl Checkpoint {
         Ok((file, path))
     }
 
-    /// The memory image in a file that lives in memory and that nobody can write to, for a VMM that
-    /// insists on opening it for writing. VMs share it for as long as one of them keeps the `Arc`.
+    /// The memory image in a write-sealed memfd, for a VMM that insists on opening it for writing.
+    /// VMs share it for as long as one of them keeps the `Arc`.
     pub fn sealed_memory(&self) -> Result<Arc<File>> {
         let (store, layer) = (self.store(), Image::Memory.layer_of(self.id()));
         let turn = store.sealed.turn(&layer);
@@ -106,7 +106,7 @@ impl Store {
                 }
             })?;
         }
-        // A run at a time, since a guest that has freed its heap leaves very many.
+        // Punch whole runs of pages, since a guest that has freed its heap leaves very many.
         zeroed.sort_unstable();
         for run in zeroed.chunk_by(|page, next| next - page == 1) {
             let offset = |page: u32| u64::from(page) * PAGE as u64;
@@ -119,7 +119,7 @@ impl Store {
         Ok(())
     }
 
-    /// The layers from `layer` down, newest first, and the cached image on which they lie, if any.
+    /// The layers from `layer` down, newest first, and the cached image to apply them to, if any.
     fn open_chain(&self, layer: &str, start: Start) -> Result<(Vec<Reader>, Option<File>)> {
         let index = self.index.lock();
         let mut chain = vec![Reader::open(&self.layers, layer)?];

@@ -50,7 +50,7 @@ pub(crate) struct Summary {
     pub file_bytes: u64,
 }
 
-/// Seeded by the layer's name and the offset, so that sound bytes in the wrong place are caught too.
+/// Seeded by the layer's name and the offset, so that misplaced but intact bytes are caught too.
 fn checksum(name: &str, offset: u64, bytes: &[u8]) -> [u8; 8] {
     xxh3_64_with_seed(bytes, xxh3_64_with_seed(name.as_bytes(), offset)).to_le_bytes()
 }

@@ -89,7 +89,7 @@ fn names_in(directory: &Path) -> Result<Vec<String>> {
     names().step("list the store")
 }
 
-/// `NamedTempFile::new_in` hides the kernel's error number, by which a lack of descriptors is known.
+/// Replaces `NamedTempFile::new_in`, which hides the errno that shows a lack of descriptors.
 fn temporary_in(directory: &Path) -> io::Result<tempfile::NamedTempFile> {
     let mut options = std::fs::File::options();
     options.read(true).write(true).create_new(true).mode(0o600);

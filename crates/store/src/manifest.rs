@@ -18,15 +18,15 @@ pub struct Manifest {
     pub size: Size,
     /// Present if the checkpoint has memory.
     pub machine: Option<Machine>,
-    /// It is a template's boot, so its programs may be run to warm it.
+    /// Whether this is a template's booted checkpoint, whose programs may be run to warm it.
     #[serde(default)]
     pub template: bool,
-    /// The gateway's map of the addresses that the guest was given for names, and may remember.
+    /// The addresses that the gateway's DNS gave the guest, which it may have cached.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub names: Option<serde_json::Value>,
 }
 
-/// What saved the memory, which decides where it loads.
+/// The VMM and host that saved the memory. They decide where it can be loaded.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Machine {
     pub vmm: warren_model::Vmm,

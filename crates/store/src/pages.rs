@@ -135,7 +135,7 @@ pub(crate) fn clone_file(from: &File, to: &File) -> io::Result<()> {
 pub(crate) struct PageSet(Vec<u64>);
 
 impl PageSet {
-    /// False if it was there already.
+    /// Returns false if the page was in the set already.
     pub(crate) fn insert(&mut self, page: u32) -> bool {
         let (word, bit) = (page as usize / 64, 1 << (page % 64));
         if word >= self.0.len() {

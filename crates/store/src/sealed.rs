@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 #[derive(Default)]
 pub(crate) struct SealedImages {
-    /// Whoever holds a layer's lock builds its image, flat or sealed; the others wait and share it.
+    /// A lock for each layer. Its holder builds the flat or sealed image, and waiters share it.
     pub turns: Mutex<HashMap<String, Arc<Mutex<Weak<File>>>>>,
     pub kept: Mutex<Vec<(String, Arc<File>)>>,
 }

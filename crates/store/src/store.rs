@@ -1,4 +1,4 @@
-//! The store's index, and the holds that keep checkpoints from the collector.
+//! The store's index, and the holds that protect checkpoints from the garbage collector.
 
 use std::collections::{HashMap, HashSet};
 use std::fs;
@@ -33,7 +33,7 @@ pub(crate) struct Index {
     pub checkpoints: HashSet<String>,
     pub layers: HashMap<String, Summary>,
     pub holds: HashMap<String, usize>,
-    /// Layers that a download under way will lie on. They are kept as if they were alive.
+    /// Layers that a download under way depends on. The collector treats them as live.
     pub pins: Vec<Weak<String>>,
     /// The layers that have been found damaged since the store was opened.
     pub damaged: HashSet<String>,
@@ -88,7 +88,7 @@ impl Store {
             Index { checkpoints: names_in(&manifests)?.into_iter().collect(), ..Index::default() };
         for name in names_in(&layers)? {
             let summary = match Reader::open(&layers, &name) {
-                // It is reported to whoever launches it, and can still be collected.
+                // The damage is reported at launch, and the layer can still be collected.
                 Err(error @ Error::Damaged { .. }) => {
                     index.note_damage(&error);
                     Summary::default()
@@ -126,7 +126,7 @@ impl Store {
         Checkpoint(Arc::new(Hold { id: id.into(), store: self.clone() }))
     }
 
-    /// Grows the volume, or else gives up cached images, until `bytes` can be written.
+    /// Grows the file system, or else evicts cached images, until `bytes` can be written.
     pub fn make_room(&self, bytes: u64) -> Result<()> {
         self.filesystem.make_room(bytes).or_else(|_| {
             self.cache.trim(0)?;
@@ -134,7 +134,7 @@ impl Store {
         })
     }
 
-    /// A function to call with the size of each write, which makes room a stretch at a time.
+    /// Returns a function to call with the size of each write. It makes room 16 MiB at a time.
     pub(crate) fn room_maker(&self) -> impl FnMut(usize) -> Result<()> {
         const STRETCH_BYTES: usize = 16 << 20;
         let mut left = 0;

@@ -121,7 +121,7 @@ proptest! {
         for (id, expected) in &model {
             prop_assert!(image(&store, id).unwrap() == *expected);
         }
-        // Only a dead layer on which several lie may stay.
+        // Only a dead layer with several children may stay.
         prop_assert!(names_in(&store.layers).unwrap().len() <= (2 * model.len()).saturating_sub(1));
         store.collect(&model.into_iter().map(|(id, _)| id).collect::<Vec<_>>()).unwrap();
         prop_assert_eq!(names_in(&store.layers).unwrap(), Vec::<String>::new());

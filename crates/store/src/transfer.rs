@@ -14,13 +14,13 @@ use crate::{Checkpoint, Error, Image, Result, Step, Store, damaged, sync_directo
 /// A manifest, named after its checkpoint, or a layer.
 pub struct Part {
     pub name: String,
-    /// The layer that it lies on.
+    /// The parent layer's name, if this is a layer that has one.
     pub parent: Option<String>,
     pub file: File,
 }
 
 impl Index {
-    /// The layer and all beneath it, if none is missing.
+    /// The layer and all its ancestors. `None` if any is missing.
     fn chain(&self, layer: &str) -> Option<Vec<String>> {
         let mut chain = vec![layer.to_owned()];
         while let Some(parent) = &self.layers.get(chain.last()?)?.parent {
@@ -34,7 +34,7 @@ impl Index {
 }
 
 impl Checkpoint {
-    /// All that a launch reads, each part before the one that it lies on.
+    /// Every file that a launch reads: the manifest, then each layer before its parent.
     pub fn parts(&self) -> Result<Vec<Part>> {
         let (store, has_memory) = (self.store(), self.read()?.0.machine.is_some());
         let file = File::open(store.manifests.join(self.id())).step("open a manifest")?;
@@ -53,13 +53,13 @@ impl Checkpoint {
     }
 }
 
-/// A checkpoint on its way in. Nothing of it can be seen until all of it is durable.
+/// A checkpoint that is being downloaded. None of it is visible until all of it is durable.
 pub struct Intake {
     checkpoint: Checkpoint,
     received: Vec<(String, NamedTempFile)>,
-    /// The layers that those lie on.
+    /// The parents of the received layers.
     parents: Vec<String>,
-    /// Each layer that it has asked about. A dead one may be about to gain a child.
+    /// Pins each layer that `lacks` was asked about, since a dead one may be about to gain a child.
     pins: Vec<Arc<String>>,
 }
 
@@ -71,7 +71,7 @@ impl Store {
 }
 
 impl Intake {
-    /// Whether the part belongs to the checkpoint or lies under one that was added, and is not here.
+    /// Whether to download the part: the checkpoint or an added layer needs it, and it is missing.
     pub fn lacks(&mut self, name: &str) -> bool {
         let is_needed = checkpoint_of(name) == self.checkpoint.id()
             || self.parents.iter().any(|parent| parent == name);
@@ -84,7 +84,7 @@ impl Intake {
         index.chain(name).is_none()
     }
 
-    /// A file to fill with a part. Add each part before the one that it lies on.
+    /// Returns a file to write the part into. Add each layer before its parent.
     pub fn add(&mut self, name: &str, parent: Option<String>, bytes: u64) -> Result<File> {
         let (store, id) = (self.checkpoint.store(), checkpoint_of(name));
         let is_layer = [Image::Disk, Image::Memory].iter().any(|image| image.layer_of(id) == name);

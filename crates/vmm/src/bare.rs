@@ -1,4 +1,4 @@
-//! A VM with no jail, uid or cgroup: the floor that benchmarks compare with.
+//! A VM with no jail, uid or cgroup: the baseline that benchmarks compare with.
 //!
 //! Its VMM runs as root, so it is only for guests that run nothing but our own commands.
 

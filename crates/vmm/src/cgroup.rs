@@ -28,7 +28,7 @@ pub enum Cgroups {
 #[derive(Clone, Copy, Debug)]
 pub struct MemoryLimit {
     pub bytes: u64,
-    /// With the page cache, which the kernel takes back by itself.
+    /// Includes the page cache, which the kernel can reclaim.
     pub available_bytes: u64,
 }
 
@@ -68,7 +68,7 @@ impl Cgroups {
                 fs::write(cgroup.join("cgroup.subtree_control"), "+cpu +memory +pids")
             };
             // In a container the root is an ordinary cgroup, which cannot both hold processes and
-            // hand on controllers.
+            // delegate controllers.
             if delegate(root).is_err() && root.join("cgroup.type").exists() {
                 move_processes(root, &root.join("init"))
                     .step("empty the container's root cgroup")?;
@@ -77,15 +77,15 @@ impl Cgroups {
                 .and_then(|()| delegate(&root.join(PARENT)))
                 .step("enable the cgroup controllers")?;
             for cgroup in [root, &root.join(PARENT)] {
-                // Where it is missing, only the disk's own scheduler shares it out.
+                // The io controller is optional. Without it, only the disk's scheduler shares I/O.
                 let _ = fs::write(cgroup.join("cgroup.subtree_control"), "+io");
             }
         }
         Ok(())
     }
 
-    /// The limits on the memory of all VMs together: an operator's on their parent cgroup, and that
-    /// of the container in which this runs. Those of `above_bytes` or more are left out.
+    /// The limits on the memory of all VMs together: an operator's on their parent cgroup, and the
+    /// enclosing container's. Limits of `above_bytes` or more are left out.
     pub fn memory_limits(self, above_bytes: u64) -> Vec<MemoryLimit> {
         let (root, used_file, prefix) = match self {
             Self::V1 => (Path::new(ROOT).join("memory"), "memory.usage_in_bytes", "total_"),
@@ -163,7 +163,7 @@ impl Cgroup {
         self.directories().map(open).collect::<io::Result<_>>().step("open the VM's cgroup")
     }
 
-    /// None if the cgroup does not exist.
+    /// Empty if the cgroup does not exist.
     pub(crate) fn pids(&self) -> Result<Vec<i32>> {
         match fs::read_to_string(self.file("pids.max").with_file_name("cgroup.procs")) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
@@ -184,7 +184,7 @@ impl Cgroup {
     }
 
     pub(crate) fn divide_share(&self, parts: u32) {
-        // Each with a value 64 times the kernel's default, which leaves room to divide, and its least.
+        // (file, full weight, minimum). Full is 64 times the default, which leaves room to divide.
         let weights: &[(&str, u32, u32)] = match self.version {
             Cgroups::V1 => &[("cpu.shares", 65_536, 2)],
             Cgroups::V2 => &[("cpu.weight", 6400, 1), ("io.weight", 6400, 1)],

@@ -33,7 +33,7 @@ use crate::spawn::{Confinement, spawn, spawn_bare};
 use crate::{Jail, Process};
 
 const SOCKET: &str = "api.sock";
-/// A tmpfs in the jail. Firecracker syncs a snapshot while the guest is stopped, which is free there.
+/// A tmpfs in the jail. Firecracker syncs snapshots with the guest stopped, which is free there.
 const SNAPSHOTS: &str = "snapshots";
 const SNAPSHOTS_ON_DISK: &str = "snapshots-on-disk";
 const SOCKET_POLL: Duration = Duration::from_millis(1);
@@ -46,9 +46,9 @@ pub struct Firecracker {
 }
 
 impl Firecracker {
-    /// Fails with [`Error::TooOld`] if either program is.
+    /// Fails with [`Error::TooOld`] if either program is older than Warren supports.
     pub fn new(binary: &Path, jailer: &Path) -> Result<Self> {
-        // The jailer names the jail after the file that links lead to.
+        // The jailer names the jail after the binary's real name, with symlinks resolved.
         let binary = binary.canonicalize().step("find Firecracker")?;
         let jailer = jailer.canonicalize().step("find the jailer")?;
         let recent_version =
@@ -176,8 +176,8 @@ impl Vmm for Firecracker {
     }
 }
 
-/// Only the disk is the VMM's own. The rest is root's, and read-only to it. Returns the image of the
-/// memory, if there is one to load.
+/// Puts the VM's files into the jail. The VMM owns only the disk; the rest is read-only to it.
+/// Returns the memory image, if there is one to load.
 fn furnish(root: &Path, plan: &Plan) -> Result<Option<File>> {
     let link =
         |file: &Path, name| fs::hard_link(file, root.join(name)).step("link a file into the jail");
@@ -212,8 +212,8 @@ fn arrange_mounts(root: &Path) -> Result<()> {
         .step("let programs and devices work in the jail")?;
     let directory = &root.join(SNAPSHOTS);
     let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-    // A diff's pages are told from its holes, which huge pages would blur. A kernel that lacks
-    // them lacks the option too. The VM's cgroup bounds the size.
+    // A diff snapshot's pages are found from its holes, which huge pages would blur. A kernel
+    // without huge pages rejects the option. The VM's cgroup bounds the size.
     mount("tmpfs", directory, "tmpfs", flags, c"mode=0755,size=0,huge=never")
         .or_else(|_| mount("tmpfs", directory, "tmpfs", flags, c"mode=0755,size=0"))
         .step("mount the jail's folder for snapshots")
@@ -223,7 +223,7 @@ fn arrange_mounts(root: &Path) -> Result<()> {
 fn load_request(copied: bool) -> (&'static str, Value) {
     let (backend, path) = if copied { ("Uffd", copied_memory::SOCKET) } else { ("File", "memory") };
     let memory = json!({"backend_type": backend, "backend_path": path});
-    // A snapshot does not record that pages are tracked, so it is asked for at each load.
+    // A snapshot does not record dirty-page tracking, so each load turns it on again.
     (
         "/snapshot/load",
         json!({"snapshot_path": "state", "mem_backend": memory, "track_dirty_pages": true, "resume_vm": !copied}),
@@ -259,7 +259,7 @@ fn boot_requests(
         ),
     ];
     if balloon {
-        // It never inflates. It is only how the guest gives back memory that it has freed.
+        // The balloon never inflates. It is there only for free page reporting.
         requests.push((
             "/balloon",
             json!({"amount_mib": 0, "deflate_on_oom": false, "free_page_reporting": true}),
@@ -286,7 +286,7 @@ impl Api {
     fn open_root(&self) -> Result<File> {
         let link = if self.is_bare { "cwd" } else { "root" };
         let root = File::open(format!("/proc/{}/{link}", self.process.pid()));
-        // Checked after opening, so the id cannot have passed to another process.
+        // Checked after opening, so the pid cannot have been reused.
         if self.process.has_exited() {
             Err(Error::Exited(String::new()))
         } else {
@@ -353,7 +353,7 @@ impl Monitor for Api {
     }
 
     async fn snapshot(&mut self, since: Since, scratch: Scratch) -> Result<Snapshot> {
-        // Only a tmpfs is sure to tell a diff's pages from its holes.
+        // Only a tmpfs reports a diff's holes reliably, so a snapshot on disk must be a full one.
         let (since, place) = match scratch {
             Scratch::Memory => (since, SNAPSHOTS),
             Scratch::Disk => (Since::Launch, SNAPSHOTS_ON_DISK),
@@ -382,11 +382,11 @@ impl Monitor for Api {
                 .map(|()| file)
         };
         let (memory, state) = (create("memory")?, create("state")?);
-        // Writing a diff clears the record of dirty pages, so a lost one leaves only a full snapshot.
+        // Writing a diff clears the dirty bitmap, so a lost diff calls for a full snapshot.
         let kind = if since == Since::Launch { "Full" } else { "Diff" };
         let request = json!({"snapshot_type": kind, "mem_file_path": format!("{place}/memory"), "snapshot_path": format!("{place}/state")});
-        // First, since writing the snapshot touches its pages. Had the VMM died and so seemed empty,
-        // the snapshot would fail.
+        // Read this first, since writing the snapshot touches the pages. A dead VMM would seem
+        // empty, but then the snapshot fails too.
         let emptied = self.used.emptied(&self.process).unwrap_or_default();
         let created = self.call(Method::PUT, "/snapshot/create", request).await;
         ["memory", "state"].into_iter().for_each(remove);

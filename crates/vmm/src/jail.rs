@@ -17,7 +17,7 @@ use crate::error::{Error, Result, Step, blocking};
 use crate::monitor::Monitor;
 use crate::process::Process;
 
-/// The guest's console and the VMM's complaints. What comes after this much is dropped.
+/// The capacity for the guest's console and the VMM's stderr. Later output is dropped.
 pub(crate) const CONSOLE_BYTES: usize = 64 << 10;
 
 pub(crate) const QUOTED_LINES: usize = 6;
@@ -73,7 +73,7 @@ pub(crate) fn id_of(directory: &Path) -> String {
     directory.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-/// Needs no reader, unlike a pipe, so the VMM is not harmed when the server dies.
+/// A fixed-size memfd. Unlike a pipe it needs no reader, so the VMM survives the server's death.
 pub(crate) fn bounded_file() -> io::Result<File> {
     let file = File::from(rustix::fs::memfd_create(
         "console",
@@ -118,7 +118,7 @@ pub trait Vmm: Send + Sync {
 
 pub struct Plan {
     pub size: Size,
-    /// In the VM's directory.
+    /// The VM's writable disk, which must be in its directory.
     pub disk: PathBuf,
     /// The guest's second, read-only disk.
     pub modules: Checkpoint,
@@ -138,6 +138,6 @@ pub enum Start {
     },
 }
 
-/// What both VMMs tell the kernel. A panic or a reboot ends the VMM, which the host then sees.
+/// The kernel command line under both VMMs. A panic or a reboot ends the VMM, which the host sees.
 pub(crate) const KERNEL_ARGUMENTS: &str =
     "console=ttyS0 loglevel=3 panic=-1 pci=off random.trust_cpu=on";

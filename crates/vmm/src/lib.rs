@@ -4,8 +4,8 @@
 //! processes and IPC. Only the directory and the cgroup have names, both the VM's id, so those two
 //! are all that there is to find again or to clean up. A VMM outlives the process that started it.
 //!
-//! A guest may have taken over its VMM, so what a VMM says and writes is bounded and never followed
-//! out of its jail.
+//! A guest may have compromised its VMM, so the VMM's replies and files are bounded in size, and
+//! its symlinks are never followed out of the jail.
 
 mod bare;
 mod cgroup;

@@ -1,4 +1,4 @@
-//! What can be asked of a running VMM.
+//! The commands that a running VMM accepts.
 
 use std::io;
 use std::path::Path;
@@ -14,7 +14,7 @@ use crate::process::path_of;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Since {
     LastSnapshot,
-    /// For when the last snapshot was lost.
+    /// Every page that may have changed since the launch, for when the last snapshot was lost.
     Launch,
 }
 
@@ -28,7 +28,7 @@ pub enum Scratch {
 
 pub struct Snapshot {
     pub memory: Pages,
-    /// Many of the pages may be as they were in the last snapshot.
+    /// Whether `memory` may include many pages that are unchanged since the last snapshot.
     pub repeats_pages: bool,
     pub device_state: Vec<u8>,
 }
@@ -40,13 +40,13 @@ pub trait Monitor: Send + Sync {
     async fn run(&self) -> Result<()>;
     /// The guest must be stopped, and may run again as soon as this returns.
     async fn snapshot(&mut self, since: Since, scratch: Scratch) -> Result<Snapshot>;
-    /// Of reads and writes together. Lift it before a snapshot, or that may keep it.
+    /// Limits reads and writes together. Lift the limit before a snapshot, which may record it.
     async fn limit_disk(&self, bytes_per_s: Option<u64>) -> Result<()>;
     /// Another handle to the same VMM, which must take no snapshots.
     fn another(&self) -> Box<dyn Monitor>;
 }
 
-/// The wait for a VMM to answer. A full snapshot of a large guest takes the longest.
+/// The timeout for a VMM's reply. A full snapshot of a large guest takes the longest.
 pub(crate) const MONITOR_PATIENCE: Duration = Duration::from_secs(300);
 
 pub(crate) const MAX_DEVICE_STATE_BYTES: u64 = 1 << 20;
@@ -67,7 +67,7 @@ pub(crate) fn read_device_state(file: &std::fs::File) -> Result<Vec<u8>> {
     Ok(state)
 }
 
-/// Connects to a socket that a VMM may have swapped for a link to one of the host's.
+/// Connects to a VMM's socket without following a symlink, which could lead to a host's socket.
 pub(crate) async fn connect(socket: &Path) -> io::Result<tokio::net::UnixStream> {
     use rustix::fs::{Mode, OFlags};
     let socket =

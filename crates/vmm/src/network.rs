@@ -19,7 +19,7 @@ pub(crate) const TAP: &str = "tap0";
 const OWN_NAMESPACE: &str = "/proc/thread-self/ns/net";
 /// Neither distributions nor systemd hand out uids from here to `0x7FFD_FFFF`.
 const FIRST_UID: u32 = 0x7000_0000;
-/// What a killed server had received and not passed on must fit in the history that an agent keeps.
+/// Kept small: output that a killed server had buffered must fit in the agent's replay history.
 const RECEIVE_BUFFER_BYTES: u32 = 256 << 10;
 
 pub struct Network {
@@ -32,11 +32,11 @@ impl Network {
         on_own_thread(|| {
             unshare(UnshareFlags::NEWNET).step("create a network namespace")?;
             let namespace = File::open(OWN_NAMESPACE).step("open a network namespace")?;
-            // The kernel gives each living namespace a small number of its own.
+            // Each live namespace has a unique inode number, which makes the uid unique.
             let uid = FIRST_UID
                 + (namespace.metadata().step("identify a network namespace")?.ino() as u32
                     & 0x07FF_FFFF);
-            // A new namespace inherits the host's forwarding. A kernel without IPv6 lacks that file.
+            // A new namespace inherits the host's forwarding. The IPv6 setting may not exist.
             fs::write("/proc/sys/net/ipv4/ip_forward", "0").step("turn off forwarding")?;
             let _ = fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
             let tap = create_tap(uid).step("create a tap")?;
@@ -117,7 +117,7 @@ fn configure_tap() -> io::Result<()> {
     configure(&socket, libc::SIOCSIFNETMASK, Setting { ifru_netmask: internet_address(NETMASK) })?;
     configure(&socket, libc::SIOCSIFFLAGS, Setting { ifru_flags: libc::IFF_UP as libc::c_short })?;
 
-    // A fixed neighbour saves the first request a round of ARP, which a stopped guest cannot answer.
+    // A static ARP entry saves the first request a lookup, which a stopped guest cannot answer.
     let neighbour = libc::arpreq {
         arp_pa: internet_address(GUEST_ADDRESS),
         arp_ha: hardware_address(GUEST_MAC),
@@ -160,7 +160,7 @@ fn padded<const N: usize>(bytes: &[u8]) -> [libc::c_char; N] {
     std::array::from_fn(|index| bytes.get(index).map_or(0, |byte| byte.cast_signed()))
 }
 
-/// For work that changes its thread's namespaces, which must not be done to a pool's thread.
+/// Runs `work` on a new thread, since a pool's thread must not have its namespaces changed.
 pub(crate) fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     std::thread::scope(|scope| {
         let thread =

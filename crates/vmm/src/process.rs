@@ -1,4 +1,4 @@
-//! A VMM's process, held by a descriptor so that its id cannot come to mean another.
+//! A VMM's process, held by a pidfd so that pid reuse cannot confuse it with another.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -39,7 +39,7 @@ impl Process {
         Ok(Self { pid, descriptor: Arc::new(descriptor), _killer: None })
     }
 
-    /// A child that cannot be watched is ended.
+    /// Opens a pidfd for a child, and kills the child if that fails.
     pub(crate) fn of_child(pid: i32) -> Result<Self> {
         let opened = Self::open(pid);
         if let (Err(_), Some(child)) = (&opened, Pid::from_raw(pid)) {
@@ -49,7 +49,7 @@ impl Process {
         opened.step("watch the VMM")
     }
 
-    /// Once this and every later clone are dropped.
+    /// Kills the process once the returned handle and all its clones are dropped.
     pub(crate) fn kill_on_drop(self) -> Self {
         Self { _killer: Some(Arc::new(KillOnDrop(self.descriptor.clone()))), ..self }
     }
@@ -71,7 +71,7 @@ impl Process {
             // The runtime is shutting down, which says nothing about the VMM.
             std::future::pending::<()>().await;
         }
-        // Fails unless it is our child, and not yet reaped.
+        // Reap it. This fails harmlessly if it is not our child, or is reaped already.
         let _ = process::waitid(
             WaitId::PidFd(self.descriptor.get_ref().as_fd()),
             WaitIdOptions::EXITED | WaitIdOptions::NOHANG,

@@ -44,7 +44,7 @@ pub(crate) fn spawn(
     start(jail, command, namespaces, arrange)
 }
 
-/// As root, with only its network and mounts set apart. It ends when its handles are dropped.
+/// Spawns as root, with only network and mount namespaces. The VMM dies with its last handle.
 pub(crate) fn spawn_bare(
     jail: &Jail,
     mut command: Command,

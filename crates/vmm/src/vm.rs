@@ -25,7 +25,7 @@ pub struct Vm {
     pub monitor: Box<dyn Monitor>,
     pub uid: u32,
     cgroup: Cgroup,
-    /// An adopted VM's went with the server that started it.
+    /// `None` for an adopted VM, whose console was lost with the server that started it.
     console: Option<Arc<File>>,
 }
 
@@ -52,7 +52,7 @@ impl Vm {
         })
     }
 
-    /// `None` if its VMM no longer runs.
+    /// Takes over a VM that an earlier server started. `None` if its VMM no longer runs.
     pub fn adopt(
         kind: warren_model::Vmm,
         cgroups: Cgroups,
@@ -82,7 +82,7 @@ impl Vm {
     /// Ends whatever runs for the VM of `directory`, and removes its cgroup and the directory, in
     /// that order: while the directory exists, the next server knows to try again.
     pub async fn destroy(cgroups: Cgroups, directory: &Path) -> Result<()> {
-        // Without it the VM is not ours, as in a backup restored beside its original.
+        // Without the directory the VM is not ours, as in a backup restored beside its original.
         if !directory.try_exists().step("find the VM's directory")? {
             return Ok(());
         }
@@ -101,7 +101,7 @@ impl Vm {
         tokio::fs::remove_dir_all(directory).await.step("remove the VM's directory")
     }
 
-    /// Stops the VMM of `directory` where it stands, without its help, until [`Vm::thaw`].
+    /// Stops the VMM of `directory` with SIGSTOP, until [`Vm::thaw`].
     pub fn freeze(cgroups: Cgroups, directory: &Path) -> Result<()> {
         signal(cgroups, directory, Signal::STOP)
     }
@@ -121,13 +121,13 @@ impl Vm {
         Controls { cgroup: self.cgroup.clone(), process: self.process.clone() }
     }
 
-    /// The end of the console, fit to follow a sentence in an error. Empty if there is none.
+    /// The tail of the console, formatted to be appended to an error. Empty if there is none.
     pub fn last_words(&self) -> String {
         self.console.as_deref().map(last_words).unwrap_or_default()
     }
 }
 
-/// What the host's kernel can tell of a VMM and do to it, without the VMM's help.
+/// Measures and controls a VMM through the host's kernel, without the VMM's cooperation.
 #[derive(Clone)]
 pub struct Controls {
     cgroup: Cgroup,
@@ -139,7 +139,7 @@ impl Controls {
         self.cgroup.cpu_time()
     }
 
-    /// The memory that it shares with no other, and that the kernel cannot take back.
+    /// The VMM's anonymous memory, which no other VM shares and the kernel cannot reclaim.
     pub fn private_bytes(&self) -> Option<u64> {
         let status =
             std::fs::read_to_string(format!("/proc/{}/status", self.process.pid())).ok()?;
@@ -147,7 +147,7 @@ impl Controls {
         Some(kib.trim().strip_suffix(" kB")?.parse::<u64>().ok()? << 10)
     }
 
-    /// Under contention, it gets one part in `parts` of the weight of a VM that has been idle.
+    /// Sets the VM's CPU and I/O weight to `1 / parts` of the full weight.
     pub fn divide_share(&self, parts: u32) {
         self.cgroup.divide_share(parts);
     }
@@ -175,7 +175,7 @@ fn processes(cgroup: &Cgroup) -> Result<Vec<Process>> {
             opened => processes.push(opened.step("watch the VMM")?),
         }
     }
-    // Listed again, since an id could have passed to another process before it was opened.
+    // List again, since a pid could have been reused before it was opened.
     let still_there = cgroup.pids()?;
     processes.retain(|process| still_there.contains(&process.pid()));
     Ok(processes)

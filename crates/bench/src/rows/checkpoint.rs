@@ -65,7 +65,7 @@ pub(super) async fn stall(run: &Run<'_>) -> Result<Vec<Row>> {
     Ok(vec![row.against("bare diff snapshot", &bares[1..], Target::ratio(1.5, 1.0))])
 }
 
-/// The late samples are of one sandbox, from the chosen generation on. Each early one is a new one's.
+/// Compares one sandbox's late checkpoints with the second checkpoints of new sandboxes.
 pub(super) async fn generations(run: &Run<'_>) -> Result<Vec<Row>> {
     let mut old = Subject::new(&run.server, json!({})).await?;
     for _ in 2..run.counts.generations {
@@ -97,14 +97,14 @@ pub(super) async fn size(run: &Run<'_>) -> Result<Vec<Row>> {
     Ok(vec![row.against("512 MiB guest", &smalls[1..], Target::ratio(2.0, 1.1))])
 }
 
-/// A floor's Firecracker, spoken to with none of Warren's code.
+/// A client for a floor VM's Firecracker API, which uses none of Warren's code.
 struct BareApi {
     client: Client,
     directory: String,
 }
 
 impl BareApi {
-    /// On a tmpfs, as Warren's own are.
+    /// On a tmpfs, like Warren's own snapshots.
     const MEMORY: &'static str = "snapshots/memory";
     const STATE: &'static str = "snapshots/state";
 

@@ -14,7 +14,7 @@ pub(super) async fn from_standbys(run: &Run<'_>) -> Result<Vec<Row>> {
     let (server, api) = (&run.server, &run.server.api);
     let mut runc = Runtime::new("runc", server, run.scratch).await?;
     let mut runsc = Runtime::new("runsc", server, run.scratch).await?;
-    // A template's first use is what makes it a pool.
+    // A template gets its standby pool on first use.
     sample(server).await?;
 
     let (mut running, mut output) = (Vec::new(), Vec::new());
@@ -64,7 +64,7 @@ pub(super) async fn without_standbys(run: &Run<'_>) -> Result<Vec<Row>> {
     Ok(vec![row])
 }
 
-/// From a create to its first output.
+/// The milliseconds from a create to its first command's output.
 pub(super) async fn sample(server: &Server) -> Result<f64> {
     server.settle().await?;
     let (took, sandbox) = timed(server.api.create_and_run()).await?;

@@ -1,7 +1,7 @@
 //! Host memory for each idle sandbox, against the floor's.
 //!
-//! It is taken for the whole host, since much of what a jail costs is the kernel's, and belongs to
-//! no process. Anything else that starts or ends meanwhile is counted too.
+//! Memory is measured for the whole host, since much of a jail's cost is kernel memory that belongs
+//! to no process. Anything else that starts or ends meanwhile is counted too.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use crate::floor::{Floor, FloorVm};
 use crate::host;
 use crate::report::{Row, Target};
 
-/// The fields of `/proc/meminfo` that the kernel cannot take back. Files' caches are not among them.
+/// The fields of `/proc/meminfo` that the kernel cannot reclaim, so not the page cache.
 const HELD: &[&str] =
     &["AnonPages", "Shmem", "SUnreclaim", "PageTables", "SecPageTables", "Percpu", "VmallocUsed"];
 const STEADY_MIB: f64 = 1.0;

@@ -1,5 +1,5 @@
-//! What is timed. Each group takes its samples in rounds of one from each side, and most begin with
-//! a round that is not counted.
+//! The measurements. Each group alternates samples of Warren and of its baseline, and most begin
+//! with a warm-up round that is not counted.
 
 mod checkpoint;
 mod create;

@@ -12,9 +12,9 @@ use super::{Run, timed};
 use crate::api::{Api, ids_of};
 use crate::report::{Row, Target};
 
-/// Between samples, on both hosts. A busy host never settles, so there is nothing else to wait for.
+/// The gap between samples, quiet or busy. It is fixed, since a busy host never settles.
 const PAUSE: Duration = Duration::from_secs(2);
-/// As many as a project may have under way of each, or more.
+/// Each of these counts meets or exceeds a project's concurrency limit for that kind of work.
 const HUNG_GUESTS: usize = 4;
 const HUNG_LAUNCHES: usize = 9;
 const STALLED_DOWNLOADS: usize = 4;
@@ -50,7 +50,7 @@ pub(super) async fn measure(run: &Run<'_>) -> Result<Vec<Row>> {
     Ok(rows.collect())
 }
 
-/// Of a create until its first output, of a command, and of a checkpoint. Any error ends it.
+/// Times a create until its first output, a command, and a checkpoint. Stops at the first error.
 async fn samples(api: &Api, resident: &str, count: u32) -> Result<[Vec<f64>; 3]> {
     let [mut creates, mut execs, mut checkpoints] = [const { Vec::new() }; 3];
     for _ in 0..count {
@@ -66,7 +66,7 @@ async fn samples(api: &Api, resident: &str, count: u32) -> Result<[Vec<f64>; 3]>
 
 struct Noise {
     hung: Vec<String>,
-    /// Of a guest that hangs.
+    /// A checkpoint of a guest that hangs.
     hung_checkpoint: String,
     parent: String,
     builds: Vec<String>,
@@ -96,7 +96,7 @@ impl Noise {
     async fn go_on(&self, api: &Api) -> Result<Infallible> {
         let saving = self.hung.iter().map(|sandbox| repeat(|| api.checkpoint(sandbox)));
         let launching = (0..HUNG_LAUNCHES).map(|_| async {
-            // Each fails in the end, since its guest never answers.
+            // Each launch fails eventually, since its guest never answers.
             while api.create_with(json!({"checkpoint": self.hung_checkpoint})).await.is_err() {
                 sleep(PAUSE).await;
             }
@@ -112,7 +112,7 @@ impl Noise {
         }
     }
 
-    /// Deleting its sandboxes waits for whatever they were last asked to do.
+    /// Deleting the neighbour's sandboxes waits for their pending operations.
     async fn end(self, api: &Api) -> Result<()> {
         for build in &self.builds {
             api.begin(&["templates", "builds", build, "cancel"], json!({})).await?;

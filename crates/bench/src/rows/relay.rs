@@ -1,7 +1,7 @@
 //! The gateway's relay against socat's, with no VM and no server.
 //!
-//! Each relay takes a connection in a namespace that stands for a VM's, from another that stands for
-//! its guest, and dials a source in a third. None of them has a route to the host's network.
+//! Each relay takes a connection in a namespace that stands for a VM's, from another that stands
+//! for its guest, and dials a source in a third. None of them has a route to the host's network.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -38,7 +38,7 @@ pub(super) async fn measure(samples: u32) -> Result<Vec<Row>> {
     Ok(vec![receiver.await??])
 }
 
-/// Takes its thread out of the host's network for good, and with it the gateway's threads.
+/// Moves this thread, and so the gateway's threads, out of the host's network namespace for good.
 fn measure_apart(samples: u32) -> Result<Row> {
     let outside = Namespace::new()?;
     outside.enter()?;
@@ -73,7 +73,7 @@ fn measure_apart(samples: u32) -> Result<Row> {
 
 fn gateway_network(source: SocketAddr) -> Result<warren_gateway::Network> {
     let authority = Authority::generate()?;
-    // The gateway needs some root to start with, though it verifies nothing here.
+    // The gateway needs root certificates in order to start, though it verifies nothing here.
     let config = Config { proxy: None, ..Config::from_env(authority, vec![source.ip().into()])? };
     let network =
         Gateway::new(config)?.network(Arc::new(NoOwner), NameMap::default(), Arc::new(NoOwner));
@@ -97,7 +97,7 @@ fn through_socat(socat: &Path, link: &Link, source: &TcpListener) -> Result<f64>
     rate
 }
 
-/// In MiB a second, from when the relay has reached the source.
+/// Returns the throughput in MiB/s, timed from when the relay has connected to the source.
 fn download(mut guest: TcpStream, source: &TcpListener) -> Result<f64> {
     let (mut upstream, _) = source.accept().context("the relay did not reach the source")?;
     upstream.set_write_timeout(Some(SILENCE_LIMIT))?;
@@ -141,7 +141,7 @@ impl Link {
     }
 }
 
-/// A network namespace with no name, which goes with this descriptor.
+/// An anonymous network namespace, which lives as long as this descriptor.
 struct Namespace(File);
 
 impl Namespace {
@@ -151,7 +151,7 @@ impl Namespace {
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()?;
-        // Until it has spoken, it may still be in the namespace that it started in.
+        // Until the child has printed, it may still be in the namespace that it started in.
         let spoken = holder.stdout.take().context("unshare has no output")?.read_exact(&mut [0]);
         let namespace = spoken.and_then(|()| File::open(format!("/proc/{}/ns/net", holder.id())));
         holder.wait()?;
@@ -174,7 +174,7 @@ impl Namespace {
     }
 }
 
-/// A connection to an address needs no secret, and no name to be saved.
+/// A stub secret and name store. Connecting by address needs neither.
 struct NoOwner;
 
 impl Secrets for NoOwner {

@@ -24,7 +24,7 @@ pub(super) async fn measure(run: &Run<'_>) -> Result<Vec<Row>> {
     let (mut cached, mut uncached, mut floors) = (Vec::new(), Vec::new(), Vec::new());
     for _ in 0..=run.counts.samples {
         let checkpoint = api.pause(&sandbox).await?;
-        // Launching the checkpoint has its image built, which QEMU's then keeps while it runs.
+        // A launch builds the memory image. Under QEMU it stays cached only while that VM runs.
         let sibling = api.create_with(json!({"checkpoint": checkpoint})).await?;
         let floor = Floor::of(server, &checkpoint).await?;
         server.settle().await?;

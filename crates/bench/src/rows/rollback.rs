@@ -1,7 +1,7 @@
 //! Rollback to the newest explicit checkpoint.
 //!
-//! Its workload runs again well before the operation ends, which is only once the state that it
-//! replaces has been saved. So the workload itself is asked, through the standby's tap.
+//! The workload runs again well before the operation ends, since the operation also saves the state
+//! that it replaces. So the workload is probed directly, through the standby's tap.
 
 use anyhow::Result;
 use serde_json::json;

@@ -1,4 +1,4 @@
-//! Many sandboxes at once, then many short-lived ones: the errors, and what the server keeps.
+//! Many sandboxes at once, then many short-lived ones. Reports errors and resource growth.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -13,7 +13,7 @@ use crate::report::{Row, Target};
 use crate::scratch::entries;
 use crate::server::Server;
 
-/// The server collects what has been deleted at most once a second.
+/// The server's garbage collector runs at most once a second.
 const COLLECTION_TIME: Duration = Duration::from_secs(2);
 
 pub(super) async fn measure(run: &Run<'_>) -> Result<Vec<Row>> {
@@ -21,7 +21,7 @@ pub(super) async fn measure(run: &Run<'_>) -> Result<Vec<Row>> {
     let clients = counts.clients as usize;
     server.template_boot().await?;
 
-    // Each answers a second time once all of them run.
+    // Each sandbox runs a second command once all of them are running.
     let creates = stream::iter(0..counts.sandboxes).map(|_| api.create_and_run());
     let created: Vec<_> = creates.buffer_unordered(clients).collect().await;
     let answers = stream::iter(created).then(async |sandbox| timed(api.run_true(&sandbox?)).await);
@@ -56,7 +56,7 @@ struct Holding {
     name: &'static str,
     unit: &'static str,
     amount: f64,
-    /// The most by which it may grow.
+    /// The most by which `amount` may grow over the run.
     growth: Option<f64>,
 }
 
@@ -77,7 +77,7 @@ async fn holdings(server: &Server) -> Result<[Holding; 4]> {
     ])
 }
 
-/// Blocks that files share count for each.
+/// The space allocated under `path`. A block that files share counts once for each file.
 fn size_mib(path: &Path) -> f64 {
     match path.symlink_metadata() {
         Ok(folder) if folder.is_dir() => entries(path).iter().map(|file| size_mib(file)).sum(),

@@ -21,7 +21,7 @@ for language in bash javascript; do
 END
 done
 
-# Or each boot would compile these, and list the fonts.
+# Precompile the server and build the font cache, so that no boot has to.
 python3 -m compileall -q /opt/interpreter
 setpriv --reuid user --regid user --clear-groups env HOME=/home/user \
     python3 -c 'import matplotlib.font_manager'

@@ -22,12 +22,12 @@ pub struct Firecracker {
 impl Firecracker {
     const FOLDER_PREFIX: &str = "firecracker-";
 
-    /// Its jailer must be beside it or on `PATH`.
+    /// The Firecracker at `binary`. Its jailer must be beside it or on `PATH`.
     pub fn at(binary: &Path) -> Result<Self> {
         Self::with_jailer(binary, || warren_programs::find("jailer"))
     }
 
-    /// Those that were installed or kept in `dir`.
+    /// Every Firecracker that was installed or kept in `dir`.
     pub fn all_in(dir: &Path) -> Vec<Self> {
         let entries = fs::read_dir(dir).into_iter().flatten().flatten();
         entries
@@ -36,7 +36,7 @@ impl Firecracker {
             .collect()
     }
 
-    /// Copies it into `dir`, so that the memory that it saves still loads once it is upgraded.
+    /// Copies both programs into `dir`, so that their snapshots still load after an upgrade.
     pub fn keep(&self, dir: &Path, version: &str) -> Result<()> {
         if self.binary.starts_with(dir) {
             return Ok(());

@@ -16,38 +16,38 @@ const RELEASES: &str = "https://github.com/firecracker-microvm/firecracker/relea
 
 /// Several times the size of any release. The archive is held in memory until it is verified.
 const MAX_ARCHIVE_BYTES: usize = 128 << 20;
-/// A slow download may take as long as it needs; a silent one may not.
+/// A download may take any time, but fails if it receives nothing for this long.
 const SILENCE_LIMIT: Duration = Duration::from_secs(30);
 
 /// `deploy/Dockerfile` pins the same releases.
 #[derive(Clone, Copy, Debug)]
 pub struct Release<'a> {
     pub version: &'a str,
-    /// Of its archive for x86-64.
+    /// The digest of the release's x86-64 archive.
     pub(super) sha256: &'a str,
 }
 
 impl Release<'_> {
-    /// The one that boots guests.
+    /// The release that boots new guests.
     pub const CURRENT: Release<'static> = Release {
         version: "1.17.0",
         sha256: "06094a1108ae9e82aa4c23a775aa92758f53f1175d422270d9d6162cb9ade558",
     };
 
-    /// The last to read snapshot version 10, in which Warren 0.1 saved memory.
+    /// The last release to read snapshot version 10, in which Warren 0.1 saved memory.
     pub const FOR_SNAPSHOT_10: Release<'static> = Release {
         version: "1.16.1",
         sha256: "382a02a869e4d6d5cb14c40577f9545e8458021ea8b0b2d3fc10ec14d9c242e6",
     };
 
-    /// Installs it in `dir`, unless it is there.
+    /// Downloads this release into `dir`, unless it is there already.
     pub fn install(self, dir: &Path, progress: Progress) -> Result<Firecracker> {
         let version = self.version;
         let url = format!("{RELEASES}/v{version}/firecracker-v{version}-x86_64.tgz");
         self.install_from(&url, dir, progress)
     }
 
-    /// An earlier install in `dir`.
+    /// Finds this release in `dir`, if it was installed earlier.
     pub fn installed(self, dir: &Path) -> Option<Firecracker> {
         Firecracker::in_folder(&dir.join(self.folder())).ok()
     }

@@ -16,12 +16,12 @@ use warren_model::{Code, Error, Interruption, Result, Subtype};
 use warren_protocol::frame::{self, Header, Kind};
 use warren_protocol::{Failure, FailureKind, Reply, Request, Status};
 
-/// The wait for one frame. It must outlast the stall of a checkpoint on a busy, emulating host.
+/// The timeout for one frame. It must outlast a checkpoint's stall on a busy host under emulation.
 pub(super) const PATIENCE: Duration = Duration::from_secs(120);
 /// A healthy agent gives its status in milliseconds, whatever the workload does.
 const STATUS_PATIENCE: Duration = Duration::from_secs(15);
 const FREE_RANGES: usize = 100_000;
-/// How much of the guest's own words goes into an error.
+/// How much of a message from the guest is quoted in an error.
 const QUOTED_CHARS: usize = 5000;
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
@@ -33,19 +33,20 @@ impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Stream for T {}
 pub enum ConnectionPurpose {
     Read,
     Change,
-    /// A change whose reply tells of a crash.
+    /// A change that starts a command. It also consumes the sandbox's pending crash notice.
     Command,
     Tunnel,
 }
 
-/// The way to one VM's agent. A failure that is not the guest's wraps an [`Error`] that says so.
+/// Opens connections to one VM's agent. A failure that is not the guest's fault wraps an [`Error`]
+/// that explains it.
 #[async_trait]
 pub trait AgentConnector: Send + Sync {
     async fn connect(&self, purpose: ConnectionPurpose) -> io::Result<Box<dyn Stream>>;
     fn counters(&self) -> Counters;
 }
 
-/// Measured on the host, since the VM's launch.
+/// A VM's CPU time and traffic since its launch, measured on the host.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Counters {
     pub cpu: Duration,
@@ -70,13 +71,13 @@ impl Agent {
         Self::new(self.connector.clone())
     }
 
-    /// Ends every exchange through this handle and its clones, now and later. A VM that is gone
-    /// closes no connections, so nothing else would.
+    /// Fails every current and future exchange on this handle and its clones. A dead VM closes no
+    /// connections, so they would otherwise hang.
     pub fn interrupt(&self, reason: Interruption) {
         self.interruption.send_replace(Some(reason));
     }
 
-    /// As for a VM that is lost, with the error that exchanges end in.
+    /// Interrupts as for a lost VM, and makes the exchanges fail with `cause`.
     pub fn interrupt_with(&self, cause: Error) {
         self.cause.get_or_init(|| cause);
         self.interrupt(Interruption::Lost);
@@ -110,7 +111,8 @@ impl Agent {
         }
     }
 
-    /// The unused parts of the guest's disk, to which it does not write until the second is dropped.
+    /// Returns the free ranges of the guest's disk, and a guard. The guest does not write to those
+    /// ranges until the guard is dropped.
     pub async fn free_space(&self) -> Result<(Vec<Range<u64>>, impl Any + Send + use<>)> {
         let (mut exchange, mut free) = (self.ask(&Request::Trim).await?, Vec::new());
         while free.len() < FREE_RANGES {
@@ -123,7 +125,7 @@ impl Agent {
         Ok((free, exchange))
     }
 
-    /// For a request that is answered with `Done` alone.
+    /// Sends a request whose only reply is `Done`.
     pub async fn tell(&self, request: &Request) -> Result<()> {
         self.ask(request).await?.done().await
     }
@@ -184,7 +186,7 @@ pub(super) enum Frame {
 pub(super) struct Exchange {
     stream: BufReader<Box<dyn Stream>>,
     agent: Agent,
-    /// The wait for the next frame to begin, or to be taken. `None` when a command sets the pace.
+    /// The timeout to send a frame, or for the next to begin. `None` when a command sets the pace.
     pub patience: Option<Duration>,
 }
 
@@ -198,7 +200,7 @@ impl Exchange {
         self.agent.bounded(self.patience, writing).await
     }
 
-    /// Adds to a run of data frames, without ending it.
+    /// Sends data frames, without the empty frame that ends the stream.
     pub(super) async fn send_data(&mut self, data: &[u8]) -> Result<()> {
         for piece in data.chunks(frame::MAX_DATA_BYTES) {
             self.send(Kind::Data, piece).await?;
@@ -206,7 +208,7 @@ impl Exchange {
         Ok(())
     }
 
-    /// Whether the agent has spoken out of turn, as it does when it gives up on a run of data.
+    /// Whether the agent has replied early, as it does when it aborts an upload.
     pub(super) fn has_spoken(&mut self) -> bool {
         futures_util::FutureExt::now_or_never(self.stream.fill_buf()).is_some()
     }
@@ -303,7 +305,7 @@ fn refusal(failure: &Failure) -> Error {
         FailureKind::TimedOut => Code::GuestUnresponsive,
         FailureKind::Unsupported | FailureKind::Other => Code::GuestError,
     };
-    // The agent in Warren 0.1's checkpoints has no kind for this, only these words.
+    // The agent in Warren 0.1's checkpoints has no `UnknownUser`, only this message.
     let is_unknown_user = failure.kind == FailureKind::UnknownUser
         || (failure.kind == FailureKind::Invalid
             && failure.message.starts_with("there is no user "));
@@ -311,7 +313,7 @@ fn refusal(failure: &Failure) -> Error {
     Error { subtype, ..code.because(quote(&failure.message)) }
 }
 
-/// The guest's words reach logs and terminals, so they are cut short and lose their controls.
+/// Truncates the guest's text and blanks its control characters, as it reaches logs and terminals.
 fn quote(words: impl Display) -> String {
     words
         .to_string()

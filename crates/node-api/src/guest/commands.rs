@@ -1,4 +1,4 @@
-//! Starting commands, steering them and reading their output.
+//! Starting commands, controlling them and reading their output.
 
 use bytes::Bytes;
 use jiff::Timestamp;
@@ -102,7 +102,7 @@ impl Guest {
         Ok(Command { id, ..described(&mut exchange).await? })
     }
 
-    /// Starts a command that is slowed, and loses no output, for as long as the events are held.
+    /// Starts a command under backpressure: it loses no output for as long as the events are held.
     pub async fn start_and_follow(&self, command: StartCommand) -> Result<Events> {
         self.follow(self.change(&Request::Start { spec: self.spec(command)?, follow: true }).await?)
             .await
@@ -159,7 +159,7 @@ impl Guest {
         described(&mut self.ask(&Request::Process { pid }).await?).await
     }
 
-    /// Oldest first.
+    /// The sandbox's commands, oldest first.
     pub async fn commands(&self) -> Result<Vec<Command>> {
         let mut exchange = self.ask(&Request::Commands).await?;
         let (mut commands, mut bytes) = (Vec::new(), 0);
@@ -226,7 +226,7 @@ impl Guest {
 }
 
 impl Agent {
-    /// Runs a program as root, outside the workload, only so that its pages come in.
+    /// Runs a program as root, outside the workload, only to fault its pages in.
     pub async fn rehearse(&self, argv: &[&str]) -> Result<()> {
         let spec = CommandSpec {
             id: IdKind::Command.generate(),

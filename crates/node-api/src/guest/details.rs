@@ -8,11 +8,11 @@ use warren_protocol::{Change, Details, Reply, Request, Watch};
 use super::agent::{Exchange, unexpected_reply};
 use super::{Guest, Target};
 
-/// Of a list that is held whole, as JSON.
+/// The size limit, as JSON, of a list that is buffered in memory.
 const LIST_BYTES: usize = 32 << 20;
 
 impl Guest {
-    /// A final link is described, and so is what it leads to.
+    /// If the path ends in a symlink, describes both the link and its target.
     pub async fn describe(&self, file: Target) -> Result<Details> {
         self.describe_beneath(file, 0).await?.pop().ok_or_else(unexpected_reply)
     }
@@ -24,7 +24,7 @@ impl Guest {
             .await
     }
 
-    /// The stream has no end but an error.
+    /// Streams the changes in a directory. The stream ends only with an error.
     pub async fn watch(
         &self,
         directory: Target,
@@ -43,7 +43,7 @@ impl Guest {
         Ok(changes.boxed())
     }
 
-    /// As `watch`, with the changes kept in the guest. Returns an id to ask for them by.
+    /// Like `watch`, but the guest buffers the changes. Returns an id to pass to `changes`.
     pub async fn add_watcher(
         &self,
         directory: Target,
@@ -56,7 +56,7 @@ impl Guest {
         Ok(id)
     }
 
-    /// Those since the last call.
+    /// The changes that the watcher has seen since the last call.
     pub async fn changes(&self, watcher: String) -> Result<Vec<Change>> {
         gather(self.ask(&Request::Changes { id: watcher }).await?, as_change).await
     }

@@ -11,7 +11,7 @@ use super::agent::Exchange;
 use super::files::next_entry;
 use super::{Guest, Target};
 
-/// These two end a walk that a hostile guest would make endless.
+/// These two limits end a walk that a hostile guest would make endless.
 const TIME_LIMIT: Duration = Duration::from_secs(15 * 60);
 const TEXT_LIMIT_BYTES: usize = 32 << 20;
 
@@ -55,7 +55,7 @@ async fn merge(before: &Guest, after: &Guest, root: Target) -> Result<Diff> {
     }
 }
 
-/// A directory's times and size follow its contents, which are listed for themselves.
+/// Ignores a directory's times and size, since its contents are compared separately.
 fn differ(old: &Entry, new: &Entry) -> bool {
     let identity = |entry: &Entry| (entry.kind, entry.mode, entry.uid, entry.gid);
     if new.kind == EntryKind::Directory { identity(old) != identity(new) } else { old != new }

@@ -15,16 +15,16 @@ use warren_protocol::{Attributes, Entry, EntryKind, Place, Placement, Reply, Req
 use super::Guest;
 use super::agent::{Exchange, unexpected_reply};
 
-/// For work that grows with a whole tree, and says nothing until it is done.
+/// The timeout for requests that process a whole tree, and send nothing until they are done.
 const TREE_PATIENCE: Duration = Duration::from_secs(15 * 60);
-/// A path and a link's target, with each byte that is not UTF-8 grown to three.
+/// Room for a path and a link's target, even if each invalid UTF-8 byte expands to three.
 const MAX_ENTRY_TEXT_BYTES: usize = 32 << 10;
 
-/// Ends with an error unless it is complete.
+/// A download. If it is cut short, it ends with an error.
 pub type ByteStream = BoxStream<'static, Result<Bytes>>;
 
-/// A relative path starts at the template's working directory, or else at the user's home. The user
-/// owns whatever is made.
+/// A path in the guest, and the user who accesses it and owns whatever is created. A relative path
+/// starts at the template's working directory, or else at that user's home.
 #[derive(Clone, Debug)]
 pub struct Target {
     pub path: String,
@@ -82,17 +82,17 @@ impl Guest {
         self.upload(Request::Import { placement }, archive).await.map(drop)
     }
 
-    /// What `path` leads to, for `import`. The archive is empty if that is nothing.
+    /// An archive of `path`, to pass to `import`. It is empty if the path does not exist.
     pub async fn export(&self, path: &str) -> Result<ByteStream> {
         Ok(self.download(Request::Export { path: path.into() }).await?.1)
     }
 
-    /// Describes a final link, not its target.
+    /// Does not follow a final symlink, like `lstat`.
     pub async fn stat(&self, file: Target) -> Result<FileInfo> {
         described(&mut self.ask(&Request::Stat { file: self.place(file)? }).await?).await
     }
 
-    /// In order of name.
+    /// One page of a directory's entries, sorted by name.
     pub async fn list(&self, directory: Target, paging: Paging) -> Result<Page<FileInfo>> {
         let limit = paging.checked_limit()?;
         let request = Request::List {
@@ -172,7 +172,7 @@ impl Guest {
         let mut content = pin!(content);
         while let Some(data) = content.next().await {
             if exchange.send_data(&data?).await.is_err() || exchange.has_spoken() {
-                // What the agent said before it gave up tells more than a broken pipe.
+                // The agent's own error is more useful than a broken pipe.
                 return Err(exchange.reply().await.err().unwrap_or_else(unexpected_reply));
             }
         }

@@ -1,5 +1,5 @@
-//! Where requests enter a sandbox without queueing behind its task, and where the task sees
-//! whether anyone is inside.
+//! The gate through which commands and file calls reach the guest agent, without waiting in the
+//! lifecycle queue. It counts open sessions, so that the sandbox's task can tell when it is idle.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -13,9 +13,9 @@ use warren_model::{Code, Result, Size};
 
 use crate::{Agent, ConnectionPurpose, Defaults};
 
-/// Open requests and streams for one sandbox.
+/// The most requests and streams that one sandbox may have open.
 pub(super) const SESSION_LIMIT: usize = 512;
-/// Of those. Strangers on a public port must not shut the sandbox's owner out.
+/// How many of those may be tunnels, so that traffic to a public port cannot lock the owner out.
 const TUNNEL_LIMIT: usize = 384;
 
 /// One VM, serving one generation of a sandbox.
@@ -53,7 +53,7 @@ pub(super) struct GateState {
     /// Sessions under way that have changed the sandbox, and may change it more.
     changing_sessions: usize,
     changed: bool,
-    /// For every session, until a command has been told.
+    /// What a crash has lost. Every new session gets a copy, until a command consumes it.
     pub notice: Option<String>,
 }
 
@@ -71,24 +71,24 @@ impl GuestGate {
         self.note_activity();
     }
 
-    /// As `open`, for new settings. The tunnels that are open go on counting.
+    /// Like `open`, but does not count as activity. Open tunnels still count against the limit.
     pub fn replace(&self, endpoint: GuestEndpoint) {
         let mut state = self.0.lock();
         let tunnels = state.tunnels.get_or_insert(endpoint.tunnels).clone();
         state.endpoint = Some(Arc::new(GuestEndpoint { tunnels, ..endpoint }));
     }
 
-    /// Says that the sandbox is not as its user left it.
+    /// Stores a message that tells the next command what a crash has lost.
     pub fn leave_notice(&self, notice: String) {
         self.0.lock().notice = Some(notice);
     }
 
-    /// Keeps new sessions out. Those inside go on until their agent is interrupted.
+    /// Refuses new sessions. Open sessions continue until their agent is interrupted.
     pub fn close(&self) {
         self.0.lock().endpoint = None;
     }
 
-    /// Checks and closes in one step, so that a pause for idleness interrupts nobody.
+    /// Checks and closes atomically, so that an idle pause interrupts no request.
     pub fn close_if_idle_for(&self, limit: Duration) -> bool {
         let mut state = self.0.lock();
         let idle = state.idle_for() >= limit;
@@ -102,7 +102,7 @@ impl GuestGate {
         self.0.lock().idle_for()
     }
 
-    /// `None` while it is closed.
+    /// How long the sandbox has been idle. `None` while the gate is closed.
     pub fn open_and_idle_for(&self) -> Option<Duration> {
         let state = self.0.lock();
         state.endpoint.as_ref().map(|_| state.idle_for())
@@ -124,7 +124,7 @@ pub(super) enum Session {
         gate: Arc<GuestGate>,
         changing: AtomicBool,
     },
-    /// No gate counts it. A VM that was launched or opened for it is let go when this is dropped.
+    /// A session that no gate counts. Dropping it releases any VM that was launched for it.
     Throwaway {
         _vm: Box<dyn Any + Send + Sync>,
     },

@@ -1,7 +1,7 @@
 //! Commands and files in a running VM.
 //!
-//! The agent is assumed hostile. Each frame from it is bounded in size, each wait for it in time
-//! (but for a command's own silence), and whatever it gets wrong fails only that one call.
+//! The agent is assumed hostile. Each frame from it has a size limit, each wait has a timeout
+//! (except while a command is silent), and a bad reply fails only that one call.
 
 mod agent;
 mod commands;
@@ -35,7 +35,7 @@ pub use self::remote::GuestInfo;
 pub use self::tunnel::Tunnel;
 use crate::Waking;
 
-/// One caller's way into a VM. The sandbox is not idle while this, or a stream from it, exists.
+/// One caller's session with a VM. The sandbox is not idle while this, or a stream from it, exists.
 #[derive(Clone)]
 pub struct Guest {
     endpoint: Arc<GuestEndpoint>,
@@ -48,7 +48,7 @@ impl Guest {
         self.endpoint.generation
     }
 
-    /// What a crash has done to the sandbox, if no command has been told yet.
+    /// What a crash has done to the sandbox, unless an earlier command has consumed the notice.
     pub fn notice(&self) -> Option<String> {
         self.notice.clone()
     }

@@ -10,7 +10,7 @@ use warren_model::{Error, Interruption, Result, Size};
 use super::Guest;
 use crate::{Agent, AgentConnector, ConnectionPurpose, Counters, Defaults, GuestEndpoint, Stream};
 
-/// All that a replica needs besides a connector.
+/// What a control replica needs, besides a connector, to build a [`Guest`] for a remote VM.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GuestInfo {
     generation: u32,
@@ -27,7 +27,7 @@ impl Guest {
         GuestInfo { generation, size, defaults, notice: self.notice(), counters: agent.counters() }
     }
 
-    /// A connection to the agent for a replica, and what to keep for as long as it is open.
+    /// Connects to the agent for a replica. Keep the returned guard while the stream is open.
     pub async fn open(
         &self,
         purpose: ConnectionPurpose,
@@ -39,7 +39,7 @@ impl Guest {
         Ok((self.endpoint.agent.connect(purpose).await?, permit))
     }
 
-    /// Yields when the VM has stopped serving this guest, with the error for its calls if there is one.
+    /// Resolves when the VM stops serving this guest, with the reason and any error for its calls.
     pub async fn interruption(&self) -> (Interruption, Option<Error>) {
         self.endpoint.agent.clone().interrupted().await;
         (
@@ -48,7 +48,8 @@ impl Guest {
         )
     }
 
-    /// `ended` is dropped with the last of the guest's streams, and interrupts them if it ends first.
+    /// A guest on another node. If `ended` resolves, its calls and streams are interrupted. `ended`
+    /// is dropped with the last of the guest's streams.
     pub fn remote(
         GuestInfo { generation, size, defaults, notice, .. }: GuestInfo,
         connector: Arc<dyn AgentConnector>,

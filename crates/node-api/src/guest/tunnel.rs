@@ -14,10 +14,11 @@ use warren_protocol::Request;
 use super::Guest;
 use crate::{ConnectionPurpose, Stream};
 
-/// Keeps its sandbox from being idle, and fails once that is paused, rolled back or lost.
+/// A TCP connection into the guest. It keeps the sandbox from being idle, and fails once the
+/// sandbox is paused, rolled back or lost.
 pub struct Tunnel {
     stream: BufReader<Box<dyn Stream>>,
-    /// One for each direction, since two tasks may be waiting.
+    /// One interruption signal for each direction, since two tasks may be waiting.
     reading: Alarm,
     writing: Alarm,
     guest: Guest,
@@ -60,7 +61,7 @@ impl Guest {
 }
 
 impl Tunnel {
-    /// Yields when the tunnel begins to fail, for a holder that is neither reading nor writing.
+    /// Resolves when the tunnel is interrupted, for a holder that is neither reading nor writing.
     pub fn interrupted(&self) -> impl Future<Output = ()> + use<> {
         self.guest.endpoint.agent.clone().interrupted()
     }

@@ -1,4 +1,4 @@
-//! What goes into the transition function, and what it asks to be done.
+//! The transition function's inputs, and the effects that it asks for.
 
 use jiff::Timestamp;
 use warren_model::{CheckpointId, Error, Size, VmId};
@@ -8,20 +8,20 @@ use crate::requests::{Contents, Purge, Request};
 
 #[derive(Clone, Debug)]
 pub enum Input {
-    /// Comes before each request that would not stop the sandbox.
+    /// Sent before each request that would not stop the sandbox, to launch one that is moving.
     Needed,
     Request(Request),
 
     // Timers and limits.
-    /// Its `timeout_s` or, if it is paused, its `paused_retention_s` has run out.
+    /// The sandbox's `timeout_s` or, if it is paused, its `paused_retention_s` has run out.
     Expired,
     Idle,
     OverQuota,
     UnsafeVmm,
-    /// What is wrong with a running sandbox, or the reason from before that.
+    /// Sets `reason`: to a running sandbox's current problem, or back to its earlier value.
     Explained(Option<String>),
 
-    // What came of an effect.
+    // The outcomes of effects.
     Launched {
         plan: LaunchPlan,
         vm: VmId,
@@ -41,17 +41,17 @@ pub enum Input {
         kept: Option<CheckpointId>,
     },
     SwitchUndone,
-    /// It cannot run at the node that it has moved to.
+    /// The sandbox cannot launch on the node that it has moved to.
     MoveFailed(Error),
 
     // Crashes and lost leases.
-    /// A new server has found its VM alive.
+    /// A restarted server has found the sandbox's VM alive.
     Adopted,
-    /// Its VM has died. `disk` is absent if that is gone too.
+    /// The VM has died, and its disk is now a checkpoint. `disk` is `None` if that was lost too.
     DiskSaved {
         why: String,
         disk: Option<CrashedDisk>,
-        /// When its newest checkpoint was taken.
+        /// When the sandbox's newest checkpoint was taken.
         taken_at: Option<Timestamp>,
         recent_crashes: usize,
     },
@@ -59,7 +59,7 @@ pub enum Input {
         why: String,
         error: Error,
     },
-    /// Follows `DiskSaved`.
+    /// Asks for a launch after `DiskSaved`.
     Recover {
         why: String,
         contents: Contents,
@@ -68,7 +68,8 @@ pub enum Input {
         why: String,
         error: Error,
     },
-    /// `checkpoint` is the best that other nodes can get. A template's has no `taken_at`.
+    /// The sandbox's node is lost. `checkpoint` is the newest that other nodes can fetch, and
+    /// `taken_at` is `None` if that is the template.
     NodeLost {
         node: String,
         checkpoint: CheckpointId,
@@ -79,7 +80,7 @@ pub enum Input {
 #[derive(Clone, Debug)]
 pub struct CrashedDisk {
     pub checkpoint: CheckpointId,
-    /// Since the sandbox's newest checkpoint.
+    /// Whether the disk differs from the sandbox's newest checkpoint.
     pub has_changed: bool,
 }
 
@@ -89,13 +90,13 @@ pub enum Effect {
     Launch(LaunchPlan),
     /// Ends in [`Input::Paused`].
     Pause(PausePlan),
-    /// Ends in [`Input::Checkpointed`], as the next does.
+    /// Ends in [`Input::Checkpointed`], as does `CheckpointForFork`.
     Checkpoint {
         name: Option<String>,
         contents: Contents,
     },
     CheckpointForFork,
-    /// Of a paused sandbox, which still resumes from its pause.
+    /// Copies a paused sandbox's checkpoint. The sandbox still resumes from the original.
     CopyCheckpoint {
         name: Option<String>,
         contents: Contents,

@@ -25,10 +25,10 @@ pub struct StateFields {
     pub kept_checkpoint: Option<CheckpointId>,
 }
 
-/// A `vm` holds the sandbox's newest state. It may have died unnoticed.
+/// In a phase with a `vm`, that VM holds the sandbox's newest state. It may have died unnoticed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Phase {
-    /// Its memory is reserved for a launch. If the server dies, it goes back to this pause.
+    /// Memory is reserved for a launch. If the server dies, the sandbox goes back to this pause.
     Starting(Pause),
     Running {
         vm: VmId,
@@ -36,7 +36,7 @@ pub enum Phase {
     Pausing {
         vm: VmId,
     },
-    /// Another VM is serving requests already, and this one has yet to be saved.
+    /// The rollback's new VM is serving requests already. `vm` is the old one, not yet saved.
     RollingBack {
         vm: VmId,
     },
@@ -45,7 +45,7 @@ pub enum Phase {
     Crashed {
         vm: VmId,
     },
-    /// It keeps crashing, or does not launch.
+    /// The sandbox keeps crashing, or does not launch.
     Failed {
         after_loss: bool,
     },
@@ -54,7 +54,7 @@ pub enum Phase {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pause {
     pub by: PausedBy,
-    /// It lost its VM, so its next launch keeps the reason, and tells the next command of it.
+    /// The VM was lost, so the next launch keeps `reason` and reports it to the next command.
     pub after_loss: bool,
 }
 
@@ -63,9 +63,9 @@ pub enum PausedBy {
     /// By a request, or by a timeout that the user chose.
     #[default]
     User,
-    /// Its host had no room. Any request wakes it, and no timer deletes it.
+    /// The host was short of resources. Any request resumes the sandbox, and no timer deletes it.
     Pressure,
-    /// It had to leave a node, and is to run again as soon as it can.
+    /// The sandbox had to leave its node, and is to run again as soon as it can.
     Move,
 }
 
@@ -118,7 +118,7 @@ impl Phase {
         }
     }
 
-    /// Why it has no VM. For one that has, the default.
+    /// Why the sandbox has no VM. Returns the default if it has one.
     pub fn pause(&self) -> Pause {
         match *self {
             Self::Starting(pause) | Self::Paused(pause) => pause,
@@ -127,7 +127,7 @@ impl Phase {
         }
     }
 
-    /// Whether it is on its way to another node.
+    /// Whether the sandbox is moving to another node.
     pub fn is_moving(&self) -> bool {
         self.pause().by == PausedBy::Move
     }

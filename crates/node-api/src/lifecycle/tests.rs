@@ -16,7 +16,7 @@ use crate::{Contents, Request, Waking};
 enum Fate {
     Succeeds,
     Fails(Code),
-    /// Halfway through the effect.
+    /// The server dies halfway through the effect.
     ServerDies,
     NodeIsLost,
     VmDies,

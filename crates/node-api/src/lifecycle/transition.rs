@@ -10,11 +10,11 @@ use super::state::{Pause, PausedBy, Phase, SandboxState, StateFields};
 use crate::requests::Contents::{self, DiskAndMemory, DiskOnly};
 use crate::requests::{Purge, Request, Waking};
 
-/// This many crashes within the window end the recoveries.
+/// After this many crashes within [`CRASH_WINDOW`], the sandbox fails and is not recovered.
 pub const CRASH_LIMIT: usize = 3;
 pub const CRASH_WINDOW: Duration = Duration::from_secs(10 * 60);
 
-/// An error refuses the input, and changes nothing.
+/// Returns the next state, and any effect to carry out. An error refuses the input.
 pub fn next(
     state: &SandboxState,
     input: Input,
@@ -26,7 +26,7 @@ pub fn next(
     Ok((SandboxState(step.state), effect))
 }
 
-/// A copy of the state, on its way to being the next.
+/// One transition in progress. It edits a copy of the state.
 struct Step<'a> {
     state: StateFields,
     schedule: &'a Schedule,
@@ -127,7 +127,7 @@ impl Step<'_> {
                 self.undo_switch();
                 self.go_on_after_crash(&why, disk, taken_at);
                 let pause = Pause { by: PausedBy::User, after_loss: true };
-                // One that had failed has given up its memory, and must ask for it again.
+                // A `Crashed` sandbox has released its memory reservation, and must ask again.
                 self.state.phase =
                     if matches!(phase, Crashed { .. }) { Paused(pause) } else { Starting(pause) };
                 if recent_crashes >= CRASH_LIMIT {
@@ -156,7 +156,7 @@ impl Step<'_> {
             }
             (Starting(_) | Paused(_), Input::RecoveryFailed { why, error }) => {
                 let phase = match error.code {
-                    // A shortage passes, and the next request then wakes it.
+                    // A shortage is temporary, so let the next request resume the sandbox.
                     Code::NoCapacity | Code::QuotaExceeded => {
                         Paused(Pause { by: PausedBy::Pressure, after_loss: true })
                     }
@@ -183,7 +183,7 @@ impl Step<'_> {
             (_, R::Delete(purge)) => Some(Effect::Delete(purge)),
             (_, R::Refresh) => Some(Effect::ReadSettings),
             (Starting(_), R::Start) => self.launch(self.plan(DiskAndMemory)),
-            // A resume that a dead server had begun. Control deletes new sandboxes in this phase.
+            // The server died during a resume. Control deletes new sandboxes found in this phase.
             (Starting(pause), R::Reconcile) => {
                 self.state.phase = Paused(pause);
                 None
@@ -246,7 +246,7 @@ impl Step<'_> {
                 );
             }
 
-            // From now on it is the user's own pause.
+            // An explicit pause turns any other kind into a user's pause.
             (Paused(pause), R::Pause(_)) => {
                 if pause.by == PausedBy::Pressure {
                     (self.state.reason, self.state.since) = (None, self.now);
@@ -268,7 +268,7 @@ impl Step<'_> {
         })
     }
 
-    /// To go on from its newest checkpoint.
+    /// Plans a launch from the sandbox's newest checkpoint.
     fn plan(&self, contents: Contents) -> LaunchPlan {
         let StateFields { phase, reason, generation, size, checkpoint, kept_checkpoint, .. } =
             self.state.clone();
@@ -276,7 +276,7 @@ impl Step<'_> {
         LaunchPlan { checkpoint, contents, size, reason, generation, kept_checkpoint }
     }
 
-    /// For a sandbox without a VM. What it leaves is a checkpoint already.
+    /// Plans the rollback of a sandbox without a VM, whose present state is a checkpoint already.
     fn plan_rollback(&self, checkpoint: CheckpointId, keep: Option<Contents>) -> LaunchPlan {
         let state = &self.state;
         let left = match (&state.phase, self.schedule.on_crash) {
@@ -308,7 +308,7 @@ impl Step<'_> {
         (self.state.phase, self.state.reason, self.state.since) = (phase, Some(reason), self.now);
     }
 
-    /// Requests may have seen the rollback's generation, so that number is passed over.
+    /// Requests may have seen the rollback's generation, so that number is skipped.
     fn undo_switch(&mut self) {
         if let Phase::RollingBack { vm } = self.state.phase.clone() {
             self.state.phase = Phase::Running { vm };
@@ -318,7 +318,8 @@ impl Step<'_> {
         }
     }
 
-    /// Older memory over a newer disk would corrupt it, so one of the two is left behind.
+    /// Chooses between the crashed disk and the newest checkpoint. They cannot be combined, since
+    /// older memory would corrupt a newer disk.
     fn go_on_after_crash(
         &mut self,
         why: &str,
@@ -366,7 +367,7 @@ impl Step<'_> {
         });
         // A rollback that was under way has shown its next generation already.
         state.generation += 1 + u32::from(matches!(state.phase, Phase::RollingBack { .. }));
-        // It can be rolled back to, if the node returns.
+        // Keep the unreplicated checkpoint, for a rollback if the node returns.
         state.kept_checkpoint =
             Some(state.checkpoint.clone()).filter(|newest| *newest != checkpoint);
         state.checkpoint = checkpoint;

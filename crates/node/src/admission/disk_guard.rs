@@ -1,8 +1,8 @@
-//! Guests write to their disks without asking, so each disk has a guard.
+//! Watches each running VM's disk, since guests' writes do not pass through admission.
 //!
 //! The guard limits the disk's speed, reports its growth against the project's quota, and notices
-//! when it eats into the host's reserve. It runs apart from the sandbox's task, which a guest can
-//! keep waiting. So it only slows a disk to a trickle, and leaves stopping the VM to that task.
+//! when it eats into the host's reserve. It has its own task, since a guest can stall the sandbox's
+//! task. The guard only throttles the disk, and leaves stopping the VM to the sandbox's task.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,7 +18,7 @@ use warren_node_api::DiskUse;
 use super::live_disk::{LiveDisk, Stamp};
 use crate::Explain;
 
-/// Of the store's disk. Only checkpoints may use it, so that sandboxes can still be paused.
+/// Free space in the store that only checkpoints may use, so that sandboxes can still be paused.
 pub(crate) const RESERVE_BYTES: u64 = 1 << 30;
 /// What each guest may still write once only the reserve is left.
 const RESERVE_GRACE_BYTES: u64 = 16 << 20;
@@ -27,7 +27,7 @@ const QUOTA_GRACE_BYTES: u64 = 64 << 20;
 /// A smaller change is not worth a write to the database, or a trim.
 const STEP_BYTES: u64 = 2 << 20;
 const INTERVAL: Duration = Duration::from_millis(200);
-/// Others may take the project over its quota, or back under it.
+/// Report at least this often, since other sandboxes can take the project over or under its quota.
 const REPORT_INTERVAL: Duration = Duration::from_secs(30);
 const STATUS_LIMIT: Duration = Duration::from_secs(2);
 
@@ -50,7 +50,7 @@ pub(crate) enum Overflow {
     Host,
 }
 
-/// Ends when it is dropped.
+/// The handle to one disk's guard task, which ends when this is dropped.
 pub(crate) struct Guard {
     pub limits: watch::Sender<DiskLimits>,
     pub overflow: watch::Receiver<Option<Overflow>>,
@@ -82,11 +82,11 @@ struct Watcher<Q> {
 struct Seen {
     reported: Option<(DiskUse, Instant)>,
     excess_bytes: u64,
-    /// The least by which the host's file has exceeded what the guest uses, since the last trim.
+    /// The smallest gap between the file's allocated size and the guest's use, since a trim.
     slack_bytes: Option<i64>,
-    /// The disk as it was when the slack was last looked at.
+    /// The disk's stamp when the slack was last measured.
     stamp: Option<Stamp>,
-    /// What it had written when the host became full.
+    /// The disk's `written_bytes` when the host became full.
     written_when_full: Option<u64>,
 }
 
@@ -127,14 +127,14 @@ impl<Q: Quota> Watcher<Q> {
         braking
     }
 
-    /// Whether the guest has written on, far past the quota.
+    /// Whether the guest has kept writing beyond the quota and its grace.
     async fn is_past_quota(&mut self) -> Result<bool> {
         let was_past = *self.verdict.borrow() == Some(Overflow::Quota);
         let before = self.written_on_record();
         let stamp = self.report().await?;
         if self.seen.excess_bytes > 0 && !was_past && self.seen.stamp.replace(stamp) != Some(stamp)
         {
-            // An agent from before there were trims refuses, and then nothing is given back.
+            // An older agent refuses to trim, and then no space is reclaimed.
             let _ = self.trim_if_freed(stamp).await;
             self.report().await?;
         }

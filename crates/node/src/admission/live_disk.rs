@@ -1,4 +1,4 @@
-//! A running VM's disk, as `disk_guard` and captures see it: how much it takes, and how fast it goes.
+//! A running VM's disk, for `disk_guard` and captures: its size on the host and its rate limit.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -13,7 +13,7 @@ use warren_vmm::Monitor;
 use crate::{Explain, blocking};
 
 const TRICKLE_BYTES_PER_S: u64 = 256 << 10;
-/// For the guest to list its free space. It can write for as long.
+/// The timeout for the guest to list its free space. It can keep writing for that long.
 const TRIM_LIMIT: Duration = Duration::from_secs(5);
 
 pub(crate) struct LiveDisk {
@@ -43,7 +43,7 @@ struct Rate {
     chosen: Option<u64>,
     is_braked: bool,
     phase: Phase,
-    /// What the VMM has been told. `None` if that is not known.
+    /// The limit that the VMM was last given. `None` if that is not known.
     applied: Option<Option<u64>>,
 }
 
@@ -51,9 +51,9 @@ struct Rate {
 pub(crate) enum Phase {
     #[default]
     Running,
-    /// For a capture, which a limit that the user chose must not make late.
+    /// The guest is flushing for a capture, which the user's rate limit must not delay.
     Flushing,
-    /// The guest is stopped, and its snapshot must hold no limit.
+    /// The guest is stopped for a snapshot, which must not record a rate limit.
     Saving,
 }
 
@@ -70,12 +70,12 @@ impl LiveDisk {
         Self { files, reflinks, agent, monitor, host_is_full, base, measured, rate, exclusive }
     }
 
-    /// For a VM that an earlier server may have limited.
+    /// Marks the VMM's limit as unknown, for an adopted VM that an earlier server may have limited.
     pub(crate) async fn forget_rate(&self) {
         self.rate.lock().await.applied = None;
     }
 
-    /// Names the checkpoint that the disk's shadow now equals.
+    /// Records the checkpoint that the disk's shadow now equals.
     pub(crate) fn rebase(&self, base: Option<Checkpoint>) {
         *self.base.lock() = base;
     }
@@ -96,7 +96,7 @@ impl LiveDisk {
         self.change_rate(|rate| rate.chosen = bytes_per_s).await
     }
 
-    /// Slows it to a trickle, whatever its limit.
+    /// Throttles the disk to `TRICKLE_BYTES_PER_S`, whatever its own limit.
     pub(super) async fn brake(&self, is_braked: bool) -> Result<()> {
         self.change_rate(|rate| rate.is_braked = is_braked).await
     }
@@ -117,13 +117,13 @@ impl LiveDisk {
         Ok(())
     }
 
-    /// Erases what the guest has freed, unless a capture is under way.
+    /// Punches holes where the guest has freed space, unless a capture is under way.
     pub(crate) async fn trim(&self) -> Result<()> {
         let Ok(exclusive) = self.exclusive.clone().try_lock_owned() else { return Ok(()) };
         let Ok(offered) = timeout(TRIM_LIMIT, self.agent.free_space()).await else { return Ok(()) };
         let ((free, standstill), files) = (offered?, self.files.clone());
         blocking(move || {
-            // Owned by this thread, which goes on even if the guard ends.
+            // Held by the blocking thread, which keeps running even if the caller is cancelled.
             let _held = (standstill, exclusive);
             files.erase(&free).explain()
         })

@@ -1,8 +1,8 @@
-//! The host's memory. Sandboxes' sizes add up to more than it has, so guests can run it out.
+//! Tracks the host's free memory. It is overcommitted, so guests can exhaust it.
 //!
-//! Below the low mark, the node pauses its idlest sandboxes. Guests can touch memory faster than
-//! that frees it, so at half of the mark every VM is frozen until there is room again. The kernel's
-//! out-of-memory killer then has no cause to run.
+//! Below the low watermark, the node pauses its idlest sandboxes. Guests can touch memory faster
+//! than that frees it, so at half of the watermark every VM is frozen until there is room again.
+//! That keeps the kernel's OOM killer from running.
 
 use std::io;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use warren_model::{Code, Error, Result};
 use warren_vmm::{Cgroups, MemoryLimit};
 
 pub(crate) const SAMPLE_INTERVAL: Duration = Duration::from_millis(50);
-/// The low mark is this part of the memory, within the bounds that follow.
+/// The low watermark is the total memory divided by this, within the two bounds below.
 const LOW_DIVISOR: u64 = 16;
 const LOWEST_LOW_BYTES: u64 = 512 << 20;
 const HIGHEST_LOW_BYTES: u64 = 16 << 30;
@@ -27,7 +27,7 @@ pub(crate) struct Memory {
     cgroups: Cgroups,
     low_bytes: u64,
     available_bytes: AtomicU64,
-    /// What captures under way have been promised.
+    /// Memory reserved for the captures that are under way.
     reserved_bytes: Arc<AtomicU64>,
     short: Notify,
     exhausted: watch::Sender<bool>,
@@ -36,7 +36,7 @@ pub(crate) struct Memory {
 pub(crate) struct Reservation(Arc<AtomicU64>, u64);
 
 impl Memory {
-    /// `host` is what the kernel says of the whole machine.
+    /// `host` is the whole machine's memory, before any cgroup's limit.
     pub(crate) fn new(cgroups: Cgroups, host: MemoryLimit) -> Self {
         let limits = cgroups.memory_limits(host.bytes);
         let bytes = limits.iter().map(|limit| limit.bytes).fold(host.bytes, u64::min);
@@ -62,7 +62,7 @@ impl Memory {
         if available < self.low_bytes {
             self.short.notify_waiters();
         }
-        // A little more is needed to end it than to begin it, so that VMs do not stutter.
+        // Hysteresis, so that VMs do not flap between frozen and running.
         let mark = self.floor_bytes() + if self.is_exhausted() { self.low_bytes / 8 } else { 0 };
         let is_exhausted = available < mark;
         self.exhausted.send_if_modified(|was| std::mem::replace(was, is_exhausted) != is_exhausted);
@@ -100,7 +100,7 @@ impl Memory {
         ))
     }
 
-    /// Has sandboxes paused until `bytes` can be used.
+    /// Waits until `bytes` can be used, and asks meanwhile for sandboxes to be paused.
     pub(crate) async fn make_room(&self, bytes: u64) -> Result<()> {
         let waiting = async {
             while self.check_room(bytes).is_err() {
@@ -111,14 +111,14 @@ impl Memory {
         timeout(LAUNCH_WAIT, waiting).await.map_err(|_| self.refusal())
     }
 
-    /// Yields at the next sign that a sandbox should be paused, with the least time for which it must
-    /// have been idle. A request is cut short only as a last resort.
+    /// Resolves when a sandbox should be paused, with how long it must have been idle. That is zero
+    /// only when memory is exhausted, so a request is interrupted only as a last resort.
     pub(crate) async fn short(&self) -> Duration {
         self.short.notified().await;
         if self.is_exhausted() { Duration::ZERO } else { LEAST_IDLE }
     }
 
-    /// Yields once the memory has been exhausted for `time` on end.
+    /// Resolves once memory has been exhausted continuously for `time`.
     pub(crate) async fn exhausted_for(&self, time: Duration) {
         let mut exhausted = self.exhausted.subscribe();
         // These waits fail only once the sender is gone, and `self` has it.

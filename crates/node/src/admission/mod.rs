@@ -1,5 +1,5 @@
-//! Shares out what the kernel meters: the host's memory, CPU time and disk. Whatever is counted in
-//! permits is in [`warren_admission`].
+//! Shares the host's memory, CPU time and disk among projects. Concurrency limits, which are
+//! counted in permits, are in [`warren_admission`].
 
 pub(crate) mod disk_guard;
 pub(crate) mod live_disk;

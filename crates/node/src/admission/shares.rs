@@ -1,7 +1,7 @@
 //! The running VMs, by project, and their weights in the kernel's scheduler.
 //!
-//! A project's busy VMs divide its weight, so more of them gain it nothing. That weight falls with
-//! its recent use of the CPUs. So hungry projects get the same, and a light one goes before them.
+//! A project's busy VMs divide its weight, so running more of them gains it nothing. The weight
+//! falls with recent CPU use, so heavy projects get equal shares and a light one has priority.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -13,11 +13,11 @@ use warren_model::ProjectId;
 use warren_vmm::Controls;
 
 pub(crate) const WEIGHING_INTERVAL: Duration = Duration::from_millis(500);
-/// A VM that uses more than this between two weighings competes for the CPU.
+/// A VM that uses more CPU time than this in one `WEIGHING_INTERVAL` counts as busy.
 const BUSY: Duration = Duration::from_millis(10);
-/// How much of a project's recent use each weighing renews.
+/// The smoothing factor of the moving average of a project's CPU use.
 const RENEWAL: f64 = 0.125;
-/// How many times lower the weight of a project is that has had every CPU to itself.
+/// The largest divisor of a project's weight, reached when it has been using every CPU.
 const HEAVIEST: f64 = 64.0;
 
 pub(crate) struct Shares {
@@ -29,15 +29,15 @@ pub(crate) struct Shares {
 #[derive(Clone, Copy, Default)]
 struct Load {
     busy_vms: u32,
-    /// A moving average, as a part of all the CPUs.
+    /// A moving average of CPU use, as a fraction of all the CPUs.
     recent_use: f64,
 }
 
-/// One VM's. It is forgotten when this is dropped.
+/// One VM's entry in [`Shares`]. Dropping it unregisters the VM.
 pub(crate) struct Share {
     pub controls: Controls,
     state: Mutex<State>,
-    /// Whether it is frozen for want of memory.
+    /// Whether the VM is frozen because the host's memory is exhausted.
     frozen: watch::Sender<bool>,
 }
 
@@ -45,12 +45,12 @@ pub(crate) struct Share {
 struct State {
     project: ProjectId,
     cpu_time: Duration,
-    /// 0 until it is first set.
+    /// The divisor of the VM's cgroup weight. 0 until it is first set.
     parts: u32,
     is_exempt: bool,
 }
 
-/// While this exists the VM is not frozen.
+/// While this exists, the VM is not frozen for lack of memory.
 pub(crate) struct Exemption(Arc<Share>);
 
 impl Shares {
@@ -66,7 +66,7 @@ impl Shares {
         share
     }
 
-    /// For a standby that has been claimed.
+    /// Reassigns a claimed standby to its new project.
     pub(crate) fn give(&self, share: &Share, project: &ProjectId) {
         share.state.lock().project = project.clone();
         self.set_weight(share);
@@ -78,7 +78,7 @@ impl Shares {
         shares.iter().filter_map(Weak::upgrade).collect()
     }
 
-    /// Blocks.
+    /// Samples each VM's CPU time, and updates the weights. Blocks.
     pub(crate) fn weigh(&self) {
         let (shares, earlier) = (self.all(), self.loads.lock().clone());
         let mut loads = HashMap::<ProjectId, Load>::new();

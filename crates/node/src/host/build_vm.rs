@@ -16,7 +16,7 @@ use super::{Host, launch};
 use crate::admission::disk_guard::{DiskLimits, Guard, Overflow, Quota};
 use crate::machines::{Launch, Machine, Role, Then};
 
-/// Long enough for sandboxes to be paused in its stead.
+/// How long memory may be exhausted before a build VM is ended. Sandboxes get paused meanwhile.
 const EXHAUSTION_LIMIT: Duration = Duration::from_secs(60);
 
 type Submission = (Contents, oneshot::Sender<Result<Captured>>);
@@ -45,7 +45,7 @@ impl BuildVm for RealBuildVm {
     }
 }
 
-/// In MiB. What the project holds already is counted when the step is stored.
+/// The project's storage quota in MiB. Its existing usage is counted when the step is stored.
 struct StepQuota(u32);
 
 #[async_trait]
@@ -79,7 +79,7 @@ impl Host {
         build_vm.await.map_err(lost)?
     }
 
-    /// In a task of its own, so that a caller who is cancelled leaves no VM behind.
+    /// Owns the VM. It runs in its own task, so that a cancelled caller leaves no VM behind.
     async fn keep_build_vm(
         self: Arc<Self>,
         Tenant { project, ceilings }: Tenant,
@@ -105,7 +105,7 @@ impl Host {
             limits,
             StepQuota(ceilings.storage_mib.unwrap_or_default()),
         );
-        // It cannot be paused, as a sandbox would be.
+        // A build VM cannot be paused as a sandbox would be, so it is ended.
         let end_for = |why: &str| {
             agent.interrupt_with(
                 Code::BuildFailed.because(format!("the template's VM was ended, since {why}")),

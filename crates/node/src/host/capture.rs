@@ -25,11 +25,11 @@ use crate::machines::{Machine, Salvaged, Then};
 
 /// For the guest to flush its file system and stop its workload.
 const FREEZE_LIMIT: Duration = Duration::from_secs(30);
-/// The same, for a guest whose disk has been slowed to a trickle, or whose host is short of memory.
+/// The same, for a guest whose disk is throttled, or whose host is short of memory.
 const HURRIED_FREEZE_LIMIT: Duration = Duration::from_secs(1);
-/// The time beyond either in which it must say so.
+/// Extra time, beyond either limit, for the agent's reply to arrive.
 const REPLY_TIME: Duration = Duration::from_secs(10);
-/// A guest that takes longer than this lets the project's next capture begin.
+/// A guest that takes longer than this to stop loses its permit to the project's next capture.
 const PERMIT_PATIENCE: Duration = Duration::from_secs(1);
 
 pub(super) async fn capture(
@@ -64,7 +64,7 @@ pub(super) async fn capture(
     stored
 }
 
-/// A guest that does not come back is for its sandbox's task to notice. The checkpoint is good.
+/// Only logs a failure: the checkpoint is good, and the sandbox's task notices a stuck guest.
 fn let_run(machine: &RealMachine) -> impl Future<Output = ()> + use<> {
     machine.proceeding().unwrap_or_else(|error| {
         tracing::warn!(%error, "the guest did not run on after a capture");
@@ -107,7 +107,7 @@ async fn stop(machine: &mut RealMachine, contents: Contents, then: Then) -> Resu
     let (memory, has_memory) = (&machine.host.memory, contents == Contents::DiskAndMemory);
     let is_hurried = has_memory && (machine.disk.is_braked().await || !memory.has_to_spare(0));
     let limit = if is_hurried { HURRIED_FREEZE_LIMIT } else { FREEZE_LIMIT };
-    // Where only the disk goes on, it matters more that it has the very last write.
+    // If only the disk is used again, its last write matters more than undisturbed system calls.
     let unnoticed = has_memory || then == Then::Run;
     let freeze = Request::Freeze { limit_ms: limit.as_millis() as u64, unnoticed };
     machine.disk.enter(Phase::Flushing).await?;
@@ -202,8 +202,8 @@ async fn store(machine: &mut RealMachine, changes: Changes, then: Then) -> Resul
     })
     .await?;
 
-    // The notes on disk must never name a base that the collector may take, nor trust a shadow
-    // that is half settled. Until they are saved, the old bases stay held and in force.
+    // The notes on disk must never name a base that the collector may delete, nor trust a
+    // half-updated shadow. Until they are saved, the old bases stay held and in force.
     let before = machine.notes.clone();
     machine.notes.disk_base = captured.id.clone();
     machine.notes.shadow_in_doubt = true;
@@ -257,7 +257,7 @@ fn publish(
     Ok((Captured::new(checkpoint.clone(), &manifest, stored_bytes), checkpoint))
 }
 
-/// The disk of a VM that has died. Its notes may not have survived, so nothing is taken on trust.
+/// Captures a dead VM's disk. Its notes may be lost, so the shadow is rebuilt and not trusted.
 pub(super) fn salvage(
     store: &Arc<Store>,
     directory: &Path,
@@ -310,7 +310,7 @@ pub(super) fn copy(
     .0)
 }
 
-/// A disk image that the host made.
+/// Stores a disk image that the host made as a checkpoint.
 pub(super) fn import(store: &Arc<Store>, id: &str, image: File) -> Result<Captured> {
     let mib = image.metadata().explain()?.len().div_ceil(1 << 20).max(1);
     let pages = Pages::in_sparse(image, mib << 20).explain()?;

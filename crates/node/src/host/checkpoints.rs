@@ -1,4 +1,4 @@
-//! The host's checkpoints: getting one that is wanted, and letting go of those that are not.
+//! The host's checkpoints: fetching and holding them, and collecting the unused.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use super::origin::Origin;
 use super::{Host, MODULES_PREFIX, capture};
 
 impl Host {
-    /// Only the first call counts.
+    /// Sets where missing checkpoints are downloaded from. Only the first call counts.
     pub fn fetch_from(&self, origin: Arc<dyn Origin>) {
         self.origin.get_or_init(|| origin);
     }
@@ -33,14 +33,14 @@ impl Host {
         }
     }
 
-    /// The checkpoints that have been wanted since the server started, the latest first.
+    /// The checkpoints that have been used since the server started, the most recent first.
     pub fn recently_used(&self) -> Vec<CheckpointId> {
         let mut uses: Vec<_> = self.uses.lock().clone().into_iter().collect();
         uses.sort_by_key(|(_, used)| std::cmp::Reverse(*used));
         uses.into_iter().map(|(id, _)| id).collect()
     }
 
-    /// Keeps a checkpoint from the collector. It is described as adding no bytes.
+    /// Protects a checkpoint from the garbage collector. Its `stored_bytes` is reported as 0.
     pub(crate) async fn hold(&self, checkpoint: &str) -> Result<Captured> {
         let held = self.obtain(checkpoint).await?;
         blocking(move || Ok(Captured::new(held.clone(), &held.read().explain()?.0, 0))).await
@@ -60,7 +60,7 @@ impl Host {
         .await
     }
 
-    /// The checkpoints that could be collected, and those that could once they are let go.
+    /// The checkpoints that could be collected now, and those that are held.
     pub fn unheld_checkpoints(&self) -> (Vec<CheckpointId>, Vec<CheckpointId>) {
         let collectable = |ids: Vec<String>| {
             ids.into_iter().filter(|id| !id.starts_with(MODULES_PREFIX)).map(Into::into).collect()
@@ -79,7 +79,7 @@ impl Host {
         unheld.into_iter().chain(held).filter(is_damaged).collect()
     }
 
-    /// Returns the bytes that each remaining checkpoint accounts for.
+    /// Deletes the garbage. Returns the bytes that each remaining checkpoint accounts for.
     pub async fn collect(&self, garbage: Vec<CheckpointId>) -> Result<HashMap<CheckpointId, u64>> {
         let (store, garbage) =
             (self.store.clone(), Vec::from_iter(garbage.iter().map(ToString::to_string)));

@@ -23,17 +23,17 @@ pub struct HostConfig {
     pub kernel: Option<PathBuf>,
     pub firecracker: Option<PathBuf>,
     pub mirror: Mirror,
-    /// An eighth of the host's memory if absent.
+    /// The memory budget for standbys. An eighth of the host's memory if absent.
     pub standby_memory_mib: Option<u64>,
 }
 
 impl HostConfig {
-    /// What it means if Firecracker does not work. `None` if it is not to be tried.
+    /// What to do if Firecracker does not work. `None` if it is not to be tried.
     pub(super) fn stakes_of_firecracker(&self) -> Option<Stakes> {
         match self.vmm {
             VmmChoice::Qemu => None,
-            // Emulation is no security boundary, so it never stands in for one that the host offers,
-            // nor for a Firecracker that the operator named.
+            // Emulation is not a security boundary, so never fall back to it if the CPU offers
+            // virtualisation, or if the operator named a Firecracker.
             VmmChoice::Auto
                 if self.firecracker.is_none() && !facts::has_virtualisation_extensions() =>
             {
@@ -44,7 +44,7 @@ impl HostConfig {
     }
 }
 
-/// What a failure means.
+/// What happens if Firecracker does not work on this host.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Stakes {
     /// The host falls back to QEMU, and does not try again until it reboots.

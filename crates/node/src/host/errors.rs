@@ -1,4 +1,4 @@
-//! Turns the errors of the store, the VMM and the kernel into the user's.
+//! Converts errors from the store, the VMM and the kernel into API errors.
 
 use std::fmt::Display;
 use std::io;

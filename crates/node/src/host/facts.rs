@@ -1,4 +1,4 @@
-//! What the kernel says of this machine.
+//! Facts about this machine, read from the kernel.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -7,8 +7,8 @@ use std::io;
 use warren_node_api::major_and_minor;
 use warren_vmm::MemoryLimit;
 
-/// How the flags of `/proc/cpuinfo` start that name instructions or registers which a guest may come
-/// to rely on. The other flags come and go with the kernel's version.
+/// Prefixes of the `/proc/cpuinfo` flags for instructions or registers that a guest may come to
+/// rely on. The other flags vary with the kernel's version.
 const INSTRUCTION_SETS: &[&str] = &[
     "adx",
     "aes",
@@ -62,7 +62,7 @@ pub(super) fn memory() -> io::Result<MemoryLimit> {
     Ok(MemoryLimit { bytes, available_bytes })
 }
 
-/// Cloud hosts give many CPUs one name, so their numbers are part of it.
+/// The CPU's name, family and model. Cloud hosts give different CPUs the same name.
 pub(super) fn cpu() -> io::Result<String> {
     let [name, family, model] =
         ["model name", "cpu family", "model"].map(|name| field("/proc/cpuinfo", name));

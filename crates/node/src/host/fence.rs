@@ -1,16 +1,16 @@
-//! Freezing every VM at once, for a node that cannot be sure that they are still its own.
+//! Fencing: freezes every VM when the node cannot be sure that it still holds its lease.
 
 use warren_vmm::Vm;
 
 use super::Host;
 
 impl Host {
-    /// Also holds back new launches. Call it again to catch those that were under way.
+    /// Freezes every VM, and holds back new launches. Call it again to catch launches under way.
     pub fn freeze(&self) {
         self.frozen.send_replace(true);
-        // By their descriptors, which cannot fail, even on a host that has run out of those.
+        // Signals through open pidfds, which works even when the host is out of descriptors.
         self.shares.all().iter().for_each(|share| share.controls.freeze());
-        // These also have the VMs that are half launched, or that have yet to be adopted.
+        // The directories also cover VMs that are half launched, or not yet adopted.
         for vm in self.vm_ids() {
             let directory = self.vms.join(vm.as_str());
             if let Err(error) = Vm::freeze(self.cgroups, &directory) {

@@ -1,4 +1,4 @@
-//! Old files are read through a throwaway VM, since the host never mounts a disk that a guest wrote.
+//! Reads a checkpoint's files through a throwaway VM, since the host never mounts a guest's disk.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,7 +16,7 @@ use crate::machines::{Launch, Machine, Role};
 
 const QUEUE_LIMIT: Duration = Duration::from_secs(60);
 const STALL_LIMIT: Duration = Duration::from_secs(15 * 60);
-/// The same, while another of the project's requests waits for the turn.
+/// Replaces `STALL_LIMIT` while another of the project's requests waits for a permit.
 const CONTENDED_STALL_LIMIT: Duration = Duration::from_secs(30);
 const STALL_POLL: Duration = Duration::from_secs(1);
 const PROGRESS_BYTES: u64 = 4096;
@@ -24,15 +24,15 @@ const PROGRESS_BYTES: u64 = 4096;
 const BOOT_SIZE: Size = Size { vcpus: 1, memory_mib: 256, disk_mib: 0 };
 
 impl Host {
-    /// A guest with each checkpoint's files, its workload frozen and no way out. Each VM ends when
-    /// its guest and that guest's streams are dropped.
+    /// Launches a VM for each checkpoint, with no network and its workload frozen. Each VM ends
+    /// when its guest and that guest's streams are dropped.
     pub(crate) async fn inspect(
         self: &Arc<Self>,
         project: &ProjectId,
         checkpoints: &[CheckpointId],
         defaults: &Defaults,
     ) -> Result<Vec<Guest>> {
-        // Taken together, or two callers could each hold one and wait for the other's.
+        // Take the permits together, or two callers could each hold one and deadlock.
         let admission = self.admission.inspections.take_many(project, checkpoints.len() as u64);
         let waiting = tokio::time::timeout(QUEUE_LIMIT, admission);
         let busy = || {
@@ -59,7 +59,7 @@ impl Host {
         Ok(guests)
     }
 
-    /// In a task of its own, so that a caller who hangs up leaves no VM behind.
+    /// Owns the VM. It runs in its own task, so that a caller who hangs up leaves no VM behind.
     async fn serve_files(
         self: Arc<Self>,
         project: ProjectId,
@@ -85,7 +85,7 @@ impl Host {
         machine.end().await;
     }
 
-    /// Yields once a reader has taken nothing for too long.
+    /// Resolves once the client has read nothing for too long.
     async fn stall(&self, project: &ProjectId, agent: &Agent) {
         let (mut sent, mut since) = (0, Instant::now());
         loop {
@@ -102,7 +102,7 @@ impl Host {
         }
     }
 
-    /// Files are never stranded by memory that cannot be loaded.
+    /// Falls back to booting the disk, so that files stay readable if the memory does not load.
     async fn launch_for_files(
         self: &Arc<Self>,
         project: &ProjectId,

@@ -22,14 +22,14 @@ use crate::machines::{Launch, Machine, Role};
 const BOOT_LIMIT: Duration = Duration::from_secs(300);
 const BOOT_POLL: Duration = Duration::from_millis(50);
 const WAKE_LIMIT: Duration = Duration::from_secs(120);
-/// A guest that takes longer than this lets the project's next launch begin.
+/// A guest that takes longer than this to wake loses its permit to the project's next launch.
 const PERMIT_PATIENCE: Duration = Duration::from_secs(10);
 
 pub(super) async fn launch_afresh(host: &Arc<Host>, launch: Launch<'_>) -> Result<RealMachine> {
     launch_unless(host, launch, pending()).await
 }
 
-/// Gives up once `unwanted` yields, and leaves nothing behind. A download is finished first.
+/// Gives up once `unwanted` resolves, and leaves nothing behind. A download is finished first.
 pub(super) async fn launch_unless(
     host: &Arc<Host>,
     launch: Launch<'_>,
@@ -162,7 +162,8 @@ async fn start(
     Ok(machine)
 }
 
-/// The agent listens last of all. Until the guest has a network, nothing answers a connection.
+/// Polls the agent's port, which opens last in a boot. Until the guest has a network, connections
+/// get no answer at all, so each attempt has a timeout.
 async fn wait_for_boot(machine: &RealMachine) -> Result<()> {
     let listening = async {
         loop {
@@ -202,7 +203,7 @@ pub(super) async fn wake(
         Role::Sandbox(name, _) | Role::Standby(name) => name,
         Role::Template | Role::Inspection => "warren",
     };
-    // The end of an id is random, and stays the same through pauses and rollbacks.
+    // The machine id comes from the id's random tail, so it survives pauses and rollbacks.
     let tail = &hostname.as_bytes()[hostname.len().saturating_sub(16)..];
     let wake = Wake {
         unix_nanos: unix_nanos(),

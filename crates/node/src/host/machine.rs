@@ -1,4 +1,4 @@
-//! A real VM, and the notes that let another server adopt it.
+//! A real VM, and its notes (`vm.json`), which let a later server adopt it.
 
 use std::io;
 use std::path::Path;
@@ -22,16 +22,16 @@ use crate::admission::shares::Share;
 
 const NOTES: &str = "vm.json";
 const WARM_LIMIT: Duration = Duration::from_secs(120);
-/// What most commands start with. One that an image lacks costs nothing.
+/// Programs to warm, since most commands start with one. An image need not have them all.
 pub(super) const COMMON_PROGRAMS: &[&[&str]] =
     &[&["python3", "-c", "pass"], &["bash", "-lc", "true"], &["true"]];
 const EXHAUSTED_GROWTH_BYTES: u64 = 32 << 20;
 const THAW_LIMIT: Duration = Duration::from_secs(20);
 
-/// Never synced: after a power cut there is no VM to adopt.
+/// The contents of `vm.json`. It is never synced: after a power cut there is no VM to adopt.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Notes {
-    /// These three are for people. A VMM is found again by its cgroup.
+    /// These three fields are for operators and tools. Adoption finds the VMM by its cgroup.
     pub sandbox: Option<SandboxId>,
     pub standby: bool,
     pub pid: i32,
@@ -41,8 +41,8 @@ pub(super) struct Notes {
     /// The checkpoints against which changes are being tracked.
     pub disk_base: CheckpointId,
     pub memory_base: Option<CheckpointId>,
-    /// Each is set while a capture may have moved the tracking on without moving its base, and
-    /// makes the next capture compare contents instead.
+    /// Each flag is set while a capture may have reset change tracking without updating the base.
+    /// The next capture then compares contents instead.
     pub shadow_in_doubt: bool,
     pub memory_in_doubt: bool,
 }
@@ -53,10 +53,10 @@ pub(super) struct RealMachine {
     pub disk: Arc<LiveDisk>,
     pub share: Arc<Share>,
     pub notes: Notes,
-    /// Those that the notes name. `None` for one that has gone from the store.
+    /// Holds on the bases that `notes` names. `None` if that checkpoint has gone from the store.
     pub disk_base: Option<Checkpoint>,
     pub memory_base: Option<Checkpoint>,
-    /// It was launched from a template's boot.
+    /// Whether the VM was launched from a template's booted checkpoint.
     pub of_template: bool,
     pub uplink: Uplink,
     pub id: VmId,
@@ -122,7 +122,7 @@ impl RealMachine {
         blocking(move || write().explain()).await
     }
 
-    /// Brings in the pages that first commands need and, under emulation, translates their code.
+    /// Faults in the pages that first commands need and, under emulation, translates their code.
     pub(super) async fn warm(&self, programs: &[&[&str]]) -> Result<()> {
         let rehearsing = async {
             for argv in programs {
@@ -133,7 +133,7 @@ impl RealMachine {
         self.while_alive(answered_within(WARM_LIMIT, rehearsing)).await
     }
 
-    /// Yields if the guest goes on taking memory when the host has almost none left.
+    /// Resolves if the guest keeps taking memory while the host's is exhausted.
     pub(super) async fn growth_while_exhausted(&self) {
         self.host.memory.exhausted_for(Duration::ZERO).await;
         let before =
@@ -143,7 +143,7 @@ impl RealMachine {
         }
     }
 
-    /// As [`Machine::proceed`], for a caller who goes on using the machine meanwhile.
+    /// Like `Machine::proceed`, but the future does not borrow the machine.
     pub(super) fn proceeding(&self) -> impl Future<Output = Result<()>> + use<> {
         let (monitor, agent) = (self.vm.monitor.another(), self.agent.clone());
         let (process, disk) = (self.vm.process.clone(), self.disk.clone());
@@ -167,7 +167,7 @@ impl RealMachine {
         format!("its VMM exited{}", self.vm.last_words())
     }
 
-    /// Kills the VM, and removes all that it had.
+    /// Kills the VM, and removes its cgroup and directory.
     pub(super) async fn end(self) {
         self.vm.process.kill().await;
         self.host.discard(&self.id).await;
@@ -195,7 +195,7 @@ async fn answered_within(
     })?
 }
 
-/// `None` where a power cut has lost them.
+/// `None` if the file is missing or corrupt, as after a power cut.
 fn read_notes(directory: &Path) -> io::Result<Option<Notes>> {
     match std::fs::read(directory.join(NOTES)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),

@@ -44,10 +44,10 @@ use self::vmms::Vmms;
 use crate::admission::memory::Memory;
 use crate::admission::shares::Shares;
 
-/// Starts the id of each checkpoint that holds a kernel's modules. These are never collected:
-/// there is one for each kernel that the installation has had, and any memory may need its own.
+/// The id prefix of checkpoints that hold a kernel's modules. They are never collected: there is
+/// one for each kernel that the installation has had, and any saved memory may need its own.
 const MODULES_PREFIX: &str = "modules";
-/// A VM cannot be removed while the host is out of descriptors.
+/// The wait between attempts to remove a VM, which fail while the host is out of descriptors.
 const DISCARD_RETRY: Duration = Duration::from_secs(2);
 
 pub struct Host {
@@ -62,7 +62,7 @@ pub struct Host {
     modules: Checkpoint,
     memory_mib: u64,
     standby_memory_mib: u64,
-    /// The certificate of the gateway's authority, as PEM.
+    /// The certificate of the gateway's CA, as PEM.
     authority: String,
     fingerprint: String,
     admission: NodeAdmission,
@@ -95,13 +95,13 @@ impl Host {
         self.memory_mib
     }
 
-    /// Changes with the VMM, the CPU, either kernel, the agent or the gateway's authority, so that
-    /// templates are booted afresh.
+    /// Changes with the VMM, the CPU, the host or guest kernel, the agent or the gateway's CA, so
+    /// that templates are booted afresh.
     pub fn fingerprint(&self) -> &str {
         &self.fingerprint
     }
 
-    /// The [`Platform`] of the memory that it saves, as text.
+    /// This host's [`warren_node_api::Platform`], as text.
     pub(crate) fn series(&self) -> String {
         self.vmms.platform().to_string()
     }
@@ -137,7 +137,7 @@ impl Host {
         Ok(())
     }
 
-    /// Whether it can take one more VM now.
+    /// Fails if the host lacks the memory or disk for one more VM now.
     pub fn check_room(&self) -> Result<()> {
         self.memory.check_room(0)?;
         self.store.filesystem().check_room(0).explain()
@@ -177,5 +177,5 @@ impl Host {
     }
 }
 
-/// When each checkpoint in the store was last wanted.
+/// When each checkpoint in the store was last used.
 pub(super) type Uses = Mutex<HashMap<CheckpointId, Instant>>;

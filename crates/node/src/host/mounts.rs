@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-/// Those of the mount and of its file system, such as `noexec` and `compress=zstd:3`. The path need
-/// not exist yet.
+/// The options of the mount and of its file system, such as `noexec` and `compress=zstd:3`. The
+/// path need not exist yet.
 pub(super) fn options_at(path: &Path) -> Vec<String> {
     let nearest = path.ancestors().find_map(|path| path.canonicalize().ok()).unwrap_or_default();
     options_in(&std::fs::read_to_string("/proc/self/mountinfo").unwrap_or_default(), &nearest)

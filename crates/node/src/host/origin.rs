@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use warren_model::Result;
 use warren_store::Checkpoint;
 
-/// Where a host gets the checkpoints that other hosts made.
+/// Downloads a checkpoint that the local store lacks.
 #[async_trait]
 pub trait Origin: Send + Sync {
     async fn fetch(&self, checkpoint: &str) -> Result<Checkpoint>;

@@ -1,4 +1,4 @@
-//! The host's own watch over its memory, CPUs and disk, for `admission`.
+//! Samples the host's memory, CPU use and disk in the background, for `admission`.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,7 +20,7 @@ impl Host {
         self.every(DISK_INTERVAL, Self::sample_disk);
     }
 
-    /// Each has a thread of its own while it runs, so a slow disk delays no other.
+    /// Runs `step` periodically on a blocking thread, so that a slow disk delays no other sampler.
     fn every(self: &Arc<Self>, interval: Duration, step: fn(&Self)) {
         let host = self.clone();
         self.until_closed(async move {
@@ -40,7 +40,7 @@ impl Host {
         }
     }
 
-    /// Guests write without asking, so this also grows the store before they need it.
+    /// Also grows the store ahead of need, since guests' writes do not pass through admission.
     fn sample_disk(&self) {
         let _ = self.store.make_room(RESERVE_BYTES);
         let is_full = self.store_free_bytes() < RESERVE_BYTES;

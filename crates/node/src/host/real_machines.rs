@@ -49,7 +49,7 @@ impl Machines for RealMachines {
             return Ok(None);
         };
         machine.disk.forget_rate().await;
-        // The last server may have died while it had the VM frozen for want of memory.
+        // The last server may have died while it had the VM frozen for lack of memory.
         if !*self.host.frozen.borrow() {
             machine.share.controls.thaw();
         }
@@ -112,7 +112,7 @@ impl Machines for RealMachines {
     async fn short_of_memory(&self) -> Duration {
         loop {
             let least_idle = self.host.memory.short().await;
-            // Standbys go first, since nobody misses them.
+            // End standbys before pausing any sandbox, since they are only a cache.
             let counts = self.standbys.counts();
             if counts.ready + counts.starting == 0 {
                 return least_idle;

@@ -1,4 +1,4 @@
-//! Making a machine ready: programs, store, guest kernel, and the choice of VMM.
+//! Setting a host up: programs, store, guest kernel, and the choice of VMM.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -26,7 +26,7 @@ use crate::admission::shares::Shares;
 
 pub(super) const KVM_REMEDY: &str = "use bare metal or turn on nested virtualisation, and load kvm_intel or kvm_amd; a container needs --privileged, and a PVM host its own kernel, given with --kernel";
 
-/// All that a guest needs but a VMM.
+/// The parts of a [`Host`] that do not depend on the choice of VMM.
 struct HostBuilder {
     config: HostConfig,
     cgroups: Cgroups,
@@ -56,8 +56,7 @@ impl Host {
 
     /// Builds the disk of a built-in template.
     pub async fn build_debian(&self, flavour: Flavour, progress: Progress) -> Result<Captured> {
-        // Not in the store, where no program may be setuid, and not in the guest's folder, which
-        // backups take.
+        // Not in the store, which is mounted `nosuid`, nor in the guest folder, which is backed up.
         let (store, file) =
             (self.store.clone(), self.guest_directory.with_file_name(format!("{flavour}.ext4")));
         let mirror = self.mirror.clone();

@@ -33,7 +33,7 @@ const POOLS_KEPT: usize = 1024;
 const REFILL_DELAY: Duration = Duration::from_millis(250);
 /// No standby is made for a checkpoint that the next one follows at once.
 const ROLLBACK_DELAY: Duration = Duration::from_secs(1);
-/// A guest that takes longer than this lets the next standby begin.
+/// A standby that takes longer than this to launch loses its permit to the next.
 const PERMIT_PATIENCE: Duration = Duration::from_secs(10);
 const UNUSED_LIMIT: Duration = Duration::from_secs(30 * 60);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
@@ -62,13 +62,13 @@ pub(super) struct Pool {
     last_used: Instant,
     /// Cloned by each launch under way, so that a fork's many count as one use.
     launching: Arc<()>,
-    /// The sandbox that may be rolled back to it.
+    /// For a rollback pool, the sandbox that may be rolled back to this checkpoint.
     owner: Option<SandboxId>,
-    /// Whose permits its launches take. A template's are the host's.
+    /// The project whose permits the pool's launches take. For a template, the host's own.
     project: ProjectId,
 }
 
-/// One launch's call on a pool.
+/// One launch's use of a pool, with the standby that it took, if any.
 struct Demand {
     pub standby: Option<RealMachine>,
     checkpoint: CheckpointId,
@@ -145,7 +145,7 @@ impl Standbys {
         StandbyCounts { ready, starting, hits: state.hits, misses: state.misses }
     }
 
-    /// For checkpoints that have been deleted, which their standbys would keep in the store.
+    /// Ends the standbys of deleted checkpoints, which would otherwise keep them in the store.
     pub(crate) async fn end_of(self: &Arc<Self>, checkpoints: &[CheckpointId]) {
         self.end_where(|checkpoint, _| checkpoints.iter().any(|id| id == checkpoint)).await;
     }
@@ -159,7 +159,7 @@ impl Standbys {
         else {
             return;
         };
-        // One sandbox cannot be rolled back twice at once.
+        // A rollback pool stays at depth 1, since a sandbox cannot be rolled back twice at once.
         if !hit && pool.owner.is_none() && (demand.repeated || launched.of_template) {
             pool.depth = (pool.depth + 1).min(self.max_depth);
             pool.each_mib =
@@ -207,8 +207,8 @@ impl Standbys {
         .await;
     }
 
-    /// Ends the pools that nobody uses or whose VMs have died, and all of them when the host is short
-    /// of room.
+    /// Ends the pools that nobody uses or whose VMs have died, and all of them when the host is
+    /// short of room.
     async fn retire_unused(self: Arc<Self>) {
         while self.host.closing.run_until_cancelled(sleep(SWEEP_INTERVAL)).await.is_some() {
             let crowded = self.host.check_room().is_err();
@@ -238,7 +238,7 @@ impl Standbys {
             let candidates = state.pools.iter().filter(|(_, other)| {
                 state.pools.len() >= POOLS_KEPT || (over_budget && other.depth > 0)
             });
-            // A project pushes out its own pools first, and the templates' last.
+            // A project evicts its own pools first, and the templates' last.
             let rank = |other: &Pool| {
                 (other.project != pool.project, &other.project == HOST_PROJECT, other.last_used)
             };
@@ -247,7 +247,7 @@ impl Standbys {
             self.host.background.spawn(self.clone().end_pool(evicted));
         }
         for _ in pool.ready.len() + pool.starting.len()..pool.depth {
-            // Its owner will find its name right. For others, this rehearses the renaming.
+            // A rollback standby gets its owner's hostname. A dummy one warms the renaming path.
             let name = pool.owner.clone().unwrap_or_else(SandboxId::generate);
             pool.starting.spawn(self.clone().add_standby(
                 pool.project.clone(),
@@ -321,7 +321,7 @@ async fn warm_and_stop(machine: &RealMachine) -> Result<()> {
     machine.halt().await
 }
 
-/// A standby that has gone bad is only a miss.
+/// Wakes a standby for the launch. If that fails, the launch counts as a miss.
 async fn claim(
     host: &Arc<Host>,
     standby: Option<RealMachine>,

@@ -1,5 +1,5 @@
-//! Trying Firecracker out. `/dev/kvm` may be there and still not run a stock kernel, or lose a
-//! guest's state in a snapshot, so only a guest can tell.
+//! Tests Firecracker with a trial guest. `/dev/kvm` may exist and still not run a stock kernel, or
+//! lose a guest's state in a snapshot, so only a guest can tell.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -19,7 +19,7 @@ use super::{Host, facts, launch};
 use crate::machines::{Launch, Machine, Role, Then};
 
 const SIZE: Size = Size { vcpus: 1, memory_mib: 256, disk_mib: 1024 };
-/// In the guest's memory, and not on its disk.
+/// On a tmpfs, so the file is in the guest's memory and not on its disk.
 const FILE: &str = "/dev/shm/trial";
 /// The first capture holds all of the guest's memory, and the second only what has changed.
 const CAPTURES: usize = 2;
@@ -27,7 +27,7 @@ const CAPTURES: usize = 2;
 const HOPEFUL_LIMIT: Duration = Duration::from_secs(12);
 const PATIENT_LIMIT: Duration = Duration::from_secs(180);
 
-/// The last trial, which holds until the host reboots or what was tried changes.
+/// The last trial's result, valid until the host reboots or the VMM or the guest changes.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Trial {
     boot_id: String,

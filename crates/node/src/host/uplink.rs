@@ -7,9 +7,9 @@ use warren_model::{Code, Error, Result};
 
 pub(super) enum Uplink {
     Offline {
-        /// Opened ahead of need, since that is the slow part of going online.
+        /// Opened early, since opening them is the slow part of going online.
         listeners: Option<Listeners>,
-        /// The addresses that the guest may remember.
+        /// The addresses that the gateway's DNS gave the guest, which it may have cached.
         names: NameMap,
     },
     Online {
@@ -66,7 +66,7 @@ impl Uplink {
         }
     }
 
-    /// For a checkpoint's manifest. Take them once the guest's memory has been captured.
+    /// The name map for a checkpoint's manifest. Read it after the guest's memory is captured.
     pub(super) fn names(&self) -> Result<serde_json::Value> {
         let names = match self {
             Self::Offline { names, .. } => serde_json::to_value(names),

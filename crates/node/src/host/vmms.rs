@@ -1,4 +1,4 @@
-//! A host's VMMs: the current one, which boots guests, and older ones for the memory that they saved.
+//! A host's VMMs: the current one, which boots guests, and older ones for older snapshots.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -22,7 +22,7 @@ const SNAPSHOT_10: &str = "10.0.0";
 
 pub(super) struct Vmms {
     pub current: Arc<dyn Vmm>,
-    /// What this host records of each guest that it starts, but for the VMM.
+    /// This host's part of each VM's identity. [`Self::identity`] fills in the VMM's part.
     here: Machine,
     older: Mutex<Vec<Arc<dyn Vmm>>>,
     guest: PathBuf,
@@ -100,7 +100,7 @@ impl Vmms {
         &self.here.cpu
     }
 
-    /// Of a guest that `vmm` boots here.
+    /// What a checkpoint records about a guest that `vmm` boots on this host.
     pub(super) fn identity(&self, vmm: &dyn Vmm, modules: &str) -> Machine {
         Machine {
             vmm_version: vmm.version().into(),
@@ -130,7 +130,7 @@ impl Vmms {
         std::collections::BTreeSet::from_iter(formats).into_iter().collect()
     }
 
-    /// The VMM in which to load some memory. It may have to be downloaded.
+    /// Finds a VMM that can load the memory that `saved` describes. It may have to be downloaded.
     pub(super) async fn reader_of(&self, saved: &Machine) -> warren_model::Result<Arc<dyn Vmm>> {
         let refusal = |why: &str| {
             Code::MemoryIncompatible.because(format!(

@@ -124,12 +124,12 @@ impl Task {
         self.gate.close();
         let launched = async {
             let (rolling_back, _) = self.record.next(Input::SwitchBegun)?;
-            // Otherwise both would run at once, and act twice on the world outside.
+            // Otherwise both VMs would run at once, and duplicate their external side effects.
             self.machine()?.halt().await?;
-            // It runs again to be captured, and must reach nothing then.
+            // The old VM runs again briefly to be captured, and must have no network then.
             self.machine()?.go_offline();
             let machine = self.launch(&checkpoint, Contents::DiskAndMemory, before.size).await?;
-            // Only requests need this on record, so the workload does not wait for it.
+            // Only requests need `RollingBack` stored, so the workload does not wait for it.
             if keep.is_some()
                 && let Err(error) = self.commit(rolling_back, None, None).await
             {
@@ -199,7 +199,7 @@ impl Task {
         self.open_gate();
     }
 
-    /// Works in every state. The record goes first: a VM without one is ended at the next start.
+    /// Works in every phase. The record is removed first: the next server ends any VM without one.
     pub(super) async fn delete(
         &mut self,
         purge: Purge,
@@ -229,7 +229,7 @@ impl Task {
         {
             let guest =
                 Guest::throwaway(self.endpoint(machine.agent().fresh(), machine.size()), ());
-            // The sandbox's files must stay within reach, whatever has become of that command.
+            // Only log a failure, so that the sandbox's files stay reachable.
             if let Err(error) = guest.start_service(start).await {
                 tracing::warn!(%error, "the template's start command did not start");
             }
@@ -237,7 +237,7 @@ impl Task {
         Ok(machine)
     }
 
-    /// If the guest does not come back, the watch tries again and in the end recovers it.
+    /// Lets the guest run again. After a failure each probe retries, until it counts as crashed.
     pub(super) async fn continue_guest(&mut self) {
         if let (Some(running), Some(egress)) = (&mut self.running, &self.egress) {
             let online = running.machine.go_online(&egress.network).await;

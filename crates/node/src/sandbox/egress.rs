@@ -1,4 +1,4 @@
-//! The task's hold on its sandbox's network.
+//! A sandbox's network, as its task uses it: enforcing the policy and metering egress.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use warren_node_api::{Record, bytes_per_s};
 
 pub(super) struct Egress {
     pub network: Arc<Network>,
-    /// How many of the bytes that the guest has sent are in the record store.
+    /// How many of the guest's sent bytes have been reported to the record store.
     pub reported_bytes: u64,
 }
 

@@ -50,13 +50,13 @@ impl Task {
         Some(Guard::new(machine.disk()?.clone(), disk_limits(&self.record), quota))
     }
 
-    /// Whether the project has room for a checkpoint, with all that the guest has written so far.
+    /// Fails unless the project has room for a checkpoint, counting all that the guest has written.
     pub(super) async fn admit_checkpoint(&self) -> Result<()> {
         let machine = self.running.as_ref().map(|running| &running.machine);
         if let (Some(machine), Some(_)) = (machine, self.record.ceilings.storage_mib)
             && let Some(disk) = machine.disk()
         {
-            // This flushes the disk too. A guest that refuses only forgoes the room that it has freed.
+            // A trim also flushes the disk. If the guest refuses, its freed space still counts.
             let _ = disk.trim().await;
             self.services
                 .records
@@ -70,7 +70,7 @@ impl Task {
     pub(super) async fn stop_if_overflowing(&mut self) -> Result<bool> {
         let Some(running) = &mut self.running else { return Ok(false) };
         let overflow = running.overflow();
-        // A pause would need as much room again, so the guest is only halted.
+        // A pause would need more disk space, so the guest is only halted.
         if overflow == Some(Overflow::Host) {
             running.is_stalled = true;
             self.gate.close();

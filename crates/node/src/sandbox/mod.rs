@@ -1,8 +1,9 @@
 //! The task that owns one sandbox. It feeds requests, timers and crashes to the lifecycle's
 //! transition function, one at a time, and carries out the effects that come back.
 //!
-//! A request that fails leaves the sandbox as it was. What a request does is stored in the same
-//! update that completes its operation. Whatever a dead server leaves half done, the next task settles.
+//! A request that fails leaves the sandbox as it was. A request's result is stored in the same
+//! update that completes its operation. After a server's crash, the next task finishes or undoes
+//! whatever was half done.
 
 mod effects;
 mod egress;
@@ -37,11 +38,11 @@ struct Task {
     services: Arc<Services>,
     id: SandboxId,
     gate: Arc<GuestGate>,
-    /// The truth, of which the record store has a copy.
+    /// The authoritative state. The record store's copy may lag behind it.
     record: Record,
-    /// That of the last update that was offered to the record store.
+    /// The revision of the last update that was sent to the record store, stored or not.
     revision: u64,
-    /// The record store refused an update for something that has happened all the same.
+    /// Whether the record store lacks a change that has happened, which must be written again.
     unsaved: bool,
     running: Option<Running>,
     /// Present from the first launch or adoption.
@@ -52,11 +53,11 @@ struct Task {
 
 struct Running {
     machine: Box<dyn Machine>,
-    /// The handle that sessions get, which can be interrupted while the task's own goes on working.
+    /// The agent handle for sessions. Interrupting it leaves the task's own handle working.
     client_agent: Agent,
     watch: Watch,
     guard: Option<Guard>,
-    /// It is halted until the host's disk has room.
+    /// Whether the VM is halted until the host's disk has room.
     is_stalled: bool,
 }
 
@@ -89,7 +90,7 @@ pub(crate) async fn run(
             Ok(task) => loaded.insert(task).handle(submission).await,
             Err(error) => Err(error),
         };
-        // Nobody need be waiting.
+        // The caller may have stopped waiting.
         let _ = reply.send(outcome);
     }
 }
@@ -124,7 +125,7 @@ impl Task {
         !self.deleted && (self.record.state.phase.vm().is_some() || self.unsaved)
     }
 
-    /// `None` when something other than a submission came first, and has been seen to.
+    /// Waits for the next submission. `None` if a crash or a timer came first, and was handled.
     async fn next_submission(
         &mut self,
         queue: &mut Queue,
@@ -176,7 +177,7 @@ impl Task {
         Ok(self.state())
     }
 
-    /// To its user a sandbox that changes nodes is running, so it is launched before any request.
+    /// Launches a sandbox that is moving between nodes, since to its user it is still running.
     async fn finish_move(&mut self) -> Result<()> {
         match self.apply(Input::Needed, None).await {
             Err(error) if !error.code.retryable() || error.code == Code::VmFailed => {
@@ -212,7 +213,7 @@ impl Task {
         applied.map(drop)
     }
 
-    /// For an input that tells of what has happened already.
+    /// Records an input that reports what has already happened, so a failed write is retried.
     async fn note(&mut self, input: Input) -> Result<()> {
         let (state, _) = self.record.next(input)?;
         if state != self.record.state {
@@ -221,7 +222,7 @@ impl Task {
         Ok(())
     }
 
-    /// Changes nothing unless the record store takes it.
+    /// Writes the state to the record store, and applies it only if the write succeeds.
     async fn commit(
         &mut self,
         state: SandboxState,
@@ -241,11 +242,11 @@ impl Task {
         Ok(())
     }
 
-    /// For what is true whether or not the record store takes it now. It is offered again until it does.
+    /// Applies the state even if the write fails. The write is then retried until it succeeds.
     async fn declare(&mut self, state: SandboxState) {
         if let Err(error) = self.commit(state.clone(), None, None).await {
             tracing::warn!(%error, "cannot record the sandbox's state yet");
-            // One without a VM may have been moved or deleted, and is then no longer ours to tell of.
+            // A sandbox without a VM may have been moved or deleted. Stop retrying then.
             let gone = matches!(error.code, Code::NodeUnavailable | Code::SandboxNotFound);
             self.unsaved = !gone || state.phase.vm().is_some();
             self.record.state = state;
@@ -267,7 +268,7 @@ impl Task {
         self.open_gate();
     }
 
-    /// With the record's policy in force.
+    /// The sandbox's network, with the record's policy in force.
     async fn network(&mut self) -> Result<Arc<Network>> {
         if let Some(egress) = &self.egress {
             return Ok(egress.network.clone());
@@ -301,7 +302,7 @@ impl Task {
         )
     }
 
-    /// Ends the VM's service and its process. Its disk stays until the VM is discarded.
+    /// Interrupts all sessions and kills the VMM. The disk stays until the VM is discarded.
     async fn stop_serving(&mut self, reason: Interruption) {
         self.gate.close();
         if let Some(running) = self.running.take() {

@@ -1,4 +1,4 @@
-//! Coming back from the death of a server, a VMM or the host.
+//! Recovery after a crash of the server, a VMM or the host.
 
 use tokio::time::Instant;
 use warren_model::{Cause, Code, Interruption, Result};
@@ -8,8 +8,8 @@ use warren_node_api::lifecycle::{CRASH_WINDOW, CrashedDisk, Input};
 use super::Task;
 
 impl Task {
-    /// Sees to a VM that the record names and this task does not have: adopts it if it lives, and
-    /// recovers the sandbox if not.
+    /// Handles a VM that the record names and this task does not have: adopts it if it is alive,
+    /// and recovers the sandbox if not.
     pub(super) async fn take_over(&mut self) -> Result<()> {
         let state = self.state();
         let Some(vm) = state.phase.vm().filter(|_| self.running.is_none()) else { return Ok(()) };

@@ -16,12 +16,12 @@ use super::{Egress, Running, Task};
 use crate::machines::Then;
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(10);
-/// How often the stored settings are read, in case word of a change was lost.
+/// How often the stored settings are read, in case a `Refresh` request was lost.
 const SETTINGS_INTERVAL: Duration = Duration::from_secs(10);
 const SETTINGS_PATIENCE: Duration = Duration::from_secs(5);
 /// A guest that stays silent for this long is taken to have crashed.
 const SILENCE_LIMIT: Duration = Duration::from_secs(180);
-/// A freeze and a thaw wake every sleeping process, which is no reason for another checkpoint.
+/// CPU time that a thaw alone can cost the workload. It does not call for another checkpoint.
 const THAW_CPU_MICROS: u64 = 10_000;
 const USAGE_INTERVAL: Duration = Duration::from_secs(60);
 /// The wait before trying again what failed, such as a pause on a full disk.
@@ -93,7 +93,7 @@ impl Task {
         }
     }
 
-    /// A deadline is never acted on from this task's copy, since it may have been extended.
+    /// Rereads periodically, and before acting on a deadline, since that may have been extended.
     async fn reread_settings_if_due(&mut self) -> Result<()> {
         let Some(Running { watch, .. }) = &mut self.running else { return Ok(()) };
         let has_expired = self.record.has_expired();
@@ -115,7 +115,7 @@ impl Task {
 
     /// Returns what is wrong with the sandbox, if anything.
     async fn check_vm(&mut self) -> Result<Option<String>> {
-        // This marks the guard's word as heard, whatever comes of the rest.
+        // Mark the disk guard's verdict as seen first, so that an early return cannot busy-loop.
         self.running.as_mut().map(Running::overflow);
         self.reread_settings_if_due().await?;
         let schedule = self.record.schedule;
@@ -255,7 +255,7 @@ impl Task {
             cpu: counters.cpu.saturating_sub(earlier.cpu),
             egress_bytes: self.egress.as_ref().map_or(0, Egress::unreported_bytes),
         };
-        // What the record store does not take now is part of the next report.
+        // Usage that fails to be stored is included in the next report.
         if self.services.records.add_usage(&self.id, used).await.is_ok() {
             running.watch.reported = (now, counters);
             if let Some(egress) = &mut self.egress {

@@ -8,7 +8,7 @@ use warren_node_api::Counters;
 /// Soon enough to learn the workload's CPU time at launch, and after a first command has begun.
 pub(super) const FIRST_PROBE: Duration = Duration::from_millis(500);
 
-/// A workload that uses this part of one CPU is at work, even with no command running.
+/// A workload that uses over 1/20 of a CPU counts as active, even with no command running.
 pub(super) const BUSY_DIVISOR: u32 = 20;
 
 pub(super) struct Watch {
@@ -20,13 +20,13 @@ pub(super) struct Watch {
     /// The workload's CPU time at an earlier probe.
     pub probed: Option<(Instant, u64)>,
     pub settings_read: Instant,
-    /// When the need for an automatic checkpoint was last weighed, and the workload's CPU time then.
+    /// When an automatic checkpoint was last considered, and the workload's CPU time then.
     pub weighed: (Instant, Option<u64>),
-    /// It has not been probed since an automatic checkpoint.
+    /// Whether the VM has yet to be probed since an automatic checkpoint.
     pub just_thawed: bool,
     pub unsaved_changes: bool,
     pub reported: (Instant, Counters),
-    /// What is wrong with the running sandbox, and the reason that it had before.
+    /// The problem now shown in `reason`, and the `reason` to restore once it is over.
     pub trouble: Option<(String, Option<String>)>,
 }
 
@@ -49,14 +49,14 @@ impl Watch {
         }
     }
 
-    /// For a VM of which it is not known what it has done since its last checkpoint.
+    /// Makes the next automatic checkpoint happen, for a VM whose changes are not known.
     pub(super) fn assume_changed(&mut self) {
         self.unsaved_changes = true;
     }
 
     pub(super) fn has_been_busy(&mut self, cpu_micros: u64) -> bool {
         let (then, earlier) = *self.probed.get_or_insert((Instant::now(), cpu_micros));
-        // One timer's tick would fill too short a time.
+        // Over a shorter interval, a single timer tick would look like work.
         if then.elapsed() < FIRST_PROBE / 2 {
             return false;
         }

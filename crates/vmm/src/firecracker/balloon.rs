@@ -1,10 +1,10 @@
 //! Keeps memory that the guest has freed out of its checkpoints.
 //!
-//! The guest reports free blocks to the balloon, and Firecracker maps fresh, empty memory over them.
-//! That does not make them dirty. A block that was written since the last snapshot is in the diff,
-//! as zeros, but an older one is not, and the checkpoint would inherit its bytes. That is harmless,
-//! since Linux assumes nothing of a free page, but they would be stored and loaded for ever. So the
-//! blocks that once held data and are now seen to be empty are added to the diff.
+//! The guest reports free blocks to the balloon, and Firecracker maps fresh, empty memory over
+//! them. That does not make them dirty. A block that was written since the last snapshot is in the
+//! diff, as zeros, but an older one is not, and the checkpoint would inherit its bytes. That is
+//! harmless, since Linux assumes nothing of a free page, but they would be stored and loaded for
+//! ever. So the blocks that once held data and are now seen to be empty are added to the diff.
 //!
 //! Only what is certain to read as zeros is added. Missing a block merely costs room.
 
@@ -16,7 +16,7 @@ use std::os::unix::fs::FileExt;
 
 use crate::Process;
 
-/// The smallest that Linux reports.
+/// The smallest block that Linux's free page reporting covers.
 const BLOCK: u64 = 2 << 20;
 const PAGE: u64 = 4096;
 const PRESENT_OR_SWAPPED: u64 = 0b11 << 62;
@@ -31,7 +31,7 @@ impl UsedBlocks {
         Self(data.iter().flat_map(blocks_of).collect())
     }
 
-    /// Those that are empty now. The guest must be stopped, and stay so until its snapshot is taken.
+    /// The used blocks that are empty now. The guest must stay stopped until its snapshot is taken.
     pub(super) fn emptied(&self, process: &Process) -> io::Result<Vec<u64>> {
         let proc = |name| format!("/proc/{}/{name}", process.pid());
         let page_map = File::open(proc("pagemap"))?;
@@ -79,8 +79,8 @@ struct Gap {
     base: u64,
 }
 
-/// What lies between two pieces of one mapping of the image. A booted guest has no image, and the
-/// memory of a large one is in two mappings.
+/// The gaps between pieces of one mapping of the image, from `/proc/PID/maps`. A booted guest has
+/// no image, and a large guest's memory is in two mappings.
 fn gaps(maps: &str) -> Vec<Gap> {
     let piece = |line: &str| {
         let mut fields = line.split_whitespace();

@@ -1,10 +1,11 @@
 //! Loads a guest's memory by copying it, for a Firecracker that may not map it from a file.
 //!
-//! Only versions with the [balloon's flaw](super::has_balloon_flaw) read the snapshots of Warren 0.1,
-//! whose guests all have a balloon. The flaw is in code that runs only for memory that is mapped from
-//! a file. With its `Uffd` backend, Firecracker makes anonymous memory instead, and sends us a
-//! userfaultfd with which to fill it. We fill all of it before the guest runs and then let go, which
-//! leaves memory like that of a booted guest: nothing has to stay behind and serve its pages.
+//! Only versions with the [balloon's flaw](super::has_balloon_flaw) read the snapshots of Warren
+//! 0.1, whose guests all have a balloon. The flaw is in code that runs only for memory that is
+//! mapped from a file. With its `Uffd` backend, Firecracker makes anonymous memory instead, and
+//! sends us a userfaultfd with which to fill it. We fill all of it before the guest runs and then
+//! let go, which leaves memory like that of a booted guest: nothing has to stay behind and serve
+//! its pages.
 
 #![allow(unsafe_code)]
 

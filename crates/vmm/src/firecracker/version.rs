@@ -9,7 +9,7 @@ pub(super) fn is_too_old(version: &str) -> bool {
     !Version::parse(version).is_ok_and(|version| version >= OLDEST)
 }
 
-/// Whether it has CVE-2026-122192: a guest with a balloon, whose memory is mapped from a file, can
+/// Whether this version has CVE-2026-122192: a guest with a balloon and file-backed memory can
 /// reach the VMM's own memory. The fix is in 1.16.2 and 1.17.0, and in no build between the two.
 pub fn has_balloon_flaw(version: &str) -> bool {
     !Version::parse(version).is_ok_and(|version| {

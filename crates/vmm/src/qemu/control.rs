@@ -23,7 +23,7 @@ pub(crate) struct Control {
     directory: PathBuf,
     process: Process,
     size: Size,
-    /// `None` when the last snapshot is not known.
+    /// The pages' hashes at the last snapshot. `None` when that snapshot is not known.
     saved: Option<Fingerprints>,
     /// Keeps the image available to VMs that are launched from the same checkpoint.
     _image: Option<Arc<File>>,
@@ -42,8 +42,8 @@ impl Control {
         Self { directory: directory.into(), process, size, saved: None, _image: None }
     }
 
-    /// Loading changes the length of the tap's header, so a packet that QEMU has read by then
-    /// reaches the guest garbled, and TCP waits a second before it sends another.
+    /// Waits for the snapshot to load, before any packet is sent. Loading changes the tap's header
+    /// length, so an earlier packet reaches the guest garbled, and TCP waits a second to resend it.
     pub(super) async fn wait_until_loaded(&self) -> Result<()> {
         let loading = patiently(async {
             while self.execute("query-status", json!({})).await?["status"] == "inmigrate" {
@@ -140,7 +140,7 @@ impl Monitor for Control {
     }
 }
 
-/// QEMU writes the device state by a path that must be the same for the server that adopts it.
+/// This file holds the path to which QEMU writes the device state, for a server that adopts the VM.
 pub(super) const DEVICE_STATE_PATH: &str = "device-state-path";
 
 pub(super) const DEVICE_STATE: &str = "device-state";

@@ -1,8 +1,8 @@
 //! Finds a stopped guest's changed memory, from outside QEMU.
 //!
-//! Its memory is a private mapping of a sealed file, so the pages that it has written since its
-//! launch are exactly those that the kernel no longer counts as the file's. Not every kernel can
-//! tell which were written again, so they are compared with the last snapshot by fingerprint.
+//! The guest's memory is a private mapping of a sealed file, so the pages written since its launch
+//! are exactly those that are no longer file-backed. Not every kernel can tell which were written
+//! again, so they are compared with the last snapshot by hash.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -21,7 +21,7 @@ const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
 const OF_FILE: u64 = 1 << 61;
 
-/// By page number. A guest that forged a collision would spoil only its own checkpoint.
+/// Hashes by page number. A guest that forged a collision would spoil only its own checkpoint.
 #[derive(Default)]
 pub(super) struct Fingerprints(HashMap<u32, u64>);
 

@@ -44,7 +44,7 @@ const FIXED_ARGUMENTS: &[[&str; 2]] = &[
     ["-serial", "chardev:console"],
     // What `xen-save-devices-state` writes lacks the section that a migration starts with.
     ["-global", "migration.send-configuration=off"],
-    // There is no switch to tell of a migration, and the guest would be woken five times to do so.
+    // There is no switch to announce a migration to, and the guest would wake five times to do it.
     ["-global", "migration.announce-rounds=0"],
 ];
 const SECCOMP: [&str; 2] =
@@ -116,7 +116,7 @@ impl Invocation {
         self.command.arg(name).arg(value);
     }
 
-    /// Returns the descriptor's number.
+    /// Lets QEMU inherit the file, and returns the descriptor's number.
     fn pass(&mut self, file: std::io::Result<impl Into<OwnedFd>>) -> Result<i32> {
         let file = file.step("open a file for QEMU")?.into();
         let number = file.as_raw_fd();
@@ -194,7 +194,7 @@ impl Invocation {
                 self.option("-append", format!("{KERNEL_ARGUMENTS} {EMULATION_ARGUMENTS} {clock}"));
             }
             Start::Load { device_state, .. } => {
-                // A pipe, since newer versions frown on a file here.
+                // A pipe, since newer versions of QEMU deprecate a plain file here.
                 let (reader, mut writer) =
                     std::io::pipe().step("create a pipe for the device state")?;
                 let room = device_state.len().min(MAX_DEVICE_STATE_BYTES as usize);

@@ -14,15 +14,15 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::error::{Result, Step};
 
 const FIRMWARE: [&str; 4] = ["bios-microvm.bin", "pvh.bin", "linuxboot_dma.bin", "kvmvapic.bin"];
-/// Some distributions ship the emulator as a module, in one of these.
+/// Some distributions ship the emulator as this module, in one of `LIBRARY_FOLDERS`.
 const MODULE: &str = "qemu/accel-tcg-x86_64.so";
 const LIBRARY_FOLDERS: [&str; 3] = ["lib/x86_64-linux-gnu", "lib64", "lib"];
 
 pub(super) struct Root {
     directory: PathBuf,
-    /// What runs it on the host.
+    /// The program that starts QEMU on the host, outside this root.
     launcher: PathBuf,
-    /// Its path in this root.
+    /// QEMU's path inside this root.
     binary: PathBuf,
     library_path: PathBuf,
 }
@@ -102,7 +102,7 @@ impl Root {
         command
     }
 
-    /// Makes it this thread's root, read-only, and lets go of every other mount.
+    /// Makes this directory the thread's read-only root, and detaches every other mount.
     pub(super) fn enter(&self) -> Result<()> {
         let enter = || {
             mount::mount_bind(&self.directory, &self.directory)?;

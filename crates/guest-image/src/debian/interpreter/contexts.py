@@ -63,7 +63,7 @@ def set_in_javascript(name: str, value: str | None) -> str:
 class Language:
     kernel: str
     set_variable: Callable[[str, str | None], str]
-    # Run before the first cell in each sandbox, since a copy's kernel has its parent's generators.
+    # Runs before the first cell in each sandbox, since a fork inherits its parent's RNG state.
     reseed: str = ""
 
 
@@ -90,7 +90,7 @@ class Context:
             return
         await self.stop()
         self._sockets = tempfile.TemporaryDirectory(dir="/dev/shm")
-        # Not TCP, which a visitor to the sandbox's ports could reach.
+        # Unix sockets, since TCP could be reached through the sandbox's exposed ports.
         manager = self._manager = AsyncKernelManager(
             kernel_name=self._language.kernel,
             transport="ipc",
@@ -155,7 +155,7 @@ class Context:
             if message["parent_header"].get("msg_id") != sent:
                 continue
             if message["content"].get("execution_state") == "idle":
-                # They say nothing new, and would pile up.
+                # Drain the shell replies, which repeat what is known and would pile up.
                 while await client.shell_channel.msg_ready():
                     await client.get_shell_msg()
                 return

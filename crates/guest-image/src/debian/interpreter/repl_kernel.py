@@ -37,7 +37,7 @@ class Child:
         os.close(its_cells)
         os.close(its_replies)
         self.cells = os.fdopen(cells, "wb")
-        # Its own children may hold its pipes open after it has gone.
+        # The child's own children may hold its pipes open after it has exited.
         self.exited = os.pidfd_open(self.process.pid)
         pipes = {"stdout": self.process.stdout, "stderr": self.process.stderr}
         decoder = codecs.getincrementaldecoder("utf-8")

@@ -33,7 +33,8 @@ def default_rng(seed: Any = None) -> Any:
     generator = default_rng.__wrapped__(seed)
     if seed is None:
         if len(unseeded) % PRUNING_STEP == 0:
-            # They take no weak references. These three are the list's, the loop's and the call's.
+            # Bit generators allow no weak references. An unused one has three references: the
+            # list's, the loop's and the call's.
             unseeded[:] = [bits for bits in unseeded if sys.getrefcount(bits) > 3]
         unseeded.append(generator.bit_generator)
     return generator

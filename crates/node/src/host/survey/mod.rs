@@ -1,4 +1,4 @@
-//! What this host can do, and how to mend what it cannot. Changes nothing.
+//! The checks behind `warren doctor`: what this host can do, and how to fix it. Changes nothing.
 
 mod production;
 mod seccomp;
@@ -14,7 +14,7 @@ use warren_vmm::Cgroups;
 
 use super::{HostConfig, facts, mounts};
 
-/// The oldest that Firecracker supports.
+/// The oldest host kernel that Firecracker supports.
 const OLDEST_KERNEL: (u32, u32) = (5, 10);
 
 #[derive(Clone, Debug, Serialize)]
@@ -137,7 +137,7 @@ fn reflinks(config: &HostConfig) -> Finding {
     }
 }
 
-/// A jail lifts `nodev` and `noexec` for itself, so those matter only outside one.
+/// A jail remounts itself without `nodev` and `noexec`, so those matter only outside one.
 fn mount(data_dir: &Path, options: &[String], vmm: Option<Vmm>) -> Finding {
     let has = |name| options.iter().any(|option| option.split('=').next() == Some(name));
     let mounted = |how| format!("{} is mounted {how}", data_dir.display());

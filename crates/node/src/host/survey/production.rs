@@ -1,4 +1,4 @@
-//! What Firecracker's guide to production hosts advises, as far as the kernel tells of it.
+//! Checks the host against Firecracker's production guide, as far as `/proc` and `/sys` show.
 //!
 //! None of these stops Warren, so none is more than a warning.
 
@@ -61,7 +61,7 @@ fn swap(kernel: &Kernel) -> Finding {
 fn vulnerabilities(kernel: &Kernel) -> Finding {
     let folder = kernel.0.join("sys/devices/system/cpu/vulnerabilities");
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    // A flaw that is mitigated but for SMT says "SMT vulnerable", and has a finding of its own.
+    // A flaw that is mitigated except for SMT says "SMT vulnerable", which `smt` reports.
     let open = entries.filter(|entry| kernel.read(entry.path()).contains("Vulnerable"));
     let mut names = Vec::from_iter(open.map(|entry| entry.file_name().display().to_string()));
     names.sort();

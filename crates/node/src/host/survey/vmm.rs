@@ -57,7 +57,7 @@ pub(super) fn findings(config: &HostConfig) -> (Option<Vmm>, Vec<Finding>) {
 }
 
 fn kvm_obstacle(config: &HostConfig) -> Option<String> {
-    // It is root that runs the server.
+    // The server runs as root, so ignore a permission error that only this user gets.
     let is_only_ours = |error: &std::io::Error| {
         error.kind() == std::io::ErrorKind::PermissionDenied
             && !rustix::process::geteuid().is_root()

@@ -1,5 +1,5 @@
-//! Drives real tasks with random concurrent requests, while machines and the record store fail, VMMs are
-//! killed, and the server dies between any two steps.
+//! Drives real tasks with random concurrent requests, while machines and the record store fail,
+//! VMMs are killed, and the server dies between any two steps.
 
 mod world;
 
@@ -37,7 +37,7 @@ enum Step {
 struct Run {
     failure_percent: u64,
     steps: Vec<Step>,
-    /// Without waiting for any answer.
+    /// Whether the server dies at the end, without waiting for any answer.
     dies: bool,
 }
 
@@ -114,8 +114,8 @@ fn with_server(world: &World, work: impl AsyncFnOnce(Arc<Node>)) {
 /// Each sandbox's generation and work, as a user last saw them.
 type Seen = HashMap<&'static str, (u32, u64)>;
 
-/// With nothing failing any more, every sandbox is in a settled state, with no VM to spare, and
-/// can be resumed. It has all its work unless its generation says otherwise.
+/// With failures off, checks that every sandbox is in a stable phase, has leaked no VM, and can be
+/// resumed. It must have all its work unless its generation has risen.
 async fn check_settled(world: &World, node: &Arc<Node>, seen: &mut Seen) {
     world.facts().failure_percent = 0;
     let mut in_use = BTreeSet::new();

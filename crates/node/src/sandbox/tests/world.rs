@@ -69,7 +69,7 @@ impl World {
         self.0.lock()
     }
 
-    /// Others run, and the server may die, both before an effect and before it is heard of.
+    /// Yields before and after the effect, so that other tasks may run or the server may die there.
     async fn act<T>(&self, effect: impl FnOnce(&mut Facts) -> T) -> T {
         self.dawdle().await;
         let outcome = effect(&mut self.facts());
