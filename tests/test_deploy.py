@@ -315,6 +315,10 @@ def test_the_cluster_key_outlasts_an_upgrade_and_an_uninstall(kubernetes):
     assert refuses_another_key()
     succeeded(install(DEFAULT))
 
+    rotated = changed(DEFAULT, "secrets.clusterKey", "d" * 32)
+    succeeded(install(changed(rotated, "secrets.previousClusterKey", "c" * 32)))
+    succeeded(install(rotated))
+
 
 @pytest.mark.parametrize("values", [DEFAULT, KIND], ids=["default", "kind"])
 def test_a_node_is_given_none_of_controls_secrets(values):

@@ -19,8 +19,10 @@ objectStore:
 secrets:
   # Required, for control: postgres://USER:PASSWORD@HOST/DATABASE
   databaseUrl: ""
-  # Required, for control: 32 characters or more. Losing or changing it loses every sandbox.
+  # Required, for control: 32 characters or more. Losing it loses every sandbox.
   clusterKey: ""
+  # To change clusterKey, give the old one here for one upgrade.
+  previousClusterKey: ""
   # Required, for control: the first API key, e2b_ and 40 hex digits.
   adminKey: ""
   # Required, for both roles: 32 characters or more.
@@ -90,7 +92,7 @@ node:
   vmm: firecracker
   # Lets a node run on QEMU, whose emulator is not a security boundary.
   allowEmulation: false
-  # On the machine. XFS or btrfs is best, and it must not be mounted noexec or nodev.
+  # On the machine. XFS or btrfs is best, and it must not be mounted noexec.
   dataDir: /var/lib/warren-node
   # The server's own defaults if null.
   memoryCapacityMib: null

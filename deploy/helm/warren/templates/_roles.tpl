@@ -36,6 +36,9 @@ labels:
 {{- range $key, $name := $needed }}
 {{ $key }}: {{ get $secrets $name | required (printf "set secrets.%s, or %s.existingSecret" $name $role) | b64enc | quote }}
 {{- end }}
+{{- if and (eq $role "control") $secrets.previousClusterKey }}
+previous-cluster-key: {{ $secrets.previousClusterKey | b64enc | quote }}
+{{- end }}
 {{- if or $secrets.awsAccessKeyId $secrets.awsSecretAccessKey }}
 aws-access-key-id: {{ $secrets.awsAccessKeyId | required "set secrets.awsAccessKeyId too" | b64enc | quote }}
 aws-secret-access-key: {{ $secrets.awsSecretAccessKey | required "set secrets.awsSecretAccessKey too" | b64enc | quote }}
@@ -148,7 +151,7 @@ resources:
     secretKeyRef:
       name: {{ first . | quote }}
       key: {{ last . }}
-      optional: {{ hasPrefix "aws-" (last .) }}
+      optional: {{ regexMatch "^(aws|previous)-" (last .) }}
 {{- end }}
 
 {{- define "warren.env" -}}

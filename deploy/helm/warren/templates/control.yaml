@@ -62,6 +62,7 @@ spec:
             {{- end }}
             {{- include "warren.secretVariable" (list $secret "WARREN_DATABASE_URL" "database-url") | nindent 12 }}
             {{- include "warren.secretVariable" (list $secret "WARREN_CLUSTER_KEY" "cluster-key") | nindent 12 }}
+            {{- include "warren.secretVariable" (list $secret "WARREN_PREVIOUS_CLUSTER_KEY" "previous-cluster-key") | nindent 12 }}
             {{- include "warren.secretVariable" (list $secret "WARREN_ADMIN_KEY" "admin-key") | nindent 12 }}
             {{- include "warren.env" $role | nindent 12 }}
           ports:

@@ -4,7 +4,7 @@
 {{- fail "QEMU's emulator is not a security boundary; to use it all the same, set node.allowEmulation" }}
 {{- end }}
 {{- range $own.extraEnv }}
-{{- if has .name (list "WARREN_DATABASE_URL" "WARREN_CLUSTER_KEY" "WARREN_ADMIN_KEY") }}
+{{- if has .name (list "WARREN_DATABASE_URL" "WARREN_CLUSTER_KEY" "WARREN_PREVIOUS_CLUSTER_KEY" "WARREN_ADMIN_KEY") }}
 {{- fail (printf "remove %s from node.extraEnv: a node must not have control's keys" .name) }}
 {{- end }}
 {{- end }}

@@ -6,8 +6,8 @@
 
 {{- if not .Values.control.existingSecret }}
 {{- $stored := lookup "v1" "Secret" .Release.Namespace (include "warren.name" $control) | dig "data" "cluster-key" "" }}
-{{- if and $stored .Values.secrets.clusterKey (ne $stored (b64enc .Values.secrets.clusterKey)) }}
-{{- fail (printf "secrets.clusterKey differs from the one in the Secret %s, and no other opens the database; to start again on an empty database, delete that Secret" (include "warren.name" $control)) }}
+{{- if and $stored .Values.secrets.clusterKey (ne $stored (b64enc .Values.secrets.clusterKey)) (ne $stored (b64enc .Values.secrets.previousClusterKey)) }}
+{{- fail (printf "secrets.clusterKey differs from the one in the Secret %s; to change it, give that one as secrets.previousClusterKey; to start again on an empty database, delete that Secret" (include "warren.name" $control)) }}
 {{- end }}
 ---
 apiVersion: v1
