@@ -145,17 +145,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn projects_take_semaphore_however_long_each_ones_queue_is() {
+    fn projects_are_served_in_turn_whatever_their_queue_lengths() {
         let semaphore = FairSemaphore::new(1, 1);
         let mut held = semaphore.try_take("first");
         let mut waiting =
             Vec::from_iter("aaabbc".chars().map(|it| semaphore.join(&it.to_string(), 1)));
-        let mut submission = String::new();
+        let mut order = String::new();
         while held.take().is_some() {
             held = waiting.iter_mut().find_map(|granted| granted.try_recv().ok());
-            submission.extend(held.iter().map(|permit| permit.project.as_str()));
+            order.extend(held.iter().map(|permit| permit.project.as_str()));
         }
-        assert_eq!(submission, "abcaba");
+        assert_eq!(order, "abcaba");
     }
 
     #[test]

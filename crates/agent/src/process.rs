@@ -50,13 +50,13 @@ pub(crate) struct Child {
     pub pid: Pid,
     /// Readable once the process has exited.
     pub pidfd: OwnedFd,
-    pub launch: Launch,
+    pub launch: ExecStatusPipe,
 }
 
 /// A close-on-exec pipe. The child writes to it only if it cannot run the program.
-pub(crate) struct Launch(PipeReader);
+pub(crate) struct ExecStatusPipe(PipeReader);
 
-impl Launch {
+impl ExecStatusPipe {
     pub(crate) fn failed(mut self) -> bool {
         self.0.read_exact(&mut [0]).is_ok()
     }
@@ -87,7 +87,7 @@ pub(crate) fn spawn(
         let _ = rustix::io::write(&report, &[1]);
         give_up(program, error)
     };
-    let mut birth = Birth { cgroup, run: &run, outcome: Err(Errno::CHILD) };
+    let mut birth = CloneContext { cgroup, run: &run, outcome: Err(Errno::CHILD) };
     let mut stack = Vec::<u128>::with_capacity(STACK_BYTES / size_of::<u128>());
     let top = stack.spare_capacity_mut().as_mut_ptr_range().end;
     let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_FILES | libc::SIGCHLD;
@@ -100,10 +100,10 @@ pub(crate) fn spawn(
     }
     let (pid, pidfd) = birth.outcome?;
     children.insert(pid.as_raw_pid(), Box::new(on_exit));
-    Ok(Child { pid, pidfd, launch: Launch(launch) })
+    Ok(Child { pid, pidfd, launch: ExecStatusPipe(launch) })
 }
 
-struct Birth<'a> {
+struct CloneContext<'a> {
     cgroup: &'a Cgroup,
     run: &'a dyn Fn() -> Infallible,
     outcome: Result<(Pid, OwnedFd), Errno>,
@@ -116,8 +116,8 @@ struct Birth<'a> {
 /// helper shares the agent's memory and descriptors, so it costs far less than a fork.
 extern "C" fn lead_session(birth: *mut c_void) -> c_int {
     const CLONE_INTO_CGROUP: u64 = 1 << 33;
-    // SAFETY: `spawn` passes a `Birth`, and does not run until this has ended.
-    let birth = unsafe { &mut *birth.cast::<Birth<'_>>() };
+    // SAFETY: `spawn` passes a `CloneContext`, and does not run until this has ended.
+    let birth = unsafe { &mut *birth.cast::<CloneContext<'_>>() };
     let mut pidfd: c_int = -1;
     // SAFETY: the structure holds only integers, for which zero means "not used".
     let mut arguments: libc::clone_args = unsafe { mem::zeroed() };

@@ -22,7 +22,7 @@ use crate::{
     boot, files, identity, log, login, mounts, network, relay, spawn_thread, tolerate, trim, trust,
 };
 
-/// Above this many connections, only control requests are served: see [`steers`].
+/// Above this many connections, only control requests are served: see [`is_control_request`].
 const MAX_ORDINARY_CONNECTIONS: usize = 1024;
 const MAX_CONNECTIONS: usize = MAX_ORDINARY_CONNECTIONS + 256;
 
@@ -39,9 +39,9 @@ pub(crate) struct Server {
     scheduler: Arc<Scheduler>,
     workload: Arc<Workload>,
     commands: Arc<Commands>,
-    /// Warm-up commands, in their own cgroup, `stage`, which runs while the workload is frozen.
-    rehearsals: Arc<Commands>,
-    stage: Arc<Workload>,
+    /// Warm-up commands, in their own cgroup, `warmup_workload`, which runs while the workload is frozen.
+    warmup_commands: Arc<Commands>,
+    warmup_workload: Arc<Workload>,
     watchers: files::Watchers,
     listings: files::Listings,
     /// The open connections, numbered in order of arrival.
@@ -51,12 +51,12 @@ pub(crate) struct Server {
 }
 
 /// Removes a connection from the table when its thread ends, even by a panic.
-struct Seat {
+struct ConnectionGuard {
     server: Arc<Server>,
     number: u64,
 }
 
-impl Drop for Seat {
+impl Drop for ConnectionGuard {
     fn drop(&mut self) {
         self.server.connections.lock().remove(&self.number);
     }
@@ -68,8 +68,8 @@ impl Server {
         let Status { memory_total_bytes: total, memory_used_bytes: used, .. } = machine.status()?;
         let root_cgroup = Cgroup::root().context("the root cgroup")?;
         let workload = Arc::new(Workload::new(&root_cgroup, "workload", total - used)?);
-        let stage = Arc::new(Workload::new(&root_cgroup, "rehearsals", total - used)?);
-        let rehearsals = Commands::new(stage.clone(), || {});
+        let warmup_workload = Arc::new(Workload::new(&root_cgroup, "rehearsals", total - used)?);
+        let warmup_commands = Commands::new(warmup_workload.clone(), || {});
         let disk = machine.clone();
         let commands = Commands::new(workload.clone(), move || disk.flush_soon());
         let (watchers, listings, connections, last_thaw) = Default::default();
@@ -78,8 +78,8 @@ impl Server {
             scheduler: Scheduler::open().context("the scheduler's settings")?,
             workload,
             commands,
-            rehearsals,
-            stage,
+            warmup_commands,
+            warmup_workload,
             watchers,
             listings,
             connections,
@@ -90,7 +90,9 @@ impl Server {
     pub(crate) fn serve(self: Arc<Self>, listener: &TcpListener) {
         for number in 0.. {
             match listener.accept() {
-                Ok((socket, peer)) if peer.ip() == HOST_ADDRESS => self.seat(number, socket),
+                Ok((socket, peer)) if peer.ip() == HOST_ADDRESS => {
+                    self.spawn_handler(number, socket)
+                }
                 Ok(_) => {}
                 Err(error) => {
                     // The guest is short of memory or descriptors, which takes a moment to pass.
@@ -101,7 +103,7 @@ impl Server {
         }
     }
 
-    fn seat(self: &Arc<Self>, number: u64, socket: TcpStream) {
+    fn spawn_handler(self: &Arc<Self>, number: u64, socket: TcpStream) {
         let connection = Arc::new(Connection::new(socket));
         let mut connections = self.connections.lock();
         if connections.len() >= MAX_CONNECTIONS {
@@ -111,16 +113,18 @@ impl Server {
         let crowded = connections.len() > MAX_ORDINARY_CONNECTIONS;
         drop(connections);
 
-        let seat = Seat { server: self.clone(), number };
+        let spawn_handler = ConnectionGuard { server: self.clone(), number };
         tolerate(spawn_thread(move || match connection.request() {
-            Ok(request) if crowded && !steers(&request) => {
+            Ok(request) if crowded && !is_control_request(&request) => {
                 let message = format!("the sandbox has {MAX_ORDINARY_CONNECTIONS} requests open");
                 // `Ready` was not sent, so there is no data to drain before closing.
                 let refusal = failure(FailureKind::TooManyCommands, message);
                 let _ = connection.reply(&Reply::Failed(refusal));
             }
             request => request
-                .and_then(|request| seat.server.answer(seat.number, &connection, request))
+                .and_then(|request| {
+                    spawn_handler.server.answer(spawn_handler.number, &connection, request)
+                })
                 .unwrap_or_else(|failure| connection.fail(failure)),
         }));
     }
@@ -139,7 +143,7 @@ impl Server {
                 self.machine.set_clock(unix_nanos).and(self.thaw(number)).map(done)
             }
             Request::Wake(wake) => self.wake(number, &wake).map(done),
-            Request::Rehearse(spec) => return self.rehearsals.rehearse(host, spec),
+            Request::Rehearse(spec) => return self.warmup_commands.rehearse(host, spec),
             Request::Trim => return trim::offer_free_space(host, &self.machine.root),
             Request::Trust { certificate } => {
                 // The host sends `Trust` after each boot, unless it only reads the disk.
@@ -256,7 +260,7 @@ impl Server {
         match wake.purpose {
             Purpose::Run | Purpose::Claim => self.thaw(number),
             // Warm up the freeze and thaw paths too.
-            Purpose::Standby => self.stage.freeze().and(self.stage.thaw()),
+            Purpose::Standby => self.warmup_workload.freeze().and(self.warmup_workload.thaw()),
             Purpose::Inspect => Ok(()),
         }
     }
@@ -275,7 +279,7 @@ fn changes_files(request: &Request) -> bool {
     )
 }
 
-fn steers(request: &Request) -> bool {
+fn is_control_request(request: &Request) -> bool {
     use Request::*;
     matches!(request, Status | Freeze { .. } | Thaw { .. } | Wake(_) | Signal { .. })
 }

@@ -9,7 +9,7 @@ use warren_protocol::frame::{self, Header, Kind};
 use warren_protocol::{AGENT_PORT, CommandSpec, Exit, Purpose, Reply, Request, Wake};
 use warren_vmm::Network;
 
-use crate::api::{PATIENCE, TRUE};
+use crate::api::{TIMEOUT, TRUE};
 
 pub(crate) async fn wake(network: &Network) -> Result<()> {
     let wake = Wake {
@@ -51,5 +51,5 @@ async fn ask(network: &Network, request: &Request) -> Result<()> {
             }
         }
     };
-    tokio::time::timeout(PATIENCE, exchange).await.context("the agent does not answer")?
+    tokio::time::timeout(TIMEOUT, exchange).await.context("the agent does not answer")?
 }

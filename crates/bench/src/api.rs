@@ -13,12 +13,12 @@ use warren_model::NodeInfo;
 pub(crate) const TRUE: &str = "/bin/true";
 
 /// Timeout for each call. Only a hang takes this long, even under nested emulation.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(600);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(600);
 
 pub(crate) struct Api(pub Client);
 
 async fn unless_stuck<T>(path: &[&str], call: impl Future<Output = Result<T>>) -> Result<T> {
-    let outcome = tokio::time::timeout(PATIENCE, call).await.context("it is stuck").flatten();
+    let outcome = tokio::time::timeout(TIMEOUT, call).await.context("it is stuck").flatten();
     outcome.with_context(|| path.join("/"))
 }
 

@@ -14,7 +14,7 @@ use sqlx::{ConnectOptions, Connection, SqliteConnection};
 use tokio::time::{sleep, timeout};
 use warren_control::DataDir;
 
-use crate::api::{Api, PATIENCE};
+use crate::api::{Api, TIMEOUT};
 use crate::host;
 use crate::scratch::entries;
 
@@ -55,7 +55,7 @@ pub(crate) struct Server {
 
 /// Part of a VM's `vm.json`.
 #[derive(Deserialize)]
-pub(crate) struct VmNotes {
+pub(crate) struct VmMetadata {
     pub sandbox: Option<String>,
     pub standby: bool,
     pub pid: i32,
@@ -166,7 +166,7 @@ impl Server {
             }
             Ok(())
         };
-        timeout(PATIENCE, stopping).await.context("the server does not stop")?
+        timeout(TIMEOUT, stopping).await.context("the server does not stop")?
     }
 
     /// Waits for the server's background work to end, so that it does not slow the next sample.
@@ -177,7 +177,7 @@ impl Server {
             }
             anyhow::Ok(())
         };
-        timeout(PATIENCE, filling).await.context("the standbys are still starting")??;
+        timeout(TIMEOUT, filling).await.context("the standbys are still starting")??;
         for _ in 0..QUIET_TRIES {
             let before = host::cpu_ticks(self.pid()?)?;
             sleep(POLL).await;
@@ -188,13 +188,13 @@ impl Server {
         Ok(())
     }
 
-    pub(crate) fn vms(&self) -> impl Iterator<Item = VmNotes> {
+    pub(crate) fn vms(&self) -> impl Iterator<Item = VmMetadata> {
         let directories = entries(&self.store().join("vms")).into_iter();
         directories
             .filter_map(|vm| serde_json::from_slice(&fs::read(vm.join("vm.json")).ok()?).ok())
     }
 
-    pub(crate) fn vm_of(&self, sandbox: &str) -> Result<VmNotes> {
+    pub(crate) fn vm_of(&self, sandbox: &str) -> Result<VmMetadata> {
         let found = self.vms().find(|vm| vm.sandbox.as_deref() == Some(sandbox));
         found.with_context(|| format!("sandbox {sandbox} has no VM"))
     }

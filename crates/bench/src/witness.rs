@@ -12,7 +12,7 @@ use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 use warren_vmm::Network;
 
-use crate::api::PATIENCE;
+use crate::api::TIMEOUT;
 use crate::server::Server;
 
 const PROGRAM: &str = include_str!("witness.py");
@@ -35,7 +35,7 @@ impl Witness {
                 }
             }
         };
-        timeout(PATIENCE, listening).await.context("the workload did not start")
+        timeout(TIMEOUT, listening).await.context("the workload did not start")
     }
 
     /// Returns once the workload has answered, so it waits while the VM is stopped or frozen.
@@ -80,7 +80,7 @@ impl Witness {
     }
 
     async fn next_byte(&mut self) -> Result<u8> {
-        let byte = timeout(PATIENCE, self.0.read_u8()).await.context("the workload is silent")?;
+        let byte = timeout(TIMEOUT, self.0.read_u8()).await.context("the workload is silent")?;
         byte.context("the workload hung up")
     }
 }

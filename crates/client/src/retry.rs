@@ -9,7 +9,7 @@ use warren_model::Code;
 use crate::{Unreached, code_of};
 
 /// How long a command that is under way waits for its server to come back.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const RETRY: Duration = Duration::from_millis(500);
 
 /// Repeats a request while the server, or a part of its cluster, is stopping or down. The request
@@ -36,7 +36,7 @@ async fn retry_while<T, F: Future<Output = Result<T>>>(
     // Counted from the first failure, since a request may have waited long before it.
     let mut first_failure = None;
     let is_worth_it = |error: &anyhow::Error| {
-        may_pass(error) && first_failure.get_or_insert_with(Instant::now).elapsed() < PATIENCE
+        may_pass(error) && first_failure.get_or_insert_with(Instant::now).elapsed() < TIMEOUT
     };
     let forever = ConstantBuilder::new().with_delay(RETRY).without_max_times();
     request.retry(forever).when(is_worth_it).await

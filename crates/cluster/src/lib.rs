@@ -15,7 +15,7 @@ pub use bucket::Bucket;
 pub use link::{Channel, Link, Peer};
 pub use member::{ExitReason, Member, MemberConfig};
 pub use messages::{
-    ControlCall, Credentials, Envelope, NodeCall, Object, ReplicaStatus, Settings, Unreplicated,
+    ControlCall, Credentials, Envelope, NodeCall, Object, ReplicationStatus, Settings, Unreplicated,
 };
 pub use remote::Remote;
 

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use warren_gateway::NameMap;
 use warren_model::{CheckpointId, OperationId, ProjectId, SandboxId, Size, VmId};
 use warren_node_api::{
-    BuildNetwork, ConnectionPurpose, Contents, Defaults, DiskUse, GuestInfo, Owner, Purge, Report,
-    StateUpdate, Submission, Tenant, Used, Waking, Wanted,
+    BuildNetwork, CheckpointSource, ConnectionPurpose, Contents, Defaults, DiskUse, GuestInfo,
+    Owner, Purge, Report, StateUpdate, Submission, Tenant, Used, Waking,
 };
 
 /// The join token lets a machine into the cluster, and these say which node it is. Only that node
@@ -100,8 +100,8 @@ pub enum ControlCall {
     Locate {
         checkpoint: CheckpointId,
     },
-    /// The [`ReplicaStatus`] of each.
-    ReplicaStatuses {
+    /// The [`ReplicationStatus`] of each.
+    ReplicationStatuses {
         checkpoints: Vec<CheckpointId>,
     },
 }
@@ -153,7 +153,7 @@ pub enum NodeCall {
         handle: String,
         contents: Contents,
     },
-    Checkpoint(Wanted),
+    Checkpoint(CheckpointSource),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -192,7 +192,7 @@ pub struct Object {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum ReplicaStatus {
+pub enum ReplicationStatus {
     Deleted,
     Replicated,
     Unreplicated,

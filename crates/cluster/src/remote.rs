@@ -19,8 +19,8 @@ use warren_model::{
     Size,
 };
 use warren_node_api::{
-    AgentConnector, BuildNetwork, BuildVm, Captured, ConnectionPurpose, Contents, Counters,
-    Defaults, Guest, NodeApi, Pending, Progress, Stream, Submission, Tenant, Waking, Wanted,
+    AgentConnector, BuildNetwork, BuildVm, Captured, CheckpointSource, ConnectionPurpose, Contents,
+    Counters, Defaults, Guest, NodeApi, Pending, Progress, Stream, Submission, Tenant, Waking,
 };
 
 use crate::messages::OpenedGuests;
@@ -120,7 +120,10 @@ impl Remote {
 
     async fn open_guest(&self, call: NodeCall) -> Result<(String, Guest)> {
         let (handle, mut guests) = self.open_guests(call).await?;
-        Ok((handle, guests.pop().ok_or_else(|| Code::Internal.because("the node lent no guest"))?))
+        Ok((
+            handle,
+            guests.pop().ok_or_else(|| Code::Internal.because("the node returned no guest"))?,
+        ))
     }
 }
 
@@ -180,7 +183,7 @@ impl NodeApi for Remote {
     }
 
     /// Progress goes to the node's own log.
-    async fn checkpoint(&self, wanted: Wanted, _: Option<Progress>) -> Result<Captured> {
+    async fn checkpoint(&self, wanted: CheckpointSource, _: Option<Progress>) -> Result<Captured> {
         self.hold(NodeCall::Checkpoint(wanted)).await
     }
 }

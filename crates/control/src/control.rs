@@ -125,7 +125,7 @@ impl Control {
         self.fleet.cluster().inspect(|cluster| cluster.left.cancel());
         // If this fails, the other replicas notice within one lease.
         let leaving =
-            async { replicas::remove(&mut *self.db.write_at_once().await?, &self.replica).await };
+            async { replicas::remove(&mut *self.db.autocommit().await?, &self.replica).await };
         let _ = leaving.await;
         Ok(())
     }

@@ -38,7 +38,7 @@ mod upkeep;
 mod vault;
 
 pub use access::Access;
-pub use access::grants::{Authority, Grant};
+pub use access::grants::{Grant, Principal};
 pub use access::idempotency::Claim;
 pub use access::keys::holds_key;
 pub use backup::{backup, restore};

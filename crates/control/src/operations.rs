@@ -213,7 +213,7 @@ impl Operations {
     /// Ends the operations of dead replicas. A node may still be running one, and the first commit
     /// wins: the record store rejects the effect of an operation that has failed.
     pub(crate) async fn end_orphaned(self: &Arc<Self>) -> Result<()> {
-        let mut db = self.db.write_at_once().await?;
+        let mut db = self.db.autocommit().await?;
         let unfinished = operations::unfinished(&mut db).await?;
         let living = replicas::living(&mut db, &self.replica).await?;
         for row in unfinished {

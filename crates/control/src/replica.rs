@@ -75,7 +75,7 @@ impl Control {
             config.object_retention,
         )?);
         let control = builder.build(Nodes::Many(cluster.clone()));
-        replicas::beat(&mut *control.db.write_at_once().await?, &control.replica).await?;
+        replicas::beat(&mut *control.db.autocommit().await?, &control.replica).await?;
         cluster.refresh().await?;
         cluster.learn_addresses().await?;
 

@@ -7,7 +7,7 @@ use tokio_util::sync::CancellationToken;
 use crate::log::Kind;
 use crate::name::Target;
 use crate::policy::Grant;
-use crate::sandbox::{Pass, Sandbox};
+use crate::sandbox::{Registration, Sandbox};
 use crate::verdict::Verdict;
 
 pub(crate) struct Connection {
@@ -15,7 +15,7 @@ pub(crate) struct Connection {
     pub target: Target,
     /// The grant from when the connection was opened. A later policy does not update it.
     pub grant: Grant,
-    pub pass: Pass,
+    pub registration: Registration,
     pub closing: CancellationToken,
 }
 

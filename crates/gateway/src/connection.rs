@@ -34,7 +34,7 @@ use crate::{limits, postgres, relay, web};
 
 /// On a non-web port, how long to wait for the rest of what may be a request line, or for a first
 /// byte that would let a refusal be explained.
-const DOUBT_TIME: Duration = Duration::from_millis(300);
+const SNIFF_TIMEOUT: Duration = Duration::from_millis(300);
 /// How long a refused connection stays open so that the guest can be sent the reason.
 const EXPLANATION_TIME: Duration = Duration::from_secs(5);
 
@@ -45,7 +45,9 @@ pub(crate) async fn serve(
     guest: Stream,
 ) {
     let connection = match sandbox.admit(&target, &closing) {
-        Ok((pass, grant)) => Arc::new(Connection { sandbox, target, grant, pass, closing }),
+        Ok((registration, grant)) => {
+            Arc::new(Connection { sandbox, target, grant, registration, closing })
+        }
         Err(verdict) => return refuse(&sandbox, &target, &closing, guest, verdict).await,
     };
     let outcome = match connection.grant.handling {
@@ -67,8 +69,8 @@ pub(crate) async fn refuse(
 ) {
     sandbox.record(Kind::Connection, target, &verdict);
     let explain = async {
-        let patience = if target.has_web_port() { EXPLANATION_TIME } else { DOUBT_TIME };
-        let mut opening = timeout(patience, peek_opening(&mut guest)).await.ok()??;
+        let time_limit = if target.has_web_port() { EXPLANATION_TIME } else { SNIFF_TIMEOUT };
+        let mut opening = timeout(time_limit, peek_opening(&mut guest)).await.ok()??;
         if opening == Opening::Tls {
             let hello = Hello::peek(&mut guest).await.ok()?;
             let host = hello.host.as_ref().unwrap_or(&target.host);
@@ -198,7 +200,7 @@ impl Connection {
                 _ = guest.peek_more() => {
                     // 0x16 alone may begin a TLS record, so it gets the full timeout below.
                     if guest.peeked() != [0x16] {
-                        let opening = timeout(DOUBT_TIME, peek_opening(guest)).await;
+                        let opening = timeout(SNIFF_TIMEOUT, peek_opening(guest)).await;
                         return Ok(opening.ok().flatten().or(Some(Opening::Other)));
                     }
                 }

@@ -95,7 +95,7 @@ impl Connection {
             let detail = "its address is internal; only the server's --allow-internal can open it";
             return Err(Verdict::new(Reason::InternalAddress, detail));
         }
-        self.pass.clear(address)
+        self.registration.check_address(address)
     }
 
     async fn resolve(&self) -> io::Result<Vec<Candidate>> {

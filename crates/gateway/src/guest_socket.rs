@@ -12,7 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
 
-use crate::pace::Debt;
+use crate::rate_limit::Delay;
 use crate::sandbox::Sandbox;
 use crate::stream::Stream;
 
@@ -35,8 +35,8 @@ struct GuestSocket {
     socket: TcpStream,
     sandbox: Arc<Sandbox>,
     closing: Arc<CancellationToken>,
-    reading: Debt,
-    writing: Debt,
+    reading: Delay,
+    writing: Delay,
 }
 
 impl AsyncRead for GuestSocket {
@@ -53,7 +53,7 @@ impl AsyncRead for GuestSocket {
             sandbox.slots.note_half_closed(closing);
         }
         sandbox.meter.sent.fetch_add(count as u64, Relaxed);
-        reading.incur(&sandbox.pace, count);
+        reading.incur(&sandbox.rate_limiter, count);
         Poll::Ready(Ok(()))
     }
 }
@@ -68,7 +68,7 @@ impl AsyncWrite for GuestSocket {
         ready!(writing.poll_paid(cx));
         let count = ready!(Pin::new(socket).poll_write(cx, buf))?;
         sandbox.meter.received.fetch_add(count as u64, Relaxed);
-        writing.incur(&sandbox.pace, count);
+        writing.incur(&sandbox.rate_limiter, count);
         Poll::Ready(Ok(count))
     }
 

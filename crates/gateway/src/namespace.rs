@@ -13,9 +13,9 @@ use tokio::net::{TcpListener, UdpSocket};
 use tokio::sync::oneshot;
 use warren_protocol::{GUEST_ADDRESS, HOST_ADDRESS};
 
-use crate::nftables::Chain::{Divert, Screen};
+use crate::nftables::Chain::{Filter, Nat};
 use crate::nftables::Condition::{Has, Lacks};
-use crate::nftables::Trait::{
+use crate::nftables::Match::{
     Destination, DestinationPort, Interface, Opening, Protocol, Redirected, Source,
 };
 use crate::nftables::{Action, Netfilter};
@@ -106,16 +106,16 @@ fn install_rules(netfilter: &Netfilter, port: u16) -> io::Result<()> {
     let (tap, host, dns) =
         (Interface("tap0"), Destination(HOST_ADDRESS), DestinationPort(dns::PORT));
     netfilter.replace_rules(&[
-        (Screen, &[Lacks(tap)], Action::Accept),
-        (Screen, &[Lacks(Source(GUEST_ADDRESS))], Action::Drop),
-        (Screen, &[Has(udp), Has(dns)], Action::Accept),
-        (Screen, &[Lacks(tcp)], Action::Reject),
-        (Screen, &[Has(host), Has(tcp), Lacks(dns), Has(Opening)], Action::Reset),
-        (Screen, &[Has(host)], Action::Accept),
-        (Screen, &[Has(tcp), Has(Opening)], Action::Accept),
-        (Screen, &[Has(Redirected)], Action::Accept),
-        (Screen, &[Has(tcp)], Action::Reset),
-        (Divert, &[Has(tap), Has(tcp), Has(Opening)], Action::Redirect(port)),
-        (Divert, &[Has(tap), Has(udp), Has(dns)], Action::Redirect(dns::PORT)),
+        (Filter, &[Lacks(tap)], Action::Accept),
+        (Filter, &[Lacks(Source(GUEST_ADDRESS))], Action::Drop),
+        (Filter, &[Has(udp), Has(dns)], Action::Accept),
+        (Filter, &[Lacks(tcp)], Action::Reject),
+        (Filter, &[Has(host), Has(tcp), Lacks(dns), Has(Opening)], Action::Reset),
+        (Filter, &[Has(host)], Action::Accept),
+        (Filter, &[Has(tcp), Has(Opening)], Action::Accept),
+        (Filter, &[Has(Redirected)], Action::Accept),
+        (Filter, &[Has(tcp)], Action::Reset),
+        (Nat, &[Has(tap), Has(tcp), Has(Opening)], Action::Redirect(port)),
+        (Nat, &[Has(tap), Has(udp), Has(dns)], Action::Redirect(dns::PORT)),
     ])
 }

@@ -12,8 +12,8 @@ use crate::gateway::Gateway;
 use crate::limits;
 use crate::log::{Kind, Log};
 use crate::namespace::{AttachError, Listeners};
-use crate::pace::Pace;
 use crate::policy::Rules;
+use crate::rate_limit::RateLimiter;
 use crate::sandbox::Sandbox;
 use crate::secret::Secrets;
 use crate::slots::Slots;
@@ -40,7 +40,7 @@ impl Gateway {
             stand_ins: StandIns::new(names, store),
             log: Log::default(),
             meter: Meter::default(),
-            pace: Pace::default(),
+            rate_limiter: RateLimiter::default(),
             slots: Slots::new(),
             threads: Arc::new(Semaphore::new(limits::THREADS)),
             state: Mutex::default(),
@@ -83,7 +83,7 @@ impl Network {
 
     /// Limits the combined rate of all connections in both directions, including open ones.
     pub fn set_rate(&self, bytes_per_s: Option<u64>) {
-        self.0.pace.set(bytes_per_s);
+        self.0.rate_limiter.set(bytes_per_s);
     }
 
     /// The map to store with a checkpoint. Take it once the guest's memory has been captured.

@@ -16,7 +16,7 @@ const REGISTER: i32 = libc::NFT_REG_1;
 
 /// A property that a rule can match. Ports and flags are valid only after a `Protocol`.
 #[derive(Clone, Copy)]
-pub(crate) enum Trait {
+pub(crate) enum Match {
     Interface(&'static str),
     Source(Ipv4Addr),
     Destination(Ipv4Addr),
@@ -30,8 +30,8 @@ pub(crate) enum Trait {
 
 #[derive(Clone, Copy)]
 pub(crate) enum Condition {
-    Has(Trait),
-    Lacks(Trait),
+    Has(Match),
+    Lacks(Match),
 }
 
 #[derive(Clone, Copy)]
@@ -48,8 +48,8 @@ pub(crate) enum Action {
 #[derive(Clone, Copy)]
 pub(crate) enum Chain {
     /// The filter chain. It runs first, and drops any packet that no rule matches.
-    Screen,
-    Divert,
+    Filter,
+    Nat,
 }
 
 pub(crate) type Rule<'a> = (Chain, &'a [Condition], Action);
@@ -77,8 +77,8 @@ impl Netfilter {
             (libc::NFT_MSG_NEWTABLE, libc::NLM_F_CREATE, table.clone()),
             (libc::NFT_MSG_DELTABLE, 0, table.clone()),
             (libc::NFT_MSG_NEWTABLE, libc::NLM_F_CREATE, table),
-            (libc::NFT_MSG_NEWCHAIN, libc::NLM_F_CREATE, Chain::Screen.encode()),
-            (libc::NFT_MSG_NEWCHAIN, libc::NLM_F_CREATE, Chain::Divert.encode()),
+            (libc::NFT_MSG_NEWCHAIN, libc::NLM_F_CREATE, Chain::Filter.encode()),
+            (libc::NFT_MSG_NEWCHAIN, libc::NLM_F_CREATE, Chain::Nat.encode()),
         ];
         let append = libc::NLM_F_CREATE | libc::NLM_F_APPEND;
         changes.extend(rules.iter().map(|rule| (libc::NFT_MSG_NEWRULE, append, encode(rule))));
@@ -108,15 +108,15 @@ impl Netfilter {
 impl Chain {
     fn name(self) -> &'static str {
         match self {
-            Self::Screen => "screen",
-            Self::Divert => "divert",
+            Self::Filter => "screen",
+            Self::Nat => "divert",
         }
     }
 
     fn encode(self) -> Vec<u8> {
         let (kind, priority, policy) = match self {
-            Self::Screen => ("filter", libc::NF_IP_PRI_MANGLE, libc::NF_DROP),
-            Self::Divert => ("nat", libc::NF_IP_PRI_NAT_DST, libc::NF_ACCEPT),
+            Self::Filter => ("filter", libc::NF_IP_PRI_MANGLE, libc::NF_DROP),
+            Self::Nat => ("nat", libc::NF_IP_PRI_NAT_DST, libc::NF_ACCEPT),
         };
         let hook = nested(4, &[number(1, libc::NF_INET_PRE_ROUTING), number(2, priority)]);
         [text(1, TABLE), text(3, self.name()), hook, number(5, policy), text(7, kind)].concat()
@@ -143,15 +143,15 @@ impl Condition {
             Self::Lacks(sought) => (libc::NFT_CMP_NEQ, sought),
         };
         let (loading, value): (_, Vec<u8>) = match sought {
-            Trait::Interface(name) => {
+            Match::Interface(name) => {
                 (load("meta", libc::NFT_META_IIFNAME), format!("{name}\0").into())
             }
-            Trait::Source(address) => (payload(ip, 12, 4), address.octets().into()),
-            Trait::Destination(address) => (payload(ip, 16, 4), address.octets().into()),
-            Trait::Protocol(number) => (load("meta", libc::NFT_META_L4PROTO), vec![number as u8]),
-            Trait::DestinationPort(port) => (payload(transport, 2, 2), port.to_be_bytes().into()),
-            Trait::Opening => ([payload(transport, 13, 1), mask(&[SYN | ACK])].concat(), vec![SYN]),
-            Trait::Redirected => (
+            Match::Source(address) => (payload(ip, 12, 4), address.octets().into()),
+            Match::Destination(address) => (payload(ip, 16, 4), address.octets().into()),
+            Match::Protocol(number) => (load("meta", libc::NFT_META_L4PROTO), vec![number as u8]),
+            Match::DestinationPort(port) => (payload(transport, 2, 2), port.to_be_bytes().into()),
+            Match::Opening => ([payload(transport, 13, 1), mask(&[SYN | ACK])].concat(), vec![SYN]),
+            Match::Redirected => (
                 [load("ct", libc::NFT_CT_STATUS), mask(&DESTINATION_NAT)].concat(),
                 DESTINATION_NAT.into(),
             ),

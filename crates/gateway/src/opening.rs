@@ -2,7 +2,7 @@
 
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n";
 /// After this many bytes of what may be a request line, assume HTTP and let its parser decide.
-const LONGEST_DOUBT: usize = 4096;
+const MAX_SNIFF_BYTES: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Opening {
@@ -36,10 +36,10 @@ pub(crate) fn of_client(bytes: &[u8]) -> Option<Opening> {
         _ => {}
     }
     let mut request = httparse::Request::new(&mut []);
-    match request.parse(&bytes[..bytes.len().min(LONGEST_DOUBT)]) {
+    match request.parse(&bytes[..bytes.len().min(MAX_SNIFF_BYTES)]) {
         _ if request.version.is_some() => Some(Opening::Http(Version::Http1)),
         Err(_) => Some(Opening::Other),
-        Ok(_) => (bytes.len() >= LONGEST_DOUBT).then_some(Opening::Http(Version::Http1)),
+        Ok(_) => (bytes.len() >= MAX_SNIFF_BYTES).then_some(Opening::Http(Version::Http1)),
     }
 }
 

@@ -16,8 +16,8 @@ use crate::gateway::Shared;
 use crate::limits;
 use crate::log::{Kind, Log};
 use crate::name::Target;
-use crate::pace::Pace;
 use crate::policy::{Grant, Rules};
+use crate::rate_limit::RateLimiter;
 use crate::secret::Secrets;
 use crate::slots::Slots;
 use crate::stand_in::StandIns;
@@ -30,7 +30,7 @@ pub(crate) struct Sandbox {
     pub stand_ins: Arc<StandIns>,
     pub log: Log,
     pub meter: Meter,
-    pub pace: Pace,
+    pub rate_limiter: RateLimiter,
     pub slots: Slots,
     pub threads: Arc<Semaphore>,
     pub state: Mutex<State>,
@@ -92,7 +92,7 @@ impl Sandbox {
         self: &Arc<Self>,
         target: &Target,
         closing: &CancellationToken,
-    ) -> Result<(Pass, Grant), Verdict> {
+    ) -> Result<(Registration, Grant), Verdict> {
         let mut state = self.state.lock();
         let grant = state.rules.decide(target)?;
         let (id, target, closing) = (state.next_id, target.clone(), closing.clone());
@@ -100,19 +100,19 @@ impl Sandbox {
         state
             .open
             .insert(id, Open { target, grant: grant.clone(), addresses: HashSet::new(), closing });
-        Ok((Pass { sandbox: self.clone(), id }, grant))
+        Ok((Registration { sandbox: self.clone(), id }, grant))
     }
 }
 
 /// An admitted connection's entry in the list of open connections. Dialling requires one.
-pub(crate) struct Pass {
+pub(crate) struct Registration {
     sandbox: Arc<Sandbox>,
     id: u64,
 }
 
-impl Pass {
+impl Registration {
     /// Checks a real address against the policy, and records it for later policies to check.
-    pub(crate) fn clear(&self, address: IpAddr) -> Result<(), Verdict> {
+    pub(crate) fn check_address(&self, address: IpAddr) -> Result<(), Verdict> {
         let state = &mut *self.sandbox.state.lock();
         let revoked = || Verdict::new(Reason::Revoked, "the policy changed");
         let open = state.open.get_mut(&self.id).ok_or_else(revoked)?;
@@ -125,7 +125,7 @@ impl Pass {
     }
 }
 
-impl Drop for Pass {
+impl Drop for Registration {
     fn drop(&mut self) {
         self.sandbox.state.lock().open.remove(&self.id);
     }

@@ -16,7 +16,7 @@ pub struct Exec {
     /// The program and its arguments. No shell reads them.
     #[schema(min_items = 1)]
     pub cmd: Vec<String>,
-    /// The user's home by default.
+    /// By default the template's `WORKDIR`, or else the user's home.
     pub cwd: Option<String>,
     pub env: Option<BTreeMap<String, String>>,
     /// The template's user by default.

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{CheckpointId, Policy, SandboxId, Schedule, Size, Vmm};
+use crate::{CheckpointId, Policy, SandboxId, SandboxSettings, Size, Vmm};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
@@ -36,7 +36,7 @@ pub struct Sandbox {
     pub metadata: BTreeMap<String, String>,
     pub network: Policy,
     #[serde(flatten)]
-    pub schedule: Schedule,
+    pub settings: SandboxSettings,
     /// The checkpoint that a resume would start from. Null if that is the template.
     #[schema(value_type = Option<String>)]
     pub checkpoint_id: Option<CheckpointId>,

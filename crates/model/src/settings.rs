@@ -73,7 +73,7 @@ pub enum OnCrash {
 /// When a sandbox pauses, wakes, is saved and is deleted, and how fast it may go. A time of 0 means
 /// never, and a rate of 0 no limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-pub struct Schedule {
+pub struct SandboxSettings {
     pub timeout_s: u32,
     pub on_timeout: OnTimeout,
     pub idle_timeout_s: u32,
@@ -88,7 +88,7 @@ pub struct Schedule {
     pub network_mib_per_s: u32,
 }
 
-impl Default for Schedule {
+impl Default for SandboxSettings {
     fn default() -> Self {
         Self {
             timeout_s: 0,
@@ -231,8 +231,8 @@ impl Options {
         check_range("checkpoint_interval_s", self.checkpoint_interval_s, limits::SECONDS)
     }
 
-    pub fn schedule_over(&self, old: Schedule) -> Schedule {
-        Schedule {
+    pub fn settings_over(&self, old: SandboxSettings) -> SandboxSettings {
+        SandboxSettings {
             timeout_s: self.timeout_s.unwrap_or(old.timeout_s),
             on_timeout: self.on_timeout.unwrap_or(old.on_timeout),
             idle_timeout_s: self.idle_timeout_s.unwrap_or(old.idle_timeout_s),

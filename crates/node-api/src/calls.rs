@@ -56,7 +56,11 @@ pub trait NodeApi: Send + Sync {
         build_network: Option<BuildNetwork>,
     ) -> Result<Box<dyn BuildVm>>;
 
-    async fn checkpoint(&self, wanted: Wanted, progress: Option<Progress>) -> Result<Captured>;
+    async fn checkpoint(
+        &self,
+        wanted: CheckpointSource,
+        progress: Option<Progress>,
+    ) -> Result<Captured>;
 }
 
 /// A VM in which a template is built or booted. Dropping it ends the VM, also during a call.
@@ -88,7 +92,7 @@ pub struct BuildNetwork {
 
 /// A checkpoint that a node can provide without running a VM.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Wanted {
+pub enum CheckpointSource {
     /// A checkpoint that is stored already. Its `stored_bytes` is reported as 0.
     Existing(CheckpointId),
     CopyOf(CheckpointId, Contents),

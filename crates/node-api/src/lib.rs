@@ -17,7 +17,9 @@ mod records;
 mod report;
 mod requests;
 
-pub use calls::{BuildNetwork, BuildVm, Captured, NodeApi, Pending, Progress, Tenant, Wanted};
+pub use calls::{
+    BuildNetwork, BuildVm, Captured, CheckpointSource, NodeApi, Pending, Progress, Tenant,
+};
 pub use guest::{
     Agent, AgentConnector, ByteStream, ConnectionPurpose, Counters, Event, Events, Guest,
     GuestEndpoint, GuestGate, GuestInfo, Stream, Target, Tunnel, diff,

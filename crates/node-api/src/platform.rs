@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use warren_model::word;
-use warren_store::Machine;
+use warren_store::SnapshotOrigin;
 
 /// The VMM, CPU and kernel of a host, or of the host that saved a snapshot. Stored as text.
 #[derive(Clone, Debug, PartialEq)]
@@ -17,7 +17,7 @@ pub struct Platform {
 }
 
 impl Platform {
-    pub fn of(machine: &Machine) -> Self {
+    pub fn of(machine: &SnapshotOrigin) -> Self {
         let series = || Vec::from_iter(machine.vmm_version.split('.').take(2)).join(".");
         let version = machine.snapshot_version.clone().unwrap_or_else(series);
         Self {
@@ -114,7 +114,7 @@ mod tests {
     fn what_warren_0_1_recorded_is_judged_by_its_cpu_alone() {
         let manifest = r#"{"vmm": "firecracker", "vmm_version": "1.16.1",
                            "cpu": "A (family 6, model 1)", "modules": "m"}"#;
-        let machine: Machine = serde_json::from_str(manifest).unwrap();
+        let machine: SnapshotOrigin = serde_json::from_str(manifest).unwrap();
         let row = "firecracker 1.16 on A (family 6, model 1)";
         assert!(machine.balloon);
         assert_eq!(Platform::of(&machine), Platform::parse(row));

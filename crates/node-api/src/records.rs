@@ -9,8 +9,8 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use warren_gateway::NameMap;
 use warren_model::{
-    Cause, CheckpointId, OperationId, Policy, ProjectId, Quotas, Result, SandboxId, Schedule, Size,
-    StartCommand, VmId,
+    Cause, CheckpointId, OperationId, Policy, ProjectId, Quotas, Result, SandboxId,
+    SandboxSettings, Size, StartCommand, VmId,
 };
 
 use crate::Purge;
@@ -71,8 +71,8 @@ pub struct Record {
     pub state: SandboxState,
     /// The revision of the last [`StateUpdate`] that was stored.
     pub revision: u64,
-    pub schedule: Schedule,
-    /// When `schedule.timeout_s` was last set.
+    pub settings: SandboxSettings,
+    /// When `settings.timeout_s` was last set.
     pub timeout_set_at: Timestamp,
     pub defaults: Defaults,
     pub network: Policy,
@@ -172,10 +172,10 @@ impl Record {
         let since = self.state.since;
         let (from, seconds) = match &self.state.phase {
             Phase::Running { .. } | Phase::Pausing { .. } | Phase::RollingBack { .. } => {
-                (since.max(self.timeout_set_at), self.schedule.timeout_s)
+                (since.max(self.timeout_set_at), self.settings.timeout_s)
             }
             Phase::Paused(Pause { by: PausedBy::User, .. }) => {
-                (since, self.schedule.paused_retention_s)
+                (since, self.settings.paused_retention_s)
             }
             _ => return None,
         };
@@ -184,7 +184,7 @@ impl Record {
 
     /// [`next`], with the sandbox's settings and the present time.
     pub fn next(&self, input: Input) -> Result<(SandboxState, Option<Effect>)> {
-        next(&self.state, input, &self.schedule, Timestamp::now())
+        next(&self.state, input, &self.settings, Timestamp::now())
     }
 
     pub fn has_expired(&self) -> bool {

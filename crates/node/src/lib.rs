@@ -14,6 +14,8 @@ mod networks;
 mod node;
 mod sandbox;
 mod services;
+#[cfg(any(test, feature = "simulation"))]
+pub mod simulation;
 
 pub use host::*;
 pub use local::Local;

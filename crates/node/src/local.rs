@@ -11,8 +11,9 @@ use warren_gateway::{Gateway, Rules};
 use warren_guest_image::Flavour;
 use warren_model::{CheckpointId, Code, NetworkLog, ProjectId, Result, SandboxId, Size};
 use warren_node_api::{
-    BuildNetwork, BuildVm, Captured, Defaults, Guest, LocalNode, NodeApi, Pending, Progress,
-    RecordStore, Report, Request, Submission, Tenant, Unsettled, Waking, Wanted, bytes_per_s,
+    BuildNetwork, BuildVm, Captured, CheckpointSource, Defaults, Guest, LocalNode, NodeApi,
+    Pending, Progress, RecordStore, Report, Request, Submission, Tenant, Unsettled, Waking,
+    bytes_per_s,
 };
 
 use crate::host::RealMachines;
@@ -106,13 +107,19 @@ impl NodeApi for Local {
         Ok(Box::new(self.host.build_vm(tenant, disk, size, network).await?))
     }
 
-    async fn checkpoint(&self, wanted: Wanted, progress: Option<Progress>) -> Result<Captured> {
+    async fn checkpoint(
+        &self,
+        wanted: CheckpointSource,
+        progress: Option<Progress>,
+    ) -> Result<Captured> {
         match wanted {
-            Wanted::Existing(id) => self.host.hold(&id).await,
-            Wanted::CopyOf(id, contents) => self.machines.copy(&id, contents).await,
-            Wanted::EmptyDisk => self.host.empty_disk().await,
-            Wanted::BaseDisk => self.build_debian(Flavour::Base, progress).await,
-            Wanted::InterpreterDisk => self.build_debian(Flavour::Interpreter, progress).await,
+            CheckpointSource::Existing(id) => self.host.hold(&id).await,
+            CheckpointSource::CopyOf(id, contents) => self.machines.copy(&id, contents).await,
+            CheckpointSource::EmptyDisk => self.host.empty_disk().await,
+            CheckpointSource::BaseDisk => self.build_debian(Flavour::Base, progress).await,
+            CheckpointSource::InterpreterDisk => {
+                self.build_debian(Flavour::Interpreter, progress).await
+            }
         }
     }
 }

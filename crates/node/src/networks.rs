@@ -54,8 +54,8 @@ impl Networks {
         self.gateway.network(account.clone(), NameMap::default(), account)
     }
 
-    fn account(&self, owner: Owner) -> Arc<Account> {
-        Arc::new(Account { records: self.records.clone(), owner })
+    fn account(&self, owner: Owner) -> Arc<OwnerRecords> {
+        Arc::new(OwnerRecords { records: self.records.clone(), owner })
     }
 
     pub(crate) fn forget(&self, sandbox: &SandboxId) {
@@ -78,13 +78,13 @@ fn trim(networks: &mut HashMap<SandboxId, Known>) {
 }
 
 /// Gives the gateway one sandbox's or build's secrets and name map, from the record store.
-struct Account {
+struct OwnerRecords {
     records: Arc<dyn RecordStore>,
     owner: Owner,
 }
 
 #[async_trait]
-impl Secrets for Account {
+impl Secrets for OwnerRecords {
     async fn get(&self, name: &str) -> Result<Secret, SecretError> {
         let found = self.records.secret(&self.owner, name).await.map_err(|error| {
             tracing::warn!(name, %error, "cannot read a secret");
@@ -98,7 +98,7 @@ impl Secrets for Account {
 }
 
 #[async_trait]
-impl NameStore for Account {
+impl NameStore for OwnerRecords {
     async fn save(&self, names: NameMap) -> io::Result<()> {
         match &self.owner {
             Owner::Sandbox(id) => {

@@ -25,7 +25,7 @@ use crate::services::Services;
 /// The most requests queued for one sandbox. Delete, shutdown, evict and preempt are exempt.
 const QUEUE_LIMIT: usize = 256;
 /// How long to wait for one sandbox's preemption before also preempting the next.
-const PREEMPTION_PATIENCE: Duration = Duration::from_secs(20);
+const PREEMPTION_TIMEOUT: Duration = Duration::from_secs(20);
 const PREEMPTION_RETRY: Duration = Duration::from_secs(30);
 
 struct Handle {
@@ -146,7 +146,7 @@ impl Node {
                 idle.max().filter(|(idle, _)| *idle >= least_idle).map(|(_, id)| id.clone())
             };
             let Some(sandbox) = idlest else { continue };
-            match timeout(PREEMPTION_PATIENCE, self.submit(&sandbox, Request::Preempt.into())).await
+            match timeout(PREEMPTION_TIMEOUT, self.submit(&sandbox, Request::Preempt.into())).await
             {
                 // Wait until a memory sample shows what the pause has freed.
                 Ok(Ok(_)) => sleep(2 * SAMPLE_INTERVAL).await,

@@ -23,7 +23,7 @@ pub struct CommandSpec {
     pub env: BTreeMap<String, String>,
     /// A name or a number, with an optional `:group`.
     pub user: String,
-    /// Resolved like a [`Place`](crate::Place); the user's home if absent.
+    /// Resolved like a [`UserPath`](crate::Place); the user's home if absent.
     pub cwd: Option<String>,
     pub stdin: Option<String>,
     /// Keeps stdin open after `stdin` is written. A terminal's input always stays open.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 /// home, and that user owns whatever is made. Permissions are not checked: the caller holds a key
 /// to the whole sandbox.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Place {
+pub struct UserPath {
     pub path: String,
     pub user: String,
 }
@@ -61,7 +61,7 @@ pub struct Attributes {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Watch {
-    pub directory: Place,
+    pub directory: UserPath,
     pub recursive: bool,
     /// Whether changes come with their file's details.
     pub detailed: bool,
@@ -85,14 +85,15 @@ pub enum ChangeKind {
     Removed,
     MovedAway,
     /// The file's mode, owner, times or xattrs changed.
-    Described,
+    #[serde(rename = "described")]
+    MetadataChanged,
 }
 
 /// Where an imported archive goes. Paths are absolute. An owner is a user with an optional
 /// `:group`; without one, the archive decides.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Placement {
+pub enum ImportTarget {
     /// The archive becomes the whole of an empty disk, beneath whatever the agent has mounted.
     Root,
     /// Into a directory, which is made if it is missing.

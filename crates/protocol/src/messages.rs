@@ -5,8 +5,8 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Attributes, Change, CommandInfo, CommandSpec, Details, Entry, Exit, Mount, Place, Placement,
-    Stream, TerminalSize, Watch,
+    Attributes, Change, CommandInfo, CommandSpec, Details, Entry, Exit, ImportTarget, Mount,
+    Stream, TerminalSize, UserPath, Watch,
 };
 
 /// Unless it says otherwise, a request is answered with [`Reply::Done`].
@@ -86,7 +86,7 @@ pub enum Request {
     /// Answered with [`Reply::Entry`], which describes the file that links lead to, then a run of
     /// data frames.
     Read {
-        file: Place,
+        file: UserPath,
         offset: u64,
         length: Option<u64>,
     },
@@ -94,19 +94,19 @@ pub enum Request {
     /// [`Reply::Entry`] follows. Missing parents are made. A regular file is replaced only once
     /// the whole run has arrived, and keeps its owner and, unless `mode` is given, its mode.
     Write {
-        file: Place,
+        file: UserPath,
         mode: Option<u32>,
     },
     /// Like `Write`, but in place, as most programs write: watchers see no temporary name, and an
     /// interrupted run leaves a partial file. `file.user` becomes the owner.
     Overwrite {
-        file: Place,
+        file: UserPath,
         attributes: Attributes,
     },
     /// Answered with [`Reply::Details`], then [`Reply::Done`]: of the file itself at depth 0, and
     /// else of all that is up to `depth` levels beneath it, depth first and in order of name.
     Describe {
-        file: Place,
+        file: UserPath,
         depth: u32,
     },
     /// Answered with [`Reply::Ready`], then a [`Reply::Change`] per change until the host hangs up.
@@ -125,45 +125,45 @@ pub enum Request {
     },
     /// Answered with [`Reply::Entry`]. A final link is described, not followed.
     Stat {
-        file: Place,
+        file: UserPath,
     },
     /// Answered with up to `limit` [`Reply::Entry`] named later than `after`, in order of name,
     /// then [`Reply::Done`].
     List {
-        directory: Place,
+        directory: UserPath,
         after: Option<String>,
         limit: u32,
     },
     /// Answered with a [`Reply::Entry`] for `root` and all beneath it on the same file system,
     /// then [`Reply::Done`]. The order is that of `Path`'s `Ord` over the paths as sent.
     Walk {
-        root: Place,
+        root: UserPath,
     },
     /// Makes parents too, and accepts an existing directory. Answered with [`Reply::Entry`].
     MakeDirectory {
-        directory: Place,
+        directory: UserPath,
     },
     /// Answered with [`Reply::Entry`].
     Move {
-        from: Place,
+        from: UserPath,
         to: String,
     },
     Remove {
-        file: Place,
+        file: UserPath,
         recursive: bool,
     },
     /// Answered with [`Reply::Entry`], then a tar archive of the directory's contents as a run of
     /// data frames.
     Pack {
-        directory: Place,
+        directory: UserPath,
     },
     /// As `Write`, for a tar archive, plain or gzipped, to unpack into the directory.
     Unpack {
-        directory: Place,
+        directory: UserPath,
     },
     /// As `Unpack`, for a plain archive, keeping its owners, special bits, devices and xattrs.
     Import {
-        placement: Placement,
+        placement: ImportTarget,
     },
     /// Like `Pack`, with the metadata that `Import` keeps. Archives the target of `path` under that
     /// name, or nothing if it is missing. It first undoes `Mount`, so that a cache holds nothing of

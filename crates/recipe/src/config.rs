@@ -63,7 +63,7 @@ pub struct Healthcheck {
 }
 
 /// The options of `HEALTHCHECK`. Zero stands for Docker's default.
-pub(crate) struct Schedule {
+pub(crate) struct HealthcheckOptions {
     pub interval: Duration,
     pub timeout: Duration,
     pub start_period: Duration,
@@ -72,7 +72,7 @@ pub(crate) struct Schedule {
 
 impl Healthcheck {
     /// The readiness timeout is the time that Docker would take to call the container unhealthy.
-    pub(crate) fn new(command: Command, schedule: Schedule) -> Self {
+    pub(crate) fn new(command: Command, schedule: HealthcheckOptions) -> Self {
         let seconds = |time: Duration, default: u32| match time.as_secs_f64().ceil() as u32 {
             0 => default,
             seconds => seconds.min(*READY_SECONDS.end()),

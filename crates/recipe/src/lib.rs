@@ -29,5 +29,5 @@ pub use request::BuildTemplate;
 pub use scope::Scope;
 pub use streams::ByteStream;
 pub use text::decode_text;
-pub use warren_protocol::{Mount as GuestMount, Placement};
+pub use warren_protocol::{ImportTarget, Mount as GuestMount};
 pub use words::literal;

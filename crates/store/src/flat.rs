@@ -29,8 +29,8 @@ impl Checkpoint {
     /// The image as a read-only file. The path stays valid long enough to hard-link it.
     pub fn flat(&self, image: Image) -> Result<(File, PathBuf)> {
         let (store, layer) = (self.store(), image.layer_of(self.id()));
-        let turn = store.sealed.turn(&layer);
-        let _turn = turn.lock();
+        let build_lock = store.sealed.build_lock(&layer);
+        let _turn = build_lock.lock();
         let path = store.cache.directory.join(&layer);
         if let Some(file) = store.cache.get(&layer) {
             return Ok((file, path));
@@ -47,8 +47,8 @@ impl Checkpoint {
     /// VMs share it for as long as one of them keeps the `Arc`.
     pub fn sealed_memory(&self) -> Result<Arc<File>> {
         let (store, layer) = (self.store(), Image::Memory.layer_of(self.id()));
-        let turn = store.sealed.turn(&layer);
-        let mut shared = turn.lock();
+        let build_lock = store.sealed.build_lock(&layer);
+        let mut shared = build_lock.lock();
         if let Some(file) = shared.upgrade() {
             return Ok(file);
         }

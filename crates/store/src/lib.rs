@@ -33,7 +33,7 @@ pub use draft::{Delta, Draft};
 pub use export::Export;
 pub use filesystem::Filesystem;
 pub use layer::{Image, checkpoint_of};
-pub use manifest::{Machine, Manifest};
+pub use manifest::{Manifest, SnapshotOrigin};
 pub use pages::{Pages, data_ranges};
 pub use store::{Checkpoint, Store};
 pub use transfer::{Intake, Part};

@@ -17,7 +17,7 @@ pub struct Manifest {
     pub created_unix_ms: i64,
     pub size: Size,
     /// Present if the checkpoint has memory.
-    pub machine: Option<Machine>,
+    pub machine: Option<SnapshotOrigin>,
     /// Whether this is a template's booted checkpoint, whose programs may be run to warm it.
     #[serde(default)]
     pub template: bool,
@@ -28,7 +28,7 @@ pub struct Manifest {
 
 /// The VMM and host that saved the memory. They decide where it can be loaded.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Machine {
+pub struct SnapshotOrigin {
     pub vmm: warren_model::Vmm,
     pub vmm_version: String,
     /// What Firecracker's `--snapshot-version` printed. Warren 0.1 did not record it.

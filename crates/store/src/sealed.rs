@@ -10,13 +10,13 @@ use parking_lot::Mutex;
 #[derive(Default)]
 pub(crate) struct SealedImages {
     /// A lock for each layer. Its holder builds the flat or sealed image, and waiters share it.
-    pub turns: Mutex<HashMap<String, Arc<Mutex<Weak<File>>>>>,
+    pub build_locks: Mutex<HashMap<String, Arc<Mutex<Weak<File>>>>>,
     pub kept: Mutex<Vec<(String, Arc<File>)>>,
 }
 
 impl SealedImages {
-    pub(crate) fn turn(&self, layer: &str) -> Arc<Mutex<Weak<File>>> {
-        self.turns.lock().entry(layer.into()).or_default().clone()
+    pub(crate) fn build_lock(&self, layer: &str) -> Arc<Mutex<Weak<File>>> {
+        self.build_locks.lock().entry(layer.into()).or_default().clone()
     }
 
     pub(crate) fn retain(&self, keep: impl Fn(&str) -> bool) {
@@ -24,9 +24,9 @@ impl SealedImages {
             file.metadata().is_ok_and(|metadata| metadata.blocks() * 512 < SEALED_KEPT_BYTES)
         };
         self.kept.lock().retain(|(layer, file)| keep(layer) && small(file));
-        self.turns
-            .lock()
-            .retain(|_, turn| Arc::strong_count(turn) > 1 || turn.lock().strong_count() > 0);
+        self.build_locks.lock().retain(|_, build_lock| {
+            Arc::strong_count(build_lock) > 1 || build_lock.lock().strong_count() > 0
+        });
     }
 }
 

@@ -47,14 +47,14 @@ pub trait Monitor: Send + Sync {
 }
 
 /// The timeout for a VMM's reply. A full snapshot of a large guest takes the longest.
-pub(crate) const MONITOR_PATIENCE: Duration = Duration::from_secs(300);
+pub(crate) const MONITOR_TIMEOUT: Duration = Duration::from_secs(300);
 
 pub(crate) const MAX_DEVICE_STATE_BYTES: u64 = 1 << 20;
 
 pub(crate) const MAX_MONITOR_REPLY_BYTES: usize = 64 << 10;
 
 pub(crate) async fn patiently<T>(exchange: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::time::timeout(MONITOR_PATIENCE, exchange).await.step("get an answer from the VMM")?
+    tokio::time::timeout(MONITOR_TIMEOUT, exchange).await.step("get an answer from the VMM")?
 }
 
 pub(crate) fn read_device_state(file: &std::fs::File) -> Result<Vec<u8>> {

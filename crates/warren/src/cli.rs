@@ -86,7 +86,7 @@ Examples:
     /// Copy a file or folder into or out of a sandbox
     #[command(after_help = "\
 As with cp -r, a copy goes inside a destination that is a folder, and FOLDER/. means a folder's \
-contents. Paths in a sandbox start at the user's home.
+contents. Paths in a sandbox start at the template's WORKDIR, or else at the user's home.
 
 Examples:
   warren cp data.csv box:

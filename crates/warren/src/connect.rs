@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use warren_client::{Client, Endpoint, Locator, Unreached, parse_url};
 use warren_control::DataDir;
 
-use crate::host::record::Record;
+use crate::host::server_info::ServerInfo;
 use crate::local::{Grant, IfAbsent};
 
 pub(crate) async fn connect(data_dir: &DataDir) -> Result<Client> {
@@ -30,14 +30,14 @@ struct LocalServer {
     data_dir: DataDir,
     /// `WARREN_API_KEY`, which overrides the key that the local server grants.
     key: Option<String>,
-    known: Mutex<(Record, Endpoint)>,
+    known: Mutex<(ServerInfo, Endpoint)>,
 }
 
 async fn find(
     data_dir: &DataDir,
     key: Option<String>,
     if_absent: IfAbsent,
-) -> Result<(Record, Endpoint)> {
+) -> Result<(ServerInfo, Endpoint)> {
     let grant = Grant::obtain(data_dir, if_absent).await?;
     let grant = Grant { key: key.unwrap_or(grant.key), ..grant };
     grant.endpoint().map(|endpoint| (grant.server, endpoint))

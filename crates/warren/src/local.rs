@@ -20,7 +20,7 @@ use warren_control::{DataDir, Role};
 use warren_model::{CreateKey, CreatedKey};
 
 use crate::host::detached;
-use crate::host::record::Record;
+use crate::host::server_info::ServerInfo;
 use crate::host::setup_lock::SetupLock;
 use crate::host::sudo::{self, KEPT_KEY, Password};
 use crate::output::{note, print};
@@ -35,7 +35,7 @@ pub(crate) enum IfAbsent {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Grant {
-    pub server: Record,
+    pub server: ServerInfo,
     pub key: String,
 }
 
@@ -64,7 +64,7 @@ impl Grant {
             data_dir.role()? != Role::Node,
             "this machine is a node, and has no API; set WARREN_URL and WARREN_API_KEY"
         );
-        let server = match Record::live(data_dir) {
+        let server = match ServerInfo::live(data_dir) {
             Some(server) => server,
             None => {
                 ensure!(if_absent == IfAbsent::Start, "the local server has stopped");
@@ -126,7 +126,7 @@ impl Grant {
     }
 }
 
-async fn start(data_dir: &DataDir) -> Result<Record> {
+async fn start(data_dir: &DataDir) -> Result<ServerInfo> {
     let progress = Progress::new();
     let setup_lock = SetupLock::take(data_dir, &progress).await?;
     if let Some(server) = setup_lock.server {

@@ -61,7 +61,7 @@ impl State {
         self.followed.or(awaited.then_some(self.sent))
     }
 
-    pub(super) fn owed_bytes(&self) -> u64 {
+    pub(super) fn unsent_bytes(&self) -> u64 {
         self.owed_from().map_or(0, |offset| self.output.end().saturating_sub(offset))
     }
 
@@ -191,7 +191,7 @@ impl Reader<'_> {
         batch.message(&Reply::Command(command.info()))?;
         // After a rollback a reader's offset may be past the end. It resumes from the end.
         offset = offset.min(command.state.lock().output.end());
-        let mut pace = Pace::new();
+        let mut pace = OutputCoalescer::new();
         loop {
             let state = command.state.lock();
             offset = gather(&state.output, offset, &mut batch)?;
@@ -234,12 +234,12 @@ impl Drop for Reader<'_> {
 
 /// Coalesces the output of a command that makes many small writes, since a packet for each costs
 /// more than the command itself. Occasional output, such as the echo of a key, is never delayed.
-struct Pace {
+struct OutputCoalescer {
     since: Instant,
     sends: u32,
 }
 
-impl Pace {
+impl OutputCoalescer {
     const PERIOD: Duration = Duration::from_secs(1);
     const PROMPT_SENDS: u32 = 50;
     const PAUSE: Duration = Duration::from_millis(10);

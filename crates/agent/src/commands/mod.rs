@@ -25,7 +25,7 @@ pub(crate) use self::table::Commands;
 use crate::cgroup::Cgroup;
 use crate::connection::Connection;
 use crate::failure::{Context, Result, failure};
-use crate::process::{self, Launch, Program};
+use crate::process::{self, ExecStatusPipe, Program};
 use crate::spawn_thread;
 use crate::users::User;
 use crate::workload::Workload;
@@ -91,7 +91,7 @@ impl Commands {
         program: &Program,
         cgroup: Arc<Cgroup>,
         follow: bool,
-    ) -> Result<(Arc<Command>, Launch)> {
+    ) -> Result<(Arc<Command>, ExecStatusPipe)> {
         let Streams { child, input, outputs, terminal } =
             Streams::open(spec.terminal, user).context("the command's input and output")?;
         let input_inode = input.metadata().context("the command's input")?.ino();

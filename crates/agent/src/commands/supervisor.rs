@@ -81,7 +81,7 @@ impl Supervisor {
             if let Some(status) = state.status {
                 return status;
             }
-            if exited || state.owed_bytes() >= window {
+            if exited || state.unsent_bytes() >= window {
                 self.command.unblocked.wait_for(&mut state, limit.unwrap_or(Duration::MAX));
                 continue;
             }
@@ -104,7 +104,7 @@ impl Supervisor {
         while !self.outputs.is_empty() && leftovers.may_have_output(workload.clock()) {
             let window = self.window();
             let mut state = self.command.state.lock();
-            if state.owed_bytes() >= window {
+            if state.unsent_bytes() >= window {
                 self.command.unblocked.wait_for(&mut state, PEER_CHECK_INTERVAL);
                 continue;
             }

@@ -9,7 +9,7 @@ use std::path::Path;
 use flate2::read::MultiGzDecoder;
 use rustix::fs::FileType;
 use warren_protocol::archive::{Kind, Member, Writer};
-use warren_protocol::{Entry, Failure, FailureKind, Place, Reply};
+use warren_protocol::{Entry, Failure, FailureKind, Reply, UserPath};
 
 use super::listing::{unless_gone, visit};
 use super::unpack::{Destination, Fidelity};
@@ -19,7 +19,7 @@ use crate::failure::{Context, Result, failure};
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
-pub(crate) fn pack(host: &Connection, directory: &Place) -> Result<()> {
+pub(crate) fn pack(host: &Connection, directory: &UserPath) -> Result<()> {
     let root = locate(directory)?;
     host.reply(&Reply::Entry(directory_entry(&root)?))?;
     let mut batch = host.batch();
@@ -69,7 +69,7 @@ pub(super) fn append(
 }
 
 /// What was unpacked before a failure stays.
-pub(crate) fn unpack(host: &Connection, directory: &Place) -> Result<Entry> {
+pub(crate) fn unpack(host: &Connection, directory: &UserPath) -> Result<Entry> {
     let path = become_owner(directory)?.resolve(&directory.path)?;
     fs::create_dir_all(&path).context(path.display())?;
     let mut run = BufReader::with_capacity(BATCH_BYTES, host.receive()?);

@@ -10,7 +10,7 @@ use std::path::Path;
 use rustix::io::Errno;
 use rustix::mount::{UnmountFlags, mount_bind, unmount};
 use warren_protocol::archive::{Kind, Writer, clean, join};
-use warren_protocol::{Entry, Placement, Reply};
+use warren_protocol::{Entry, ImportTarget, Reply};
 
 use super::archive::{append, explain, member};
 use super::entry;
@@ -25,12 +25,14 @@ const BARE_ROOT: &str = "/dev/.root";
 /// Linux's limit on an xattr's value, and on a file's list of them.
 const XATTR_BYTES: usize = 64 << 10;
 
-pub(crate) fn import(host: &Connection, placement: &Placement) -> Result<Entry> {
+pub(crate) fn import(host: &Connection, placement: &ImportTarget) -> Result<Entry> {
     let top = Path::new("/");
     let (root, to, owner) = match placement {
-        Placement::Root => (empty_bare_root()?, Destination::Directory(top), &None),
-        Placement::Directory { path, owner } => (top, Destination::Directory(path.as_ref()), owner),
-        Placement::File { path, owner } => (top, Destination::File(path.as_ref()), owner),
+        ImportTarget::Root => (empty_bare_root()?, Destination::Directory(top), &None),
+        ImportTarget::Directory { path, owner } => {
+            (top, Destination::Directory(path.as_ref()), owner)
+        }
+        ImportTarget::File { path, owner } => (top, Destination::File(path.as_ref()), owner),
     };
     let owner = owner.as_deref().map(User::find).transpose()?.map(|user| (user.uid, user.gid));
     let run = BufReader::with_capacity(BATCH_BYTES, host.receive()?);

@@ -4,7 +4,7 @@ use std::fs::{self, Metadata};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{getxattr, listxattr};
-use warren_protocol::{Details, Place, Reply};
+use warren_protocol::{Details, Reply, UserPath};
 
 use super::listing::unless_gone;
 use super::{describe, directory_entry, locate};
@@ -15,7 +15,7 @@ use crate::users::Names;
 /// As much as ext4 holds for one file. Larger names and values are left out.
 const ATTRIBUTE_BYTES: usize = 4096;
 
-pub(crate) fn describe_fully(host: &Connection, file: &Place, depth: u32) -> Result<()> {
+pub(crate) fn describe_fully(host: &Connection, file: &UserPath, depth: u32) -> Result<()> {
     let (root, names, mut batch) = (locate(file)?, Names::read(), host.batch());
     let mut send = |path: &Path, metadata: &Metadata| {
         batch.push(&Reply::Details(details(path, metadata, &names).into()))

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use warren_protocol::{Place, Reply};
+use warren_protocol::{Reply, UserPath};
 
 use super::{Listings, describe, locate};
 use crate::connection::Connection;
@@ -14,7 +14,7 @@ use crate::failure::{Context, Result};
 pub(crate) fn list(
     host: &Connection,
     listings: &Listings,
-    directory: &Place,
+    directory: &UserPath,
     after: Option<&str>,
     limit: u32,
 ) -> Result<()> {
@@ -29,7 +29,7 @@ pub(crate) fn list(
     batch.finish(&Reply::Done)
 }
 
-pub(crate) fn walk(host: &Connection, root: &Place) -> Result<()> {
+pub(crate) fn walk(host: &Connection, root: &UserPath) -> Result<()> {
     let mut batch = host.batch();
     visit(&locate(root)?, |path, metadata| batch.push(&Reply::Entry(describe(path, metadata))))?;
     batch.finish(&Reply::Done)

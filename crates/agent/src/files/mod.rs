@@ -16,7 +16,7 @@ use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use warren_protocol::{Entry, EntryKind, FailureKind, Place, Reply};
+use warren_protocol::{Entry, EntryKind, FailureKind, Reply, UserPath};
 
 pub(crate) use self::archive::{pack, unpack};
 pub(crate) use self::build::{export, import};
@@ -32,7 +32,7 @@ use crate::users::User;
 
 pub(crate) fn read(
     host: &Connection,
-    file: &Place,
+    file: &UserPath,
     offset: u64,
     length: Option<u64>,
 ) -> Result<()> {
@@ -62,17 +62,17 @@ pub(crate) fn read(
     batch.finish_run()
 }
 
-pub(crate) fn stat(file: &Place) -> Result<Entry> {
+pub(crate) fn stat(file: &UserPath) -> Result<Entry> {
     entry(&locate(file)?)
 }
 
-pub(crate) fn make_directory(directory: &Place) -> Result<Entry> {
+pub(crate) fn make_directory(directory: &UserPath) -> Result<Entry> {
     let path = become_owner(directory)?.resolve(&directory.path)?;
     fs::create_dir_all(&path).context(path.display())?;
     directory_entry(&path)
 }
 
-pub(crate) fn rename(from: &Place, to: &str) -> Result<Entry> {
+pub(crate) fn rename(from: &UserPath, to: &str) -> Result<Entry> {
     let user = become_owner(from)?;
     let (from, to) = (user.resolve(&from.path)?, user.resolve(to)?);
     entry(&from)?;
@@ -85,7 +85,7 @@ pub(crate) fn rename(from: &Place, to: &str) -> Result<Entry> {
     entry(&to)
 }
 
-pub(crate) fn remove(file: &Place, recursive: bool) -> Result<()> {
+pub(crate) fn remove(file: &UserPath, recursive: bool) -> Result<()> {
     let path = locate(file)?;
     // The kernel refuses `/` and `..` too, but only after everything in them is gone.
     if path.file_name().is_none() {
@@ -99,12 +99,12 @@ pub(crate) fn remove(file: &Place, recursive: bool) -> Result<()> {
     .context(path.display())
 }
 
-fn locate(place: &Place) -> Result<PathBuf> {
+fn locate(place: &UserPath) -> Result<PathBuf> {
     User::find(&place.user)?.resolve(&place.path)
 }
 
 /// Makes `place.user` the owner of the files that this request creates.
-fn become_owner(place: &Place) -> Result<User> {
+fn become_owner(place: &UserPath) -> Result<User> {
     let user = User::find(&place.user)?;
     kernel::create_files_as(user.uid, user.gid).context(&place.user)?;
     Ok(user)

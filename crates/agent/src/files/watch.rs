@@ -32,7 +32,7 @@ const KINDS: [(WatchFlags, ChangeKind); 5] = [
     (WatchFlags::MODIFY, ChangeKind::Written),
     (WatchFlags::DELETE, ChangeKind::Removed),
     (WatchFlags::MOVED_FROM, ChangeKind::MovedAway),
-    (WatchFlags::ATTRIB, ChangeKind::Described),
+    (WatchFlags::ATTRIB, ChangeKind::MetadataChanged),
 ];
 
 pub(crate) fn follow(host: &Connection, watch: &Watch) -> Result<()> {

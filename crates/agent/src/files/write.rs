@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, XattrFlags, fremovexattr, fsetxattr, linkat};
 use rustix::io::Errno;
-use warren_protocol::{Attributes, Entry, FailureKind, Place};
+use warren_protocol::{Attributes, Entry, FailureKind, UserPath};
 
 use super::details::attribute_names;
 use super::{become_owner, copy, describe, is_synthetic, make_parents, require_regular};
@@ -18,7 +18,7 @@ use crate::failure::{Context, Result, failure};
 /// The kernel's limit on symlinks in one lookup.
 const MAX_LINKS: usize = 40;
 
-pub(crate) fn write(host: &Connection, file: &Place, mode: Option<u32>) -> Result<Entry> {
+pub(crate) fn write(host: &Connection, file: &UserPath, mode: Option<u32>) -> Result<Entry> {
     let path = become_owner(file)?.resolve(&file.path)?;
     let name = path.display();
     let (target, old) = prepare(file, &path)?;
@@ -41,7 +41,11 @@ pub(crate) fn write(host: &Connection, file: &Place, mode: Option<u32>) -> Resul
     Ok(describe(&path, &draft.file.metadata().context(&name)?))
 }
 
-pub(crate) fn overwrite(host: &Connection, file: &Place, attributes: &Attributes) -> Result<Entry> {
+pub(crate) fn overwrite(
+    host: &Connection,
+    file: &UserPath,
+    attributes: &Attributes,
+) -> Result<Entry> {
     let user = become_owner(file)?;
     let path = user.resolve(&file.path)?;
     let name = path.display();
@@ -67,7 +71,7 @@ pub(crate) fn overwrite(host: &Connection, file: &Place, attributes: &Attributes
 
 /// Resolves `path`, and returns it with the metadata of the regular file there. If there is no
 /// file, creates its parent directories.
-fn prepare(file: &Place, path: &Path) -> Result<(PathBuf, Option<Metadata>)> {
+fn prepare(file: &UserPath, path: &Path) -> Result<(PathBuf, Option<Metadata>)> {
     let name = path.display();
     if file.path.ends_with('/') {
         return Err(failure(FailureKind::FileConflict, format!("{name}/ names a directory")));

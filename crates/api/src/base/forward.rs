@@ -58,7 +58,8 @@ pub(crate) async fn forward(
         let client = client.ok_or_else(|| {
             Code::GuestError.because("the server in the sandbox switched protocols unasked")
         })?;
-        let splicing = request_guard.until_cut(splice(client, hyper::upgrade::on(&mut response)));
+        let splicing =
+            request_guard.until_revoked(splice(client, hyper::upgrade::on(&mut response)));
         tokio::spawn(stop.run_until_cancelled_owned(splicing));
     }
     renew_hop_by_hop(response.headers_mut(), switching);

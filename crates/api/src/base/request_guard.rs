@@ -14,7 +14,7 @@ use bytes::Bytes;
 use hyper::body::{Frame, SizeHint};
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 use warren_admission::{FairSemaphore, OPEN_REQUESTS, Permit};
-use warren_control::{Authority, Control};
+use warren_control::{Control, Principal};
 use warren_model::{Code, Error, ProjectId, Result};
 
 use super::problem::Refusal;
@@ -22,7 +22,7 @@ use super::problem::Refusal;
 /// In the extensions of each request that comes from a listener.
 #[derive(Clone, Default)]
 pub(crate) struct RequestGuard {
-    cut: Arc<CancellationToken>,
+    revoked: Arc<CancellationToken>,
     tied: Arc<OnceLock<Tie>>,
 }
 
@@ -38,15 +38,15 @@ impl RequestGuard {
         extensions.get().cloned().unwrap_or_default()
     }
 
-    pub(crate) fn bind_to(&self, control: &Control, authority: &Authority) -> Result<()> {
-        let _place = control.admission.requests.try_take(&authority.project).ok_or_else(|| {
+    pub(crate) fn bind_to(&self, control: &Control, principal: &Principal) -> Result<()> {
+        let _place = control.admission.requests.try_take(&principal.project).ok_or_else(|| {
             Code::TooManyRequests.because(format!(
                 "the project has {OPEN_REQUESTS} requests and streams open; close some"
             ))
         })?;
-        let (project, bodies) = (authority.project.clone(), control.admission.bodies.clone());
+        let (project, bodies) = (principal.project.clone(), control.admission.bodies.clone());
         self.tied.get_or_init(|| Tie { project, bodies, _place });
-        control.access.end_with(authority, &self.cut);
+        control.access.end_with(principal, &self.revoked);
         Ok(())
     }
 
@@ -56,34 +56,34 @@ impl RequestGuard {
         Some(bodies.take_many(project, bytes).await)
     }
 
-    pub(crate) async fn cut(&self) {
-        self.cut.cancelled().await;
+    pub(crate) async fn revoked(&self) {
+        self.revoked.cancelled().await;
     }
 
-    pub(crate) async fn until_cut<T>(self, work: impl Future<Output = T>) -> Option<T> {
-        self.cut.run_until_cancelled(work).await
+    pub(crate) async fn until_revoked<T>(self, work: impl Future<Output = T>) -> Option<T> {
+        self.revoked.run_until_cancelled(work).await
     }
 }
 
-fn ended() -> Error {
+pub(crate) fn key_ended() -> Error {
     Code::Unauthenticated.because("the key behind this request has been deleted, or has expired")
 }
 
 pub(crate) async fn attach(mut request: Request, next: Next) -> Response {
     let request_guard = RequestGuard::default();
     request.extensions_mut().insert(request_guard.clone());
-    match request_guard.clone().until_cut(next.run(request)).await {
+    match request_guard.clone().until_revoked(next.run(request)).await {
         Some(response) => response.map(|body| {
-            let cut = Box::pin((*request_guard.cut).clone().cancelled_owned());
-            Body::new(TiedBody { body, cut, _request_guard: request_guard })
+            let revoked = Box::pin((*request_guard.revoked).clone().cancelled_owned());
+            Body::new(TiedBody { body, revoked, _request_guard: request_guard })
         }),
-        None => Refusal(ended()).into_response(),
+        None => Refusal(key_ended()).into_response(),
     }
 }
 
 struct TiedBody {
     body: Body,
-    cut: Pin<Box<WaitForCancellationFutureOwned>>,
+    revoked: Pin<Box<WaitForCancellationFutureOwned>>,
     _request_guard: RequestGuard,
 }
 
@@ -95,8 +95,8 @@ impl HttpBody for TiedBody {
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
-        if self.cut.as_mut().poll(context).is_ready() {
-            return Poll::Ready(Some(Err(axum::Error::new(ended()))));
+        if self.revoked.as_mut().poll(context).is_ready() {
+            return Poll::Ready(Some(Err(axum::Error::new(key_ended()))));
         }
         Pin::new(&mut self.body).poll_frame(context)
     }

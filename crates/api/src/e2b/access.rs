@@ -11,7 +11,7 @@ use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, Engine};
 use jiff::Timestamp;
 use ring::digest::{self, SHA256};
 use tokio::task::spawn_blocking;
-use warren_control::{Authority, Caller, Grant, Selected};
+use warren_control::{Caller, Grant, Principal, Selected};
 use warren_model::{Code, SandboxId};
 use warren_node_api::{Guest, Target, Waking};
 
@@ -66,22 +66,22 @@ pub(super) fn addressed(parts: &Parts) -> Result<Option<SandboxId>> {
 }
 
 /// The guest of the sandbox whose token the request holds, and the user that the request names.
-pub(super) struct Inside {
+pub(super) struct AuthorizedGuest {
     pub guest: Guest,
     pub sandbox: SandboxId,
     pub user: Option<String>,
 }
 
-impl Inside {
+impl AuthorizedGuest {
     /// The caller must have authenticated the request.
     pub(super) async fn of(
         e2b: &E2b,
         parts: &Parts,
         sandbox: &SandboxId,
-        authority: &Authority,
+        principal: &Principal,
         user: Option<String>,
     ) -> Result<Self> {
-        RequestGuard::of(&parts.extensions).bind_to(&e2b.control, authority)?;
+        RequestGuard::of(&parts.extensions).bind_to(&e2b.control, principal)?;
         let guest = e2b.control.sandboxes.guest_by_id(sandbox, Waking::Allowed).await?;
         Ok(Self { guest, sandbox: sandbox.clone(), user: user.filter(|user| !user.is_empty()) })
     }
@@ -98,7 +98,7 @@ impl Inside {
     }
 }
 
-impl FromRequestParts<Arc<E2b>> for Inside {
+impl FromRequestParts<Arc<E2b>> for AuthorizedGuest {
     type Rejection = Refusal;
 
     async fn from_request_parts(parts: &mut Parts, e2b: &Arc<E2b>) -> Result<Self> {
@@ -125,7 +125,7 @@ impl FromRequestParts<Arc<E2b>> for Inside {
             header(&parts.headers, "Authorization")?.and_then(|it| it.strip_prefix("Basic "));
         let unreadable = || invalid("the Authorization header names no user");
         let user = basic.map(|it| user(it).ok_or_else(unreadable)).transpose()?;
-        Self::of(e2b, parts, sandbox, &grant.authority, user).await
+        Self::of(e2b, parts, sandbox, &grant.principal, user).await
     }
 }
 

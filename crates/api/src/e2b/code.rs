@@ -13,7 +13,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 use warren_model::{Code, EVERY_PORT};
 
-use super::access::{ACCESS_TOKEN_HEADER, Inside, addressed};
+use super::access::{ACCESS_TOKEN_HEADER, AuthorizedGuest, addressed};
 use super::state::{E2b, Routes};
 use crate::base::extract::{Input, Path, header};
 use crate::base::interpreter::{self, Cell};
@@ -29,14 +29,14 @@ pub(super) fn routes() -> Routes {
 }
 
 /// For contexts the SDKs send no access token, but they do send the token of the sandbox's ports.
-struct Visitor(Inside);
+struct Visitor(AuthorizedGuest);
 
 impl FromRequestParts<Arc<E2b>> for Visitor {
     type Rejection = Refusal;
 
     async fn from_request_parts(parts: &mut Parts, e2b: &Arc<E2b>) -> Result<Self> {
         if parts.headers.contains_key(ACCESS_TOKEN_HEADER) {
-            return Inside::from_request_parts(parts, e2b).await.map(Self);
+            return AuthorizedGuest::from_request_parts(parts, e2b).await.map(Self);
         }
         let token = header(&parts.headers, E2B_TOKEN_HEADER)?.unwrap_or_default();
         let sandbox = &addressed(parts)?.unwrap_or_default();
@@ -47,7 +47,9 @@ impl FromRequestParts<Arc<E2b>> for Visitor {
         let refused = || {
             Code::Unauthenticated.because("send one of the sandbox's tokens, if it still exists")
         };
-        Inside::of(e2b, parts, sandbox, &authority.ok_or_else(refused)?, None).await.map(Self)
+        AuthorizedGuest::of(e2b, parts, sandbox, &authority.ok_or_else(refused)?, None)
+            .await
+            .map(Self)
     }
 }
 
@@ -62,7 +64,7 @@ fn reply(body: Body) -> Response {
         .into_response()
 }
 
-async fn execute(inside: Inside, Input(mut cell): Input<Cell>) -> Result<Response> {
+async fn execute(inside: AuthorizedGuest, Input(mut cell): Input<Cell>) -> Result<Response> {
     cell.env_vars = Some(inside.env(cell.env_vars.unwrap_or_default()));
     Ok(reply(interpreter::execute(&inside.guest, cell).await?))
 }

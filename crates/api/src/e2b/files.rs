@@ -21,7 +21,7 @@ use tokio_util::io::{ReaderStream, StreamReader};
 use warren_model::{Code, Error, FileInfo, limits};
 use warren_node_api::{Attributes, ByteStream};
 
-use super::access::{Inside, Signed};
+use super::access::{AuthorizedGuest, Signed};
 use super::filesystem::METADATA_PREFIX;
 use super::state::{E2b, Routes};
 use crate::base::download;
@@ -41,7 +41,7 @@ pub(super) fn routes() -> Routes {
 }
 
 /// A request that has been authenticated, and the path in its query.
-struct Transfer(Inside, Option<String>);
+struct Transfer(AuthorizedGuest, Option<String>);
 
 impl FromRequestParts<Arc<E2b>> for Transfer {
     type Rejection = Refusal;
@@ -57,8 +57,8 @@ impl FromRequestParts<Arc<E2b>> for Transfer {
         let Query::<Asked>(asked) = Query::from_request_parts(parts, e2b).await?;
         let (path, user) = (asked.path.filter(|path| !path.is_empty()), asked.username);
         let Some(signature) = &asked.signature else {
-            let inside = Inside::from_request_parts(parts, e2b).await?;
-            return Ok(Self(Inside { user: user.or(inside.user), ..inside }, path));
+            let inside = AuthorizedGuest::from_request_parts(parts, e2b).await?;
+            return Ok(Self(AuthorizedGuest { user: user.or(inside.user), ..inside }, path));
         };
         let signed = Signed {
             path: path.as_deref().unwrap_or_default(),
@@ -68,7 +68,10 @@ impl FromRequestParts<Arc<E2b>> for Transfer {
             signature,
         };
         let grant = e2b.signer(parts, signed).await?;
-        Ok(Self(Inside::of(e2b, parts, &grant.sandbox, &grant.authority, user).await?, path))
+        Ok(Self(
+            AuthorizedGuest::of(e2b, parts, &grant.sandbox, &grant.principal, user).await?,
+            path,
+        ))
     }
 }
 

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use warren_model::Code;
 use warren_node_api::{Change, ChangeKind, Details, EntryKind};
 
-use super::access::Inside;
+use super::access::AuthorizedGuest;
 use super::connect::{self, Framed};
 use super::state::Routes;
 use crate::base::extract::Input;
@@ -47,15 +47,15 @@ struct Call {
     watcher_id: String,
 }
 
-async fn described(inside: &Inside, path: String) -> Result<Json<Value>> {
+async fn described(inside: &AuthorizedGuest, path: String) -> Result<Json<Value>> {
     Ok(Json(json!({"entry": entry(inside.guest.describe(inside.target(path)).await?)})))
 }
 
-async fn stat(inside: Inside, Input(call): Input<Call>) -> Result<Json<Value>> {
+async fn stat(inside: AuthorizedGuest, Input(call): Input<Call>) -> Result<Json<Value>> {
     described(&inside, call.path).await
 }
 
-async fn make_directory(inside: Inside, Input(call): Input<Call>) -> Result<Json<Value>> {
+async fn make_directory(inside: AuthorizedGuest, Input(call): Input<Call>) -> Result<Json<Value>> {
     let target = inside.target(call.path);
     if let Ok(Details { entry, target: end, .. }) = inside.guest.describe(target.clone()).await
         && end.as_ref().unwrap_or(&entry).kind == EntryKind::Directory
@@ -65,12 +65,12 @@ async fn make_directory(inside: Inside, Input(call): Input<Call>) -> Result<Json
     described(&inside, inside.guest.make_directory(target).await?.path).await
 }
 
-async fn rename(inside: Inside, Input(call): Input<Call>) -> Result<Json<Value>> {
+async fn rename(inside: AuthorizedGuest, Input(call): Input<Call>) -> Result<Json<Value>> {
     let from = warren_node_api::Target { path: call.source, user: inside.user.clone() };
     described(&inside, inside.guest.rename(from, call.destination).await?.path).await
 }
 
-async fn remove(inside: Inside, Input(call): Input<Call>) -> Result<Json<Value>> {
+async fn remove(inside: AuthorizedGuest, Input(call): Input<Call>) -> Result<Json<Value>> {
     // An empty path must not mean the user's home here.
     let file = warren_node_api::Target { path: call.path, user: inside.user };
     match inside.guest.remove_all(file).await {
@@ -79,12 +79,12 @@ async fn remove(inside: Inside, Input(call): Input<Call>) -> Result<Json<Value>>
     }
 }
 
-async fn list(inside: Inside, Input(call): Input<Call>) -> Result<Json<Value>> {
+async fn list(inside: AuthorizedGuest, Input(call): Input<Call>) -> Result<Json<Value>> {
     let found = inside.guest.describe_beneath(inside.target(call.path), call.depth.max(1)).await?;
     Ok(Json(json!({"entries": Vec::from_iter(found.into_iter().map(entry))})))
 }
 
-async fn watch(inside: Inside, Framed(call): Framed<Call>) -> Result<Response> {
+async fn watch(inside: AuthorizedGuest, Framed(call): Framed<Call>) -> Result<Response> {
     let directory = inside.target(call.path);
     let changes = inside.guest.watch(directory, call.recursive, call.include_entry).await?;
     let changes = changes.map_ok(|change| json!({"filesystem": event(change)}));
@@ -92,18 +92,18 @@ async fn watch(inside: Inside, Framed(call): Framed<Call>) -> Result<Response> {
     Ok(connect::reply(messages, json!({"keepalive": {}})))
 }
 
-async fn add_watcher(inside: Inside, Input(call): Input<Call>) -> Result<Json<Value>> {
+async fn add_watcher(inside: AuthorizedGuest, Input(call): Input<Call>) -> Result<Json<Value>> {
     let directory = inside.target(call.path);
     let id = inside.guest.add_watcher(directory, call.recursive, call.include_entry).await?;
     Ok(Json(json!({"watcherId": id})))
 }
 
-async fn changes(inside: Inside, Input(call): Input<Call>) -> Result<Json<Value>> {
+async fn changes(inside: AuthorizedGuest, Input(call): Input<Call>) -> Result<Json<Value>> {
     let changes = inside.guest.changes(call.watcher_id).await?;
     Ok(Json(json!({"events": Vec::from_iter(changes.into_iter().map(event))})))
 }
 
-async fn remove_watcher(inside: Inside, Input(call): Input<Call>) -> Result<Json<Value>> {
+async fn remove_watcher(inside: AuthorizedGuest, Input(call): Input<Call>) -> Result<Json<Value>> {
     inside.guest.remove_watcher(call.watcher_id).await?;
     Ok(Json(json!({})))
 }
@@ -114,7 +114,7 @@ fn event(Change { path, kind, details }: Change) -> Value {
         ChangeKind::Written => "EVENT_TYPE_WRITE",
         ChangeKind::Removed => "EVENT_TYPE_REMOVE",
         ChangeKind::MovedAway => "EVENT_TYPE_RENAME",
-        ChangeKind::Described => "EVENT_TYPE_CHMOD",
+        ChangeKind::MetadataChanged => "EVENT_TYPE_CHMOD",
     };
     json!({"name": path, "type": kind, "entry": details.map(entry)})
 }

@@ -25,7 +25,7 @@ const RUNNING: [State; 3] = [State::Starting, State::Running, State::Pausing];
 const PAUSED: [State; 2] = [State::Paused, State::Failed];
 
 fn detail(sandbox: Sandbox) -> Value {
-    let (paused, schedule) = (PAUSED.contains(&sandbox.state), sandbox.schedule);
+    let (paused, settings) = (PAUSED.contains(&sandbox.state), sandbox.settings);
     let end = if paused { Some(Timestamp::now()) } else { sandbox.expires_at };
     json!({
         "sandboxID": sandbox.id,
@@ -40,13 +40,13 @@ fn detail(sandbox: Sandbox) -> Value {
         "memoryMB": sandbox.size.memory_mib,
         "diskSizeMB": sandbox.size.disk_mib,
         "metadata": sandbox.metadata,
-        "pausedRetentionSeconds": Some(schedule.paused_retention_s).filter(|seconds| *seconds > 0),
+        "pausedRetentionSeconds": Some(settings.paused_retention_s).filter(|seconds| *seconds > 0),
         "expiresAt": sandbox.expires_at.filter(|_| paused),
         "allowInternetAccess": !sandbox.network.allow.is_empty(),
         "network": network::describe(&sandbox.network),
         "lifecycle": {
-            "onTimeout": if schedule.on_timeout == OnTimeout::Delete { "kill" } else { "pause" },
-            "autoResume": schedule.auto_resume,
+            "onTimeout": if settings.on_timeout == OnTimeout::Delete { "kill" } else { "pause" },
+            "autoResume": settings.auto_resume,
         },
     })
 }

@@ -37,7 +37,7 @@ use serde_json::Value;
 use warren_control::{Caller, Control};
 use warren_model::{Code, Error, Operation, Outcome, Page, Paging};
 
-use self::access::Inside;
+use self::access::AuthorizedGuest;
 pub(crate) use self::state::E2b;
 use self::state::Routes;
 use self::tokens::Tokens;
@@ -74,7 +74,7 @@ impl E2b {
     pub(crate) fn sandbox_routes(self: &Arc<Self>) -> Router {
         let calls = process::routes().merge(filesystem::routes());
         Routes::new()
-            .route("/health", get(async |_: Inside| StatusCode::NO_CONTENT))
+            .route("/health", get(async |_: AuthorizedGuest| StatusCode::NO_CONTENT))
             .merge(files::routes())
             .merge(code::routes())
             .route_layer(from_fn(errors::for_sandbox))
@@ -87,10 +87,15 @@ impl E2b {
     }
 
     /// E2B's calls answer only once their work is done.
-    async fn outcome(&self, caller: &Caller, mut operation: Operation) -> Result<Option<Outcome>> {
+    async fn ended(&self, caller: &Caller, mut operation: Operation) -> Result<Operation> {
         while !operation.state.has_ended() {
             operation = self.control.operations.get(caller, &operation.id, Duration::MAX).await?;
         }
+        Ok(operation)
+    }
+
+    async fn outcome(&self, caller: &Caller, operation: Operation) -> Result<Option<Outcome>> {
+        let operation = self.ended(caller, operation).await?;
         match operation.error {
             Some(problem) => Err(Error::from(problem).into()),
             None => Ok(operation.result),

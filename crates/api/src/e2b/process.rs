@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use warren_model::{Code, Exit, Interruption, Pty, Signal, StartCommand};
 use warren_node_api::{Event, Events};
 
-use super::access::Inside;
+use super::access::AuthorizedGuest;
 use super::connect::{self, Framed};
 use super::state::Routes;
 use super::unsupported;
@@ -58,7 +58,7 @@ struct Terminal {
 
 /// A call on a running process. Each reads the fields that it needs.
 #[derive(Deserialize)]
-struct Steer {
+struct ProcessRequest {
     process: Selector,
     input: Option<Keys>,
     signal: Option<String>,
@@ -76,15 +76,15 @@ struct Keys {
     pty: Option<String>,
 }
 
-impl Steer {
-    async fn command(&self, inside: &Inside) -> Result<String> {
+impl ProcessRequest {
+    async fn command(&self, inside: &AuthorizedGuest) -> Result<String> {
         let pid = self.process.pid.ok_or_else(|| unsupported("tags on processes; give a pid"))?;
         Ok(inside.guest.process(pid).await?.id)
     }
 }
 
 async fn start(
-    inside: Inside,
+    inside: AuthorizedGuest,
     headers: HeaderMap,
     Framed(start): Framed<Start>,
 ) -> Result<Response> {
@@ -105,7 +105,10 @@ async fn start(
 }
 
 /// Earlier output is not replayed.
-async fn attach(inside: Inside, Framed(steer): Framed<Steer>) -> Result<Response> {
+async fn attach(
+    inside: AuthorizedGuest,
+    Framed(steer): Framed<ProcessRequest>,
+) -> Result<Response> {
     Ok(follow(inside.guest.attach(&steer.command(&inside).await?, u64::MAX).await?))
 }
 
@@ -148,7 +151,7 @@ fn ended(Exit { exit_code, signal, .. }: Exit) -> Value {
     json!({"end": {"exitCode": code, "exited": signal.is_none(), "status": status, "error": error}})
 }
 
-async fn list(inside: Inside) -> Result<Json<Value>> {
+async fn list(inside: AuthorizedGuest) -> Result<Json<Value>> {
     let running = inside.guest.commands().await?.into_iter().filter(|it| it.exit.is_none());
     let processes = running.map(|command| {
         let (cmd, args) = command.cmd.split_first().unzip();
@@ -157,19 +160,28 @@ async fn list(inside: Inside) -> Result<Json<Value>> {
     Ok(Json(json!({"processes": Vec::from_iter(processes)})))
 }
 
-async fn send_input(inside: Inside, Input(mut steer): Input<Steer>) -> Result<Json<Value>> {
+async fn send_input(
+    inside: AuthorizedGuest,
+    Input(mut steer): Input<ProcessRequest>,
+) -> Result<Json<Value>> {
     let data = steer.input.take().and_then(|keys| keys.stdin.or(keys.pty)).unwrap_or_default();
     let data = BASE64_STANDARD.decode(data).map_err(|_| invalid("`input` is not base64"))?;
     inside.guest.write_stdin(&steer.command(&inside).await?, &data).await?;
     Ok(Json(json!({})))
 }
 
-async fn close_stdin(inside: Inside, Input(steer): Input<Steer>) -> Result<Json<Value>> {
+async fn close_stdin(
+    inside: AuthorizedGuest,
+    Input(steer): Input<ProcessRequest>,
+) -> Result<Json<Value>> {
     inside.guest.close_stdin(&steer.command(&inside).await?, &[]).await?;
     Ok(Json(json!({})))
 }
 
-async fn send_signal(inside: Inside, Input(steer): Input<Steer>) -> Result<Json<Value>> {
+async fn send_signal(
+    inside: AuthorizedGuest,
+    Input(steer): Input<ProcessRequest>,
+) -> Result<Json<Value>> {
     let name = steer.signal.as_deref().unwrap_or_default().trim_start_matches("SIGNAL_");
     let signal = Signal::Name(name.into()).number()?;
     match inside.guest.signal(&steer.command(&inside).await?, signal).await {
@@ -181,7 +193,10 @@ async fn send_signal(inside: Inside, Input(steer): Input<Steer>) -> Result<Json<
     }
 }
 
-async fn resize(inside: Inside, Input(steer): Input<Steer>) -> Result<Json<Value>> {
+async fn resize(
+    inside: AuthorizedGuest,
+    Input(steer): Input<ProcessRequest>,
+) -> Result<Json<Value>> {
     let command = steer.command(&inside).await?;
     if let Some(terminal) = steer.pty {
         inside.guest.resize(&command, terminal.size).await?;

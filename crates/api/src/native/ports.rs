@@ -100,7 +100,7 @@ async fn tunnel_to_port(
     let (tunnel, stop) = (subject.guest().await?.connect(port).await?, api.stop.clone());
     let upgrade = upgrade.max_message_size(MESSAGE_BYTES).max_frame_size(MESSAGE_BYTES);
     Ok(upgrade.on_upgrade(|socket| async move {
-        let carrying = request_guard.until_cut(carry(socket, tunnel));
+        let carrying = request_guard.until_revoked(carry(socket, tunnel));
         if let Some(Some(Err(error))) = stop.run_until_cancelled(carrying).await {
             tracing::debug!(%error, "a tunnel broke");
         }

@@ -129,8 +129,8 @@ async fn clear_build_cache(
 
 /// Upload a build context or an image, under an id of your choice
 ///
-/// It is a tar archive: plain, gzip or zstd. It lapses after six hours without use, and when the
-/// server stops.
+/// It is a tar archive: plain, gzip or zstd. It lapses after six hours without use, and on one
+/// machine also when the server stops.
 #[utoipa::path(
     put, path = "/v1/templates/uploads/{upload}", tag = "templates",
     request_body(content = Binary, content_type = "application/octet-stream"),

@@ -5,7 +5,7 @@ use reqwest::{Client, Method};
 use serde_json::{Value, json};
 
 use super::{Run, timed};
-use crate::api::PATIENCE;
+use crate::api::TIMEOUT;
 use crate::floor::Floor;
 use crate::host;
 use crate::report::{Row, Target, millis};
@@ -111,7 +111,7 @@ impl BareApi {
     fn of_process(pid: i32) -> Result<Self> {
         let directory = format!("/proc/{pid}/cwd");
         let client = Client::builder().unix_socket(format!("{directory}/api.sock"));
-        Ok(Self { client: client.tls_certs_only([]).timeout(PATIENCE).build()?, directory })
+        Ok(Self { client: client.tls_certs_only([]).timeout(TIMEOUT).build()?, directory })
     }
 
     async fn diff_snapshot(&self) -> Result<()> {

@@ -9,7 +9,7 @@ use warren_model::{CheckpointId, Result};
 use warren_node_api::LocalNode;
 
 use super::Member;
-use crate::{ControlCall, ReplicaStatus};
+use crate::{ControlCall, ReplicationStatus};
 
 /// By default the cache may use the host's file system size divided by this.
 const BUDGET_DIVISOR: u64 = 4;
@@ -39,21 +39,21 @@ impl Member {
         // control knows of it.
         let (unheld, held) = host.unheld_checkpoints();
         let (unheld, held) =
-            (self.replica_statuses(unheld).await?, self.replica_statuses(held).await?);
-        let with = |replica_statuses: &[(CheckpointId, ReplicaStatus)], wanted| -> Vec<_> {
-            replica_statuses
+            (self.replication_statuses(unheld).await?, self.replication_statuses(held).await?);
+        let with = |replication_statuses: &[(CheckpointId, ReplicationStatus)], wanted| -> Vec<_> {
+            replication_statuses
                 .iter()
-                .filter(|(_, replica_status)| *replica_status == wanted)
+                .filter(|(_, replication_status)| *replication_status == wanted)
                 .map(|(id, _)| id.clone())
                 .collect()
         };
-        self.local.end_standbys_of(&with(&held, ReplicaStatus::Deleted)).await;
-        let sizes = host.collect(with(&unheld, ReplicaStatus::Deleted)).await?;
+        self.local.end_standbys_of(&with(&held, ReplicationStatus::Deleted)).await;
+        let sizes = host.collect(with(&unheld, ReplicationStatus::Deleted)).await?;
 
         let default = || host.store().filesystem().host_bytes() / BUDGET_DIVISOR;
         let budget = self.cache_mib.map_or_else(default, |mib| mib.saturating_mul(1 << 20));
         let evicted = surplus(
-            with(&unheld, ReplicaStatus::Replicated),
+            with(&unheld, ReplicationStatus::Replicated),
             &host.recently_used(),
             &sizes,
             budget,
@@ -61,21 +61,21 @@ impl Member {
         Ok(if evicted.is_empty() { sizes } else { host.collect(evicted).await? }.len())
     }
 
-    async fn replica_statuses(
+    async fn replication_statuses(
         &self,
         checkpoints: Vec<CheckpointId>,
-    ) -> Result<Vec<(CheckpointId, ReplicaStatus)>> {
-        let mut replica_statuses = Vec::new();
+    ) -> Result<Vec<(CheckpointId, ReplicationStatus)>> {
+        let mut replication_statuses = Vec::new();
         for some in checkpoints.chunks(ASKED_AT_ONCE) {
-            replica_statuses.extend(
+            replication_statuses.extend(
                 self.control
-                    .ask::<Vec<ReplicaStatus>>(ControlCall::ReplicaStatuses {
+                    .ask::<Vec<ReplicationStatus>>(ControlCall::ReplicationStatuses {
                         checkpoints: some.into(),
                     })
                     .await?,
             );
         }
-        Ok(checkpoints.into_iter().zip(replica_statuses).collect())
+        Ok(checkpoints.into_iter().zip(replication_statuses).collect())
     }
 }
 

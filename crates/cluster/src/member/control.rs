@@ -20,10 +20,10 @@ use warren_node_api::{DiskUse, Owner, PlainSecret, Purge, Record, RecordStore, S
 use crate::{ControlCall, Credentials, Envelope, Link, Peer, resolve};
 
 /// Longer than control waits for its database.
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
-pub(super) struct Replicas {
+pub(super) struct ControlClient {
     peers: Vec<Peer>,
     /// The replica to try first.
     current: AtomicUsize,
@@ -32,7 +32,7 @@ pub(super) struct Replicas {
     pub new_checkpoints: Notify,
 }
 
-impl Replicas {
+impl ControlClient {
     pub(super) fn new(link: &Link, addresses: &[String], credentials: Credentials) -> Self {
         Self {
             peers: addresses.iter().map(|address| link.peer(address)).collect(),
@@ -45,8 +45,8 @@ impl Replicas {
     /// The address from which this machine reaches control.
     pub(super) async fn own_address(&self) -> Result<IpAddr> {
         let find = async |peer: &Peer| Ok(Ok(peer.local_address().await?));
-        let (turn, peer) = self.next();
-        self.judge(turn, peer, find(peer).await)
+        let (index, peer) = self.next();
+        self.fail_over_on_error(index, peer, find(peer).await)
     }
 
     /// The replicas' own addresses, and every address that each of them reports.
@@ -61,7 +61,7 @@ impl Replicas {
     }
 
     pub(super) async fn ask<T: DeserializeOwned>(&self, ask: ControlCall) -> Result<T> {
-        self.ask_within(PATIENCE, ask).await
+        self.ask_within(TIMEOUT, ask).await
     }
 
     pub(super) async fn ask_within<T: DeserializeOwned>(
@@ -74,10 +74,10 @@ impl Replicas {
 
     /// Retries until control answers, however long that takes: after a lost reply the lifecycle
     /// could not tell whether its update was stored.
-    async fn insist<T: DeserializeOwned>(&self, ask: ControlCall) -> Result<T> {
+    async fn ask_until_answered<T: DeserializeOwned>(&self, ask: ControlCall) -> Result<T> {
         let envelope = self.envelope(ask);
         let forever = ConstantBuilder::new().with_delay(RETRY_INTERVAL).without_max_times();
-        let deliver = || self.deliver(PATIENCE, &envelope);
+        let deliver = || self.deliver(TIMEOUT, &envelope);
         deliver.retry(forever).when(|error| error.code == Code::StorageUnavailable).await
     }
 
@@ -93,9 +93,9 @@ impl Replicas {
     ) -> Result<T> {
         let mut others = 1..self.peers.len();
         loop {
-            let (turn, peer) = self.next();
+            let (index, peer) = self.next();
             let reply = timeout(limit, peer.call(ask)).await.map_err(io::Error::from).flatten();
-            match self.judge(turn, peer, reply) {
+            match self.fail_over_on_error(index, peer, reply) {
                 Err(error) if error.code == Code::StorageUnavailable && others.next().is_some() => {
                 }
                 answer => return answer,
@@ -104,16 +104,21 @@ impl Replicas {
     }
 
     fn next(&self) -> (usize, &Peer) {
-        let turn = self.current.load(Relaxed);
-        (turn, &self.peers[turn % self.peers.len()])
+        let index = self.current.load(Relaxed);
+        (index, &self.peers[index % self.peers.len()])
     }
 
     /// Fails over to the next replica if this one was unavailable.
-    fn judge<T>(&self, turn: usize, peer: &Peer, reply: io::Result<Result<T>>) -> Result<T> {
+    fn fail_over_on_error<T>(
+        &self,
+        index: usize,
+        peer: &Peer,
+        reply: io::Result<Result<T>>,
+    ) -> Result<T> {
         let answer = reply.unwrap_or_else(|error| Err(unreachable(peer, &error)));
         if answer.as_ref().is_err_and(|error| error.code == Code::StorageUnavailable) {
             peer.disconnect();
-            let _ = self.current.compare_exchange(turn, turn + 1, Relaxed, Relaxed);
+            let _ = self.current.compare_exchange(index, index + 1, Relaxed, Relaxed);
         }
         answer
     }
@@ -129,14 +134,14 @@ fn unreachable(peer: &Peer, error: &io::Error) -> Error {
 }
 
 #[async_trait]
-impl RecordStore for Replicas {
+impl RecordStore for ControlClient {
     async fn read(&self, sandbox: &SandboxId) -> Result<Record> {
-        self.insist(ControlCall::Read { sandbox: sandbox.clone() }).await
+        self.ask_until_answered(ControlCall::Read { sandbox: sandbox.clone() }).await
     }
 
     async fn write(&self, update: StateUpdate) -> Result<()> {
         let has_checkpoint = update.checkpoint.is_some();
-        self.insist::<()>(ControlCall::Write(update)).await?;
+        self.ask_until_answered::<()>(ControlCall::Write(update)).await?;
         if has_checkpoint {
             self.new_checkpoints.notify_one();
         }
@@ -150,7 +155,8 @@ impl RecordStore for Replicas {
         completes: Option<&OperationId>,
     ) -> Result<()> {
         let completes = completes.cloned();
-        self.insist(ControlCall::Remove { sandbox: sandbox.clone(), purge, completes }).await
+        self.ask_until_answered(ControlCall::Remove { sandbox: sandbox.clone(), purge, completes })
+            .await
     }
 
     async fn admit_checkpoint(&self, sandbox: &SandboxId) -> Result<()> {
@@ -166,7 +172,7 @@ impl RecordStore for Replicas {
     }
 
     async fn names(&self, sandbox: &SandboxId) -> Result<NameMap> {
-        self.insist(ControlCall::Names { sandbox: sandbox.clone() }).await
+        self.ask_until_answered(ControlCall::Names { sandbox: sandbox.clone() }).await
     }
 
     async fn save_names(&self, sandbox: &SandboxId, names: NameMap) -> Result<()> {

@@ -26,7 +26,7 @@ use warren_model::{Code, Result, Vmm};
 use warren_node::{Host, HostConfig, Local};
 use warren_node_api::{LocalNode, Progress, Report, Request, Unsettled};
 
-use self::control::Replicas;
+use self::control::ControlClient;
 use self::handles::Handles;
 use self::replication::Replication;
 use crate::{Bucket, ControlCall, Credentials, Link, Settings, resolve};
@@ -61,7 +61,7 @@ pub enum ExitReason {
 
 pub struct Member {
     local: Arc<Local>,
-    control: Arc<Replicas>,
+    control: Arc<ControlClient>,
     replication: Arc<Replication>,
     handles: Handles,
     gateway: Gateway,
@@ -85,7 +85,8 @@ impl Member {
         admit: impl FnOnce(&Authority) -> anyhow::Result<()>,
         progress: Progress,
     ) -> anyhow::Result<Arc<Self>> {
-        let control = Arc::new(Replicas::new(&config.link, &config.control, config.credentials));
+        let control =
+            Arc::new(ControlClient::new(&config.link, &config.control, config.credentials));
         let settings: Settings = keep_asking(|| control.ask(ControlCall::Settings)).await?;
         let authority = Authority::from_pem(&settings.authority)?;
         admit(&authority)?;

@@ -15,18 +15,18 @@ use warren_model::{CheckpointId, Code, HOST_PROJECT, Result};
 use warren_node::{Explain, Origin, blocking};
 use warren_store::{Checkpoint, Store};
 
-use super::control::Replicas;
+use super::control::ControlClient;
 use crate::{Bucket, ControlCall, Object, Unreplicated};
 
 const UPLOADS_PER_PROJECT: u64 = 4;
 /// The backoff before a failed upload is retried.
 const UPLOAD_RETRY: Duration = Duration::from_secs(2);
 /// How long to wait for another node to replicate a checkpoint.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(200);
 
 pub(super) struct Replication {
-    control: Arc<Replicas>,
+    control: Arc<ControlClient>,
     pub bucket: Bucket,
     store: Arc<Store>,
     /// So that a fork's copies share one download.
@@ -34,7 +34,7 @@ pub(super) struct Replication {
 }
 
 impl Replication {
-    pub(super) fn new(control: Arc<Replicas>, bucket: Bucket, store: Arc<Store>) -> Self {
+    pub(super) fn new(control: Arc<ControlClient>, bucket: Bucket, store: Arc<Store>) -> Self {
         Self { control, bucket, store, fetching: Mutex::default() }
     }
 
@@ -114,7 +114,7 @@ impl Replication {
     }
 
     async fn locate(&self, id: &str) -> Result<Vec<Object>> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while Instant::now() < deadline {
             if let Some(objects) =
                 self.control.ask(ControlCall::Locate { checkpoint: id.into() }).await?

@@ -23,17 +23,17 @@ const GRACE: Duration = Duration::from_secs(1);
 
 /// How long a key with no open requests stays cached: the lifetime of an attach token.
 const WATCHED_FOR: Duration = Duration::from_secs(600);
-const DATABASE_PATIENCE: Duration = Duration::from_secs(2);
+const DATABASE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The key and project on whose behalf a request is served.
 #[derive(Clone, Debug)]
-pub struct Authority {
+pub struct Principal {
     /// The key's id, or the sandbox's id for tokens that were issued before grants existed.
     id: String,
     pub project: ProjectId,
 }
 
-impl From<&Key> for Authority {
+impl From<&Key> for Principal {
     fn from(key: &Key) -> Self {
         Self { id: key.id.clone(), project: key.project_id.clone() }
     }
@@ -43,7 +43,7 @@ impl From<&Key> for Authority {
 #[derive(Clone)]
 pub struct Grant {
     pub sandbox: SandboxId,
-    pub authority: Authority,
+    pub principal: Principal,
     salt: String,
 }
 
@@ -57,7 +57,7 @@ impl Grant {
 /// Selects grants whose keys have not expired. The caller appends one more condition.
 fn select() -> Statement {
     let mut sql = Statement::new(
-        "SELECT g.sandbox_id, COALESCE(g.key_id, g.sandbox_id) AS authority, s.project_id, g.salt
+        "SELECT g.sandbox_id, COALESCE(g.key_id, g.sandbox_id) AS principal, s.project_id, g.salt
          FROM grants g JOIN sandboxes s ON s.id = g.sandbox_id LEFT JOIN keys k ON k.id = g.key_id
          WHERE (k.expires_at IS NULL OR k.expires_at > ",
     );
@@ -68,8 +68,8 @@ fn select() -> Statement {
 async fn fetch(db: &mut Connection, mut sql: Statement) -> Result<Vec<Grant>> {
     let rows = sql.build().fetch_all(db).await.sql()?;
     let grants = rows.iter().map(|row| {
-        let authority = Authority { id: row.text("authority")?, project: row.id("project_id")? };
-        Ok(Grant { sandbox: row.id("sandbox_id")?, authority, salt: row.text("salt")? })
+        let principal = Principal { id: row.text("principal")?, project: row.id("project_id")? };
+        Ok(Grant { sandbox: row.id("sandbox_id")?, principal, salt: row.text("salt")? })
     });
     grants.collect()
 }
@@ -94,7 +94,7 @@ impl Access {
     /// The caller's grant for the sandbox, created on first use.
     pub async fn grant(&self, selected: &Selected) -> Result<Grant> {
         let key = &selected.caller.key;
-        let is_own = |grant: &Grant| grant.authority.id == key.id;
+        let is_own = |grant: &Grant| grant.principal.id == key.id;
         let grants = self.grants(selected.id()).await?;
         if let Some(own) = grants.iter().find(|grant| is_own(grant)) {
             return Ok(own.clone());
@@ -132,10 +132,10 @@ impl Access {
     }
 
     /// Cancels `request`, if it is still open, within seconds of the key's deletion or expiry.
-    pub fn end_with(&self, authority: &Authority, request: &Arc<CancellationToken>) {
+    pub fn end_with(&self, principal: &Principal, request: &Arc<CancellationToken>) {
         let mut open = self.open_requests.0.lock();
-        let watched = open.entry(authority.id.clone()).or_insert_with(|| Watched {
-            project: authority.project.clone(),
+        let watched = open.entry(principal.id.clone()).or_insert_with(|| Watched {
+            project: principal.project.clone(),
             last_used: Instant::now(),
             requests: Vec::new(),
         });
@@ -149,7 +149,7 @@ impl Access {
 
     /// Checks the key that a token names by id and creation time. While the database is down, a key
     /// that this process recently saw valid is accepted.
-    pub async fn key_in_force(&self, id: &str, created_ms: i64) -> Result<Option<Authority>> {
+    pub async fn key_in_force(&self, id: &str, created_ms: i64) -> Result<Option<Principal>> {
         let asking = async {
             let sql = "SELECT project_id FROM keys
                 WHERE id = $1 AND created_at = $2 AND (expires_at IS NULL OR expires_at > $3)";
@@ -160,16 +160,16 @@ impl Access {
         let project = match watched {
             None => asking.await?,
             known => {
-                timeout(DATABASE_PATIENCE, asking).await.ok().and_then(Result::ok).unwrap_or(known)
+                timeout(DATABASE_TIMEOUT, asking).await.ok().and_then(Result::ok).unwrap_or(known)
             }
         };
-        Ok(project.map(|project| Authority { id: id.into(), project }))
+        Ok(project.map(|project| Principal { id: id.into(), project }))
     }
 
     /// Cancels the requests of revoked keys. It polls, since another replica may have deleted a
     /// key.
     pub(crate) async fn end_unauthorised_requests(&self) -> Result<()> {
-        let authorities: Vec<_> = {
+        let principals: Vec<_> = {
             let mut open = self.open_requests.0.lock();
             open.retain(|_, Watched { requests, last_used, .. }| {
                 requests.retain(|request| request.strong_count() > 0);
@@ -177,8 +177,8 @@ impl Access {
             });
             open.keys().cloned().collect()
         };
-        let mut ended = HashSet::<&String>::from_iter(&authorities);
-        for some in authorities.chunks(ASKED_AT_ONCE) {
+        let mut ended = HashSet::<&String>::from_iter(&principals);
+        for some in principals.chunks(ASKED_AT_ONCE) {
             let mut sql =
                 Statement::new("SELECT id FROM keys WHERE (expires_at IS NULL OR expires_at > ");
             sql.push_bind(now()).push(") AND id IN ").push_list(some);

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use warren_model::ProjectId;
 
-/// Keyed by the id of the requests' `Authority`.
+/// Keyed by the id of the requests' `Principal`.
 #[derive(Default)]
 pub(super) struct OpenRequests(pub Mutex<HashMap<String, Watched>>);
 

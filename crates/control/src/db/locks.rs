@@ -13,9 +13,9 @@ pub(crate) enum Lock<'a> {
     /// The installation's own keys.
     Installation,
     /// Exclusive: taken when a node joins or is declared lost.
-    ChangeMembership(&'a str),
+    MembershipExclusive(&'a str),
     /// Shared: keeps the node from joining or being declared lost during the transaction.
-    KeepMembership(&'a str),
+    MembershipShared(&'a str),
     /// Templates, their boots and the build cache, whose clean-ups span projects.
     Templates,
     /// The links from session keys to the keys that they are deleted with.
@@ -23,9 +23,9 @@ pub(crate) enum Lock<'a> {
     IdempotencyKey(&'a str),
     Sandbox(&'a SandboxId),
     /// Exclusive: for hiding or removing a project's checkpoints, which reparents their children.
-    RemoveCheckpoints(&'a ProjectId),
+    CheckpointsExclusive(&'a ProjectId),
     /// Shared: for adding or updating that project's checkpoints.
-    KeepCheckpoints(&'a ProjectId),
+    CheckpointsShared(&'a ProjectId),
     /// One object in the object store, by its name in the catalogue.
     Object(&'a str),
     /// Makes checking and consuming a project's quota atomic.
@@ -39,18 +39,22 @@ impl Lock<'_> {
     pub(super) fn call(self) -> (&'static str, i64) {
         let (kind, name) = match self {
             Self::Installation => ("installation", ""),
-            Self::ChangeMembership(node) | Self::KeepMembership(node) => ("membership", node),
+            Self::MembershipExclusive(node) | Self::MembershipShared(node) => ("membership", node),
             Self::Templates => ("templates", ""),
             Self::Sessions => ("sessions", ""),
             Self::IdempotencyKey(key) => ("idempotency", key),
             Self::Sandbox(id) => ("sandbox", id.as_str()),
-            Self::RemoveCheckpoints(id) | Self::KeepCheckpoints(id) => ("checkpoints", id.as_str()),
+            Self::CheckpointsExclusive(id) | Self::CheckpointsShared(id) => {
+                ("checkpoints", id.as_str())
+            }
             Self::Object(name) => ("object", name),
             Self::Project(id) => ("project", id.as_str()),
             Self::Capacity(node) => ("capacity", node),
         };
         let function = match self {
-            Self::KeepMembership(_) | Self::KeepCheckpoints(_) => "pg_advisory_xact_lock_shared",
+            Self::MembershipShared(_) | Self::CheckpointsShared(_) => {
+                "pg_advisory_xact_lock_shared"
+            }
             _ => "pg_advisory_xact_lock",
         };
         let hash = digest(&SHA256, format!("{kind} {name}").as_bytes());

@@ -41,7 +41,7 @@ const MIGRATIONS: &[(&str, &str)] = &[
 ];
 /// In each of a replica's two pools.
 const POSTGRES_CONNECTIONS: u32 = 12;
-const POSTGRES_PATIENCE: Duration = Duration::from_secs(10);
+const POSTGRES_TIMEOUT: Duration = Duration::from_secs(10);
 const SILENCE_LIMIT: Duration = Duration::from_secs(180);
 
 #[derive(Clone)]
@@ -89,7 +89,7 @@ impl Pools {
         let settings = "SET idle_in_transaction_session_timeout = '15s'; SET jit = off;
                         SET client_min_messages = warning";
         let lazily = || {
-            let options = pool(POSTGRES_CONNECTIONS, settings).acquire_timeout(POSTGRES_PATIENCE);
+            let options = pool(POSTGRES_CONNECTIONS, settings).acquire_timeout(POSTGRES_TIMEOUT);
             // An idle connection may predate a restart of the database.
             let checked = options.before_acquire(|db, used| {
                 Box::pin(
@@ -130,7 +130,7 @@ impl Pools {
 
     /// An autocommit connection, for single statements that need no lock. In PostgreSQL it does not
     /// queue behind transactions.
-    pub(crate) async fn write_at_once(&self) -> Result<PoolConnection<Any>> {
+    pub(crate) async fn autocommit(&self) -> Result<PoolConnection<Any>> {
         if self.is_shared { &self.readers } else { &self.writers }.acquire().await.sql()
     }
 

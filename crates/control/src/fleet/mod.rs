@@ -115,7 +115,7 @@ impl Fleet {
 
     /// Calls the sandbox's node. In a cluster the sandbox is first moved if need be, and `call` is
     /// made again for as long as it fails with `NodeUnavailable`, up to a limit.
-    pub(crate) async fn reach<T, Calling: Future<Output = Result<T>>>(
+    pub(crate) async fn call_node<T, Calling: Future<Output = Result<T>>>(
         &self,
         sandbox: &SandboxId,
         intent: Intent<'_>,
@@ -123,7 +123,7 @@ impl Fleet {
     ) -> Result<T> {
         match &self.nodes {
             Nodes::One(_, place) => call(place.api.clone()).await,
-            Nodes::Many(cluster) => cluster.reach(sandbox, intent, call).await,
+            Nodes::Many(cluster) => cluster.call_node(sandbox, intent, call).await,
         }
     }
 
@@ -151,12 +151,14 @@ impl Fleet {
             (Some(cluster), Request::Delete(purge)) => {
                 cluster.delete(sandbox, *purge, &submission, submit).await
             }
-            (_, request) => match self.reach(sandbox, Intent::Submission(request), submit).await {
-                // The sandbox is paused already, and its task reads the new settings when it next
-                // starts.
-                Err(error) if error.code == Code::SandboxPaused => Ok(()),
-                outcome => outcome,
-            },
+            (_, request) => {
+                match self.call_node(sandbox, Intent::Submission(request), submit).await {
+                    // The sandbox is paused already, and its task reads the new settings when it next
+                    // starts.
+                    Err(error) if error.code == Code::SandboxPaused => Ok(()),
+                    outcome => outcome,
+                }
+            }
         }
     }
 

@@ -54,7 +54,7 @@ impl NodeRecords {
             NodeIdentity::Local(writer) => &writer.name,
             NodeIdentity::Member(credentials) => &credentials.node,
         };
-        self.db.write_with(&[Lock::KeepMembership(node), Lock::Sandbox(sandbox)]).await
+        self.db.write_with(&[Lock::MembershipShared(node), Lock::Sandbox(sandbox)]).await
     }
 
     async fn writer(&self, db: &mut Connection) -> Result<WritingNode> {
@@ -157,7 +157,7 @@ impl RecordStore for NodeRecords {
         }
         let may_free = update.checkpoint.is_some() || update.state.checkpoint != before.checkpoint;
         if may_free || update.state.kept_checkpoint.is_some() {
-            lock(&mut tx, Lock::KeepCheckpoints(&sandbox.project)).await?;
+            lock(&mut tx, Lock::CheckpointsShared(&sandbox.project)).await?;
         }
 
         if let Some(checkpoint) = &update.checkpoint {

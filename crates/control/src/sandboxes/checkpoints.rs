@@ -52,7 +52,7 @@ impl Sandboxes {
             .db
             .write_with(&[
                 Lock::Sandbox(selected.id()),
-                Lock::KeepCheckpoints(&selected.row.project),
+                Lock::CheckpointsShared(&selected.row.project),
             ])
             .await?;
         checkpoints::move_name(&mut tx, selected.id(), name, id).await?;
@@ -66,7 +66,8 @@ impl Sandboxes {
 
     /// Only hides the checkpoint while a sandbox or a later checkpoint still needs its data.
     pub async fn delete_checkpoint(&self, caller: &Caller, reference: &str) -> Result<()> {
-        let mut tx = self.db.write_with(&[Lock::RemoveCheckpoints(&caller.key.project_id)]).await?;
+        let mut tx =
+            self.db.write_with(&[Lock::CheckpointsExclusive(&caller.key.project_id)]).await?;
         let (checkpoint, _) = checkpoints::find(&mut tx, caller.checkpoints(), reference).await?;
         if !caller.may_see(&caller.key.project_id, &checkpoint.sandbox_id) {
             caller.require_whole_project("delete another sandbox's checkpoint")?;

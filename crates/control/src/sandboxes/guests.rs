@@ -22,7 +22,7 @@ impl Sandboxes {
     /// sandbox runs.
     pub async fn guest_by_id(&self, sandbox: &SandboxId, waking: Waking) -> Result<Guest> {
         let open = |api: Arc<dyn NodeApi>| async move { api.guest(sandbox, waking).await };
-        self.fleet.reach(sandbox, Intent::Access(waking), open).await
+        self.fleet.call_node(sandbox, Intent::Access(waking), open).await
     }
 
     /// A throwaway VM with the files of one of the sandbox's checkpoints, and nothing running.

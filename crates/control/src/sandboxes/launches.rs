@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use warren_model::limits::{self, check_range};
 use warren_model::{
     CheckpointId, Code, CreateSandbox, Error, ForkSandbox, Forked, Operation, OperationKind,
-    Options, Outcome, Policy, Result, SandboxId, Schedule, Size,
+    Options, Outcome, Policy, Result, SandboxId, SandboxSettings, Size,
 };
 use warren_node_api::{NodeApi, Purge, Record, Request, SandboxState, Submission};
 
@@ -140,7 +140,8 @@ impl Sandboxes {
                 )
             }
         };
-        let mut sandbox = new_sandbox(caller, source, Schedule::default(), BTreeMap::new(), &place);
+        let mut sandbox =
+            new_sandbox(caller, source, SandboxSettings::default(), BTreeMap::new(), &place);
         sandbox.apply(&create.options())?;
         sandbox.record.network =
             policy::check(create.network.unwrap_or_default())?.policy().clone();
@@ -189,7 +190,7 @@ impl Sandboxes {
             let mut copy = new_sandbox(
                 &parent.caller,
                 source.clone(),
-                record.schedule,
+                record.settings,
                 metadata.clone(),
                 place,
             );
@@ -318,7 +319,7 @@ impl Sandboxes {
                 };
                 let origin = self
                     .fleet
-                    .reach(parent, Intent::Submission(&submission.request), capture)
+                    .call_node(parent, Intent::Submission(&submission.request), capture)
                     .await?
                     .checkpoint
                     .clone();
@@ -349,7 +350,7 @@ fn is_fault_of_memory(error: &Error) -> bool {
 fn new_sandbox(
     caller: &Caller,
     source: Source,
-    schedule: Schedule,
+    settings: SandboxSettings,
     metadata: BTreeMap<String, String>,
     place: &ChosenNode,
 ) -> SandboxRow {
@@ -364,7 +365,7 @@ fn new_sandbox(
         record: Record {
             state,
             revision: 0,
-            schedule,
+            settings,
             timeout_set_at: now,
             defaults: source.defaults,
             network: Policy::default(),

@@ -61,7 +61,7 @@ impl Sandboxes {
             let call = move |api: Arc<dyn NodeApi>| async move {
                 api.network_log(id, after, limit, wait).await
             };
-            self.fleet.reach(id, Intent::Look, call)
+            self.fleet.call_node(id, Intent::Look, call)
         };
         let log = match self.tasks.stopping.run_until_cancelled(read(wait)).await {
             Some(log) => log,

@@ -13,7 +13,7 @@ use warren_node_api::{Tunnel, Waking};
 use super::Sandboxes;
 use crate::db::{Columns, Connection, Lock, Row, Sql, Statement};
 use crate::vault::sha256;
-use crate::{Authority, Grant, Selected};
+use crate::{Grant, Principal, Selected};
 
 /// Lets any port's token be recognised, and stripped from requests to a guest.
 pub const PORT_TOKEN_PREFIX: &str = "warrenport_";
@@ -71,7 +71,7 @@ impl Sandboxes {
         &self,
         exposed: &Exposed,
         tokens: &[&str],
-    ) -> Result<Option<Authority>> {
+    ) -> Result<Option<Principal>> {
         // Hashes are compared, so that timing leaks nothing about a token.
         let offered = HashSet::<String>::from_iter(tokens.iter().map(sha256));
         let opens = |grant: &Grant| offered.contains(&sha256(self.port_token(exposed, grant)));
@@ -81,7 +81,7 @@ impl Sandboxes {
             .await?
             .into_iter()
             .find(opens)
-            .map(|grant| grant.authority))
+            .map(|grant| grant.principal))
     }
 
     /// A port that is exposed already keeps its token, and its `Host` unless another is given.

@@ -42,7 +42,8 @@ impl Sandboxes {
         if !self.db.is_shared() {
             return Ok(selected.sandbox());
         }
-        let safest = replication::safest(&mut *self.db.read().await?, selected.id()).await?;
+        let safest =
+            replication::recovery_point(&mut *self.db.read().await?, selected.id()).await?;
         let replicated_at = safest.filter(|it| !it.is_template).map(|it| it.created_at);
         Ok(Sandbox { replicated_at, ..selected.sandbox() })
     }

@@ -43,14 +43,14 @@ pub(crate) async fn chains(
 }
 
 /// Allocates a key to upload to. It is garbage-collected unless the upload finishes.
-pub(crate) async fn expect(db: &mut Connection) -> Result<String> {
+pub(crate) async fn allocate_key(db: &mut Connection) -> Result<String> {
     let (key, sql) =
         (Bucket::new_key(), "INSERT INTO loose_objects (key, arriving, since) VALUES ($1, 1, $2)");
     query(sql).bind(&key).bind(now()).execute(db).await.sql().map(|_| key)
 }
 
 /// Marks an upload as finished, in the transaction that stores a reference to its key.
-pub(super) async fn arrived(db: &mut Connection, key: &str) -> Result<()> {
+pub(super) async fn finish_upload(db: &mut Connection, key: &str) -> Result<()> {
     let sql = "DELETE FROM loose_objects WHERE key = $1 AND arriving = 1 AND since > $2";
     match query(sql).bind(key).bind(now() - ARRIVAL_MS / 2).execute(db).await.sql()?.rows_affected()
     {
@@ -59,7 +59,7 @@ pub(super) async fn arrived(db: &mut Connection, key: &str) -> Result<()> {
     }
 }
 
-pub(super) async fn loosen(
+pub(super) async fn queue_deletion(
     db: &mut Connection,
     keys: impl IntoIterator<Item = String>,
 ) -> Result<()> {
@@ -72,10 +72,10 @@ pub(super) async fn loosen(
 
 /// Replaces any object with the same name. The parent must exist already.
 pub(crate) async fn put(db: &mut Connection, object: &Object) -> Result<()> {
-    arrived(db, &object.key).await?;
+    finish_upload(db, &object.key).await?;
     let finding = query_scalar("SELECT key FROM objects WHERE name = $1").bind(&object.name);
     let replaced: Option<String> = finding.fetch_optional(&mut *db).await.sql()?;
-    loosen(db, replaced).await?;
+    queue_deletion(db, replaced).await?;
     // A kernel's modules have no row and no ordinary id, and are kept for good.
     let checkpoint = checkpoint_of(&object.name);
     let dead = IdKind::Checkpoint.matches(checkpoint)
@@ -88,7 +88,7 @@ pub(crate) async fn put(db: &mut Connection, object: &Object) -> Result<()> {
 }
 
 /// Marks the checkpoint's objects as live, and returns how many there are.
-pub(crate) async fn keep(db: &mut Connection, checkpoint: &str) -> Result<u64> {
+pub(crate) async fn mark_live(db: &mut Connection, checkpoint: &str) -> Result<u64> {
     let sql = "UPDATE objects SET dead = 0 WHERE checkpoint_id = $1";
     Ok(query(sql).bind(checkpoint).execute(db).await.sql()?.rows_affected())
 }
@@ -111,7 +111,7 @@ pub(crate) async fn remove(db: &mut Connection, names: &[String]) -> Result<()> 
     sql.push_list(names)
         .push(" AND NOT EXISTS (SELECT 1 FROM objects WHERE parent = o.name) RETURNING key");
     let rows = sql.build().fetch_all(&mut *db).await.sql()?;
-    loosen(db, rows.iter().map(|row| row.text("key")).collect::<Result<Vec<_>>>()?).await
+    queue_deletion(db, rows.iter().map(|row| row.text("key")).collect::<Result<Vec<_>>>()?).await
 }
 
 /// A batch of keys to delete: those released before `time`, and abandoned uploads.

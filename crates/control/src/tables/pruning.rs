@@ -30,7 +30,7 @@ pub(crate) async fn unneeded(db: &mut Connection) -> Result<Vec<(ProjectId, Chec
 /// are now files to collect.
 pub(crate) async fn prune(db: &mut Connection, project: Option<&ProjectId>) -> Result<bool> {
     if let Some(project) = project {
-        lock(db, Lock::RemoveCheckpoints(project)).await?;
+        lock(db, Lock::CheckpointsExclusive(project)).await?;
     }
     let mut unneeded = unneeded(db).await?;
     unneeded.retain(|(owner, _)| project.is_none_or(|project| project == owner));

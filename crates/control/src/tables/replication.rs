@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use jiff::Timestamp;
 use sqlx::{query, query_scalar};
-use warren_cluster::{ReplicaStatus, Unreplicated};
+use warren_cluster::{ReplicationStatus, Unreplicated};
 use warren_model::{CheckpointId, Result, SandboxId};
 
 use super::{checkpoints, templates};
@@ -50,17 +50,17 @@ pub(crate) async fn holder(db: &mut Connection, id: &CheckpointId) -> Result<Opt
     Ok(find(db, std::slice::from_ref(id)).await?.remove(id).and_then(|found| found.holder))
 }
 
-pub(crate) async fn replica_statuses(
+pub(crate) async fn replication_statuses(
     db: &mut Connection,
     ids: &[CheckpointId],
-) -> Result<Vec<ReplicaStatus>> {
+) -> Result<Vec<ReplicationStatus>> {
     let found = find(db, ids).await?;
-    let replica_status = |id| match found.get(id) {
-        None => ReplicaStatus::Deleted,
-        Some(Whereabouts { holder: None, .. }) => ReplicaStatus::Replicated,
-        Some(_) => ReplicaStatus::Unreplicated,
+    let replication_status = |id| match found.get(id) {
+        None => ReplicationStatus::Deleted,
+        Some(Whereabouts { holder: None, .. }) => ReplicationStatus::Replicated,
+        Some(_) => ReplicationStatus::Unreplicated,
     };
-    Ok(ids.iter().map(replica_status).collect())
+    Ok(ids.iter().map(replication_status).collect())
 }
 
 /// The checkpoints that exist only on this node, oldest first.
@@ -87,7 +87,7 @@ pub(crate) async fn finish(db: &mut Connection, id: &CheckpointId, series: &str)
 /// The recovery point: the newest replicated checkpoint in the sandbox's current lineage, else the
 /// one that it started from, else its template's. Never an ancestor of its origin, which may hold
 /// data that was deleted before the fork was shared.
-pub(crate) async fn safest(
+pub(crate) async fn recovery_point(
     db: &mut Connection,
     sandbox: &SandboxId,
 ) -> Result<Option<Whereabouts>> {

@@ -69,7 +69,7 @@ impl SandboxRow {
             record: Record {
                 state,
                 revision: row.number("revision")?,
-                schedule: row.json("schedule")?,
+                settings: row.json("schedule")?,
                 timeout_set_at: row.time("timeout_set_at")?,
                 defaults: row.json("defaults")?,
                 network: row.json("network")?,
@@ -90,7 +90,7 @@ impl SandboxRow {
         if let Some(metadata) = &options.metadata {
             self.metadata.clone_from(metadata);
         }
-        self.record.schedule = options.schedule_over(self.record.schedule);
+        self.record.settings = options.settings_over(self.record.settings);
         if options.timeout_s.is_some() {
             self.record.timeout_set_at = Timestamp::now();
         }
@@ -123,7 +123,7 @@ impl From<SandboxRow> for Sandbox {
             node: row.node,
             metadata: row.metadata,
             network: row.record.network,
-            schedule: row.record.schedule,
+            settings: row.record.settings,
             checkpoint_id: row.shown_checkpoint,
             kept_checkpoint_id: row.shown_kept,
             replicated_at: None,

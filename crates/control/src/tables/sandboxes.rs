@@ -114,7 +114,7 @@ pub(crate) async fn insert(
     .bind(&sandbox.template)
     .bind(json(&sandbox.metadata)?)
     .bind(json(&record.defaults)?)
-    .bind(json(&record.schedule)?)
+    .bind(json(&record.settings)?)
     .bind(operation)
     .bind(&record.state.checkpoint)
     .bind(sandbox.created_at.as_millisecond())
@@ -141,7 +141,7 @@ pub(crate) async fn update_options(db: &mut Connection, sandbox: &SandboxRow) ->
     .bind(&sandbox.name)
     .bind(json(&sandbox.metadata)?)
     .bind(json(&record.defaults)?)
-    .bind(json(&record.schedule)?)
+    .bind(json(&record.settings)?)
     .bind(record.timeout_set_at.as_millisecond())
     .bind(record.expires_at().map(Timestamp::as_millisecond))
     .execute(&mut *db)
@@ -312,7 +312,7 @@ pub(crate) async fn count_by_state(db: &mut Connection) -> Result<Vec<(State, u6
 pub(crate) async fn remove(db: &mut Connection, id: &SandboxId, purge: Purge) -> Result<()> {
     let finding = sqlx::query_scalar("SELECT project_id FROM sandboxes WHERE id = $1").bind(id);
     let project: Option<ProjectId> = finding.fetch_optional(&mut *db).await.sql()?;
-    lock(db, Lock::KeepCheckpoints(&project.unwrap_or_default())).await?;
+    lock(db, Lock::CheckpointsShared(&project.unwrap_or_default())).await?;
     query("DELETE FROM sandboxes WHERE id = $1").bind(id).execute(&mut *db).await.sql()?;
     checkpoints::release_of_sandbox(db, id, purge).await
 }

@@ -13,7 +13,7 @@ const KEPT_BYTES: i64 = 32 << 30;
 const KEPT_MS: i64 = 14 * 24 * 3_600_000;
 
 /// The step's checkpoint, and its size including its ancestors. Marks the step as used.
-pub(crate) async fn take(
+pub(crate) async fn get_and_touch(
     db: &mut Connection,
     project: &ProjectId,
     key: &str,

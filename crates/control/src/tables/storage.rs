@@ -24,7 +24,7 @@ const OVERDRAFT_BYTES: u64 = 1 << 30;
 const TEMPLATE_BYTES: i64 = 2 << 30;
 
 /// Bytes used by each sandbox, largest first. Templates and cached build steps have the empty name.
-async fn holders(db: &mut Connection, project: &ProjectId) -> Result<Vec<(String, i64)>> {
+async fn usage_by_sandbox(db: &mut Connection, project: &ProjectId) -> Result<Vec<(String, i64)>> {
     let sql = "WITH running AS (SELECT d.*, s.checkpoint_id AS stands_on FROM live_disks d
             JOIN sandboxes s ON s.id = d.sandbox_id AND s.vm_id = d.vm_id WHERE s.project_id = $1)
         SELECT holder, CAST(SUM(bytes) AS BIGINT) FROM (
@@ -77,7 +77,7 @@ fn refusal(holders: &[(String, i64)], quota_mib: u32) -> Error {
 pub(crate) async fn check(db: &mut Connection, project: &ProjectId, quotas: Quotas) -> Result<()> {
     let Some(quota_mib) = quotas.storage_mib else { return Ok(()) };
     lock(db, Lock::Project(project)).await?;
-    let holders = holders(db, project).await?;
+    let holders = usage_by_sandbox(db, project).await?;
     if excess(&holders, quota_mib) > 0 { Err(refusal(&holders, quota_mib)) } else { Ok(()) }
 }
 
@@ -89,7 +89,7 @@ pub(crate) async fn check_resume(
     quotas: Quotas,
 ) -> Result<()> {
     let Some(quota_mib) = quotas.storage_mib else { return Ok(()) };
-    let holders = holders(db, project).await?;
+    let holders = usage_by_sandbox(db, project).await?;
     let Some(mut beyond) = excess(&holders, quota_mib).checked_sub(OVERDRAFT_BYTES) else {
         return Ok(());
     };
@@ -106,7 +106,7 @@ pub(crate) async fn excess_bytes(
     quotas: Quotas,
 ) -> Result<u64> {
     let Some(quota_mib) = quotas.storage_mib else { return Ok(0) };
-    Ok(excess(&holders(db, project).await?, quota_mib))
+    Ok(excess(&usage_by_sandbox(db, project).await?, quota_mib))
 }
 
 pub(crate) async fn is_on_record(

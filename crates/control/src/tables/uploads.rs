@@ -7,7 +7,7 @@ use super::objects;
 use crate::db::{Connection, Sql, now};
 
 /// The upload's object key and size. Marks the upload as used.
-pub(crate) async fn take(
+pub(crate) async fn get_and_touch(
     db: &mut Connection,
     project: &ProjectId,
     id: &str,
@@ -26,7 +26,7 @@ pub(crate) async fn put(
     bytes: u64,
 ) -> Result<()> {
     remove(db, project, id).await?;
-    objects::arrived(db, key).await?;
+    objects::finish_upload(db, key).await?;
     let sql =
         "INSERT INTO uploads (project_id, id, key, bytes, used_at) VALUES ($1, $2, $3, $4, $5)";
     let putting = query(sql).bind(project).bind(id).bind(key).bind(bytes.cast_signed());
@@ -42,11 +42,11 @@ pub(crate) async fn remove(db: &mut Connection, project: &ProjectId, id: &str) -
     let sql = "DELETE FROM uploads WHERE project_id = $1 AND id = $2 RETURNING key";
     let keys: Vec<String> =
         query_scalar(sql).bind(project).bind(id).fetch_all(&mut *db).await.sql()?;
-    objects::loosen(db, keys).await
+    objects::queue_deletion(db, keys).await
 }
 
 pub(crate) async fn forget_before(db: &mut Connection, time: i64) -> Result<()> {
     let sql = "DELETE FROM uploads WHERE used_at < $1 RETURNING key";
     let keys: Vec<String> = query_scalar(sql).bind(time).fetch_all(&mut *db).await.sql()?;
-    objects::loosen(db, keys).await
+    objects::queue_deletion(db, keys).await
 }

@@ -8,8 +8,10 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use warren_model::{Cause, Policy, Result, Size};
-use warren_node_api::{BuildNetwork, BuildVm, ByteStream, Captured, Contents, NodeApi, Wanted};
-use warren_recipe::{Backend, Config, Event, GuestMount, Network, Placement, Process, Sandbox};
+use warren_node_api::{
+    BuildNetwork, BuildVm, ByteStream, Captured, CheckpointSource, Contents, NodeApi,
+};
+use warren_recipe::{Backend, Config, Event, GuestMount, ImportTarget, Network, Process, Sandbox};
 
 use super::Templates;
 use super::built_in::HOME;
@@ -60,7 +62,10 @@ impl BuildBackend {
         let disk = match held.has_memory() {
             true => {
                 self.api
-                    .checkpoint(Wanted::CopyOf(checkpoint.into(), Contents::DiskOnly), None)
+                    .checkpoint(
+                        CheckpointSource::CopyOf(checkpoint.into(), Contents::DiskOnly),
+                        None,
+                    )
                     .await?
             }
             false => held,
@@ -69,7 +74,7 @@ impl BuildBackend {
     }
 
     async fn hold(&self, checkpoint: &str) -> Result<Captured> {
-        self.api.checkpoint(Wanted::Existing(checkpoint.into()), None).await
+        self.api.checkpoint(CheckpointSource::Existing(checkpoint.into()), None).await
     }
 
     fn total_bytes(&self, checkpoint: &str) -> u64 {
@@ -104,7 +109,7 @@ impl BuildBackend {
 impl Backend for BuildBackend {
     async fn cached(&self, key: &str) -> Result<Option<String>> {
         let mut tx = self.templates.db.write_with(&[Lock::Templates]).await?;
-        let found = steps::take(&mut tx, &self.build.project, &self.key(key)).await?;
+        let found = steps::get_and_touch(&mut tx, &self.build.project, &self.key(key)).await?;
         tx.commit().await.sql()?;
         let Some((checkpoint, bytes)) = found else { return Ok(None) };
         // A checkpoint that is damaged, or has just been collected, counts as a cache miss.
@@ -130,7 +135,8 @@ impl Backend for BuildBackend {
         if let Some(checkpoint) = self.cached(EMPTY_DISK).await? {
             return Ok(checkpoint);
         }
-        self.cache(EMPTY_DISK, self.api.checkpoint(Wanted::EmptyDisk, None).await?, 0).await
+        self.cache(EMPTY_DISK, self.api.checkpoint(CheckpointSource::EmptyDisk, None).await?, 0)
+            .await
     }
 
     async fn upload(&self, id: &str) -> Result<File> {
@@ -185,7 +191,7 @@ impl Sandbox for StepVm {
         Ok(exit.exit_code)
     }
 
-    async fn unpack(&mut self, placement: &Placement, archive: ByteStream) -> Result<()> {
+    async fn unpack(&mut self, placement: &ImportTarget, archive: ByteStream) -> Result<()> {
         self.build_vm.guest().import(placement.clone(), archive).await
     }
 

@@ -11,7 +11,7 @@ use warren_model::{
     BuildLog, Cause, Code, Operation, OperationId, OperationKind, Outcome, Paging, Result,
     SandboxId, Size,
 };
-use warren_node_api::{Captured, Contents, Defaults, Wanted};
+use warren_node_api::{Captured, CheckpointSource, Contents, Defaults};
 use warren_recipe::{BuildTemplate, Config, Options, Recipe};
 
 use super::Templates;
@@ -88,7 +88,7 @@ impl Templates {
         match self.builds.find(caller, id) {
             Some(build) => build.cancel.cancel(),
             None if operation.state.has_ended() => {}
-            None => build_logs::cancel(&mut *self.db.write_at_once().await?, id).await?,
+            None => build_logs::cancel(&mut *self.db.autocommit().await?, id).await?,
         }
         Ok(operation)
     }
@@ -199,7 +199,10 @@ impl Templates {
             Source::Checkpoint(source) => {
                 let checkpoint = place
                     .api
-                    .checkpoint(Wanted::CopyOf(source.id.clone(), Contents::DiskAndMemory), None)
+                    .checkpoint(
+                        CheckpointSource::CopyOf(source.id.clone(), Contents::DiskAndMemory),
+                        None,
+                    )
                     .await?;
                 let Defaults { user, cwd, env, .. } = source.defaults;
                 let config = Config { user, workdir: cwd, env, ..Config::default() };
@@ -279,7 +282,7 @@ impl Templates {
         Made { place, version, checkpoint, boot }: Made,
     ) -> Result<Outcome> {
         let mut tx =
-            self.db.write_with(&[Lock::Templates, Lock::KeepCheckpoints(&build.project)]).await?;
+            self.db.write_with(&[Lock::Templates, Lock::CheckpointsShared(&build.project)]).await?;
         // The checkpoint's row may have been pruned meanwhile, with a cached step or another
         // template.
         if !checkpoints::exists(&mut tx, checkpoint.id()).await? {

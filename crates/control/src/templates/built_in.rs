@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use warren_model::{Cause, Error, Result};
-use warren_node_api::{Progress, Wanted};
+use warren_node_api::{CheckpointSource, Progress};
 use warren_recipe::{Config, Process, Startup};
 
 use super::Templates;
@@ -20,7 +20,7 @@ const INTERPRETER_READY_S: u32 = 600;
 
 impl Templates {
     pub(crate) async fn ensure_base(&self, progress: Option<Progress>) -> Result<()> {
-        self.ensure(BASE, Wanted::BaseDisk, None, progress).await
+        self.ensure(BASE, CheckpointSource::BaseDisk, None, progress).await
     }
 
     /// Builds the interpreter's template if `reference` means it, and it is not there yet. That
@@ -43,7 +43,7 @@ impl Templates {
         };
         let this = self.clone();
         let building = self.tasks.stopping.clone().run_until_cancelled_owned(async move {
-            this.ensure(INTERPRETER, Wanted::InterpreterDisk, Some(startup), None).await
+            this.ensure(INTERPRETER, CheckpointSource::InterpreterDisk, Some(startup), None).await
         });
         self.tasks.run_detached(async { building.await.ok_or_else(Error::stopping)? }).await
     }
@@ -51,7 +51,7 @@ impl Templates {
     async fn ensure(
         &self,
         name: &str,
-        disk: Wanted,
+        disk: CheckpointSource,
         startup: Option<Startup>,
         progress: Option<Progress>,
     ) -> Result<()> {

@@ -29,7 +29,7 @@ impl Templates {
 
     pub(super) async fn share(&self, build: &Build, with_log: bool) -> Result<()> {
         let log = with_log.then(|| build.log.to_json()).transpose()?;
-        if build_logs::share(&mut *self.db.write_at_once().await?, &build.operation, log).await? {
+        if build_logs::share(&mut *self.db.autocommit().await?, &build.operation, log).await? {
             build.cancel.cancel();
         }
         Ok(())

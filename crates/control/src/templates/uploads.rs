@@ -78,7 +78,7 @@ impl Templates {
         id: &str,
         file: File,
     ) -> Result<()> {
-        let key = objects::expect(&mut *self.db.write_at_once().await?).await?;
+        let key = objects::allocate_key(&mut *self.db.autocommit().await?).await?;
         let bytes = cluster.bucket.put(&key, file).await?;
         let mut tx = self.db.write_with(&[Lock::Project(project)]).await?;
         uploads::put(&mut tx, project, id, &key, bytes).await?;
@@ -88,7 +88,7 @@ impl Templates {
 
     /// The upload's object key and size.
     async fn shared_upload(&self, project: &ProjectId, id: &str) -> Result<(String, u64)> {
-        let found = uploads::take(&mut *self.db.write_at_once().await?, project, id).await?;
+        let found = uploads::get_and_touch(&mut *self.db.autocommit().await?, project, id).await?;
         found.map(|(key, bytes)| (key, bytes.cast_unsigned())).ok_or_else(|| lapsed(id))
     }
 

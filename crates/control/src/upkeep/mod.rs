@@ -24,7 +24,7 @@ const MINUTE: Duration = Duration::from_secs(60);
 const HOUR: Duration = Duration::from_secs(3600);
 const ACTIVE_JOBS: usize = 256;
 /// How long ended operations, replies to replay and expired keys are kept.
-const MEMORY_MS: i64 = 24 * 3_600_000;
+const RETENTION_MS: i64 = 24 * 3_600_000;
 
 pub(crate) struct Upkeep {
     control: Arc<Control>,
@@ -133,15 +133,15 @@ impl Upkeep {
     }
 
     async fn meter_storage(&self) -> Result<()> {
-        usage::add_storage(&mut *self.control.db.write_at_once().await?, MINUTE).await
+        usage::add_storage(&mut *self.control.db.autocommit().await?, MINUTE).await
     }
 
     async fn forget(&self) -> Result<()> {
-        let (before, db) = (now() - MEMORY_MS, &self.control.db);
+        let (before, db) = (now() - RETENTION_MS, &self.control.db);
         // These can be slow, so they run outside the transaction and its lock.
-        operations::forget_before(&mut *db.write_at_once().await?, before).await?;
-        idempotency::forget_before(&mut *db.write_at_once().await?, before).await?;
-        labels::forget_unused(&mut *db.write_at_once().await?).await?;
+        operations::forget_before(&mut *db.autocommit().await?, before).await?;
+        idempotency::forget_before(&mut *db.autocommit().await?, before).await?;
+        labels::forget_unused(&mut *db.autocommit().await?).await?;
         let mut tx = db.write_with(&[Lock::Templates]).await?;
         keys::forget_expired_before(&mut tx, before).await?;
         usage::condense(&mut tx).await?;

@@ -27,7 +27,7 @@ use crate::sites::{self, Sites};
 const INSIDE: &str = "WARREN_TEST_ISOLATED";
 const SKIPPED: &str = "SKIPPED";
 /// A generous timeout, which exists only to turn a hang into a failure.
-const PATIENCE: Duration = Duration::from_secs(90);
+const TIMEOUT: Duration = Duration::from_secs(90);
 pub(crate) const TOKEN: &str = "tok_5f2a9c0d7e";
 
 /// Writes directly to stderr, bypassing the test harness's output capture.
@@ -43,9 +43,8 @@ pub(crate) fn isolated<F: AsyncFnOnce(World)>(test: F) {
         assert_eq!(std::process::id(), 1, "{INSIDE} is set outside a test's namespaces");
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
-        let run = async {
-            tokio::time::timeout(PATIENCE, async { test(World::new().await).await }).await
-        };
+        let run =
+            async { tokio::time::timeout(TIMEOUT, async { test(World::new().await).await }).await };
         return runtime.unwrap().block_on(run).expect("the test hung");
     }
     if !rustix::process::geteuid().is_root() {

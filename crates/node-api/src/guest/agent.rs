@@ -17,9 +17,9 @@ use warren_protocol::frame::{self, Header, Kind};
 use warren_protocol::{Failure, FailureKind, Reply, Request, Status};
 
 /// The timeout for one frame. It must outlast a checkpoint's stall on a busy host under emulation.
-pub(super) const PATIENCE: Duration = Duration::from_secs(120);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(120);
 /// A healthy agent gives its status in milliseconds, whatever the workload does.
-const STATUS_PATIENCE: Duration = Duration::from_secs(15);
+const STATUS_TIMEOUT: Duration = Duration::from_secs(15);
 const FREE_RANGES: usize = 100_000;
 /// How much of a message from the guest is quoted in an error.
 const QUOTED_CHARS: usize = 5000;
@@ -102,9 +102,9 @@ impl Agent {
 
     pub async fn status(&self) -> Result<Status> {
         let asking = async { self.ask(&Request::Status).await?.reply().await };
-        match tokio::time::timeout(STATUS_PATIENCE, asking)
+        match tokio::time::timeout(STATUS_TIMEOUT, asking)
             .await
-            .map_err(|_| silent(STATUS_PATIENCE))??
+            .map_err(|_| silent(STATUS_TIMEOUT))??
         {
             Reply::Status(status) => Ok(status),
             _ => Err(unexpected_reply()),
@@ -135,7 +135,7 @@ impl Agent {
     }
 
     pub(super) async fn connect(&self, purpose: ConnectionPurpose) -> Result<Box<dyn Stream>> {
-        self.bounded(Some(PATIENCE), self.connector.connect(purpose)).await
+        self.bounded(Some(TIMEOUT), self.connector.connect(purpose)).await
     }
 
     pub(super) async fn ask_on(
@@ -146,7 +146,7 @@ impl Agent {
         let mut exchange = Exchange {
             stream: BufReader::new(self.connect(purpose).await?),
             agent: self.clone(),
-            patience: Some(PATIENCE),
+            time_limit: Some(TIMEOUT),
         };
         let message = serde_json::to_vec(request).map_err(|error| Code::Internal.because(error))?;
         exchange.send(Kind::Message, &message).await?;
@@ -155,16 +155,16 @@ impl Agent {
 
     async fn bounded<T>(
         &self,
-        patience: Option<Duration>,
+        time_limit: Option<Duration>,
         step: impl Future<Output = io::Result<T>>,
     ) -> Result<T> {
         let mut interruption = self.interruption.subscribe();
-        let patience = patience.unwrap_or(Duration::MAX);
+        let time_limit = time_limit.unwrap_or(Duration::MAX);
         tokio::select! {
             biased;
             _ = interruption.wait_for(Option::is_some) => {}
-            outcome = tokio::time::timeout(patience, step) => {
-                return outcome.map_err(|_| silent(patience))?.map_err(broken);
+            outcome = tokio::time::timeout(time_limit, step) => {
+                return outcome.map_err(|_| silent(time_limit))?.map_err(broken);
             }
         }
         self.cause().map_or(Ok(()), Err)?;
@@ -187,7 +187,7 @@ pub(super) struct Exchange {
     stream: BufReader<Box<dyn Stream>>,
     agent: Agent,
     /// The timeout to send a frame, or for the next to begin. `None` when a command sets the pace.
-    pub patience: Option<Duration>,
+    pub time_limit: Option<Duration>,
 }
 
 impl Exchange {
@@ -197,7 +197,7 @@ impl Exchange {
             self.stream.write_all(&frame).await?;
             self.stream.flush().await
         };
-        self.agent.bounded(self.patience, writing).await
+        self.agent.bounded(self.time_limit, writing).await
     }
 
     /// Sends data frames, without the empty frame that ends the stream.
@@ -215,7 +215,7 @@ impl Exchange {
 
     pub(super) async fn frame(&mut self) -> Result<Frame> {
         let stream = &mut self.stream;
-        self.agent.bounded(self.patience, async { stream.fill_buf().await.map(drop) }).await?;
+        self.agent.bounded(self.time_limit, async { stream.fill_buf().await.map(drop) }).await?;
         let reading = async {
             let mut header = [0; frame::HEADER_BYTES];
             stream.read_exact(&mut header).await?;
@@ -227,7 +227,7 @@ impl Exchange {
                 Kind::Message => Frame::Reply(serde_json::from_slice(&payload)?),
             })
         };
-        match self.agent.bounded(Some(PATIENCE), reading).await? {
+        match self.agent.bounded(Some(TIMEOUT), reading).await? {
             Frame::Reply(Reply::Failed(failure)) => Err(refusal(&failure)),
             frame => Ok(frame),
         }
@@ -284,10 +284,10 @@ fn broken(error: io::Error) -> Error {
     }
 }
 
-fn silent(patience: Duration) -> Error {
+fn silent(time_limit: Duration) -> Error {
     Code::GuestUnresponsive.because(format!(
         "the agent in the sandbox gave no answer in {} s; try again, or roll the sandbox back",
-        patience.as_secs()
+        time_limit.as_secs()
     ))
 }
 

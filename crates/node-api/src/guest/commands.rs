@@ -11,7 +11,7 @@ use warren_protocol::{
 };
 
 use super::Guest;
-use super::agent::{Agent, Exchange, PATIENCE, unexpected_reply};
+use super::agent::{Agent, Exchange, TIMEOUT, unexpected_reply};
 use crate::ConnectionPurpose;
 
 /// A list longer than this, or with more text in it, cannot have come from an honest agent.
@@ -60,7 +60,7 @@ impl Guest {
         let mut exchange =
             self.ask_on(ConnectionPurpose::Command, &Request::Start { spec, follow: true }).await?;
         described(&mut exchange).await?;
-        exchange.patience = None;
+        exchange.time_limit = None;
 
         let (mut stdout, mut stderr, mut truncated) = (Vec::new(), Vec::new(), false);
         let exit = loop {
@@ -124,14 +124,14 @@ impl Guest {
     ) -> Result<Exit> {
         let mut exchange = self.change(&Request::Rehearse(self.spec(command)?)).await?;
         described(&mut exchange).await?;
-        exchange.patience = None;
+        exchange.time_limit = None;
         loop {
             match next_event(&mut exchange).await? {
                 Event::Stdout { data, .. } | Event::Stderr { data, .. } => output(&data),
                 Event::Gap { .. } | Event::Interrupted(_) => {}
                 Event::Exit(exit) => {
                     // The agent hangs up once it has killed what was left.
-                    exchange.patience = Some(PATIENCE);
+                    exchange.time_limit = Some(TIMEOUT);
                     let _ = exchange.frame().await;
                     return Ok(exit);
                 }
@@ -146,7 +146,7 @@ impl Guest {
 
     async fn follow(&self, mut exchange: Exchange) -> Result<Events> {
         let command = described(&mut exchange).await?;
-        exchange.patience = None;
+        exchange.time_limit = None;
         Ok(Events { command, exchange: Some(exchange), guest: self.clone() })
     }
 
@@ -189,7 +189,7 @@ impl Guest {
     async fn stdin(&self, request: Request, data: &[u8]) -> Result<()> {
         let mut exchange = self.change(&request).await?;
         exchange.ready().await?;
-        exchange.patience = None;
+        exchange.time_limit = None;
         exchange.send_data(data).await?;
         exchange.send(Kind::Data, &[]).await?;
         exchange.done().await

@@ -34,7 +34,7 @@ impl Guest {
         let watch = Watch { directory: self.place(directory)?, recursive, detailed };
         let mut exchange = self.ask(&Request::Watch(watch)).await?;
         exchange.ready().await?;
-        exchange.patience = None;
+        exchange.time_limit = None;
         let changes =
             stream::try_unfold((exchange, self.clone()), async |(mut exchange, guest)| {
                 let change = as_change(exchange.reply().await?).ok_or_else(unexpected_reply)?;

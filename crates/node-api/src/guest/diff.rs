@@ -32,14 +32,14 @@ async fn merge(before: &Guest, after: &Guest, root: Target) -> Result<Diff> {
     let mut diff = Diff::default();
     let (mut entries, mut bytes) = (0, 0);
     loop {
-        let submission = match (&before.next, &after.next) {
+        let order = match (&before.next, &after.next) {
             (Some(old), Some(new)) => Path::new(&old.path).cmp(Path::new(&new.path)),
             (Some(_), None) => Ordering::Less,
             (None, Some(_)) => Ordering::Greater,
             (None, None) => return Ok(diff),
         };
-        let old = if submission.is_le() { before.advance().await? } else { None };
-        let new = if submission.is_ge() { after.advance().await? } else { None };
+        let old = if order.is_le() { before.advance().await? } else { None };
+        let new = if order.is_ge() { after.advance().await? } else { None };
         let (list, path) = match (old, new) {
             (Some(old), Some(new)) if differ(&old, &new) => (&mut diff.changed, new.path),
             (Some(old), None) => (&mut diff.removed, old.path),

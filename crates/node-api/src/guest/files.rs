@@ -10,13 +10,13 @@ use futures_util::{Stream, StreamExt};
 use jiff::Timestamp;
 use warren_model::{FileInfo, FileType, Page, Paging, Result, limits};
 use warren_protocol::frame::Kind;
-use warren_protocol::{Attributes, Entry, EntryKind, Place, Placement, Reply, Request};
+use warren_protocol::{Attributes, Entry, EntryKind, ImportTarget, Reply, Request, UserPath};
 
 use super::Guest;
 use super::agent::{Exchange, unexpected_reply};
 
 /// The timeout for requests that process a whole tree, and send nothing until they are done.
-const TREE_PATIENCE: Duration = Duration::from_secs(15 * 60);
+const TREE_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 /// Room for a path and a link's target, even if each invalid UTF-8 byte expands to three.
 const MAX_ENTRY_TEXT_BYTES: usize = 32 << 10;
 
@@ -78,7 +78,7 @@ impl Guest {
     }
 
     /// As `unpack`, keeping owners, special bits, devices and xattrs.
-    pub async fn import(&self, placement: Placement, archive: ByteStream) -> Result<()> {
+    pub async fn import(&self, placement: ImportTarget, archive: ByteStream) -> Result<()> {
         self.upload(Request::Import { placement }, archive).await.map(drop)
     }
 
@@ -139,16 +139,16 @@ impl Guest {
             .await
     }
 
-    pub(super) fn place(&self, Target { path, user }: Target) -> Result<Place> {
+    pub(super) fn place(&self, Target { path, user }: Target) -> Result<UserPath> {
         limits::check_path("path", &path)?;
         let user = user.unwrap_or_else(|| self.endpoint.defaults.user.clone());
         limits::check_text("user", &user, limits::USER_BYTES)?;
-        Ok(Place { path: self.endpoint.defaults.locate(path), user })
+        Ok(UserPath { path: self.endpoint.defaults.locate(path), user })
     }
 
     pub(super) async fn change_tree(&self, request: Request) -> Result<Exchange> {
         let mut exchange = self.change(&request).await?;
-        exchange.patience = Some(TREE_PATIENCE);
+        exchange.time_limit = Some(TREE_TIMEOUT);
         Ok(exchange)
     }
 

@@ -9,7 +9,7 @@ use crate::requests::{Contents, Purge, Request};
 #[derive(Clone, Debug)]
 pub enum Input {
     /// Sent before each request that would not stop the sandbox, to launch one that is moving.
-    Needed,
+    ResumeIfMoving,
     Request(Request),
 
     // Timers and limits.
@@ -19,7 +19,7 @@ pub enum Input {
     OverQuota,
     UnsafeVmm,
     /// Sets `reason`: to a running sandbox's current problem, or back to its earlier value.
-    Explained(Option<String>),
+    SetReason(Option<String>),
 
     // The outcomes of effects.
     Launched {

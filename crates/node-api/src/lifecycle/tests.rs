@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
-use warren_model::{Code, OnCrash, OnTimeout, Result, Schedule, Size, VmId};
+use warren_model::{Code, OnCrash, OnTimeout, Result, SandboxSettings, Size, VmId};
 
 use super::*;
 use crate::{Contents, Request, Waking};
@@ -32,7 +32,7 @@ enum Step {
 
 struct Model {
     state: SandboxState,
-    schedule: Schedule,
+    settings: SandboxSettings,
     /// The work in each VM and checkpoint.
     work: HashMap<String, u32>,
     /// The highest generation that any request has seen, and the work that it saw then.
@@ -41,10 +41,10 @@ struct Model {
 }
 
 impl Model {
-    fn new(schedule: Schedule) -> Self {
+    fn new(settings: SandboxSettings) -> Self {
         let state = SandboxState::new("template".into(), Size::default(), Timestamp::UNIX_EPOCH);
         let work = HashMap::from([("template".into(), 0)]);
-        let mut model = Self { state, schedule, work, seen: (1, 0), is_deleted: false };
+        let mut model = Self { state, settings, work, seen: (1, 0), is_deleted: false };
         model.apply(Input::Request(Request::Start), Fate::Succeeds).unwrap();
         model
     }
@@ -65,7 +65,7 @@ impl Model {
 
     fn apply(&mut self, input: Input, fate: Fate) -> Result<()> {
         let before = self.state.clone();
-        let (state, effect) = next(&before, input, &self.schedule, Timestamp::UNIX_EPOCH)
+        let (state, effect) = next(&before, input, &self.settings, Timestamp::UNIX_EPOCH)
             .inspect_err(|error| assert_ne!(error.code, Code::Internal, "{error}"))?;
         assert!(state.generation >= before.generation);
         self.state = state;
@@ -125,7 +125,7 @@ impl Model {
         let has_changed = work != self.work[self.state.checkpoint.as_str()];
         let disk = Some(CrashedDisk { checkpoint: self.make(work), has_changed });
         self.report(Input::DiskSaved { why: why.clone(), disk, taken_at: None, recent_crashes });
-        match self.schedule.on_crash {
+        match self.settings.on_crash {
             OnCrash::Reboot => assert_eq!(self.present_work(), work, "a reboot lost files"),
             OnCrash::Rewind => {
                 assert_eq!(self.work[self.state.kept_checkpoint.as_deref().unwrap()], work)
@@ -215,7 +215,8 @@ fn step() -> impl Strategy<Value = Step> {
         Request::Evict,
         Request::Preempt,
     ];
-    let others = [Input::Needed, Input::Expired, Input::Idle, Input::OverQuota, Input::UnsafeVmm];
+    let others =
+        [Input::ResumeIfMoving, Input::Expired, Input::Idle, Input::OverQuota, Input::UnsafeVmm];
     let inputs = Vec::from_iter(requests.map(Input::Request).into_iter().chain(others));
     prop_oneof![
         4 => Just(Step::Work),
@@ -227,15 +228,15 @@ fn step() -> impl Strategy<Value = Step> {
     ]
 }
 
-fn schedule() -> impl Strategy<Value = Schedule> {
+fn settings() -> impl Strategy<Value = SandboxSettings> {
     let on_timeout =
         select(vec![OnTimeout::Pause, OnTimeout::PauseWithoutMemory, OnTimeout::Delete]);
     (any::<bool>(), select(vec![OnCrash::Reboot, OnCrash::Rewind]), on_timeout).prop_map(
-        |(auto_resume, on_crash, on_timeout)| Schedule {
+        |(auto_resume, on_crash, on_timeout)| SandboxSettings {
             auto_resume,
             on_crash,
             on_timeout,
-            ..Schedule::default()
+            ..SandboxSettings::default()
         },
     )
 }
@@ -244,8 +245,8 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn no_sandbox_gets_stuck_or_loses_work_unnoticed(schedule in schedule(), steps in proptest::collection::vec(step(), 0..40)) {
-        let mut model = Model::new(schedule);
+    fn no_sandbox_gets_stuck_or_loses_work_unnoticed(settings in settings(), steps in proptest::collection::vec(step(), 0..40)) {
+        let mut model = Model::new(settings);
         for step in steps {
             model.play(step);
             if model.is_deleted {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use warren_model::{CheckpointId, Code, OnCrash, OnTimeout, Result, Schedule, State};
+use warren_model::{CheckpointId, Code, OnCrash, OnTimeout, Result, SandboxSettings, State};
 
 use super::inputs::{CrashedDisk, Effect, Input, LaunchPlan, PausePlan};
 use super::state::{Pause, PausedBy, Phase, SandboxState, StateFields};
@@ -18,10 +18,10 @@ pub const CRASH_WINDOW: Duration = Duration::from_secs(10 * 60);
 pub fn next(
     state: &SandboxState,
     input: Input,
-    schedule: &Schedule,
+    settings: &SandboxSettings,
     now: Timestamp,
 ) -> Result<(SandboxState, Option<Effect>)> {
-    let mut step = Step { state: state.0.clone(), schedule, now };
+    let mut step = Step { state: state.0.clone(), settings, now };
     let effect = step.take(input)?;
     Ok((SandboxState(step.state), effect))
 }
@@ -29,7 +29,7 @@ pub fn next(
 /// One transition in progress. It edits a copy of the state.
 struct Step<'a> {
     state: StateFields,
-    schedule: &'a Schedule,
+    settings: &'a SandboxSettings,
     now: Timestamp,
 }
 
@@ -38,15 +38,15 @@ impl Step<'_> {
         use Phase::{Crashed, Failed, Paused, Pausing, RollingBack, Running, Starting};
         match (self.state.phase.clone(), input) {
             (_, Input::Request(request)) => return self.request(request),
-            (Paused(Pause { by: PausedBy::Move, .. }), Input::Needed) => {
+            (Paused(Pause { by: PausedBy::Move, .. }), Input::ResumeIfMoving) => {
                 let reason = self.state.reason.clone();
                 return Ok(self.launch(LaunchPlan { reason, ..self.plan(DiskAndMemory) }));
             }
-            (_, Input::Needed) | (Failed { .. }, Input::Recover { .. }) => {}
+            (_, Input::ResumeIfMoving) | (Failed { .. }, Input::Recover { .. }) => {}
 
             (Running { .. }, Input::Expired) => {
-                let reason = format!("its timeout of {} s ran out", self.schedule.timeout_s);
-                return Ok(match self.schedule.on_timeout {
+                let reason = format!("its timeout of {} s ran out", self.settings.timeout_s);
+                return Ok(match self.settings.on_timeout {
                     OnTimeout::Delete => Some(Effect::Delete(Purge::Automatic)),
                     OnTimeout::Pause => self.pause(DiskAndMemory, PausedBy::User, Some(&reason)),
                     OnTimeout::PauseWithoutMemory => {
@@ -58,7 +58,7 @@ impl Step<'_> {
                 return Ok(Some(Effect::Delete(Purge::Automatic)));
             }
             (Running { .. }, Input::Idle) => {
-                let reason = format!("it was idle for {} s", self.schedule.idle_timeout_s);
+                let reason = format!("it was idle for {} s", self.settings.idle_timeout_s);
                 return Ok(self.pause(DiskAndMemory, PausedBy::User, Some(&reason)));
             }
             (Running { .. }, Input::OverQuota) => {
@@ -73,7 +73,7 @@ impl Step<'_> {
                 ));
             }
             (_, Input::Expired | Input::Idle | Input::OverQuota | Input::UnsafeVmm) => {}
-            (_, Input::Explained(reason)) => self.state.reason = reason,
+            (_, Input::SetReason(reason)) => self.state.reason = reason,
 
             (Starting(pause), Input::Launched { plan, vm, size }) => {
                 let is_loss = pause.after_loss && plan.generation == self.state.generation;
@@ -258,7 +258,7 @@ impl Step<'_> {
                 Some(Effect::CopyCheckpoint { name, contents })
             }
             (Paused(pause), R::Access(Waking::Allowed))
-                if self.schedule.auto_resume || pause.by != PausedBy::User =>
+                if self.settings.auto_resume || pause.by != PausedBy::User =>
             {
                 self.launch(self.plan(DiskAndMemory))
             }
@@ -279,7 +279,7 @@ impl Step<'_> {
     /// Plans the rollback of a sandbox without a VM, whose present state is a checkpoint already.
     fn plan_rollback(&self, checkpoint: CheckpointId, keep: Option<Contents>) -> LaunchPlan {
         let state = &self.state;
-        let left = match (&state.phase, self.schedule.on_crash) {
+        let left = match (&state.phase, self.settings.on_crash) {
             // The crashed disk.
             (Phase::Failed { .. }, OnCrash::Rewind) => state.kept_checkpoint.clone(),
             _ => Some(state.checkpoint.clone()),
@@ -330,7 +330,7 @@ impl Step<'_> {
         let newest = format!("checkpoint {}{taken}", self.state.checkpoint);
         let (kept, outcome) = match disk {
             Some(CrashedDisk { checkpoint, has_changed: true })
-                if self.schedule.on_crash == OnCrash::Reboot =>
+                if self.settings.on_crash == OnCrash::Reboot =>
             {
                 (
                     Some(std::mem::replace(&mut self.state.checkpoint, checkpoint)),

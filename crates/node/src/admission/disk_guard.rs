@@ -122,7 +122,7 @@ impl<Q: Quota> Watcher<Q> {
         if overflow.is_none() && limits.has_quota && self.is_past_quota().await? {
             overflow = Some(Overflow::Quota);
         }
-        let braking = self.disk.brake(overflow.is_some()).await;
+        let braking = self.disk.throttle(overflow.is_some()).await;
         self.verdict.send_if_modified(|old| std::mem::replace(old, overflow) != overflow);
         braking
     }

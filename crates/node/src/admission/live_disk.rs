@@ -42,13 +42,13 @@ struct Measured {
 struct Rate {
     chosen: Option<u64>,
     is_braked: bool,
-    phase: Phase,
+    phase: CaptureStage,
     /// The limit that the VMM was last given. `None` if that is not known.
     applied: Option<Option<u64>>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(crate) enum Phase {
+pub(crate) enum CaptureStage {
     #[default]
     Running,
     /// The guest is flushing for a capture, which the user's rate limit must not delay.
@@ -88,7 +88,7 @@ impl LiveDisk {
         self.rate.lock().await.is_braked
     }
 
-    pub(crate) async fn enter(&self, phase: Phase) -> Result<()> {
+    pub(crate) async fn enter(&self, phase: CaptureStage) -> Result<()> {
         self.change_rate(|rate| rate.phase = phase).await
     }
 
@@ -97,7 +97,7 @@ impl LiveDisk {
     }
 
     /// Throttles the disk to `TRICKLE_BYTES_PER_S`, whatever its own limit.
-    pub(super) async fn brake(&self, is_braked: bool) -> Result<()> {
+    pub(super) async fn throttle(&self, is_braked: bool) -> Result<()> {
         self.change_rate(|rate| rate.is_braked = is_braked).await
     }
 
@@ -105,10 +105,10 @@ impl LiveDisk {
         let mut rate = self.rate.lock().await;
         change(&mut rate);
         let wanted = match rate.phase {
-            Phase::Saving => None,
+            CaptureStage::Saving => None,
             _ if rate.is_braked => Some(TRICKLE_BYTES_PER_S),
-            Phase::Flushing => None,
-            Phase::Running => rate.chosen,
+            CaptureStage::Flushing => None,
+            CaptureStage::Running => rate.chosen,
         };
         if rate.applied.take() != Some(wanted) {
             self.monitor.limit_disk(wanted).await.explain()?;

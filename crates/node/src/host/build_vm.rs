@@ -19,12 +19,12 @@ use crate::machines::{Launch, Machine, Role, Then};
 /// How long memory may be exhausted before a build VM is ended. Sandboxes get paused meanwhile.
 const EXHAUSTION_LIMIT: Duration = Duration::from_secs(60);
 
-type Submission = (Contents, oneshot::Sender<Result<Captured>>);
+type CaptureRequest = (Contents, oneshot::Sender<Result<Captured>>);
 
 pub(crate) struct RealBuildVm {
     guest: Guest,
     network: Option<Network>,
-    submissions: mpsc::Sender<Submission>,
+    capture_requests: mpsc::Sender<CaptureRequest>,
 }
 
 #[async_trait]
@@ -35,7 +35,7 @@ impl BuildVm for RealBuildVm {
 
     async fn capture(&self, contents: Contents) -> Result<Captured> {
         let (reply, captured) = oneshot::channel();
-        self.submissions.send((contents, reply)).await.map_err(lost)?;
+        self.capture_requests.send((contents, reply)).await.map_err(lost)?;
         captured.await.map_err(lost)?
     }
 
@@ -94,10 +94,13 @@ impl Host {
             Err(error) => return drop(reply.send(Err(error))),
         };
         let (agent, defaults) = (machine.agent().fresh(), Defaults::default());
-        let line = GuestEndpoint::new(agent.clone(), 0, machine.size(), defaults);
-        let (submissions, mut queue) = mpsc::channel(1);
-        let _ =
-            reply.send(Ok(RealBuildVm { guest: Guest::throwaway(line, ()), network, submissions }));
+        let endpoint = GuestEndpoint::new(agent.clone(), 0, machine.size(), defaults);
+        let (capture_requests, mut queue) = mpsc::channel(1);
+        let _ = reply.send(Ok(RealBuildVm {
+            guest: Guest::throwaway(endpoint, ()),
+            network,
+            capture_requests,
+        }));
         let bytes_per_s = bytes_per_s(0, ceilings.disk_mib_per_s);
         let limits = DiskLimits { bytes_per_s, has_quota: ceilings.storage_mib.is_some() };
         let mut guard = Guard::new(
@@ -113,8 +116,8 @@ impl Host {
             None
         };
         let last = loop {
-            let submission = tokio::select! {
-                submission = queue.recv() => submission,
+            let request = tokio::select! {
+                request = queue.recv() => request,
                 _ = machine.exited() => None,
                 Ok(()) = guard.overflow.changed() => match *guard.overflow.borrow() {
                     Some(Overflow::Quota) => end_for("it wrote more than the project's storage quota"),
@@ -123,7 +126,7 @@ impl Host {
                 () = self.memory.exhausted_for(EXHAUSTION_LIMIT) => end_for("the host is out of memory"),
                 () = self.closing.cancelled() => None,
             };
-            match submission {
+            match request {
                 Some((Contents::DiskOnly, reply)) => {
                     let _ =
                         reply.send(machine.capture(Contents::DiskOnly, Then::RunAndLaunch).await);

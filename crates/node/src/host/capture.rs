@@ -19,7 +19,7 @@ use warren_vmm::{Scratch, Since, Snapshot};
 
 use super::errors::{Explain, blocking};
 use super::machine::RealMachine;
-use crate::admission::live_disk::Phase;
+use crate::admission::live_disk::CaptureStage;
 use crate::admission::memory::Reservation;
 use crate::machines::{Machine, Salvaged, Then};
 
@@ -30,7 +30,7 @@ const HURRIED_FREEZE_LIMIT: Duration = Duration::from_secs(1);
 /// Extra time, beyond either limit, for the agent's reply to arrive.
 const REPLY_TIME: Duration = Duration::from_secs(10);
 /// A guest that takes longer than this to stop loses its permit to the project's next capture.
-const PERMIT_PATIENCE: Duration = Duration::from_secs(1);
+const PERMIT_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) async fn capture(
     machine: &mut RealMachine,
@@ -45,7 +45,7 @@ pub(super) async fn capture(
     let _exemption = machine.share.exempt();
 
     let (own_permit, stopped) =
-        own_permit.kept_for(PERMIT_PATIENCE, stop(machine, contents, then)).await;
+        own_permit.kept_for(PERMIT_TIMEOUT, stop(machine, contents, then)).await;
     let changes = async {
         stopped?;
         let permit = host.admission.captures.shared.take(&project).await;
@@ -83,7 +83,7 @@ async fn prepare(machine: &mut RealMachine) -> Result<()> {
             "a checkpoint that the sandbox started from is gone from the store; copy its files out",
         )
     };
-    if machine.memory_base.is_some() != machine.notes.memory_base.is_some() {
+    if machine.memory_base.is_some() != machine.metadata.memory_base.is_some() {
         return Err(lost_base());
     }
     let (store, disk, base) = (
@@ -91,14 +91,14 @@ async fn prepare(machine: &mut RealMachine) -> Result<()> {
         machine.disk.files.clone(),
         machine.disk_base.clone().ok_or_else(lost_base)?,
     );
-    let shadow_in_doubt = machine.notes.shadow_in_doubt;
+    let shadow_in_doubt = machine.metadata.shadow_in_doubt;
     blocking(move || {
         // Checked first, so that a full host is not asked to take the guest's flush.
         store.make_room(0).explain()?;
         if shadow_in_doubt { disk.reset_shadow(Some(&base)).explain() } else { Ok(()) }
     })
     .await?;
-    machine.notes.shadow_in_doubt = false;
+    machine.metadata.shadow_in_doubt = false;
     Ok(())
 }
 
@@ -110,7 +110,7 @@ async fn stop(machine: &mut RealMachine, contents: Contents, then: Then) -> Resu
     // If only the disk is used again, its last write matters more than undisturbed system calls.
     let unnoticed = has_memory || then == Then::Run;
     let freeze = Request::Freeze { limit_ms: limit.as_millis() as u64, unnoticed };
-    machine.disk.enter(Phase::Flushing).await?;
+    machine.disk.enter(CaptureStage::Flushing).await?;
     machine.vm.monitor.run().await.explain()?;
     let frozen = tokio::select! {
         frozen = machine.tell_within(limit + REPLY_TIME, freeze) => frozen,
@@ -135,7 +135,7 @@ async fn set_aside(machine: &mut RealMachine, contents: Contents) -> Result<Chan
     let (mut memory, mut room) = (None, None);
     if contents == Contents::DiskAndMemory {
         let whole = u64::from(machine.size().memory_mib) << 20;
-        let (since, bytes) = match machine.notes.memory_in_doubt {
+        let (since, bytes) = match machine.metadata.memory_in_doubt {
             true => (Since::Launch, whole),
             false => (Since::LastSnapshot, machine.share.controls.private_bytes().unwrap_or(whole)),
         };
@@ -145,9 +145,9 @@ async fn set_aside(machine: &mut RealMachine, contents: Contents) -> Result<Chan
             let store = machine.host.store.clone();
             blocking(move || store.make_room(whole).explain()).await?;
         }
-        machine.disk.enter(Phase::Saving).await?;
-        machine.notes.memory_in_doubt = true;
-        machine.save_notes().await?;
+        machine.disk.enter(CaptureStage::Saving).await?;
+        machine.metadata.memory_in_doubt = true;
+        machine.save_metadata().await?;
         memory = Some(machine.vm.monitor.snapshot(since, scratch).await.explain()?);
     }
     let (disk, reflinks) = (machine.disk.files.clone(), machine.host.has_reflinks());
@@ -159,8 +159,8 @@ async fn store(machine: &mut RealMachine, changes: Changes, then: Then) -> Resul
     let Changes { disk: disk_changes, memory, _room } = changes;
     let (store, disk) = (machine.host.store.clone(), machine.disk.files.clone());
     let (disk_base, memory_base) = (machine.disk_base.clone(), machine.memory_base.clone());
-    let (size, identity) = (machine.notes.size, machine.notes.identity.clone());
-    let (template, names) = (machine.notes.sandbox.is_none(), machine.uplink.names()?);
+    let (size, identity) = (machine.metadata.size, machine.metadata.identity.clone());
+    let (template, names) = (machine.metadata.sandbox.is_none(), machine.uplink.names()?);
     let (captured, checkpoint, disk_changes) = blocking(move || {
         let mut draft = store.draft(&IdKind::Checkpoint.generate());
         draft
@@ -204,14 +204,14 @@ async fn store(machine: &mut RealMachine, changes: Changes, then: Then) -> Resul
 
     // The notes on disk must never name a base that the collector may delete, nor trust a
     // half-updated shadow. Until they are saved, the old bases stay held and in force.
-    let before = machine.notes.clone();
-    machine.notes.disk_base = captured.id.clone();
-    machine.notes.shadow_in_doubt = true;
+    let before = machine.metadata.clone();
+    machine.metadata.disk_base = captured.id.clone();
+    machine.metadata.shadow_in_doubt = true;
     if captured.has_memory() {
-        (machine.notes.memory_base, machine.notes.memory_in_doubt) =
+        (machine.metadata.memory_base, machine.metadata.memory_in_doubt) =
             (Some(captured.id.clone()), false);
     }
-    machine.save_notes().await.inspect_err(|_| machine.notes = before)?;
+    machine.save_metadata().await.inspect_err(|_| machine.metadata = before)?;
     machine.disk_base = Some(checkpoint.clone());
     if captured.has_memory() {
         machine.memory_base = Some(checkpoint.clone());
@@ -223,15 +223,15 @@ async fn store(machine: &mut RealMachine, changes: Changes, then: Then) -> Resul
         if then == Then::Run { Ok(()) } else { disk.cache_shadow_as(&checkpoint).explain() }
     });
     // The checkpoint is whole either way. A failure here only slows the next capture.
-    machine.notes.shadow_in_doubt = settling.await.is_err();
+    machine.metadata.shadow_in_doubt = settling.await.is_err();
     machine.disk.rebase(machine.disk_base.clone());
-    let _ = machine.save_notes().await;
+    let _ = machine.save_metadata().await;
     Ok(captured)
 }
 
 /// What a manifest says of a checkpoint's memory.
 struct Memory {
-    identity: warren_store::Machine,
+    identity: warren_store::SnapshotOrigin,
     device_state: Vec<u8>,
     template: bool,
 }

@@ -29,7 +29,7 @@ pub struct HostConfig {
 
 impl HostConfig {
     /// What to do if Firecracker does not work. `None` if it is not to be tried.
-    pub(super) fn stakes_of_firecracker(&self) -> Option<Stakes> {
+    pub(super) fn on_firecracker_failure(&self) -> Option<OnFailure> {
         match self.vmm {
             VmmChoice::Qemu => None,
             // Emulation is not a security boundary, so never fall back to it if the CPU offers
@@ -37,16 +37,16 @@ impl HostConfig {
             VmmChoice::Auto
                 if self.firecracker.is_none() && !facts::has_virtualisation_extensions() =>
             {
-                Some(Stakes::Fallback)
+                Some(OnFailure::Fallback)
             }
-            VmmChoice::Auto | VmmChoice::Firecracker => Some(Stakes::Error),
+            VmmChoice::Auto | VmmChoice::Firecracker => Some(OnFailure::Error),
         }
     }
 }
 
 /// What happens if Firecracker does not work on this host.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Stakes {
+pub(super) enum OnFailure {
     /// The host falls back to QEMU, and does not try again until it reboots.
     Fallback,
     /// The server does not start, and tries again each time.

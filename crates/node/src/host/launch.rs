@@ -14,7 +14,7 @@ use warren_vmm::{Plan, Start, Vm};
 
 use super::Host;
 use super::errors::{Explain, blocking};
-use super::machine::{Notes, RealMachine, unix_nanos};
+use super::machine::{RealMachine, VmMetadata, unix_nanos};
 use super::uplink::{self, Uplink};
 use crate::machines::{Launch, Machine, Role};
 
@@ -23,7 +23,7 @@ const BOOT_LIMIT: Duration = Duration::from_secs(300);
 const BOOT_POLL: Duration = Duration::from_millis(50);
 const WAKE_LIMIT: Duration = Duration::from_secs(120);
 /// A guest that takes longer than this to wake loses its permit to the project's next launch.
-const PERMIT_PATIENCE: Duration = Duration::from_secs(10);
+const PERMIT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) async fn launch_afresh(host: &Arc<Host>, launch: Launch<'_>) -> Result<RealMachine> {
     launch_unless(host, launch, pending()).await
@@ -70,7 +70,7 @@ pub(super) async fn launch_unless(
         };
         wake(&mut machine, launch.role, purpose).await
     };
-    if let (_, Err(error)) = own_permit.kept_for(PERMIT_PATIENCE, unless(unwanted, woken)).await {
+    if let (_, Err(error)) = own_permit.kept_for(PERMIT_TIMEOUT, unless(unwanted, woken)).await {
         machine.end().await;
         return Err(error);
     }
@@ -144,7 +144,7 @@ async fn start(
         Role::Sandbox(..) | Role::Standby(_) => Some(uplink::listen(vm.network.namespace()).await?),
         Role::Template | Role::Inspection => None,
     };
-    let notes = Notes {
+    let metadata = VmMetadata {
         sandbox: None,
         standby: false,
         pid: vm.process.pid(),
@@ -156,7 +156,7 @@ async fn start(
         shadow_in_doubt: false,
         memory_in_doubt: false,
     };
-    let mut machine = RealMachine::new(host, launch.project, id, vm, disk, notes);
+    let mut machine = RealMachine::new(host, launch.project, id, vm, disk, metadata);
     machine.of_template = manifest.template;
     machine.uplink = Uplink::new(listeners, manifest.names)?;
     Ok(machine)
@@ -197,7 +197,7 @@ pub(super) async fn wake(
         machine.go_online(network).await?;
         sandbox = Some(id);
     }
-    (machine.notes.sandbox, machine.notes.standby) =
+    (machine.metadata.sandbox, machine.metadata.standby) =
         (sandbox.cloned(), matches!(role, Role::Standby(_)));
     let hostname = match role {
         Role::Sandbox(name, _) | Role::Standby(name) => name,
@@ -212,6 +212,6 @@ pub(super) async fn wake(
         machine_id: format!("{:0>32}", hex::encode(tail)),
         purpose,
     };
-    machine.save_notes().await?;
+    machine.save_metadata().await?;
     machine.tell_within(WAKE_LIMIT, Request::Wake(wake)).await
 }

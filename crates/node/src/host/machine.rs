@@ -16,7 +16,7 @@ use warren_vmm::{Controls, Network, Vm};
 use super::Host;
 use super::errors::{Explain, blocking};
 use super::uplink::Uplink;
-use crate::admission::live_disk::{LiveDisk, Phase};
+use crate::admission::live_disk::{CaptureStage, LiveDisk};
 use crate::admission::memory::SAMPLE_INTERVAL;
 use crate::admission::shares::Share;
 
@@ -30,14 +30,14 @@ const THAW_LIMIT: Duration = Duration::from_secs(20);
 
 /// The contents of `vm.json`. It is never synced: after a power cut there is no VM to adopt.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Notes {
+pub(super) struct VmMetadata {
     /// These three fields are for operators and tools. Adoption finds the VMM by its cgroup.
     pub sandbox: Option<SandboxId>,
     pub standby: bool,
     pub pid: i32,
     pub uid: u32,
     pub size: Size,
-    pub identity: warren_store::Machine,
+    pub identity: warren_store::SnapshotOrigin,
     /// The checkpoints against which changes are being tracked.
     pub disk_base: CheckpointId,
     pub memory_base: Option<CheckpointId>,
@@ -52,7 +52,7 @@ pub(super) struct RealMachine {
     pub vm: Vm,
     pub disk: Arc<LiveDisk>,
     pub share: Arc<Share>,
-    pub notes: Notes,
+    pub metadata: VmMetadata,
     /// Holds on the bases that `notes` names. `None` if that checkpoint has gone from the store.
     pub disk_base: Option<Checkpoint>,
     pub memory_base: Option<Checkpoint>,
@@ -70,13 +70,13 @@ impl RealMachine {
         id: &VmId,
         vm: Vm,
         disk: Disk,
-        notes: Notes,
+        metadata: VmMetadata,
     ) -> Self {
         let agent =
             Agent::new(Arc::new(Tap { network: vm.network.clone(), controls: vm.controls() }));
         let (monitor, is_full) = (vm.monitor.another(), host.is_full.subscribe());
         let disk = LiveDisk::new(disk, host.has_reflinks(), agent.clone(), monitor, is_full);
-        let disk_base = host.store.hold(&notes.disk_base).ok();
+        let disk_base = host.store.hold(&metadata.disk_base).ok();
         disk.rebase(disk_base.clone());
         Self {
             host: host.clone(),
@@ -86,23 +86,24 @@ impl RealMachine {
             agent,
             share: host.shares.add(project, vm.controls()),
             disk_base,
-            memory_base: notes.memory_base.as_ref().and_then(|id| host.store.hold(id).ok()),
+            memory_base: metadata.memory_base.as_ref().and_then(|id| host.store.hold(id).ok()),
             disk: Arc::new(disk),
             vm,
-            notes,
+            metadata,
         }
     }
 
     pub(super) fn adopt(host: &Arc<Host>, id: &VmId, project: &ProjectId) -> Result<Option<Self>> {
         let directory = host.vms.join(id.as_str());
-        let Some(notes) = read_notes(&directory).explain()? else { return Ok(None) };
-        let vm = Vm::adopt(notes.identity.vmm, host.cgroups, &directory, notes.size, notes.uid)
-            .explain()?;
+        let Some(metadata) = read_notes(&directory).explain()? else { return Ok(None) };
+        let vm =
+            Vm::adopt(metadata.identity.vmm, host.cgroups, &directory, metadata.size, metadata.uid)
+                .explain()?;
         let Some(vm) = vm else { return Ok(None) };
-        let disk = Disk::open(&directory, u64::from(notes.size.disk_mib) << 20).explain()?;
-        let machine = Self::new(host, project, id, vm, disk, notes);
+        let disk = Disk::open(&directory, u64::from(metadata.size.disk_mib) << 20).explain()?;
+        let machine = Self::new(host, project, id, vm, disk, metadata);
         if machine.disk_base.is_none()
-            || machine.memory_base.is_some() != machine.notes.memory_base.is_some()
+            || machine.memory_base.is_some() != machine.metadata.memory_base.is_some()
         {
             tracing::error!(
                 vm = %id,
@@ -112,11 +113,11 @@ impl RealMachine {
         Ok(Some(machine))
     }
 
-    pub(super) async fn save_notes(&self) -> Result<()> {
+    pub(super) async fn save_metadata(&self) -> Result<()> {
         let path = self.host.vms.join(self.id.as_str()).join(NOTES);
         let partial = path.with_extension("partial");
         let text =
-            serde_json::to_vec(&self.notes).map_err(|error| Code::Internal.because(error))?;
+            serde_json::to_vec(&self.metadata).map_err(|error| Code::Internal.because(error))?;
         let write =
             move || std::fs::write(&partial, text).and_then(|()| std::fs::rename(partial, path));
         blocking(move || write().explain()).await
@@ -148,7 +149,7 @@ impl RealMachine {
         let (monitor, agent) = (self.vm.monitor.another(), self.agent.clone());
         let (process, disk) = (self.vm.process.clone(), self.disk.clone());
         async move {
-            disk.enter(Phase::Running).await.and(monitor.run().await.explain())?;
+            disk.enter(CaptureStage::Running).await.and(monitor.run().await.explain())?;
             let thaw = Request::Thaw { unix_nanos: unix_nanos() };
             tokio::select! {
                 thawed = answered_within(THAW_LIMIT, agent.tell(&thaw)) => thawed,
@@ -196,7 +197,7 @@ async fn answered_within(
 }
 
 /// `None` if the file is missing or corrupt, as after a power cut.
-fn read_notes(directory: &Path) -> io::Result<Option<Notes>> {
+fn read_notes(directory: &Path) -> io::Result<Option<VmMetadata>> {
     match std::fs::read(directory.join(NOTES)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         text => Ok(serde_json::from_slice(&text?).ok()),

@@ -130,7 +130,7 @@ impl Machine for RealMachine {
     }
 
     fn size(&self) -> Size {
-        self.notes.size
+        self.metadata.size
     }
 
     fn agent(&self) -> &Agent {
@@ -138,12 +138,13 @@ impl Machine for RealMachine {
     }
 
     fn has_just_booted(&self) -> bool {
-        self.notes.memory_base.is_none()
+        self.metadata.memory_base.is_none()
     }
 
     fn needs_relaunch(&self) -> bool {
         // Warren 0.1 recorded no snapshot version, and mapped memory from a file whatever the VMM.
-        let warren_store::Machine { vmm, vmm_version, snapshot_version, .. } = &self.notes.identity;
+        let warren_store::SnapshotOrigin { vmm, vmm_version, snapshot_version, .. } =
+            &self.metadata.identity;
         *vmm == warren_model::Vmm::Firecracker
             && snapshot_version.is_none()
             && warren_vmm::has_balloon_flaw(vmm_version)

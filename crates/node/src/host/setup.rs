@@ -18,7 +18,7 @@ use warren_programs::Need;
 use warren_store::{Checkpoint, Filesystem, Store};
 use warren_vmm::Cgroups;
 
-use super::config::{HostConfig, Stakes};
+use super::config::{HostConfig, OnFailure};
 use super::vmms::{self, Vmms};
 use super::{Host, MODULES_PREFIX, capture, facts, trial};
 use crate::admission::memory::Memory;
@@ -102,16 +102,17 @@ impl HostBuilder {
         authority: &Authority,
         progress: &Progress,
     ) -> Result<Arc<Host>> {
-        if let Some(stakes) = self.config.stakes_of_firecracker() {
+        if let Some(on_failure) = self.config.on_firecracker_failure() {
             let (builder, report) = (self.clone(), progress.clone());
             let working = async {
-                let vmms = spawn_blocking(move || builder.firecracker(stakes, &*report)).await??;
+                let vmms =
+                    spawn_blocking(move || builder.firecracker(on_failure, &*report)).await??;
                 let host = self.host(vmms, authority)?;
-                trial::try_out(&host, stakes, progress).await.map(|()| host)
+                trial::try_out(&host, on_failure, progress).await.map(|()| host)
             };
             match working.await {
                 Ok(host) => return Ok(host),
-                Err(error) if stakes == Stakes::Fallback => progress(&format!(
+                Err(error) if on_failure == OnFailure::Fallback => progress(&format!(
                     "Using QEMU's emulator, since Firecracker cannot run here: {error:#}"
                 )),
                 Err(error) => bail!(
@@ -129,20 +130,20 @@ impl HostBuilder {
 
     fn firecracker(
         &self,
-        stakes: Stakes,
+        on_failure: OnFailure,
         progress: warren_guest_image::Progress<'_>,
     ) -> Result<Vmms> {
-        match (facts::open_kvm(), stakes) {
+        match (facts::open_kvm(), on_failure) {
             (Ok(()), _) => {}
-            (Err(error), Stakes::Fallback) => bail!("/dev/kvm cannot be opened: {error}"),
-            (Err(error), Stakes::Error) => {
+            (Err(error), OnFailure::Fallback) => bail!("/dev/kvm cannot be opened: {error}"),
+            (Err(error), OnFailure::Error) => {
                 bail!("/dev/kvm cannot be opened: {error}; {KVM_REMEDY}")
             }
         }
         let firecracker = match vmms::find_firecracker(&self.config, progress)? {
             Some(found) => found,
             // Such a host runs only kernels that were built for it, so a download would be wasted.
-            None if stakes == Stakes::Fallback && self.config.kernel.is_none() => {
+            None if on_failure == OnFailure::Fallback && self.config.kernel.is_none() => {
                 bail!("the CPU offers no virtualisation extensions")
             }
             None => vmms::download_firecracker(&self.config, progress)?,

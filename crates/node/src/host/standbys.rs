@@ -34,7 +34,7 @@ const REFILL_DELAY: Duration = Duration::from_millis(250);
 /// No standby is made for a checkpoint that the next one follows at once.
 const ROLLBACK_DELAY: Duration = Duration::from_secs(1);
 /// A standby that takes longer than this to launch loses its permit to the next.
-const PERMIT_PATIENCE: Duration = Duration::from_secs(10);
+const PERMIT_TIMEOUT: Duration = Duration::from_secs(10);
 const UNUSED_LIMIT: Duration = Duration::from_secs(30 * 60);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -284,7 +284,7 @@ impl Standbys {
             size: Size::default(),
             role: Role::Standby(&name),
         };
-        permit.kept_for(PERMIT_PATIENCE, self.launch_standby(launch, closed)).await;
+        permit.kept_for(PERMIT_TIMEOUT, self.launch_standby(launch, closed)).await;
     }
 
     async fn launch_standby(self: &Arc<Self>, launch: Launch<'_>, closed: CancellationToken) {

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use warren_model::{HOST_PROJECT, Size, random_bytes};
 use warren_node_api::{Captured, Contents, Defaults, Guest, GuestEndpoint, Progress, Target};
 
-use super::config::Stakes;
+use super::config::OnFailure;
 use super::machine::RealMachine;
 use super::{Host, facts, launch};
 use crate::machines::{Launch, Machine, Role, Then};
@@ -46,16 +46,21 @@ impl Trial {
     }
 }
 
-pub(super) async fn try_out(host: &Arc<Host>, stakes: Stakes, progress: &Progress) -> Result<()> {
+pub(super) async fn try_out(
+    host: &Arc<Host>,
+    on_failure: OnFailure,
+    progress: &Progress,
+) -> Result<()> {
     let tried = format!("{} {}", host.vmm_version(), host.guest.fingerprint);
     let still_holds = |trial: &Trial| {
-        trial.tried == tried && (trial.failure.is_none() || stakes == Stakes::Fallback)
+        trial.tried == tried && (trial.failure.is_none() || on_failure == OnFailure::Fallback)
     };
     let trial = match Trial::read(&host.guest_directory).filter(still_holds) {
         Some(trial) => trial,
         None => {
             progress("Trying Firecracker");
-            let limit = if stakes == Stakes::Fallback { HOPEFUL_LIMIT } else { PATIENT_LIMIT };
+            let limit =
+                if on_failure == OnFailure::Fallback { HOPEFUL_LIMIT } else { PATIENT_LIMIT };
             let mut made = Vec::new();
             let failure = run(host, limit, &mut made).await.err().map(|error| format!("{error:#}"));
             host.collect(made.drain(..).map(|checkpoint| checkpoint.id).collect()).await?;
@@ -107,8 +112,9 @@ async fn run(host: &Arc<Host>, limit: Duration, made: &mut Vec<Captured>) -> Res
 }
 
 async fn swap(machine: &RealMachine, expected: Option<Bytes>, token: Bytes) -> Result<()> {
-    let line = GuestEndpoint::new(machine.agent().fresh(), 0, machine.size(), Defaults::default());
-    let guest = Guest::throwaway(line, ());
+    let endpoint =
+        GuestEndpoint::new(machine.agent().fresh(), 0, machine.size(), Defaults::default());
+    let guest = Guest::throwaway(endpoint, ());
     let file = || Target { path: FILE.into(), user: Some("0".into()) };
     if let Some(expected) = expected {
         let found: Vec<Bytes> = guest.read(file(), 0, Some(1024)).await?.1.try_collect().await?;

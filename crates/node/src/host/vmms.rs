@@ -9,7 +9,7 @@ use warren_guest_image::{Progress, Release};
 use warren_model::{Code, Vmm as Kind};
 use warren_node_api::Platform;
 use warren_programs::Need;
-use warren_store::Machine;
+use warren_store::SnapshotOrigin;
 use warren_vmm::Vmm;
 use warren_vmm::{Firecracker, Qemu};
 
@@ -23,7 +23,7 @@ const SNAPSHOT_10: &str = "10.0.0";
 pub(super) struct Vmms {
     pub current: Arc<dyn Vmm>,
     /// This host's part of each VM's identity. [`Self::identity`] fills in the VMM's part.
-    here: Machine,
+    here: SnapshotOrigin,
     older: Mutex<Vec<Arc<dyn Vmm>>>,
     guest: PathBuf,
 }
@@ -83,7 +83,7 @@ impl Vmms {
     fn new(current: Arc<dyn Vmm>, older: Vec<Arc<dyn Vmm>>, config: &HostConfig) -> Result<Self> {
         // An emulated CPU is the same on every host.
         let has_kvm = current.kind() == Kind::Firecracker;
-        let here = Machine {
+        let here = SnapshotOrigin {
             vmm: current.kind(),
             vmm_version: String::new(),
             snapshot_version: None,
@@ -101,8 +101,8 @@ impl Vmms {
     }
 
     /// What a checkpoint records about a guest that `vmm` boots on this host.
-    pub(super) fn identity(&self, vmm: &dyn Vmm, modules: &str) -> Machine {
-        Machine {
+    pub(super) fn identity(&self, vmm: &dyn Vmm, modules: &str) -> SnapshotOrigin {
+        SnapshotOrigin {
             vmm_version: vmm.version().into(),
             snapshot_version: vmm.snapshot_version().map(str::to_owned),
             balloon: vmm.boots_with_balloon(),
@@ -119,19 +119,23 @@ impl Vmms {
     pub(super) fn formats(&self) -> Vec<String> {
         let mut readers = Vec::from_iter(self.all().iter().map(|vmm| self.identity(&**vmm, "")));
         if self.current.kind() == Kind::Firecracker {
-            readers.push(Machine {
+            readers.push(SnapshotOrigin {
                 vmm_version: Release::FOR_SNAPSHOT_10.version.into(),
                 snapshot_version: Some(SNAPSHOT_10.into()),
                 ..self.here.clone()
             });
         }
-        let by_release = readers.iter().map(|it| Machine { snapshot_version: None, ..it.clone() });
+        let by_release =
+            readers.iter().map(|it| SnapshotOrigin { snapshot_version: None, ..it.clone() });
         let formats = by_release.chain(readers.clone()).map(|it| Platform::of(&it).format);
         std::collections::BTreeSet::from_iter(formats).into_iter().collect()
     }
 
     /// Finds a VMM that can load the memory that `saved` describes. It may have to be downloaded.
-    pub(super) async fn reader_of(&self, saved: &Machine) -> warren_model::Result<Arc<dyn Vmm>> {
+    pub(super) async fn reader_of(
+        &self,
+        saved: &SnapshotOrigin,
+    ) -> warren_model::Result<Arc<dyn Vmm>> {
         let refusal = |why: &str| {
             Code::MemoryIncompatible.because(format!(
                 "the checkpoint's memory {why}; resume with `\"memory\": false` to boot its disk"
@@ -180,14 +184,14 @@ fn usable(vmm: Result<impl Vmm + 'static>) -> Option<Arc<dyn Vmm>> {
 }
 
 /// Warren 0.1 recorded only the release, so the version is known only for those that it downloaded.
-fn snapshot_version(machine: &Machine) -> Option<&str> {
+fn snapshot_version(machine: &SnapshotOrigin) -> Option<&str> {
     let is_10 =
         machine.vmm == Kind::Firecracker && ["1.16.0", "1.16.1"].contains(&&*machine.vmm_version);
     machine.snapshot_version.as_deref().or(is_10.then_some(SNAPSHOT_10))
 }
 
 /// Firecracker has changed its format even in a patch release. QEMU keeps one for a release series.
-fn reads(reader: &Machine, saved: &Machine) -> bool {
+fn reads(reader: &SnapshotOrigin, saved: &SnapshotOrigin) -> bool {
     match (saved.vmm, snapshot_version(saved)) {
         (Kind::Firecracker, Some(version)) => snapshot_version(reader) == Some(version),
         (Kind::Firecracker, None) => reader.vmm_version == saved.vmm_version,
@@ -199,7 +203,7 @@ fn reads(reader: &Machine, saved: &Machine) -> bool {
 mod tests {
     use super::*;
 
-    fn machine(vmm: &str, version: &str, snapshots: Option<&str>) -> Machine {
+    fn machine(vmm: &str, version: &str, snapshots: Option<&str>) -> SnapshotOrigin {
         let fields = serde_json::json!({"vmm": vmm, "vmm_version": version,
             "snapshot_version": snapshots, "cpu": "", "modules": ""});
         serde_json::from_value(fields).unwrap()

@@ -95,7 +95,7 @@ impl Task {
             }
             // Until the next automatic checkpoint, a recovery would have no memory.
             Contents::DiskOnly => {
-                self.running.iter_mut().for_each(|running| running.watch.assume_changed());
+                self.running.iter_mut().for_each(|running| running.probes.assume_changed());
             }
         }
         Ok(())
@@ -195,7 +195,7 @@ impl Task {
 
     async fn go_back(&mut self, state: SandboxState) {
         self.continue_guest().await;
-        self.declare(state).await;
+        self.commit_or_retry(state).await;
         self.open_gate();
     }
 
@@ -244,7 +244,7 @@ impl Task {
             if let Err(error) = &online {
                 tracing::warn!(%error, "the sandbox has no network yet");
             }
-            running.watch.owes_thaw = running.machine.proceed().await.and(online).is_err();
+            running.probes.owes_thaw = running.machine.proceed().await.and(online).is_err();
         }
     }
 

@@ -12,8 +12,8 @@ pub(super) struct Egress {
 }
 
 impl Egress {
-    pub(super) fn enforce(&self, Record { network, schedule, ceilings, .. }: &Record) {
-        self.network.set_rate(bytes_per_s(schedule.network_mib_per_s, ceilings.network_mib_per_s));
+    pub(super) fn enforce(&self, Record { network, settings, ceilings, .. }: &Record) {
+        self.network.set_rate(bytes_per_s(settings.network_mib_per_s, ceilings.network_mib_per_s));
         self.network.set_policy(Rules::new(network.clone()).unwrap_or_else(|error| {
             tracing::error!(%error, "the stored network policy is not valid, so all is refused");
             Rules::default()

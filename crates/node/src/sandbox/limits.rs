@@ -24,9 +24,9 @@ impl Quota for ProjectQuota {
     }
 }
 
-pub(super) fn disk_limits(Record { schedule, ceilings, .. }: &Record) -> DiskLimits {
+pub(super) fn disk_limits(Record { settings, ceilings, .. }: &Record) -> DiskLimits {
     DiskLimits {
-        bytes_per_s: bytes_per_s(schedule.disk_mib_per_s, ceilings.disk_mib_per_s),
+        bytes_per_s: bytes_per_s(settings.disk_mib_per_s, ceilings.disk_mib_per_s),
         has_quota: ceilings.storage_mib.is_some(),
     }
 }

@@ -8,11 +8,11 @@
 mod effects;
 mod egress;
 mod limits;
+mod probes;
 mod recovery;
 #[cfg(test)]
 mod tests;
 mod timers;
-mod watch;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -29,7 +29,7 @@ use warren_node_api::{
 };
 
 use self::egress::Egress;
-use self::watch::Watch;
+use self::probes::ProbeState;
 use crate::admission::disk_guard::Guard;
 use crate::machines::Machine;
 use crate::services::Services;
@@ -55,7 +55,7 @@ struct Running {
     machine: Box<dyn Machine>,
     /// The agent handle for sessions. Interrupting it leaves the task's own handle working.
     client_agent: Agent,
-    watch: Watch,
+    probes: ProbeState,
     guard: Option<Guard>,
     /// Whether the VM is halted until the host's disk has room.
     is_stalled: bool,
@@ -179,7 +179,7 @@ impl Task {
 
     /// Launches a sandbox that is moving between nodes, since to its user it is still running.
     async fn finish_move(&mut self) -> Result<()> {
-        match self.apply(Input::Needed, None).await {
+        match self.apply(Input::ResumeIfMoving, None).await {
             Err(error) if !error.code.retryable() || error.code == Code::VmFailed => {
                 self.apply(Input::MoveFailed(error), None).await
             }
@@ -205,7 +205,7 @@ impl Task {
         };
         let applied = applied.await;
         if applied.is_err() && has_changed && self.record.state != before {
-            self.declare(before).await;
+            self.commit_or_retry(before).await;
         }
         if applied.is_err() && is_pause {
             self.open_gate();
@@ -214,10 +214,10 @@ impl Task {
     }
 
     /// Records an input that reports what has already happened, so a failed write is retried.
-    async fn note(&mut self, input: Input) -> Result<()> {
+    async fn record_fact(&mut self, input: Input) -> Result<()> {
         let (state, _) = self.record.next(input)?;
         if state != self.record.state {
-            self.declare(state).await;
+            self.commit_or_retry(state).await;
         }
         Ok(())
     }
@@ -243,7 +243,7 @@ impl Task {
     }
 
     /// Applies the state even if the write fails. The write is then retried until it succeeds.
-    async fn declare(&mut self, state: SandboxState) {
+    async fn commit_or_retry(&mut self, state: SandboxState) {
         if let Err(error) = self.commit(state.clone(), None, None).await {
             tracing::warn!(%error, "cannot record the sandbox's state yet");
             // A sandbox without a VM may have been moved or deleted. Stop retrying then.
@@ -255,16 +255,16 @@ impl Task {
 
     async fn save_if_unsaved(&mut self) {
         if self.unsaved {
-            self.declare(self.state()).await;
+            self.commit_or_retry(self.state()).await;
         }
     }
 
     /// Makes `machine` the sandbox's VM, and lets sessions in.
     fn serve(&mut self, machine: Box<dyn Machine>) {
-        let (client_agent, watch) =
-            (machine.agent().fresh(), Watch::new(machine.agent().counters()));
+        let (client_agent, probes) =
+            (machine.agent().fresh(), ProbeState::new(machine.agent().counters()));
         let guard = self.guard_disk(&*machine);
-        self.running = Some(Running { machine, client_agent, watch, guard, is_stalled: false });
+        self.running = Some(Running { machine, client_agent, probes, guard, is_stalled: false });
         self.open_gate();
     }
 

@@ -17,11 +17,11 @@ impl Task {
         let Some(machine) = self.services.machines.adopt(vm, &self.record.project).await? else {
             return self.recover("its VM was gone, as after a reboot of the host").await;
         };
-        self.note(Input::Adopted).await?;
+        self.record_fact(Input::Adopted).await?;
         self.serve(machine);
         // The last server may have died with the guest stopped or its workload frozen.
         self.continue_guest().await;
-        self.running.iter_mut().for_each(|running| running.watch.assume_changed());
+        self.running.iter_mut().for_each(|running| running.probes.assume_changed());
         Ok(())
     }
 
@@ -41,7 +41,7 @@ impl Task {
     async fn recover(&mut self, why: &str) -> Result<()> {
         let dead = self.state();
         if let Err(error) = self.save_crashed_disk(why).await {
-            self.note(Input::DiskNotSaved { why: why.into(), error }).await?;
+            self.record_fact(Input::DiskNotSaved { why: why.into(), error }).await?;
             return Err(
                 Code::SandboxFailed.because(self.record.state.reason.as_deref().unwrap_or(why))
             );
@@ -54,7 +54,7 @@ impl Task {
             launched = self.apply(recover(Contents::DiskOnly), None).await;
         }
         let Err(error) = launched else { return Ok(()) };
-        self.note(Input::RecoveryFailed { why: why.into(), error }).await
+        self.record_fact(Input::RecoveryFailed { why: why.into(), error }).await
     }
 
     async fn save_crashed_disk(&mut self, why: &str) -> Result<()> {

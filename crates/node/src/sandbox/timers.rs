@@ -11,14 +11,14 @@ use warren_node_api::{Contents, DAMAGED, Record, Request, Used};
 use warren_protocol::Status;
 
 use super::limits::{disk_limits, stalled};
-use super::watch::{FIRST_PROBE, Watch};
+use super::probes::{FIRST_PROBE, ProbeState};
 use super::{Egress, Running, Task};
 use crate::machines::Then;
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(10);
 /// How often the stored settings are read, in case a `Refresh` request was lost.
 const SETTINGS_INTERVAL: Duration = Duration::from_secs(10);
-const SETTINGS_PATIENCE: Duration = Duration::from_secs(5);
+const SETTINGS_TIMEOUT: Duration = Duration::from_secs(5);
 /// A guest that stays silent for this long is taken to have crashed.
 const SILENCE_LIMIT: Duration = Duration::from_secs(180);
 /// CPU time that a thaw alone can cost the workload. It does not call for another checkpoint.
@@ -35,20 +35,20 @@ impl Task {
     pub(super) fn next_due(&self) -> Instant {
         let now = Instant::now();
         let Some(running) = &self.running else { return now + RETRY_INTERVAL };
-        let (watch, schedule) = (&running.watch, &self.record.schedule);
+        let (probes, settings) = (&running.probes, &self.record.settings);
         let timeout = self.record.expires_at().map(|deadline| {
             Duration::try_from(deadline.duration_since(Timestamp::now())).unwrap_or_default()
         });
         let idle =
-            limit(schedule.idle_timeout_s).map(|limit| limit.saturating_sub(self.gate.idle_for()));
-        let checkpoint = limit(schedule.checkpoint_interval_s)
-            .map(|interval| interval.saturating_sub(watch.weighed.0.elapsed()));
+            limit(settings.idle_timeout_s).map(|limit| limit.saturating_sub(self.gate.idle_for()));
+        let checkpoint = limit(settings.checkpoint_interval_s)
+            .map(|interval| interval.saturating_sub(probes.last_checkpoint_check.0.elapsed()));
         let soonest = [timeout, idle, checkpoint]
             .into_iter()
             .flatten()
             .map(|wait| now + wait)
-            .fold(watch.next_probe, Instant::min);
-        soonest.max(watch.not_before)
+            .fold(probes.next_probe, Instant::min);
+        soonest.max(probes.not_before)
     }
 
     pub(super) async fn run_timers(&mut self) {
@@ -95,14 +95,14 @@ impl Task {
 
     /// Rereads periodically, and before acting on a deadline, since that may have been extended.
     async fn reread_settings_if_due(&mut self) -> Result<()> {
-        let Some(Running { watch, .. }) = &mut self.running else { return Ok(()) };
+        let Some(Running { probes, .. }) = &mut self.running else { return Ok(()) };
         let has_expired = self.record.has_expired();
-        if !has_expired && watch.settings_read.elapsed() < SETTINGS_INTERVAL {
+        if !has_expired && probes.settings_read.elapsed() < SETTINGS_INTERVAL {
             return Ok(());
         }
-        watch.settings_read = Instant::now();
+        probes.settings_read = Instant::now();
         let late = |_| Code::StorageUnavailable.because("the database gave no answer");
-        let reading = tokio::time::timeout(SETTINGS_PATIENCE, self.services.records.read(&self.id));
+        let reading = tokio::time::timeout(SETTINGS_TIMEOUT, self.services.records.read(&self.id));
         match reading.await.map_err(late).flatten() {
             Ok(stored) => self.apply_settings(stored),
             Err(error) if has_expired => {
@@ -118,7 +118,7 @@ impl Task {
         // Mark the disk guard's verdict as seen first, so that an early return cannot busy-loop.
         self.running.as_mut().map(Running::overflow);
         self.reread_settings_if_due().await?;
-        let schedule = self.record.schedule;
+        let settings = self.record.settings;
         if self.record.has_expired() {
             let ended = self.apply(Input::Expired, None).await;
             return ended
@@ -149,14 +149,14 @@ impl Task {
             Err(Duration::ZERO) => return Ok(Some("the host is short of memory or descriptors".into())),
             Err(_) => return Ok(Some("the guest is not answering; if that lasts, the sandbox is recovered as after a crash".into())),
         };
-        if limit(schedule.idle_timeout_s).is_some_and(|limit| self.gate.close_if_idle_for(limit)) {
+        if limit(settings.idle_timeout_s).is_some_and(|limit| self.gate.close_if_idle_for(limit)) {
             let paused = self.apply(Input::Idle, None).await;
             return paused.map(|()| None).map_err(|error| during("it is idle, but", error));
         }
         if self
             .running
             .as_ref()
-            .is_some_and(|running| running.watch.reported.0.elapsed() >= USAGE_INTERVAL)
+            .is_some_and(|running| running.probes.reported.0.elapsed() >= USAGE_INTERVAL)
         {
             self.report_usage().await;
         }
@@ -173,57 +173,59 @@ impl Task {
 
     /// The error is how long the guest has been silent, or zero if the host is at fault.
     async fn probe(&mut self) -> Result<Status, Duration> {
-        if self.running.as_ref().is_some_and(|running| running.watch.owes_thaw) {
+        if self.running.as_ref().is_some_and(|running| running.probes.owes_thaw) {
             self.continue_guest().await;
         }
         let Some(running) = &mut self.running else { return Err(Duration::ZERO) };
         let status = running.machine.status().await;
-        let watch = &mut running.watch;
-        watch.next_probe = Instant::now() + PROBE_INTERVAL;
+        let probes = &mut running.probes;
+        probes.next_probe = Instant::now() + PROBE_INTERVAL;
         let status = status.map_err(|error| match error.code {
             // The host's trouble, not the guest's.
             Code::NoCapacity => Duration::ZERO,
-            _ => watch
+            _ => probes
                 .silent_since
                 .get_or_insert_with(Instant::now)
                 .elapsed()
                 .max(Duration::from_millis(1)),
         })?;
-        watch.owes_thaw |= watch.silent_since.take().is_some();
+        probes.owes_thaw |= probes.silent_since.take().is_some();
         // A command may have ended at any time since it was last seen running.
-        let had_commands = std::mem::replace(&mut watch.had_commands, status.running_commands > 0);
+        let had_commands = std::mem::replace(&mut probes.had_commands, status.running_commands > 0);
         let cpu_micros = status.workload_cpu_micros;
-        if watch.has_been_busy(cpu_micros) || had_commands || watch.had_commands {
+        if probes.has_been_busy(cpu_micros) || had_commands || probes.had_commands {
             self.gate.note_activity();
         }
-        let weighed = watch.weighed.1.get_or_insert(cpu_micros);
-        if std::mem::take(&mut watch.just_thawed) && cpu_micros.abs_diff(*weighed) < THAW_CPU_MICROS
+        let last_checkpoint_check = probes.last_checkpoint_check.1.get_or_insert(cpu_micros);
+        if std::mem::take(&mut probes.just_thawed)
+            && cpu_micros.abs_diff(*last_checkpoint_check) < THAW_CPU_MICROS
         {
-            *weighed = cpu_micros;
+            *last_checkpoint_check = cpu_micros;
         }
         Ok(status)
     }
 
     async fn checkpoint_if_due(&mut self, cpu_micros: u64) -> Result<()> {
-        let interval = limit(self.record.schedule.checkpoint_interval_s);
-        let due = |watch: &&mut Watch| {
-            interval.is_some_and(|interval| watch.weighed.0.elapsed() >= interval)
+        let interval = limit(self.record.settings.checkpoint_interval_s);
+        let due = |probes: &&mut ProbeState| {
+            interval.is_some_and(|interval| probes.last_checkpoint_check.0.elapsed() >= interval)
         };
-        let Some(watch) = self.running.as_mut().map(|running| &mut running.watch).filter(due)
+        let Some(probes) = self.running.as_mut().map(|running| &mut running.probes).filter(due)
         else {
             return Ok(());
         };
-        watch.unsaved_changes |= self.gate.take_changed() || watch.weighed.1 != Some(cpu_micros);
-        if watch.unsaved_changes {
+        probes.unsaved_changes |=
+            self.gate.take_changed() || probes.last_checkpoint_check.1 != Some(cpu_micros);
+        if probes.unsaved_changes {
             self.admit_checkpoint().await?;
             let captured = self.machine()?.capture(Contents::DiskAndMemory, Then::Run).await?;
             self.record_checkpoint(captured, Cause::Interval, None, None).await?;
         }
-        if let Some(Running { watch, .. }) = &mut self.running {
-            watch.weighed = (Instant::now(), Some(cpu_micros));
-            watch.just_thawed = std::mem::take(&mut watch.unsaved_changes);
-            if watch.just_thawed {
-                watch.next_probe = Instant::now() + FIRST_PROBE;
+        if let Some(Running { probes, .. }) = &mut self.running {
+            probes.last_checkpoint_check = (Instant::now(), Some(cpu_micros));
+            probes.just_thawed = std::mem::take(&mut probes.unsaved_changes);
+            if probes.just_thawed {
+                probes.next_probe = Instant::now() + FIRST_PROBE;
             }
         }
         Ok(())
@@ -232,24 +234,24 @@ impl Task {
     /// Shows in `reason` what is wrong with a running sandbox, for as long as it is.
     async fn set_trouble(&mut self, trouble: Option<String>) -> Result<()> {
         let reason = self.record.state.reason.clone();
-        let Some(watch) = self.running.as_mut().map(|running| &mut running.watch) else {
+        let Some(probes) = self.running.as_mut().map(|running| &mut running.probes) else {
             return Ok(());
         };
         if trouble.is_some() {
-            watch.not_before = Instant::now() + RETRY_INTERVAL;
+            probes.not_before = Instant::now() + RETRY_INTERVAL;
         }
-        let earlier = match watch.trouble.take() {
+        let earlier = match probes.trouble.take() {
             Some((shown, earlier)) if reason.as_ref() == Some(&shown) => earlier,
             _ => reason,
         };
-        watch.trouble = trouble.clone().map(|trouble| (trouble, earlier.clone()));
-        self.note(Input::Explained(trouble.or(earlier))).await
+        probes.trouble = trouble.clone().map(|trouble| (trouble, earlier.clone()));
+        self.record_fact(Input::SetReason(trouble.or(earlier))).await
     }
 
     pub(super) async fn report_usage(&mut self) {
         let Some(running) = &mut self.running else { return };
         let (now, counters) = (Instant::now(), running.machine.agent().counters());
-        let (then, earlier) = running.watch.reported;
+        let (then, earlier) = running.probes.reported;
         let used = Used {
             running: now - then,
             cpu: counters.cpu.saturating_sub(earlier.cpu),
@@ -257,7 +259,7 @@ impl Task {
         };
         // Usage that fails to be stored is included in the next report.
         if self.services.records.add_usage(&self.id, used).await.is_ok() {
-            running.watch.reported = (now, counters);
+            running.probes.reported = (now, counters);
             if let Some(egress) = &mut self.egress {
                 egress.reported_bytes += used.egress_bytes;
             }

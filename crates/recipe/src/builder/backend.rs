@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use warren_model::Result;
 use warren_protocol::Mount;
 
-use crate::{ByteStream, Config, Placement};
+use crate::{ByteStream, Config, ImportTarget};
 
 /// Checkpoints are named by id, and hold only a disk. Each one that a method returns must last
 /// until the build ends. A cache must serve only one project: its keys are not secret.
@@ -41,7 +41,7 @@ pub trait Sandbox: Send {
         output: &mut (dyn for<'a> FnMut(&'a [u8]) + Send),
     ) -> Result<i32>;
     /// An error from the stream is returned as it is.
-    async fn unpack(&mut self, placement: &Placement, archive: ByteStream) -> Result<()>;
+    async fn unpack(&mut self, placement: &ImportTarget, archive: ByteStream) -> Result<()>;
     /// Archives the target of `path` under that name. The archive is empty if it does not exist.
     async fn pack(&mut self, path: &str) -> Result<ByteStream>;
     async fn mount(&mut self, mounts: Vec<Mount>) -> Result<()>;

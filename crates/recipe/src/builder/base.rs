@@ -6,7 +6,7 @@ use super::state::{Builder, Options, State};
 use super::{Event, Network, stage};
 use crate::image::Image;
 use crate::streams::invalid;
-use crate::{Base, Config, Placement, Reference, platform};
+use crate::{Base, Config, ImportTarget, Reference, platform};
 
 impl Builder<'_> {
     /// The checkpoint that a step reads from. Ends the stage's VM: a build runs only one at a time.
@@ -66,10 +66,12 @@ impl Builder<'_> {
             image.flatten(scratch, *disk_bytes, &|event| self.backend.report(event)).await?;
         let mut sandbox =
             self.backend.launch(&self.backend.empty_disk().await?, Network::None).await?;
-        sandbox.unpack(&Placement::Root, files).await?;
+        sandbox.unpack(&ImportTarget::Root, files).await?;
         if let Some(path) = workdir {
             // Images may lack their working directory, since container runtimes create it.
-            sandbox.unpack(&Placement::Directory { path, owner: None }, stage::no_files()).await?;
+            sandbox
+                .unpack(&ImportTarget::Directory { path, owner: None }, stage::no_files())
+                .await?;
         }
         sandbox.capture(&key).await
     }

@@ -11,7 +11,7 @@ use crate::context::{Ignore, Item, WILDCARDS};
 use crate::recipe::is_url;
 use crate::streams::invalid;
 use crate::words::{MAX_EXPANDED_BYTES, Variables, expand, expand_optional, expand_text};
-use crate::{CopyFiles, Placement, Source};
+use crate::{CopyFiles, ImportTarget, Source};
 
 /// Counts `--exclude` patterns too. Each may be matched against every file of the context.
 const MAX_SOURCES: usize = 1000;
@@ -129,9 +129,9 @@ impl Builder<'_> {
             }
         }
         let placement = if payload.is_one_file() && !into_directory {
-            Placement::File { path, owner }
+            ImportTarget::File { path, owner }
         } else {
-            Placement::Directory { path, owner }
+            ImportTarget::Directory { path, owner }
         };
         let sandbox = state.sandbox(self.backend).await?;
         if payload.items.is_empty() {

@@ -27,7 +27,7 @@ pub use self::state::Options;
 use self::state::{Builder, Finished, Inherited, State};
 use crate::dockerfile::parse_trigger;
 use crate::streams::invalid;
-use crate::{Action, Base, Config, Placement, Recipe, Stage, platform};
+use crate::{Action, Base, Config, ImportTarget, Recipe, Stage, platform};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Built {
@@ -150,7 +150,8 @@ impl Builder<'_> {
     /// Creates the `VOLUME` directories. Like Docker, it does so last, so a step may `mkdir` one.
     async fn make_volumes(&self, state: &mut State) -> Result<()> {
         let paths = std::mem::take(&mut state.inherited.volumes).into_iter();
-        let volumes = Vec::from_iter(paths.map(|path| Placement::Directory { path, owner: None }));
+        let volumes =
+            Vec::from_iter(paths.map(|path| ImportTarget::Directory { path, owner: None }));
         if volumes.is_empty() {
             return Ok(());
         }

@@ -15,7 +15,7 @@ use super::{Event, Network, Sandbox};
 use crate::context::{Content, Item};
 use crate::streams::invalid;
 use crate::words::expand_optional;
-use crate::{Mount, MountKind, Placement};
+use crate::{ImportTarget, Mount, MountKind};
 
 /// The limit on a mount's path, id or any other option.
 const MAX_OPTION_BYTES: usize = 4096;
@@ -109,7 +109,7 @@ impl Gathered {
 }
 
 pub(super) async fn stage(sandbox: &mut dyn Sandbox, payload: Payload) -> Result<()> {
-    let placement = Placement::Directory { path: MOUNT_STAGING.into(), owner: None };
+    let placement = ImportTarget::Directory { path: MOUNT_STAGING.into(), owner: None };
     sandbox.unpack(&placement, payload.into_archive()).await
 }
 

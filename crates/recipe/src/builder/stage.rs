@@ -9,7 +9,7 @@ use super::Event;
 use super::state::{Builder, State};
 use crate::streams::{invalid, produce};
 use crate::words::{MAX_EXPANDED_BYTES, expand};
-use crate::{Action, ByteStream, Placement};
+use crate::{Action, ByteStream, ImportTarget};
 
 const MAX_VOLUMES: usize = 100;
 
@@ -50,7 +50,7 @@ impl Builder<'_> {
                 let path = state.absolute(&expand(word, &variables)?)?;
                 state.config.workdir = Some(path.clone());
                 let placement =
-                    Placement::Directory { path, owner: Some(state.config.user.clone()) };
+                    ImportTarget::Directory { path, owner: Some(state.config.user.clone()) };
                 let key = state.key(("workdir", &placement))?;
                 self.make_directories(state, &key, &[placement]).await?;
             }
@@ -108,7 +108,7 @@ impl Builder<'_> {
         &self,
         state: &mut State,
         key: &str,
-        directories: &[Placement],
+        directories: &[ImportTarget],
     ) -> Result<()> {
         if !self.reuse(state, key).await? {
             let sandbox = state.sandbox(self.backend).await?;

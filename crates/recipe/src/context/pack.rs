@@ -77,7 +77,8 @@ fn rules(folder: &Path, dockerfile: Option<&Path>) -> Result<Ignore> {
         match fs::read(&file) {
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             bytes => {
-                let not_text = |line| invalid(format!("line {line} is not UTF-8 text"));
+                let not_text =
+                    |line| invalid(format!("line {line} is not text; save the file as UTF-8"));
                 let text = decode_text(&bytes.map_err(about(file.display()))?).map_err(not_text);
                 let rules = text.and_then(|text| Ignore::from_file(&text));
                 return rules.map_err(|error| invalid(format!("{}: {error}", file.display())));

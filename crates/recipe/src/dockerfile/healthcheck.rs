@@ -9,7 +9,7 @@ use super::command;
 use super::flags::Flags;
 use super::lines::first_word;
 use crate::Healthcheck;
-use crate::config::Schedule;
+use crate::config::HealthcheckOptions;
 use crate::streams::invalid;
 
 /// `None` for `HEALTHCHECK NONE`.
@@ -23,7 +23,7 @@ pub(super) fn parse(text: &str, flags: &Flags<'_>) -> Result<Option<Healthcheck>
         text.parse().map_err(|_| invalid(format!("--retries takes a number, not {text:?}")))
     })?;
     duration("start-interval")?;
-    let schedule = Schedule {
+    let schedule = HealthcheckOptions {
         interval: duration("interval")?,
         timeout: duration("timeout")?,
         start_period: duration("start-period")?,

@@ -35,9 +35,9 @@ pub type AddressRule = Arc<dyn Fn(IpAddr) -> Access + Send + Sync>;
 
 pub(super) enum Failure {
     /// A transient failure, worth retrying.
-    Passing(String),
+    Transient(String),
     /// The registry limits the rate of pulls, and may have said how long to wait.
-    Limited(Option<Duration>),
+    RateLimited(Option<Duration>),
     Final(Error),
 }
 
@@ -52,7 +52,7 @@ impl From<reqwest::Error> for Failure {
         // A redirect's URL often holds a signature.
         let error = error.without_url();
         let cause = std::iter::successors(error.source(), |&cause| cause.source()).last();
-        Self::Passing(cause.map_or_else(|| error.to_string(), ToString::to_string))
+        Self::Transient(cause.map_or_else(|| error.to_string(), ToString::to_string))
     }
 }
 
@@ -106,7 +106,7 @@ impl Http {
         let found = match tokio::net::lookup_host((host.trim_matches(['[', ']']), port)).await {
             Ok(found) => found.map(|address| (address, (self.rule)(address.ip()))).collect(),
             Err(_) if proxied => Vec::new(),
-            Err(error) => return Err(Failure::Passing(format!("{host}: {error}"))),
+            Err(error) => return Err(Failure::Transient(format!("{host}: {error}"))),
         };
         let route = route(found, needed, proxied).ok_or_else(|| {
             Code::Forbidden.because(format!(
@@ -164,9 +164,9 @@ pub(super) fn successful(response: Response) -> Result<Response, Failure> {
         StatusCode::NOT_FOUND => {
             Err(Code::NotFound.because(format!("{answer}; check the name and tag")).into())
         }
-        StatusCode::TOO_MANY_REQUESTS => Err(Failure::Limited(retry_after(&response))),
-        StatusCode::REQUEST_TIMEOUT => Err(Failure::Passing(answer)),
-        _ if status.is_server_error() => Err(Failure::Passing(answer)),
+        StatusCode::TOO_MANY_REQUESTS => Err(Failure::RateLimited(retry_after(&response))),
+        StatusCode::REQUEST_TIMEOUT => Err(Failure::Transient(answer)),
+        _ if status.is_server_error() => Err(Failure::Transient(answer)),
         _ => Err(invalid(answer).into()),
     }
 }

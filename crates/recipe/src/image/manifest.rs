@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use warren_model::Result;
 
-use crate::config::Schedule;
+use crate::config::HealthcheckOptions;
 use crate::streams::invalid;
 use crate::{Command, Config, Healthcheck, platform};
 
@@ -85,7 +85,7 @@ impl Health {
         };
         let time =
             |nanos: Option<i64>| Duration::from_nanos(nanos.unwrap_or(0).try_into().unwrap_or(0));
-        let schedule = Schedule {
+        let schedule = HealthcheckOptions {
             interval: time(self.interval),
             timeout: time(self.timeout),
             start_period: time(self.start_period),

@@ -93,14 +93,14 @@ impl Registry {
         *attempts += 1;
         let pause = match failure {
             Failure::Final(error) => return Err(error),
-            Failure::Passing(cause) if *attempts == ATTEMPTS => {
+            Failure::Transient(cause) if *attempts == ATTEMPTS => {
                 return Err(invalid(format!("the pull failed {ATTEMPTS} times: {cause}")));
             }
-            Failure::Passing(_) => backoff,
-            Failure::Limited(wait) if *attempts == ATTEMPTS || wait > Some(LONGEST_PAUSE) => {
+            Failure::Transient(_) => backoff,
+            Failure::RateLimited(wait) if *attempts == ATTEMPTS || wait > Some(LONGEST_PAUSE) => {
                 return Err(self.rate_limited(wait));
             }
-            Failure::Limited(wait) => backoff.max(wait.unwrap_or_default()),
+            Failure::RateLimited(wait) => backoff.max(wait.unwrap_or_default()),
         };
         tokio::time::sleep(pause).await;
         Ok(())
@@ -134,7 +134,7 @@ impl Registry {
         if response.status() != StatusCode::PARTIAL_CONTENT {
             length = file.rewind().await.map_err(&on_disk)?;
         }
-        let cut_off = || Failure::Passing(format!("the layer {} is cut off", blob.digest));
+        let cut_off = || Failure::Transient(format!("the layer {} is cut off", blob.digest));
         while length < blob.size {
             let chunk = response.chunk().await.ok().flatten().ok_or_else(cut_off)?;
             length += chunk.len() as u64;
@@ -149,7 +149,7 @@ impl Registry {
             Some(scheme) => self.send(scheme, path, offset).await?,
             None => match self.send("https", path, offset).await {
                 // Fall back to plain HTTP, which the address rule refuses unless it permits it.
-                Err(failure @ Failure::Passing(_)) => {
+                Err(failure @ Failure::Transient(_)) => {
                     self.send("http", path, offset).await.map_err(|_| failure)?
                 }
                 answer => answer?,

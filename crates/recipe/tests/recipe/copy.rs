@@ -1,9 +1,9 @@
-use warren_recipe::Placement;
+use warren_recipe::ImportTarget;
 
 use crate::recorder::{Recorder, names};
 
 /// What the last step of `COPY ...` sent, from a context with `files`.
-async fn copied(files: &str, instruction: &str) -> (Placement, Vec<String>) {
+async fn copied(files: &str, instruction: &str) -> (ImportTarget, Vec<String>) {
     let recorder = Recorder::new();
     files.split(' ').for_each(|name| drop(recorder.write(name, "")));
     recorder.build(&format!("FROM scratch\n{instruction}")).await.unwrap();
@@ -38,7 +38,7 @@ async fn parents_and_exclude_choose_the_names_that_are_copied() {
     ] {
         let (placement, names) = copied(files, &format!("COPY {instruction} /d/")).await;
         assert_eq!(names.join(" "), expected, "{instruction}");
-        assert_eq!(placement, Placement::Directory { path: "/d".into(), owner: None });
+        assert_eq!(placement, ImportTarget::Directory { path: "/d".into(), owner: None });
     }
 }
 
@@ -83,7 +83,7 @@ async fn a_download_is_checked_and_is_repeated_only_without_a_checksum() {
 #[tokio::test]
 async fn an_empty_owner_or_mode_is_none() {
     let (placement, _) = copied("a", "ARG NONE\nCOPY --chown=$NONE --chmod=$NONE a /d/").await;
-    assert_eq!(placement, Placement::Directory { path: "/d".into(), owner: None });
+    assert_eq!(placement, ImportTarget::Directory { path: "/d".into(), owner: None });
 }
 
 #[tokio::test]

@@ -16,7 +16,7 @@ use warren_recipe::*;
 pub(crate) struct Record {
     pub calls: Vec<String>,
     pub processes: Vec<Process>,
-    pub archives: Vec<(Placement, Vec<u8>)>,
+    pub archives: Vec<(ImportTarget, Vec<u8>)>,
     pub mounts: Vec<GuestMount>,
     /// The network of the last sandbox launched.
     pub network: Option<Network>,
@@ -128,7 +128,7 @@ impl Sandbox for Fake {
         Ok(text.contains("fail").into())
     }
 
-    async fn unpack(&mut self, placement: &Placement, archive: ByteStream) -> Result<()> {
+    async fn unpack(&mut self, placement: &ImportTarget, archive: ByteStream) -> Result<()> {
         let bytes = archive.try_collect::<Vec<_>>().await?.concat();
         let mut record = self.0.lock().unwrap();
         record.calls.push("unpack".into());

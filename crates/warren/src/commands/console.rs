@@ -23,7 +23,7 @@ use crate::signals::Signals;
 /// A working day. The page's own key cannot outlast this one.
 const SESSION_SECONDS: u32 = 12 * 60 * 60;
 /// How long to wait for a browser to start and use the link.
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 const POLL: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
@@ -91,7 +91,7 @@ async fn open(browser: &str, link: &Url, client: &Client, key_id: &str) -> Resul
     command.arg(page.path()).env_remove("WARREN_API_KEY").process_group(0);
     let command = command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
     let mut child = command.spawn().with_context(|| format!("cannot run {browser}"))?;
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while client.list::<Key>(&["keys"], &[]).await?.iter().any(|key| key.id == key_id) {
         if let Some(status) = child.try_wait()? {
             ensure!(status.success(), "{browser} failed ({status})");

@@ -17,7 +17,7 @@ use crate::signals::Signals;
 use crate::status::{FAILURE, SUCCESS, Status};
 
 #[derive(clap::Args)]
-struct Patience {
+struct QueueOptions {
     /// Wait this long for the host to have room [default: 0]
     #[arg(long, value_name = "SECONDS")]
     queue: Option<u32>,
@@ -35,7 +35,7 @@ pub(super) struct Origin {
     #[command(flatten)]
     size: Size,
     #[command(flatten)]
-    patience: Patience,
+    queueing: QueueOptions,
 }
 
 impl Origin {
@@ -48,7 +48,7 @@ impl Origin {
             vcpus,
             memory_mib,
             disk_mib,
-            queue_s: self.patience.queue,
+            queue_s: self.queueing.queue,
             ..CreateSandbox::default()
         }
     }
@@ -152,7 +152,7 @@ pub(crate) struct Fork {
     #[arg(long)]
     checkpoint: Option<String>,
     #[command(flatten)]
-    patience: Patience,
+    queueing: QueueOptions,
     #[command(flatten, next_help_heading = "Options that the copies otherwise inherit")]
     settings: Settings,
 }
@@ -165,7 +165,7 @@ impl Fork {
                 count: self.count,
                 checkpoint: self.checkpoint,
                 network: None,
-                queue_s: self.patience.queue
+                queue_s: self.queueing.queue
             }
         );
         let client = context.connect().await?;
@@ -297,7 +297,7 @@ pub(crate) struct Resume {
     #[arg(long)]
     no_memory: bool,
     #[command(flatten)]
-    patience: Patience,
+    queueing: QueueOptions,
     #[command(flatten, next_help_heading = "A new size, with --no-memory")]
     size: Size,
 }
@@ -310,7 +310,7 @@ impl Resume {
             vcpus,
             memory_mib,
             disk_mib,
-            queue_s: self.patience.queue,
+            queue_s: self.queueing.queue,
         };
         let client = context.connect().await?;
         let path = ["sandboxes", &self.sandbox, "resume"];

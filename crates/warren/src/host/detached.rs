@@ -9,14 +9,14 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use warren_control::DataDir;
 
-use super::record::Record;
+use super::server_info::ServerInfo;
 use super::{log, sudo};
 use crate::progress::Progress;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Report {
     Step(String),
-    Ready(Record),
+    Ready(ServerInfo),
     Failed(String),
 }
 
@@ -29,7 +29,7 @@ impl Report {
 }
 
 /// The caller must hold the directory's [`SetupLock`](super::setup_lock::SetupLock).
-pub(crate) async fn start(data_dir: &DataDir, progress: &Progress) -> Result<Record> {
+pub(crate) async fn start(data_dir: &DataDir, progress: &Progress) -> Result<ServerInfo> {
     let mut server = tokio::process::Command::new(sudo::this_program()?)
         .args(["serve", "--detached", "--data-dir"])
         .arg(data_dir.path())
@@ -45,7 +45,7 @@ pub(crate) async fn start(data_dir: &DataDir, progress: &Progress) -> Result<Rec
     while let Some(line) = lines.next_line().await? {
         match serde_json::from_str(&line)? {
             Report::Step(step) => progress.step(&step),
-            Report::Ready(record) => return Ok(record),
+            Report::Ready(server) => return Ok(server),
             Report::Failed(why) => bail!(why),
         }
     }

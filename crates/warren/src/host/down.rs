@@ -8,7 +8,7 @@ use warren_model::Vmm;
 use warren_node::VmmChoice;
 
 use super::config::Config;
-use super::record::Record;
+use super::server_info::ServerInfo;
 use super::setup_lock::SetupLock;
 use crate::output::note;
 use crate::progress::Progress;
@@ -23,7 +23,7 @@ pub(crate) async fn run(mut config: Config) -> Result<()> {
     }
     let progress = Progress::new();
     let setup_lock = SetupLock::take(&data_dir, &progress).await?;
-    if let (VmmChoice::Auto, Some(last)) = (&config.vmm, Record::read(&data_dir)) {
+    if let (VmmChoice::Auto, Some(last)) = (&config.vmm, ServerInfo::read(&data_dir)) {
         config.vmm = match last.vmm {
             Vmm::Firecracker => VmmChoice::Firecracker,
             Vmm::Qemu => VmmChoice::Qemu,
@@ -45,7 +45,7 @@ pub(crate) async fn run(mut config: Config) -> Result<()> {
     }
 
     let _lock = data_dir.lock()?;
-    Record::withdraw(&data_dir);
+    ServerInfo::remove(&data_dir);
     data_dir.unmount()
 }
 

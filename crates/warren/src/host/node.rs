@@ -13,7 +13,7 @@ use warren_cluster::{ExitReason, Member};
 use warren_control::DataDir;
 use warren_model::word;
 
-use super::record::Record;
+use super::server_info::ServerInfo;
 use super::stops::Stops;
 
 pub(super) async fn serve(
@@ -24,7 +24,7 @@ pub(super) async fn serve(
 ) -> Result<()> {
     let (mut stops, address) = (Stops::listen(data_dir)?, listener.local_addr()?);
     let joined = || {
-        Record::of_this_process(String::new(), member.vmm())?.publish(data_dir)?;
+        ServerInfo::of_this_process(String::new(), member.vmm())?.publish(data_dir)?;
         info!(%address, vmm = %word(&member.vmm()), version = %env!("CARGO_PKG_VERSION"), "joined");
         Ok(())
     };
@@ -37,7 +37,7 @@ pub(super) async fn serve(
         parting = member.clone().run(listener, joined) => parting,
         left = leaving => return left.inspect(|()| info!("stopped")),
     };
-    Record::withdraw(data_dir);
+    ServerInfo::remove(data_dir);
     let ExitReason::Lost = parting?;
     warn!("the lease has ended, so the node starts again");
     // The program's file may have been replaced by an upgrade.

@@ -23,7 +23,7 @@ use warren_node_api::Progress;
 
 use super::config::{Config, EMULATION_WARNING};
 use super::detached::{self, Report};
-use super::record::Record;
+use super::server_info::ServerInfo;
 use super::stops::Stops;
 use super::{cluster, log, node, sudo};
 
@@ -106,7 +106,7 @@ impl Serve {
     }
 
     async fn serve(&self, data_dir: &DataDir) -> Result<()> {
-        if let Some(other) = Record::live(data_dir) {
+        if let Some(other) = ServerInfo::live(data_dir) {
             bail!(
                 "another server is using {} (process {}); stop it first",
                 data_dir.path().display(),
@@ -175,14 +175,15 @@ impl Serve {
         // Leak a descriptor: local clients trust the port for as long as this process lives.
         let _ = listeners.api.as_fd().try_clone_to_owned()?.into_raw_fd();
         let address = listeners.api.local_addr()?;
-        let record = Record::of_this_process(local_url(address, &settings), control.fleet.vmm())?;
+        let server =
+            ServerInfo::of_this_process(local_url(address, &settings), control.fleet.vmm())?;
         let stop = CancellationToken::new();
         let mut api =
             tokio::spawn(warren_api::serve(control.clone(), listeners, settings, stop.clone()));
-        record.publish(data_dir)?;
-        info!(%address, url = %record.url, vmm = %word(&record.vmm), version = %env!("CARGO_PKG_VERSION"), "listening");
+        server.publish(data_dir)?;
+        info!(%address, url = %server.url, vmm = %word(&server.vmm), version = %env!("CARGO_PKG_VERSION"), "listening");
         if self.detached {
-            Report::Ready(record).send();
+            Report::Ready(server).send();
         }
 
         let pause_all = async {
@@ -193,7 +194,7 @@ impl Serve {
         let paused = tokio::select! {
             paused = pause_all => paused,
             ended = &mut api => {
-                Record::withdraw(data_dir);
+                ServerInfo::remove(data_dir);
                 return Err(ended?.err().unwrap_or_else(|| anyhow!("no cause given")).context("the API stopped"));
             }
         };

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use warren_control::DataDir;
 
-use super::record::Record;
+use super::server_info::ServerInfo;
 use crate::progress::Progress;
 
 const POLL: Duration = Duration::from_millis(50);
@@ -17,7 +17,7 @@ const QUIET_POLLS: u32 = 4;
 /// While it is held, no other command starts, sets up or stops the directory's server.
 pub(crate) struct SetupLock {
     /// The running server. `None` means that nothing was using the directory.
-    pub server: Option<Record>,
+    pub server: Option<ServerInfo>,
     _lock: File,
 }
 
@@ -47,7 +47,7 @@ impl SetupLock {
                     Err(TryLockError::Error(error)) => return Err(error).with_context(cannot),
                 };
             if ours {
-                let server = Record::live(data_dir);
+                let server = ServerInfo::live(data_dir);
                 if server.is_some() || data_dir.try_lock()?.is_some() {
                     return Ok(Self { server, _lock: lock });
                 }

@@ -5,7 +5,7 @@ use std::io;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use warren_control::DataDir;
 
-use super::record::Record;
+use super::server_info::ServerInfo;
 
 pub(super) struct Stops {
     terminate: Signal,
@@ -19,7 +19,7 @@ impl Stops {
         let (mut quit, own_dir) = (signal(SignalKind::quit())?, data_dir.clone());
         tokio::spawn(async move {
             quit.recv().await;
-            Record::withdraw(&own_dir);
+            ServerInfo::remove(&own_dir);
             tracing::info!("stopped, leaving sandboxes running");
             // Exit as in a crash, which every step survives. Unwinding would cancel steps midway.
             std::process::exit(0);
@@ -32,6 +32,6 @@ impl Stops {
     /// Waits for SIGTERM or SIGINT, then deletes `server.json`.
     pub(super) async fn orderly(&mut self) {
         tokio::select! { _ = self.terminate.recv() => {}, _ = self.interrupt.recv() => {} }
-        Record::withdraw(&self.data_dir);
+        ServerInfo::remove(&self.data_dir);
     }
 }

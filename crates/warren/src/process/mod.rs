@@ -197,9 +197,9 @@ impl<'a> Process<'a> {
         if sandbox.state != State::Paused {
             return Ok(());
         }
-        let may_have_timed_out = self.timeout == Timeout::Users && sandbox.schedule.timeout_s > 0;
+        let may_have_timed_out = self.timeout == Timeout::Users && sandbox.settings.timeout_s > 0;
         let may_wake =
-            sandbox.reason.is_some() && sandbox.schedule.auto_resume && !may_have_timed_out;
+            sandbox.reason.is_some() && sandbox.settings.auto_resume && !may_have_timed_out;
         ensure!(may_wake, Suspended("paused"));
         let (path, resume) = (["sandboxes", self.sandbox, "resume"], ResumeSandbox::default());
         patiently(|| self.client.change_sandbox(&path, &resume))

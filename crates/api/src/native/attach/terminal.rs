@@ -50,7 +50,7 @@ pub(super) fn respond(
         let farewell = tokio::select! {
             farewell = show(output, &mut to_client) => farewell,
             farewell = listen(&mut from_client, keyboard) => farewell,
-            () = request_guard.cut() => farewell(close_code::POLICY, "the token's key is gone"),
+            () = request_guard.revoked() => farewell(close_code::POLICY, "the token's key is gone"),
             () = stop.cancelled() => farewell(close_code::RESTART, "the server is stopping; attach again"),
         };
         let closing = async {

@@ -30,15 +30,15 @@ pub(super) fn routes() -> Table {
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-struct Place {
-    /// A relative path starts at the user's home.
+struct PathQuery {
+    /// A relative path starts at the template's `WORKDIR`, or else at the user's home.
     #[param(min_length = 1)]
     path: String,
     /// Owns whatever is made. The template's user by default.
     user: Option<String>,
 }
 
-impl Place {
+impl PathQuery {
     /// Checked here too, so that no VM is started for an invalid path.
     fn target(self) -> Result<Target> {
         limits::check_path("path", &self.path)?;
@@ -69,7 +69,7 @@ impl When {
 /// Links are followed. If the read fails midway, the reply is cut off and never looks complete.
 #[utoipa::path(
     get, path = "/v1/sandboxes/{sandbox}/files", tag = "files",
-    params(Place, When, ("Range" = Option<String>, Header, nullable = false, description = "One range of bytes.", example = "bytes=0-99")),
+    params(PathQuery, When, ("Range" = Option<String>, Header, nullable = false, description = "One range of bytes.", example = "bytes=0-99")),
     responses(
         (status = 200, body = Binary, content_type = "application/octet-stream"),
         (status = 206, body = Binary, content_type = "application/octet-stream", headers(("Content-Range" = String))),
@@ -80,7 +80,7 @@ impl When {
 async fn read_file(
     api: Shared,
     subject: Subject,
-    Query(place): Query<Place>,
+    Query(place): Query<PathQuery>,
     Query(when): Query<When>,
     headers: HeaderMap,
 ) -> Result<Response> {
@@ -104,13 +104,13 @@ struct Permissions {
 ///
 /// Its parents are made. If the upload breaks off, an existing file is left as it was.
 #[utoipa::path(
-    put, path = "/v1/sandboxes/{sandbox}/files", tag = "files", params(Place, Permissions),
+    put, path = "/v1/sandboxes/{sandbox}/files", tag = "files", params(PathQuery, Permissions),
     request_body(content = Binary, content_type = "application/octet-stream"),
     responses((status = 200, body = FileInfo), GuestProblems)
 )]
 async fn write_file(
     subject: Subject,
-    Query(place): Query<Place>,
+    Query(place): Query<PathQuery>,
     Query(Permissions { mode }): Query<Permissions>,
     body: Body,
 ) -> Result<Json<FileInfo>> {
@@ -131,10 +131,10 @@ struct Recursion {
 }
 
 /// Delete a file or a directory
-#[utoipa::path(delete, path = "/v1/sandboxes/{sandbox}/files", tag = "files", params(Place, Recursion), responses((status = 204), GuestProblems))]
+#[utoipa::path(delete, path = "/v1/sandboxes/{sandbox}/files", tag = "files", params(PathQuery, Recursion), responses((status = 204), GuestProblems))]
 async fn delete_file(
     subject: Subject,
-    Query(place): Query<Place>,
+    Query(place): Query<PathQuery>,
     Query(Recursion { recursive }): Query<Recursion>,
 ) -> Result<StatusCode> {
     let file = place.target()?;
@@ -149,11 +149,11 @@ async fn delete_file(
 /// Describe a file
 ///
 /// A link is described, not followed.
-#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/files/stat", tag = "files", params(Place, When), responses((status = 200, body = FileInfo), GuestProblems))]
+#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/files/stat", tag = "files", params(PathQuery, When), responses((status = 200, body = FileInfo), GuestProblems))]
 async fn stat_file(
     api: Shared,
     subject: Subject,
-    Query(place): Query<Place>,
+    Query(place): Query<PathQuery>,
     Query(when): Query<When>,
 ) -> Result<Json<FileInfo>> {
     let file = place.target()?;
@@ -161,11 +161,11 @@ async fn stat_file(
 }
 
 /// List a directory, by name
-#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/files/list", tag = "files", params(Place, When, Paging), responses((status = 200, body = Page<FileInfo>), GuestProblems))]
+#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/files/list", tag = "files", params(PathQuery, When, Paging), responses((status = 200, body = Page<FileInfo>), GuestProblems))]
 async fn list_files(
     api: Shared,
     subject: Subject,
-    Query(place): Query<Place>,
+    Query(place): Query<PathQuery>,
     Query(when): Query<When>,
     Query(paging): Query<Paging>,
 ) -> Result<Json<Page<FileInfo>>> {
@@ -196,13 +196,13 @@ async fn move_file(
 ///
 /// The sandbox makes the archive, so unpack it as you would a stranger's.
 #[utoipa::path(
-    get, path = "/v1/sandboxes/{sandbox}/files/archive", tag = "files", params(Place, When),
+    get, path = "/v1/sandboxes/{sandbox}/files/archive", tag = "files", params(PathQuery, When),
     responses((status = 200, body = Binary, content_type = "application/x-tar"), GuestProblems)
 )]
 async fn read_archive(
     api: Shared,
     subject: Subject,
-    Query(place): Query<Place>,
+    Query(place): Query<PathQuery>,
     Query(when): Query<When>,
 ) -> Result<Response> {
     let directory = place.target()?;
@@ -211,13 +211,13 @@ async fn read_archive(
 
 /// Unpack a tar archive, plain or gzipped, into a directory
 #[utoipa::path(
-    put, path = "/v1/sandboxes/{sandbox}/files/archive", tag = "files", params(Place),
+    put, path = "/v1/sandboxes/{sandbox}/files/archive", tag = "files", params(PathQuery),
     request_body(content = Binary, content_type = "application/octet-stream"),
     responses((status = 200, body = FileInfo), GuestProblems)
 )]
 async fn write_archive(
     subject: Subject,
-    Query(place): Query<Place>,
+    Query(place): Query<PathQuery>,
     body: Body,
 ) -> Result<Json<FileInfo>> {
     let directory = place.target()?;

@@ -32,7 +32,12 @@ impl Cluster {
         let names: Vec<_> = parts.iter().map(|(name, _)| name.clone()).collect();
         let mut planned = Vec::new();
         for (name, parent) in to_upload(&parts, &objects::chains(&mut tx, &names).await?) {
-            planned.push(Object { name, parent, key: objects::expect(&mut tx).await?, bytes: 0 });
+            planned.push(Object {
+                name,
+                parent,
+                key: objects::allocate_key(&mut tx).await?,
+                bytes: 0,
+            });
         }
         tx.commit().await.sql().map(|()| planned)
     }
@@ -44,14 +49,14 @@ impl Cluster {
         checkpoint: &CheckpointId,
         uploaded: &[Object],
     ) -> Result<()> {
-        let mut tx = self.db.write_with(&[Lock::KeepMembership(&from.node)]).await?;
+        let mut tx = self.db.write_with(&[Lock::MembershipShared(&from.node)]).await?;
         let node = require_member(&mut tx, from).await?;
         // Whether an object is dead depends on its checkpoint's row, so that row is locked.
         let names = BTreeSet::from_iter(uploaded.iter().map(|object| object.name.as_str()));
         let ids =
             Vec::from_iter(names.iter().copied().map(checkpoint_of).chain([checkpoint.as_str()]));
         for project in checkpoints::projects_of(&mut tx, &ids).await? {
-            lock(&mut tx, Lock::KeepCheckpoints(&project)).await?;
+            lock(&mut tx, Lock::CheckpointsShared(&project)).await?;
         }
         for name in names {
             lock(&mut tx, Lock::Object(name)).await?;
@@ -62,7 +67,7 @@ impl Cluster {
         // If the checkpoint was deleted during the upload, its objects stay dead.
         if replication::holder(&mut tx, checkpoint).await?.as_deref() == Some(node.name()) {
             let has_memory = checkpoints::has_memory(&mut tx, checkpoint).await?;
-            if objects::keep(&mut tx, checkpoint).await? != 2 + u64::from(has_memory) {
+            if objects::mark_live(&mut tx, checkpoint).await? != 2 + u64::from(has_memory) {
                 return Err(Code::Interrupted
                     .because("a part of the checkpoint was collected during its upload"));
             }

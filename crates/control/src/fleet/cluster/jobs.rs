@@ -68,7 +68,7 @@ impl Cluster {
             for some in loose.chunks(DELETIONS_AT_ONCE) {
                 let deletions = some.iter().map(|key| async move {
                     self.bucket.delete(key).await?;
-                    objects::deleted(&mut *db.write_at_once().await?, key).await
+                    objects::deleted(&mut *db.autocommit().await?, key).await
                 });
                 try_join_all(deletions).await?;
             }

@@ -71,7 +71,7 @@ impl Cluster {
 
     async fn look(&self, watch: &mut Watch, own_id: &str) -> Result<()> {
         let (lease, db) = (self.settings.lease, &self.db);
-        replicas::beat(&mut *db.write_at_once().await?, own_id).await?;
+        replicas::beat(&mut *db.autocommit().await?, own_id).await?;
         let replicas = replicas::all(&mut *db.read().await?).await?;
         self.refresh().await?;
         let members = self.node_cache.all();
@@ -97,7 +97,7 @@ impl Cluster {
 
         for (id, _) in replicas.iter().filter(|(id, _)| watch.replicas.exceeds(id, lease, now)) {
             tracing::warn!(replica = id, "a control replica is lost");
-            replicas::remove(&mut *db.write_at_once().await?, id).await?;
+            replicas::remove(&mut *db.autocommit().await?, id).await?;
         }
         for (name, member) in members.iter().filter(|(_, member)| !member.row.is_lost()) {
             if watch.nodes.exceeds(name, member.row.lease, now) {
@@ -110,7 +110,7 @@ impl Cluster {
     async fn lose(&self, node: &NodeRow) -> Result<()> {
         // The lock fences the node: each of its writes either commits before this or is rejected.
         let mut tx =
-            self.db.write_with(&[Lock::ChangeMembership(node.name()), Lock::Templates]).await?;
+            self.db.write_with(&[Lock::MembershipExclusive(node.name()), Lock::Templates]).await?;
         if nodes::lose(&mut tx, node).await? {
             replication::forget_remakeable(&mut tx, node.name()).await?;
             self.db.prune_and_commit(tx).await?;

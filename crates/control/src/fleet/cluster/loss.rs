@@ -29,7 +29,7 @@ pub(super) async fn after_loss(
         return Err(Code::NodeUnavailable
             .because(format!("node {node} has the sandbox, and has not joined yet")));
     }
-    let safest = replication::safest(db, &sandbox.id).await?.ok_or_else(|| {
+    let safest = replication::recovery_point(db, &sandbox.id).await?.ok_or_else(|| {
         Code::StorageUnavailable.because(format!(
             "node {node} is lost, and nothing of the sandbox or its template was replicated; bring it back, or delete the sandbox"
         ))

@@ -11,14 +11,14 @@ use warren_cluster::{Link, Remote};
 use crate::fleet::choice::ChosenNode;
 use crate::tables::nodes::NodeRow;
 
-pub(super) struct Member {
+pub(super) struct CachedNode {
     pub row: NodeRow,
     /// Includes what this replica has placed since the row was read.
     pub reserved_mib: AtomicU64,
     remote: Arc<Remote>,
 }
 
-impl Member {
+impl CachedNode {
     pub(super) fn is_reachable(&self) -> bool {
         self.remote.is_reachable()
     }
@@ -27,16 +27,16 @@ impl Member {
         self.row.takes_sandboxes() && self.is_reachable()
     }
 
-    pub(super) fn place(&self) -> ChosenNode {
+    pub(super) fn to_chosen(&self) -> ChosenNode {
         ChosenNode::new(self.row.name(), &self.row.report, self.remote.clone())
     }
 }
 
-type Members = Arc<BTreeMap<String, Arc<Member>>>;
+type CachedNodes = Arc<BTreeMap<String, Arc<CachedNode>>>;
 
 pub(super) struct NodeCache {
     link: Link,
-    members: Mutex<Members>,
+    members: Mutex<CachedNodes>,
     /// Serialises refreshes, so that older rows never replace newer ones.
     pub reading: tokio::sync::Mutex<()>,
 }
@@ -46,18 +46,18 @@ impl NodeCache {
         Self { link, members: Mutex::default(), reading: Default::default() }
     }
 
-    pub(super) fn all(&self) -> Members {
+    pub(super) fn all(&self) -> CachedNodes {
         self.members.lock().clone()
     }
 
-    pub(super) fn get(&self, name: &str) -> Option<Arc<Member>> {
+    pub(super) fn get(&self, name: &str) -> Option<Arc<CachedNode>> {
         self.members.lock().get(name).cloned()
     }
 
     pub(super) fn replace(&self, rows: Vec<(NodeRow, u64)>) {
         let mut earlier = BTreeMap::clone(&self.all());
         let members = rows.into_iter().map(|(row, reserved_mib)| {
-            let is_same = |old: &Arc<Member>| {
+            let is_same = |old: &Arc<CachedNode>| {
                 old.row.address == row.address
                     && old.row.credentials.pass == row.credentials.pass
                     && old.row.is_lost() == row.is_lost()
@@ -72,7 +72,7 @@ impl NodeCache {
             }
             (
                 row.name().to_owned(),
-                Arc::new(Member { row, reserved_mib: reserved_mib.into(), remote }),
+                Arc::new(CachedNode { row, reserved_mib: reserved_mib.into(), remote }),
             )
         });
         *self.members.lock() = Arc::new(members.collect());

@@ -72,13 +72,13 @@ impl Cluster {
             ControlCall::Locate { checkpoint } => {
                 channel.reply(self.locate(&from, &checkpoint).await)
             }
-            ControlCall::ReplicaStatuses { checkpoints } => {
-                let replica_statuses = async {
+            ControlCall::ReplicationStatuses { checkpoints } => {
+                let replication_statuses = async {
                     let mut db = self.db.read().await?;
                     require_member(&mut db, &from).await?;
-                    replication::replica_statuses(&mut db, &checkpoints).await
+                    replication::replication_statuses(&mut db, &checkpoints).await
                 };
-                channel.reply(replica_statuses.await)
+                channel.reply(replication_statuses.await)
             }
         }
     }
@@ -105,7 +105,7 @@ impl Cluster {
         }
         self.join_attempted.store(true, Relaxed);
         // Locked, so that no sandbox moves off the node while its list of sandboxes is read.
-        let mut tx = self.db.write_with(&[Lock::ChangeMembership(name)]).await?;
+        let mut tx = self.db.write_with(&[Lock::MembershipExclusive(name)]).await?;
         match nodes::get(&mut tx, name)
             .await?
             .filter(|known| !known.credentials.has_pass(&from.pass))
@@ -135,7 +135,7 @@ impl Cluster {
     }
 
     async fn beat(&self, from: &Credentials, report: &Report, leaving: bool) -> Result<bool> {
-        let mut db = self.db.write_at_once().await?;
+        let mut db = self.db.autocommit().await?;
         require_member(&mut db, from).await?;
         if !nodes::beat(&mut db, &from.node, report, leaving).await? {
             return Err(no_lease());

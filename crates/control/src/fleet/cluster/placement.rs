@@ -8,7 +8,7 @@ use warren_model::{CheckpointId, Code, Result};
 use warren_node_api::Report;
 
 use super::Cluster;
-use super::node_cache::Member;
+use super::node_cache::CachedNode;
 use crate::fleet::choice::{ChosenNode, PlacementRequest};
 use crate::tables::replication;
 
@@ -68,7 +68,7 @@ impl Cluster {
         let members = self.open_members();
         let chosen = choose(&mut candidates(&members), need, count)?.into_iter().map(|index| {
             members[index].reserved_mib.fetch_add(need.memory_mib, Relaxed);
-            members[index].place()
+            members[index].to_chosen()
         });
         Ok(chosen.collect())
     }
@@ -85,7 +85,7 @@ impl Cluster {
         Ok(answers)
     }
 
-    fn open_members(&self) -> Vec<Arc<Member>> {
+    fn open_members(&self) -> Vec<Arc<CachedNode>> {
         self.node_cache
             .all()
             .values()
@@ -95,7 +95,7 @@ impl Cluster {
     }
 }
 
-fn candidates(members: &[Arc<Member>]) -> Vec<Candidate<'_>> {
+fn candidates(members: &[Arc<CachedNode>]) -> Vec<Candidate<'_>> {
     let candidates = members.iter().map(|member| Candidate {
         name: member.row.name(),
         report: &member.row.report,

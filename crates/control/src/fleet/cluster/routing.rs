@@ -34,7 +34,7 @@ const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
 impl Cluster {
     /// Also fails with `SandboxPaused` if the node is unavailable and the intent is no reason to
     /// move the paused sandbox.
-    pub(crate) async fn reach<T, Calling: Future<Output = Result<T>>>(
+    pub(crate) async fn call_node<T, Calling: Future<Output = Result<T>>>(
         &self,
         sandbox: &SandboxId,
         intent: Intent<'_>,
@@ -57,7 +57,7 @@ impl Cluster {
                 return Err(refusal);
             }
             let pause = backoff.next().unwrap_or_default();
-            home = match self.settle(sandbox, intent).await {
+            home = match self.assign_node(sandbox, intent).await {
                 Err(error)
                     if matches!(error.code, Code::NodeUnavailable | Code::StorageUnavailable) =>
                 {
@@ -96,7 +96,7 @@ impl Cluster {
             .node_cache
             .get(&node)
             .filter(|it| it.is_ready() && !intent.needs_room())
-            .map(|it| it.place()))
+            .map(|it| it.to_chosen()))
     }
 
     fn remember(&self, sandbox: &SandboxId, intent: Intent<'_>, place: &ChosenNode) {
@@ -110,11 +110,11 @@ impl Cluster {
     }
 
     /// Chooses the node that serves the intent, and moves the sandbox there if it is elsewhere.
-    async fn settle(&self, id: &SandboxId, intent: Intent<'_>) -> Result<ChosenNode> {
+    async fn assign_node(&self, id: &SandboxId, intent: Intent<'_>) -> Result<ChosenNode> {
         let mut db = self.db.read().await?;
         let sandbox = sandboxes::get(&mut db, id).await?;
         let node = nodes::get(&mut db, &sandbox.node).await?;
-        let is_there = node.as_ref().is_some_and(|node| self.is_there(node));
+        let is_there = node.as_ref().is_some_and(|node| self.is_available(node));
         if !is_there && intent.leaves_alone(&sandbox.record) {
             return Err(Code::SandboxPaused.because("the sandbox is paused; resume it first"));
         }
@@ -136,7 +136,7 @@ impl Cluster {
 
         let place = self.place(&intent.placement(&state), 1).await?.pop().ok_or_else(moving)?;
         let mut tx =
-            self.db.write_with(&[Lock::KeepMembership(&sandbox.node), Lock::Sandbox(id)]).await?;
+            self.db.write_with(&[Lock::MembershipShared(&sandbox.node), Lock::Sandbox(id)]).await?;
         let mut moved = sandboxes::get(&mut tx, id).await?;
         let is_gone = |node: Option<NodeRow>| node.is_none_or(|node| node.is_lost());
         let is_as_it_was = (&moved.node, &moved.record.state)
@@ -158,7 +158,7 @@ impl Cluster {
     }
 
     /// Whether the node is likely to answer.
-    fn is_there(&self, node: &NodeRow) -> bool {
+    fn is_available(&self, node: &NodeRow) -> bool {
         let is_reachable =
             self.node_cache.get(node.name()).is_none_or(|member| member.is_reachable());
         !node.is_lost() && !node.is_leaving() && is_reachable
@@ -172,7 +172,7 @@ impl Cluster {
         node: &NodeRow,
         intent: Intent<'_>,
     ) -> Result<bool> {
-        let (state, is_there) = (&sandbox.record.state, self.is_there(node));
+        let (state, is_there) = (&sandbox.record.state, self.is_available(node));
         let is_new = matches!(intent, Intent::Submission(Request::Start));
         if state.phase.vm().is_some() || (sandbox.reserved_mib() > 0 && (is_there || !is_new)) {
             return Ok(true);
@@ -212,7 +212,7 @@ impl Cluster {
         if !self.node_cache.get(node.name()).is_some_and(|member| is_current(&member.row)) {
             self.refresh().await?;
         }
-        Ok(self.node_cache.get(node.name()).ok_or_else(moving)?.place())
+        Ok(self.node_cache.get(node.name()).ok_or_else(moving)?.to_chosen())
     }
 
     /// A delete is idempotent and needs no placement, so every retryable failure is retried.
@@ -230,7 +230,7 @@ impl Cluster {
             if !is_ready && self.delete_unattended(id, &node, purge, submission).await? {
                 return Ok(());
             }
-            submit(member.ok_or_else(moving)?.place().api).await
+            submit(member.ok_or_else(moving)?.to_chosen().api).await
         };
         let deadline = self.deadline();
         let may_pass = |error: &Error| error.code.retryable() && Instant::now() < deadline;
@@ -245,7 +245,7 @@ impl Cluster {
         purge: Purge,
         submission: &Submission,
     ) -> Result<bool> {
-        let mut tx = self.db.write_with(&[Lock::KeepMembership(node), Lock::Sandbox(id)]).await?;
+        let mut tx = self.db.write_with(&[Lock::MembershipShared(node), Lock::Sandbox(id)]).await?;
         let sandbox = sandboxes::get(&mut tx, id).await?;
         if sandbox.node != node {
             return Err(moving());
@@ -254,7 +254,7 @@ impl Cluster {
         // VM.
         let has_vm = sandbox.record.state.phase.vm().is_some();
         let node = nodes::get(&mut tx, &sandbox.node).await?;
-        if node.is_some_and(|node| !node.is_lost() && (has_vm || self.is_there(&node))) {
+        if node.is_some_and(|node| !node.is_lost() && (has_vm || self.is_available(&node))) {
             return Ok(false);
         }
         Submission::check_generation(submission.generation, sandbox.record.state.generation)?;

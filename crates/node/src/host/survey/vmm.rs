@@ -11,7 +11,7 @@ use warren_vmm::Vmm as _;
 
 use super::seccomp::{Filters, filters_in};
 use super::{Finding, Verdict};
-use crate::host::config::Stakes;
+use crate::host::config::OnFailure;
 use crate::host::setup::KVM_REMEDY;
 use crate::host::trial::Trial;
 use crate::host::{HostConfig, facts, vmms};
@@ -22,8 +22,8 @@ const USE_OFFICIAL: &str =
 pub(super) fn findings(config: &HostConfig) -> (Option<Vmm>, Vec<Finding>) {
     let notes = Mutex::new(Vec::new());
     let found = vmms::find_firecracker(config, &|note| notes.lock().push(note.to_owned()));
-    match (config.stakes_of_firecracker(), kvm_obstacle(config)) {
-        (Some(Stakes::Error), Some(obstacle)) => {
+    match (config.on_firecracker_failure(), kvm_obstacle(config)) {
+        (Some(OnFailure::Error), Some(obstacle)) => {
             (None, vec![Verdict::Problem.on("kvm", obstacle).mended_by(KVM_REMEDY)])
         }
         (Some(_), None) => {

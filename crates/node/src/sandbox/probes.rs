@@ -11,7 +11,7 @@ pub(super) const FIRST_PROBE: Duration = Duration::from_millis(500);
 /// A workload that uses over 1/20 of a CPU counts as active, even with no command running.
 pub(super) const BUSY_DIVISOR: u32 = 20;
 
-pub(super) struct Watch {
+pub(super) struct ProbeState {
     pub owes_thaw: bool,
     pub next_probe: Instant,
     pub not_before: Instant,
@@ -21,7 +21,7 @@ pub(super) struct Watch {
     pub probed: Option<(Instant, u64)>,
     pub settings_read: Instant,
     /// When an automatic checkpoint was last considered, and the workload's CPU time then.
-    pub weighed: (Instant, Option<u64>),
+    pub last_checkpoint_check: (Instant, Option<u64>),
     /// Whether the VM has yet to be probed since an automatic checkpoint.
     pub just_thawed: bool,
     pub unsaved_changes: bool,
@@ -30,7 +30,7 @@ pub(super) struct Watch {
     pub trouble: Option<(String, Option<String>)>,
 }
 
-impl Watch {
+impl ProbeState {
     pub(super) fn new(counters: Counters) -> Self {
         let now = Instant::now();
         Self {
@@ -41,7 +41,7 @@ impl Watch {
             had_commands: false,
             probed: None,
             settings_read: now,
-            weighed: (now, None),
+            last_checkpoint_check: (now, None),
             just_thawed: false,
             unsaved_changes: false,
             reported: (now, counters),

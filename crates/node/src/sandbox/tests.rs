@@ -1,8 +1,6 @@
 //! Drives real tasks with random concurrent requests, while machines and the record store fail,
 //! VMMs are killed, and the server dies between any two steps.
 
-mod world;
-
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,14 +10,14 @@ use jiff::Timestamp;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use warren_gateway::{Authority, Config, Gateway};
-use warren_model::{Code, OnCrash, Policy, ProjectId, Schedule, Size};
+use warren_model::{Code, OnCrash, Policy, ProjectId, SandboxSettings, Size};
 use warren_node_api::lifecycle::Phase;
 use warren_node_api::{
     Contents, Defaults, Purge, Record, Request, SandboxState, Submission, Waking,
 };
 
-use self::world::World;
 use crate::Node;
+use crate::simulation::World;
 
 const SANDBOXES: [&str; 2] = ["a", "b"];
 /// Only a task that is stuck takes this long.
@@ -77,7 +75,7 @@ fn new_record() -> Record {
     Record {
         state: SandboxState::new("template".into(), Size::default(), Timestamp::now()),
         revision: 0,
-        schedule: Schedule::default(),
+        settings: SandboxSettings::default(),
         timeout_set_at: Timestamp::now(),
         defaults: Defaults::default(),
         network: Policy::default(),
@@ -203,8 +201,8 @@ fn a_crash_keeps_the_work_unless_the_sandbox_asks_to_be_rewound() {
         let world = World::default();
         world.facts().checkpoints.insert("template".into(), 0);
         with_server(&world, async |node| {
-            let schedule = Schedule { on_crash, ..Schedule::default() };
-            world.facts().records.insert("a".into(), Record { schedule, ..new_record() });
+            let settings = SandboxSettings { on_crash, ..SandboxSettings::default() };
+            world.facts().records.insert("a".into(), Record { settings, ..new_record() });
             node.submit(&"a".into(), Request::Start.into()).await.unwrap();
             for vm in world.facts().vms.values_mut() {
                 vm.work = 7;

@@ -1,7 +1,9 @@
 //! Machines and a record store that live in memory, outlive any one server, and fail at random.
 
+#![allow(clippy::expect_used, reason = "only tests use it, and a broken rule should fail them")]
+
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
 use jiff::Timestamp;
@@ -18,10 +20,10 @@ use warren_protocol::Status;
 use crate::machines::{Launch, Machine, Machines, Salvaged, Then};
 
 #[derive(Clone, Default)]
-pub(super) struct World(Arc<Mutex<Facts>>);
+pub struct World(Arc<Mutex<Facts>>);
 
 #[derive(Default)]
-pub(super) struct Facts {
+pub struct Facts {
     pub records: HashMap<SandboxId, Record>,
     pub completed: HashSet<OperationId>,
     /// The work that each checkpoint holds.
@@ -30,9 +32,10 @@ pub(super) struct Facts {
     pub failure_percent: u64,
     pub seed: u64,
     ids: u64,
+    holds: Vec<(CheckpointId, Weak<()>)>,
 }
 
-pub(super) struct Vm {
+pub struct Vm {
     pub work: u64,
     pub stopped: bool,
     pub dead: CancellationToken,
@@ -49,11 +52,20 @@ impl Facts {
         format!("{kind}{}", self.ids).into()
     }
 
-    fn save(&mut self, work: u64) -> Captured {
+    pub(super) fn save(&mut self, work: u64) -> Captured {
         let id: CheckpointId = self.id("cp");
         self.checkpoints.insert(id.clone(), work);
-        let (size, series) = (Size::default(), Some(String::new()));
-        Captured { id, size, series, stored_bytes: 0, holder: None, hold: None }
+        self.hold(id)
+    }
+
+    pub(super) fn hold(&mut self, id: CheckpointId) -> Captured {
+        let (size, series, hold) = (Size::default(), Some(String::new()), Arc::new(()));
+        self.holds.push((id.clone(), Arc::downgrade(&hold)));
+        Captured { id, size, series, stored_bytes: 0, holder: None, hold: Some(Box::new(hold)) }
+    }
+
+    pub(super) fn is_held(&self, id: &CheckpointId) -> bool {
+        self.holds.iter().any(|(held, hold)| held == id && hold.strong_count() > 0)
     }
 
     fn living(&mut self, vm: &VmId) -> Result<&mut Vm> {
@@ -65,7 +77,7 @@ impl Facts {
 }
 
 impl World {
-    pub(super) fn facts(&self) -> MutexGuard<'_, Facts> {
+    pub fn facts(&self) -> MutexGuard<'_, Facts> {
         self.0.lock()
     }
 
@@ -94,12 +106,7 @@ impl World {
 
     fn machine(&self, id: VmId) -> Box<dyn Machine> {
         let dead = self.facts().vms[&id].dead.clone();
-        Box::new(FakeMachine {
-            world: self.clone(),
-            id,
-            dead,
-            agent: Agent::new(Arc::new(NoConnector)),
-        })
+        Box::new(FakeMachine { world: self.clone(), id, dead, agent: absent_agent() })
     }
 }
 
@@ -279,6 +286,10 @@ impl Machine for FakeMachine {
     async fn kill(&self) {
         self.world.act(|_| self.dead.cancel()).await;
     }
+}
+
+pub(super) fn absent_agent() -> Agent {
+    Agent::new(Arc::new(NoConnector))
 }
 
 struct NoConnector;

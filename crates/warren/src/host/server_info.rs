@@ -1,5 +1,5 @@
 //! `server.json`, through which clients find the server. A killed server leaves it behind, and its
-//! pid and port may be reused, so check [`Record::is_live`] before using either.
+//! pid and port may be reused, so check [`ServerInfo::is_live`] before using either.
 
 use std::fs;
 use std::io::Write;
@@ -13,7 +13,7 @@ use warren_control::DataDir;
 use warren_model::Vmm;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Record {
+pub(crate) struct ServerInfo {
     pub url: String,
     pub pid: i32,
     /// The boot id and start time, which tell the server from a later process with the same pid.
@@ -21,7 +21,7 @@ pub(crate) struct Record {
     pub vmm: Vmm,
 }
 
-impl Record {
+impl ServerInfo {
     pub(crate) fn of_this_process(url: String, vmm: Vmm) -> Result<Self> {
         let pid = rustix::process::getpid().as_raw_pid();
         Ok(Self {
@@ -52,7 +52,7 @@ impl Record {
     }
 
     /// Deletes the record. The caller must hold the directory's lock.
-    pub(crate) fn withdraw(data_dir: &DataDir) {
+    pub(crate) fn remove(data_dir: &DataDir) {
         let _ = fs::remove_file(path(data_dir));
     }
 
@@ -96,10 +96,10 @@ mod tests {
     use super::*;
 
     /// Calls `terminate` on a new process, then kills it, and returns the signal that ended it.
-    fn replica_status(started: impl Fn(i32) -> String) -> Option<i32> {
+    fn fatal_signal(started: impl Fn(i32) -> String) -> Option<i32> {
         let mut process = Command::new("sleep").arg("60").spawn().unwrap();
         let pid = process.id().cast_signed();
-        let record = Record { url: String::new(), pid, started: started(pid), vmm: Vmm::Qemu };
+        let record = ServerInfo { url: String::new(), pid, started: started(pid), vmm: Vmm::Qemu };
         record.terminate().unwrap();
         process.kill().unwrap();
         let signal = process.wait().unwrap().signal();
@@ -109,7 +109,7 @@ mod tests {
 
     #[test]
     fn only_the_recorded_process_is_signalled() {
-        assert_eq!(replica_status(|pid| start_of(pid).unwrap()), Some(libc::SIGTERM));
-        assert_eq!(replica_status(|_| "another boot/1".into()), Some(libc::SIGKILL));
+        assert_eq!(fatal_signal(|pid| start_of(pid).unwrap()), Some(libc::SIGTERM));
+        assert_eq!(fatal_signal(|_| "another boot/1".into()), Some(libc::SIGKILL));
     }
 }
