@@ -27,6 +27,8 @@ class Holder:
         self.port = self.api.post(f"{sandbox.path}/ports", port=PORT)
         connect = f"/sandboxes/{sandbox.id}/connect"
         self.e2b = self.anonymous.post(connect, headers={"X-API-Key": made["key"]}).json()
+        asked = self.anonymous.get("/templates/a/files/abc", headers={"X-API-Key": made["key"]})
+        self.upload_url = asked.json()["url"]
 
     def statuses(self):
         token, get = self.e2b["envdAccessToken"], self.anonymous.get
@@ -44,6 +46,7 @@ class Holder:
                 "/",
                 headers={"Host": other_port, "Warren-Port-Token": self.e2b["trafficAccessToken"]},
             ),
+            self.anonymous.put(self.upload_url, content=b"files"),
         ]
         return [reply.status_code for reply in replies]
 
@@ -51,15 +54,16 @@ class Holder:
 def test_a_deleted_keys_tokens_and_sessions_are_refused_and_anothers_are_not(server, api, sandbox):
     gone, kept = (Holder(server, api, sandbox) for _ in range(2))
     # Nothing listens on the ports, which only one who is let in can learn.
-    let_in = [200, 200, 502, 204, 200, 502]
+    let_in = [200, 200, 502, 204, 200, 502, 200]
     assert gone.statuses() == let_in
     child = server.client(gone.api.post("/v1/keys")["key"])
 
     api.delete(f"/v1/keys/{gone.id}")
 
-    assert gone.statuses() == [401, 401, 401, 401, 401, 403]
+    assert gone.statuses() == [401, 401, 401, 401, 401, 403, 401]
     assert kept.statuses() == let_in
     assert child.sandboxes()
+    assert kept.anonymous.put(kept.upload_url.replace("/abc?", "/abd?")).status_code == 404
 
 
 def test_a_deleted_keys_open_requests_and_streams_end(server, api, sandbox):

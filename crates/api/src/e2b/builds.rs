@@ -24,6 +24,7 @@ use super::templates::{native_name, uuid_of, with_tag};
 use super::unexpected_outcome;
 use crate::base::extract::{Input, Path, Query, upload};
 use crate::base::problem::{Refusal, Result, invalid};
+use crate::base::request_guard::{RequestGuard, key_ended};
 
 /// Longer than a build may take.
 const BUILD_KEPT: Duration = Duration::from_secs(6 * 3600);
@@ -72,8 +73,8 @@ fn no_build() -> Refusal {
 }
 
 /// Hashed, so that neither the database nor the time that a lookup takes gives the secret away.
-fn permit_name(secret: &str) -> String {
-    format!("e2b upload {}", uuid_of(secret.as_bytes()))
+fn permit_name(secret: &str, upload: &str) -> String {
+    format!("e2b upload {}", uuid_of(format!("{secret} {upload}").as_bytes()))
 }
 
 #[derive(Serialize, Deserialize)]
@@ -119,7 +120,10 @@ async fn ask_to_upload(
         return Err(invalid("a hash is made of letters and digits"));
     }
     let (project, secret) = (&caller.key.project_id, hex::encode(random_bytes::<32>()));
-    e2b.control.access.put_note(project, &permit_name(&secret), &caller, UPLOAD_TIME).await?;
+    e2b.control
+        .access
+        .put_note(project, &permit_name(&secret, &hash), &caller, UPLOAD_TIME)
+        .await?;
     let base = e2b.origin.base_url(&request)?;
     let url = format!("{base}/templates/uploads/{hash}?project={project}&secret={secret}");
     let present = e2b.control.templates.upload(&caller, &hash).await.is_ok();
@@ -136,10 +140,14 @@ async fn receive(
     e2b: Shared,
     Path(hash): Path<String>,
     Query(Permit { project, secret }): Query<Permit>,
+    Extension(request_guard): Extension<RequestGuard>,
     body: Body,
 ) -> Result<StatusCode> {
-    let caller =
-        e2b.control.access.note(&project, &permit_name(&secret)).await?.ok_or_else(no_build)?;
+    let access = &e2b.control.access;
+    let caller: Caller =
+        access.note(&project, &permit_name(&secret, &hash)).await?.ok_or_else(no_build)?;
+    let key = access.key_in_force(&caller.key.id, caller.key.created_at.as_millisecond()).await?;
+    request_guard.bind_to(&e2b.control, &key.ok_or_else(key_ended)?)?;
     e2b.control.templates.put_upload(&caller, &hash, upload(body).boxed()).await?;
     Ok(StatusCode::OK)
 }
@@ -170,18 +178,32 @@ async fn start(
 
 impl E2b {
     async fn finish(&self, caller: &Caller, build: Build, operation: Operation) -> Result<Build> {
-        let tagging = async {
-            let Some(Outcome::Template(template)) = self.outcome(caller, operation).await? else {
-                return Err(unexpected_outcome());
-            };
-            let Announcement { name, tags, .. } = &build.request;
-            for tag in tags {
-                self.control.templates.tag(caller, &with_tag(name, tag), &template.id).await?;
+        let operation = self.ended(caller, operation).await?;
+        let outcome = match (operation.error, operation.result) {
+            (Some(problem), _) => Err(problem.into()),
+            (None, Some(Outcome::Template(template))) => {
+                match self.tag(caller, &build.request, &template.id).await {
+                    // Not the build's fault, so the next look at its status tries again.
+                    Err(error) if error.code.retryable() => return Err(error.into()),
+                    tagged => tagged,
+                }
             }
-            Ok(())
+            (None, _) => return Err(unexpected_outcome()),
         };
-        let build = Build { outcome: Some(tagging.await.map_err(|refusal| refusal.0)), ..build };
+        let build = Build { outcome: Some(outcome), ..build };
         self.save(caller, &build).await.map(|()| build)
+    }
+
+    async fn tag(
+        &self,
+        caller: &Caller,
+        Announcement { name, tags, .. }: &Announcement,
+        version: &str,
+    ) -> warren_model::Result<()> {
+        for tag in tags {
+            self.control.templates.tag(caller, &with_tag(name, tag), version).await?;
+        }
+        Ok(())
     }
 }
 
