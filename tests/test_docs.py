@@ -215,7 +215,7 @@ def test_the_tutorial(shell, api):
     assert shell.through("warren exec lab -- wc") == "3 budget.csv\n"
     assert shell.through("warren exec lab -- curl") == CSV
     assert shell.through("warren exec lab -- sh -c 'curl") == "refused\n"
-    assert re.search(r"denied.*example.com", shell.through("warren network log"))
+    assert re.search(r"not_allowed +example.com", shell.through("warren network log"))
 
     assert shell.through("warren exec lab -- sh -c 'curl") == "broken\n"
     assert re.search(rf"^D\s+{HOME}/budget.csv$", shell.through("warren diff"), re.MULTILINE)

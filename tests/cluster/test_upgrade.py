@@ -29,11 +29,11 @@ def test_a_node_that_is_a_release_behind_is_refused_and_then_upgraded_with_its_v
         [paused] = running.fork()
         paused.pause()
         witness.step(running, 2)
-    vm = cluster.vm_of(running)
+    vm, forgotten = cluster.vm_of(running), cluster.node_of(running)
+    upgraded = cluster.other_than(forgotten)
 
     for control in cluster.controls:
         control.stop()
-    upgraded, forgotten = cluster.other_than(cluster.node_of(running)), cluster.node_of(running)
     upgraded.stop(signal.SIGQUIT)
     upgraded.launch()
     for control in cluster.controls:

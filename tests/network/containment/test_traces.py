@@ -24,6 +24,7 @@ class Echo:
     secret: str
     decoys: set[str]
     replies: list[str]
+    decisions: list[dict]
     checkpoint: str
 
     def assert_only(self, controls, blocks):
@@ -47,7 +48,9 @@ def echo(server, internet):
     sent = [request.headers["authorization"] for request in internet.journal.requests("/echo/")]
     assert sent == [f"Bearer {secret}"] * 2 * len(FORMS)
     guest.probe("save_received", "/root/received")
-    yield Echo(guest, name, secret, set(decoys.values()), replies, guest.checkpoint()["id"])
+    # Read now, since a restart of the server empties the log.
+    decisions, checkpoint = guest.decisions(), guest.checkpoint()["id"]
+    yield Echo(guest, name, secret, set(decoys.values()), replies, decisions, checkpoint)
     api.delete_everything()
 
 
@@ -86,7 +89,7 @@ def test_an_echoed_secret_in_the_servers_log(echo, server):
 
 def test_an_echoed_secret_in_the_decision_log(echo):
     """find the requests' paths"""
-    log = json.dumps(echo.guest.decisions()).encode()
+    log = json.dumps(echo.decisions).encode()
     echo.assert_only([f"/echo/{form}" for form in FORMS], [log])
 
 
