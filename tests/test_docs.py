@@ -39,7 +39,7 @@ NOT_RUN = {
     ("deploy/README.md", "[Service]"): SYSTEMD,
     ("docs/api.md", '{"title"'): "is a reply",
     ("docs/architecture.md", "command line, console"): DIAGRAM,
-    ("docs/architecture.md", "create "): DIAGRAM,
+    ("docs/architecture.md", "create\n"): DIAGRAM,
     ("docs/architecture.md", "guest "): DIAGRAM,
     ("docs/console.md", "scripts/lint-console"): SUITE,
     ("docs/e2b.md", "warren run --template code-interpreter-v1"): INTERPRETER,

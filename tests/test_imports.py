@@ -8,6 +8,7 @@ import pytest
 
 pytestmark = pytest.mark.host_only
 CRATES = Path(__file__).parents[1] / "crates"
+PUBLIC = r"pub (?:async )?(?:struct|enum|trait|type|const fn|const|fn) (\w+)"
 
 
 def expand(tree):
@@ -38,7 +39,9 @@ def imports_of(sources):
                 start = () if path[0] == "crate" else module[: len(module) - path.count("super")]
                 full = (*start, *(part for part in path if part not in ("crate", "self", "super")))
                 if is_public:
-                    exported[*module, full[-1]] = full
+                    is_glob = full[-1] == "*"
+                    names = re.findall(PUBLIC, sources[full[:-1]]) if is_glob else full[-1:]
+                    exported |= {(*module, name): (*full[:-1], name) for name in names}
                 if not is_public or full[-1] in re.findall(r"\w+", body):
                     imported[module].append(full)
 
@@ -57,8 +60,9 @@ def circle_among(sources):
         return ["::".join(("crate", *module)) for module in reversed(error.args[1])]
 
 
-def test_a_circle_through_a_re_export_is_found():
-    sources = {(): "pub use a::A;", ("a",): "use crate::b::{self, B};", ("b",): "use crate::A;"}
+@pytest.mark.parametrize("root", ["pub use a::A;", "pub use a::*;"])
+def test_a_circle_through_a_re_export_is_found(root):
+    sources = {(): root, ("a",): "use crate::b::{self, B}; pub struct A;", ("b",): "use crate::A;"}
     assert set(circle_among(sources)) == {"crate::a", "crate::b"}
 
 

@@ -183,7 +183,11 @@ impl NodeApi for Remote {
     }
 
     /// Progress goes to the node's own log.
-    async fn checkpoint(&self, wanted: CheckpointSource, _: Option<Progress>) -> Result<Captured> {
+    async fn obtain_checkpoint(
+        &self,
+        wanted: CheckpointSource,
+        _: Option<Progress>,
+    ) -> Result<Captured> {
         self.hold(NodeCall::Checkpoint(wanted)).await
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Deref;
 
 use tokio::sync::Notify;
-use warren_model::{ProjectId, Result};
+use warren_model::{HOST_PROJECT, ProjectId, Result};
 
 use crate::db::{Pools, Sql, Transaction};
 use crate::tables::{pruning, quotas, storage};
@@ -29,7 +29,24 @@ impl Deref for Database {
 
 impl Database {
     /// Commits a transaction that may have left checkpoints unneeded.
-    pub(crate) async fn prune_and_commit(&self, mut tx: Transaction) -> Result<()> {
+    pub(crate) async fn prune_and_commit(&self, tx: Transaction) -> Result<()> {
+        self.commit_and_prune(tx, |_| true).await
+    }
+
+    /// The same for a project's frequent requests, which must not wait for other projects' locks.
+    pub(crate) async fn prune_own_and_commit(
+        &self,
+        tx: Transaction,
+        own: &ProjectId,
+    ) -> Result<()> {
+        self.commit_and_prune(tx, |project| project == own || project == HOST_PROJECT).await
+    }
+
+    async fn commit_and_prune(
+        &self,
+        mut tx: Transaction,
+        is_included: impl Fn(&ProjectId) -> bool,
+    ) -> Result<()> {
         if !self.is_shared() {
             let pruned = pruning::prune(&mut tx, None).await?;
             tx.commit().await.sql()?;
@@ -42,7 +59,9 @@ impl Database {
         // Pruning blocks the project's new checkpoints, so it has a short transaction of its own.
         let pruned = async {
             let unneeded = pruning::unneeded(&mut *self.read().await?).await?;
-            for project in BTreeSet::from_iter(unneeded.into_iter().map(|(project, _)| project)) {
+            let mut projects = BTreeSet::from_iter(unneeded.into_iter().map(|(it, _)| it));
+            projects.retain(&is_included);
+            for project in projects {
                 let mut tx = self.write().await?;
                 pruning::prune(&mut tx, Some(&project)).await?;
                 tx.commit().await.sql()?;

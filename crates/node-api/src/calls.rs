@@ -56,7 +56,7 @@ pub trait NodeApi: Send + Sync {
         build_network: Option<BuildNetwork>,
     ) -> Result<Box<dyn BuildVm>>;
 
-    async fn checkpoint(
+    async fn obtain_checkpoint(
         &self,
         wanted: CheckpointSource,
         progress: Option<Progress>,

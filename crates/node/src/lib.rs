@@ -7,6 +7,7 @@
 //! [`Local`] offers all of this to control.
 
 mod admission;
+mod errors;
 mod host;
 mod local;
 mod machines;
@@ -17,6 +18,7 @@ mod services;
 #[cfg(any(test, feature = "simulation"))]
 pub mod simulation;
 
-pub use host::*;
+pub use errors::{Explain, blocking};
+pub use host::{Finding, Host, HostConfig, Origin, Survey, Verdict, VmmChoice, survey};
 pub use local::Local;
 pub use node::Node;

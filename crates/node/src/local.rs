@@ -107,7 +107,7 @@ impl NodeApi for Local {
         Ok(Box::new(self.host.build_vm(tenant, disk, size, network).await?))
     }
 
-    async fn checkpoint(
+    async fn obtain_checkpoint(
         &self,
         wanted: CheckpointSource,
         progress: Option<Progress>,

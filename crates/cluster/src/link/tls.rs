@@ -78,5 +78,7 @@ fn tuned(stream: TcpStream) -> io::Result<TcpStream> {
     sockopt::set_tcp_keepidle(&stream, PROBE_INTERVAL)?;
     sockopt::set_tcp_keepintvl(&stream, PROBE_INTERVAL)?;
     sockopt::set_tcp_keepcnt(&stream, PROBES)?;
+    // Keepalive waits while data is unacknowledged, which by default is for 15 minutes.
+    sockopt::set_tcp_user_timeout(&stream, (PROBE_INTERVAL * (PROBES + 1)).as_millis() as u32)?;
     Ok(stream)
 }

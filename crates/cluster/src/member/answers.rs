@@ -72,7 +72,7 @@ impl Member {
                 self.hold(captured.await, channel).await
             }
             NodeCall::Checkpoint(wanted) => {
-                self.hold(local.checkpoint(wanted, None).await, channel).await
+                self.hold(local.obtain_checkpoint(wanted, None).await, channel).await
             }
         }
     }

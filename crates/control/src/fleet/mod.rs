@@ -5,20 +5,20 @@ pub(crate) mod cluster;
 pub(crate) mod intent;
 pub(crate) mod records;
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::collections::{BTreeMap};
+use std::sync::{Arc};
 
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot};
 use warren_model::{Code, NodeInfo, NodeState, Result, SandboxId, Vmm};
 use warren_node_api::{LocalNode, NodeApi, Report, Request, Submission};
 
 use self::choice::{ChosenNode, PlacementRequest, describe};
-use self::cluster::Cluster;
-use self::intent::Intent;
-use crate::Caller;
-use crate::database::Database;
-use crate::db::{Connection, Lock, lock};
-use crate::tables::{nodes, quotas};
+use self::cluster::{Cluster};
+use self::intent::{Intent};
+use crate::{Caller};
+use crate::database::{Database};
+use crate::db::{Connection};
+use crate::tables::{quotas};
 
 const PLACEMENT_TRIES: usize = 3;
 
@@ -78,19 +78,10 @@ impl Fleet {
     /// cache.
     pub(crate) async fn confirm(&self, db: &mut Connection, places: &[ChosenNode]) -> Result<()> {
         for (name, place) in BTreeMap::from_iter(places.iter().map(|place| (&place.name, place))) {
-            if self.cluster().is_none() {
-                return quotas::check_capacity(db, name, place.capacity_mib).await;
+            match self.cluster() {
+                Some(cluster) => cluster.confirm(db, name).await?,
+                None => quotas::check_capacity(db, name, place.capacity_mib).await?,
             }
-            lock(db, Lock::Capacity(name)).await?;
-            let node = nodes::get(db, name).await?.filter(|node| node.takes_sandboxes());
-            let capacity_mib = node.map_or(0, |node| node.report.capacity_mib);
-            quotas::check_capacity(db, name, capacity_mib).await.map_err(|error| {
-                match error.code {
-                    Code::NoCapacity => Code::NodeUnavailable
-                        .because(format!("node {name} has no room after all; try again")),
-                    _ => error,
-                }
-            })?;
         }
         Ok(())
     }

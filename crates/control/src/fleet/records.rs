@@ -195,7 +195,11 @@ impl RecordStore for NodeRecords {
             }
             operations::require_success(&mut tx, operation).await?;
         }
-        if may_free { self.db.prune_and_commit(tx).await } else { tx.commit().await.sql() }
+        if may_free {
+            self.db.prune_own_and_commit(tx, &sandbox.project).await
+        } else {
+            tx.commit().await.sql()
+        }
     }
 
     async fn remove(
@@ -205,15 +209,15 @@ impl RecordStore for NodeRecords {
         completes: Option<&OperationId>,
     ) -> Result<()> {
         let mut tx = self.begin(sandbox).await?;
-        match self.own(&mut tx, sandbox).await {
-            Err(error) if error.code == Code::SandboxNotFound => {}
-            found => found.map(drop)?,
-        }
+        let project = match self.own(&mut tx, sandbox).await {
+            Err(error) if error.code == Code::SandboxNotFound => ProjectId::default(),
+            found => found?.project,
+        };
         sandboxes::remove(&mut tx, sandbox, purge).await?;
         if let Some(operation) = completes {
             operations::succeed(&mut tx, operation).await?;
         }
-        self.db.prune_and_commit(tx).await
+        self.db.prune_own_and_commit(tx, &project).await
     }
 
     async fn admit_checkpoint(&self, sandbox: &SandboxId) -> Result<()> {

@@ -1,9 +1,9 @@
-//! Sandboxes and their checkpoints. `launches` makes new sandboxes, and `requests` finds and
+//! Sandboxes and their checkpoints. `create` makes new sandboxes, and `requests` finds and
 //! changes those that exist.
 
 mod checkpoints;
+mod create;
 mod guests;
-mod launches;
 mod network;
 pub(crate) mod ports;
 mod requests;

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use warren_model::{
     CheckpointId, Options, ProjectId, Result, Sandbox, SandboxId, State, Vmm, limits,
 };
-use warren_node_api::lifecycle::{Pause, PausedBy, Phase, StateFields};
+use warren_node_api::lifecycle::{Pause, PauseKind, Phase, StateFields};
 use warren_node_api::{Ceilings, Record, SandboxState};
 
 use crate::db::{Columns, Row};
@@ -30,12 +30,13 @@ pub(crate) struct SandboxRow {
     pub shown_kept: Option<CheckpointId>,
 }
 
-/// A phase is stored in the columns `state`, `vm_id`, `switching`, `displaced` and `rewound`.
+/// A phase is stored in `state`, `vm_id`, `switching` (it is rolling back), `displaced` (the kind of
+/// pause) and `rewound` (it is after a loss). Renaming a column would break running replicas.
 fn parse_phase(row: &Row) -> Result<Phase> {
-    let by = match row.number("displaced")? {
-        BY_MOVE => PausedBy::Move,
-        BY_PRESSURE => PausedBy::Pressure,
-        _ => PausedBy::User,
+    let kind = match row.number("displaced")? {
+        BY_MOVE => PauseKind::Move,
+        BY_PRESSURE => PauseKind::Pressure,
+        _ => PauseKind::Ordinary,
     };
     let after_loss = row.flag("rewound")?;
     Ok(match (row.word("state")?, row.maybe_id("vm_id")?) {
@@ -43,9 +44,9 @@ fn parse_phase(row: &Row) -> Result<Phase> {
         (State::Pausing, Some(vm)) => Phase::Pausing { vm },
         (_, Some(vm)) if row.flag("switching")? => Phase::RollingBack { vm },
         (_, Some(vm)) => Phase::Running { vm },
-        (State::Starting, None) => Phase::Starting(Pause { by, after_loss }),
+        (State::Starting, None) => Phase::Starting(Pause { kind, after_loss }),
         (State::Failed, None) => Phase::Failed { after_loss },
-        (_, None) => Phase::Paused(Pause { by, after_loss }),
+        (_, None) => Phase::Paused(Pause { kind, after_loss }),
     })
 }
 

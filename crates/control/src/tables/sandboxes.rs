@@ -8,7 +8,7 @@ use warren_model::{
     CheckpointId, Code, Error, OperationId, Page, Policy, ProjectId, Result, Sandbox, SandboxId,
     State, word,
 };
-use warren_node_api::lifecycle::{PausedBy, Phase};
+use warren_node_api::lifecycle::{Input, PauseKind, Phase};
 use warren_node_api::{Purge, Unsettled};
 
 use super::sandbox_row::{BY_MOVE, BY_PRESSURE, SandboxRow};
@@ -182,10 +182,10 @@ pub(crate) async fn update_state(db: &mut Connection, sandbox: &SandboxRow) -> R
     .bind(word(&sandbox.vmm))
     .bind(sandbox.record.expires_at().map(Timestamp::as_millisecond))
     .bind(i64::from(sandbox.reserved_mib()))
-    .bind(match state.phase.pause().by {
-        PausedBy::User => 0,
-        PausedBy::Move => BY_MOVE,
-        PausedBy::Pressure => BY_PRESSURE,
+    .bind(match state.phase.pause().kind {
+        PauseKind::Ordinary => 0,
+        PauseKind::Move => BY_MOVE,
+        PauseKind::Pressure => BY_PRESSURE,
     })
     .bind(sandbox.record.revision.cast_signed())
     .bind(i64::from(state.phase.pause().after_loss))
@@ -201,9 +201,25 @@ pub(crate) async fn explain_paused_on(
     checkpoint: &CheckpointId,
     reason: &str,
 ) -> Result<()> {
-    let sql = "UPDATE sandboxes SET reason = $2
+    let sql = "SELECT id FROM sandboxes
         WHERE checkpoint_id = $1 AND state = 'paused' AND COALESCE(reason, '') <> $2";
-    query(sql).bind(checkpoint).bind(reason).execute(db).await.sql().map(drop)
+    let finding = sqlx::query_scalar(sql).bind(checkpoint).bind(reason);
+    let paused: Vec<SandboxId> = finding.fetch_all(&mut *db).await.sql()?;
+    for sandbox in paused {
+        advance(db, &sandbox, Input::SetReason(Some(reason.into()))).await?;
+    }
+    Ok(())
+}
+
+/// Passes an input that has no effect to the lifecycle of a sandbox that has no task.
+async fn advance(db: &mut Connection, id: &SandboxId, input: Input) -> Result<()> {
+    lock(db, Lock::Sandbox(id)).await?;
+    let mut sandbox = match get(db, id).await {
+        Err(error) if error.code == Code::SandboxNotFound => return Ok(()),
+        found => found?,
+    };
+    (sandbox.record.state, _) = sandbox.record.next(input)?;
+    update_state(db, &sandbox).await
 }
 
 /// Points an operation's new sandboxes at the checkpoint that has been made for them.
@@ -213,9 +229,9 @@ pub(crate) async fn set_origin(
     checkpoint: &CheckpointId,
 ) -> Result<()> {
     for sandbox in made_by(db, operation).await? {
-        lock(db, Lock::Sandbox(&sandbox)).await?;
+        advance(db, &sandbox, Input::OriginMade(checkpoint.clone())).await?;
     }
-    let sql = "UPDATE sandboxes SET origin_id = $2, checkpoint_id = $2 WHERE operation_id = $1";
+    let sql = "UPDATE sandboxes SET origin_id = $2 WHERE operation_id = $1";
     query(sql).bind(operation).bind(checkpoint).execute(db).await.sql()?;
     Ok(())
 }

@@ -62,7 +62,7 @@ impl BuildBackend {
         let disk = match held.has_memory() {
             true => {
                 self.api
-                    .checkpoint(
+                    .obtain_checkpoint(
                         CheckpointSource::CopyOf(checkpoint.into(), Contents::DiskOnly),
                         None,
                     )
@@ -74,7 +74,7 @@ impl BuildBackend {
     }
 
     async fn hold(&self, checkpoint: &str) -> Result<Captured> {
-        self.api.checkpoint(CheckpointSource::Existing(checkpoint.into()), None).await
+        self.api.obtain_checkpoint(CheckpointSource::Existing(checkpoint.into()), None).await
     }
 
     fn total_bytes(&self, checkpoint: &str) -> u64 {
@@ -135,8 +135,12 @@ impl Backend for BuildBackend {
         if let Some(checkpoint) = self.cached(EMPTY_DISK).await? {
             return Ok(checkpoint);
         }
-        self.cache(EMPTY_DISK, self.api.checkpoint(CheckpointSource::EmptyDisk, None).await?, 0)
-            .await
+        self.cache(
+            EMPTY_DISK,
+            self.api.obtain_checkpoint(CheckpointSource::EmptyDisk, None).await?,
+            0,
+        )
+        .await
     }
 
     async fn upload(&self, id: &str) -> Result<File> {

@@ -199,7 +199,7 @@ impl Templates {
             Source::Checkpoint(source) => {
                 let checkpoint = place
                     .api
-                    .checkpoint(
+                    .obtain_checkpoint(
                         CheckpointSource::CopyOf(source.id.clone(), Contents::DiskAndMemory),
                         None,
                     )

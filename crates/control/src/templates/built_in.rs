@@ -61,7 +61,7 @@ impl Templates {
             return Ok(());
         }
         let api = self.fleet.place(&PlacementRequest::default()).await?.api;
-        let captured = api.checkpoint(disk, progress).await?;
+        let captured = api.obtain_checkpoint(disk, progress).await?;
         let checkpoint = captured.describe(Cause::Template, None);
         let config = Config { user: USER.into(), ..Config::default() };
         let spec = Spec { config, startup, ..Spec::default() };

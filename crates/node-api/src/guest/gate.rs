@@ -125,7 +125,7 @@ pub(super) enum Session {
         changing: AtomicBool,
     },
     /// A session that no gate counts. Dropping it releases any VM that was launched for it.
-    Throwaway {
+    Ungated {
         _vm: Box<dyn Any + Send + Sync>,
     },
 }

@@ -92,12 +92,12 @@ impl Guest {
 }
 
 impl Guest {
-    /// A guest that belongs to no sandbox. `vm` is dropped with the last of its streams.
-    pub fn throwaway(endpoint: GuestEndpoint, vm: impl Any + Send + Sync) -> Self {
+    /// A guest whose use no sandbox counts as activity. `vm` is dropped with the last of its streams.
+    pub fn ungated(endpoint: GuestEndpoint, vm: impl Any + Send + Sync) -> Self {
         Self {
             endpoint: Arc::new(endpoint),
             notice: None,
-            session: Arc::new(Session::Throwaway { _vm: Box::new(vm) }),
+            session: Arc::new(Session::Ungated { _vm: Box::new(vm) }),
         }
     }
 }
@@ -112,7 +112,7 @@ impl GuestGate {
                 return Some(Ok(Guest {
                     endpoint,
                     notice: None,
-                    session: Arc::new(Session::Throwaway { _vm: Box::new(()) }),
+                    session: Arc::new(Session::Ungated { _vm: Box::new(()) }),
                 }));
             }
             if state.sessions >= SESSION_LIMIT {

@@ -64,6 +64,6 @@ impl Guest {
             }
         };
         tokio::spawn(returned.clone().run_until_cancelled_owned(watching));
-        Self { notice, ..Self::throwaway(endpoint, returned.drop_guard()) }
+        Self { notice, ..Self::ungated(endpoint, returned.drop_guard()) }
     }
 }

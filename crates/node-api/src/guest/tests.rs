@@ -41,7 +41,7 @@ async fn guest_that_says(bytes: Vec<u8>) -> Guest {
             let _ = host.read_to_end(&mut Vec::new()).await;
         }
     });
-    Guest::throwaway(GuestEndpoint::new(agent, 1, Size::default(), Defaults::default()), ())
+    Guest::ungated(GuestEndpoint::new(agent, 1, Size::default(), Defaults::default()), ())
 }
 
 fn frame(kind: Kind, payload: &[u8]) -> Vec<u8> {

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use warren_model::{CheckpointId, Error, Size, VmId};
 
-use super::state::PausedBy;
+use super::state::PauseKind;
 use crate::requests::{Contents, Purge, Request};
 
 #[derive(Clone, Debug)]
@@ -20,6 +20,8 @@ pub enum Input {
     UnsafeVmm,
     /// Sets `reason`: to a running sandbox's current problem, or back to its earlier value.
     SetReason(Option<String>),
+    /// The checkpoint that a new sandbox starts from, if that was made after the sandbox was stored.
+    OriginMade(CheckpointId),
 
     // The outcomes of effects.
     Launched {
@@ -125,6 +127,6 @@ pub struct LaunchPlan {
 #[derive(Clone, Debug, PartialEq)]
 pub struct PausePlan {
     pub contents: Contents,
-    pub(super) by: PausedBy,
+    pub(super) kind: PauseKind,
     pub(super) reason: Option<String>,
 }

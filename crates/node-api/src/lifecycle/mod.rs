@@ -14,5 +14,5 @@ mod tests;
 mod transition;
 
 pub use self::inputs::{CrashedDisk, Effect, Input, LaunchPlan, PausePlan};
-pub use self::state::{Pause, PausedBy, Phase, SandboxState, StateFields};
+pub use self::state::{Pause, PauseKind, Phase, SandboxState, StateFields};
 pub use self::transition::{CRASH_LIMIT, CRASH_WINDOW, next};

@@ -53,16 +53,16 @@ pub enum Phase {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pause {
-    pub by: PausedBy,
+    pub kind: PauseKind,
     /// The VM was lost, so the next launch keeps `reason` and reports it to the next command.
     pub after_loss: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum PausedBy {
-    /// By a request, or by a timeout that the user chose.
+pub enum PauseKind {
+    /// By a request or a timer, or for any cause that is not below. Its settings say what wakes it.
     #[default]
-    User,
+    Ordinary,
     /// The host was short of resources. Any request resumes the sandbox, and no timer deletes it.
     Pressure,
     /// The sandbox had to leave its node, and is to run again as soon as it can.
@@ -122,13 +122,18 @@ impl Phase {
     pub fn pause(&self) -> Pause {
         match *self {
             Self::Starting(pause) | Self::Paused(pause) => pause,
-            Self::Failed { after_loss } => Pause { by: PausedBy::User, after_loss },
+            Self::Failed { after_loss } => Pause { kind: PauseKind::Ordinary, after_loss },
             _ => Pause::default(),
         }
     }
 
+    /// Whether its `paused_retention_s` is running.
+    pub fn is_retained(&self) -> bool {
+        matches!(self, Self::Paused(Pause { kind: PauseKind::Ordinary, .. }))
+    }
+
     /// Whether the sandbox is moving to another node.
     pub fn is_moving(&self) -> bool {
-        self.pause().by == PausedBy::Move
+        self.pause().kind == PauseKind::Move
     }
 }

@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
@@ -38,13 +38,21 @@ struct Model {
     /// The highest generation that any request has seen, and the work that it saw then.
     seen: (u32, u32),
     is_deleted: bool,
+    now: Timestamp,
 }
 
 impl Model {
     fn new(settings: SandboxSettings) -> Self {
         let state = SandboxState::new("template".into(), Size::default(), Timestamp::UNIX_EPOCH);
         let work = HashMap::from([("template".into(), 0)]);
-        let mut model = Self { state, settings, work, seen: (1, 0), is_deleted: false };
+        let mut model = Self {
+            state,
+            settings,
+            work,
+            seen: (1, 0),
+            is_deleted: false,
+            now: Timestamp::UNIX_EPOCH,
+        };
         model.apply(Input::Request(Request::Start), Fate::Succeeds).unwrap();
         model
     }
@@ -65,9 +73,12 @@ impl Model {
 
     fn apply(&mut self, input: Input, fate: Fate) -> Result<()> {
         let before = self.state.clone();
-        let (state, effect) = next(&before, input, &self.settings, Timestamp::UNIX_EPOCH)
+        self.now += SignedDuration::from_hours(1);
+        let (state, effect) = next(&before, input, &self.settings, self.now)
             .inspect_err(|error| assert_ne!(error.code, Code::Internal, "{error}"))?;
         assert!(state.generation >= before.generation);
+        let has_just_paused = state.phase.is_retained() && !before.phase.is_retained();
+        assert!(!has_just_paused || state.since == self.now, "some of its retention is spent");
         self.state = state;
         let Some(effect) = effect else { return Ok(()) };
         match effect {
@@ -156,7 +167,7 @@ impl Model {
             (Step::Input(input, fate), phase) => {
                 let is_timer = matches!(input, Input::Expired);
                 let _ = self.apply(input, fate);
-                let was_chosen = phase.pause().by == PausedBy::User;
+                let was_chosen = phase.pause().kind == PauseKind::Ordinary;
                 assert!(was_chosen || !(is_timer && self.is_deleted), "a timer deleted it");
             }
             (Step::Crash { is_disk_saved, recent_crashes, launch }, phase)

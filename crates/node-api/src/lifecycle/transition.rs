@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use warren_model::{CheckpointId, Code, OnCrash, OnTimeout, Result, SandboxSettings, State};
 
 use super::inputs::{CrashedDisk, Effect, Input, LaunchPlan, PausePlan};
-use super::state::{Pause, PausedBy, Phase, SandboxState, StateFields};
+use super::state::{Pause, PauseKind, Phase, SandboxState, StateFields};
 use crate::requests::Contents::{self, DiskAndMemory, DiskOnly};
 use crate::requests::{Purge, Request, Waking};
 
@@ -23,6 +23,10 @@ pub fn next(
 ) -> Result<(SandboxState, Option<Effect>)> {
     let mut step = Step { state: state.0.clone(), settings, now };
     let effect = step.take(input)?;
+    // Retention counts from `since`, and must not include time that was spent any other way.
+    if step.state.phase.is_retained() && !state.phase.is_retained() {
+        step.state.since = now;
+    }
     Ok((SandboxState(step.state), effect))
 }
 
@@ -38,7 +42,7 @@ impl Step<'_> {
         use Phase::{Crashed, Failed, Paused, Pausing, RollingBack, Running, Starting};
         match (self.state.phase.clone(), input) {
             (_, Input::Request(request)) => return self.request(request),
-            (Paused(Pause { by: PausedBy::Move, .. }), Input::ResumeIfMoving) => {
+            (Paused(Pause { kind: PauseKind::Move, .. }), Input::ResumeIfMoving) => {
                 let reason = self.state.reason.clone();
                 return Ok(self.launch(LaunchPlan { reason, ..self.plan(DiskAndMemory) }));
             }
@@ -48,33 +52,38 @@ impl Step<'_> {
                 let reason = format!("its timeout of {} s ran out", self.settings.timeout_s);
                 return Ok(match self.settings.on_timeout {
                     OnTimeout::Delete => Some(Effect::Delete(Purge::Automatic)),
-                    OnTimeout::Pause => self.pause(DiskAndMemory, PausedBy::User, Some(&reason)),
+                    OnTimeout::Pause => {
+                        self.pause(DiskAndMemory, PauseKind::Ordinary, Some(&reason))
+                    }
                     OnTimeout::PauseWithoutMemory => {
-                        self.pause(DiskOnly, PausedBy::User, Some(&reason))
+                        self.pause(DiskOnly, PauseKind::Ordinary, Some(&reason))
                     }
                 });
             }
-            (Paused(Pause { by: PausedBy::User, .. }), Input::Expired) => {
+            (Paused(Pause { kind: PauseKind::Ordinary, .. }), Input::Expired) => {
                 return Ok(Some(Effect::Delete(Purge::Automatic)));
             }
             (Running { .. }, Input::Idle) => {
                 let reason = format!("it was idle for {} s", self.settings.idle_timeout_s);
-                return Ok(self.pause(DiskAndMemory, PausedBy::User, Some(&reason)));
+                return Ok(self.pause(DiskAndMemory, PauseKind::Ordinary, Some(&reason)));
             }
             (Running { .. }, Input::OverQuota) => {
                 let reason = "it wrote past its project's storage quota; delete files, checkpoints or sandboxes";
-                return Ok(self.pause(DiskAndMemory, PausedBy::User, Some(reason)));
+                return Ok(self.pause(DiskAndMemory, PauseKind::Ordinary, Some(reason)));
             }
             (Running { .. }, Input::UnsafeVmm) => {
                 return Ok(self.pause(
                     DiskAndMemory,
-                    PausedBy::User,
+                    PauseKind::Ordinary,
                     Some("its VMM had a security flaw"),
                 ));
             }
             (_, Input::Expired | Input::Idle | Input::OverQuota | Input::UnsafeVmm) => {}
             (_, Input::SetReason(reason)) => self.state.reason = reason,
 
+            (Starting(_) | Paused(_), Input::OriginMade(checkpoint)) => {
+                self.state.checkpoint = checkpoint
+            }
             (Starting(pause), Input::Launched { plan, vm, size }) => {
                 let is_loss = pause.after_loss && plan.generation == self.state.generation;
                 let LaunchPlan { checkpoint, reason, generation, kept_checkpoint, .. } = plan;
@@ -90,8 +99,11 @@ impl Step<'_> {
                 };
                 return Ok(self.state.reason.clone().filter(|_| is_loss).map(Effect::Notify));
             }
-            (Pausing { .. }, Input::Paused { plan: PausePlan { by, reason, .. }, checkpoint }) => {
-                self.state.phase = Paused(Pause { by, after_loss: false });
+            (
+                Pausing { .. },
+                Input::Paused { plan: PausePlan { kind, reason, .. }, checkpoint },
+            ) => {
+                self.state.phase = Paused(Pause { kind, after_loss: false });
                 (self.state.reason, self.state.since, self.state.checkpoint) =
                     (reason, self.now, checkpoint);
             }
@@ -118,7 +130,7 @@ impl Step<'_> {
             (Paused(pause), Input::MoveFailed(error)) => {
                 let why = self.state.reason.take().unwrap_or_default();
                 self.state.reason = Some(format!("{why}, but it did not launch: {error}"));
-                self.state.phase = Paused(Pause { by: PausedBy::User, ..pause });
+                self.state.phase = Paused(Pause { kind: PauseKind::Ordinary, ..pause });
             }
 
             (phase, Input::DiskSaved { why, disk, taken_at, recent_crashes })
@@ -126,7 +138,7 @@ impl Step<'_> {
             {
                 self.undo_switch();
                 self.go_on_after_crash(&why, disk, taken_at);
-                let pause = Pause { by: PausedBy::User, after_loss: true };
+                let pause = Pause { kind: PauseKind::Ordinary, after_loss: true };
                 // A `Crashed` sandbox has released its memory reservation, and must ask again.
                 self.state.phase =
                     if matches!(phase, Crashed { .. }) { Paused(pause) } else { Starting(pause) };
@@ -158,7 +170,7 @@ impl Step<'_> {
                 let phase = match error.code {
                     // A shortage is temporary, so let the next request resume the sandbox.
                     Code::NoCapacity | Code::QuotaExceeded => {
-                        Paused(Pause { by: PausedBy::Pressure, after_loss: true })
+                        Paused(Pause { kind: PauseKind::Pressure, after_loss: true })
                     }
                     _ => Failed { after_loss: true },
                 };
@@ -189,15 +201,15 @@ impl Step<'_> {
                 None
             }
             (Running { .. }, R::Shutdown) => {
-                self.pause(DiskAndMemory, PausedBy::User, Some("the server stopped"))
+                self.pause(DiskAndMemory, PauseKind::Ordinary, Some("the server stopped"))
             }
             (Running { .. }, R::Evict) => {
                 let reason = "it was moved with its memory, since its node was drained";
-                self.pause(DiskAndMemory, PausedBy::Move, Some(reason))
+                self.pause(DiskAndMemory, PauseKind::Move, Some(reason))
             }
             (Running { .. }, R::Preempt) => {
                 let reason = "its host was short of memory; the next request wakes it";
-                self.pause(DiskAndMemory, PausedBy::Pressure, Some(reason))
+                self.pause(DiskAndMemory, PauseKind::Pressure, Some(reason))
             }
             (_, R::Start | R::Reconcile | R::Shutdown | R::Evict | R::Preempt) => None,
 
@@ -229,7 +241,7 @@ impl Step<'_> {
                 );
             }
 
-            (Running { .. }, R::Pause(contents)) => self.pause(contents, PausedBy::User, None),
+            (Running { .. }, R::Pause(contents)) => self.pause(contents, PauseKind::Ordinary, None),
             (Running { .. }, R::Checkpoint { name, contents }) => {
                 Some(Effect::Checkpoint { name, contents })
             }
@@ -248,17 +260,17 @@ impl Step<'_> {
 
             // An explicit pause turns any other kind into a user's pause.
             (Paused(pause), R::Pause(_)) => {
-                if pause.by == PausedBy::Pressure {
-                    (self.state.reason, self.state.since) = (None, self.now);
+                if pause.kind == PauseKind::Pressure {
+                    self.state.reason = None;
                 }
-                self.state.phase = Paused(Pause { by: PausedBy::User, ..pause });
+                self.state.phase = Paused(Pause { kind: PauseKind::Ordinary, ..pause });
                 None
             }
             (Paused(_), R::Checkpoint { name, contents }) => {
                 Some(Effect::CopyCheckpoint { name, contents })
             }
             (Paused(pause), R::Access(Waking::Allowed))
-                if self.settings.auto_resume || pause.by != PausedBy::User =>
+                if self.settings.auto_resume || pause.kind != PauseKind::Ordinary =>
             {
                 self.launch(self.plan(DiskAndMemory))
             }
@@ -299,9 +311,14 @@ impl Step<'_> {
         Some(Effect::Launch(plan))
     }
 
-    fn pause(&mut self, contents: Contents, by: PausedBy, reason: Option<&str>) -> Option<Effect> {
+    fn pause(
+        &mut self,
+        contents: Contents,
+        kind: PauseKind,
+        reason: Option<&str>,
+    ) -> Option<Effect> {
         self.state.phase = Phase::Pausing { vm: self.state.phase.vm()?.clone() };
-        Some(Effect::Pause(PausePlan { contents, by, reason: reason.map(Into::into) }))
+        Some(Effect::Pause(PausePlan { contents, kind, reason: reason.map(Into::into) }))
     }
 
     fn stop(&mut self, phase: Phase, reason: String) {
@@ -371,14 +388,14 @@ impl Step<'_> {
         state.kept_checkpoint =
             Some(state.checkpoint.clone()).filter(|newest| *newest != checkpoint);
         state.checkpoint = checkpoint;
-        let by = match state.phase.public() {
-            State::Paused | State::Failed => state.phase.pause().by,
-            State::Starting | State::Running | State::Pausing => PausedBy::Move,
+        let kind = match state.phase.public() {
+            State::Paused | State::Failed => state.phase.pause().kind,
+            State::Starting | State::Running | State::Pausing => PauseKind::Move,
         };
         if state.phase.public() != State::Paused {
             state.since = self.now;
         }
-        state.phase = Phase::Paused(Pause { by, after_loss: true });
+        state.phase = Phase::Paused(Pause { kind, after_loss: true });
     }
 }
 

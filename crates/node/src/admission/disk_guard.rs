@@ -16,7 +16,7 @@ use warren_model::Result;
 use warren_node_api::DiskUse;
 
 use super::live_disk::{LiveDisk, Stamp};
-use crate::Explain;
+use crate::errors::Explain;
 
 /// Free space in the store that only checkpoints may use, so that sandboxes can still be paused.
 pub(crate) const RESERVE_BYTES: u64 = 1 << 30;

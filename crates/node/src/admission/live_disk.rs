@@ -10,7 +10,7 @@ use warren_node_api::{Agent, DiskUse};
 use warren_store::{Checkpoint, Disk};
 use warren_vmm::Monitor;
 
-use crate::{Explain, blocking};
+use crate::errors::{Explain, blocking};
 
 const TRICKLE_BYTES_PER_S: u64 = 256 << 10;
 /// The timeout for the guest to list its free space. It can keep writing for that long.

@@ -97,7 +97,7 @@ impl Host {
         let endpoint = GuestEndpoint::new(agent.clone(), 0, machine.size(), defaults);
         let (capture_requests, mut queue) = mpsc::channel(1);
         let _ = reply.send(Ok(RealBuildVm {
-            guest: Guest::throwaway(endpoint, ()),
+            guest: Guest::ungated(endpoint, ()),
             network,
             capture_requests,
         }));

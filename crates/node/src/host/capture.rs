@@ -17,10 +17,10 @@ use warren_protocol::Request;
 use warren_store::{Checkpoint, Delta, Disk, Draft, Image, Manifest, Pages, Store};
 use warren_vmm::{Scratch, Since, Snapshot};
 
-use super::errors::{Explain, blocking};
 use super::machine::RealMachine;
 use crate::admission::live_disk::CaptureStage;
 use crate::admission::memory::Reservation;
+use crate::errors::{Explain, blocking};
 use crate::machines::{Machine, Salvaged, Then};
 
 /// For the guest to flush its file system and stop its workload.

@@ -8,9 +8,9 @@ use warren_model::{CheckpointId, Code, IdKind, Result};
 use warren_node_api::Captured;
 use warren_store::{Checkpoint, Manifest};
 
-use super::errors::{Explain, blocking};
 use super::origin::Origin;
 use super::{Host, MODULES_PREFIX, capture};
+use crate::errors::{Explain, blocking};
 
 impl Host {
     /// Sets where missing checkpoints are downloaded from. Only the first call counts.

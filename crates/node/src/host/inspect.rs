@@ -75,7 +75,7 @@ impl Host {
         let agent = machine.agent().fresh();
         let finished = self.closing.child_token();
         let endpoint = GuestEndpoint::new(agent.clone(), 0, machine.size(), defaults);
-        let _ = reply.send(Ok(Guest::throwaway(endpoint, finished.clone().drop_guard())));
+        let _ = reply.send(Ok(Guest::ungated(endpoint, finished.clone().drop_guard())));
         tokio::select! {
             () = finished.cancelled() => {}
             _ = machine.exited() => {}

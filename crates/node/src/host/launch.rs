@@ -13,9 +13,9 @@ use warren_store::{Checkpoint, Disk};
 use warren_vmm::{Plan, Start, Vm};
 
 use super::Host;
-use super::errors::{Explain, blocking};
 use super::machine::{RealMachine, VmMetadata, unix_nanos};
 use super::uplink::{self, Uplink};
+use crate::errors::{Explain, blocking};
 use crate::machines::{Launch, Machine, Role};
 
 /// Long enough for a busy host that emulates, or a journal that needs replaying.

@@ -14,11 +14,11 @@ use warren_store::{Checkpoint, Disk};
 use warren_vmm::{Controls, Network, Vm};
 
 use super::Host;
-use super::errors::{Explain, blocking};
 use super::uplink::Uplink;
 use crate::admission::live_disk::{CaptureStage, LiveDisk};
 use crate::admission::memory::SAMPLE_INTERVAL;
 use crate::admission::shares::Share;
+use crate::errors::{Explain, blocking};
 
 const NOTES: &str = "vm.json";
 const WARM_LIMIT: Duration = Duration::from_secs(120);
@@ -53,7 +53,7 @@ pub(super) struct RealMachine {
     pub disk: Arc<LiveDisk>,
     pub share: Arc<Share>,
     pub metadata: VmMetadata,
-    /// Holds on the bases that `notes` names. `None` if that checkpoint has gone from the store.
+    /// Holds on the bases that `metadata` names. `None` if that checkpoint has gone from the store.
     pub disk_base: Option<Checkpoint>,
     pub memory_base: Option<Checkpoint>,
     /// Whether the VM was launched from a template's booted checkpoint.

@@ -11,11 +11,11 @@ use warren_node_api::{Agent, Captured, Contents};
 use warren_protocol::Status;
 use warren_store::Checkpoint;
 
-use super::errors::{Explain, blocking};
 use super::machine::RealMachine;
 use super::standbys::Standbys;
 use super::{DISCARD_RETRY, Host, capture};
 use crate::admission::live_disk::LiveDisk;
+use crate::errors::{Explain, blocking};
 use crate::machines::{Launch, Machine, Machines, Salvaged, Then};
 
 pub(crate) struct RealMachines {

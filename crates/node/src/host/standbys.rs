@@ -18,9 +18,9 @@ use warren_node_api::{Contents, StandbyCounts};
 use warren_protocol::Purpose;
 
 use super::Host;
-use super::errors::Explain;
 use super::launch::{launch_afresh, launch_unless, wake};
 use super::machine::{COMMON_PROGRAMS, RealMachine};
+use crate::errors::Explain;
 use crate::machines::{Launch, Machine, Role};
 
 /// A generous guess at a warmed VM's private memory.

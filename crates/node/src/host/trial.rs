@@ -114,7 +114,7 @@ async fn run(host: &Arc<Host>, limit: Duration, made: &mut Vec<Captured>) -> Res
 async fn swap(machine: &RealMachine, expected: Option<Bytes>, token: Bytes) -> Result<()> {
     let endpoint =
         GuestEndpoint::new(machine.agent().fresh(), 0, machine.size(), Defaults::default());
-    let guest = Guest::throwaway(endpoint, ());
+    let guest = Guest::ungated(endpoint, ());
     let file = || Target { path: FILE.into(), user: Some("0".into()) };
     if let Some(expected) = expected {
         let found: Vec<Bytes> = guest.read(file(), 0, Some(1024)).await?.1.try_collect().await?;

@@ -13,8 +13,8 @@ use warren_store::SnapshotOrigin;
 use warren_vmm::Vmm;
 use warren_vmm::{Firecracker, Qemu};
 
-use super::errors::blocking;
 use super::{HostConfig, facts};
+use crate::errors::blocking;
 
 pub(super) const QEMU: &str = "qemu-system-x86_64";
 /// The snapshot version of the only Firecracker that Warren 0.1 downloaded.

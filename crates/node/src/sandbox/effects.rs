@@ -227,8 +227,7 @@ impl Task {
         if let Some(start) =
             self.record.defaults.start.clone().filter(|_| machine.has_just_booted())
         {
-            let guest =
-                Guest::throwaway(self.endpoint(machine.agent().fresh(), machine.size()), ());
+            let guest = Guest::ungated(self.endpoint(machine.agent().fresh(), machine.size()), ());
             // Only log a failure, so that the sandbox's files stay reachable.
             if let Err(error) = guest.start_service(start).await {
                 tracing::warn!(%error, "the template's start command did not start");

@@ -74,11 +74,15 @@ impl NodeApi for SimulatedNode {
         _: Option<BuildNetwork>,
     ) -> Result<Box<dyn BuildVm>> {
         let endpoint = GuestEndpoint::new(world::absent_agent(), 0, size, Defaults::default());
-        let guest = Guest::throwaway(endpoint, ());
+        let guest = Guest::ungated(endpoint, ());
         Ok(Box::new(SimulatedBuildVm { world: self.world.clone(), guest }))
     }
 
-    async fn checkpoint(&self, source: CheckpointSource, _: Option<Progress>) -> Result<Captured> {
+    async fn obtain_checkpoint(
+        &self,
+        source: CheckpointSource,
+        _: Option<Progress>,
+    ) -> Result<Captured> {
         match source {
             CheckpointSource::Existing(id) => Ok(self.world.facts().hold(id)),
             CheckpointSource::CopyOf(id, contents) => self.world.copy(&id, contents).await,

@@ -13,7 +13,7 @@ use warren_node_api::{NodeApi, Purge, Request, Submission};
 
 use super::Cluster;
 use super::loss::after_loss;
-use crate::db::{Connection, Lock, Sql};
+use crate::db::{Connection, Lock, Sql, lock};
 use crate::fleet::choice::{ChosenNode, PlacementRequest};
 use crate::fleet::intent::Intent;
 use crate::tables::nodes::{self, NodeRow};
@@ -80,7 +80,7 @@ impl Cluster {
         Instant::now() + self.settings.lease * LEASES_WAITED + EXTRA_WAIT
     }
 
-    /// The node to try first, or `None` if `settle` must decide.
+    /// The node to try first, or `None` if `assign_node` must decide.
     async fn likely_home(
         &self,
         sandbox: &SandboxId,
@@ -147,6 +147,9 @@ impl Cluster {
         }
         (moved.node, moved.vmm, moved.record.state) = (place.name.clone(), place.vmm, state);
         sandboxes::update_state(&mut tx, &moved).await?;
+        if moved.reserved_mib() > 0 {
+            self.confirm(&mut tx, &place.name).await?;
+        }
         tx.commit().await.sql()?;
         tracing::info!(
             sandbox = %id,
@@ -155,6 +158,18 @@ impl Cluster {
             "a sandbox changed nodes"
         );
         Ok(place)
+    }
+
+    /// Fails if the rows that `db` has written overfill the node.
+    pub(crate) async fn confirm(&self, db: &mut Connection, name: &str) -> Result<()> {
+        lock(db, Lock::Capacity(name)).await?;
+        let node = nodes::get(db, name).await?.filter(|node| node.takes_sandboxes());
+        let capacity_mib = node.map_or(0, |node| node.report.capacity_mib);
+        quotas::check_capacity(db, name, capacity_mib).await.map_err(|error| match error.code {
+            Code::NoCapacity => Code::NodeUnavailable
+                .because(format!("node {name} has no room after all; try again")),
+            _ => error,
+        })
     }
 
     /// Whether the node is likely to answer.

@@ -69,12 +69,12 @@ impl Sandboxes {
     ) -> Result<Operation> {
         let id = SandboxId::generate();
         let row = OperationRow::new(OperationKind::Create, &caller.key.project_id, &id);
-        self.launch(row, create.queue_s, Asked::Create(caller.clone(), create)).await
+        self.create_all(row, create.queue_s, Asked::Create(caller.clone(), create)).await
     }
 
     pub async fn fork(self: &Arc<Self>, parent: &Selected, fork: ForkSandbox) -> Result<Operation> {
         let row = OperationRow::new(OperationKind::Fork, &parent.row.project, parent.id());
-        self.launch(row, fork.queue_s, Asked::Fork(parent.clone().into(), fork)).await
+        self.create_all(row, fork.queue_s, Asked::Fork(parent.clone().into(), fork)).await
     }
 
     async fn plan_create(
@@ -204,7 +204,7 @@ impl Sandboxes {
         Ok(Plan { new: copies.collect::<Result<_>>()?, places, preparation })
     }
 
-    async fn launch(
+    async fn create_all(
         self: &Arc<Self>,
         row: OperationRow,
         queue_s: Option<u32>,
