@@ -185,7 +185,10 @@ def test_an_unreplicated_pause_is_given_up_only_for_a_launch_which_says_so(clust
     sandbox.update(metadata={"still": "there"})
     with refused("sandbox_paused"):
         sandbox.metrics()
+    # As if its host had paused it for want of memory.
+    cluster.column(f"UPDATE sandboxes SET displaced = 2 WHERE id = '{sandbox.id}'")
     assert (sandbox.pause()["generation"], cluster.node_of(sandbox)) == (1, first)
+    assert cluster.column(f"SELECT displaced FROM sandboxes WHERE id = '{sandbox.id}'") == ["0"]
 
     resumed = sandbox.resume()
     assert resumed["generation"] == 2 and safe in resumed["reason"]

@@ -1,16 +1,19 @@
 //! The records that a node reads and writes. A node has no database, so control implements
 //! [`RecordStore`].
 
-use std::collections::{BTreeMap};
-use std::time::{Duration};
+use std::collections::BTreeMap;
+use std::time::Duration;
 
-use async_trait::{async_trait};
+use async_trait::async_trait;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
-use warren_gateway::{NameMap};
-use warren_model::{Cause, CheckpointId, OperationId, Policy, ProjectId, Quotas, Result, SandboxId, SandboxSettings, Size, StartCommand, VmId};
+use warren_gateway::NameMap;
+use warren_model::{
+    Cause, CheckpointId, OperationId, Policy, ProjectId, Quotas, Result, SandboxId,
+    SandboxSettings, Size, StartCommand, VmId,
+};
 
-use crate::{Purge};
+use crate::Purge;
 use crate::lifecycle::{Effect, Input, Phase, SandboxState, next};
 
 #[async_trait]
@@ -171,7 +174,7 @@ impl Record {
             Phase::Running { .. } | Phase::Pausing { .. } | Phase::RollingBack { .. } => {
                 (since.max(self.timeout_set_at), self.settings.timeout_s)
             }
-            phase if phase.is_retained() => (since, self.settings.paused_retention_s),
+            phase if phase.retention_is_running() => (since, self.settings.paused_retention_s),
             _ => return None,
         };
         from.checked_add(SignedDuration::from_secs(seconds.into())).ok().filter(|_| seconds > 0)

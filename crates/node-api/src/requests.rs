@@ -74,7 +74,7 @@ pub enum Waking {
     Allowed,
     Never,
     /// Like `Never`, and the access does not keep the sandbox from being idle.
-    Unnoticed,
+    NeverAndUncounted,
 }
 
 /// A request, with what control attaches to it.

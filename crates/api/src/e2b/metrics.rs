@@ -38,7 +38,7 @@ pub(super) async fn get(
     {
         return Ok(Json(json!([])));
     }
-    let guest = e2b.control.sandboxes.guest(&selected, Waking::Unnoticed).await?;
+    let guest = e2b.control.sandboxes.guest(&selected, Waking::NeverAndUncounted).await?;
     let earlier = guest.metrics().await?;
     tokio::time::sleep(METRICS_SPAN).await;
     let now = guest.metrics().await?;

@@ -146,5 +146,5 @@ async fn fork_sandbox(
 /// This does not wake a paused one.
 #[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/metrics", tag = "sandboxes", responses((status = 200, body = SandboxMetrics), GuestProblems))]
 async fn get_sandbox_metrics(subject: Subject) -> Result<Json<SandboxMetrics>> {
-    Ok(Json(subject.enter(Waking::Unnoticed).await?.metrics().await?))
+    Ok(Json(subject.enter(Waking::NeverAndUncounted).await?.metrics().await?))
 }

@@ -43,12 +43,10 @@ impl Intent<'_> {
         matches!(self, Self::Submission(Request::Resume { .. }))
     }
 
-    /// Whether the intent would leave a paused sandbox unchanged, and so is no reason to move it.
+    /// Whether the intent needs no VM for a paused sandbox, and so is no reason to move it.
     pub(crate) fn leaves_alone(self, record: &Record) -> bool {
         let is_idle = match self {
-            Self::Look => true,
-            // It would turn a pause that the host chose into the user's own.
-            Self::Submission(Request::Pause(_)) => record.state.phase.is_retained(),
+            Self::Look | Self::Submission(Request::Pause(_)) => true,
             Self::Submission(Request::Refresh) => !record.has_expired(),
             Self::Access(waking) => {
                 let asked = record.next(Input::Request(Request::Access(waking)));
@@ -57,36 +55,5 @@ impl Intent<'_> {
             Self::Submission(_) => false,
         };
         is_idle && record.state.phase.public() == State::Paused && !record.state.phase.is_moving()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use jiff::Timestamp;
-    use warren_node_api::lifecycle::{Pause, PauseKind, Phase, StateFields};
-
-    use super::*;
-
-    fn paused(kind: PauseKind) -> Record {
-        let new = SandboxState::new("cp".into(), Default::default(), Timestamp::UNIX_EPOCH);
-        let phase = Phase::Paused(Pause { kind, after_loss: false });
-        Record {
-            state: SandboxState::from_stored(StateFields { phase, ..(*new).clone() }),
-            revision: 0,
-            settings: Default::default(),
-            timeout_set_at: Timestamp::UNIX_EPOCH,
-            defaults: Default::default(),
-            network: Default::default(),
-            project: Default::default(),
-            ceilings: Default::default(),
-        }
-    }
-
-    #[test]
-    fn a_request_to_pause_needs_no_node_only_if_the_pause_is_ordinary_already() {
-        let pause = Intent::Submission(&Request::Pause(Contents::DiskAndMemory));
-        assert!(pause.leaves_alone(&paused(PauseKind::Ordinary)));
-        assert!(!pause.leaves_alone(&paused(PauseKind::Pressure)));
-        assert!(!pause.leaves_alone(&paused(PauseKind::Move)));
     }
 }

@@ -5,20 +5,20 @@ pub(crate) mod cluster;
 pub(crate) mod intent;
 pub(crate) mod records;
 
-use std::collections::{BTreeMap};
-use std::sync::{Arc};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use tokio::sync::{oneshot};
+use tokio::sync::oneshot;
 use warren_model::{Code, NodeInfo, NodeState, Result, SandboxId, Vmm};
 use warren_node_api::{LocalNode, NodeApi, Report, Request, Submission};
 
 use self::choice::{ChosenNode, PlacementRequest, describe};
-use self::cluster::{Cluster};
-use self::intent::{Intent};
-use crate::{Caller};
-use crate::database::{Database};
-use crate::db::{Connection};
-use crate::tables::{quotas};
+use self::cluster::Cluster;
+use self::intent::Intent;
+use crate::Caller;
+use crate::database::Database;
+use crate::db::Connection;
+use crate::tables::quotas;
 
 const PLACEMENT_TRIES: usize = 3;
 

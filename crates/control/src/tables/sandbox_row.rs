@@ -70,6 +70,7 @@ impl SandboxRow {
             record: Record {
                 state,
                 revision: row.number("revision")?,
+                // The column holds all the settings.
                 settings: row.json("schedule")?,
                 timeout_set_at: row.time("timeout_set_at")?,
                 defaults: row.json("defaults")?,

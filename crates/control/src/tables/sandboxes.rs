@@ -211,15 +211,17 @@ pub(crate) async fn explain_paused_on(
     Ok(())
 }
 
-/// Passes an input that has no effect to the lifecycle of a sandbox that has no task.
-async fn advance(db: &mut Connection, id: &SandboxId, input: Input) -> Result<()> {
+/// Passes an input to the lifecycle of a sandbox that has no task. False, with nothing changed, if
+/// the sandbox is gone or the input has an effect, which only a node can carry out.
+pub(crate) async fn advance(db: &mut Connection, id: &SandboxId, input: Input) -> Result<bool> {
     lock(db, Lock::Sandbox(id)).await?;
     let mut sandbox = match get(db, id).await {
-        Err(error) if error.code == Code::SandboxNotFound => return Ok(()),
+        Err(error) if error.code == Code::SandboxNotFound => return Ok(false),
         found => found?,
     };
-    (sandbox.record.state, _) = sandbox.record.next(input)?;
-    update_state(db, &sandbox).await
+    let (state, None) = sandbox.record.next(input)? else { return Ok(false) };
+    sandbox.record.state = state;
+    update_state(db, &sandbox).await.map(|()| true)
 }
 
 /// Points an operation's new sandboxes at the checkpoint that has been made for them.

@@ -108,7 +108,7 @@ impl GuestGate {
         let (endpoint, notice) = {
             let mut state = self.0.lock();
             let endpoint = state.endpoint.clone()?;
-            if waking == Waking::Unnoticed {
+            if waking == Waking::NeverAndUncounted {
                 return Some(Ok(Guest {
                     endpoint,
                     notice: None,

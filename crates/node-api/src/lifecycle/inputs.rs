@@ -122,6 +122,8 @@ pub struct LaunchPlan {
     pub(super) reason: Option<String>,
     pub(super) generation: u32,
     pub(super) kept_checkpoint: Option<CheckpointId>,
+    /// Unless its timeout starts again.
+    pub(super) since: Option<Timestamp>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

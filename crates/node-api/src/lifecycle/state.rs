@@ -14,7 +14,8 @@ pub struct SandboxState(pub(super) StateFields);
 pub struct StateFields {
     pub phase: Phase,
     pub reason: Option<String>,
-    /// When it was last started, paused or resumed.
+    /// When it began to run or stopped, from which its timeout or retention counts. A rollback or a
+    /// crash that it runs on from does not change that.
     pub since: Timestamp,
     /// Rises whenever work may have been lost or rewound.
     pub generation: u32,
@@ -128,7 +129,7 @@ impl Phase {
     }
 
     /// Whether its `paused_retention_s` is running.
-    pub fn is_retained(&self) -> bool {
+    pub fn retention_is_running(&self) -> bool {
         matches!(self, Self::Paused(Pause { kind: PauseKind::Ordinary, .. }))
     }
 

@@ -77,7 +77,8 @@ impl Model {
         let (state, effect) = next(&before, input, &self.settings, self.now)
             .inspect_err(|error| assert_ne!(error.code, Code::Internal, "{error}"))?;
         assert!(state.generation >= before.generation);
-        let has_just_paused = state.phase.is_retained() && !before.phase.is_retained();
+        let has_just_paused =
+            state.phase.retention_is_running() && !before.phase.retention_is_running();
         assert!(!has_just_paused || state.since == self.now, "some of its retention is spent");
         self.state = state;
         let Some(effect) = effect else { return Ok(()) };
@@ -133,6 +134,8 @@ impl Model {
             self.report(Input::DiskNotSaved { why, error: Code::HostDiskFull.because("injected") });
             return assert_eq!(self.present_work(), work, "an unsaved disk was let go");
         }
+        let running_since =
+            matches!(self.state.phase, Phase::Running { .. }).then_some(self.state.since);
         let has_changed = work != self.work[self.state.checkpoint.as_str()];
         let disk = Some(CrashedDisk { checkpoint: self.make(work), has_changed });
         self.report(Input::DiskSaved { why: why.clone(), disk, taken_at: None, recent_crashes });
@@ -144,7 +147,14 @@ impl Model {
         }
         let recover = Input::Recover { why: why.clone(), contents: Contents::DiskAndMemory };
         if let Err(error) = self.apply(recover, launch) {
+            let is_shortage = error.code != Code::VmFailed;
             self.report(Input::RecoveryFailed { why, error });
+            assert_eq!(matches!(self.state.phase, Phase::Paused(_)), is_shortage);
+        } else if matches!(self.state.phase, Phase::Running { .. }) {
+            assert!(
+                running_since.is_none_or(|it| it == self.state.since),
+                "its timeout began anew"
+            );
         }
     }
 
@@ -199,6 +209,7 @@ impl Model {
 fn fate() -> impl Strategy<Value = Fate> {
     let failures = vec![
         Fate::Fails(Code::NoCapacity),
+        Fate::Fails(Code::NodeUnavailable),
         Fate::Fails(Code::VmFailed),
         Fate::ServerDies,
         Fate::NodeIsLost,

@@ -24,7 +24,7 @@ pub fn next(
     let mut step = Step { state: state.0.clone(), settings, now };
     let effect = step.take(input)?;
     // Retention counts from `since`, and must not include time that was spent any other way.
-    if step.state.phase.is_retained() && !state.phase.is_retained() {
+    if step.state.phase.retention_is_running() && !state.phase.retention_is_running() {
         step.state.since = now;
     }
     Ok((SandboxState(step.state), effect))
@@ -86,8 +86,9 @@ impl Step<'_> {
             }
             (Starting(pause), Input::Launched { plan, vm, size }) => {
                 let is_loss = pause.after_loss && plan.generation == self.state.generation;
-                let LaunchPlan { checkpoint, reason, generation, kept_checkpoint, .. } = plan;
-                let (phase, since) = (Running { vm }, self.now);
+                let LaunchPlan { checkpoint, reason, generation, kept_checkpoint, since, .. } =
+                    plan;
+                let (phase, since) = (Running { vm }, since.unwrap_or(self.now));
                 self.state = StateFields {
                     phase,
                     reason,
@@ -142,6 +143,10 @@ impl Step<'_> {
                 // A `Crashed` sandbox has released its memory reservation, and must ask again.
                 self.state.phase =
                     if matches!(phase, Crashed { .. }) { Paused(pause) } else { Starting(pause) };
+                // It died while the server was away, which is not running time.
+                if recent_crashes == 0 {
+                    self.state.since = self.now;
+                }
                 if recent_crashes >= CRASH_LIMIT {
                     let minutes = CRASH_WINDOW.as_secs() / 60;
                     let reason = format!(
@@ -161,6 +166,8 @@ impl Step<'_> {
             }
             (Starting(_) | Paused(_), Input::Recover { why, contents }) => {
                 let mut plan = self.plan(contents);
+                // Or a guest could outlive its timeout by rebooting.
+                plan.since = matches!(self.state.phase, Starting(_)).then_some(self.state.since);
                 if contents == DiskOnly {
                     plan.reason = Some(format!("it was booted from its disk, since {why}"));
                 }
@@ -169,7 +176,7 @@ impl Step<'_> {
             (Starting(_) | Paused(_), Input::RecoveryFailed { why, error }) => {
                 let phase = match error.code {
                     // A shortage is temporary, so let the next request resume the sandbox.
-                    Code::NoCapacity | Code::QuotaExceeded => {
+                    Code::NoCapacity | Code::QuotaExceeded | Code::NodeUnavailable => {
                         Paused(Pause { kind: PauseKind::Pressure, after_loss: true })
                     }
                     _ => Failed { after_loss: true },
@@ -285,7 +292,7 @@ impl Step<'_> {
         let StateFields { phase, reason, generation, size, checkpoint, kept_checkpoint, .. } =
             self.state.clone();
         let reason = reason.filter(|_| phase.pause().after_loss);
-        LaunchPlan { checkpoint, contents, size, reason, generation, kept_checkpoint }
+        LaunchPlan { checkpoint, contents, size, reason, generation, kept_checkpoint, since: None }
     }
 
     /// Plans the rollback of a sandbox without a VM, whose present state is a checkpoint already.

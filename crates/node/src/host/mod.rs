@@ -20,28 +20,28 @@ mod trial;
 mod uplink;
 mod vmms;
 
-use std::collections::{HashMap};
-use std::path::{PathBuf};
+use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex};
-use tokio::sync::{watch};
-use tokio_util::sync::{CancellationToken};
-use tokio_util::task::{TaskTracker};
-use warren_admission::{NodeAdmission};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use warren_admission::NodeAdmission;
 use warren_model::{CheckpointId, Code, Result, Size, VmId};
 use warren_store::{Checkpoint, Store};
 use warren_vmm::{Cgroups, Vm};
 
 pub use self::config::{HostConfig, VmmChoice};
-pub use self::origin::{Origin};
-pub(crate) use self::real_machines::{RealMachines};
+pub use self::origin::Origin;
+pub(crate) use self::real_machines::RealMachines;
 pub use self::survey::{Finding, Survey, Verdict, survey};
-use self::vmms::{Vmms};
-use crate::admission::memory::{Memory};
-use crate::admission::shares::{Shares};
-use crate::errors::{Explain};
+use self::vmms::Vmms;
+use crate::admission::memory::Memory;
+use crate::admission::shares::Shares;
+use crate::errors::Explain;
 
 /// The id prefix of checkpoints that hold a kernel's modules. They are never collected: there is
 /// one for each kernel that the installation has had, and any saved memory may need its own.

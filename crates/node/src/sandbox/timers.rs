@@ -113,24 +113,28 @@ impl Task {
         Ok(())
     }
 
+    async fn end_if_timed_out(&mut self) -> Result<bool> {
+        self.reread_settings_if_due().await?;
+        if !self.record.has_expired() {
+            return Ok(false);
+        }
+        let ended = self.apply(Input::Expired, None).await;
+        ended.map(|()| true).map_err(|error| during("its timeout has run out, but", error))
+    }
+
     /// Returns what is wrong with the sandbox, if anything.
     async fn check_vm(&mut self) -> Result<Option<String>> {
         // Mark the disk guard's verdict as seen first, so that an early return cannot busy-loop.
         self.running.as_mut().map(Running::overflow);
-        self.reread_settings_if_due().await?;
-        let settings = self.record.settings;
-        if self.record.has_expired() {
-            let ended = self.apply(Input::Expired, None).await;
-            return ended
-                .map(|()| None)
-                .map_err(|error| during("its timeout has run out, but", error));
+        let timed_out = self.end_if_timed_out().await;
+        if matches!(timed_out, Ok(true)) {
+            return Ok(None);
         }
-
-        if self
-            .stop_if_overflowing()
-            .await
-            .map_err(|error| during("it writes too much, but", error))?
-        {
+        // Also if that failed, as a pause does on a full disk.
+        let overflowed = self.stop_if_overflowing().await;
+        timed_out?;
+        let settings = self.record.settings;
+        if overflowed.map_err(|error| during("it writes too much, but", error))? {
             return Ok(self.is_stalled().then(|| stalled().detail));
         }
         if self.running.as_ref().is_some_and(|running| running.machine.needs_relaunch()) {

@@ -9,6 +9,7 @@ use std::time::Duration;
 use backon::{BackoffBuilder, ExponentialBuilder, Retryable};
 use tokio::time::{Instant, sleep};
 use warren_model::{Code, Error, Result, SandboxId};
+use warren_node_api::lifecycle::Input;
 use warren_node_api::{NodeApi, Purge, Request, Submission};
 
 use super::Cluster;
@@ -116,6 +117,15 @@ impl Cluster {
         let node = nodes::get(&mut db, &sandbox.node).await?;
         let is_there = node.as_ref().is_some_and(|node| self.is_available(node));
         if !is_there && intent.leaves_alone(&sandbox.record) {
+            drop(db);
+            if let Intent::Submission(pause @ Request::Pause(_)) = intent {
+                // A pause that the host chose becomes the user's own.
+                let mut tx = self.db.write().await?;
+                if !sandboxes::advance(&mut tx, id, Input::Request(pause.clone())).await? {
+                    return Err(moving());
+                }
+                tx.commit().await.sql()?;
+            }
             return Err(Code::SandboxPaused.because("the sandbox is paused; resume it first"));
         }
         let state = match &node {
@@ -277,7 +287,7 @@ impl Cluster {
         if let Some(operation) = &submission.operation {
             operations::succeed(&mut tx, operation).await?;
         }
-        self.db.prune_and_commit(tx).await.map(|()| true)
+        self.db.prune_own_and_commit(tx, &sandbox.project).await.map(|()| true)
     }
 }
 
