@@ -20,9 +20,7 @@ def test_every_file_is_built_in_and_served_without_a_key_under_a_strict_policy(s
     stranger = server.client("none").http
     for path, file in (files | {"/": CONSOLE / "index.html"}).items():
         response = stranger.get(path)
-        assert response.content == file.read_bytes(), (
-            f"{path} is not embedded in the program"
-        )
+        assert response.content == file.read_bytes(), f"{path} is not embedded in the program"
         policy = dict(it.split(maxsplit=1) for it in response.headers[POLICY].split(";"))
         assert policy.pop("require-trusted-types-for") == "'script'"
         assert policy["default-src"] == policy["frame-ancestors"] == "'none'"
