@@ -57,7 +57,8 @@ def test_a_failed_resume_leaves_the_sandbox_paused_and_can_be_tried_again(server
     server.admin.patch(f"/v1/projects/{api.project}", quotas={"memory_mib": MEMORY_MIB - 1})
     with refused("quota_exceeded"):
         sandbox.resume()
-    assert sandbox.info() == before
+    # In a cluster, replication goes on meanwhile.
+    assert sandbox.info() | {"replicated_at": None} == before | {"replicated_at": None}
 
     server.admin.patch(f"/v1/projects/{api.project}", quotas={})
     sandbox.resume()

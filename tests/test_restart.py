@@ -92,6 +92,7 @@ def test_a_second_server_on_the_data_directory_is_refused(server, sandbox):
     assert sandbox.run("echo", "unharmed") == "unharmed"
 
 
+@pytest.mark.one_machine("in a cluster, the node is asked again and checks the condition")
 def test_a_restart_does_not_finish_a_delete_whose_condition_it_cannot_check(server, api, sandbox):
     saved = sandbox.checkpoint()["id"]
     # The rollback waits for the stopped VMM, and the delete behind it.

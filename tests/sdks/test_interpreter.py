@@ -26,6 +26,14 @@ frame
 """
 
 
+@pytest.fixture(scope="module", autouse=True)
+def booted(server):
+    """If the seed's agent is not this build's, the first create boots for longer than SDKs wait."""
+    api = server.new_project()
+    api.operate("POST", "/v1/sandboxes", json={"template": TEMPLATE})
+    api.delete_everything()
+
+
 @pytest.fixture
 def sandbox(api):
     return interpreter.Sandbox.create(envs={"GIVEN": "at create"})

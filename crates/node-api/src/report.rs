@@ -7,7 +7,7 @@ use warren_model::{CheckpointId, Vmm};
 
 use crate::Platform;
 
-/// A node's platform, capacity and current load.
+/// A node's platform, capacity and current load. Control stores it, so a new field needs a default.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Report {
     pub vmm: Vmm,
@@ -16,6 +16,7 @@ pub struct Report {
     /// The node's [`Platform`] as text, which the checkpoints that it makes record too.
     pub series: String,
     /// The snapshot formats that the node can load, including those of its older VMMs.
+    #[serde(default)]
     pub formats: Vec<String>,
     /// Changes with anything that a template's booted checkpoint depends on.
     pub fingerprint: String,
@@ -30,8 +31,10 @@ pub struct Report {
     pub store_free_bytes: u64,
     pub standbys: StandbyCounts,
     pub cached: Vec<CheckpointId>,
+    #[serde(default)]
     pub damaged_layers: u64,
     /// The addresses of all the node's interfaces, which no guest in the cluster may reach.
+    #[serde(default)]
     pub addresses: Vec<IpAddr>,
 }
 
