@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use warren_gateway::NameMap;
 use warren_model::{CheckpointId, OperationId, ProjectId, SandboxId, Size, VmId};
 use warren_node_api::{
-    BuildNetwork, CheckpointSource, ConnectionPurpose, Contents, Defaults, DiskUse, GuestInfo,
-    Owner, Purge, Report, StateUpdate, Submission, Tenant, Used, Waking,
+    BuildNetwork, CheckpointSource, CommandDefaults, ConnectionPurpose, Contents, DiskUse,
+    GuestInfo, Owner, Purge, Report, StateUpdate, Submission, Tenant, Used, Waking,
 };
 
 /// The join token lets a machine into the cluster, and these say which node it is. Only that node
@@ -130,7 +130,7 @@ pub enum NodeCall {
     Inspect {
         project: ProjectId,
         checkpoints: Vec<CheckpointId>,
-        defaults: Defaults,
+        defaults: CommandDefaults,
     },
     BuildVm {
         tenant: Tenant,

@@ -19,8 +19,9 @@ use warren_model::{
     Size,
 };
 use warren_node_api::{
-    AgentConnector, BuildNetwork, BuildVm, Captured, CheckpointSource, ConnectionPurpose, Contents,
-    Counters, Defaults, Guest, NodeApi, Pending, Progress, Stream, Submission, Tenant, Waking,
+    AgentConnector, BuildNetwork, BuildVm, Captured, CheckpointSource, CommandDefaults,
+    ConnectionPurpose, Contents, Counters, Guest, NodeApi, Pending, Progress, Stream, Submission,
+    Tenant, Waking,
 };
 
 use crate::messages::OpenedGuests;
@@ -160,7 +161,7 @@ impl NodeApi for Remote {
         &self,
         project: &ProjectId,
         checkpoints: &[CheckpointId],
-        defaults: &Defaults,
+        defaults: &CommandDefaults,
     ) -> Result<Vec<Guest>> {
         let call = NodeCall::Inspect {
             project: project.clone(),

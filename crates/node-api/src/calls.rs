@@ -13,7 +13,8 @@ use warren_model::{
 use warren_store::{Checkpoint, Manifest};
 
 use crate::{
-    Ceilings, Contents, Defaults, Guest, NewCheckpoint, Platform, SandboxState, Submission, Waking,
+    Ceilings, CommandDefaults, Contents, Guest, NewCheckpoint, Platform, SandboxState, Submission,
+    Waking,
 };
 
 /// A queued submission, which resolves to the sandbox's state after it. The node carries it out
@@ -44,7 +45,7 @@ pub trait NodeApi: Send + Sync {
         &self,
         project: &ProjectId,
         checkpoints: &[CheckpointId],
-        defaults: &Defaults,
+        defaults: &CommandDefaults,
     ) -> Result<Vec<Guest>>;
 
     /// Boots a checkpoint's disk. Without `build_network`, the VM has no network.

@@ -28,7 +28,7 @@ pub use lifecycle::SandboxState;
 pub use local::{DAMAGED, LocalNode};
 pub use platform::{Platform, major_and_minor};
 pub use records::{
-    Ceilings, Defaults, DiskUse, NewCheckpoint, Owner, PlainSecret, Record, RecordStore,
+    Ceilings, CommandDefaults, DiskUse, NewCheckpoint, Owner, PlainSecret, Record, RecordStore,
     StateUpdate, Unsettled, Used, bytes_per_s,
 };
 pub use report::{Report, StandbyCounts};

@@ -74,7 +74,7 @@ pub struct Record {
     pub settings: SandboxSettings,
     /// When `settings.timeout_s` was last set.
     pub timeout_set_at: Timestamp,
-    pub defaults: Defaults,
+    pub defaults: CommandDefaults,
     pub network: Policy,
     pub project: ProjectId,
     pub ceilings: Ceilings,
@@ -102,7 +102,7 @@ pub fn bytes_per_s(chosen_mib: u32, ceiling_mib: Option<u32>) -> Option<u64> {
 
 /// What commands and file calls get unless they say otherwise.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Defaults {
+pub struct CommandDefaults {
     pub user: String,
     pub cwd: Option<String>,
     pub env: BTreeMap<String, String>,
@@ -111,7 +111,7 @@ pub struct Defaults {
     pub start: Option<StartCommand>,
 }
 
-impl Defaults {
+impl CommandDefaults {
     /// Resolves a relative path against `cwd`. Without one, the agent uses the user's home.
     pub fn locate(&self, path: String) -> String {
         match (&self.cwd, path.split('/').next()) {

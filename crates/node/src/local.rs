@@ -11,7 +11,7 @@ use warren_gateway::{Gateway, Rules};
 use warren_guest_image::Flavour;
 use warren_model::{CheckpointId, Code, NetworkLog, ProjectId, Result, SandboxId, Size};
 use warren_node_api::{
-    BuildNetwork, BuildVm, Captured, CheckpointSource, Defaults, Guest, LocalNode, NodeApi,
+    BuildNetwork, BuildVm, Captured, CheckpointSource, CommandDefaults, Guest, LocalNode, NodeApi,
     Pending, Progress, RecordStore, Report, Request, Submission, Tenant, Unsettled, Waking,
     bytes_per_s,
 };
@@ -85,7 +85,7 @@ impl NodeApi for Local {
         &self,
         project: &ProjectId,
         checkpoints: &[CheckpointId],
-        defaults: &Defaults,
+        defaults: &CommandDefaults,
     ) -> Result<Vec<Guest>> {
         self.host.inspect(project, checkpoints, defaults).await
     }

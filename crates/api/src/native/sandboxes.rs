@@ -63,7 +63,7 @@ async fn list_sandboxes(
 /// Get a sandbox
 #[utoipa::path(get, path = "/v1/sandboxes/{sandbox}", tag = "sandboxes", responses((status = 200, body = Sandbox)))]
 async fn get_sandbox(api: Shared, subject: Subject) -> Result<Json<Sandbox>> {
-    Ok(Json(api.control.sandboxes.in_full(&subject.selected).await?))
+    Ok(Json(api.control.sandboxes.with_replicated_at(&subject.selected).await?))
 }
 
 /// Change a sandbox's options

@@ -38,7 +38,7 @@ impl Sandboxes {
     }
 
     /// The sandbox with `replicated_at`, which is too costly to compute for a list.
-    pub async fn in_full(&self, selected: &Selected) -> Result<Sandbox> {
+    pub async fn with_replicated_at(&self, selected: &Selected) -> Result<Sandbox> {
         if !self.db.is_shared() {
             return Ok(selected.sandbox());
         }

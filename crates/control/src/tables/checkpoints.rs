@@ -10,7 +10,7 @@ use sqlx::query;
 use warren_model::{
     Cause, Checkpoint, CheckpointId, Code, Page, ProjectId, Result, SandboxId, Size, word,
 };
-use warren_node_api::{Defaults, NewCheckpoint, Purge};
+use warren_node_api::{CommandDefaults, NewCheckpoint, Purge};
 
 use super::sandbox_row::SandboxRow;
 use super::thinning;
@@ -34,7 +34,7 @@ pub(crate) struct Source {
     pub has_memory: bool,
     pub template: String,
     pub size: Size,
-    pub defaults: Defaults,
+    pub defaults: CommandDefaults,
 }
 
 impl Source {
@@ -253,7 +253,7 @@ async fn insert_row(
     .bind(new.stored_bytes.cast_signed())
     .bind(owner.map_or("", |sandbox| &sandbox.template))
     .bind(json(&new.size)?)
-    .bind(json(owner.map_or(&Defaults::default(), |sandbox| &sandbox.record.defaults))?)
+    .bind(json(owner.map_or(&CommandDefaults::default(), |sandbox| &sandbox.record.defaults))?)
     .bind(i64::from(owner.is_none()))
     .bind(now())
     .bind(&new.series)

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use warren_model::{CheckpointId, Policy, ProjectId, Result, Size, StartCommand, Template};
-use warren_node_api::{Defaults, NewCheckpoint};
+use warren_node_api::{CommandDefaults, NewCheckpoint};
 use warren_recipe::{Config, Process, Startup};
 
 use super::checkpoints;
@@ -72,7 +72,7 @@ impl Version {
             has_memory: self.has_memory,
             template: self.name.clone(),
             size: self.saved_size,
-            defaults: Defaults { user, cwd: workdir, env, start },
+            defaults: CommandDefaults { user, cwd: workdir, env, start },
         }
     }
 

@@ -11,7 +11,7 @@ use warren_model::{
     BuildLog, Cause, Code, Operation, OperationId, OperationKind, Outcome, Paging, Result,
     SandboxId, Size,
 };
-use warren_node_api::{Captured, CheckpointSource, Contents, Defaults};
+use warren_node_api::{Captured, CheckpointSource, CommandDefaults, Contents};
 use warren_recipe::{BuildTemplate, Config, Options, Recipe};
 
 use super::Templates;
@@ -204,7 +204,7 @@ impl Templates {
                         None,
                     )
                     .await?;
-                let Defaults { user, cwd, env, .. } = source.defaults;
+                let CommandDefaults { user, cwd, env, .. } = source.defaults;
                 let config = Config { user, workdir: cwd, env, ..Config::default() };
                 let spec = Spec { config, size: source.size, ..Spec::default() };
                 let bytes =

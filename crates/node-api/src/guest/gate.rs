@@ -11,7 +11,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 use warren_model::{Code, Result, Size};
 
-use crate::{Agent, ConnectionPurpose, Defaults};
+use crate::{Agent, CommandDefaults, ConnectionPurpose};
 
 /// The most requests and streams that one sandbox may have open.
 pub(super) const SESSION_LIMIT: usize = 512;
@@ -23,12 +23,12 @@ pub struct GuestEndpoint {
     pub agent: Agent,
     pub generation: u32,
     pub size: Size,
-    pub defaults: Defaults,
+    pub defaults: CommandDefaults,
     tunnels: Arc<Semaphore>,
 }
 
 impl GuestEndpoint {
-    pub fn new(agent: Agent, generation: u32, size: Size, defaults: Defaults) -> Self {
+    pub fn new(agent: Agent, generation: u32, size: Size, defaults: CommandDefaults) -> Self {
         Self { agent, generation, size, defaults, tunnels: Arc::new(Semaphore::new(TUNNEL_LIMIT)) }
     }
 

@@ -8,14 +8,16 @@ use tokio_util::sync::CancellationToken;
 use warren_model::{Error, Interruption, Result, Size};
 
 use super::Guest;
-use crate::{Agent, AgentConnector, ConnectionPurpose, Counters, Defaults, GuestEndpoint, Stream};
+use crate::{
+    Agent, AgentConnector, CommandDefaults, ConnectionPurpose, Counters, GuestEndpoint, Stream,
+};
 
 /// What a control replica needs, besides a connector, to build a [`Guest`] for a remote VM.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GuestInfo {
     generation: u32,
     size: Size,
-    defaults: Defaults,
+    defaults: CommandDefaults,
     notice: Option<String>,
     pub counters: Counters,
 }

@@ -12,7 +12,7 @@ use warren_protocol::frame::{Header, Kind};
 use warren_protocol::{CommandInfo, Entry, EntryKind, Exit, Failure, FailureKind, Reply, Stream};
 
 use super::*;
-use crate::Defaults;
+use crate::CommandDefaults;
 
 struct Loopback(SocketAddr);
 
@@ -41,7 +41,7 @@ async fn guest_that_says(bytes: Vec<u8>) -> Guest {
             let _ = host.read_to_end(&mut Vec::new()).await;
         }
     });
-    Guest::ungated(GuestEndpoint::new(agent, 1, Size::default(), Defaults::default()), ())
+    Guest::ungated(GuestEndpoint::new(agent, 1, Size::default(), CommandDefaults::default()), ())
 }
 
 fn frame(kind: Kind, payload: &[u8]) -> Vec<u8> {

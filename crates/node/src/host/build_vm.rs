@@ -8,7 +8,8 @@ use tokio::sync::{mpsc, oneshot};
 use warren_gateway::Network;
 use warren_model::{CheckpointId, Code, Decision, Error, Interruption, ProjectId, Result, Size};
 use warren_node_api::{
-    BuildVm, Captured, Contents, Defaults, DiskUse, Guest, GuestEndpoint, Tenant, bytes_per_s,
+    BuildVm, Captured, CommandDefaults, Contents, DiskUse, Guest, GuestEndpoint, Tenant,
+    bytes_per_s,
 };
 
 use super::machine::{COMMON_PROGRAMS, RealMachine};
@@ -93,7 +94,7 @@ impl Host {
             Ok(machine) => machine,
             Err(error) => return drop(reply.send(Err(error))),
         };
-        let (agent, defaults) = (machine.agent().fresh(), Defaults::default());
+        let (agent, defaults) = (machine.agent().fresh(), CommandDefaults::default());
         let endpoint = GuestEndpoint::new(agent.clone(), 0, machine.size(), defaults);
         let (capture_requests, mut queue) = mpsc::channel(1);
         let _ = reply.send(Ok(RealBuildVm {

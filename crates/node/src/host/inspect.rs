@@ -7,7 +7,7 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 use warren_admission::Permit;
 use warren_model::{CheckpointId, Code, ProjectId, Result, Size};
-use warren_node_api::{Agent, Contents, Defaults, Guest, GuestEndpoint};
+use warren_node_api::{Agent, CommandDefaults, Contents, Guest, GuestEndpoint};
 
 use super::Host;
 use super::launch::launch_afresh;
@@ -30,7 +30,7 @@ impl Host {
         self: &Arc<Self>,
         project: &ProjectId,
         checkpoints: &[CheckpointId],
-        defaults: &Defaults,
+        defaults: &CommandDefaults,
     ) -> Result<Vec<Guest>> {
         // Take the permits together, or two callers could each hold one and deadlock.
         let admission = self.admission.inspections.take_many(project, checkpoints.len() as u64);
@@ -64,7 +64,7 @@ impl Host {
         self: Arc<Self>,
         project: ProjectId,
         checkpoint: CheckpointId,
-        defaults: Defaults,
+        defaults: CommandDefaults,
         reply: oneshot::Sender<Result<Guest>>,
         _permit: Arc<Permit>,
     ) {

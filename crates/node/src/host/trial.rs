@@ -11,7 +11,9 @@ use bytes::Bytes;
 use futures_util::{TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 use warren_model::{HOST_PROJECT, Size, random_bytes};
-use warren_node_api::{Captured, Contents, Defaults, Guest, GuestEndpoint, Progress, Target};
+use warren_node_api::{
+    Captured, CommandDefaults, Contents, Guest, GuestEndpoint, Progress, Target,
+};
 
 use super::config::OnFailure;
 use super::machine::RealMachine;
@@ -113,7 +115,7 @@ async fn run(host: &Arc<Host>, limit: Duration, made: &mut Vec<Captured>) -> Res
 
 async fn swap(machine: &RealMachine, expected: Option<Bytes>, token: Bytes) -> Result<()> {
     let endpoint =
-        GuestEndpoint::new(machine.agent().fresh(), 0, machine.size(), Defaults::default());
+        GuestEndpoint::new(machine.agent().fresh(), 0, machine.size(), CommandDefaults::default());
     let guest = Guest::ungated(endpoint, ());
     let file = || Target { path: FILE.into(), user: Some("0".into()) };
     if let Some(expected) = expected {

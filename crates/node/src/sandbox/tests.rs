@@ -13,7 +13,7 @@ use warren_gateway::{Authority, Config, Gateway};
 use warren_model::{Code, OnCrash, Policy, ProjectId, SandboxSettings, Size};
 use warren_node_api::lifecycle::Phase;
 use warren_node_api::{
-    Contents, Defaults, Purge, Record, Request, SandboxState, Submission, Waking,
+    CommandDefaults, Contents, Purge, Record, Request, SandboxState, Submission, Waking,
 };
 
 use crate::Node;
@@ -77,7 +77,7 @@ fn new_record() -> Record {
         revision: 0,
         settings: SandboxSettings::default(),
         timeout_set_at: Timestamp::now(),
-        defaults: Defaults::default(),
+        defaults: CommandDefaults::default(),
         network: Policy::default(),
         project: ProjectId::default(),
         ceilings: Default::default(),

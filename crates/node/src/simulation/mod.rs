@@ -15,9 +15,9 @@ use warren_model::{
     CheckpointId, Code, Decision, Error, NetworkLog, ProjectId, Result, SandboxId, Size, Vmm,
 };
 use warren_node_api::{
-    BuildNetwork, BuildVm, Captured, CheckpointSource, Contents, Defaults, Guest, GuestEndpoint,
-    LocalNode, NodeApi, Pending, Progress, RecordStore, Report, Request, Submission, Tenant,
-    Unsettled, Waking,
+    BuildNetwork, BuildVm, Captured, CheckpointSource, CommandDefaults, Contents, Guest,
+    GuestEndpoint, LocalNode, NodeApi, Pending, Progress, RecordStore, Report, Request, Submission,
+    Tenant, Unsettled, Waking,
 };
 
 pub use self::world::World;
@@ -62,7 +62,12 @@ impl NodeApi for SimulatedNode {
         Err(no_guest())
     }
 
-    async fn inspect(&self, _: &ProjectId, _: &[CheckpointId], _: &Defaults) -> Result<Vec<Guest>> {
+    async fn inspect(
+        &self,
+        _: &ProjectId,
+        _: &[CheckpointId],
+        _: &CommandDefaults,
+    ) -> Result<Vec<Guest>> {
         Err(no_guest())
     }
 
@@ -73,7 +78,8 @@ impl NodeApi for SimulatedNode {
         size: Size,
         _: Option<BuildNetwork>,
     ) -> Result<Box<dyn BuildVm>> {
-        let endpoint = GuestEndpoint::new(world::absent_agent(), 0, size, Defaults::default());
+        let endpoint =
+            GuestEndpoint::new(world::absent_agent(), 0, size, CommandDefaults::default());
         let guest = Guest::ungated(endpoint, ());
         Ok(Box::new(SimulatedBuildVm { world: self.world.clone(), guest }))
     }

@@ -55,7 +55,7 @@ impl Origin {
 }
 
 #[derive(clap::Args)]
-struct Settings {
+struct OptionFlags {
     /// A name, which works wherever the id does
     #[arg(long)]
     name: Option<String>,
@@ -95,8 +95,8 @@ struct Settings {
     network_mib_per_s: Option<u32>,
 }
 
-/// Copies [`Settings`] into a request. A macro, since the requests repeat these fields.
-macro_rules! with_settings {
+/// Copies [`OptionFlags`] into a request. A macro, since the requests repeat these fields.
+macro_rules! with_option_flags {
     ($settings:expr, $request:ident { $($rest:tt)* }) => {
         $request {
             name: $settings.name,
@@ -123,12 +123,13 @@ pub(crate) struct Create {
     #[command(flatten)]
     access: Access,
     #[command(flatten)]
-    settings: Settings,
+    settings: OptionFlags,
 }
 
 impl Create {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let mut create = with_settings!(self.settings, CreateSandbox { ..self.origin.request() });
+        let mut create =
+            with_option_flags!(self.settings, CreateSandbox { ..self.origin.request() });
         let mirrors = self.access.grant(&mut create)?;
         create.options().check()?;
         let client = context.connect().await?;
@@ -154,12 +155,12 @@ pub(crate) struct Fork {
     #[command(flatten)]
     queueing: QueueOptions,
     #[command(flatten, next_help_heading = "Options that the copies otherwise inherit")]
-    settings: Settings,
+    settings: OptionFlags,
 }
 
 impl Fork {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let mut fork = with_settings!(
+        let mut fork = with_option_flags!(
             self.settings,
             ForkSandbox {
                 count: self.count,
