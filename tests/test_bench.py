@@ -56,6 +56,7 @@ def test_a_reference_that_is_not_installed_is_skipped_by_name(bench, tmp_path):
 @pytest.mark.long
 def test_every_row_is_measured_or_says_why_not(bench):
     _, rows = bench()
+    needs_firecracker = {"stall", "generations", "size", "fork-memory"}
     skipped = {name for name, row in rows.items() if row["skipped"]}
-    assert skipped == ({"stall", "generations", "size"} if VMM == "qemu" else set())
+    assert skipped == (needs_firecracker if VMM == "qemu" else set())
     assert all(row["warren"]["p50"] > 0 for name, row in rows.items() if name not in skipped)

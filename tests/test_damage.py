@@ -13,9 +13,11 @@ FILES = {"manifest": "checkpoints/{}", "memory": "layers/{}.memory", "disk": "la
 
 def flip_a_bit(file):
     with file.open("r+b") as data:
-        middle = data.seek(file.stat().st_size // 2)
+        # Every launch reads a memory layer's index, which is near its end, but not all its pages.
+        size = file.stat().st_size
+        offset = data.seek(size - 100 if file.suffix == ".memory" else size // 2)
         [byte] = data.read(1)
-        data.seek(middle)
+        data.seek(offset)
         data.write(bytes([byte ^ 1]))
 
 

@@ -286,6 +286,16 @@ def test_reading_old_files(shell, api):
 
 
 @pytest.mark.long
+@runs("docs/checkpoints.md", "warren export")
+def test_exporting_and_importing(shell, api):
+    box = api.create()
+    box.write("report.csv", b"moved")
+    box.checkpoint(name="before")
+
+    assert Sandbox(api, shell.through("warren create").strip()).read("report.csv") == b"moved"
+
+
+@pytest.mark.long
 @runs("docs/checkpoints.md", "warren backup")
 def test_backing_up_and_restoring(shell, api, new_server):
     box = api.create()

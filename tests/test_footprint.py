@@ -23,15 +23,16 @@ input()
 
 @pytest.mark.parametrize("older", ["no", "much"])
 @pytest.mark.one_machine("it reads the server's own files")
-def test_a_checkpoint_after_writing_10_mib_stores_under_32(
+def test_a_checkpoint_after_writing_10_mib_stores_under_13(
     server, api, full, record_property, older
 ):
     older_mib = {"no": 0, "much": 1024 if full else 96}[older]
     sandbox = api.create(checkpoint_interval_s=0)
     if older_mib:
         sandbox.write("older", (os.urandom(MIB) for _ in range(older_mib)))
-        sandbox.checkpoint()
-    sandbox.write("new", os.urandom(10 * MIB))
+    sandbox.checkpoint()
+    # An upload would also leave copies in the guest's socket buffers, more of them on a busy host.
+    sandbox.run("sh", "-c", "head -c 10M /dev/urandom >new")
     known = set(server.store.glob("*/*"))
 
     sandbox.checkpoint()
@@ -40,7 +41,7 @@ def test_a_checkpoint_after_writing_10_mib_stores_under_32(
     record_property(
         f"A checkpoint of 10 MiB over {older_mib} MiB of older data", f"{stored:.1f} MiB"
     )
-    assert 10 <= stored < 32
+    assert 10 <= stored < 13
 
 
 def memory_of(pids):

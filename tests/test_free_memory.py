@@ -8,8 +8,15 @@ from harness import MIB, VMM, host, wait_until, witness
 pytestmark = pytest.mark.skipif(VMM != "firecracker", reason="only Firecracker has a balloon")
 
 HEAP_MIB = 192
-# Its pages do not compress.
-HEAP = f"import os; heap = os.urandom(1 << 20) * {HEAP_MIB}; print('ready', flush=True); input()"
+# Its pages neither compress nor repeat.
+HEAP = f"""
+import os
+heap = bytearray(os.urandom(1 << 20)) * {HEAP_MIB}
+for offset in range(0, len(heap), 4096):
+    heap[offset : offset + 4] = offset.to_bytes(4, "little")
+print("ready", flush=True)
+input()
+"""
 
 
 def is_flawed(server):
@@ -56,14 +63,13 @@ def test_a_heap_that_was_freed_is_not_in_the_next_checkpoint(server, api, balloo
 def test_a_freed_heap_is_not_inherited_from_an_earlier_checkpoint_and_all_else_is(
     server, api, balloon
 ):
-    def image_mib(checkpoint):
+    def exported_mib(checkpoint):
         copy = api.create(checkpoint=checkpoint)
         assert witness.verified_steps(copy) == (1,)
-        [image] = server.store.glob(f"cache/*/{checkpoint}.memory")
-        return image.stat().st_blocks * 512 / MIB
+        return len(api.request("GET", f"/v1/checkpoints/{checkpoint}/export").content) / MIB
 
     sandbox = witness.start(api.create(checkpoint_interval_s=0), 1)
     holder = hold_heap(sandbox)
     holding = sandbox.checkpoint()["id"]
     free_heap(server, sandbox, holder)
-    assert image_mib(sandbox.checkpoint()["id"]) < image_mib(holding) - HEAP_MIB / 2
+    assert exported_mib(sandbox.checkpoint()["id"]) < exported_mib(holding) - HEAP_MIB / 2

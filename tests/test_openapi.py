@@ -20,7 +20,8 @@ CHECKS = [
 # These may pause or delete the sandbox, so they are fuzzed after those that need it.
 DISRUPTIVE = "^(update|pause|resume|delete)_(sandbox|checkpoint)$"
 # It would invent the names of images, and the server would look for them on the internet.
-UNFUZZED = "^build_template$"
+# An export only takes long.
+UNFUZZED = "^(build_template|export_checkpoint)$"
 # These have no reply to check.
 WEBSOCKETS = {"GET /v1/sandboxes/{sandbox}/ports/{port}/tunnel"}
 NEEDS_CLUSTER = {"PUT /v1/nodes/{node}/drain"}
@@ -82,6 +83,8 @@ def test_every_route_succeeds_as_documented(api, sandbox):
     sandbox.remove("copy", recursive=True)
     api.get(f"{sandbox.path}/diff", path="/home", **{"from": checkpoint})
     sandbox.rollback(checkpoint, keep_current=False)
+    exported = api.request("GET", f"/v1/checkpoints/{checkpoint}/export?memory=false").content
+    api.request("POST", "/v1/checkpoints/import", content=exported)
     sandbox.update(name="renamed")
     sandbox.fork(checkpoint=checkpoint)[0].delete()
     api.operate("POST", "/v1/sandboxes")

@@ -1,7 +1,12 @@
 """Rollback, its undo, and the generation that gives it away."""
 
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+
 import pytest
-from harness import refused, witness
+from harness import MIB, host, refused, wait_until, witness
 
 
 @pytest.mark.smoke
@@ -15,6 +20,17 @@ def test_a_rollback_rewinds_memory_and_disk_and_can_be_undone(sandbox):
 
     assert sandbox.rollback(rewound["kept_checkpoint_id"])["generation"] == 3
     assert witness.verified_steps(sandbox) == (1, 2)
+
+
+@pytest.mark.one_machine("it reads the server's log")
+def test_a_guest_that_is_writing_is_flushed_when_a_rollback_saves_it(server, sandbox):
+    sandbox.checkpoint(name="good")
+    sandbox.sh("(while :; do echo more >>log; done) >/dev/null 2>&1 &")
+
+    kept = sandbox.rollback("good")["kept_checkpoint_id"]
+    assert sandbox.api.get(f"/v1/checkpoints/{kept}")["has_memory"]
+    warnings = [line for line in server.log.read_text().splitlines() if " WARN " in line]
+    assert [line for line in warnings if sandbox.id in line] == []
 
 
 def test_a_rollback_can_discard_the_state_that_it_leaves(sandbox):
@@ -91,3 +107,75 @@ def test_a_fork_rolls_back_to_its_source_but_not_to_a_strangers_checkpoint(api, 
     assert witness.verified_steps(fork) == (1, 2)
     fork.rollback("ancestor")
     assert witness.verified_steps(fork) == (1,)
+
+
+@contextmanager
+def unsaved_rollback(server, api):
+    """Gives a sandbox that is back at step 1, the checkpoint of step 2, and the VM that has that.
+
+    The VM is stopped before it can be saved. If the server is quicker, the rollback is tried again.
+    """
+    sandbox = witness.start(api.create(checkpoint_interval_s=0), 1)
+    sandbox.checkpoint(name="good")
+    for _ in range(5):
+        witness.step(sandbox, 2)
+        old = server.vm_of(sandbox)
+        sandbox.sh("printf kept >written")
+        kept = sandbox.rollback("good")["kept_checkpoint_id"]
+        with suppress(ProcessLookupError):
+            os.kill(old.pid, signal.SIGSTOP)
+        assert witness.verified_steps(sandbox) == (1,)
+        if server.column("SELECT id FROM checkpoints WHERE saving = 1") == [kept]:
+            break
+    else:
+        pytest.fail("the state was always saved before the rollback answered")
+    try:
+        yield sandbox, kept, old
+    finally:
+        with suppress(ProcessLookupError):
+            os.kill(old.pid, signal.SIGCONT)
+
+
+@pytest.mark.one_machine("it stops one of the server's VMMs")
+def test_a_rollback_answers_before_its_state_is_saved_and_a_request_for_that_waits(server, api):
+    with ThreadPoolExecutor() as pool:
+        with unsaved_rollback(server, api) as (sandbox, kept, _):
+            assert kept in [checkpoint["id"] for checkpoint in sandbox.checkpoints()]
+            created = pool.submit(api.create, checkpoint=kept)
+            assert wait([created], timeout=1).not_done
+        assert witness.verified_steps(created.result()) == (1, 2)
+    assert api.get(f"/v1/checkpoints/{kept}")["stored_bytes"] > 0
+
+
+@pytest.mark.one_machine("it kills the server")
+@pytest.mark.parametrize("victims", ["server", "vmm", "both"])
+def test_the_state_that_a_rollback_leaves_survives_a_crash_before_it_is_saved(server, api, victims):
+    with unsaved_rollback(server, api) as (sandbox, kept, old):
+        if victims != "vmm":
+            server.kill()
+        if victims != "server":
+            host.kill(old.pid)
+    if not server.running:
+        server.start()
+
+    assert api.get(f"/v1/checkpoints/{kept}")["has_memory"] == (victims == "server")
+    assert victims == "server" or "only the files" in sandbox.info()["reason"]
+    assert witness.verified_steps(sandbox) == (1,)
+    sandbox.rollback(kept, keep_current=False)
+    assert sandbox.read("written") == b"kept"
+    assert victims != "server" or witness.verified_steps(sandbox) == (1, 2)
+    wait_until(lambda: len(server.vmm_processes()) == 1, "the old VMs are gone")
+
+
+def test_a_rollback_is_refused_whole_if_there_is_no_room_for_the_state_that_it_leaves(small_server):
+    api = small_server.new_project()
+    sandbox = api.create(checkpoint_interval_s=0)
+    sandbox.checkpoint(name="early")
+    sandbox.sh("head -c 96M /dev/urandom >data; sync")
+    # Enough for a launch, which leaves 256 MiB.
+    with small_server.disk_full(320 * MIB):
+        with refused("host_disk_full"):
+            sandbox.rollback("early")
+        assert sandbox.info()["generation"] == 1
+    assert "data" in sandbox.names_in(".")
+    api.delete_everything()

@@ -3,7 +3,7 @@
 import time
 
 import pytest
-from harness import host, wait_until, witness
+from harness import VMM, host, wait_until, witness
 
 pytestmark = pytest.mark.one_machine("it counts on there being one node")
 
@@ -21,6 +21,7 @@ def node(server, api):
     yield counts
     server.stop()
     assert not server.vmm_processes(), "a standby outlived its server"
+    assert not server.spares(), "a spare jail outlived its server"
 
 
 def wait_for_standbys(node, count):
@@ -78,3 +79,35 @@ def test_a_dead_standby_is_only_a_miss_and_a_killed_server_leaves_none(server, a
     server.kill()
     server.start()
     assert server.vmm_processes() == [server.vm_of(sandbox).pid]
+
+
+def test_a_launch_of_any_checkpoint_takes_a_spare_jail(server, api, node):
+    sandbox = witness.start(api.create(checkpoint_interval_s=0), 1)
+    sandbox.pause()
+    wait_for_standbys(node, 1)
+    [spare] = server.spares()
+    waiting = host.processes_of(spare)
+    assert len(waiting) == (VMM == "firecracker")
+
+    assert witness.verified_steps(sandbox) == (1,)
+    vm = server.vm_of(sandbox)
+    assert vm.id == spare and waiting <= {vm.pid}
+    assert vm.cgroup_setting("pids.max") != "max"
+
+    # One whose VMM has died is only a miss.
+    sandbox.pause()
+    wait_for_standbys(node, 1)
+    host.kill(*(pid for id in server.spares() for pid in host.processes_of(id)))
+    assert witness.verified_steps(sandbox) == (1,)
+
+
+def test_warming_a_standby_changes_nothing_whatever_true_has_become(api, node):
+    sandbox = api.create(checkpoint_interval_s=0)
+    sandbox.write("/usr/local/sbin/true", b"#!/bin/sh\n: >/tmp/ran\n", mode="755", user="root")
+    saved = sandbox.checkpoint()["id"]
+    wait_for_standbys(node, 2)
+    sandbox.rollback(saved)
+    assert node()["standby_hits"] == 1
+    assert "ran" not in sandbox.names_in("/tmp")
+    sandbox.run("true", user="65534")
+    assert "ran" in sandbox.names_in("/tmp")

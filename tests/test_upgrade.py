@@ -2,7 +2,7 @@
 
 import os
 import signal
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
 import pytest
@@ -23,6 +23,14 @@ pytestmark = [
 
 def maps_a_file(server, sandbox):
     return " /memory\n" in (server.vm_of(sandbox).proc / "maps").read_text()
+
+
+def formats(server):
+    found = set()
+    for layer in server.store.glob("layers/[!.]*"):
+        with suppress(FileNotFoundError), layer.open("rb") as file:
+            found.add(file.read(8))
+    return found
 
 
 @contextmanager
@@ -59,7 +67,13 @@ def test_running_paused_and_forked_sandboxes_come_through_an_upgrade(new_server)
         assert VMM == "qemu" or maps_a_file(server, running)
         server.cli("backup", elsewhere.home / "backup")
 
+    # Its layers are rewritten in the background, and it is killed once that has begun.
     server.start()
+    wait_until(lambda: b"WRNLAYR2" in formats(server), "a layer has been rewritten")
+    server.kill()
+    assert b"WRNLAYR1" in formats(server), "the migration ended before it could be cut short"
+    server.start()
+    assert (server.data_dir / "format").read_text() == "2\n"
     if VMM == "firecracker":
         # That Firecracker must not have a balloon and memory that is mapped from a file.
         wait_until(lambda: server.vm_of(running) != before, "the running sandbox is relaunched")
@@ -71,6 +85,7 @@ def test_running_paused_and_forked_sandboxes_come_through_an_upgrade(new_server)
         sandbox.pause()
         assert witness.verified_steps(sandbox) == (1, 2, 3)
         assert VMM == "qemu" or not maps_a_file(server, sandbox)
+    wait_until(lambda: formats(server) == {b"WRNLAYR2"}, "every layer has been rewritten", 180)
     running.rollback(checkpoint)
     assert witness.verified_steps(running) == (1,)
     assert witness.verified_steps(witness.start(api.create(), 4)) == (4,)

@@ -62,10 +62,10 @@ class Part(Server):
         direct = [environment.pop(name, "") for name in ("NO_PROXY", "no_proxy")]
         return environment | {"NO_PROXY": ",".join(filter(None, [*direct, HUB, "127.0.0.1"]))}
 
-    def give_kernel(self) -> None:
+    def give_kernel(self, backup: Path = SEED) -> None:
         """A data directory with no checkpoint, which needs no download."""
-        shutil.copytree(SEED / "guest", self.data_dir / "guest")
-        shutil.copy(SEED / "format", self.data_dir)
+        shutil.copytree(backup / "guest", self.data_dir / "guest")
+        shutil.copy(backup / "format", self.data_dir)
 
     @property
     def has_standbys(self) -> bool:
@@ -141,7 +141,7 @@ class Cluster(Server):
         first.restore(backup)
         settings = first.environment(**self.variables_for(self.controls[0]))
         first.cli("import", env=settings)
-        second.give_kernel()
+        second.give_kernel(backup)
         self.objects.start()
         return self
 
@@ -250,6 +250,9 @@ class Cluster(Server):
 
     def vmm_processes(self) -> list[int]:
         return [pid for node in self.nodes for pid in node.vmm_processes()]
+
+    def pagers(self) -> list[int]:
+        return [pid for node in self.nodes for pid in node.pagers()]
 
     def leaks(self) -> list[str]:
         needed = "SELECT key FROM objects WHERE dead = 0 UNION SELECT key FROM uploads"

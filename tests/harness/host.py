@@ -83,6 +83,21 @@ def cgroups_of(vm_id: str) -> list[Path]:
     return sorted(cgroup for cgroup in cgroups if cgroup.is_dir())
 
 
+def processes_of(vm_id: str) -> set[int]:
+    found: set[int] = set()
+    for cgroup in cgroups_of(vm_id):
+        with suppress(OSError):
+            found.update(map(int, (cgroup / "cgroup.procs").read_text().split()))
+    return found
+
+
+def is_pager(pid: int) -> bool:
+    try:
+        return "/warren/pagers\n" in Path(f"/proc/{pid}/cgroup").read_text()
+    except OSError:
+        return False
+
+
 def mounts_under(directory: Path) -> list[Path]:
     """Oldest first."""
     points = (

@@ -220,9 +220,18 @@ class Server:
         return wait_until(only_one, f"{sandbox.id} has exactly one VM")
 
     def vmm_processes(self) -> list[int]:
-        """Every descendant of this server and of those before it, recorded or not."""
-        server = self.pid if self.running else None
-        return [pid for pid in host.marked_processes(self._mark) if pid != server]
+        """This server's descendants and those of earlier ones, but for pagers and spare jails."""
+        processes = host.marked_processes(self._mark)
+        others = {self.pid if self.running else None, *self.pagers()}
+        others.update(pid for id in self.spares() for pid in host.processes_of(id))
+        return [pid for pid in processes if pid not in others and host.is_running(pid)]
+
+    def pagers(self) -> list[int]:
+        return [pid for pid in host.marked_processes(self._mark) if host.is_pager(pid)]
+
+    def spares(self) -> list[str]:
+        """The ids of the jails that are ready for any launch."""
+        return [marker.parent.name for marker in self.store.glob("vms/*/spare")]
 
     def _cgroups(self) -> list[Path]:
         self._note_vms()
@@ -241,19 +250,27 @@ class Server:
         return [str(file) for file in files if not file.name.startswith(needed)]
 
     def leaks(self) -> list[str]:
-        """What is on the host, besides standbys, that an empty server has no need of."""
+        """What is on the host, besides standbys and spares, that an empty server has no need of."""
         mounts = set(host.mounts_under(self.data_dir)) - {self.data_dir, self.store}
         standbys = [vm for vm in self.vms() if self.has_standbys and not vm.sandbox]
         expected = {f"process {vm.pid}" for vm in standbys}
         expected |= {f"descriptor {os.readlink(vm.proc / 'ns/net')}" for vm in standbys}
+        spares = self.spares() if self.has_standbys else []
+        held = {f"descriptor {target}" for target in host.vm_descriptors(self.pid)} - expected
+        # Each spare has a network namespace, and perhaps a tap.
+        namespaces = {it for it in held if "net:" in it}
+        if spares and len(namespaces) <= len(spares):
+            held = set()
         found = [
             *(f"process {pid}" for pid in self.vmm_processes()),
+            *(f"pager {pid}" for pid in self.pagers()[1:]),
             *(f"cgroup {cgroup}" for cgroup in self._cgroups()),
             *(f"mount {mount}" for mount in mounts),
             *(f"file {file}" for file in self._stray_files()),
-            *(f"descriptor {target}" for target in host.vm_descriptors(self.pid)),
+            *held,
         ]
-        return [it for it in set(found) - expected if not any(vm.id in it for vm in standbys)]
+        ids = [*spares, *(vm.id for vm in standbys)]
+        return [it for it in set(found) - expected if not any(id in it for id in ids)]
 
     def assert_no_leaks(self) -> None:
         """Every project must be empty by now."""

@@ -6,7 +6,7 @@
 //!
 //! | Scarce | Shared out by |
 //! |---|---|
-//! | Launches, captures and readers of old checkpoints | [`NodeAdmission`] |
+//! | Launches, captures, exports and readers of old checkpoints | [`NodeAdmission`] |
 //! | Builds, open requests and request bodies | [`ServerAdmission`] |
 //! | Room for sandboxes, among requests that will wait for it | [`Queue`] |
 //! | The host's memory | The node's `admission::memory` |
@@ -20,6 +20,7 @@ pub use self::queue::Queue;
 pub use self::semaphore::{FairSemaphore, Permit};
 
 const INSPECTIONS: u64 = 4;
+const TRANSFERS: u64 = 2;
 const BUILDS: u64 = 4;
 /// For each project: half of a listener's connection limit.
 pub const OPEN_REQUESTS: u64 = 4096;
@@ -46,6 +47,8 @@ pub struct NodeAdmission {
     pub captures: Work,
     pub standbys: FairSemaphore,
     pub inspections: FairSemaphore,
+    /// Exports and imports, each of which has a thread that waits for its client.
+    pub transfers: FairSemaphore,
 }
 
 impl NodeAdmission {
@@ -55,6 +58,7 @@ impl NodeAdmission {
             captures: Work::new(cpus.clamp(2, 8)),
             standbys: FairSemaphore::per_project(cpus.div_ceil(2)),
             inspections: FairSemaphore::per_project(INSPECTIONS),
+            transfers: FairSemaphore::per_project(TRANSFERS),
         }
     }
 }

@@ -52,6 +52,8 @@ pub(crate) struct Hold {
     scheduler: Arc<Scheduler>,
     stage: Arc<AtomicU8>,
     usual_share: String,
+    /// The threads whose priority it raised at first, the spinners before the rest.
+    raised: Vec<i32>,
 }
 
 impl Scheduler {
@@ -73,32 +75,49 @@ impl Scheduler {
         overrun: impl Fn(Stage) + Clone + Send + 'static,
     ) -> io::Result<Hold> {
         let (stage, usual_share) = (Arc::default(), read(&self.real_time_share)?);
-        let hold = Hold { scheduler: self.clone(), stage, usual_share };
+        let mut hold = Hold { scheduler: self.clone(), stage, usual_share, raised: Vec::new() };
         self.real_time_share.write_all_at(b"-1", 0)?;
-        set_priority(0, Priority::AboveSpinners)?;
-        self.prioritise(Priority::AboveSpinners, HashSet::new())?;
 
-        let (cpus, (started, spinners)) = (sched_getaffinity(None)?, mpsc::channel());
+        // The workload stalls from the first raised priority, so all that can is done before.
+        let (cpus, (report, reports)) = (sched_getaffinity(None)?, mpsc::channel());
+        let mut starters = Vec::new();
         for cpu in (0..CpuSet::MAX_CPU).filter(|cpu| cpus.is_set(*cpu)).take(cpus.count() as usize)
         {
-            let (stage, started, overrun) = (hold.stage.clone(), started.clone(), overrun.clone());
+            let (stage, report, overrun) = (hold.stage.clone(), report.clone(), overrun.clone());
+            let (starter, start) = mpsc::channel();
+            starters.push(starter);
             thread::Builder::new().stack_size(STACK_BYTES).spawn(move || {
-                let _ = started.send(take_cpu(cpu));
-                drop(started);
-                spin(&stage).into_iter().for_each(overrun);
+                let _ = report.send(pin_to(cpu));
+                if start.recv().is_ok() {
+                    // The hold is in force once every spinner has dropped this.
+                    drop(report);
+                    spin(&stage).into_iter().for_each(overrun);
+                }
             })?;
         }
-        drop(started);
-        // Repeat, for threads that were spawned on another CPU meanwhile.
-        self.prioritise(Priority::AboveSpinners, spinners.iter().collect::<io::Result<_>>()?)?;
+        drop(report);
+        let spinners: Vec<i32> = reports.iter().take(starters.len()).collect::<io::Result<_>>()?;
+        let others = Vec::from_iter(self.threads()?.filter(|it| !spinners.contains(it)));
+        hold.raised = [&spinners[..], &others].concat();
+
+        set_priority(0, Priority::AboveSpinners)?;
+        others.into_iter().for_each(|thread| drop(set_priority(thread, Priority::AboveSpinners)));
+        spinners.into_iter().try_for_each(|thread| set_priority(thread, Priority::Spinner))?;
+        starters.into_iter().for_each(|starter| _ = starter.send(()));
+        reports.iter().for_each(drop);
+        // For threads that were spawned since the list was made.
+        self.prioritise(Priority::AboveSpinners, hold.raised.iter().copied().collect())?;
         Ok(hold)
+    }
+
+    fn threads(&self) -> io::Result<impl Iterator<Item = i32>> {
+        Ok(ids_in(&self.own_threads)?.chain(self.softirq_threads.iter().copied()))
     }
 
     /// A thread inherits its parent's priority, so this repeats until it finds no new thread.
     fn prioritise(&self, priority: Priority, mut done: HashSet<i32>) -> io::Result<()> {
         loop {
-            let all = ids_in(&self.own_threads)?.chain(self.softirq_threads.iter().copied());
-            let new: Vec<_> = all.filter(|thread| done.insert(*thread)).collect();
+            let new: Vec<_> = self.threads()?.filter(|thread| done.insert(*thread)).collect();
             if new.is_empty() {
                 return Ok(());
             }
@@ -117,6 +136,12 @@ impl Hold {
 impl Drop for Hold {
     fn drop(&mut self) {
         self.stage.store(Stage::Over as u8, SeqCst);
+        let own = gettid().as_raw_pid();
+        for thread in self.raised.iter().filter(|thread| **thread != own).chain([&own]) {
+            let _ = set_priority(*thread, Priority::Ordinary);
+        }
+        // The workload has waited long enough, and the rest is only tidying.
+        thread::yield_now();
         let _ = self.scheduler.real_time_share.write_all_at(self.usual_share.as_bytes(), 0);
         let _ = self.scheduler.prioritise(Priority::Ordinary, HashSet::new());
     }
@@ -127,12 +152,12 @@ fn ids_in(directory: &File) -> io::Result<impl Iterator<Item = i32> + use<>> {
     Ok(entries.filter_map(|entry| entry.file_name().to_str().ok()?.parse().ok()))
 }
 
-/// Makes the calling thread the spinner of `cpu`, and returns its thread id.
-fn take_cpu(cpu: usize) -> io::Result<i32> {
+/// Keeps the calling thread on `cpu`, and returns its thread id.
+fn pin_to(cpu: usize) -> io::Result<i32> {
     let mut only = CpuSet::new();
     only.set(cpu);
     sched_setaffinity(None, &only)?;
-    set_priority(0, Priority::Spinner).map(|()| gettid().as_raw_pid())
+    Ok(gettid().as_raw_pid())
 }
 
 /// Returns the stage that has lasted too long, or `None` once the hold is over.

@@ -38,6 +38,7 @@ pub(crate) struct Program {
     pub groups: Vec<Gid>,
     /// A warm-up command keeps the agent's priority, so it runs while the workload is held.
     pub is_rehearsal: bool,
+    pub filter: Option<seccompiler::BpfProgram>,
 }
 
 /// What a process gets as its descriptors 0, 1 and 2.
@@ -144,7 +145,7 @@ fn pointers(strings: &[CString]) -> Vec<*const c_char> {
     strings.iter().map(|string| string.as_ptr()).chain([ptr::null()]).collect()
 }
 
-/// In the child: sets the command's priority, stdio, directory, credentials and signals. The
+/// In the child: sets the command's priority, stdio, directory, credentials, signals and filter. The
 /// agent's other descriptors all close on `execve`.
 fn enter(program: &Program, streams: &Stdio) -> Result<(), Errno> {
     if !program.is_rehearsal {
@@ -171,7 +172,7 @@ fn enter(program: &Program, streams: &Stdio) -> Result<(), Errno> {
         libc::signal(libc::SIGPIPE, libc::SIG_DFL);
         libc::sigprocmask(libc::SIG_SETMASK, &mem::zeroed(), ptr::null_mut());
     }
-    Ok(())
+    program.filter.iter().try_for_each(|it| seccompiler::apply_filter(it)).map_err(|_| Errno::PERM)
 }
 
 fn execute(

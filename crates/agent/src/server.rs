@@ -142,8 +142,11 @@ impl Server {
             Request::Thaw { unix_nanos } => {
                 self.machine.set_clock(unix_nanos).and(self.thaw(number)).map(done)
             }
-            Request::Wake(wake) => self.wake(number, &wake).map(done),
-            Request::Rehearse(spec) => return self.warmup_commands.rehearse(host, spec),
+            Request::Wake(wake) => return self.wake(number, host, &wake),
+            Request::Rehearse(spec) => return self.warmup_commands.rehearse(host, spec, false),
+            Request::RehearseConfined(spec) => {
+                return self.warmup_commands.rehearse(host, spec, true);
+            }
             Request::Trim => return trim::offer_free_space(host, &self.machine.root),
             Request::Trust { certificate } => {
                 // The host sends `Trust` after each boot, unless it only reads the disk.
@@ -241,7 +244,7 @@ impl Server {
         self.workload.thaw()
     }
 
-    fn wake(&self, number: u64, wake: &Wake) -> Result<()> {
+    fn wake(&self, number: u64, host: &Connection, wake: &Wake) -> Result<()> {
         self.machine.set_clock(wake.unix_nanos)?;
         self.machine.reseed(wake.entropy)?;
         identity::set_host_name(wake)?;
@@ -258,11 +261,19 @@ impl Server {
         }
         identity::write_files(wake);
         match wake.purpose {
-            Purpose::Run | Purpose::Claim => self.thaw(number),
+            Purpose::Run | Purpose::Claim => {
+                // The reply goes first, or it would wait for the workload's turn on the CPU. The
+                // lock keeps the host's next freeze behind this thaw.
+                let mut last_thaw = self.last_thaw.lock();
+                *last_thaw = number.max(*last_thaw);
+                let replied = host.reply(&Reply::Done);
+                return self.workload.thaw().and(replied);
+            }
             // Warm up the freeze and thaw paths too.
-            Purpose::Standby => self.warmup_workload.freeze().and(self.warmup_workload.thaw()),
-            Purpose::Inspect => Ok(()),
+            Purpose::Standby => self.warmup_workload.freeze().and(self.warmup_workload.thaw())?,
+            Purpose::Inspect => {}
         }
+        host.reply(&Reply::Done)
     }
 }
 

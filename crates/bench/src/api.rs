@@ -91,9 +91,12 @@ impl Api {
     }
 
     pub(crate) async fn run_true(&self, sandbox: &str) -> Result<()> {
-        let path = ["sandboxes", sandbox, "exec"];
-        let result = self.post(&path, json!({"cmd": [TRUE]})).await?;
-        ensure!(result["exit_code"] == 0, "{TRUE} failed: {result}");
+        self.run(sandbox, &[TRUE]).await
+    }
+
+    pub(crate) async fn run(&self, sandbox: &str, argv: &[&str]) -> Result<()> {
+        let result = self.post(&["sandboxes", sandbox, "exec"], json!({"cmd": argv})).await?;
+        ensure!(result["exit_code"] == 0, "{argv:?} failed: {result}");
         Ok(())
     }
 

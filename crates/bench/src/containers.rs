@@ -1,11 +1,11 @@
-//! The container baselines: `runc run` and gVisor's `runsc run`.
+//! The container baselines: `runc run`, and gVisor's `runsc run`, `checkpoint` and `restore`.
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use warren_model::IdKind;
 
@@ -56,13 +56,18 @@ impl Runtime {
         Ok(fs::write(file, config.to_string())?)
     }
 
-    pub(crate) fn sample(&mut self) -> Result<()> {
-        let Ok(program) = &self.program else { return Ok(()) };
+    fn command(&self, program: &Path) -> Command {
         let mut command = Command::new(program);
         command.current_dir(self.bundle()).args(["--root"]).arg(self.bundle().join("state"));
         // Loopback only, like runc. Debian's runsc cannot tell namespaces apart on new kernels.
         command.args((self.name == "runsc").then_some("--network=none"));
-        command.args(["run", &format!("warren-bench-{}", IdKind::Vm.generate())]);
+        command
+    }
+
+    pub(crate) fn sample(&mut self) -> Result<()> {
+        let Ok(program) = &self.program else { return Ok(()) };
+        let mut command = self.command(program);
+        command.args(["run", &container_name()]);
         let began = Instant::now();
         run(&mut command)?;
         self.samples.push(millis(began.elapsed()));
@@ -70,11 +75,74 @@ impl Runtime {
     }
 
     pub(crate) fn compare(&self, row: Row, target: Target) -> Row {
+        self.compare_as(self.name, &self.samples, row, target)
+    }
+
+    fn compare_as(&self, name: &str, samples: &[f64], row: Row, target: Target) -> Row {
         match &self.program {
-            Ok(_) => row.against(self.name, &self.samples, target),
-            Err(why) => row.not_against(self.name, &format!("{why:#}"), target),
+            Ok(_) => row.against(name, samples, target),
+            Err(why) => row.not_against(name, &format!("{why:#}"), target),
         }
     }
+}
+
+/// gVisor's checkpoint and restore, of a container that only sleeps.
+pub(crate) struct Restores {
+    runsc: Runtime,
+    checkpoints: Vec<f64>,
+    restores: Vec<f64>,
+}
+
+impl Restores {
+    /// Skipped, like any runtime, if a warm-up fails.
+    pub(crate) async fn new(server: &Server, scratch: &Path) -> Result<Self> {
+        let runsc = Runtime::new("runsc", server, scratch).await?;
+        let mut this = Self { runsc, checkpoints: Vec::new(), restores: Vec::new() };
+        if let Err(error) = this.sample() {
+            this.runsc.program = Err(error);
+        }
+        Ok(Self { checkpoints: Vec::new(), restores: Vec::new(), ..this })
+    }
+
+    pub(crate) fn sample(&mut self) -> Result<()> {
+        let Ok(program) = &self.runsc.program else { return Ok(()) };
+        let bundle = tempfile::tempdir_in(self.runsc.bundle())?;
+        let mut config: Value =
+            serde_json::from_slice(&fs::read(self.runsc.bundle().join("config.json"))?)?;
+        config["process"]["args"] = json!(["/bin/sleep", "600"]);
+        fs::write(bundle.path().join("config.json"), config.to_string())?;
+        let timed = |arguments: &[&str], name: &str| {
+            let mut command = self.runsc.command(program);
+            command.current_dir(&bundle).args(arguments).arg(name);
+            // A detached container would keep a pipe open.
+            command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+            let (began, status) = (Instant::now(), command.status()?);
+            ensure!(status.success(), "runsc {} ended with {status}", arguments[0]);
+            Ok(millis(began.elapsed()))
+        };
+        let delete = |name| _ = timed(&["delete", "--force"], name);
+        let (first, second) = (container_name(), container_name());
+        let checkpoint = timed(&["run", "--detach"], &first)
+            .and_then(|_| timed(&["checkpoint", "--image-path", "image"], &first));
+        delete(&first);
+        self.checkpoints.push(checkpoint?);
+        let restore = timed(&["restore", "--detach", "--image-path", "image"], &second);
+        delete(&second);
+        self.restores.push(restore?);
+        Ok(())
+    }
+
+    pub(crate) fn compare_checkpoint(&self, row: Row, target: Target) -> Row {
+        self.runsc.compare_as("runsc checkpoint", &self.checkpoints, row, target)
+    }
+
+    pub(crate) fn compare_restore(&self, row: Row, target: Target) -> Row {
+        self.runsc.compare_as("runsc restore", &self.restores, row, target)
+    }
+}
+
+fn container_name() -> String {
+    format!("warren-bench-{}", IdKind::Vm.generate())
 }
 
 /// Extracts the disk's files with `debugfs`, since the host never mounts a guest's disk.

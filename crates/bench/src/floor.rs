@@ -1,5 +1,5 @@
 //! The floor is the bare-VMM baseline: the server's VMM restoring one of the server's checkpoints,
-//! with no jail, database or API.
+//! with no jail, database or API. Its memory is unpacked before the clock starts.
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
@@ -10,9 +10,9 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 use warren_model::Size;
-use warren_store::{Checkpoint, Disk, Export, Filesystem, Image, Store};
+use warren_store::{Backup, Checkpoint, Disk, Filesystem, Image, Store};
 use warren_vmm::{BareVm, Firecracker, PreparedJail, Qemu};
-use warren_vmm::{Plan, Start, Vmm};
+use warren_vmm::{Memory, Plan, Start, Vmm};
 
 use crate::agent;
 use crate::report::millis;
@@ -49,7 +49,7 @@ impl Floor {
     /// Builds any of the checkpoint's flat images that the server has not cached.
     pub(crate) async fn of(server: &Server, checkpoint: &str) -> Result<Self> {
         let directory = tempfile::Builder::new().prefix("floor-").tempdir_in(server.store())?;
-        let no_collection = Export::begin(&server.store())?;
+        let no_collection = Backup::begin(&server.store())?;
         for folder in ["checkpoints", "layers", "cache"] {
             link_tree(&server.store().join(folder), &directory.path().join(folder))?;
         }
@@ -101,18 +101,15 @@ impl Floor {
     pub(crate) async fn prepare(&self) -> Result<Prepared> {
         let directory = tempfile::Builder::new().prefix("vm").tempdir_in(self.store.path())?;
         Disk::create(directory.path(), &self.checkpoint, u64::from(self.size.disk_mib) << 20)?;
-        let (checkpoint, device_state) = (self.checkpoint.clone(), self.device_state.clone());
+        let (memory, device_state) =
+            (Memory::Whole(self.checkpoint.clone()), self.device_state.clone());
         let plan = Plan {
             size: self.size,
             disk: directory.path().join(Disk::LIVE),
             modules: self.modules.clone(),
-            start: Start::Load { checkpoint, device_state, balloon: self.balloon },
+            start: Start::Load { memory, device_state, balloon: self.balloon },
         };
-        Ok(Prepared {
-            jail: PreparedJail::new(directory.path(), self.size).await?,
-            plan,
-            directory,
-        })
+        Ok(Prepared { jail: PreparedJail::new(directory.path()).await?, plan, directory })
     }
 
     /// Returns once the guest has been woken and has run its first command.

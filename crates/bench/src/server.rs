@@ -134,7 +134,8 @@ impl Server {
             command.args(file.iter().flat_map(|file| [flag.as_ref(), file.as_os_str()]));
         }
         if standbys == Standbys::Off {
-            command.args(["--standby-memory-mib", "0"]);
+            // Room for spare jails, and for no standby.
+            command.args(["--standby-memory-mib", "100"]);
         }
         let log = File::options().create(true).append(true).open(self.log())?;
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).process_group(0);

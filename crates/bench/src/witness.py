@@ -7,6 +7,7 @@ import sys
 from contextlib import suppress
 
 MIB = 1 << 20
+PAGE = 4096
 TICK_SECONDS = 0.002
 
 port, heap_mib = map(int, sys.argv[1:])
@@ -28,6 +29,8 @@ def serve(host: socket.socket) -> None:
     while order := host.recv(1):
         if order == b"c":
             change_heap()
+        if order == b"r":
+            sum(heap[::PAGE])
         while order == b"t" and not select.select([host], [], [], TICK_SECONDS)[0]:
             host.send(b".")
         if order != b"t":

@@ -1,7 +1,7 @@
 //! The host's end of `witness.py`, a guest workload that is timed over the tap by the host's clock.
 //!
 //! The workload sends `!` on a new connection and after each command. `c` rewrites its whole heap,
-//! and `t` makes it send a `.` every 2 ms until the next command.
+//! `r` reads every page of it, and `t` makes it send a `.` every 2 ms until the next command.
 
 use std::pin::pin;
 use std::time::{Duration, Instant};
@@ -46,6 +46,11 @@ impl Witness {
 
     pub(crate) async fn change_heap(&mut self) -> Result<()> {
         self.0.write_all(b"c").await?;
+        self.acknowledgement().await
+    }
+
+    pub(crate) async fn read_heap(&mut self) -> Result<()> {
+        self.0.write_all(b"r").await?;
         self.acknowledgement().await
     }
 

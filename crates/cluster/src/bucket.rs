@@ -6,16 +6,19 @@
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use futures_util::stream::{self, BoxStream};
+use futures_util::{StreamExt, TryStreamExt};
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::buffered::BufWriter;
 use object_store::path::Path;
-use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, RetryConfig};
+use object_store::{ClientConfigKey, GetOptions, ObjectStore, ObjectStoreExt, RetryConfig};
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, Nonce, UnboundKey};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_util::io::StreamReader;
@@ -24,7 +27,7 @@ use warren_node::{Explain, blocking};
 
 use crate::derive_key;
 
-const CHUNK_BYTES: usize = 1 << 20;
+pub(crate) const CHUNK_BYTES: usize = 1 << 20;
 const TAG_BYTES: usize = 16;
 /// S3 takes 10,000 parts, so an object may have 156 GiB.
 const PART_BYTES: usize = 16 << 20;
@@ -80,7 +83,7 @@ impl Bucket {
         let mut writer = BufWriter::with_capacity(self.store.clone(), self.path(key), PART_BYTES)
             .with_max_concurrency(PARTS_AT_ONCE);
         let writing = async {
-            for number in 0..=bytes / CHUNK_BYTES as u64 {
+            for number in 0..Self::chunks_in(bytes) {
                 let (cipher, file) = (cipher.clone(), file.clone());
                 let sealed = blocking(move || {
                     let offset = number * CHUNK_BYTES as u64;
@@ -101,36 +104,58 @@ impl Bucket {
         writer.shutdown().await.map(|()| bytes).map_err(|error| self.unavailable(error))
     }
 
-    /// After an error the file holds only part of the object.
-    pub async fn get(&self, key: &str, file: File) -> Result<()> {
-        let (cipher, file) = (self.cipher(key)?, Arc::new(file));
-        let damaged = move |how| {
+    /// How many chunks hold a file of this size.
+    pub(crate) fn chunks_in(bytes: u64) -> u64 {
+        bytes / CHUNK_BYTES as u64 + 1
+    }
+
+    pub async fn get(&self, key: &str, bytes: u64, file: File) -> Result<()> {
+        let file = Arc::new(file);
+        let write = |chunk: Vec<u8>| {
+            let file = file.clone();
+            blocking(move || (&*file).write_all(&chunk).explain())
+        };
+        self.get_chunks(key, bytes, 0..Self::chunks_in(bytes)).await?.try_for_each(write).await
+    }
+
+    /// Gives each of these chunks of a file of `bytes`, verified, or else an error.
+    pub(crate) async fn get_chunks(
+        &self,
+        key: &str,
+        bytes: u64,
+        numbers: Range<u64>,
+    ) -> Result<BoxStream<'_, Result<Vec<u8>>>> {
+        let damaged = |how| {
             Code::CheckpointDamaged.because(format!(
                 "an object in the object store {how}; restore it, or use another checkpoint"
             ))
         };
-        let object = self.store.get(&self.path(key)).await.map_err(|error| match error {
-            object_store::Error::NotFound { .. } => damaged("is missing"),
-            _ => self.unavailable(error),
-        })?;
-        let mut reader = StreamReader::new(object.into_stream());
-        for number in 0.. {
-            let mut chunk = Vec::with_capacity(CHUNK_BYTES + TAG_BYTES);
-            let mut next = (&mut reader).take((CHUNK_BYTES + TAG_BYTES) as u64);
-            let is_last =
-                next.read_to_end(&mut chunk).await.map_err(|error| self.unavailable(error))?
-                    < CHUNK_BYTES + TAG_BYTES;
-            let (cipher, file) = (cipher.clone(), file.clone());
-            blocking(move || {
-                let opened = cipher.open_in_place(nonce(number), Aad::empty(), &mut chunk);
-                (&*file).write_all(opened.map_err(|_| damaged("does not decrypt"))?).explain()
-            })
-            .await?;
-            if is_last {
-                break;
-            }
-        }
-        Ok(())
+        let sealed_bytes = bytes + Self::chunks_in(bytes) * TAG_BYTES as u64;
+        let offset = move |number: u64| sealed_bytes.min(number * (CHUNK_BYTES + TAG_BYTES) as u64);
+        let range = Some(offset(numbers.start)..offset(numbers.end));
+        let options = GetOptions::new().with_range(range);
+        let object = match self.store.get_opts(&self.path(key), options).await {
+            Ok(object) if object.meta.size == sealed_bytes => object,
+            Ok(_) => return Err(damaged("has the wrong size")),
+            Err(object_store::Error::NotFound { .. }) => return Err(damaged("is missing")),
+            Err(error) => return Err(self.unavailable(error)),
+        };
+        let state = (StreamReader::new(object.into_stream()), self.cipher(key)?, numbers);
+        let chunks =
+            stream::try_unfold(state, move |(mut reader, cipher, mut numbers)| async move {
+                let Some(number) = numbers.next() else { return Ok(None) };
+                let mut chunk = vec![0; (offset(number + 1) - offset(number)) as usize];
+                reader.read_exact(&mut chunk).await.map_err(|error| self.unavailable(error))?;
+                let own_cipher = cipher.clone();
+                let opened = blocking(move || {
+                    let opened = own_cipher.open_in_place(nonce(number), Aad::empty(), &mut chunk);
+                    let length = opened.map_err(|_| damaged("does not decrypt"))?.len();
+                    chunk.truncate(length);
+                    Ok(chunk)
+                });
+                Ok(Some((opened.await?, (reader, cipher, numbers))))
+            });
+        Ok(chunks.boxed())
     }
 
     pub async fn delete(&self, key: &str) -> Result<()> {
@@ -208,9 +233,9 @@ mod tests {
 
     use super::*;
 
-    async fn read(bucket: &Bucket, key: &str) -> Result<Vec<u8>> {
+    async fn read(bucket: &Bucket, key: &str, bytes: usize) -> Result<Vec<u8>> {
         let file = tempfile::NamedTempFile::new().unwrap();
-        bucket.get(key, file.reopen().unwrap()).await?;
+        bucket.get(key, bytes as u64, file.reopen().unwrap()).await?;
         Ok(std::fs::read(file).unwrap())
     }
 
@@ -243,9 +268,11 @@ mod tests {
 
         let silent = stalled_store("").await;
         let halfway =
-            stalled_store("HTTP/1.1 200 OK\r\nETag: a\r\nContent-Length: 8\r\n\r\nhalf").await;
+            stalled_store(
+"HTTP/1.1 206 Partial Content\r\nETag: a\r\nContent-Range: bytes 0-19/20\r\nContent-Length: 20\r\n\r\nhalf"
+).await;
         let upload = silent.put("a", tempfile::tempfile().unwrap());
-        let all = async { tokio::join!(upload, silent.delete("a"), read(&halfway, "a")) };
+        let all = async { tokio::join!(upload, silent.delete("a"), read(&halfway, "a", 4)) };
         let (put, deleted, got) = tokio::time::timeout(Duration::from_secs(50), all).await.unwrap();
         for error in [put.unwrap_err(), deleted.unwrap_err(), got.unwrap_err()] {
             assert_eq!(error.code, Code::StorageUnavailable);
@@ -264,14 +291,18 @@ mod tests {
             let (plain, mut file) = (vec![7; length], tempfile::tempfile().unwrap());
             file.write_all(&plain).unwrap();
             assert_eq!(bucket.put("a", file).await, Ok(length as u64));
-            assert!(read(&bucket, "a").await.unwrap() == plain);
+            assert!(read(&bucket, "a", length).await.unwrap() == plain);
 
             let sealed = bucket.store.get(&bucket.path("a")).await.unwrap().bytes().await.unwrap();
             assert!(!sealed.starts_with(&[7; 5]));
             let whole_chunks = sealed.len() - length % CHUNK_BYTES - TAG_BYTES;
-            for (key, forged) in [("b", sealed.clone()), ("a", sealed.slice(..whole_chunks))] {
+            for (key, forged) in [("b", sealed.clone()), ("a", sealed.slice(..whole_chunks.max(1)))]
+            {
                 bucket.store.put(&bucket.path(key), forged.into()).await.unwrap();
-                assert_eq!(read(&bucket, key).await.unwrap_err().code, Code::CheckpointDamaged);
+                assert_eq!(
+                    read(&bucket, key, length).await.unwrap_err().code,
+                    Code::CheckpointDamaged
+                );
             }
         }
     }

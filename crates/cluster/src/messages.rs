@@ -57,6 +57,7 @@ pub enum ControlCall {
         sandbox: SandboxId,
     },
     Write(StateUpdate),
+    WriteAll(Vec<StateUpdate>),
     Remove {
         sandbox: SandboxId,
         purge: Purge,
@@ -96,7 +97,7 @@ pub enum ControlCall {
         checkpoint: CheckpointId,
         objects: Vec<Object>,
     },
-    /// All its [`Object`]s, each before its parent, or `None` while it is still being replicated.
+    /// All its [`Object`]s, each before those that it needs. `None` while it is being replicated.
     Locate {
         checkpoint: CheckpointId,
     },
@@ -154,6 +155,19 @@ pub enum NodeCall {
         contents: Contents,
     },
     Checkpoint(CheckpointSource),
+
+    /// `()`, and then the file, in pieces.
+    Export {
+        project: ProjectId,
+        checkpoint: CheckpointId,
+        contents: Contents,
+        details: serde_json::Value,
+    },
+    /// The file follows, in pieces. An `ImportedCheckpoint`, held until control closes the stream.
+    Import {
+        tenant: Tenant,
+        contents: Contents,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -186,6 +200,9 @@ pub struct Unreplicated {
 pub struct Object {
     pub name: String,
     pub parent: Option<String>,
+    /// The disk layer that this memory layer refers to.
+    #[serde(default)]
+    pub disk: Option<String>,
     /// New for each upload, so that nothing is ever overwritten.
     pub key: String,
     pub bytes: u64,

@@ -9,7 +9,7 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
-use futures_util::FutureExt;
+use futures_util::{FutureExt, StreamExt, stream};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -19,9 +19,9 @@ use warren_model::{
     Size,
 };
 use warren_node_api::{
-    AgentConnector, BuildNetwork, BuildVm, Captured, CheckpointSource, CommandDefaults,
-    ConnectionPurpose, Contents, Counters, Guest, NodeApi, Pending, Progress, Stream, Submission,
-    Tenant, Waking,
+    AgentConnector, BuildNetwork, BuildVm, ByteStream, Captured, CheckpointSource, CommandDefaults,
+    ConnectionPurpose, Contents, Counters, Guest, ImportedCheckpoint, NodeApi, Pending, Progress,
+    Stream, Submission, Tenant, Waking,
 };
 
 use crate::messages::OpenedGuests;
@@ -190,6 +190,42 @@ impl NodeApi for Remote {
         _: Option<Progress>,
     ) -> Result<Captured> {
         self.hold(NodeCall::Checkpoint(wanted)).await
+    }
+
+    async fn export(
+        &self,
+        project: &ProjectId,
+        checkpoint: &CheckpointId,
+        contents: Contents,
+        details: serde_json::Value,
+    ) -> Result<ByteStream> {
+        let (project, checkpoint) = (project.clone(), checkpoint.clone());
+        let ((), channel) =
+            self.call(NodeCall::Export { project, checkpoint, contents, details }).await?;
+        let pieces = stream::try_unfold((self.clone(), channel), async |(remote, mut channel)| {
+            let piece = remote.unless_lost(channel.receive_piece()).await;
+            let piece = piece.map_err(|error| remote.broke_off(error))??;
+            Ok(piece.map(|piece| (piece, (remote, channel))))
+        });
+        Ok(pieces.boxed())
+    }
+
+    async fn import(
+        &self,
+        tenant: Tenant,
+        contents: Contents,
+        file: ByteStream,
+    ) -> Result<ImportedCheckpoint> {
+        let mut channel = self.begin(NodeCall::Import { tenant, contents }).await?;
+        // This fails if the node refuses the file early, and its reply then says why.
+        let _ = self.unless_lost(channel.send_pieces(file)).await;
+        let reply = self.unless_lost(channel.receive::<Result<_>>()).await;
+        let ImportedCheckpoint { captured, details } =
+            reply.map_err(|error| self.broke_off(error))??;
+        Ok(ImportedCheckpoint {
+            captured: captured.held_by(&self.credentials.node, channel),
+            details,
+        })
     }
 }
 

@@ -28,6 +28,9 @@ fn read_and_write(message: &Value) -> Value {
 fn has_all_of(new: &Value, old: &Value) -> bool {
     match old {
         Value::Object(fields) => fields.iter().all(|(name, old)| has_all_of(&new[name], old)),
+        Value::Array(items) => new.as_array().is_some_and(|new| {
+            new.len() == items.len() && new.iter().zip(items).all(|(new, old)| has_all_of(new, old))
+        }),
         _ => new == old,
     }
 }

@@ -12,7 +12,9 @@ use rustix::fs::FallocateFlags;
 use warren_gateway::Authority;
 use warren_model::random_bytes;
 
-const FORMAT: &str = "1";
+/// Format 1 differs only in its layers, which the store reads and then rewrites.
+const FORMATS: [&str; 2] = ["1", FORMAT];
+const FORMAT: &str = "2";
 /// Entries that an otherwise empty directory may hold before the first start.
 const HARMLESS: [&str; 4] = ["lock", "lost+found", "server.log", "start.lock"];
 /// A server that was just killed may have a child between fork and exec, still holding the lock.
@@ -126,9 +128,18 @@ impl DataDir {
     pub fn adopt(&self, role: Role) -> Result<()> {
         if !self.format().exists() {
             self.check_empty()?;
-            self.mark_format()?;
+            self.mark_format(FORMAT)?;
         }
-        self.check_format()?;
+        let format = self.check_format()?;
+        self.adopt_role(role)?;
+        // Before any layer of format 2 is written, which Warren 0.1 would take for a damaged one.
+        if format != FORMAT {
+            self.mark_format(FORMAT)?;
+        }
+        Ok(())
+    }
+
+    fn adopt_role(&self, role: Role) -> Result<()> {
         let path = self.0.display();
         match self.role()? {
             found if found == role => Ok(()),
@@ -173,18 +184,17 @@ impl DataDir {
         Ok(())
     }
 
-    pub(crate) fn check_format(&self) -> Result<()> {
+    pub(crate) fn check_format(&self) -> Result<&'static str> {
         let path = self.0.display();
         let format = fs::read_to_string(self.format()).with_context(|| {
             format!("{path} holds no data of Warren's, or only part of a backup")
         })?;
-        if format.trim() != FORMAT {
-            bail!(
-                "{path} has format {:?}, and this version of Warren reads format {FORMAT}; upgrade Warren",
+        FORMATS.into_iter().find(|known| *known == format.trim()).with_context(|| {
+            format!(
+                "{path} has format {:?}, and this version of Warren reads up to format {FORMAT}; upgrade Warren",
                 format.trim()
-            );
-        }
-        Ok(())
+            )
+        })
     }
 
     pub(crate) fn check_empty(&self) -> Result<()> {
@@ -200,8 +210,8 @@ impl DataDir {
         Ok(())
     }
 
-    pub(crate) fn mark_format(&self) -> Result<()> {
-        write_private(&self.format(), &format!("{FORMAT}\n"))
+    pub(crate) fn mark_format(&self, format: &str) -> Result<()> {
+        write_private(&self.format(), &format!("{format}\n"))
     }
 }
 

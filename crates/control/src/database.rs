@@ -2,14 +2,20 @@
 
 use std::collections::BTreeSet;
 use std::ops::Deref;
+use std::time::Duration;
 
 use tokio::sync::Notify;
-use warren_model::{HOST_PROJECT, ProjectId, Result};
+use tokio::time::{Instant, sleep};
+use warren_model::{Checkpoint, Code, HOST_PROJECT, ProjectId, Result};
 
 use crate::db::{Pools, Sql, Transaction};
+use crate::tables::checkpoints::{self, Among, Source};
 use crate::tables::{pruning, quotas, storage};
 use crate::tickets::Tickets;
 use crate::vault::Vault;
+
+pub(crate) const SAVING_LIMIT: Duration = Duration::from_secs(120);
+pub(crate) const SAVING_POLL: Duration = Duration::from_millis(10);
 
 pub(crate) struct Database {
     pub pools: Pools,
@@ -71,6 +77,26 @@ impl Database {
         // A later commit prunes whatever this one fails to.
         let _ = pruned.await;
         Ok(())
+    }
+
+    /// Finds a checkpoint by id or name. If it is what a rollback has left, waits until it is saved.
+    pub(crate) async fn saved_checkpoint(
+        &self,
+        among: Among<'_>,
+        reference: &str,
+    ) -> Result<(Checkpoint, Source)> {
+        let began = Instant::now();
+        while began.elapsed() < SAVING_LIMIT {
+            match checkpoints::find(&mut *self.read().await?, among, reference).await? {
+                (_, Source { is_saving: true, .. }) => {
+                    sleep(SAVING_POLL.max(began.elapsed() / 8)).await
+                }
+                found => return Ok(found),
+            }
+        }
+        Err(Code::Interrupted.because(format!(
+            "checkpoint {reference} is still being saved, as happens while its host's disk is full; try again"
+        )))
     }
 
     /// Checks the storage quota before a checkpoint that may be refused.

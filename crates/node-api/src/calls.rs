@@ -13,8 +13,8 @@ use warren_model::{
 use warren_store::{Checkpoint, Manifest};
 
 use crate::{
-    Ceilings, CommandDefaults, Contents, Guest, NewCheckpoint, Platform, SandboxState, Submission,
-    Waking,
+    ByteStream, Ceilings, CommandDefaults, Contents, Guest, NewCheckpoint, Platform, SandboxState,
+    Submission, Waking,
 };
 
 /// A queued submission, which resolves to the sandbox's state after it. The node carries it out
@@ -62,6 +62,30 @@ pub trait NodeApi: Send + Sync {
         wanted: CheckpointSource,
         progress: Option<Progress>,
     ) -> Result<Captured>;
+
+    /// The checkpoint as an export file, which carries `details` for the importing control.
+    async fn export(
+        &self,
+        project: &ProjectId,
+        checkpoint: &CheckpointId,
+        contents: Contents,
+        details: serde_json::Value,
+    ) -> Result<ByteStream>;
+
+    /// Stores an export file as a new checkpoint. It leaves out memory that the node cannot load.
+    async fn import(
+        &self,
+        tenant: Tenant,
+        contents: Contents,
+        file: ByteStream,
+    ) -> Result<ImportedCheckpoint>;
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ImportedCheckpoint {
+    pub captured: Captured,
+    /// As the file gave them, unchecked.
+    pub details: serde_json::Value,
 }
 
 /// A VM in which a template is built or booted. Dropping it ends the VM, also during a call.

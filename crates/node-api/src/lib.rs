@@ -18,11 +18,12 @@ mod report;
 mod requests;
 
 pub use calls::{
-    BuildNetwork, BuildVm, Captured, CheckpointSource, NodeApi, Pending, Progress, Tenant,
+    BuildNetwork, BuildVm, Captured, CheckpointSource, ImportedCheckpoint, NodeApi, Pending,
+    Progress, Tenant,
 };
 pub use guest::{
     Agent, AgentConnector, ByteStream, ConnectionPurpose, Counters, Event, Events, Guest,
-    GuestEndpoint, GuestGate, GuestInfo, Stream, Target, Tunnel, diff,
+    GuestEndpoint, GuestGate, GuestInfo, OpenConnection, Stream, Target, Tunnel, diff,
 };
 pub use lifecycle::SandboxState;
 pub use local::{DAMAGED, LocalNode};

@@ -24,6 +24,9 @@ pub trait RecordStore: Send + Sync {
     /// its project or the node has left.
     async fn write(&self, update: StateUpdate) -> Result<()>;
 
+    /// Stores all the updates in one commit, or none. They are of different sandboxes in one project.
+    async fn write_all(&self, updates: Vec<StateUpdate>) -> Result<()>;
+
     async fn remove(
         &self,
         sandbox: &SandboxId,
@@ -48,7 +51,7 @@ pub trait RecordStore: Send + Sync {
     async fn secret(&self, owner: &Owner, name: &str) -> Result<Option<PlainSecret>>;
 }
 
-/// The sandboxes that a node must take over when it starts, each with its VM if it has one.
+/// The sandboxes that a node must take over when it starts, once for each VM that they have.
 pub type Unsettled = Vec<(SandboxId, Option<VmId>)>;
 
 /// The sandbox or build that a VM belongs to.
@@ -78,6 +81,9 @@ pub struct Record {
     pub network: Policy,
     pub project: ProjectId,
     pub ceilings: Ceilings,
+    /// Whether the checkpoint that the state's `saving` names has been deleted.
+    #[serde(default)]
+    pub is_saving_unwanted: bool,
 }
 
 /// What a node must know of a project's quotas.
@@ -127,7 +133,8 @@ pub struct StateUpdate {
     /// Increases with each update, so that a duplicate or late delivery changes nothing.
     pub revision: u64,
     pub state: SandboxState,
-    /// A checkpoint to record. Its parent is the sandbox's checkpoint before this update.
+    /// A checkpoint to record. Its parent is the sandbox's checkpoint before this update. The one
+    /// that a rollback keeps is recorded twice: at the switch, and again once it is saved.
     pub checkpoint: Option<NewCheckpoint>,
     /// An operation to mark as succeeded in the same commit, so that no crash makes it look failed.
     pub completes: Option<OperationId>,
@@ -171,7 +178,7 @@ impl Record {
     pub fn expires_at(&self) -> Option<Timestamp> {
         let since = self.state.since;
         let (from, seconds) = match &self.state.phase {
-            Phase::Running { .. } | Phase::Pausing { .. } | Phase::RollingBack { .. } => {
+            Phase::Running { .. } | Phase::Pausing { .. } => {
                 (since.max(self.timeout_set_at), self.settings.timeout_s)
             }
             phase if phase.retention_is_running() => (since, self.settings.paused_retention_s),

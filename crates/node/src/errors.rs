@@ -12,13 +12,14 @@ pub trait Explain<T> {
 
 impl<T> Explain<T> for warren_store::Result<T> {
     fn explain(self) -> Result<T> {
-        use warren_store::Error::{Damaged, Full, Io, Missing};
+        use warren_store::Error::{BadExport, Damaged, Full, Io, Missing};
         self.map_err(|error| match &error {
             Missing(_) => Code::CheckpointNotFound.because(format!("{error}; it may have just been deleted")),
             Damaged { file, what } => Code::CheckpointDamaged.because(format!(
                 "the checkpoint is damaged ({}: {what}); use another checkpoint, or restore a backup",
                 file.file_name().unwrap_or_default().display()
             )),
+            BadExport(_) => Code::InvalidRequest.because(&error),
             Full => disk_full(),
             Io { cause, .. } => of_kernel(cause, &error, Code::Internal),
         })
@@ -49,6 +50,10 @@ fn disk_full() -> Error {
 }
 
 fn of_kernel(cause: &io::Error, whole: &dyn Display, otherwise: Code) -> Error {
+    // A download or an upload has explained its own failure.
+    if let Some(error) = cause.get_ref().and_then(|inner| inner.downcast_ref::<Error>()) {
+        return error.clone();
+    }
     match Errno::from_io_error(cause) {
         Some(Errno::NOSPC | Errno::DQUOT) => disk_full(),
         Some(Errno::MFILE | Errno::NFILE) => {

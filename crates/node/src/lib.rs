@@ -7,6 +7,7 @@
 //! [`Local`] offers all of this to control.
 
 mod admission;
+mod batches;
 mod errors;
 mod host;
 mod local;

@@ -11,9 +11,9 @@ use warren_gateway::{Gateway, Rules};
 use warren_guest_image::Flavour;
 use warren_model::{CheckpointId, Code, NetworkLog, ProjectId, Result, SandboxId, Size};
 use warren_node_api::{
-    BuildNetwork, BuildVm, Captured, CheckpointSource, CommandDefaults, Guest, LocalNode, NodeApi,
-    Pending, Progress, RecordStore, Report, Request, Submission, Tenant, Unsettled, Waking,
-    bytes_per_s,
+    BuildNetwork, BuildVm, ByteStream, Captured, CheckpointSource, CommandDefaults, Contents,
+    Guest, ImportedCheckpoint, LocalNode, NodeApi, Pending, Progress, RecordStore, Report, Request,
+    Submission, Tenant, Unsettled, Waking, bytes_per_s,
 };
 
 use crate::host::RealMachines;
@@ -122,12 +122,32 @@ impl NodeApi for Local {
             }
         }
     }
+
+    async fn export(
+        &self,
+        project: &ProjectId,
+        checkpoint: &CheckpointId,
+        contents: Contents,
+        details: serde_json::Value,
+    ) -> Result<ByteStream> {
+        self.host.export(project, checkpoint, contents, details).await
+    }
+
+    async fn import(
+        &self,
+        tenant: Tenant,
+        contents: Contents,
+        file: ByteStream,
+    ) -> Result<ImportedCheckpoint> {
+        self.host.import(tenant, contents, file).await
+    }
 }
 
 #[async_trait]
 impl LocalNode for Local {
     fn report(&self) -> Report {
-        let host = &self.host;
+        let (host, mut standbys) = (&self.host, self.machines.standbys.counts());
+        standbys.starting += u64::from(host.is_making_spares());
         Report {
             vmm: host.vmm(),
             vmm_version: host.vmm_version().into(),
@@ -142,7 +162,7 @@ impl LocalNode for Local {
             object_store_fails: false,
             vms: host.vm_count(),
             store_free_bytes: host.store_free_bytes(),
-            standbys: self.machines.standbys.counts(),
+            standbys,
             cached: host.recently_used().into_iter().take(CACHED_REPORTED).collect(),
             damaged_layers: host.store().damaged_layers() as u64,
             addresses: Vec::new(),

@@ -8,7 +8,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use jiff::Timestamp;
 use warren_gateway::Network;
-use warren_model::{CheckpointId, ProjectId, Result, SandboxId, Size, VmId};
+use warren_model::{CheckpointId, Error, ProjectId, Result, SandboxId, Size, VmId};
 use warren_node_api::{Agent, Captured, Contents};
 use warren_protocol::Status;
 
@@ -22,10 +22,23 @@ pub(crate) trait Machines: Send + Sync {
     /// Takes over a VM from an earlier server, in whatever state it is in. `None` if it is dead.
     async fn adopt(&self, vm: &VmId, project: &ProjectId) -> Result<Option<Box<dyn Machine>>>;
 
-    /// Captures the disk of a dead VM, on top of any earlier checkpoint of it. `None` if the disk
+    /// Captures the disk of a dead VM as `id`, on top of any earlier checkpoint of it. `None` if the disk
     /// is gone too.
-    async fn salvage(&self, vm: &VmId, base: &CheckpointId, size: Size)
-    -> Result<Option<Salvaged>>;
+    async fn salvage(
+        &self,
+        id: &CheckpointId,
+        vm: &VmId,
+        base: &CheckpointId,
+        size: Size,
+    ) -> Result<Option<Salvaged>>;
+
+    /// The checkpoint, if a capture has stored all of it on this host.
+    async fn find(&self, checkpoint: &CheckpointId) -> Result<Option<Captured>>;
+
+    /// Reads all of the checkpoint's memory, and returns the error if it is damaged.
+    async fn damage_in(&self, _: &CheckpointId) -> Option<Error> {
+        None
+    }
 
     /// A new checkpoint with the same contents.
     async fn copy(&self, checkpoint: &CheckpointId, contents: Contents) -> Result<Captured>;
@@ -85,7 +98,23 @@ pub(crate) trait Machine: Send + Sync {
     async fn status(&self) -> Result<Status>;
 
     /// After a failure the guest keeps running, and the next capture is still correct.
-    async fn capture(&mut self, contents: Contents, then: Then) -> Result<Captured>;
+    async fn capture_as(
+        &mut self,
+        id: &CheckpointId,
+        contents: Contents,
+        then: Then,
+    ) -> Result<Captured>;
+
+    async fn capture(&mut self, contents: Contents, then: Then) -> Result<Captured> {
+        self.capture_as(&CheckpointId::generate(), contents, then).await
+    }
+
+    /// Describes a capture that is to come, and reserves the host's room for it. The room is held
+    /// until the next capture begins to write, or the description is dropped.
+    async fn promise_capture(&mut self, contents: Contents) -> Result<Captured>;
+
+    /// Asks the guest to flush its disk and stop its workload, and does not wait long.
+    async fn flush(&self) {}
 
     /// Stops the guest's CPUs at once, without asking it.
     async fn halt(&self) -> Result<()>;

@@ -54,7 +54,12 @@ impl Node {
     ) -> Arc<Self> {
         let networks = Networks::new(gateway, records.clone());
         Arc::new(Self {
-            services: Arc::new(Services { machines, records, networks }),
+            services: Arc::new(Services {
+                machines,
+                records,
+                networks,
+                batches: Default::default(),
+            }),
             tasks: Mutex::default(),
         })
     }
@@ -155,7 +160,7 @@ impl Node {
         }
     }
 
-    /// Takes over from an earlier server, given each unsettled sandbox and its VM. Every other VM
+    /// Takes over from an earlier server, given the unsettled sandboxes and their VMs. Every other VM
     /// is ended. The future resolves once all are adopted or recovered; requests need not wait.
     pub async fn reconcile(
         self: &Arc<Self>,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use warren_node_api::RecordStore;
 
+use crate::batches::Batches;
 use crate::machines::Machines;
 use crate::networks::Networks;
 
@@ -11,4 +12,5 @@ pub(crate) struct Services {
     pub machines: Arc<dyn Machines>,
     pub records: Arc<dyn RecordStore>,
     pub networks: Networks,
+    pub batches: Batches,
 }

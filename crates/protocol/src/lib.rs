@@ -23,7 +23,7 @@ pub use messages::*;
 pub use mounts::*;
 
 /// Raised whenever a request or field is added.
-pub const VERSION: u32 = 6;
+pub const VERSION: u32 = 7;
 
 /// Every guest and tap has the same addresses, so any checkpoint runs in any namespace. They are
 /// from the range reserved for benchmarks, which clashes with nobody's private network.

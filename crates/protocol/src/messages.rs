@@ -33,6 +33,8 @@ pub enum Request {
     /// Runs a warm-up command, to fault in the pages that a real one will need. Like `Start` with
     /// `follow`, but unlisted and outside the workload, so it runs even while that is frozen.
     Rehearse(CommandSpec),
+    /// Like `Rehearse`, but the program can only read files, so it changes nothing in the guest.
+    RehearseConfined(CommandSpec),
     /// Makes the guest's programs trust a certificate authority, given as PEM. Sent once after a
     /// boot, unless the disk is only to be read, so the agent also writes its other files then. A
     /// file that cannot be written is skipped, so that a full disk still boots.

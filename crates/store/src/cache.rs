@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 
 use crate::{Filesystem, Result, Step, names_in, remove_if_present, remove_temporary_files};
 
+const CACHE: &str = "cache";
 const SEAL: SystemTime = SystemTime::UNIX_EPOCH;
 /// An image is not evicted this soon after its use, since it is about to be linked into a jail.
 const GRACE: Duration = Duration::from_secs(30);
@@ -26,16 +27,26 @@ pub(crate) struct Cache {
     last_used: Mutex<HashMap<String, Instant>>,
 }
 
+/// The cache of this boot of the host.
+pub(crate) fn directory_in(store: &Path) -> Result<PathBuf> {
+    let boot =
+        fs::read_to_string("/proc/sys/kernel/random/boot_id").step("read the host's boot id")?;
+    Ok(store.join(CACHE).join(boot.trim()))
+}
+
+/// `None` unless the image is there, and has not been written to.
+pub(crate) fn open(directory: &Path, layer: &str) -> Option<File> {
+    let file = File::open(directory.join(layer)).ok()?;
+    (file.metadata().ok()?.modified().ok()? == SEAL).then_some(file)
+}
+
 impl Cache {
     pub(crate) fn open(filesystem: &Filesystem) -> Result<Self> {
-        let root = filesystem.path().join("cache");
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")
-            .step("read the host's boot id")?;
-        let directory = root.join(boot.trim());
+        let (root, directory) = (filesystem.path().join(CACHE), directory_in(filesystem.path())?);
         fs::create_dir_all(&directory)
             .and_then(|()| remove_temporary_files(&directory))
             .step("prepare the cache")?;
-        for earlier in names_in(&root)?.iter().filter(|name| *name != boot.trim()) {
+        for earlier in names_in(&root)?.iter().filter(|name| !directory.ends_with(name)) {
             fs::remove_dir_all(root.join(earlier)).step("empty the cache")?;
         }
         let budget_bytes = (filesystem.host_bytes() / BUDGET_DIVISOR).max(MIN_BUDGET_BYTES);
@@ -44,11 +55,7 @@ impl Cache {
 
     pub(crate) fn get(&self, layer: &str) -> Option<File> {
         let mut last_used = self.last_used.lock();
-        let file = File::open(self.directory.join(layer)).ok()?;
-        file.metadata()
-            .and_then(|metadata| metadata.modified())
-            .ok()
-            .filter(|time| *time == SEAL)?;
+        let file = open(&self.directory, layer)?;
         last_used.insert(layer.into(), Instant::now());
         Some(file)
     }

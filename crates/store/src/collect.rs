@@ -1,19 +1,22 @@
 //! Garbage collection. A layer whose checkpoint is gone is *dead*. A dead layer is removed if it
-//! has no children, and merged into its child if it has only one, so chains stay short.
+//! has no children, and merged into its child if it has only one, so chains stay short. A
+//! dead disk layer stays as it is while its checkpoint's memory layer refers to it.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::sync::Weak;
+use std::time::{Duration, Instant};
 
-use crate::layer::{Reader, Summary, Writer, checkpoint_of};
-use crate::pages::PageSet;
+use crate::layer::{Summary, checkpoint_of, disk_beside};
 use crate::store::Index;
-use crate::{
-    Checkpoint, Error, Image, PAGE, Result, Step, Store, remove_if_present, sync_directory,
-};
+use crate::{Checkpoint, Error, Image, PAGE, Result, Step, Store, remove_if_present};
 
-/// 32 MiB. A merge this small is always worth the write.
-const CHEAP_PAGES: u64 = 8192;
+/// A merge this small is always worth the write.
+const CHEAP_BYTES: u64 = 32 << 20;
+/// Memory is rewritten to release a disk layer if it is at most this many times that layer's size.
+const RELEASE_FACTOR: u64 = 8;
+/// One collection begins to rewrite no more layers of format 1 after this long.
+const MIGRATION_TIME: Duration = Duration::from_secs(10);
 
 impl Index {
     fn is_live(&self, layer: &str) -> bool {
@@ -21,14 +24,6 @@ impl Index {
         self.checkpoints.contains(id)
             || self.holds.contains_key(id)
             || self.pins.iter().filter_map(Weak::upgrade).any(|pinned| *pinned == layer)
-    }
-
-    pub(crate) fn note_damage(&mut self, error: &Error) {
-        if let Error::Damaged { file, .. } = error
-            && self.damaged.insert(file.file_name().unwrap_or_default().to_string_lossy().into())
-        {
-            tracing::error!(%error, "the store is damaged, so some checkpoints will not launch");
-        }
     }
 
     /// The layer and its ancestors, newest first.
@@ -56,10 +51,40 @@ impl Index {
     /// A merge rewrites both layers, so a big layer is not rewritten for a small one. A chain of
     /// dead layers still shrinks until its sizes fall fourfold at each step.
     fn is_worth_merging(&self, dead: &str, child: &str) -> bool {
-        let (dead_pages, child_pages) = (self.layers[dead].pages, self.layers[child].pages);
-        let dwarfs_child = dead_pages > 4 * child_pages;
-        let dwarfed = self.is_live(child) && child_pages > 4 * dead_pages;
-        dead_pages + child_pages <= CHEAP_PAGES || !(dwarfs_child || dwarfed)
+        // Not by pages, most of which may be zeros that take no room.
+        let bytes = |layer: &str| self.layers[layer].file_bytes;
+        let dwarfs_child = bytes(dead) > 4 * bytes(child);
+        let dwarfed = self.is_live(child) && bytes(child) > 4 * bytes(dead);
+        bytes(dead) + bytes(child) <= CHEAP_BYTES || !(dwarfs_child || dwarfed)
+    }
+
+    /// The dead layer that is cheapest to merge into its only child, and that child.
+    fn next_merge(&self, failed: &HashSet<String>) -> Option<(String, String)> {
+        let dead_layers = self.dead_layers();
+        let only_child = |dead: &str| match dead_layers.get(dead)?[..] {
+            [child] if ![dead, child].iter().any(|it| self.damaged.contains(*it)) => Some(child),
+            _ => None,
+        };
+        let releases_disk = |dead: &str, child: &str| {
+            let disk = self.layers[dead].disk.as_deref()?;
+            let rewritten = self.layers[dead].file_bytes + self.layers[child].file_bytes;
+            Some(
+                self.is_worth_merging(disk, only_child(disk)?)
+                    && rewritten <= RELEASE_FACTOR * self.layers[disk].file_bytes,
+            )
+        };
+        let referred_to: HashSet<_> =
+            self.layers.values().filter_map(|summary| summary.disk.as_deref()).collect();
+        let mergeable = dead_layers
+            .keys()
+            .filter(|dead| !failed.contains(**dead) && !referred_to.contains(**dead))
+            .filter_map(|dead| Some((*dead, only_child(dead)?)))
+            .filter(|(dead, child)| {
+                self.is_worth_merging(dead, child) || releases_disk(dead, child) == Some(true)
+            });
+        let (dead, child) = mergeable
+            .min_by_key(|(dead, child)| self.layers[*dead].pages + self.layers[*child].pages)?;
+        Some((dead.into(), child.into()))
     }
 
     /// The bytes of each checkpoint's layers and their dead ancestors. A dead layer counts once.
@@ -104,10 +129,9 @@ impl Checkpoint {
     /// Whether the checkpoint depends on a layer that is known to be damaged.
     pub fn is_damaged(&self) -> bool {
         let index = self.store().index.lock();
-        let layers =
-            [Image::Disk, Image::Memory].map(|image| index.descend(image.layer_of(self.id())));
-        !index.damaged.is_empty()
-            && layers.into_iter().flatten().any(|it| index.damaged.contains(&it))
+        let needed = |image: Image| index.needed_by(&image.layer_of(self.id())).0;
+        let mut layers = [Image::Disk, Image::Memory].into_iter().flat_map(needed);
+        !index.damaged.is_empty() && layers.any(|it| index.damaged.contains(&it))
     }
 }
 
@@ -131,6 +155,7 @@ impl Store {
             self.remove_manifests(garbage)?;
             self.remove_unneeded_layers()?;
             self.merge_dead_layers()?;
+            self.migrate_layers()?;
         } else {
             tracing::debug!("collection waits for a backup");
         }
@@ -160,8 +185,11 @@ impl Store {
         let unneeded: Vec<_> = {
             let mut index = self.index.lock();
             let mut needed = HashSet::new();
-            for live in index.layers.keys().filter(|layer| index.is_live(layer)) {
-                index.descend(live.clone()).all(|layer| needed.insert(layer));
+            let mut next = Vec::from_iter(index.layers.keys().filter(|it| index.is_live(it)));
+            while let Some(layer) = next.pop() {
+                if needed.insert(layer.clone()) {
+                    next.extend(index.layers.get(layer).into_iter().flat_map(Summary::beneath));
+                }
             }
             index.damaged.retain(|layer| needed.contains(layer));
             index.layers.extract_if(|layer, _| !needed.contains(layer)).collect()
@@ -177,65 +205,38 @@ impl Store {
     fn merge_dead_layers(&self) -> Result<()> {
         let mut failed = HashSet::new();
         loop {
-            let (dead, child) = {
-                let index = self.index.lock();
-                let mergeable = index.dead_layers().into_iter().filter_map(|(dead, children)| {
-                    match children[..] {
-                        [child] if [dead, child].iter().any(|it| index.damaged.contains(*it)) => {
-                            None
-                        }
-                        [child]
-                            if !failed.contains(dead) && index.is_worth_merging(dead, child) =>
-                        {
-                            Some((dead, child))
-                        }
-                        _ => None,
-                    }
-                });
-                let cheapest = mergeable.min_by_key(|(dead, child)| {
-                    index.layers[*dead].pages + index.layers[*child].pages
-                });
-                let Some((dead, child)) = cheapest else { return Ok(()) };
-                (dead.to_owned(), child.to_owned())
-            };
-            match self.merge(&dead, &child) {
-                // Both layers are as they were, and other merges may still work.
-                Err(error @ (Error::Damaged { .. } | Error::Full)) => {
-                    self.index.lock().note_damage(&error);
-                    failed.insert(dead);
-                }
-                merged => merged?,
+            let Some((dead, child)) = self.index.lock().next_merge(&failed) else { return Ok(()) };
+            if self.try_to_rewrite(&child, 2)? {
+                self.remove_unneeded_layers()?;
+            } else {
+                failed.insert(dead);
             }
         }
     }
 
-    fn merge(&self, dead: &str, child: &str) -> Result<()> {
-        let (older, newer) =
-            (Reader::open(&self.layers, dead)?, Reader::open(&self.layers, child)?);
-        self.filesystem.make_room(older.summary.file_bytes + newer.summary.file_bytes)?;
-        let mut writer = Writer::create(
-            &self.layers,
-            child,
-            older.summary.parent.clone(),
-            newer.summary.image_bytes,
-        )?;
-        let mut seen = PageSet::default();
-        for reader in [newer, older] {
-            reader.visit(&mut seen, |first, bytes| {
-                bytes
-                    .chunks(PAGE)
-                    .zip(first..)
-                    .try_for_each(|(page, number)| writer.add(number, page))
-            })?;
+    /// Rewrites layers of format 1. Each is replaced in one step, and either format can be read, so
+    /// this may be cut short at any point.
+    fn migrate_layers(&self) -> Result<()> {
+        let mut old: Vec<_> = {
+            let index = self.index.lock();
+            let old = index.layers.iter().filter(|(_, summary)| summary.is_format_1());
+            old.map(|(layer, _)| layer.clone()).filter(|it| !index.damaged.contains(it)).collect()
+        };
+        // Disks first, so that memory finds its pages on them.
+        old.sort_by_key(|layer| disk_beside(layer).is_some());
+        let began = Instant::now();
+        let mut in_time = old.iter().take_while(|_| began.elapsed() < MIGRATION_TIME);
+        in_time.try_for_each(|layer| self.try_to_rewrite(layer, 1).map(drop))
+    }
+
+    /// False if the layer is as it was, for a cause that leaves other layers worth trying.
+    fn try_to_rewrite(&self, layer: &str, depth: usize) -> Result<bool> {
+        match self.rewrite(layer, depth) {
+            Err(error @ (Error::Damaged { .. } | Error::Full)) => {
+                self.index.lock().note_damage(&error);
+                Ok(false)
+            }
+            rewritten => rewritten.map(|()| true),
         }
-        let (file, summary) = writer.finish()?;
-        {
-            let mut index = self.index.lock();
-            file.persist(self.layers.join(child)).step("replace a layer")?;
-            index.layers.insert(child.into(), summary);
-        }
-        // The old parent must outlive any crash that would bring the old child back.
-        sync_directory(&self.layers)?;
-        self.remove_unneeded_layers()
     }
 }

@@ -101,12 +101,16 @@ impl Disk {
         }
     }
 
-    /// Sets aside every page that may differ from the shadow. The guest must be stopped, and may
-    /// run again as soon as this returns.
-    pub fn changes(&self, reflinks: bool) -> Result<Pages> {
+    /// An empty file for [`Disk::changes`], made apart so that the guest need not be stopped for it.
+    pub fn file_for_changes(&self) -> Result<File> {
         let file =
             tempfile::tempfile_in(&self.directory).step("create a file for a disk's changes")?;
-        file.set_len(self.bytes).step("size a file for a disk's changes")?;
+        file.set_len(self.bytes).step("size a file for a disk's changes").map(|()| file)
+    }
+
+    /// Sets aside every page that may differ from the shadow. The guest must be stopped, and may
+    /// run again as soon as this returns.
+    pub fn changes(&self, file: File, reflinks: bool) -> Result<Pages> {
         let ranges =
             match reflinks.then(|| extents::differences(&self.live, &self.shadow, self.bytes)) {
                 Some(Ok(ranges)) => copy_ranges(&self.live, &file, &ranges)

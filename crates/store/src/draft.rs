@@ -1,12 +1,13 @@
 //! Writing a checkpoint. Nothing of it can be seen until all of it is durable.
 
-use std::fs::File;
 use std::io::Write;
 use std::sync::Arc;
 
 use tempfile::NamedTempFile;
 
-use crate::layer::{Reader, Summary, Writer};
+use crate::image::{ImageReader, Opened};
+use crate::layer::{Duplicates, Layer, Summary, Writer};
+use crate::pages::ReadPages;
 use crate::{Checkpoint, Image, Manifest, Pages, Result, Step, Store, manifest, sync_directory};
 
 /// One image of a new checkpoint.
@@ -15,8 +16,8 @@ pub struct Delta<'a> {
     /// Supplies every page that `pages` does not. With none, those are zero.
     pub parent: Option<&'a Checkpoint>,
     pub pages: &'a Pages,
-    /// The parent's flat image. If given, pages that equal it are left out.
-    pub compare_with: Option<&'a File>,
+    /// The parent's image. If given, pages that equal it are left out.
+    pub compare_with: Option<&'a dyn ReadPages>,
 }
 
 pub struct Draft {
@@ -27,7 +28,7 @@ pub struct Draft {
 }
 
 impl Store {
-    /// `id` is new, at most 64 letters and digits.
+    /// `id` is new, at most 56 letters and digits.
     pub fn draft(self: &Arc<Self>, id: &str) -> Draft {
         Draft {
             checkpoint: self.hold_in(&mut self.index.lock(), id),
@@ -39,11 +40,17 @@ impl Store {
 
 impl Draft {
     /// Returns whether any page was written. Without `compare_with`, unchanged pages count too.
+    /// Add the disk before the memory, which then refers to the disk's pages in place of copies.
     pub fn add(&mut self, image: Image, delta: Delta<'_>) -> Result<bool> {
         let store = self.checkpoint.store().clone();
         let mut make_room = store.room_maker();
         let mut differs = false;
-        self.write(image, delta.parent, delta.pages.image_bytes, |writer| {
+        let disk = (image == Image::Memory).then(|| self.open_disk().ok()).flatten();
+        let mut duplicates = Duplicates::within(&delta.pages.file);
+        if let Some(disk) = &disk {
+            duplicates = duplicates.and_on(disk, disk.layers());
+        }
+        self.write(image, delta.parent, delta.pages.image_bytes, duplicates, |writer| {
             delta.pages.visit_changed(delta.compare_with, |number, page| {
                 make_room(page.len())?;
                 differs = true;
@@ -55,8 +62,23 @@ impl Draft {
 
     /// Adds an empty layer, so that the image equals `parent`'s.
     pub fn add_unchanged(&mut self, image: Image, parent: &Checkpoint) -> Result<()> {
-        let layer = Reader::open(&parent.store().layers, &image.layer_of(parent.id()))?;
-        self.write(image, Some(parent), layer.summary.image_bytes, |_| Ok(()))
+        let reader = parent.image(image)?;
+        self.write(image, Some(parent), reader.bytes(), Duplicates::within(&reader), |_| Ok(()))
+    }
+
+    fn open_disk(&self) -> Result<ImageReader> {
+        let store = self.checkpoint.store();
+        let _no_merges = store.index.lock();
+        ImageReader::open(&Image::Disk.layer_of(self.checkpoint.id()), |name| {
+            let layer = match self.layers.iter().find(|(own, ..)| own == name) {
+                Some((_, file, _)) => {
+                    let file = file.as_file().try_clone().step("open a layer")?;
+                    Layer::of(Arc::new(file), &store.layers, name)
+                }
+                None => Layer::open(&store.layers, name),
+            };
+            layer.map(Opened::Layer)
+        })
     }
 
     fn write(
@@ -64,7 +86,8 @@ impl Draft {
         image: Image,
         parent: Option<&Checkpoint>,
         image_bytes: u64,
-        fill: impl FnOnce(&mut Writer) -> Result<()>,
+        duplicates: Duplicates<'_>,
+        fill: impl FnOnce(&mut Writer<'_>) -> Result<()>,
     ) -> Result<()> {
         let store = self.checkpoint.store();
         store.make_room(0)?;
@@ -74,6 +97,7 @@ impl Draft {
             &name,
             parent.map(|parent| image.layer_of(parent.id())),
             image_bytes,
+            duplicates,
         )?;
         fill(&mut writer)?;
         let (file, summary) = writer.finish()?;

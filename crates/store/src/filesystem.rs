@@ -9,6 +9,8 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -32,6 +34,16 @@ pub struct Filesystem {
     reflinks: bool,
     /// The XFS image's path, if the store has one. Locked while the image grows.
     image: Option<Mutex<PathBuf>>,
+    reserved_bytes: Arc<AtomicU64>,
+}
+
+/// Space that counts as used until this is dropped.
+pub struct Room(Arc<AtomicU64>, u64);
+
+impl Drop for Room {
+    fn drop(&mut self) {
+        self.0.fetch_sub(self.1, Relaxed);
+    }
 }
 
 impl Filesystem {
@@ -54,13 +66,19 @@ impl Filesystem {
                 "the store has no reflinks, so each launch copies a whole disk; see `warren doctor`"
             );
         }
-        Ok(Self { path: path.into(), reflinks, image: image.exists().then(|| Mutex::new(image)) })
+        let image = image.exists().then(|| Mutex::new(image));
+        Ok(Self { path: path.into(), reflinks, image, reserved_bytes: Arc::default() })
     }
 
     /// Uses the directory as it is.
     #[cfg(test)]
     pub(crate) fn plain(path: &Path) -> Self {
-        Self { path: path.into(), reflinks: Self::has_reflinks_in(path), image: None }
+        Self {
+            path: path.into(),
+            reflinks: Self::has_reflinks_in(path),
+            image: None,
+            reserved_bytes: Arc::default(),
+        }
     }
 
     /// Mounts the store's image, if it has one that is not mounted. Returns whether it did.
@@ -115,7 +133,12 @@ impl Filesystem {
     }
 
     pub fn free_bytes(&self) -> u64 {
-        free_bytes(&self.path)
+        free_bytes(&self.path).saturating_sub(self.reserved_bytes.load(Relaxed))
+    }
+
+    pub(crate) fn reserve(&self, bytes: u64) -> Room {
+        self.reserved_bytes.fetch_add(bytes, Relaxed);
+        Room(self.reserved_bytes.clone(), bytes)
     }
 
     /// The size of the file system that holds the data directory.
@@ -126,7 +149,8 @@ impl Filesystem {
 
     /// Grows the image ahead of need, and fails unless `bytes` can then be written. Call it often.
     pub fn make_room(&self, bytes: u64) -> Result<()> {
-        let missing = || (bytes + HEADROOM_BYTES).saturating_sub(self.free_bytes());
+        let wanted = || bytes + self.reserved_bytes.load(Relaxed) + HEADROOM_BYTES;
+        let missing = || wanted().saturating_sub(free_bytes(&self.path));
         if let Some(image) = self.image.as_ref().filter(|_| missing() > 0) {
             let image = image.lock();
             let growth = missing()

@@ -1,12 +1,13 @@
 //! Checkpoints on disk.
 //!
 //! A checkpoint is a manifest and one or two layers, for its disk and its memory. A layer holds
-//! the pages that differ from its parent's image, packed and checksummed. VMMs need flat images,
-//! which are built from the layers on demand and are only ever a cache.
+//! the pages that differ from its parent's image, packed, checksummed and indexed, so any page can
+//! be read alone. Flat images are unpacked from the layers on demand, and are only ever a cache.
 //!
 //! Every call blocks. Whatever is published has been synced, and whatever is read is verified.
 //! `docs/storage.md` gives the formats.
 
+mod backup;
 mod cache;
 mod collect;
 mod disk;
@@ -15,9 +16,11 @@ mod export;
 mod extents;
 mod filesystem;
 mod flat;
+mod image;
 mod layer;
 mod manifest;
 mod pages;
+mod rewrite;
 mod sealed;
 mod store;
 #[cfg(test)]
@@ -28,15 +31,23 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+pub use backup::Backup;
 pub use disk::Disk;
 pub use draft::{Delta, Draft};
-pub use export::Export;
-pub use filesystem::Filesystem;
-pub use layer::{Image, checkpoint_of};
+pub use export::{ExportHeader, Import, Imported, ImportedMemory};
+pub use filesystem::{Filesystem, Room};
+pub use image::ImageReader;
+pub use layer::{Image, Source, checkpoint_of, disk_beside};
 pub use manifest::{Manifest, SnapshotOrigin};
-pub use pages::{Pages, data_ranges};
+pub use pages::{Pages, ReadPages, data_ranges};
 pub use store::{Checkpoint, Store};
-pub use transfer::{Intake, Part};
+pub use transfer::{Intake, Part, sort_newest_first};
+
+pub const PAGE: usize = 4096;
+const CHECKPOINTS: &str = "checkpoints";
+const LAYERS: &str = "layers";
+/// A long write asks for room for this much at a time.
+const STRETCH_BYTES: usize = 16 << 20;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -46,6 +57,8 @@ pub enum Error {
     Missing(String),
     #[error("{} is damaged: {what}", file.display())]
     Damaged { file: PathBuf, what: &'static str },
+    #[error("the file cannot be imported: {0}")]
+    BadExport(&'static str),
     #[error("the host's disk is full")]
     Full,
     #[error("cannot {step}: {cause}")]
@@ -116,5 +129,3 @@ pub(crate) fn remove_temporary_files(directory: &Path) -> std::io::Result<()> {
     }
     Ok(())
 }
-
-pub(crate) const PAGE: usize = 4096;

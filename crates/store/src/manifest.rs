@@ -12,7 +12,7 @@ use crate::{Result, Step, damaged};
 
 const MAGIC: &[u8; 8] = b"WRNCKPT1";
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
     pub created_unix_ms: i64,
     pub size: Size,
@@ -24,6 +24,12 @@ pub struct Manifest {
     /// The addresses that the gateway's DNS gave the guest, which it may have cached.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub names: Option<serde_json::Value>,
+    /// The pages of memory to read ahead at a launch: ascending, each run as its start and its end.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub working_set: Vec<(u32, u32)>,
+    /// Whether the memory is another installation's, so that its guest trusts another gateway.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub imported: bool,
 }
 
 /// The VMM and host that saved the memory. They decide where it can be loaded.
@@ -71,11 +77,15 @@ pub(crate) fn read(directory: &Path, id: &str) -> Result<(Manifest, Vec<u8>)> {
         }
         read => read.step("read a manifest")?,
     };
+    decode(directory, id, &bytes)
+}
+
+pub(crate) fn decode(directory: &Path, id: &str, bytes: &[u8]) -> Result<(Manifest, Vec<u8>)> {
     let decode = || {
         let (sum, body) = bytes.strip_prefix(MAGIC)?.split_first_chunk()?;
         let (line, rest) = body.split_at(body.iter().position(|byte| *byte == b'\n')?);
         (*sum == checksum(id, body))
             .then_some((serde_json::from_slice(line).ok()?, rest[1..].to_vec()))
     };
-    decode().ok_or_else(|| damaged(&path, "it fails its checksum"))
+    decode().ok_or_else(|| damaged(&directory.join(id), "it fails its checksum"))
 }

@@ -13,13 +13,25 @@ use crate::extents::{self, add_range};
 use crate::{Result, Step};
 
 pub(crate) const ZERO_PAGE: [u8; PAGE] = [0; PAGE];
-const BATCH_BYTES: u64 = 1 << 20;
+pub(crate) const BATCH_PAGES: usize = 256;
+const BATCH_BYTES: u64 = (BATCH_PAGES * PAGE) as u64;
+
+pub trait ReadPages {
+    /// `buffer` holds whole pages. Those beyond the end of the image are zero.
+    fn read_pages(&self, first: u32, buffer: &mut [u8]) -> Result<()>;
+}
+
+impl ReadPages for File {
+    fn read_pages(&self, first: u32, buffer: &mut [u8]) -> Result<()> {
+        read_or_zero(self, buffer, u64::from(first) * PAGE as u64).step("read an image")
+    }
+}
 
 /// Some pages of an image, each at its own offset in `file`.
 #[derive(Debug)]
 pub struct Pages {
     pub file: File,
-    /// In bytes: aligned to pages, ascending, and not overlapping.
+    /// In bytes: aligned to pages, not overlapping, and ascending until [`Pages::put_first`].
     pub ranges: Vec<Range<u64>>,
     pub image_bytes: u64,
 }
@@ -34,10 +46,28 @@ impl Pages {
         })
     }
 
+    /// Reorders the ranges so that these pages, which are ascending, are stored first and together.
+    pub fn put_first(&mut self, pages: &[(u32, u32)]) {
+        let offset = |page: u32| u64::from(page) * PAGE as u64;
+        let (mut first, mut rest) = (Vec::new(), Vec::new());
+        for mut range in std::mem::take(&mut self.ranges) {
+            let before = pages.partition_point(|(_, end)| offset(*end) <= range.start);
+            for (start, end) in pages[before..].iter().take_while(|it| offset(it.0) < range.end) {
+                let start = offset(*start).clamp(range.start, range.end);
+                let end = offset(*end).clamp(start, range.end);
+                rest.push(range.start..start);
+                first.push(start..end);
+                range.start = end;
+            }
+            rest.push(range);
+        }
+        self.ranges = first.into_iter().chain(rest).filter(|range| !range.is_empty()).collect();
+    }
+
     /// Calls `visit` with each page's number and bytes, but for those that `old` has already.
     pub(crate) fn visit_changed(
         &self,
-        old: Option<&File>,
+        old: Option<&dyn ReadPages>,
         mut visit: impl FnMut(u32, &[u8]) -> Result<()>,
     ) -> Result<()> {
         let (mut new_bytes, mut old_bytes) =
@@ -45,15 +75,14 @@ impl Pages {
         for range in &self.ranges {
             for start in range.clone().step_by(BATCH_BYTES as usize) {
                 let length = (range.end - start).min(BATCH_BYTES) as usize;
-                read_or_zero(&self.file, &mut new_bytes[..length], start)
-                    .step("read changed pages")?;
+                let first = (start / PAGE as u64) as u32;
+                self.file.read_pages(first, &mut new_bytes[..length])?;
                 if let Some(old) = old {
-                    read_or_zero(old, &mut old_bytes[..length], start)
-                        .step("read the previous image")?;
+                    old.read_pages(first, &mut old_bytes[..length])?;
                 }
                 let pairs =
                     new_bytes[..length].chunks_exact(PAGE).zip(old_bytes.chunks_exact(PAGE));
-                for ((new_page, old_page), number) in pairs.zip((start / PAGE as u64) as u32..) {
+                for ((new_page, old_page), number) in pairs.zip(first..) {
                     if old.is_none() || new_page != old_page {
                         visit(number, new_page)?;
                     }
@@ -127,22 +156,5 @@ pub(crate) fn clone_file(from: &File, to: &File) -> io::Result<()> {
             copy_ranges(from, to, &data_ranges(from, length)?)
         }
         cloned => Ok(cloned?),
-    }
-}
-
-/// A set of page numbers.
-#[derive(Default)]
-pub(crate) struct PageSet(Vec<u64>);
-
-impl PageSet {
-    /// Returns false if the page was in the set already.
-    pub(crate) fn insert(&mut self, page: u32) -> bool {
-        let (word, bit) = (page as usize / 64, 1 << (page % 64));
-        if word >= self.0.len() {
-            self.0.resize(word + 1, 0);
-        }
-        let new = self.0[word] & bit == 0;
-        self.0[word] |= bit;
-        new
     }
 }

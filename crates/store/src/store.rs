@@ -1,21 +1,21 @@
 //! The store's index, and the holds that protect checkpoints from the garbage collector.
 
 use std::collections::{HashMap, HashSet};
-use std::fs;
+use std::fs::{self, File};
 use std::path::PathBuf;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 
 use crate::cache::Cache;
-use crate::layer::{Reader, Summary};
+use crate::filesystem::Room;
+use crate::image::{ImageReader, Opened};
+use crate::layer::{Layer, Source, Summary};
 use crate::sealed::SealedImages;
 use crate::{
-    Error, Filesystem, Manifest, Result, Step, manifest, names_in, remove_temporary_files,
+    CHECKPOINTS, Error, Filesystem, Image, LAYERS, Manifest, Result, STRETCH_BYTES, Step, manifest,
+    names_in, remove_temporary_files,
 };
-
-pub(crate) const CHECKPOINTS: &str = "checkpoints";
-pub(crate) const LAYERS: &str = "layers";
 
 pub struct Store {
     pub(crate) filesystem: Filesystem,
@@ -39,6 +39,40 @@ pub(crate) struct Index {
     pub damaged: HashSet<String>,
 }
 
+/// The files of a checkpoint that is still being downloaded. They can be read, even if the download
+/// has failed, but nothing can be built on them.
+pub(crate) struct Arrival {
+    pub manifest: Vec<u8>,
+    pub layers: HashMap<String, Arc<dyn Source>>,
+    pub _pins: Vec<Arc<String>>,
+}
+
+impl Index {
+    /// The layer and every other that a reader of it opens, as far as the store has them, and
+    /// whether it has them all.
+    pub(crate) fn needed_by(&self, layer: &str) -> (Vec<String>, bool) {
+        let (mut found, mut is_whole) = (Vec::new(), true);
+        let (mut seen, mut next) = (HashSet::from([layer]), vec![layer]);
+        while let Some(name) = next.pop() {
+            let Some(summary) = self.layers.get(name) else {
+                is_whole = false;
+                continue;
+            };
+            found.push(name.to_owned());
+            next.extend(summary.beneath().map(String::as_str).filter(|name| seen.insert(name)));
+        }
+        (found, is_whole)
+    }
+
+    pub(crate) fn note_damage(&mut self, error: &Error) {
+        if let Error::Damaged { file, .. } = error
+            && self.damaged.insert(file.file_name().unwrap_or_default().to_string_lossy().into())
+        {
+            tracing::error!(%error, "the store is damaged, so some checkpoints will not launch");
+        }
+    }
+}
+
 /// A checkpoint that is not collected while this, or a clone of it, exists.
 #[derive(Clone)]
 pub struct Checkpoint(Arc<Hold>);
@@ -46,6 +80,7 @@ pub struct Checkpoint(Arc<Hold>);
 struct Hold {
     id: String,
     store: Arc<Store>,
+    arrival: OnceLock<Arrival>,
 }
 
 impl Drop for Hold {
@@ -65,7 +100,64 @@ impl Checkpoint {
 
     /// The manifest, and the VMM's device state.
     pub fn read(&self) -> Result<(Manifest, Vec<u8>)> {
-        manifest::read(&self.store().manifests, self.id())
+        let (directory, id) = (&self.store().manifests, self.id());
+        match self.0.arrival.get() {
+            Some(arrival) => manifest::decode(directory, id, &arrival.manifest),
+            None => manifest::read(directory, id),
+        }
+    }
+
+    /// False while it is being downloaded, and after that has failed.
+    pub fn is_stored(&self) -> bool {
+        self.store().index.lock().checkpoints.contains(self.id())
+    }
+
+    pub(crate) fn read_from(&self, arrival: Arrival) {
+        self.0.arrival.get_or_init(|| arrival);
+    }
+
+    /// Whether any page of its memory can be found without reading a whole layer, as in format 1.
+    pub fn is_indexed(&self) -> bool {
+        if !self.is_stored() {
+            return self.image(Image::Memory).is_ok_and(|reader| reader.is_indexed());
+        }
+        let index = self.store().index.lock();
+        let (layers, _) = index.needed_by(&Image::Memory.layer_of(self.id()));
+        !layers.iter().any(|layer| index.layers[layer].is_format_1())
+    }
+
+    pub fn image(&self, image: Image) -> Result<ImageReader> {
+        self.open_image(image, |_| None)
+    }
+
+    /// Reads all of the checkpoint's memory. A launch reads only the pages that its guest touches.
+    pub fn verify_memory(&self) -> Result<()> {
+        let verify = |reader: ImageReader| {
+            reader.visit(&reader.locate_all(usize::MAX)?.pieces, |_, _| Ok(()))
+        };
+        let verified = self.image(Image::Memory).and_then(verify);
+        verified.inspect_err(|error| self.store().index.lock().note_damage(error))
+    }
+
+    /// `cached` may give an ancestor's flat image, to be read in place of its layers.
+    pub(crate) fn open_image(
+        &self,
+        image: Image,
+        cached: impl Fn(&str) -> Option<File>,
+    ) -> Result<ImageReader> {
+        let (store, top) = (self.store(), image.layer_of(self.id()));
+        let index = store.index.lock();
+        let arrival = self.0.arrival.get().filter(|_| !index.checkpoints.contains(self.id()));
+        ImageReader::open(&top, |name| {
+            if let Some(flat) = (name != top).then(|| cached(name)).flatten() {
+                return Ok(Opened::Flat(flat));
+            }
+            let layer = match arrival.and_then(|arrival| arrival.layers.get(name)) {
+                Some(source) => Layer::of(source.clone(), &store.layers, name),
+                None => Layer::open(&store.layers, name),
+            };
+            layer.map(Opened::Layer)
+        })
     }
 
     pub(crate) fn store(&self) -> &Arc<Store> {
@@ -82,12 +174,14 @@ impl Store {
             fs::create_dir_all(directory)
                 .and_then(|()| remove_temporary_files(directory))
                 .step("prepare the store")?;
+            // The last server may have died between publishing a checkpoint and syncing it.
+            crate::sync_directory(directory)?;
         }
         crate::sync_directory(filesystem.path())?;
         let mut index =
             Index { checkpoints: names_in(&manifests)?.into_iter().collect(), ..Index::default() };
         for name in names_in(&layers)? {
-            let summary = match Reader::open(&layers, &name) {
+            let summary = match Layer::open(&layers, &name) {
                 // The damage is reported at launch, and the layer can still be collected.
                 Err(error @ Error::Damaged { .. }) => {
                     index.note_damage(&error);
@@ -121,9 +215,13 @@ impl Store {
         Ok(self.hold_in(&mut index, id))
     }
 
+    pub fn is_held(&self, id: &str) -> bool {
+        self.index.lock().holds.contains_key(id)
+    }
+
     pub(crate) fn hold_in(self: &Arc<Self>, index: &mut Index, id: &str) -> Checkpoint {
         *index.holds.entry(id.into()).or_default() += 1;
-        Checkpoint(Arc::new(Hold { id: id.into(), store: self.clone() }))
+        Checkpoint(Arc::new(Hold { id: id.into(), store: self.clone(), arrival: OnceLock::new() }))
     }
 
     /// Grows the file system, or else evicts cached images, until `bytes` can be written.
@@ -134,9 +232,14 @@ impl Store {
         })
     }
 
-    /// Returns a function to call with the size of each write. It makes room 16 MiB at a time.
+    /// Makes room for `bytes`, and keeps other writes out of it.
+    pub fn reserve(&self, bytes: u64) -> Result<Room> {
+        let room = self.filesystem.reserve(bytes);
+        self.make_room(0).map(|()| room)
+    }
+
+    /// Returns a function to call with the size of each write. It makes room a stretch at a time.
     pub(crate) fn room_maker(&self) -> impl FnMut(usize) -> Result<()> {
-        const STRETCH_BYTES: usize = 16 << 20;
         let mut left = 0;
         move |bytes| {
             if left < bytes {

@@ -5,8 +5,6 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use warren_model::Size;
-
 use crate::error::Result;
 use crate::jail::{Plan, Vmm};
 use crate::monitor::Monitor;
@@ -24,11 +22,12 @@ pub struct BareVm {
 
 impl PreparedJail {
     /// `directory` exists, and is the caller's to remove.
-    pub async fn new(directory: &Path, size: Size) -> Result<Self> {
-        Jail::new(directory, size, None).await.map(Self)
+    pub async fn new(directory: &Path) -> Result<Self> {
+        Jail::new(directory, None).await.map(Self)
     }
 
     pub async fn start(mut self, vmm: &dyn Vmm, plan: Plan) -> Result<BareVm> {
+        self.0.prepare(vmm).await?;
         let (process, monitor) = self.0.start(vmm, plan).await?;
         Ok(BareVm { process, network: self.0.network, monitor })
     }

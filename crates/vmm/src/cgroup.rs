@@ -105,6 +105,11 @@ impl Cgroups {
         [root.join(PARENT), root].into_iter().filter_map(limit_of).collect()
     }
 
+    /// Pagers outlive the server as VMs do. They all share one cgroup, which is never removed.
+    pub(crate) fn of_pagers(self) -> Cgroup {
+        self.of_vm("pagers")
+    }
+
     pub(crate) fn of_vm(self, id: &str) -> Cgroup {
         Cgroup { version: self, id: id.into() }
     }
@@ -137,27 +142,33 @@ pub(crate) struct Cgroup {
 }
 
 impl Cgroup {
-    /// Returns the files to which a new process writes `0` in order to join.
-    pub(crate) fn create(&self, size: Size) -> Result<Vec<File>> {
+    pub(crate) fn create(&self) -> Result<()> {
+        self.directories().try_for_each(fs::create_dir_all).step("create the VM's cgroup")
+    }
+
+    pub(crate) fn limit(&self, size: Size) -> Result<()> {
         let quota = size.vcpus * CPU_PERIOD_MICROS + CPU_EXTRA_MICROS;
         // Twice the guest's memory, since a snapshot or a shared image of it is charged here too.
         let memory = ((2 * u64::from(size.memory_mib) + MEMORY_EXTRA_MIB) << 20).to_string();
         let threads = (size.vcpus + EXTRA_THREADS).to_string();
-        // Moving one thread, as v1 allows, spares the kernel a wait of milliseconds.
-        let (limits, membership) = match self.version {
-            Cgroups::V1 => (
-                [("cpu.cfs_quota_us", quota.to_string()), ("memory.limit_in_bytes", memory)],
-                "tasks",
-            ),
-            Cgroups::V2 => (
-                [("cpu.max", format!("{quota} {CPU_PERIOD_MICROS}")), ("memory.max", memory)],
-                "cgroup.procs",
-            ),
+        let limits = match self.version {
+            Cgroups::V1 => {
+                [("cpu.cfs_quota_us", quota.to_string()), ("memory.limit_in_bytes", memory)]
+            }
+            Cgroups::V2 => {
+                [("cpu.max", format!("{quota} {CPU_PERIOD_MICROS}")), ("memory.max", memory)]
+            }
         };
-        self.directories().try_for_each(fs::create_dir_all).step("create the VM's cgroup")?;
         for (name, value) in limits.into_iter().chain([("pids.max", threads)]) {
             fs::write(self.file(name), value).step("limit the VM's cgroup")?;
         }
+        Ok(())
+    }
+
+    /// The files to which a new process writes `0` in order to join.
+    pub(crate) fn entrances(&self) -> Result<Vec<File>> {
+        // Moving one thread, as v1 allows, spares the kernel a wait of milliseconds.
+        let membership = if self.version == Cgroups::V1 { "tasks" } else { "cgroup.procs" };
         let open =
             |directory: PathBuf| File::options().write(true).open(directory.join(membership));
         self.directories().map(open).collect::<io::Result<_>>().step("open the VM's cgroup")

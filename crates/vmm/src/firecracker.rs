@@ -1,11 +1,11 @@
 //! Firecracker, under its jailer.
 
+mod api;
 mod balloon;
 mod copied_memory;
 mod version;
 
 use std::fs::{self, File};
-use std::io;
 use std::io::ErrorKind::{ConnectionRefused, NotFound};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -14,32 +14,28 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use http::Method;
-use http_body_util::{BodyExt, Full, Limited};
-use hyper_util::rt::TokioIo;
-use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::mount::{MountFlags, mount, mount_bind, mount_remount};
 use serde_json::{Value, json};
 use warren_model::Size;
-use warren_store::{Image, Pages};
+use warren_store::Image;
 
-use self::balloon::UsedBlocks;
+pub(crate) use self::api::Api;
+use self::api::{SNAPSHOTS, SOCKET};
 use self::copied_memory::Loader;
 pub use self::version::has_balloon_flaw;
 use crate::error::{Error, Result, Step, blocking};
-use crate::jail::{KERNEL_ARGUMENTS, Plan, Start, Vmm};
-use crate::monitor::{MAX_MONITOR_REPLY_BYTES, Monitor, Scratch, Since, Snapshot, patiently};
+use crate::jail::{KERNEL_ARGUMENTS, Memory, Plan, Start, Vmm};
+use crate::monitor::{Monitor, patiently};
 use crate::network::TAP;
 use crate::spawn::{Confinement, spawn, spawn_bare};
 use crate::{Jail, Process};
 
-const SOCKET: &str = "api.sock";
-/// A tmpfs in the jail. Firecracker syncs snapshots with the guest stopped, which is free there.
-const SNAPSHOTS: &str = "snapshots";
-const SNAPSHOTS_ON_DISK: &str = "snapshots-on-disk";
 const SOCKET_POLL: Duration = Duration::from_millis(1);
 
 pub struct Firecracker {
     binary: PathBuf,
+    /// The file that the jailer puts into each jail.
+    for_jails: PathBuf,
     jailer: PathBuf,
     version: String,
     snapshot_version: String,
@@ -61,7 +57,21 @@ impl Firecracker {
         let version = recent_version(&binary)?;
         recent_version(&jailer)?;
         let snapshot_version = crate::process::version_of(&binary, "--snapshot-version")?;
-        Ok(Self { binary, jailer, version, snapshot_version })
+        Ok(Self { for_jails: binary.clone(), binary, jailer, version, snapshot_version })
+    }
+
+    /// Keeps a copy of the program in `directory`, on the jails' file system. The jailer's own copy
+    /// for each VM is then a reflink, which writes nothing.
+    pub fn share_from(&mut self, directory: &Path) -> Result<()> {
+        let copy = directory.join(self.binary.file_name().unwrap_or_default());
+        if directory.exists() {
+            fs::remove_dir_all(directory).step("remove an earlier copy of Firecracker")?;
+        }
+        fs::create_dir(directory)
+            .and_then(|()| fs::copy(&self.binary, &copy))
+            .step("copy Firecracker into the store")?;
+        self.for_jails = copy;
+        Ok(())
     }
 
     pub fn binary(&self) -> &Path {
@@ -72,11 +82,20 @@ impl Firecracker {
         &self.jailer
     }
 
+    fn root_of(&self, jail: &Jail) -> PathBuf {
+        let name = self.binary.file_name().unwrap_or_default();
+        jail.directory.join(name).join(&jail.id).join("root")
+    }
+
     fn jailed(&self, jail: &Jail) -> Command {
         let mut command = Command::new(&self.jailer);
         let uid = jail.uid.to_string();
         command.args(["--id", &jail.id, "--uid", &uid, "--gid", &uid]);
-        command.arg("--exec-file").arg(&self.binary).arg("--chroot-base-dir").arg(&jail.directory);
+        command
+            .arg("--exec-file")
+            .arg(&self.for_jails)
+            .arg("--chroot-base-dir")
+            .arg(&jail.directory);
         command.arg("--");
         command
     }
@@ -106,42 +125,28 @@ impl Vmm for Firecracker {
         !has_balloon_flaw(&self.version)
     }
 
-    async fn start(&self, jail: &mut Jail, plan: Plan) -> Result<(Process, Box<dyn Monitor>)> {
+    fn can_page(&self, balloon: bool) -> bool {
+        !balloon || self.boots_with_balloon()
+    }
+
+    async fn prepare(&self, jail: &mut Jail) -> Result<()> {
         // Firecracker opens the tap itself, which it cannot while we have it open.
         jail.tap = None;
-        let root = jail
-            .directory
-            .join(self.binary.file_name().unwrap_or_default())
-            .join(&jail.id)
-            .join("root");
+        let root = self.root_of(jail);
         let mut command = if jail.is_bare() { self.bare(&root) } else { self.jailed(jail) };
         command.env_clear().args(["--api-sock", SOCKET, "--level", "Error"]);
-
-        let copies_memory =
-            matches!(plan.start, Start::Load { balloon: true, .. }) && !self.boots_with_balloon();
-        let requests = match plan.start {
-            Start::Boot { .. } => boot_requests(plan.size, self.boots_with_balloon()),
-            Start::Load { .. } => vec![load_request(copies_memory)],
-        };
         let (own_jail, own_root) = (jail.clone(), root.clone());
-        let (process, used, loader) = blocking(move || {
-            let image = furnish(&own_root, &plan)?;
-            let used = image.as_ref().map(UsedBlocks::of_image).unwrap_or_default();
-            let listen = |image| Loader::listen(&own_root, own_jail.uid, image);
-            let loader = image.filter(|_| copies_memory).map(listen).transpose()?;
+        let process = blocking(move || {
+            fs::create_dir_all(own_root.join(SNAPSHOTS)).step("create the jail")?;
             let arrange = || arrange_mounts(&own_root);
-            let process = if own_jail.is_bare() {
+            if own_jail.is_bare() {
                 spawn_bare(&own_jail, command, Vec::new(), arrange)
             } else {
                 spawn(&own_jail, command, Confinement::ByJailer, arrange)
-            };
-            Ok((process?, used, loader))
+            }
         })
         .await?;
-
-        let api =
-            Api { is_bare: jail.is_bare(), used, ..Api::new(process.clone(), jail.size, jail.uid) };
-        let starting = async {
+        let listening = async {
             let began = Instant::now();
             while let Err(error) = crate::monitor::connect(&root.join(SOCKET)).await {
                 if !matches!(error.kind(), NotFound | ConnectionRefused) {
@@ -150,24 +155,43 @@ impl Vmm for Firecracker {
                 // On a slow or busy host, steady polling would take the CPU that the VMM needs.
                 tokio::time::sleep(SOCKET_POLL.max(began.elapsed() / 8)).await;
             }
+            Ok(())
+        };
+        or_kill(&process, listening).await?;
+        jail.process = Some(process);
+        Ok(())
+    }
+
+    async fn start(&self, jail: &mut Jail, plan: Plan) -> Result<(Process, Box<dyn Monitor>)> {
+        let process = jail.process.take().ok_or(NotFound).step("find the prepared Firecracker")?;
+        let (root, uid) = (self.root_of(jail), jail.uid);
+        let copies_memory =
+            matches!(plan.start, Start::Load { balloon, .. } if !self.can_page(balloon));
+        let requests = match plan.start {
+            Start::Boot { .. } => boot_requests(plan.size, self.boots_with_balloon()),
+            Start::Load { .. } => vec![load_request(copies_memory)],
+        };
+        let mut api = Api::new(process.clone(), plan.size, uid);
+        api.is_bare = jail.is_bare();
+        let (own_root, own_process) = (root.clone(), process.clone());
+        let furnishing = blocking(move || {
+            let image = furnish(&own_root, &own_process, &plan)?.filter(|_| copies_memory);
+            image.map(|image| Loader::listen(&own_root, uid, image)).transpose()
+        });
+        // Awaited to its end, so that no thread is left writing in a jail that is being removed.
+        let furnished = furnishing.await;
+        let starting = async {
             let requesting = async {
                 for (path, body) in requests {
                     api.call(Method::PUT, path, body).await?;
                 }
                 Ok(())
             };
-            let Some(loader) = loader else { return requesting.await };
+            let Some(loader) = furnished? else { return requesting.await };
             tokio::try_join!(requesting, loader.fill())?;
             api.run().await
         };
-        let started = tokio::select! {
-            started = patiently(starting) => started,
-            () = process.exited() => Err(Error::Exited(String::new())),
-        };
-        if started.is_err() {
-            process.kill().await;
-        }
-        started?;
+        or_kill(&process, starting).await?;
         // Firecracker has read these, and a kernel takes tens of megabytes.
         for name in ["kernel", "initramfs", "state"] {
             let _ = fs::remove_file(root.join(name));
@@ -176,12 +200,23 @@ impl Vmm for Firecracker {
     }
 }
 
+/// Ends Firecracker if the step fails, and fails at once if Firecracker exits.
+async fn or_kill(process: &Process, step: impl Future<Output = Result<()>>) -> Result<()> {
+    let outcome = tokio::select! {
+        outcome = patiently(step) => outcome,
+        () = process.exited() => Err(Error::Exited(String::new())),
+    };
+    if outcome.is_err() {
+        process.kill().await;
+    }
+    outcome
+}
+
 /// Puts the VM's files into the jail. The VMM owns only the disk; the rest is read-only to it.
-/// Returns the memory image, if there is one to load.
-fn furnish(root: &Path, plan: &Plan) -> Result<Option<File>> {
+/// Returns the memory image, if it is whole.
+fn furnish(root: &Path, process: &Process, plan: &Plan) -> Result<Option<File>> {
     let link =
         |file: &Path, name| fs::hard_link(file, root.join(name)).step("link a file into the jail");
-    fs::create_dir_all(root.join(SNAPSHOTS)).step("create the jail")?;
     link(&plan.disk, "disk")?;
     link(&plan.modules.flat(Image::Disk)?.1, "modules")?;
     match &plan.start {
@@ -192,14 +227,21 @@ fn furnish(root: &Path, plan: &Plan) -> Result<Option<File>> {
                 .step("copy the kernel into the jail")?;
             Ok(None)
         }
-        Start::Load { checkpoint, device_state, .. } => {
-            let (image, path) = checkpoint.flat(Image::Memory)?;
-            link(&path, "memory")?;
+        Start::Load { memory, device_state, .. } => {
             let state = root.join("state");
             fs::write(&state, device_state)
                 .and_then(|()| fs::set_permissions(&state, fs::Permissions::from_mode(0o444)))
                 .step("write the device state")?;
-            Ok(Some(image))
+            match memory {
+                Memory::Whole(checkpoint) => {
+                    let (image, path) = checkpoint.flat(Image::Memory)?;
+                    link(&path, "memory").map(|()| Some(image))
+                }
+                Memory::Paged(paged) => {
+                    File::create_new(root.join("memory")).step("create a mount point")?;
+                    paged.mount_for(process, "/memory").map(|()| None)
+                }
+            }
         }
     }
 }
@@ -267,142 +309,4 @@ fn boot_requests(
     }
     requests.push(("/actions", json!({"action_type": "InstanceStart"})));
     requests
-}
-
-pub(crate) struct Api {
-    process: Process,
-    size: Size,
-    uid: u32,
-    is_bare: bool,
-    used: UsedBlocks,
-}
-
-impl Api {
-    pub(crate) fn new(process: Process, size: Size, uid: u32) -> Self {
-        Self { process, size, uid, is_bare: false, used: UsedBlocks::default() }
-    }
-
-    /// The jail as the VMM sees it, with the mounts that only it has.
-    fn open_root(&self) -> Result<File> {
-        let link = if self.is_bare { "cwd" } else { "root" };
-        let root = File::open(format!("/proc/{}/{link}", self.process.pid()));
-        // Checked after opening, so the pid cannot have been reused.
-        if self.process.has_exited() {
-            Err(Error::Exited(String::new()))
-        } else {
-            root.step("open the jail")
-        }
-    }
-
-    async fn call(&self, method: Method, path: &str, body: Value) -> Result<()> {
-        let root = self.open_root()?;
-        let socket = crate::process::path_of(&root).join(SOCKET);
-        let stream = crate::monitor::connect(&socket).await.step("talk to Firecracker")?;
-        let exchange = async {
-            let (mut sender, connection) =
-                hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-            tokio::spawn(connection);
-            let request = http::Request::builder()
-                .method(method)
-                .uri(path)
-                .header("content-type", "application/json");
-            let (head, reply) = sender
-                .send_request(request.body(Full::new(bytes::Bytes::from(body.to_string())))?)
-                .await?
-                .into_parts();
-            let reply = Limited::new(reply, MAX_MONITOR_REPLY_BYTES).collect().await?.to_bytes();
-            Ok::<_, Box<dyn std::error::Error + Send + Sync>>((head.status, reply))
-        };
-        let (status, reply) = patiently(async {
-            exchange.await.map_err(io::Error::other).step("talk to Firecracker")
-        })
-        .await?;
-        if status.is_success() {
-            return Ok(());
-        }
-        let fault: Value = serde_json::from_slice(&reply).unwrap_or_default();
-        Err(Error::Refused {
-            request: path.into(),
-            reason: fault["fault_message"].as_str().unwrap_or(status.as_str()).into(),
-        })
-    }
-}
-
-#[async_trait]
-impl Monitor for Api {
-    async fn stop(&self) -> Result<()> {
-        self.call(Method::PATCH, "/vm", json!({"state": "Paused"})).await
-    }
-
-    async fn run(&self) -> Result<()> {
-        self.call(Method::PATCH, "/vm", json!({"state": "Resumed"})).await
-    }
-
-    async fn limit_disk(&self, bytes_per_s: Option<u64>) -> Result<()> {
-        // A bucket of size 0 sets no limit.
-        let bandwidth = json!({"size": bytes_per_s.unwrap_or(0), "refill_time": 1000});
-        let drive = json!({"drive_id": "disk", "rate_limiter": {"bandwidth": bandwidth}});
-        self.call(Method::PATCH, "/drives/disk", drive).await
-    }
-
-    fn another(&self) -> Box<dyn Monitor> {
-        Box::new(Self {
-            is_bare: self.is_bare,
-            ..Self::new(self.process.clone(), self.size, self.uid)
-        })
-    }
-
-    async fn snapshot(&mut self, since: Since, scratch: Scratch) -> Result<Snapshot> {
-        // Only a tmpfs reports a diff's holes reliably, so a snapshot on disk must be a full one.
-        let (since, place) = match scratch {
-            Scratch::Memory => (since, SNAPSHOTS),
-            Scratch::Disk => (Since::Launch, SNAPSHOTS_ON_DISK),
-        };
-        let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let root = self.open_root()?;
-        if scratch == Scratch::Disk {
-            // It may be there already.
-            let _ = rustix::fs::mkdirat(&root, place, Mode::empty());
-        }
-        let folder = rustix::fs::openat(root, place, flags, Mode::empty())
-            .step("open the jail's folder for snapshots")?;
-        rustix::fs::fchmod(&folder, Mode::from_raw_mode(0o755))
-            .step("open the jail's folder for snapshots")?;
-        let remove = |name| _ = rustix::fs::unlinkat(&folder, name, AtFlags::empty());
-        // We make the files and keep them open, so the VMM cannot have us read another.
-        let create = |name| {
-            remove(name);
-            let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-            let file = File::from(
-                rustix::fs::openat(&folder, name, flags, Mode::RUSR | Mode::WUSR)
-                    .step("create a snapshot's file")?,
-            );
-            std::os::unix::fs::fchown(&file, Some(self.uid), Some(self.uid))
-                .step("hand a snapshot's file to the VMM")
-                .map(|()| file)
-        };
-        let (memory, state) = (create("memory")?, create("state")?);
-        // Writing a diff clears the dirty bitmap, so a lost diff calls for a full snapshot.
-        let kind = if since == Since::Launch { "Full" } else { "Diff" };
-        let request = json!({"snapshot_type": kind, "mem_file_path": format!("{place}/memory"), "snapshot_path": format!("{place}/state")});
-        // Read this first, since writing the snapshot touches the pages. A dead VMM would seem
-        // empty, but then the snapshot fails too.
-        let emptied = self.used.emptied(&self.process).unwrap_or_default();
-        let created = self.call(Method::PUT, "/snapshot/create", request).await;
-        ["memory", "state"].into_iter().for_each(remove);
-        created?;
-
-        let image_bytes = u64::from(self.size.memory_mib) << 20;
-        let mut snapshot = blocking(move || {
-            Ok(Snapshot {
-                memory: Pages::in_sparse(memory, image_bytes)?,
-                repeats_pages: since == Since::Launch,
-                device_state: crate::monitor::read_device_state(&state)?,
-            })
-        })
-        .await?;
-        // The file has a hole wherever Firecracker wrote nothing, which reads as zeros.
-        snapshot.memory.ranges = self.used.advance(&emptied, snapshot.memory.ranges);
-        Ok(snapshot)
-    }
 }

@@ -15,6 +15,7 @@ use crate::Network;
 use crate::cgroup::Cgroup;
 use crate::error::{Error, Result, Step, blocking};
 use crate::monitor::Monitor;
+use crate::pager::PagedMemory;
 use crate::process::Process;
 
 /// The capacity for the guest's console and the VMM's stderr. Later output is dropped.
@@ -29,28 +30,49 @@ pub(crate) const QUOTED_LINE_CHARS: usize = 200;
 pub struct Jail {
     pub(crate) id: String,
     pub(crate) directory: PathBuf,
-    pub(crate) size: Size,
     pub(crate) uid: u32,
     /// `None` for a bare VM, which is not confined at all.
     pub(crate) cgroup: Option<Cgroup>,
     pub(crate) network: Arc<Network>,
     pub(crate) tap: Option<Arc<File>>,
     pub(crate) console: Arc<File>,
+    /// A VMM that has been started ahead, and waits to be told what to run.
+    pub(crate) process: Option<Process>,
 }
 
 impl Jail {
-    pub(crate) async fn new(directory: &Path, size: Size, cgroup: Option<Cgroup>) -> Result<Self> {
-        let (network, tap, uid) = blocking(Network::create).await?;
+    pub(crate) async fn new(directory: &Path, cgroup: Option<Cgroup>) -> Result<Self> {
+        let own_cgroup = cgroup.clone();
+        let (network, tap, uid) = blocking(move || {
+            own_cgroup.iter().try_for_each(Cgroup::create)?;
+            Network::create()
+        })
+        .await?;
         Ok(Self {
             id: id_of(directory),
             directory: directory.into(),
-            size,
             uid,
             cgroup,
             network: Arc::new(network),
             tap: Some(Arc::new(tap)),
             console: Arc::new(bounded_file().step("create the VM's console")?),
+            process: None,
         })
+    }
+
+    pub fn network(&self) -> &Network {
+        &self.network
+    }
+
+    pub fn is_broken(&self) -> bool {
+        self.process.as_ref().is_some_and(Process::has_exited)
+    }
+
+    /// Ends its VMM, if it has one. The rest is for [`crate::Vm::destroy`].
+    pub async fn end(self) {
+        if let Some(process) = self.process {
+            process.kill().await;
+        }
     }
 
     pub(crate) fn is_bare(&self) -> bool {
@@ -62,9 +84,17 @@ impl Jail {
         vmm: &dyn Vmm,
         plan: Plan,
     ) -> Result<(Process, Box<dyn Monitor>)> {
-        match vmm.start(self, plan).await {
-            Err(Error::Exited(_)) => Err(Error::Exited(last_words(&self.console))),
-            started => started,
+        vmm.start(self, plan).await.map_err(|error| self.with_last_words(error))
+    }
+
+    pub(crate) async fn prepare(&mut self, vmm: &dyn Vmm) -> Result<()> {
+        vmm.prepare(self).await.map_err(|error| self.with_last_words(error))
+    }
+
+    fn with_last_words(&self, error: Error) -> Error {
+        match error {
+            Error::Exited(_) => Error::Exited(last_words(&self.console)),
+            error => error,
         }
     }
 }
@@ -112,6 +142,14 @@ pub trait Vmm: Send + Sync {
     fn boots_with_balloon(&self) -> bool {
         false
     }
+    /// Whether it takes [`Memory::Paged`] for a guest that was booted with, or without, a balloon.
+    fn can_page(&self, _balloon: bool) -> bool {
+        true
+    }
+    /// Starts the VMM ahead, if it can be started without a plan.
+    async fn prepare(&self, _: &mut Jail) -> Result<()> {
+        Ok(())
+    }
     /// Returns with the guest running, or about to. Packets that are sent any earlier may be lost.
     async fn start(&self, jail: &mut Jail, plan: Plan) -> Result<(Process, Box<dyn Monitor>)>;
 }
@@ -132,10 +170,17 @@ pub enum Start {
     },
     /// `balloon` is whether the guest was booted with one.
     Load {
-        checkpoint: Checkpoint,
+        memory: Memory,
         device_state: Vec<u8>,
         balloon: bool,
     },
+}
+
+pub enum Memory {
+    /// Unpacked before the guest runs, unless it is cached.
+    Whole(Checkpoint),
+    /// Read as the guest touches it.
+    Paged(PagedMemory),
 }
 
 /// The kernel command line under both VMMs. A panic or a reboot ends the VMM, which the host sees.

@@ -9,23 +9,27 @@
 
 mod bare;
 mod cgroup;
+mod detach;
 mod error;
 mod firecracker;
 mod jail;
 mod monitor;
 mod network;
+mod pager;
 mod process;
 mod qemu;
 mod spawn;
 mod vm;
+mod working_set;
 
 pub use bare::{BareVm, PreparedJail};
 pub use cgroup::{Cgroups, MemoryLimit};
 pub use error::{Error, Result};
 pub use firecracker::{Firecracker, has_balloon_flaw};
-pub use jail::{Jail, Plan, Start, Vmm};
-pub use monitor::{Monitor, Scratch, Since, Snapshot};
+pub use jail::{Jail, Memory, Plan, Start, Vmm};
+pub use monitor::{Monitor, PendingSnapshot, Scratch, Since, Snapshot};
 pub use network::Network;
-pub use process::Process;
+pub use pager::{PagedMemory, Pager};
+pub use process::{Process, ProcessId};
 pub use qemu::Qemu;
 pub use vm::{Controls, Vm};

@@ -33,13 +33,16 @@ pub struct Snapshot {
     pub device_state: Vec<u8>,
 }
 
+/// The rest of a snapshot's work, for which the guest need not be stopped. It blocks.
+pub type PendingSnapshot = Box<dyn FnOnce() -> Result<Snapshot> + Send>;
+
 /// Controls one running VMM. `stop` and `run` may be repeated.
 #[async_trait]
 pub trait Monitor: Send + Sync {
     async fn stop(&self) -> Result<()>;
     async fn run(&self) -> Result<()>;
     /// The guest must be stopped, and may run again as soon as this returns.
-    async fn snapshot(&mut self, since: Since, scratch: Scratch) -> Result<Snapshot>;
+    async fn snapshot(&mut self, since: Since, scratch: Scratch) -> Result<PendingSnapshot>;
     /// Limits reads and writes together. Lift the limit before a snapshot, which may record it.
     async fn limit_disk(&self, bytes_per_s: Option<u64>) -> Result<()>;
     /// Another handle to the same VMM, which must take no snapshots.

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::process::{self, Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
+use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -18,6 +19,38 @@ pub struct Process {
     pid: i32,
     descriptor: Arc<AsyncFd<OwnedFd>>,
     _killer: Option<Arc<KillOnDrop>>,
+}
+
+/// Names a process for a later server, even if its pid is reused.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProcessId {
+    pid: i32,
+    start_ticks: u64,
+}
+
+impl ProcessId {
+    fn of(pid: i32) -> io::Result<Self> {
+        let start_ticks = stat_field(pid, 22)?;
+        Ok(Self { pid, start_ticks })
+    }
+
+    /// `None` if the process has exited.
+    pub fn find(self) -> io::Result<Option<Process>> {
+        match Process::open(self.pid).and_then(|it| Ok((it, Self::of(self.pid)?))) {
+            Ok((process, id)) => Ok(Some(process).filter(|it| id == self && !it.has_exited())),
+            Err(error) => match Errno::from_io_error(&error) {
+                Some(Errno::SRCH | Errno::NOENT | Errno::INVAL) => Ok(None),
+                _ => Err(error),
+            },
+        }
+    }
+}
+
+/// A number from `/proc/PID/stat`, counted as proc(5) counts them.
+pub(crate) fn stat_field(pid: i32, number: usize) -> io::Result<u64> {
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat"))?;
+    let field = stat.rsplit_once(") ").and_then(|(_, fields)| fields.split(' ').nth(number - 3));
+    field.and_then(|field| field.parse().ok()).ok_or_else(|| io::ErrorKind::InvalidData.into())
 }
 
 struct KillOnDrop(Arc<AsyncFd<OwnedFd>>);
@@ -56,6 +89,10 @@ impl Process {
 
     pub fn pid(&self) -> i32 {
         self.pid
+    }
+
+    pub fn id(&self) -> io::Result<ProcessId> {
+        ProcessId::of(self.pid)
     }
 
     pub fn has_exited(&self) -> bool {

@@ -6,7 +6,7 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -16,6 +16,7 @@ use rustix::mount::{MountFlags, MountPropagationFlags};
 use rustix::process::{Gid, Uid};
 use rustix::thread::{self, LinkNameSpaceType, UnshareFlags};
 
+use crate::detach::leave_server;
 use crate::error::{Result, Step};
 use crate::network::{on_own_thread, unshare};
 use crate::{Jail, Process};
@@ -36,7 +37,7 @@ pub(crate) fn spawn(
     arrange: impl FnOnce() -> Result<()> + Send,
 ) -> Result<Process> {
     let cgroup = jail.cgroup.as_ref().ok_or(io::ErrorKind::NotFound).step("find the cgroup")?;
-    let (cgroups, uid) = (cgroup.create(jail.size)?, jail.uid);
+    let (cgroups, uid) = (cgroup.entrances()?, jail.uid);
     command.current_dir("/");
     // SAFETY: the closure only makes system calls. It allocates nothing and takes no lock.
     unsafe { command.pre_exec(move || enter(&cgroups, &confinement, uid)) };
@@ -87,9 +88,7 @@ fn start(
 }
 
 fn enter(cgroups: &[File], confinement: &Confinement, uid: u32) -> io::Result<()> {
-    cgroups.iter().try_for_each(|mut membership| membership.write_all(b"0"))?;
-    rustix::process::setsid()?;
-    ignore_sigterm();
+    leave_server(cgroups, &[libc::SIGTERM])?;
     let Confinement::ByUs { inherit } = confinement else { return Ok(()) };
 
     keep_open(inherit)?;
@@ -104,16 +103,4 @@ fn enter(cgroups: &[File], confinement: &Confinement, uid: u32) -> io::Result<()
 
 fn keep_open(files: &[OwnedFd]) -> io::Result<()> {
     Ok(files.iter().try_for_each(|file| fcntl_setfd(file, FdFlags::empty()))?)
-}
-
-/// A host that shuts down sends SIGTERM to everything at once. A VM must last until the server has
-/// paused it. The signal is blocked, since QEMU installs a handler of its own.
-fn ignore_sigterm() {
-    let mut set = std::mem::MaybeUninit::uninit();
-    // SAFETY: `sigemptyset` initialises `set` before the other two calls read it.
-    unsafe {
-        libc::sigemptyset(set.as_mut_ptr());
-        libc::sigaddset(set.as_mut_ptr(), libc::SIGTERM);
-        libc::sigprocmask(libc::SIG_BLOCK, set.as_ptr(), std::ptr::null_mut());
-    }
 }

@@ -30,15 +30,16 @@ pub struct Vm {
 }
 
 impl Vm {
-    /// `directory` exists, and is named after the VM. After an error, call [`Vm::destroy`].
-    pub async fn start(
-        vmm: &dyn Vmm,
-        cgroups: Cgroups,
-        directory: &Path,
-        plan: Plan,
-    ) -> Result<Self> {
-        let cgroup = cgroups.of_vm(&id_of(directory));
-        let mut jail = Jail::new(directory, plan.size, Some(cgroup.clone())).await?;
+    /// Does all that can be done before it is known what the VM will run. `directory` exists, and
+    /// is named after the VM. After an error, here or in [`Vm::start`], call [`Vm::destroy`].
+    pub async fn prepare(vmm: &dyn Vmm, cgroups: Cgroups, directory: &Path) -> Result<Jail> {
+        let mut jail = Jail::new(directory, Some(cgroups.of_vm(&id_of(directory)))).await?;
+        jail.prepare(vmm).await.map(|()| jail)
+    }
+
+    pub async fn start(vmm: &dyn Vmm, mut jail: Jail, plan: Plan) -> Result<Self> {
+        let cgroup = jail.cgroup.clone().ok_or(io::ErrorKind::NotFound).step("find the cgroup")?;
+        cgroup.limit(plan.size)?;
         std::os::unix::fs::chown(&plan.disk, Some(jail.uid), Some(jail.uid))
             .step("hand the disk to the VMM")?;
         let (process, monitor) = jail.start(vmm, plan).await?;
@@ -147,6 +148,11 @@ impl Controls {
         Some(kib.trim().strip_suffix(" kB")?.parse::<u64>().ok()? << 10)
     }
 
+    /// The pages that the guest has touched since its launch, as runs with a start and an end.
+    pub fn working_set(&self, image_bytes: u64) -> Vec<(u32, u32)> {
+        crate::working_set::of(&self.process, image_bytes).unwrap_or_default()
+    }
+
     /// Sets the VM's CPU and I/O weight to `1 / parts` of the full weight.
     pub fn divide_share(&self, parts: u32) {
         self.cgroup.divide_share(parts);
@@ -184,7 +190,5 @@ fn processes(cgroup: &Cgroup) -> Result<Vec<Process>> {
 /// KVM puts a worker of its own in the VMM's cgroup. It cannot be killed, and ends with the VM.
 fn is_kernel_thread(pid: i32) -> bool {
     const PF_KTHREAD: u64 = 0x0020_0000;
-    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
-    let flags = stat.rsplit_once(") ").and_then(|(_, fields)| fields.split(' ').nth(6));
-    flags.and_then(|flags| flags.parse::<u64>().ok()).is_some_and(|flags| flags & PF_KTHREAD != 0)
+    crate::process::stat_field(pid, 9).is_ok_and(|flags| flags & PF_KTHREAD != 0)
 }

@@ -8,7 +8,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use warren_control::DataDir;
 
 use crate::commands::{
-    Context, access, checkpoints, console, cp, e2b, exec, mcp, network, nodes, port, run,
+    Context, access, checkpoints, console, cp, e2b, exec, export, mcp, network, nodes, port, run,
     sandboxes, secrets, templates, usage,
 };
 use crate::host::{self, cluster, doctor, down, serve, setup, sudo};
@@ -116,6 +116,23 @@ Example:
     /// List the files added (A), changed (M) and removed (D) since a checkpoint
     #[command(after_help = "Example:\n  warren diff box before --path /home/user")]
     Diff(checkpoints::Diff),
+    /// Write a checkpoint to one file, which another installation can import
+    #[command(after_help = "Example:\n  warren export before box.warren")]
+    Export(export::Export),
+    /// Add an exported checkpoint, and print its id; or bring this machine into a new cluster
+    #[command(after_help = "\
+Without a file, this machine, with all that it has, becomes the first node of a new cluster. Stop \
+the server first. The database must be new, and no control replica may have started on it.
+
+Examples:
+  warren import box.warren --name moved && warren create --checkpoint moved
+  warren import --database-url postgres://warren@db.example.com/warren")]
+    Import {
+        #[command(flatten)]
+        checkpoint: export::ImportFile,
+        #[command(flatten)]
+        machine: cluster::JoinCluster,
+    },
     /// Set what a sandbox may reach, and see what it tried
     #[command(subcommand)]
     Network(network::NetworkCommand),
@@ -188,13 +205,6 @@ Example:
         /// A folder that `warren backup` made
         backup: PathBuf,
     },
-    /// Make this machine, with all that it has, the first node of a new cluster
-    #[command(after_help = "\
-Stop the server first. The database must be new, and no control replica may have started on it.
-
-Example:
-  warren import --database-url postgres://warren@db.example.com/warren")]
-    Import(cluster::Import),
     /// Time this host against runc, gVisor and the bare VMM, on a server of its own
     Bench(warren_bench::Bench),
     /// Print a script that completes commands in your shell
@@ -207,6 +217,9 @@ Example:
         #[command(flatten)]
         mirror: host::MirrorOptions,
     },
+    /// What the server runs to serve guests' memory, in its store, with FUSE on standard input.
+    #[command(hide = true)]
+    Pager,
     /// What sudo runs: see [`sudo`].
     #[command(hide = true)]
     Elevated {
@@ -225,13 +238,14 @@ impl Cli {
         match &self.command {
             Setup(_)
             | Down(_)
-            | Import(_)
+            | Import { checkpoint: export::ImportFile { file: None, .. }, .. }
             | Bench(_)
             | Backup { .. }
             | Restore { .. }
             | Bundle { .. } => sudo::become_root()?,
             Doctor(_) if !sudo::is_root() && sudo::needs_no_password() => sudo::become_root()?,
             Serve(serve) => return serve.prepare_process(),
+            Pager => match host::run_pager()? {},
             _ => {}
         }
         host::log::warnings_to_stderr();
@@ -278,7 +292,12 @@ impl Cli {
             Command::Backup { destination } => host::backup(&data_dir, &destination).await?,
             Command::Restore { backup } => host::restore(&backup, &data_dir).await?,
             Command::Bundle { folder, mirror } => host::bundle(&folder, &mirror)?,
-            Command::Import(import) => import.run(&data_dir).await?,
+            Command::Export(export) => export.run(context).await?,
+            Command::Import { checkpoint, machine } => match &checkpoint.file {
+                Some(file) => checkpoint.run(context, file).await?,
+                None => machine.run(&data_dir).await?,
+            },
+            Command::Pager => {}
             Command::Bench(bench) => bench.run(data_dir, self.json).await?,
             Command::Completions { shell } => completions(shell)?,
             Command::LocalGrant { if_absent } => local::print_grant(&data_dir, if_absent).await?,

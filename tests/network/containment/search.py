@@ -10,7 +10,7 @@ from harness import MIB, Vm
 
 PAGE = 4096
 BLOCK = 4 * MIB
-LAYER_MAGIC = b"WRNLAYR1"
+LAYER_MAGIC = b"WRNLAYR2"
 LAYER_HEADER_BYTES = 128
 
 
@@ -59,12 +59,15 @@ def memory(vm: Vm) -> Iterator[bytes]:
 
 
 def unpacked(layer: Path) -> Iterator[bytes]:
-    """The pages of a layer, whose format docs/storage.md gives."""
+    """The pages that a layer stores, whose format docs/storage.md gives."""
     with layer.open("rb") as file:
-        assert file.read(LAYER_HEADER_BYTES).startswith(LAYER_MAGIC)
-        while counts := file.read(8):
-            pages, packed_bytes = struct.unpack("<II", counts)
-            file.seek(4 * pages, os.SEEK_CUR)
-            if packed := file.read(packed_bytes):
-                yield lz4.block.decompress(packed, uncompressed_size=pages * PAGE)
-            file.seek(8, os.SEEK_CUR)
+        header = file.read(LAYER_HEADER_BYTES)
+        assert header.startswith(LAYER_MAGIC)
+        file.seek(*struct.unpack_from("<Q", header, 40))
+        [records] = struct.unpack("<I", file.read(4))
+        lengths = struct.unpack(f"<{records}H", file.read(2 * records))
+        file.seek(LAYER_HEADER_BYTES)
+        for length in lengths:
+            record = file.read(length)[:-8]
+            is_packed = len(record) % PAGE
+            yield lz4.block.decompress(record, uncompressed_size=4 * PAGE) if is_packed else record

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 
 from harness.namespaces import LIBC
 
-WRITE, EXECVE = 1, 59
+WRITE, MMAP, EXECVE = 1, 9, 59
 X86_64 = 0xC000003E
 SEIZE, INTERRUPT, GET_FILTER, DETACH = 0x4206, 0x4207, 0x420C, 17
 WAIT_FOR_THREADS = 0x40000000
@@ -61,13 +61,13 @@ def filters_of(thread: int) -> list[Filter]:
             found.append(list(struct.iter_unpack("<HBBI", buffer[: 8 * length])))
 
 
-def allow(filters: list[Filter], call: int) -> bool:
-    return all(_run(program, call) in ALLOWING for program in filters)
+def allow(filters: list[Filter], call: int, *arguments: int) -> bool:
+    return all(_run(program, call, arguments) in ALLOWING for program in filters)
 
 
-def _run(program: Filter, call: int) -> int:
-    """Classic BPF, on the call with all its arguments zero."""
-    data = struct.pack("<II56x", call, X86_64)
+def _run(program: Filter, call: int, arguments: tuple[int, ...]) -> int:
+    """Classic BPF, on the call with zero for any argument that is not given."""
+    data = struct.pack("<II8x6Q", call, X86_64, *(*arguments, *[0] * 6)[:6])
     accumulator = at = 0
     while True:
         code, if_true, if_false, constant = program[at]

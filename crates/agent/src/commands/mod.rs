@@ -1,6 +1,7 @@
 //! Starts, finds and lists commands.
 
 mod command;
+mod confinement;
 mod feeding;
 mod input;
 mod leftovers;
@@ -46,7 +47,7 @@ impl Commands {
         spec: CommandSpec,
         follow: bool,
     ) -> Result<()> {
-        self.run(host, spec, follow, false)
+        self.run(host, spec, follow, |_| {})
     }
 
     fn run(
@@ -54,10 +55,11 @@ impl Commands {
         host: &Connection,
         spec: CommandSpec,
         follow: bool,
-        is_rehearsal: bool,
+        adjust: impl FnOnce(&mut Program),
     ) -> Result<()> {
         let user = User::find(&spec.user)?;
-        let program = Program { is_rehearsal, ..program::prepare(&spec, &user)? };
+        let mut program = program::prepare(&spec, &user)?;
+        adjust(&mut program);
         let cgroup = self.workload.admit(host)?;
         let (command, launch) = self.launch(&spec, &user, &program, cgroup, follow)?;
         let follower = follow.then(|| command.reader(true));
@@ -77,9 +79,18 @@ impl Commands {
     }
 
     /// Runs a warm-up command, and kills any processes that it left behind.
-    pub(crate) fn rehearse(self: &Arc<Self>, host: &Connection, spec: CommandSpec) -> Result<()> {
+    pub(crate) fn rehearse(
+        self: &Arc<Self>,
+        host: &Connection,
+        spec: CommandSpec,
+        is_confined: bool,
+    ) -> Result<()> {
         let id = spec.id.clone();
-        let outcome = self.run(host, spec, true, true);
+        let filter = is_confined.then(confinement::filter).transpose();
+        let filter = filter.map_err(|error| failure(FailureKind::Other, error))?;
+        let outcome = self.run(host, spec, true, |program| {
+            (program.is_rehearsal, program.filter) = (true, filter)
+        });
         // `find` fails for a command that never started, so the start's error takes precedence.
         outcome.and(self.find(&id).and_then(|command| command.signal(libc::SIGKILL)))
     }

@@ -52,6 +52,7 @@ pub(super) fn prepare(spec: &CommandSpec, user: &User) -> Result<Program> {
         gid: Gid::from_raw(user.gid),
         groups: user.groups.iter().map(|&gid| Gid::from_raw(gid)).collect(),
         is_rehearsal: false,
+        filter: None,
     })
 }
 

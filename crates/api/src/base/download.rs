@@ -60,6 +60,11 @@ pub(crate) fn archive(content: ByteStream) -> Response {
         .into_response()
 }
 
+pub(crate) fn opaque(content: ByteStream) -> Response {
+    let headers = [(CONTENT_TYPE, "application/octet-stream"), (X_CONTENT_TYPE_OPTIONS, "nosniff")];
+    (headers, streamed(content)).into_response()
+}
+
 fn file_reply(body: Body) -> Response {
     let headers = [
         (CONTENT_TYPE, "application/octet-stream"),

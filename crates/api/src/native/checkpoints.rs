@@ -1,19 +1,23 @@
 //! Checkpoints, and the differences between them.
 
+use axum::body::Body;
 use axum::http::StatusCode;
+use axum::response::Response;
 use axum::{Extension, Json};
+use futures_util::StreamExt;
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::routes;
 use warren_control::Caller;
 use warren_model::{Checkpoint, CreateCheckpoint, Diff, Page, Paging, limits};
-use warren_node_api::Target;
+use warren_node_api::{Contents, Target};
 
 use super::access::Subject;
-use super::openapi::{AdmissionProblems, GuestProblems};
+use super::openapi::{AdmissionProblems, Binary, GuestProblems};
 use super::operations::Progress;
 use super::state::{Shared, Table};
-use crate::base::extract::{Input, Path, Query};
+use crate::base::download;
+use crate::base::extract::{Input, Path, Query, upload};
 use crate::base::problem::Result;
 
 pub(super) fn routes() -> Table {
@@ -21,6 +25,8 @@ pub(super) fn routes() -> Table {
         .routes(routes!(create_checkpoint, list_sandbox_checkpoints))
         .routes(routes!(list_checkpoints))
         .routes(routes!(get_checkpoint, delete_checkpoint))
+        .routes(routes!(export_checkpoint))
+        .routes(routes!(import_checkpoint))
         .routes(routes!(diff_sandbox))
 }
 
@@ -75,6 +81,61 @@ async fn delete_checkpoint(
 ) -> Result<StatusCode> {
     api.control.sandboxes.delete_checkpoint(&caller, &reference).await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Exported {
+    /// True by default. False leaves the checkpoint's memory out.
+    memory: Option<bool>,
+}
+
+/// Export a checkpoint as one file
+///
+/// Another installation can import it. If the export fails midway, the reply is cut off.
+#[utoipa::path(
+    get, path = "/v1/checkpoints/{checkpoint}/export", tag = "checkpoints", params(Exported),
+    responses((status = 200, body = Binary, content_type = "application/octet-stream"), AdmissionProblems)
+)]
+async fn export_checkpoint(
+    api: Shared,
+    Extension(caller): Extension<Caller>,
+    Path(reference): Path<String>,
+    Query(Exported { memory }): Query<Exported>,
+) -> Result<Response> {
+    let contents = Contents::with_memory(memory);
+    Ok(download::opaque(api.control.sandboxes.export(&caller, &reference, contents).await?))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Imported {
+    /// A name for the new checkpoint.
+    #[param(max_length = 63, pattern = "^[A-Za-z0-9][A-Za-z0-9._-]*$")]
+    name: Option<String>,
+    /// Whether to keep the file's memory, which only an admin key may. True by default for one.
+    memory: Option<bool>,
+}
+
+/// Import a checkpoint from an exported file
+///
+/// Memory that this host cannot load is left out, and `has_memory` says so.
+#[utoipa::path(
+    post, path = "/v1/checkpoints/import", tag = "checkpoints", params(Imported),
+    request_body(content = Binary, content_type = "application/octet-stream"),
+    responses((status = 201, body = Checkpoint), AdmissionProblems)
+)]
+async fn import_checkpoint(
+    api: Shared,
+    Extension(caller): Extension<Caller>,
+    Query(Imported { name, memory }): Query<Imported>,
+    body: Body,
+) -> Result<(StatusCode, Json<Checkpoint>)> {
+    let file = upload(body).boxed();
+    Ok((
+        StatusCode::CREATED,
+        Json(api.control.sandboxes.import(&caller, name, memory, file).await?),
+    ))
 }
 
 #[derive(Deserialize, IntoParams)]

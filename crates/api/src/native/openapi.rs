@@ -128,7 +128,7 @@ fn complete(path: &str, method: &str, operation: &mut Value) {
             json!({"type": "string", "examples": ["wait=30"]}),
         ));
     }
-    if method == "post" {
+    if method == "post" && path != idempotency::STREAMED {
         problems.extend([409, 413, 422]);
         let description =
             "For a day, a repeat of the request with the same key gets the first one's reply.";

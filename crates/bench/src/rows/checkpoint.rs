@@ -62,7 +62,7 @@ pub(super) async fn stall(run: &Run<'_>) -> Result<Vec<Row>> {
     }
     bare.end().await;
     let row = Row::new("stall", "ms", &ours[1..]);
-    Ok(vec![row.against("bare diff snapshot", &bares[1..], Target::ratio(1.5, 1.0))])
+    Ok(vec![row.against("bare diff snapshot", &bares[1..], Target::ratio(1.3, 1.0))])
 }
 
 /// Compares one sandbox's late checkpoints with the second checkpoints of new sandboxes.

@@ -42,7 +42,7 @@ pub(super) async fn from_standbys(run: &Run<'_>) -> Result<Vec<Row>> {
     let output = runsc.compare(output, Target::ratio(0.5, None));
     Ok(vec![
         runc.compare(running, Target::ratio(0.5, 0.1)),
-        runc.compare(output, Target::ratio(None, 1.0)).with_tail(Target::ratio(1.5, None)),
+        runc.compare(output, Target::ratio(1.8, 1.0)).with_tail(Target::ratio(1.5, None)),
     ])
 }
 
@@ -60,7 +60,7 @@ pub(super) async fn without_standbys(run: &Run<'_>) -> Result<Vec<Row>> {
     }
     let row = Row::new("create-miss", "ms", &ours)
         .with_standbys(launches_since(server, &at_first).await?)
-        .against("floor", &floors, Target::ratio(1.25, 1.05));
+        .against("floor", &floors, Target::ratio(1.25, 1.0));
     Ok(vec![row])
 }
 

@@ -36,5 +36,5 @@ pub(super) async fn measure(run: &Run<'_>) -> Result<Vec<Row>> {
         join_all(vms.into_iter().map(FloorVm::end)).await;
     }
     let row = Row::new("fork", "ms", &ours);
-    Ok(vec![row.against(&format!("{count} floors"), &floors, Target::ratio(1.3, 1.05))])
+    Ok(vec![row.against(&format!("{count} floors"), &floors, Target::ratio(1.25, 1.0))])
 }

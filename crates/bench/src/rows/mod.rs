@@ -4,6 +4,7 @@
 mod checkpoint;
 mod create;
 mod exec;
+mod file_size;
 mod fork;
 mod memory;
 mod neighbours;
@@ -29,7 +30,7 @@ use crate::server::{Server, Standbys};
 pub(crate) enum Group {
     /// Create from a standby, against runc and runsc
     Create,
-    /// Roll back, against runc
+    /// Checkpoint and roll back, against runc and runsc
     Rollback,
     /// A command through the API, against the same call straight to the agent
     Exec,
@@ -37,6 +38,10 @@ pub(crate) enum Group {
     CreateMiss,
     /// Resume with a 64 MiB heap, against the floor
     Resume,
+    /// Resume with a 1 GiB heap, against 64 MiB
+    ResumeLarge,
+    /// What a checkpoint stores for a file, against the file
+    FileSize,
     /// The guest's stall in a checkpoint, against Firecracker's bare diff snapshot
     Stall,
     /// A late checkpoint against an early one, on Firecracker
@@ -45,6 +50,8 @@ pub(crate) enum Group {
     Size,
     /// Fork, against as many floors
     Fork,
+    /// Host memory for forks that each read a shared heap, against the heap, on Firecracker
+    ForkMemory,
     /// Host memory for each idle sandbox, against the floor's
     Memory,
     /// The gateway's throughput, against socat's
@@ -92,7 +99,7 @@ impl<'a> Run<'a> {
         self.server.settle().await?;
         let on_qemu = self.server.api.node().await?.vmm == Vmm::Qemu;
         match group {
-            Group::Stall | Group::Generations | Group::Size if on_qemu => {
+            Group::Stall | Group::Generations | Group::Size | Group::ForkMemory if on_qemu => {
                 Ok(vec![Row::skipped(&group.name(), "it needs Firecracker")])
             }
             Group::Create => create::from_standbys(self).await,
@@ -100,6 +107,9 @@ impl<'a> Run<'a> {
             Group::Exec => exec::measure(self).await,
             Group::CreateMiss => create::without_standbys(self).await,
             Group::Resume => resume::measure(self).await,
+            Group::ResumeLarge => resume::large_heap(self).await,
+            Group::FileSize => file_size::measure(self).await,
+            Group::ForkMemory => memory::of_forks(self).await,
             Group::Stall => checkpoint::stall(self).await,
             Group::Generations => checkpoint::generations(self).await,
             Group::Size => checkpoint::size(self).await,

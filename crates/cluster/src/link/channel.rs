@@ -7,12 +7,13 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use futures_util::FutureExt;
+use futures_util::{FutureExt, StreamExt};
 use h2::client::ResponseFuture;
 use h2::{Reason, RecvStream, SendStream};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
+use warren_node_api::ByteStream;
 
 const MESSAGE_BYTES: u32 = 32 << 20;
 /// What a stream may have in flight. A reader that stalls holds up no other stream.
@@ -75,6 +76,34 @@ impl Channel {
         let mut json = vec![0; length as usize];
         self.read_exact(&mut json).await?;
         Ok(serde_json::from_slice(&json)?)
+    }
+
+    /// Sends each piece after its length, and then 0, or the error that ends the stream.
+    pub async fn send_pieces(&mut self, mut pieces: ByteStream) -> io::Result<()> {
+        while let Some(piece) = pieces.next().await {
+            let piece = match piece {
+                Ok(piece) => piece,
+                Err(error) => return self.send(&warren_model::Result::<usize>::Err(error)),
+            };
+            for part in piece.chunks(STREAM_WINDOW as usize) {
+                self.send(&warren_model::Result::<usize>::Ok(part.len()))?;
+                self.write_all(part).await?;
+            }
+        }
+        self.send(&warren_model::Result::<usize>::Ok(0))
+    }
+
+    /// The next of what [`Channel::send_pieces`] sends. `None` at its end.
+    pub async fn receive_piece(&mut self) -> io::Result<warren_model::Result<Option<Bytes>>> {
+        match self.receive::<warren_model::Result<u32>>().await? {
+            Ok(length @ 1..=STREAM_WINDOW) => {
+                let mut piece = vec![0; length as usize];
+                self.read_exact(&mut piece).await.map(|_| Ok(Some(piece.into())))
+            }
+            Ok(0) => Ok(Ok(None)),
+            Ok(_) => Err(too_long()),
+            Err(error) => Ok(Err(error)),
+        }
     }
 
     /// Resolves when the peer hangs up. The peer must have no more data to send.

@@ -4,11 +4,14 @@ use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
-use futures_util::FutureExt;
+use bytes::Bytes;
 use futures_util::future::select_all;
+use futures_util::{FutureExt, StreamExt, stream};
+use serde::Serialize;
 use tokio::io::{AsyncWriteExt, BufReader, copy_buf, sink};
+use tokio::sync::mpsc;
 use warren_model::{Code, Result, random_bytes};
-use warren_node_api::{Captured, ConnectionPurpose, Guest, NodeApi, Stream};
+use warren_node_api::{ConnectionPurpose, Guest, NodeApi, Stream};
 
 use super::Member;
 use super::handles::{Held, released};
@@ -73,6 +76,27 @@ impl Member {
             }
             NodeCall::Checkpoint(wanted) => {
                 self.hold(local.obtain_checkpoint(wanted, None).await, channel).await
+            }
+            NodeCall::Export { project, checkpoint, contents, details } => {
+                match local.export(&project, &checkpoint, contents, details).await {
+                    Ok(file) => {
+                        channel.send(&Result::<()>::Ok(()))?;
+                        channel.send_pieces(file).await?;
+                        // Dropping the channel would reset it, with pieces still on their way.
+                        channel.closed().await;
+                        Ok(())
+                    }
+                    Err(error) => channel.reply::<()>(Err(error)),
+                }
+            }
+            NodeCall::Import { tenant, contents } => {
+                let (sender, mut pieces) = mpsc::channel(1);
+                let file = stream::poll_fn(move |context| pieces.poll_recv(context)).boxed();
+                let receiving = pass_on(&mut channel, sender);
+                match tokio::join!(receiving, local.import(tenant, contents, file)).1 {
+                    Err(error) => channel.reply::<()>(Err(error)),
+                    imported => self.hold(imported, channel).await,
+                }
             }
         }
     }
@@ -141,11 +165,30 @@ impl Member {
         Ok(())
     }
 
-    async fn hold(&self, captured: Result<Captured>, mut channel: Channel) -> Answered {
+    async fn hold(&self, captured: Result<impl Serialize>, mut channel: Channel) -> Answered {
         channel.send(&captured)?;
         channel.closed().await;
         self.control.new_checkpoints.notify_one();
         Ok(())
+    }
+}
+
+/// Passes on the pieces that control sends, until they end or nobody wants them.
+async fn pass_on(channel: &mut Channel, to: mpsc::Sender<Result<Bytes>>) {
+    let broke_off =
+        |error| Err(Code::Interrupted.because(format!("the upload broke off: {error}")));
+    loop {
+        let piece = tokio::select! {
+            piece = channel.receive_piece() => piece.unwrap_or_else(broke_off).transpose(),
+            () = to.closed() => None,
+        };
+        let is_last = !matches!(piece, Some(Ok(_)));
+        if let Some(piece) = piece {
+            let _ = to.send(piece).await;
+        }
+        if is_last {
+            return;
+        }
     }
 }
 

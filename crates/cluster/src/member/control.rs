@@ -148,6 +148,10 @@ impl RecordStore for ControlClient {
         Ok(())
     }
 
+    async fn write_all(&self, updates: Vec<StateUpdate>) -> Result<()> {
+        self.ask_until_answered(ControlCall::WriteAll(updates)).await
+    }
+
     async fn remove(
         &self,
         sandbox: &SandboxId,

@@ -7,7 +7,9 @@ mod addresses;
 mod answers;
 mod cache;
 mod control;
+mod downloads;
 mod handles;
+mod partial;
 mod replication;
 
 use std::net::IpAddr;
@@ -27,6 +29,7 @@ use warren_node::{Host, HostConfig, Local};
 use warren_node_api::{LocalNode, Progress, Report, Request, Unsettled};
 
 use self::control::ControlClient;
+use self::downloads::Downloads;
 use self::handles::Handles;
 use self::replication::Replication;
 use crate::{Bucket, ControlCall, Credentials, Link, Settings, resolve};
@@ -94,8 +97,9 @@ impl Member {
         let gateway =
             Gateway::new(warren_gateway::Config::from_env(authority, config.allow_internal)?)?;
         let bucket = Bucket::open(&settings.object_store, settings.objects_key)?;
-        let replication = Arc::new(Replication::new(control.clone(), bucket, host.store().clone()));
-        host.fetch_from(replication.clone());
+        let (bucket, store) = (Arc::new(bucket), host.store());
+        host.fetch_from(Arc::new(Downloads::new(control.clone(), bucket.clone(), store.clone())))?;
+        let replication = Arc::new(Replication::new(control.clone(), bucket, store.clone()));
         let capacity_mib = Local::capacity_mib(&host, config.memory_capacity_mib);
         Ok(Arc::new(Self {
             local: Local::new(host, control.clone(), gateway.clone(), capacity_mib),

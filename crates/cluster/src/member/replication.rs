@@ -1,19 +1,17 @@
-//! Moving checkpoints between this node's store and the object store. Control keeps the catalogue.
+//! Uploading this node's checkpoints to the object store. Control keeps the catalogue.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use async_trait::async_trait;
 use futures_util::future::FusedFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 use warren_admission::FairSemaphore;
-use warren_model::{CheckpointId, Code, HOST_PROJECT, Result};
-use warren_node::{Explain, Origin, blocking};
-use warren_store::{Checkpoint, Store};
+use warren_model::{CheckpointId, HOST_PROJECT, Result};
+use warren_node::{Explain, blocking};
+use warren_store::Store;
 
 use super::control::ControlClient;
 use crate::{Bucket, ControlCall, Object, Unreplicated};
@@ -21,21 +19,17 @@ use crate::{Bucket, ControlCall, Object, Unreplicated};
 const UPLOADS_PER_PROJECT: u64 = 4;
 /// The backoff before a failed upload is retried.
 const UPLOAD_RETRY: Duration = Duration::from_secs(2);
-/// How long to wait for another node to replicate a checkpoint.
-const TIMEOUT: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(200);
 
 pub(super) struct Replication {
     control: Arc<ControlClient>,
-    pub bucket: Bucket,
+    pub bucket: Arc<Bucket>,
     store: Arc<Store>,
-    /// So that a fork's copies share one download.
-    fetching: Mutex<HashMap<String, Arc<tokio::sync::Mutex<()>>>>,
 }
 
 impl Replication {
-    pub(super) fn new(control: Arc<ControlClient>, bucket: Bucket, store: Arc<Store>) -> Self {
-        Self { control, bucket, store, fetching: Mutex::default() }
+    pub(super) fn new(control: Arc<ControlClient>, bucket: Arc<Bucket>, store: Arc<Store>) -> Self {
+        Self { control, bucket, store }
     }
 
     /// Never returns. Each upload begins as soon as it may, whatever the others are doing.
@@ -107,52 +101,11 @@ impl Replication {
             self.control.ask(ControlCall::PlanUpload { parts: names }).await?;
         for part in parts {
             if let Some(object) = objects.iter_mut().find(|object| object.name == part.name) {
+                object.disk = part.disk;
                 object.bytes = self.bucket.put(&object.key, part.file).await?;
             }
         }
         self.control.ask(ControlCall::FinishUpload { checkpoint: id.into(), objects }).await
-    }
-
-    async fn locate(&self, id: &str) -> Result<Vec<Object>> {
-        let deadline = Instant::now() + TIMEOUT;
-        while Instant::now() < deadline {
-            if let Some(objects) =
-                self.control.ask(ControlCall::Locate { checkpoint: id.into() }).await?
-            {
-                return Ok(objects);
-            }
-            sleep(POLL).await;
-        }
-        Err(Code::StorageUnavailable
-            .because(format!("checkpoint {id} has yet to reach the object store; try again")))
-    }
-
-    async fn download(&self, id: &str) -> Result<Checkpoint> {
-        let objects = self.locate(id).await?;
-        let mut intake = self.store.intake(id);
-        for object in objects {
-            if intake.lacks(&object.name) {
-                let file = intake.add(&object.name, object.parent, object.bytes).explain()?;
-                self.bucket.get(&object.key, file).await?;
-            }
-        }
-        blocking(move || intake.publish().explain()).await
-    }
-}
-
-#[async_trait]
-impl Origin for Replication {
-    async fn fetch(&self, id: &str) -> Result<Checkpoint> {
-        let permit = {
-            let mut fetching = self.fetching.lock();
-            fetching.retain(|_, permit| Arc::strong_count(permit) > 1);
-            fetching.entry(id.into()).or_default().clone()
-        };
-        let _permit = permit.lock().await;
-        match self.store.hold(id) {
-            Ok(checkpoint) => Ok(checkpoint),
-            Err(_) => self.download(id).await,
-        }
     }
 }
 

@@ -38,6 +38,10 @@ const MIGRATIONS: &[(&str, &str)] = &[
     ("cluster", include_str!("../../migrations/0005_cluster.sql")),
     ("host header", include_str!("../../migrations/0006_host_header.sql")),
     ("grants and live disks", include_str!("../../migrations/0007_grants_and_live_disks.sql")),
+    (
+        "saving and disk references",
+        include_str!("../../migrations/0008_saving_and_disk_references.sql"),
+    ),
 ];
 /// In each of a replica's two pools.
 const POSTGRES_CONNECTIONS: u32 = 12;

@@ -81,6 +81,76 @@ impl NodeRecords {
         writer.check_has(&sandbox).map(|()| sandbox)
     }
 
+    /// Returns the sandbox's project, if the update may have left checkpoints of it unneeded.
+    async fn store(
+        &self,
+        tx: &mut Connection,
+        writer: &WritingNode,
+        update: StateUpdate,
+    ) -> Result<Option<ProjectId>> {
+        let mut sandbox = sandboxes::get(tx, &update.sandbox).await?;
+        if is_repeat(tx, &update, writer, &sandbox).await? {
+            return Ok(None);
+        }
+        writer.check_has(&sandbox)?;
+        let before = &sandbox.record.state;
+        if update.revision <= sandbox.record.revision || update.state.generation < before.generation
+        {
+            return Err(
+                Code::Interrupted.because("the sandbox has changed since the update was made")
+            );
+        }
+        let may_free = update.checkpoint.is_some()
+            || update.state.checkpoint != before.checkpoint
+            || update.state.saving != before.saving;
+        if may_free || update.state.kept_checkpoint.is_some() {
+            lock(tx, Lock::CheckpointsShared(&sandbox.project)).await?;
+        }
+
+        if let Some(saved) =
+            update.checkpoint.as_ref().filter(|it| sandbox.was_saving.as_ref() == Some(&it.id))
+        {
+            checkpoints::finish_saving(tx, saved).await?;
+        } else if let Some(checkpoint) = &update.checkpoint {
+            let holder =
+                matches!(self.identity, NodeIdentity::Member(_)).then(|| writer.name.clone());
+            checkpoints::insert(tx, &NewCheckpoint { holder, ..checkpoint.clone() }, &sandbox)
+                .await?;
+            if update.state.saving.as_ref().is_some_and(|it| it.checkpoint == checkpoint.id) {
+                checkpoints::begin_saving(tx, &checkpoint.id).await?;
+            }
+            storage::forget_before(tx, &update.sandbox, &checkpoint.id).await?;
+            if checkpoint.cause != Cause::Request {
+                checkpoints::thin(tx, &update.sandbox).await?;
+            }
+        }
+        if let Some(kept) = &update.state.kept_checkpoint {
+            let crashed = update.checkpoint.as_ref().is_some_and(|it| it.cause == Cause::Crash);
+            let cause = if crashed { Cause::Crash } else { Cause::Rollback };
+            checkpoints::count_as_left_behind(tx, kept, &update.sandbox, cause).await?;
+        }
+
+        let reserved_before = sandbox.reserved_mib();
+        (sandbox.record.state, sandbox.record.revision) = (update.state, update.revision);
+        sandbox.vmm = writer.vmm;
+        sandboxes::update_state(tx, &sandbox).await?;
+        if sandbox.reserved_mib() > reserved_before {
+            self.reserve(tx, &writer.name, &sandbox.project).await?;
+        }
+
+        if let Some(operation) = &update.completes {
+            match update.checkpoint.filter(|checkpoint| checkpoint.cause == Cause::Request) {
+                Some(asked_for) => {
+                    let result = Outcome::Checkpoint(checkpoints::get(tx, &asked_for.id).await?);
+                    operations::succeed_with(tx, operation, Some(result)).await?;
+                }
+                None => operations::succeed(tx, operation).await?,
+            }
+            operations::require_success(tx, operation).await?;
+        }
+        Ok(may_free.then_some(sandbox.project))
+    }
+
     /// Checks quotas and capacity. In a cluster a full node gives `NodeUnavailable`, so another is
     /// tried.
     async fn reserve(&self, db: &mut Connection, node: &str, project: &ProjectId) -> Result<()> {
@@ -137,68 +207,31 @@ impl RecordStore for NodeRecords {
         let mut db = self.db.read().await?;
         let record = self.own(&mut db, sandbox).await?.record;
         let ceilings = quotas::of_project(&mut db, &record.project).await?.into();
-        Ok(Record { ceilings, ..record })
+        let is_saving_unwanted = match &record.state.saving {
+            Some(saving) => !checkpoints::exists(&mut db, &saving.checkpoint).await?,
+            None => false,
+        };
+        Ok(Record { ceilings, is_saving_unwanted, ..record })
     }
 
     async fn write(&self, update: StateUpdate) -> Result<()> {
-        let mut tx = self.begin(&update.sandbox).await?;
-        let writer = self.writer(&mut tx).await?;
-        let mut sandbox = sandboxes::get(&mut tx, &update.sandbox).await?;
-        if is_repeat(&mut tx, &update, &writer, &sandbox).await? {
-            return Ok(());
-        }
-        writer.check_has(&sandbox)?;
-        let before = &sandbox.record.state;
-        if update.revision <= sandbox.record.revision || update.state.generation < before.generation
-        {
-            return Err(
-                Code::Interrupted.because("the sandbox has changed since the update was made")
-            );
-        }
-        let may_free = update.checkpoint.is_some() || update.state.checkpoint != before.checkpoint;
-        if may_free || update.state.kept_checkpoint.is_some() {
-            lock(&mut tx, Lock::CheckpointsShared(&sandbox.project)).await?;
-        }
+        self.write_all(vec![update]).await
+    }
 
-        if let Some(checkpoint) = &update.checkpoint {
-            let holder =
-                matches!(self.identity, NodeIdentity::Member(_)).then(|| writer.name.clone());
-            checkpoints::insert(&mut tx, &NewCheckpoint { holder, ..checkpoint.clone() }, &sandbox)
-                .await?;
-            storage::forget_before(&mut tx, &update.sandbox, &checkpoint.id).await?;
-            if checkpoint.cause != Cause::Request {
-                checkpoints::thin(&mut tx, &update.sandbox).await?;
-            }
+    async fn write_all(&self, mut updates: Vec<StateUpdate>) -> Result<()> {
+        updates.sort_by(|a, b| a.sandbox.cmp(&b.sandbox));
+        let Some((first, others)) = updates.split_first() else { return Ok(()) };
+        let mut tx = self.begin(&first.sandbox).await?;
+        for other in others {
+            lock(&mut tx, Lock::Sandbox(&other.sandbox)).await?;
         }
-        if let Some(kept) = &update.state.kept_checkpoint {
-            let crashed = update.checkpoint.as_ref().is_some_and(|it| it.cause == Cause::Crash);
-            let cause = if crashed { Cause::Crash } else { Cause::Rollback };
-            checkpoints::count_as_left_behind(&mut tx, kept, &update.sandbox, cause).await?;
+        let (writer, mut to_prune) = (self.writer(&mut tx).await?, None);
+        for update in updates {
+            to_prune = self.store(&mut tx, &writer, update).await?.or(to_prune);
         }
-
-        let reserved_before = sandbox.reserved_mib();
-        (sandbox.record.state, sandbox.record.revision) = (update.state, update.revision);
-        sandbox.vmm = writer.vmm;
-        sandboxes::update_state(&mut tx, &sandbox).await?;
-        if sandbox.reserved_mib() > reserved_before {
-            self.reserve(&mut tx, &writer.name, &sandbox.project).await?;
-        }
-
-        if let Some(operation) = &update.completes {
-            match update.checkpoint.filter(|checkpoint| checkpoint.cause == Cause::Request) {
-                Some(asked_for) => {
-                    let result =
-                        Outcome::Checkpoint(checkpoints::get(&mut tx, &asked_for.id).await?);
-                    operations::succeed_with(&mut tx, operation, Some(result)).await?;
-                }
-                None => operations::succeed(&mut tx, operation).await?,
-            }
-            operations::require_success(&mut tx, operation).await?;
-        }
-        if may_free {
-            self.db.prune_own_and_commit(tx, &sandbox.project).await
-        } else {
-            tx.commit().await.sql()
+        match to_prune {
+            Some(project) => self.db.prune_own_and_commit(tx, &project).await,
+            None => tx.commit().await.sql(),
         }
     }
 
@@ -227,7 +260,12 @@ impl RecordStore for NodeRecords {
 
     async fn report_disk(&self, sandbox: &SandboxId, vm: &VmId, used: DiskUse) -> Result<u64> {
         let db = &self.db;
-        if !storage::is_on_record(&mut *db.read().await?, sandbox, vm, &used).await? {
+        let SandboxRow { project, record, .. } = self.own(&mut *db.read().await?, sandbox).await?;
+        // The record of a sandbox's disk is its new VM's, so the one that a rollback left has none.
+        let is_left_behind = record.state.saving.as_ref().is_some_and(|saving| saving.vm == *vm);
+        if !is_left_behind
+            && !storage::is_on_record(&mut *db.read().await?, sandbox, vm, &used).await?
+        {
             let mut tx = self.begin(sandbox).await?;
             if self.own(&mut tx, sandbox).await?.record.state.phase.vm() != Some(vm) {
                 return Err(Code::Interrupted.because("that VM is not the sandbox's at present"));
@@ -236,9 +274,9 @@ impl RecordStore for NodeRecords {
             tx.commit().await.sql()?;
         }
         let mut db = db.read().await?;
-        let project = self.own(&mut db, sandbox).await?.project;
         let quotas = quotas::of_project(&mut db, &project).await?;
-        storage::excess_bytes(&mut db, &project, quotas).await
+        let unrecorded = if is_left_behind { used.written_bytes } else { 0 };
+        storage::excess_bytes(&mut db, &project, quotas, unrecorded).await
     }
 
     async fn names(&self, sandbox: &SandboxId) -> Result<NameMap> {

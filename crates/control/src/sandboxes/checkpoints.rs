@@ -61,7 +61,7 @@ impl Sandboxes {
 
     /// By id, or by a name that only one checkpoint has.
     pub async fn find_checkpoint(&self, caller: &Caller, reference: &str) -> Result<Checkpoint> {
-        Ok(checkpoints::find(&mut *self.db.read().await?, caller.checkpoints(), reference).await?.0)
+        Ok(self.db.saved_checkpoint(caller.checkpoints(), reference).await?.0)
     }
 
     /// Only hides the checkpoint while a sandbox or a later checkpoint still needs its data.
@@ -81,8 +81,6 @@ impl Sandboxes {
         selected: &Selected,
         reference: &str,
     ) -> Result<Source> {
-        Ok(checkpoints::find(&mut *self.db.read().await?, selected.checkpoints(), reference)
-            .await?
-            .1)
+        Ok(self.db.saved_checkpoint(selected.checkpoints(), reference).await?.1)
     }
 }

@@ -18,7 +18,7 @@ use crate::db::{Sql, Transaction};
 use crate::fleet::choice::{ChosenNode, PlacementRequest};
 use crate::fleet::intent::Intent;
 use crate::operations::is_in_doubt;
-use crate::tables::checkpoints::{self, Source};
+use crate::tables::checkpoints::Source;
 use crate::tables::operations::OperationRow;
 use crate::tables::sandbox_row::SandboxRow;
 use crate::tables::template_version::Version;
@@ -86,23 +86,26 @@ impl Sandboxes {
         caller.require_whole_project("create sandboxes")?;
         self.templates.ensure_built_in(create.template.as_deref().unwrap_or(BASE)).await?;
         let resized = |size: Size| size.with(create.vcpus, create.memory_mib, create.disk_mib);
-        let mut db = self.db.read().await?;
-        let (source, placement, unbooted) = match (&create.template, &create.checkpoint) {
+        let checkpoint = match (&create.template, &create.checkpoint) {
             (Some(_), Some(_)) => {
                 return Err(
                     Code::InvalidRequest.because("give `template` or `checkpoint`, not both")
                 );
             }
-            (None, Some(checkpoint)) => {
-                let (_, source) =
-                    checkpoints::find(&mut db, caller.checkpoints(), checkpoint).await?;
+            (None, Some(name)) => {
+                Some(self.db.saved_checkpoint(caller.checkpoints(), name).await?.1)
+            }
+            (_, None) => None,
+        };
+        let mut db = self.db.read().await?;
+        let (source, placement, unbooted) = match checkpoint {
+            Some(source) => {
                 let size = source.check_size(resized(source.size)?)?;
                 (Source { size, ..source }, PlacementRequest::default(), None)
             }
-            (name, None) => {
-                let version =
-                    templates::find(&mut db, caller.templates(), name.as_deref().unwrap_or(BASE))
-                        .await?;
+            None => {
+                let name = create.template.as_deref().unwrap_or(BASE);
+                let version = templates::find(&mut db, caller.templates(), name).await?;
                 let saved = version.source();
                 let size = saved.check_size(resized(version.spec.size)?)?;
                 let boots = boots::find(&mut db, &version, size).await?;
@@ -179,6 +182,7 @@ impl Sandboxes {
             id,
             size,
             has_memory: true,
+            is_saving: false,
             template: template.clone(),
             defaults: record.defaults.clone(),
         };
@@ -371,11 +375,13 @@ fn new_sandbox(
             network: Policy::default(),
             project: caller.key.project_id.clone(),
             ceilings: Default::default(),
+            is_saving_unwanted: false,
         },
         node: place.name.clone(),
         vmm: place.vmm,
         created_at: now,
         shown_checkpoint: None,
         shown_kept: None,
+        was_saving: None,
     }
 }

@@ -3,6 +3,7 @@
 
 mod checkpoints;
 mod create;
+mod export;
 mod guests;
 mod network;
 pub(crate) mod ports;

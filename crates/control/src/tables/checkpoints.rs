@@ -32,6 +32,8 @@ pub(crate) enum Among<'a> {
 pub(crate) struct Source {
     pub id: CheckpointId,
     pub has_memory: bool,
+    /// Whether it is what a rollback has left, and has no files yet.
+    pub is_saving: bool,
     pub template: String,
     pub size: Size,
     pub defaults: CommandDefaults,
@@ -42,6 +44,7 @@ impl Source {
         Ok(Self {
             id: row.id("id")?,
             has_memory: row.flag("has_memory")?,
+            is_saving: row.flag("saving")?,
             template: row.text("template")?,
             size: row.json("size")?,
             defaults: row.json("defaults")?,
@@ -219,7 +222,44 @@ pub(crate) async fn insert(
     new: &NewCheckpoint,
     sandbox: &SandboxRow,
 ) -> Result<()> {
-    insert_row(db, new, Some(&sandbox.project), Some(sandbox)).await
+    let SandboxRow { id, template, record, .. } = sandbox;
+    let (parent, defaults) = (Some(&record.state.checkpoint), &record.defaults);
+    insert_row(db, new, Some(&sandbox.project), Some(Owner { id, parent, template, defaults }))
+        .await
+}
+
+/// Inserts an import. It is like a deleted sandbox's checkpoint: no sandbox has its `sandbox_id`.
+pub(crate) async fn insert_import(
+    db: &mut Connection,
+    new: &NewCheckpoint,
+    project: &ProjectId,
+    template: &str,
+    defaults: &CommandDefaults,
+) -> Result<()> {
+    let owner = Owner { id: &SandboxId::generate(), parent: None, template, defaults };
+    insert_row(db, new, Some(project), Some(owner)).await
+}
+
+/// Marks a checkpoint that has just been inserted as having no files yet.
+pub(crate) async fn begin_saving(db: &mut Connection, id: &CheckpointId) -> Result<()> {
+    query("UPDATE checkpoints SET saving = 1 WHERE id = $1")
+        .bind(id)
+        .execute(db)
+        .await
+        .sql()
+        .map(drop)
+}
+
+pub(crate) async fn finish_saving(db: &mut Connection, saved: &NewCheckpoint) -> Result<()> {
+    let sql = "UPDATE checkpoints SET saving = 0, has_memory = $2, series = $3, stored_bytes = $4 WHERE id = $1";
+    let finishing = query(sql).bind(&saved.id).bind(i64::from(saved.series.is_some()));
+    let finishing = finishing.bind(&saved.series).bind(saved.stored_bytes.cast_signed());
+    finishing.execute(db).await.sql().map(drop)
+}
+
+pub(super) async fn drop_if_unsaved(db: &mut Connection, id: &CheckpointId) -> Result<()> {
+    let sql = "UPDATE checkpoints SET hidden = 1, expendable = 1 WHERE id = $1 AND saving = 1";
+    query(sql).bind(id).execute(db).await.sql().map(drop)
 }
 
 /// Inserts a hidden checkpoint, for a template, a boot or a cached build step.
@@ -231,11 +271,20 @@ pub(crate) async fn insert_for_template(
     insert_row(db, new, project, None).await
 }
 
+/// The sandbox that a checkpoint is of.
+#[derive(Clone, Copy)]
+struct Owner<'a> {
+    id: &'a SandboxId,
+    parent: Option<&'a CheckpointId>,
+    template: &'a str,
+    defaults: &'a CommandDefaults,
+}
+
 async fn insert_row(
     db: &mut Connection,
     new: &NewCheckpoint,
     project: Option<&ProjectId>,
-    owner: Option<&SandboxRow>,
+    owner: Option<Owner<'_>>,
 ) -> Result<()> {
     query(
         "INSERT INTO checkpoints (id, project_id, sandbox_id, parent_id, name, cause, has_memory, stored_bytes,
@@ -245,15 +294,15 @@ async fn insert_row(
     )
     .bind(&new.id)
     .bind(project)
-    .bind(owner.map(|sandbox| &sandbox.id))
-    .bind(owner.map(|sandbox| &sandbox.record.state.checkpoint))
+    .bind(owner.map(|owner| owner.id))
+    .bind(owner.and_then(|owner| owner.parent))
     .bind(&new.name)
     .bind(word(&new.cause))
     .bind(i64::from(new.series.is_some()))
     .bind(new.stored_bytes.cast_signed())
-    .bind(owner.map_or("", |sandbox| &sandbox.template))
+    .bind(owner.map_or("", |owner| owner.template))
     .bind(json(&new.size)?)
-    .bind(json(owner.map_or(&CommandDefaults::default(), |sandbox| &sandbox.record.defaults))?)
+    .bind(json(owner.map_or(&CommandDefaults::default(), |owner| owner.defaults))?)
     .bind(i64::from(owner.is_none()))
     .bind(now())
     .bind(&new.series)

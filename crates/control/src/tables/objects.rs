@@ -19,7 +19,7 @@ pub(crate) struct Catalogued {
     pub dead: bool,
 }
 
-/// These objects and their ancestors, by name.
+/// These objects and all that they need, by name.
 pub(crate) async fn chains(
     db: &mut Connection,
     names: &[String],
@@ -27,13 +27,14 @@ pub(crate) async fn chains(
     let mut sql = Statement::new("WITH RECURSIVE chain AS (SELECT * FROM objects WHERE name IN ");
     sql.push_list(names);
     sql.push(
-        " UNION SELECT o.* FROM objects o JOIN chain c ON o.name = c.parent) SELECT * FROM chain",
+        " UNION SELECT o.* FROM objects o JOIN chain c ON o.name IN (c.parent, c.disk)) SELECT * FROM chain",
     );
     let parse = |row: &crate::db::Row| {
         let (name, parent) = (row.text("name")?, row.maybe_text("parent")?);
         let object = Object {
             name: name.clone(),
             parent,
+            disk: row.maybe_text("disk")?,
             key: row.text("key")?,
             bytes: row.number("bytes")?,
         };
@@ -70,7 +71,7 @@ pub(super) async fn queue_deletion(
     Ok(())
 }
 
-/// Replaces any object with the same name. The parent must exist already.
+/// Replaces any object with the same name. Those that it needs must exist already.
 pub(crate) async fn put(db: &mut Connection, object: &Object) -> Result<()> {
     finish_upload(db, &object.key).await?;
     let finding = query_scalar("SELECT key FROM objects WHERE name = $1").bind(&object.name);
@@ -80,11 +81,18 @@ pub(crate) async fn put(db: &mut Connection, object: &Object) -> Result<()> {
     let checkpoint = checkpoint_of(&object.name);
     let dead = IdKind::Checkpoint.matches(checkpoint)
         && !checkpoints::exists(db, &checkpoint.into()).await?;
-    let sql = "INSERT INTO objects (name, parent, checkpoint_id, key, bytes, dead) VALUES ($1, $2, $3, $4, $5, $6)
-        ON CONFLICT (name) DO UPDATE SET parent = $2, key = $4, bytes = $5, dead = $6";
+    let sql = "INSERT INTO objects (name, parent, checkpoint_id, key, bytes, dead, disk) VALUES ($1, $2, $3, $4, $5, $6, $7)
+        ON CONFLICT (name) DO UPDATE SET parent = $2, key = $4, bytes = $5, dead = $6, disk = $7";
     let putting =
         query(sql).bind(&object.name).bind(&object.parent).bind(checkpoint).bind(&object.key);
-    putting.bind(object.bytes.cast_signed()).bind(i64::from(dead)).execute(db).await.sql().map(drop)
+    putting
+        .bind(object.bytes.cast_signed())
+        .bind(i64::from(dead))
+        .bind(&object.disk)
+        .execute(db)
+        .await
+        .sql()
+        .map(drop)
 }
 
 /// Marks the checkpoint's objects as live, and returns how many there are.
@@ -98,18 +106,20 @@ pub(super) async fn release(db: &mut Connection, checkpoint: &str) -> Result<()>
     query(sql).bind(checkpoint).execute(db).await.sql().map(drop)
 }
 
-/// A batch of dead objects that have no children.
+/// A batch of dead objects that no other needs.
 pub(crate) async fn unneeded(db: &mut Connection) -> Result<Vec<String>> {
     let sql = "SELECT name FROM objects o WHERE dead = 1
-        AND NOT EXISTS (SELECT 1 FROM objects WHERE parent = o.name) LIMIT 256";
+        AND NOT EXISTS (SELECT 1 FROM objects WHERE parent = o.name)
+        AND NOT EXISTS (SELECT 1 FROM objects WHERE disk = o.name) LIMIT 256";
     query_scalar(sql).fetch_all(db).await.sql()
 }
 
-/// Queues these objects for deletion, except any that are live again or have gained a child.
+/// Queues these objects for deletion, except any that are live again or are needed by now.
 pub(crate) async fn remove(db: &mut Connection, names: &[String]) -> Result<()> {
     let mut sql = Statement::new("DELETE FROM objects AS o WHERE dead = 1 AND name IN ");
     sql.push_list(names)
-        .push(" AND NOT EXISTS (SELECT 1 FROM objects WHERE parent = o.name) RETURNING key");
+        .push(" AND NOT EXISTS (SELECT 1 FROM objects WHERE parent = o.name)")
+        .push(" AND NOT EXISTS (SELECT 1 FROM objects WHERE disk = o.name) RETURNING key");
     let rows = sql.build().fetch_all(&mut *db).await.sql()?;
     queue_deletion(db, rows.iter().map(|row| row.text("key")).collect::<Result<Vec<_>>>()?).await
 }

@@ -63,13 +63,19 @@ pub(crate) async fn replication_statuses(
     Ok(ids.iter().map(replication_status).collect())
 }
 
-/// The checkpoints that exist only on this node, oldest first.
+/// Whether the node has the only copy of any checkpoint, saved yet or not.
+pub(crate) async fn holds_any(db: &mut Connection, node: &str) -> Result<bool> {
+    let sql = "SELECT id FROM checkpoints WHERE holder = $1 LIMIT 1";
+    Ok(query(sql).bind(node).fetch_optional(db).await.sql()?.is_some())
+}
+
+/// The saved checkpoints that exist only on this node, oldest first.
 pub(crate) async fn held_by(
     db: &mut Connection,
     node: &str,
     limit: i64,
 ) -> Result<Vec<Unreplicated>> {
-    let sql = "SELECT id, sandbox_id, project_id FROM checkpoints WHERE holder = $1 ORDER BY created_at LIMIT $2";
+    let sql = "SELECT id, sandbox_id, project_id FROM checkpoints WHERE holder = $1 AND saving = 0 ORDER BY created_at LIMIT $2";
     let rows = sqlx::query_as(sql).bind(node).bind(limit).fetch_all(db).await.sql()?;
     Ok(rows
         .into_iter()

@@ -14,6 +14,7 @@ use crate::db::{Columns, Row};
 /// The values of the column `displaced`, besides 0.
 pub(super) const BY_MOVE: i64 = 1;
 pub(super) const BY_PRESSURE: i64 = 2;
+pub(super) const BY_DAMAGE: i64 = 3;
 
 #[derive(Clone, Debug)]
 pub(crate) struct SandboxRow {
@@ -28,12 +29,15 @@ pub(crate) struct SandboxRow {
     pub created_at: Timestamp,
     pub shown_checkpoint: Option<CheckpointId>,
     pub shown_kept: Option<CheckpointId>,
+    /// The checkpoint that was being saved behind a rollback when the row was read.
+    pub was_saving: Option<CheckpointId>,
 }
 
-/// A phase is stored in `state`, `vm_id`, `switching` (it is rolling back), `displaced` (the kind of
-/// pause) and `rewound` (it is after a loss). Renaming a column would break running replicas.
+/// A phase is stored in `state`, `vm_id`, `displaced` (the kind of pause, or that it met damage)
+/// and `rewound` (it is after a loss). Renaming a column would break running replicas.
 fn parse_phase(row: &Row) -> Result<Phase> {
-    let kind = match row.number("displaced")? {
+    let displaced = row.number("displaced")?;
+    let kind = match displaced {
         BY_MOVE => PauseKind::Move,
         BY_PRESSURE => PauseKind::Pressure,
         _ => PauseKind::Ordinary,
@@ -42,10 +46,9 @@ fn parse_phase(row: &Row) -> Result<Phase> {
     Ok(match (row.word("state")?, row.maybe_id("vm_id")?) {
         (State::Failed, Some(vm)) => Phase::Crashed { vm },
         (State::Pausing, Some(vm)) => Phase::Pausing { vm },
-        (_, Some(vm)) if row.flag("switching")? => Phase::RollingBack { vm },
         (_, Some(vm)) => Phase::Running { vm },
         (State::Starting, None) => Phase::Starting(Pause { kind, after_loss }),
-        (State::Failed, None) => Phase::Failed { after_loss },
+        (State::Failed, None) => Phase::Failed { after_loss, is_damaged: displaced == BY_DAMAGE },
         (_, None) => Phase::Paused(Pause { kind, after_loss }),
     })
 }
@@ -60,8 +63,10 @@ impl SandboxRow {
             size: row.json("size")?,
             checkpoint: row.id("checkpoint_id")?,
             kept_checkpoint: row.maybe_id("kept_checkpoint_id")?,
+            saving: row.maybe_text("saving")?.map(|_| row.json("saving")).transpose()?,
         });
         Ok(Self {
+            was_saving: state.saving.as_ref().map(|saving| saving.checkpoint.clone()),
             id: row.id("id")?,
             project: row.id("project_id")?,
             name: row.maybe_text("name")?,
@@ -77,6 +82,7 @@ impl SandboxRow {
                 network: row.json("network")?,
                 project: row.id("project_id")?,
                 ceilings: Ceilings::default(),
+                is_saving_unwanted: false,
             },
             node: row.text("node")?,
             vmm: row.word("vmm")?,

@@ -8,10 +8,10 @@ use warren_model::{
     CheckpointId, Code, Error, OperationId, Page, Policy, ProjectId, Result, Sandbox, SandboxId,
     State, word,
 };
-use warren_node_api::lifecycle::{Input, PauseKind, Phase};
+use warren_node_api::lifecycle::{Input, PauseKind, Phase, Saving};
 use warren_node_api::{Purge, Unsettled};
 
-use super::sandbox_row::{BY_MOVE, BY_PRESSURE, SandboxRow};
+use super::sandbox_row::{BY_DAMAGE, BY_MOVE, BY_PRESSURE, SandboxRow};
 use super::{checkpoints, labels};
 use crate::db::{Columns, Connection, Cursor, Lock, Sql, Statement, json, lock};
 
@@ -105,8 +105,8 @@ pub(crate) async fn insert(
     query(
         "INSERT INTO sandboxes (id, project_id, name, template, metadata, defaults, schedule, operation_id,
              origin_id, checkpoint_id, created_at, since, timeout_set_at, size, node, vmm, reserved_mib,
-             generation, network, state, switching)
-         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $9, $10, $10, $10, $11, $12, $13, $14, $15, $16, 'starting', 0)",
+             generation, network, state)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $9, $10, $10, $10, $11, $12, $13, $14, $15, $16, 'starting')",
     )
     .bind(&sandbox.id)
     .bind(&sandbox.project)
@@ -163,9 +163,12 @@ pub(crate) async fn update_network(
 /// Writes what the sandbox's task decides.
 pub(crate) async fn update_state(db: &mut Connection, sandbox: &SandboxRow) -> Result<()> {
     let state = &sandbox.record.state;
+    if let (Some(checkpoint), None) = (&sandbox.was_saving, &state.saving) {
+        checkpoints::drop_if_unsaved(db, checkpoint).await?;
+    }
     query(
         "UPDATE sandboxes SET state = $2, reason = $3, since = $4, generation = $5, size = $6, checkpoint_id = $7,
-             kept_checkpoint_id = $8, vm_id = $9, switching = $10, node = $11, vmm = $12, expires_at = $13,
+             kept_checkpoint_id = $8, vm_id = $9, saving = $10, node = $11, vmm = $12, expires_at = $13,
              reserved_mib = $14, displaced = $15, revision = $16, rewound = $17 WHERE id = $1",
     )
     .bind(&sandbox.id)
@@ -177,12 +180,13 @@ pub(crate) async fn update_state(db: &mut Connection, sandbox: &SandboxRow) -> R
     .bind(&state.checkpoint)
     .bind(&state.kept_checkpoint)
     .bind(state.phase.vm())
-    .bind(i64::from(matches!(state.phase, Phase::RollingBack { .. })))
+    .bind(state.saving.as_ref().map(json).transpose()?)
     .bind(&sandbox.node)
     .bind(word(&sandbox.vmm))
     .bind(sandbox.record.expires_at().map(Timestamp::as_millisecond))
     .bind(i64::from(sandbox.reserved_mib()))
     .bind(match state.phase.pause().kind {
+        _ if matches!(state.phase, Phase::Failed { is_damaged: true, .. }) => BY_DAMAGE,
         PauseKind::Ordinary => 0,
         PauseKind::Move => BY_MOVE,
         PauseKind::Pressure => BY_PRESSURE,
@@ -262,10 +266,15 @@ macro_rules! unsettled {
     };
 }
 
-/// The sandboxes that a starting node must reconcile, each with its VM's id if it has one.
+/// The sandboxes that a starting node must reconcile, with the ids of their VMs.
 pub(crate) async fn unsettled(db: &mut Connection, node: &str) -> Result<Unsettled> {
     let sql = concat!("SELECT id, vm_id FROM sandboxes WHERE node = $1 AND ", unsettled!());
-    sqlx::query_as(sql).bind(node).fetch_all(db).await.sql()
+    let mut found: Unsettled = sqlx::query_as(sql).bind(node).fetch_all(&mut *db).await.sql()?;
+    let sql = "SELECT id, saving FROM sandboxes WHERE node = $1 AND saving IS NOT NULL";
+    for row in query(sql).bind(node).fetch_all(db).await.sql()? {
+        found.push((row.id("id")?, Some(row.json::<Saving>("saving")?.vm)));
+    }
+    Ok(found)
 }
 
 /// Sandboxes that should be running, but whose node is lost or has evicted them.

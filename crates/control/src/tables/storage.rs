@@ -104,9 +104,12 @@ pub(crate) async fn excess_bytes(
     db: &mut Connection,
     project: &ProjectId,
     quotas: Quotas,
+    unrecorded_bytes: u64,
 ) -> Result<u64> {
     let Some(quota_mib) = quotas.storage_mib else { return Ok(0) };
-    Ok(excess(&usage_by_sandbox(db, project).await?, quota_mib))
+    let mut holders = usage_by_sandbox(db, project).await?;
+    holders.push((String::new(), unrecorded_bytes.cast_signed()));
+    Ok(excess(&holders, quota_mib))
 }
 
 pub(crate) async fn is_on_record(

@@ -68,6 +68,7 @@ impl Version {
         let start = self.spec.startup.as_ref();
         let start = start.map(|it| command(&it.command, &Default::default()));
         checkpoints::Source {
+            is_saving: false,
             id: self.checkpoint.clone(),
             has_memory: self.has_memory,
             template: self.name.clone(),

@@ -115,10 +115,9 @@ impl Templates {
         let source = match request.recipe()? {
             Some(recipe) => Source::Recipe(recipe),
             None => {
-                let (mut db, reference) =
-                    (self.db.read().await?, request.checkpoint.unwrap_or_default());
+                let reference = request.checkpoint.unwrap_or_default();
                 Source::Checkpoint(
-                    checkpoints::find(&mut db, caller.checkpoints(), &reference).await?.1,
+                    self.db.saved_checkpoint(caller.checkpoints(), &reference).await?.1,
                 )
             }
         };

@@ -98,9 +98,9 @@ impl Templates {
         project: &ProjectId,
         id: &str,
     ) -> Result<File> {
-        let (key, _) = self.shared_upload(project, id).await?;
+        let (key, bytes) = self.shared_upload(project, id).await?;
         let mut file = tempfile::tempfile_in(&self.uploads.scratch).map_err(unwritable)?;
-        cluster.bucket.get(&key, file.try_clone().map_err(unwritable)?).await?;
+        cluster.bucket.get(&key, bytes, file.try_clone().map_err(unwritable)?).await?;
         file.rewind().map(|()| file).map_err(unwritable)
     }
 }

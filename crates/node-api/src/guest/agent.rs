@@ -130,6 +130,11 @@ impl Agent {
         self.ask(request).await?.done().await
     }
 
+    /// Opens a connection ahead of a request that must be quick. The agent keeps it for 30 s.
+    pub async fn open_ahead(&self) -> Result<OpenConnection> {
+        Ok(OpenConnection(self.open(ConnectionPurpose::Read).await?))
+    }
+
     pub(super) async fn ask(&self, request: &Request) -> Result<Exchange> {
         self.ask_on(ConnectionPurpose::Read, request).await
     }
@@ -143,14 +148,12 @@ impl Agent {
         purpose: ConnectionPurpose,
         request: &Request,
     ) -> Result<Exchange> {
-        let mut exchange = Exchange {
-            stream: BufReader::new(self.connect(purpose).await?),
-            agent: self.clone(),
-            time_limit: Some(TIMEOUT),
-        };
-        let message = serde_json::to_vec(request).map_err(|error| Code::Internal.because(error))?;
-        exchange.send(Kind::Message, &message).await?;
-        Ok(exchange)
+        self.open(purpose).await?.begin(request).await
+    }
+
+    async fn open(&self, purpose: ConnectionPurpose) -> Result<Exchange> {
+        let stream = BufReader::new(self.connect(purpose).await?);
+        Ok(Exchange { stream, agent: self.clone(), time_limit: Some(TIMEOUT) })
     }
 
     async fn bounded<T>(
@@ -190,7 +193,21 @@ pub(super) struct Exchange {
     pub time_limit: Option<Duration>,
 }
 
+pub struct OpenConnection(Exchange);
+
+impl OpenConnection {
+    /// As [`Agent::tell`].
+    pub async fn tell(self, request: &Request) -> Result<()> {
+        self.0.begin(request).await?.done().await
+    }
+}
+
 impl Exchange {
+    async fn begin(mut self, request: &Request) -> Result<Self> {
+        let message = serde_json::to_vec(request).map_err(|error| Code::Internal.because(error))?;
+        self.send(Kind::Message, &message).await.map(|()| self)
+    }
+
     pub(super) async fn send(&mut self, kind: Kind, payload: &[u8]) -> Result<()> {
         let frame = [&Header { kind, length: payload.len() }.encode(), payload].concat();
         let writing = async {

@@ -228,14 +228,28 @@ impl Guest {
 impl Agent {
     /// Runs a program as root, outside the workload, only to fault its pages in.
     pub async fn rehearse(&self, argv: &[&str]) -> Result<()> {
+        self.rehearse_by(Request::Rehearse, "0", argv).await
+    }
+
+    /// The same as nobody, and unable to change anything.
+    pub async fn rehearse_confined(&self, argv: &[&str]) -> Result<()> {
+        self.rehearse_by(Request::RehearseConfined, "65534", argv).await
+    }
+
+    async fn rehearse_by(
+        &self,
+        request: fn(CommandSpec) -> Request,
+        user: &str,
+        argv: &[&str],
+    ) -> Result<()> {
         let spec = CommandSpec {
             id: IdKind::Command.generate(),
             argv: argv.iter().map(|&word| word.into()).collect(),
-            user: "0".into(),
+            user: user.into(),
             timeout_ms: Some(REHEARSAL_LIMIT_MS),
             ..CommandSpec::default()
         };
-        let mut exchange = self.ask(&Request::Rehearse(spec)).await?;
+        let mut exchange = self.ask(&request(spec)).await?;
         described(&mut exchange).await?;
         while !matches!(next_event(&mut exchange).await?, Event::Exit(_)) {}
         Ok(())

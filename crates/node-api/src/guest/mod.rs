@@ -25,7 +25,7 @@ use warren_model::{Code, Result, SandboxMetrics};
 use warren_protocol::Request;
 
 use self::agent::Exchange;
-pub use self::agent::{Agent, AgentConnector, ConnectionPurpose, Counters, Stream};
+pub use self::agent::{Agent, AgentConnector, ConnectionPurpose, Counters, OpenConnection, Stream};
 pub use self::commands::{Event, Events};
 pub use self::diff::diff;
 pub use self::files::{ByteStream, Target};

@@ -34,15 +34,15 @@ pub enum Input {
         checkpoint: CheckpointId,
     },
     Checkpointed(CheckpointId),
-    /// A rollback's new VM is about to serve requests.
-    SwitchBegun,
     Switched {
         checkpoint: CheckpointId,
         vm: VmId,
         size: Size,
-        kept: Option<CheckpointId>,
+        /// The checkpoint that the old VM is to be saved as.
+        kept: Option<(CheckpointId, Contents)>,
     },
-    SwitchUndone,
+    /// The state that a rollback left has been saved, as far as it still could be.
+    LeftBehindSaved(Kept),
     /// The sandbox cannot launch on the node that it has moved to.
     MoveFailed(Error),
 
@@ -56,6 +56,8 @@ pub enum Input {
         /// When the sandbox's newest checkpoint was taken.
         taken_at: Option<Timestamp>,
         recent_crashes: usize,
+        /// Whether it died of a damaged page, which another launch would reach again.
+        is_damaged: bool,
     },
     DiskNotSaved {
         why: String,
@@ -77,6 +79,14 @@ pub enum Input {
         checkpoint: CheckpointId,
         taken_at: Option<Timestamp>,
     },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kept {
+    Whole,
+    /// The VM died first.
+    DiskOnly,
+    Nothing,
 }
 
 #[derive(Clone, Debug)]

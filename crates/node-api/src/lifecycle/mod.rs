@@ -13,6 +13,6 @@ mod state;
 mod tests;
 mod transition;
 
-pub use self::inputs::{CrashedDisk, Effect, Input, LaunchPlan, PausePlan};
-pub use self::state::{Pause, PauseKind, Phase, SandboxState, StateFields};
+pub use self::inputs::{CrashedDisk, Effect, Input, Kept, LaunchPlan, PausePlan};
+pub use self::state::{Pause, PauseKind, Phase, SandboxState, Saving, StateFields};
 pub use self::transition::{CRASH_LIMIT, CRASH_WINDOW, next};

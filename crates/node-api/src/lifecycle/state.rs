@@ -6,6 +6,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use warren_model::{CheckpointId, Size, State, VmId};
 
+use crate::requests::Contents;
+
 /// The part of a sandbox's record that its lifecycle changes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SandboxState(pub(super) StateFields);
@@ -24,6 +26,19 @@ pub struct StateFields {
     pub checkpoint: CheckpointId,
     /// What the last rollback or recovery left behind.
     pub kept_checkpoint: Option<CheckpointId>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub saving: Option<Saving>,
+}
+
+/// The state that a rollback has left, until it is saved. It is in a stopped VM.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Saving {
+    pub vm: VmId,
+    /// The checkpoint that it will be, and the one that it descends from.
+    pub checkpoint: CheckpointId,
+    pub base: CheckpointId,
+    pub size: Size,
+    pub contents: Contents,
 }
 
 /// In a phase with a `vm`, that VM holds the sandbox's newest state. It may have died unnoticed.
@@ -37,18 +52,16 @@ pub enum Phase {
     Pausing {
         vm: VmId,
     },
-    /// The rollback's new VM is serving requests already. `vm` is the old one, not yet saved.
-    RollingBack {
-        vm: VmId,
-    },
     Paused(Pause),
     /// The VM is dead, and its disk could not be saved yet.
     Crashed {
         vm: VmId,
     },
-    /// The sandbox keeps crashing, or does not launch.
+    /// The sandbox keeps crashing, does not launch, or has reached a damaged page.
     Failed {
         after_loss: bool,
+        #[serde(default)]
+        is_damaged: bool,
     },
 }
 
@@ -80,12 +93,18 @@ impl SandboxState {
             size,
             checkpoint,
             kept_checkpoint: None,
+            saving: None,
         })
     }
 
     /// Only for reading a state back from the database.
     pub fn from_stored(fields: StateFields) -> Self {
         Self(fields)
+    }
+
+    /// Every VM that must not be ended.
+    pub fn vms(&self) -> impl Iterator<Item = &VmId> {
+        self.phase.vm().into_iter().chain(self.saving.as_ref().map(|saving| &saving.vm))
     }
 }
 
@@ -102,7 +121,7 @@ impl Phase {
     pub fn public(&self) -> State {
         match self {
             Self::Starting(_) => State::Starting,
-            Self::Running { .. } | Self::RollingBack { .. } => State::Running,
+            Self::Running { .. } => State::Running,
             Self::Pausing { .. } => State::Pausing,
             Self::Paused(_) => State::Paused,
             Self::Crashed { .. } | Self::Failed { .. } => State::Failed,
@@ -111,10 +130,7 @@ impl Phase {
 
     pub fn vm(&self) -> Option<&VmId> {
         match self {
-            Self::Running { vm }
-            | Self::Pausing { vm }
-            | Self::RollingBack { vm }
-            | Self::Crashed { vm } => Some(vm),
+            Self::Running { vm } | Self::Pausing { vm } | Self::Crashed { vm } => Some(vm),
             Self::Starting(_) | Self::Paused(_) | Self::Failed { .. } => None,
         }
     }
@@ -123,7 +139,7 @@ impl Phase {
     pub fn pause(&self) -> Pause {
         match *self {
             Self::Starting(pause) | Self::Paused(pause) => pause,
-            Self::Failed { after_loss } => Pause { kind: PauseKind::Ordinary, after_loss },
+            Self::Failed { after_loss, .. } => Pause { kind: PauseKind::Ordinary, after_loss },
             _ => Pause::default(),
         }
     }

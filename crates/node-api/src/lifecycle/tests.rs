@@ -28,6 +28,7 @@ enum Step {
     Input(Input, Fate),
     Crash { is_disk_saved: bool, recent_crashes: usize, launch: Fate },
     LoseNode,
+    SaveLeftBehind(Kept),
 }
 
 struct Model {
@@ -74,27 +75,24 @@ impl Model {
     fn apply(&mut self, input: Input, fate: Fate) -> Result<()> {
         let before = self.state.clone();
         self.now += SignedDuration::from_hours(1);
+        let may_end_saving = matches!(input, Input::LeftBehindSaved(_) | Input::NodeLost { .. });
         let (state, effect) = next(&before, input, &self.settings, self.now)
             .inspect_err(|error| assert_ne!(error.code, Code::Internal, "{error}"))?;
         assert!(state.generation >= before.generation);
         let has_just_paused =
             state.phase.retention_is_running() && !before.phase.retention_is_running();
         assert!(!has_just_paused || state.since == self.now, "some of its retention is spent");
+        assert!(
+            may_end_saving || before.saving.is_none() || state.saving == before.saving,
+            "the state that a rollback left was forgotten"
+        );
         self.state = state;
         let Some(effect) = effect else { return Ok(()) };
-        match effect {
-            Effect::Launch(_) => assert_eq!(before.phase.vm(), None, "a second VM was launched"),
-            Effect::Switch { keep: Some(_), .. } => {
-                self.report(Input::SwitchBegun);
-                self.seen = (before.generation + 1, 0);
-            }
-            _ => {}
+        if matches!(effect, Effect::Launch(_)) {
+            assert_eq!(before.phase.vm(), None, "a second VM was launched");
         }
         match fate {
             Fate::Succeeds => self.carry_out(effect),
-            Fate::Fails(_) if matches!(self.state.phase, Phase::RollingBack { .. }) => {
-                self.report(Input::SwitchUndone)
-            }
             Fate::Fails(code) => {
                 self.state = before;
                 return Err(code.because("injected"));
@@ -118,8 +116,8 @@ impl Model {
                 Input::Checkpointed(self.make(work))
             }
             Effect::Switch { checkpoint, keep } => {
-                let (vm, kept) =
-                    (self.make(self.work[checkpoint.as_str()]), keep.map(|_| self.make(work)));
+                let vm = self.make(self.work[checkpoint.as_str()]);
+                let kept = keep.map(|contents| (self.make(work), contents));
                 Input::Switched { checkpoint, vm, size, kept }
             }
             Effect::Delete(_) => return self.is_deleted = true,
@@ -138,7 +136,13 @@ impl Model {
             matches!(self.state.phase, Phase::Running { .. }).then_some(self.state.since);
         let has_changed = work != self.work[self.state.checkpoint.as_str()];
         let disk = Some(CrashedDisk { checkpoint: self.make(work), has_changed });
-        self.report(Input::DiskSaved { why: why.clone(), disk, taken_at: None, recent_crashes });
+        self.report(Input::DiskSaved {
+            why: why.clone(),
+            disk,
+            taken_at: None,
+            recent_crashes,
+            is_damaged: false,
+        });
         match self.settings.on_crash {
             OnCrash::Reboot => assert_eq!(self.present_work(), work, "a reboot lost files"),
             OnCrash::Rewind => {
@@ -186,16 +190,19 @@ impl Model {
                 self.crash(is_disk_saved, recent_crashes, launch);
             }
             (Step::LoseNode, _) => self.lose_node(),
+            (Step::SaveLeftBehind(kept), _) => {
+                if let Some(Saving { vm, checkpoint, .. }) = &self.state.saving {
+                    assert_eq!(self.work[vm.as_str()], self.work[checkpoint.as_str()]);
+                }
+                self.report(Input::LeftBehindSaved(kept));
+            }
             _ => {}
         }
     }
 
     fn check(&mut self) {
         let (phase, now) = (&self.state.phase, (self.state.generation, self.present_work()));
-        let is_settled = !matches!(
-            phase,
-            Phase::Starting(_) | Phase::Pausing { .. } | Phase::RollingBack { .. }
-        );
+        let is_settled = !matches!(phase, Phase::Starting(_) | Phase::Pausing { .. });
         assert!(is_settled, "it is stuck in {phase:?}");
         assert!(
             now == self.seen || now.0 > self.seen.0,
@@ -247,6 +254,7 @@ fn step() -> impl Strategy<Value = Step> {
             Step::Crash { is_disk_saved, recent_crashes, launch }
         }),
         1 => Just(Step::LoseNode),
+        2 => select(vec![Kept::Whole, Kept::DiskOnly, Kept::Nothing]).prop_map(Step::SaveLeftBehind),
     ]
 }
 

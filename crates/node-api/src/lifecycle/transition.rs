@@ -5,8 +5,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 use warren_model::{CheckpointId, Code, OnCrash, OnTimeout, Result, SandboxSettings, State};
 
-use super::inputs::{CrashedDisk, Effect, Input, LaunchPlan, PausePlan};
-use super::state::{Pause, PauseKind, Phase, SandboxState, StateFields};
+use super::inputs::{CrashedDisk, Effect, Input, Kept, LaunchPlan, PausePlan};
+use super::state::{Pause, PauseKind, Phase, SandboxState, Saving, StateFields};
 use crate::requests::Contents::{self, DiskAndMemory, DiskOnly};
 use crate::requests::{Purge, Request, Waking};
 
@@ -39,7 +39,7 @@ struct Step<'a> {
 
 impl Step<'_> {
     fn take(&mut self, input: Input) -> Result<Option<Effect>> {
-        use Phase::{Crashed, Failed, Paused, Pausing, RollingBack, Running, Starting};
+        use Phase::{Crashed, Failed, Paused, Pausing, Running, Starting};
         match (self.state.phase.clone(), input) {
             (_, Input::Request(request)) => return self.request(request),
             (Paused(Pause { kind: PauseKind::Move, .. }), Input::ResumeIfMoving) => {
@@ -97,6 +97,7 @@ impl Step<'_> {
                     size,
                     checkpoint,
                     kept_checkpoint,
+                    saving: self.state.saving.take(),
                 };
                 return Ok(self.state.reason.clone().filter(|_| is_loss).map(Effect::Notify));
             }
@@ -109,22 +110,27 @@ impl Step<'_> {
                     (reason, self.now, checkpoint);
             }
             (Running { .. }, Input::Checkpointed(checkpoint)) => self.state.checkpoint = checkpoint,
-            (Running { vm }, Input::SwitchBegun) => self.state.phase = RollingBack { vm },
-            (
-                Running { .. } | RollingBack { .. },
-                Input::Switched { checkpoint, vm, size, kept },
-            ) => {
+            (Running { vm: old }, Input::Switched { checkpoint, vm, size, kept }) => {
+                let before = self.state.clone();
+                let saving = kept.clone().map(|(checkpoint, contents)| Saving {
+                    vm: old,
+                    checkpoint,
+                    base: before.checkpoint,
+                    size: before.size,
+                    contents,
+                });
                 self.state = StateFields {
                     phase: Running { vm },
                     reason: Some(rolled_back_to(&checkpoint)),
-                    since: self.state.since,
-                    generation: self.state.generation + 1,
+                    since: before.since,
+                    generation: before.generation + 1,
                     size,
                     checkpoint,
-                    kept_checkpoint: kept,
+                    kept_checkpoint: kept.map(|(checkpoint, _)| checkpoint),
+                    saving: saving.or(before.saving),
                 };
             }
-            (RollingBack { .. }, Input::SwitchUndone | Input::Adopted) => self.undo_switch(),
+            (_, Input::LeftBehindSaved(kept)) => self.end_saving(kept),
             (Running { vm } | Pausing { vm } | Crashed { vm }, Input::Adopted) => {
                 self.state.phase = Running { vm };
             }
@@ -134,10 +140,13 @@ impl Step<'_> {
                 self.state.phase = Paused(Pause { kind: PauseKind::Ordinary, ..pause });
             }
 
-            (phase, Input::DiskSaved { why, disk, taken_at, recent_crashes })
+            (phase, Input::DiskSaved { why, disk, taken_at, recent_crashes, is_damaged })
                 if phase.vm().is_some() =>
             {
-                self.undo_switch();
+                if is_damaged {
+                    self.stop_for_damage(&why, disk);
+                    return Ok(None);
+                }
                 self.go_on_after_crash(&why, disk, taken_at);
                 let pause = Pause { kind: PauseKind::Ordinary, after_loss: true };
                 // A `Crashed` sandbox has released its memory reservation, and must ask again.
@@ -152,14 +161,13 @@ impl Step<'_> {
                     let reason = format!(
                         "it crashed {CRASH_LIMIT} times in {minutes} minutes, and the last time {why}"
                     );
-                    self.stop(Failed { after_loss: true }, reason);
+                    self.stop(Failed { after_loss: true, is_damaged: false }, reason);
                 }
             }
             (
-                Running { vm } | Pausing { vm } | RollingBack { vm } | Crashed { vm },
+                Running { vm } | Pausing { vm } | Crashed { vm },
                 Input::DiskNotSaved { why, error },
             ) => {
-                self.undo_switch();
                 self.state.phase = Crashed { vm };
                 self.state.reason =
                     Some(format!("{why}, and its disk cannot be saved yet: {error}"));
@@ -179,7 +187,9 @@ impl Step<'_> {
                     Code::NoCapacity | Code::QuotaExceeded | Code::NodeUnavailable => {
                         Paused(Pause { kind: PauseKind::Pressure, after_loss: true })
                     }
-                    _ => Failed { after_loss: true },
+                    code => {
+                        Failed { after_loss: true, is_damaged: code == Code::CheckpointDamaged }
+                    }
                 };
                 self.stop(phase, format!("{why}, and it did not launch again: {error}"));
             }
@@ -195,7 +205,7 @@ impl Step<'_> {
     }
 
     fn request(&mut self, request: Request) -> Result<Option<Effect>> {
-        use Phase::{Crashed, Failed, Paused, Pausing, RollingBack, Running, Starting};
+        use Phase::{Crashed, Failed, Paused, Pausing, Running, Starting};
         use Request as R;
         let refuse = |code: Code, detail| Err(code.because(detail));
         Ok(match (self.state.phase.clone(), request) {
@@ -226,11 +236,14 @@ impl Step<'_> {
                     "the sandbox is still being created; wait for that operation",
                 );
             }
-            // Requests wait in a queue until these phases are over.
-            (Pausing { .. } | RollingBack { .. }, _) => {
+            // Requests wait in a queue until these are over.
+            (Pausing { .. }, _) => {
+                return refuse(Code::Interrupted, "the sandbox is being paused; try again");
+            }
+            (Running { .. }, R::Rollback { keep: Some(_), .. }) if self.state.saving.is_some() => {
                 return refuse(
                     Code::Interrupted,
-                    "the sandbox is being paused or rolled back; try again",
+                    "the state that the last rollback left is not saved yet; try again",
                 );
             }
             (Paused(_) | Failed { .. }, R::Resume { contents, size }) => self.launch(LaunchPlan {
@@ -240,6 +253,12 @@ impl Step<'_> {
             (Paused(_) | Failed { .. }, R::Rollback { checkpoint, keep }) => {
                 let plan = self.plan_rollback(checkpoint, keep);
                 self.launch(plan)
+            }
+            (Failed { is_damaged: true, .. }, _) => {
+                let why = self.state.reason.as_deref().unwrap_or_default();
+                return Err(
+                    Code::CheckpointDamaged.because(format!("the sandbox has failed: {why}"))
+                );
             }
             (Failed { .. } | Crashed { .. }, _) => {
                 return refuse(
@@ -300,7 +319,9 @@ impl Step<'_> {
         let state = &self.state;
         let left = match (&state.phase, self.settings.on_crash) {
             // The crashed disk.
-            (Phase::Failed { .. }, OnCrash::Rewind) => state.kept_checkpoint.clone(),
+            (Phase::Failed { .. }, OnCrash::Rewind) if state.kept_checkpoint.is_some() => {
+                state.kept_checkpoint.clone()
+            }
             _ => Some(state.checkpoint.clone()),
         };
         LaunchPlan {
@@ -332,14 +353,31 @@ impl Step<'_> {
         (self.state.phase, self.state.reason, self.state.since) = (phase, Some(reason), self.now);
     }
 
-    /// Requests may have seen the rollback's generation, so that number is skipped.
-    fn undo_switch(&mut self) {
-        if let Phase::RollingBack { vm } = self.state.phase.clone() {
-            self.state.phase = Phase::Running { vm };
-            self.state.generation += 2;
-            self.state.reason =
-                Some("a rollback was undone, since the state before it was not saved".into());
+    fn end_saving(&mut self, kept: Kept) {
+        let Some(Saving { checkpoint, .. }) = self.state.saving.take() else { return };
+        let loss = match kept {
+            Kept::Whole => return,
+            Kept::DiskOnly => format!(
+                "checkpoint {checkpoint} has only the files from before the rollback, since the VM was lost before its memory was saved"
+            ),
+            Kept::Nothing => {
+                self.state.kept_checkpoint.take_if(|kept| *kept == checkpoint);
+                "the state from before the rollback was lost before it was saved".into()
+            }
+        };
+        let reasons = Vec::from_iter(self.state.reason.take().into_iter().chain([loss]));
+        self.state.reason = Some(reasons.join("; "));
+    }
+
+    /// The disk is as sound as after any crash, so a resume boots it.
+    fn stop_for_damage(&mut self, why: &str, disk: Option<CrashedDisk>) {
+        let mut reason = format!("checkpoint_damaged: {why}");
+        if let Some(CrashedDisk { checkpoint, .. }) = disk {
+            reason += ". Its processes are lost; a resume boots it with its files";
+            (self.state.checkpoint, self.state.kept_checkpoint) = (checkpoint, None);
         }
+        self.state.generation += 1;
+        self.stop(Phase::Failed { after_loss: true, is_damaged: true }, reason);
     }
 
     /// Chooses between the crashed disk and the newest checkpoint. They cannot be combined, since
@@ -389,8 +427,8 @@ impl Step<'_> {
                 "started again from its template, since node {node} was lost and none of its checkpoints was replicated"
             ),
         });
-        // A rollback that was under way has shown its next generation already.
-        state.generation += 1 + u32::from(matches!(state.phase, Phase::RollingBack { .. }));
+        state.generation += 1;
+        state.saving = None;
         // Keep the unreplicated checkpoint, for a rollback if the node returns.
         state.kept_checkpoint =
             Some(state.checkpoint.clone()).filter(|newest| *newest != checkpoint);

@@ -5,19 +5,21 @@
 
 use std::fs::File;
 use std::path::Path;
+use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::TryFutureExt;
-use futures_util::future::OptionFuture;
+use futures_util::future::{OptionFuture, maybe_done};
 use jiff::Timestamp;
-use warren_model::{Code, IdKind, Result, Size};
-use warren_node_api::{Captured, Contents};
+use parking_lot::Mutex;
+use warren_model::{CheckpointId, Code, IdKind, Result, Size};
+use warren_node_api::{Captured, Contents, OpenConnection, Platform};
 use warren_protocol::Request;
 use warren_store::{Checkpoint, Delta, Disk, Draft, Image, Manifest, Pages, Store};
-use warren_vmm::{Scratch, Since, Snapshot};
+use warren_vmm::{PendingSnapshot, Scratch, Since};
 
-use super::machine::RealMachine;
+use super::machine::{RealMachine, VmMetadata, answered_within, unix_nanos};
 use crate::admission::live_disk::CaptureStage;
 use crate::admission::memory::Reservation;
 use crate::errors::{Explain, blocking};
@@ -31,79 +33,167 @@ const HURRIED_FREEZE_LIMIT: Duration = Duration::from_secs(1);
 const REPLY_TIME: Duration = Duration::from_secs(10);
 /// A guest that takes longer than this to stop loses its permit to the project's next capture.
 const PERMIT_TIMEOUT: Duration = Duration::from_secs(1);
+/// Packing waits this long at most for the workload to run again, which it would slow down.
+const THAW_HEAD_START: Duration = Duration::from_millis(100);
 
 pub(super) async fn capture(
     machine: &mut RealMachine,
+    id: &CheckpointId,
     contents: Contents,
     then: Then,
 ) -> Result<Captured> {
     let (host, project) = (machine.host.clone(), machine.share.project());
+    obtain_bases(machine).await?;
     let _no_trims = machine.disk.exclude_trims().await;
     let own_permit = host.admission.captures.own.take(&project).await;
-    prepare(machine).await?;
+    let prepared = prepare(machine, contents).await?;
     host.thawed().await;
     let _exemption = machine.share.exempt();
 
     let (own_permit, stopped) =
         own_permit.kept_for(PERMIT_TIMEOUT, stop(machine, contents, then)).await;
+    let (mut for_thaw, stopped_at) = (None, Instant::now());
     let changes = async {
-        stopped?;
+        for_thaw = stopped?;
         let permit = host.admission.captures.shared.take(&project).await;
-        set_aside(machine, contents).await.map(|changes| (changes, permit))
+        set_aside(machine, prepared).await.map(|changes| (changes, permit))
     };
     let changes = changes.await;
-    let running_on = (changes.is_err() || then != Then::End).then(|| let_run(machine));
+    let set_aside_ms = stopped_at.elapsed().as_millis() as u64;
+    let runs_on = changes.is_err() || then != Then::End;
+    let running_on = OptionFuture::from(runs_on.then(|| let_run(machine, for_thaw)));
+    let mut running_on = pin!(maybe_done(running_on));
+    let _ = tokio::time::timeout(THAW_HEAD_START, &mut running_on).await;
+    let thawed_ms = stopped_at.elapsed().as_millis() as u64;
+    tracing::debug!(
+        set_aside_ms,
+        thawed_ms,
+        "a capture's stall, from the stop of the guest's CPUs"
+    );
     let storing = async {
         let ((changes, _permit), _own_permit) = (changes?, own_permit);
-        store(machine, changes, then).await
+        store(machine, id, changes, then).await
     };
-    let (ran_on, stored) = tokio::join!(OptionFuture::from(running_on), storing);
-    if stored.is_err() && ran_on.is_none() {
-        let_run(machine).await;
+    let ((), stored) = tokio::join!(running_on, storing);
+    if stored.is_err() && !runs_on {
+        let_run(machine, None).await;
     }
     stored
 }
 
+/// Reserves room for what the guest has changed, before any of it is packed.
+pub(super) async fn promise(machine: &mut RealMachine, contents: Contents) -> Result<Captured> {
+    let has_memory = contents == Contents::DiskAndMemory;
+    let (store, controls) = (machine.host.store.clone(), machine.share.controls.clone());
+    let written_bytes = machine.disk.measure().await?.0.written_bytes;
+    let room = blocking(move || {
+        let memory_bytes = controls.private_bytes().filter(|_| has_memory).unwrap_or(0);
+        store.reserve(written_bytes + memory_bytes).explain()
+    });
+    let room = Arc::new(Mutex::new(Some(room.await?)));
+    machine.room = Arc::downgrade(&room);
+    let VmMetadata { size, identity, .. } = &machine.metadata;
+    Ok(Captured {
+        id: CheckpointId::generate(),
+        size: *size,
+        series: has_memory.then(|| Platform::of(identity).to_string()),
+        stored_bytes: 0,
+        holder: None,
+        hold: Some(Box::new(room)),
+    })
+}
+
+/// A failure is no reason to refuse a rollback, which may be the way out of a broken guest.
+pub(super) async fn flush(machine: &RealMachine) {
+    let freeze =
+        Request::Freeze { limit_ms: HURRIED_FREEZE_LIMIT.as_millis() as u64, unnoticed: true };
+    let _ = machine.tell_within(2 * HURRIED_FREEZE_LIMIT, freeze).await;
+}
+
 /// Only logs a failure: the checkpoint is good, and the sandbox's task notices a stuck guest.
-fn let_run(machine: &RealMachine) -> impl Future<Output = ()> + use<> {
-    machine.proceeding().unwrap_or_else(|error| {
+fn let_run(
+    machine: &RealMachine,
+    for_thaw: Option<OpenConnection>,
+) -> impl Future<Output = ()> + use<> {
+    machine.proceeding(for_thaw).unwrap_or_else(|error| {
         tracing::warn!(%error, "the guest did not run on after a capture");
     })
 }
 
+/// What has been done before the guest is stopped, to keep that short.
+struct Prepared {
+    disk_changes: File,
+    /// `None` for a capture without memory.
+    since: Option<Since>,
+}
+
 struct Changes {
     disk: Pages,
-    memory: Option<Snapshot>,
+    memory: Option<PendingSnapshot>,
     _room: Option<Reservation>,
 }
 
-async fn prepare(machine: &mut RealMachine) -> Result<()> {
-    let lost_base = || {
-        Code::CheckpointDamaged.because(
-            "a checkpoint that the sandbox started from is gone from the store; copy its files out",
-        )
-    };
-    if machine.memory_base.is_some() != machine.metadata.memory_base.is_some() {
-        return Err(lost_base());
+/// A VM may run before its checkpoint has been downloaded, but nothing is built on that until it has.
+async fn obtain_bases(machine: &mut RealMachine) -> Result<()> {
+    let obtain = async |held: &Option<Checkpoint>, id: &CheckpointId| {
+        match held {
+        Some(held) if held.is_stored() => Ok(held.clone()),
+        _ => machine.host.obtain(id).await.map_err(|error| match error.code {
+            Code::CheckpointNotFound => Code::CheckpointDamaged.because(
+                "a checkpoint that the sandbox started from is gone from the store; copy its files out",
+            ),
+            _ => error,
+        }),
     }
-    let (store, disk, base) = (
-        machine.host.store.clone(),
-        machine.disk.files.clone(),
-        machine.disk_base.clone().ok_or_else(lost_base)?,
-    );
-    let shadow_in_doubt = machine.metadata.shadow_in_doubt;
-    blocking(move || {
-        // Checked first, so that a full host is not asked to take the guest's flush.
-        store.make_room(0).explain()?;
-        if shadow_in_doubt { disk.reset_shadow(Some(&base)).explain() } else { Ok(()) }
-    })
-    .await?;
-    machine.metadata.shadow_in_doubt = false;
+    };
+    let disk = obtain(&machine.disk_base, &machine.metadata.disk_base).await?;
+    let memory = match &machine.metadata.memory_base {
+        Some(id) => Some(obtain(&machine.memory_base, id).await?),
+        None => None,
+    };
+    machine.rebase(Some(disk), memory);
     Ok(())
 }
 
-/// Has the guest flush its disk and stop its workload, and then stops its CPUs.
-async fn stop(machine: &mut RealMachine, contents: Contents, then: Then) -> Result<()> {
+async fn prepare(machine: &mut RealMachine, contents: Contents) -> Result<Prepared> {
+    let (store, disk) = (machine.host.store.clone(), machine.disk.files.clone());
+    let new_shadow = machine.disk_base.clone().filter(|_| machine.metadata.shadow_in_doubt);
+    let has_memory = contents == Contents::DiskAndMemory;
+    let sampled = (has_memory && machine.working_set.is_none())
+        .then(|| (machine.share.controls.clone(), u64::from(machine.size().memory_mib) << 20));
+    let has_room = machine.room.upgrade().is_some_and(|room| room.lock().is_some());
+    let (disk_changes, working_set) = blocking(move || {
+        // Checked first, so that a full host is not asked to take the guest's flush.
+        if !has_room {
+            store.make_room(0).explain()?;
+        }
+        new_shadow.iter().try_for_each(|base| disk.reset_shadow(Some(base))).explain()?;
+        disk.flush().explain()?;
+        let working_set = sampled.map(|(controls, bytes)| controls.working_set(bytes));
+        Ok((disk.file_for_changes().explain()?, working_set))
+    })
+    .await?;
+    machine.metadata.shadow_in_doubt = false;
+    machine.working_set = machine.working_set.take().or(working_set);
+    let was_in_doubt = machine.metadata.memory_in_doubt;
+    if has_memory {
+        // Only a later server needs this yet. Here, nothing is in doubt until the snapshot.
+        machine.metadata.memory_in_doubt = true;
+        let saved = machine.save_metadata().await;
+        machine.metadata.memory_in_doubt = was_in_doubt;
+        saved?;
+    }
+    let since = if was_in_doubt { Since::Launch } else { Since::LastSnapshot };
+    Ok(Prepared { disk_changes, since: has_memory.then_some(since) })
+}
+
+/// Has the guest flush its disk and stop its workload, and then stops its CPUs. Returns a
+/// connection on which to let it go again.
+async fn stop(
+    machine: &mut RealMachine,
+    contents: Contents,
+    then: Then,
+) -> Result<Option<OpenConnection>> {
     let (memory, has_memory) = (&machine.host.memory, contents == Contents::DiskAndMemory);
     let is_hurried = has_memory && (machine.disk.is_braked().await || !memory.has_to_spare(0));
     let limit = if is_hurried { HURRIED_FREEZE_LIMIT } else { FREEZE_LIMIT };
@@ -112,32 +202,40 @@ async fn stop(machine: &mut RealMachine, contents: Contents, then: Then) -> Resu
     let freeze = Request::Freeze { limit_ms: limit.as_millis() as u64, unnoticed };
     machine.disk.enter(CaptureStage::Flushing).await?;
     machine.vm.monitor.run().await.explain()?;
+    let freezing = answered_within(limit + REPLY_TIME, async {
+        let for_thaw = if then == Then::End {
+            // A rollback leaves the workload held, and a guest cannot flush during a hold.
+            machine.agent.tell(&Request::Thaw { unix_nanos: unix_nanos() }).await?;
+            None
+        } else {
+            Some(machine.agent.open_ahead().await?)
+        };
+        machine.agent.tell(&freeze).await.map(|()| for_thaw)
+    });
     let frozen = tokio::select! {
-        frozen = machine.tell_within(limit + REPLY_TIME, freeze) => frozen,
+        frozen = machine.while_alive(freezing) => frozen,
         () = machine.growth_while_exhausted() => {
             Err(Code::GuestUnresponsive.because("the guest took the host's last memory"))
         }
     };
-    match frozen {
+    let for_thaw = match frozen {
         // Memory holds whatever was not flushed, and a guest must not be able to refuse a pause.
         Err(error) if has_memory && !matches!(error.code, Code::VmFailed | Code::NoCapacity) => {
             tracing::warn!(%error, "capturing a guest that did not freeze");
-            machine.halt().await?;
+            None
         }
         frozen => frozen?,
-    }
-    let disk = machine.disk.files.clone();
-    blocking(move || disk.flush().explain()).await?;
-    machine.halt().await
+    };
+    machine.halt().await.map(|()| for_thaw)
 }
 
-async fn set_aside(machine: &mut RealMachine, contents: Contents) -> Result<Changes> {
+async fn set_aside(machine: &mut RealMachine, prepared: Prepared) -> Result<Changes> {
     let (mut memory, mut room) = (None, None);
-    if contents == Contents::DiskAndMemory {
+    if let Some(since) = prepared.since {
         let whole = u64::from(machine.size().memory_mib) << 20;
-        let (since, bytes) = match machine.metadata.memory_in_doubt {
-            true => (Since::Launch, whole),
-            false => (Since::LastSnapshot, machine.share.controls.private_bytes().unwrap_or(whole)),
+        let bytes = match since {
+            Since::Launch => whole,
+            Since::LastSnapshot => machine.share.controls.private_bytes().unwrap_or(whole),
         };
         room = machine.host.memory.reserve(bytes);
         let scratch = if room.is_some() { Scratch::Memory } else { Scratch::Disk };
@@ -147,57 +245,52 @@ async fn set_aside(machine: &mut RealMachine, contents: Contents) -> Result<Chan
         }
         machine.disk.enter(CaptureStage::Saving).await?;
         machine.metadata.memory_in_doubt = true;
-        machine.save_metadata().await?;
+        let began = Instant::now();
         memory = Some(machine.vm.monitor.snapshot(since, scratch).await.explain()?);
+        tracing::debug!(ms = began.elapsed().as_millis() as u64, "the VMM took its snapshot");
     }
     let (disk, reflinks) = (machine.disk.files.clone(), machine.host.has_reflinks());
-    let disk = blocking(move || disk.changes(reflinks).explain()).await?;
+    let disk = blocking(move || disk.changes(prepared.disk_changes, reflinks).explain()).await?;
     Ok(Changes { disk, memory, _room: room })
 }
 
-async fn store(machine: &mut RealMachine, changes: Changes, then: Then) -> Result<Captured> {
+async fn store(
+    machine: &mut RealMachine,
+    id: &CheckpointId,
+    changes: Changes,
+    then: Then,
+) -> Result<Captured> {
     let Changes { disk: disk_changes, memory, _room } = changes;
-    let (store, disk) = (machine.host.store.clone(), machine.disk.files.clone());
+    // The store's own check takes over from here.
+    drop(machine.room.upgrade().and_then(|room| room.lock().take()));
+    let (mut draft, disk) = (machine.host.store.draft(id), machine.disk.files.clone());
     let (disk_base, memory_base) = (machine.disk_base.clone(), machine.memory_base.clone());
-    let (size, identity) = (machine.metadata.size, machine.metadata.identity.clone());
-    let (template, names) = (machine.metadata.sandbox.is_none(), machine.uplink.names()?);
+    let mut manifest =
+        Manifest { names: Some(machine.uplink.names()?), ..manifest(machine.size()) };
+    if memory.is_some() {
+        manifest.machine = Some(machine.metadata.identity.clone());
+        manifest.template = machine.metadata.sandbox.is_none();
+        manifest.working_set =
+            machine.working_set.clone().filter(|_| !manifest.template).unwrap_or_default();
+    }
     let (captured, checkpoint, disk_changes) = blocking(move || {
-        let mut draft = store.draft(&IdKind::Checkpoint.generate());
-        draft
-            .add(
-                Image::Disk,
-                Delta {
-                    parent: disk_base.as_ref(),
-                    pages: &disk_changes,
-                    compare_with: Some(disk.shadow()),
-                },
-            )
-            .explain()?;
-        if let Some(snapshot) = &memory {
-            let earlier = memory_base
-                .as_ref()
-                .filter(|_| snapshot.repeats_pages)
-                .map(|base| base.flat(Image::Memory))
-                .transpose()
-                .explain()?;
-            let compare_with = earlier.as_ref().map(|(file, _)| file);
+        let (parent, compare_with) = (disk_base.as_ref(), Some(disk.shadow() as _));
+        draft.add(Image::Disk, Delta { parent, pages: &disk_changes, compare_with }).explain()?;
+        let mut device_state = Vec::new();
+        if let Some(finish) = memory {
+            let mut snapshot = finish().explain()?;
+            snapshot.memory.put_first(&manifest.working_set);
+            let parent = memory_base.as_ref();
+            let earlier =
+                parent.filter(|_| snapshot.repeats_pages).map(|it| it.image(Image::Memory));
+            let earlier = earlier.transpose().explain()?;
+            let compare_with = earlier.as_ref().map(|earlier| earlier as _);
             draft
-                .add(
-                    Image::Memory,
-                    Delta { parent: memory_base.as_ref(), pages: &snapshot.memory, compare_with },
-                )
+                .add(Image::Memory, Delta { parent, pages: &snapshot.memory, compare_with })
                 .explain()?;
+            device_state = snapshot.device_state;
         }
-        let (captured, checkpoint) = publish(
-            draft,
-            size,
-            Some(names),
-            memory.map(|snapshot| Memory {
-                identity,
-                device_state: snapshot.device_state,
-                template,
-            }),
-        )?;
+        let (captured, checkpoint) = publish(draft, &manifest, &device_state)?;
         Ok((captured, checkpoint, disk_changes))
     })
     .await?;
@@ -229,37 +322,24 @@ async fn store(machine: &mut RealMachine, changes: Changes, then: Then) -> Resul
     Ok(captured)
 }
 
-/// What a manifest says of a checkpoint's memory.
-struct Memory {
-    identity: warren_store::SnapshotOrigin,
-    device_state: Vec<u8>,
-    template: bool,
+/// For a checkpoint that is made now, without memory.
+pub(super) fn manifest(size: Size) -> Manifest {
+    Manifest { created_unix_ms: Timestamp::now().as_millisecond(), size, ..Manifest::default() }
 }
 
-fn publish(
+pub(super) fn publish(
     draft: Draft,
-    size: Size,
-    names: Option<serde_json::Value>,
-    memory: Option<Memory>,
+    manifest: &Manifest,
+    device_state: &[u8],
 ) -> Result<(Captured, Checkpoint)> {
-    let template = memory.as_ref().is_some_and(|memory| memory.template);
-    let (machine, device_state) =
-        memory.map(|memory| (memory.identity, memory.device_state)).unzip();
-    let manifest = Manifest {
-        created_unix_ms: Timestamp::now().as_millisecond(),
-        size,
-        machine,
-        template,
-        names,
-    };
-    let (checkpoint, stored_bytes) =
-        draft.publish(&manifest, &device_state.unwrap_or_default()).explain()?;
-    Ok((Captured::new(checkpoint.clone(), &manifest, stored_bytes), checkpoint))
+    let (checkpoint, stored_bytes) = draft.publish(manifest, device_state).explain()?;
+    Ok((Captured::new(checkpoint.clone(), manifest, stored_bytes), checkpoint))
 }
 
 /// Captures a dead VM's disk. Its notes may be lost, so the shadow is rebuilt and not trusted.
 pub(super) fn salvage(
     store: &Arc<Store>,
+    id: &CheckpointId,
     directory: &Path,
     base: Option<Checkpoint>,
     size: Size,
@@ -277,16 +357,16 @@ pub(super) fn salvage(
         Err(warren_store::Error::Damaged { .. }) => disk.reset_shadow(None).map(|()| None),
         reset => reset.map(|()| base),
     };
-    let (base, pages) =
-        (base.explain()?, disk.changes(store.filesystem().has_reflinks()).explain()?);
-    let mut draft = store.draft(&IdKind::Checkpoint.generate());
+    let (base, file) = (base.explain()?, disk.file_for_changes().explain()?);
+    let pages = disk.changes(file, store.filesystem().has_reflinks()).explain()?;
+    let mut draft = store.draft(id);
     let has_changed = draft
         .add(
             Image::Disk,
             Delta { parent: base.as_ref(), pages: &pages, compare_with: Some(disk.shadow()) },
         )
         .explain()?;
-    Ok(Some(Salvaged { disk: publish(draft, size, None, None)?.0, has_changed }))
+    Ok(Some(Salvaged { disk: publish(draft, &manifest(size), &[])?.0, has_changed }))
 }
 
 pub(super) fn copy(
@@ -294,27 +374,29 @@ pub(super) fn copy(
     original: &Checkpoint,
     contents: Contents,
 ) -> Result<Captured> {
-    let (manifest, device_state) = original.read().explain()?;
-    let machine = manifest.machine.filter(|_| contents == Contents::DiskAndMemory);
+    let (saved, mut device_state) = original.read().explain()?;
+    let mut copy = Manifest { names: saved.names, ..manifest(saved.size) };
     let mut draft = store.draft(&IdKind::Checkpoint.generate());
     draft.add_unchanged(Image::Disk, original).explain()?;
-    if machine.is_some() {
+    if saved.machine.is_some() && contents == Contents::DiskAndMemory {
         draft.add_unchanged(Image::Memory, original).explain()?;
+        (copy.machine, copy.working_set) = (saved.machine, saved.working_set);
+        copy.imported = saved.imported;
+    } else {
+        device_state.clear();
     }
-    Ok(publish(
-        draft,
-        manifest.size,
-        manifest.names,
-        machine.map(|identity| Memory { identity, device_state, template: false }),
-    )?
-    .0)
+    Ok(publish(draft, &copy, &device_state)?.0)
 }
 
 /// Stores a disk image that the host made as a checkpoint.
 pub(super) fn import(store: &Arc<Store>, id: &str, image: File) -> Result<Captured> {
     let mib = image.metadata().explain()?.len().div_ceil(1 << 20).max(1);
-    let pages = Pages::in_sparse(image, mib << 20).explain()?;
+    store_disk(store, id, &Pages::in_sparse(image, mib << 20).explain()?)
+}
+
+pub(super) fn store_disk(store: &Arc<Store>, id: &str, pages: &Pages) -> Result<Captured> {
     let mut draft = store.draft(id);
-    draft.add(Image::Disk, Delta { parent: None, pages: &pages, compare_with: None }).explain()?;
-    Ok(publish(draft, Size { disk_mib: mib as u32, ..Size::default() }, None, None)?.0)
+    draft.add(Image::Disk, Delta { parent: None, pages, compare_with: None }).explain()?;
+    let size = Size { disk_mib: (pages.image_bytes >> 20) as u32, ..Size::default() };
+    Ok(publish(draft, &manifest(size), &[])?.0)
 }

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use warren_model::{CheckpointId, Code, IdKind, Result};
+use warren_model::{CheckpointId, Code, Error, IdKind, Result};
 use warren_node_api::Captured;
-use warren_store::{Checkpoint, Manifest};
+use warren_store::{Checkpoint, Manifest, checkpoint_of};
 
 use super::origin::Origin;
 use super::{Host, MODULES_PREFIX, capture};
@@ -14,8 +14,48 @@ use crate::errors::{Explain, blocking};
 
 impl Host {
     /// Sets where missing checkpoints are downloaded from. Only the first call counts.
-    pub fn fetch_from(&self, origin: Arc<dyn Origin>) {
+    pub fn fetch_from(self: &Arc<Self>, origin: Arc<dyn Origin>) -> Result<()> {
         self.origin.get_or_init(|| origin);
+        self.answer_pagers()
+    }
+
+    /// Like [`Self::obtain`], but the checkpoint may still be arriving, and so can only be read.
+    pub(super) async fn obtain_to_read(&self, id: &str) -> Result<Checkpoint> {
+        match (self.store.hold(id), self.origin.get()) {
+            (Err(_), Some(origin)) => origin.begin_fetching(id).await,
+            (held, _) => held.explain(),
+        }
+    }
+
+    /// Reads all of the checkpoint's memory, unless that is a template's, which is unpacked whole.
+    pub(super) async fn damage_in(&self, id: &str) -> Option<Error> {
+        let verified = async {
+            let checkpoint = self.obtain(id).await?;
+            blocking(move || match checkpoint.read().explain()?.0 {
+                Manifest { machine: Some(_), template: false, .. } => {
+                    checkpoint.verify_memory().explain()
+                }
+                _ => Ok(()),
+            })
+            .await
+        };
+        verified.await.err().filter(|error| error.code == Code::CheckpointDamaged)
+    }
+
+    /// The checkpoint, if all its files are in the store.
+    pub(super) async fn find(&self, id: &str) -> Result<Option<Captured>> {
+        let Ok(checkpoint) = self.store.hold(id) else { return Ok(None) };
+        blocking(move || {
+            let parts = match checkpoint.parts() {
+                Err(warren_store::Error::Damaged { .. }) => return Ok(None),
+                parts => parts.explain()?,
+            };
+            let own = parts.iter().skip(1).filter(|it| checkpoint_of(&it.name) == checkpoint.id());
+            let bytes =
+                own.map(|it| it.file.metadata().map(|it| it.len()).explain()).sum::<Result<_>>()?;
+            Ok(Some(Captured::new(checkpoint.clone(), &checkpoint.read().explain()?.0, bytes)))
+        })
+        .await
     }
 
     pub(super) async fn obtain(&self, id: &str) -> Result<Checkpoint> {
@@ -85,7 +125,7 @@ impl Host {
             (self.store.clone(), Vec::from_iter(garbage.iter().map(ToString::to_string)));
         let collecting = self.background.spawn_blocking(move || store.collect(&garbage).explain());
         let sizes = collecting.await.map_err(|error| Code::Internal.because(error))??;
-        self.uses.lock().retain(|id, _| sizes.contains_key(id.as_str()));
+        self.uses.lock().retain(|id, _| sizes.contains_key(id.as_str()) || self.store.is_held(id));
         Ok(sizes.into_iter().map(|(id, bytes)| (id.into(), bytes)).collect())
     }
 }

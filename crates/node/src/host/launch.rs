@@ -6,15 +6,18 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use warren_gateway::Listeners;
 use warren_model::{Code, Result, Size, VmId, Vmm, random_bytes};
 use warren_node_api::Contents;
 use warren_protocol::{AGENT_PORT, Purpose, Request, Wake};
-use warren_store::{Checkpoint, Disk};
-use warren_vmm::{Plan, Start, Vm};
+use warren_store::{Checkpoint, Disk, Manifest};
+use warren_vmm::{Jail, Memory, Plan, Process, Start, Vm};
 
 use super::Host;
 use super::machine::{RealMachine, VmMetadata, unix_nanos};
-use super::uplink::{self, Uplink};
+use super::spare_pool::Spare;
+use super::spares;
+use super::uplink::Uplink;
 use crate::errors::{Explain, blocking};
 use crate::machines::{Launch, Machine, Role};
 
@@ -29,7 +32,7 @@ pub(super) async fn launch_afresh(host: &Arc<Host>, launch: Launch<'_>) -> Resul
     launch_unless(host, launch, pending()).await
 }
 
-/// Gives up once `unwanted` resolves, and leaves nothing behind. A download is finished first.
+/// Gives up once `unwanted` resolves, and leaves nothing behind. A download is not cut short.
 pub(super) async fn launch_unless(
     host: &Arc<Host>,
     launch: Launch<'_>,
@@ -37,50 +40,84 @@ pub(super) async fn launch_unless(
 ) -> Result<RealMachine> {
     let mut unwanted = pin!(unwanted);
     // Before the permit, since a download may take long.
-    let checkpoint = host.obtain(launch.checkpoint).await?;
+    let origin = LaunchOrigin::read(host, launch).await?;
     let waiting = async {
         host.thawed().await;
         let own_permit = host.admission.launches.own.take(launch.project).await;
-        make_room(host, &checkpoint, launch).await?;
+        make_room(host, &origin, launch).await?;
         Ok((own_permit, host.admission.launches.shared.take(launch.project).await))
     };
     let (own_permit, shared_permit) = unless(&mut unwanted, waiting).await?;
-    let id = VmId::generate();
-    let started = start(host, &id, checkpoint, launch).await;
+    let is_paged = origin.is_paged;
+    let started = start(host, origin, launch).await;
     drop(shared_permit);
-    let mut machine = match started {
-        Ok(machine) => machine,
-        Err(error) => {
-            host.discard(&id).await;
+    let launched = async {
+        let mut machine = started?;
+        let waking = unless(unwanted, first_wake(host, &mut machine, launch));
+        if let (_, Err(error)) = own_permit.kept_for(PERMIT_TIMEOUT, waking).await {
+            machine.end().await;
             return Err(error);
         }
+        Ok(machine)
     };
-    let woken = async {
-        if machine.memory_base.is_none() {
-            machine.while_alive(wait_for_boot(&machine)).await?;
-            if !matches!(launch.role, Role::Inspection) {
-                let trust = Request::Trust { certificate: host.authority.clone() };
-                machine.tell_within(WAKE_LIMIT, trust).await?;
-            }
-        }
-        let purpose = match launch.role {
-            Role::Sandbox(..) | Role::Template => Purpose::Run,
-            Role::Standby(_) => Purpose::Standby,
-            Role::Inspection => Purpose::Inspect,
-        };
-        wake(&mut machine, launch.role, purpose).await
-    };
-    if let (_, Err(error)) = own_permit.kept_for(PERMIT_TIMEOUT, unless(unwanted, woken)).await {
-        machine.end().await;
-        return Err(error);
+    let launched = launched.await;
+    if matches!(launch.role, Role::Sandbox(..)) {
+        host.refill_spares();
     }
-    Ok(machine)
+    match launched {
+        // The pager kills a VMM that reaches a damaged page.
+        Err(error) if is_paged && matches!(error.code, Code::VmFailed | Code::GuestError) => {
+            Err(host.damage_in(launch.checkpoint).await.unwrap_or(error))
+        }
+        launched => launched,
+    }
 }
 
-async fn make_room(host: &Host, checkpoint: &Checkpoint, launch: Launch<'_>) -> Result<()> {
-    // QEMU holds the whole image in memory, where Firecracker reads a file as the guest needs it.
-    let is_loaded = host.vmm() == Vmm::Qemu && launch.contents == Contents::DiskAndMemory;
-    let bytes = if is_loaded { checkpoint.memory_bytes() } else { 0 };
+/// The checkpoint that a launch starts from, and the VMM that will run it.
+struct LaunchOrigin {
+    checkpoint: Checkpoint,
+    /// Its `machine` is `None` if the disk is to be booted.
+    manifest: Manifest,
+    device_state: Vec<u8>,
+    vmm: Arc<dyn warren_vmm::Vmm>,
+    modules: Checkpoint,
+    is_paged: bool,
+}
+
+impl LaunchOrigin {
+    async fn read(host: &Host, launch: Launch<'_>) -> Result<Self> {
+        let mut checkpoint = host.obtain_to_read(launch.checkpoint).await?;
+        host.note_use(launch.checkpoint);
+        let (held, contents) = (checkpoint.clone(), launch.contents);
+        let (manifest, device_state, is_indexed) = blocking(move || {
+            let (mut manifest, device_state) = held.read().explain()?;
+            manifest.machine.take_if(|_| contents == Contents::DiskOnly);
+            // Damage that is known already is not left for the guest to find.
+            if manifest.machine.is_some() && held.is_damaged() {
+                held.verify_memory().explain()?;
+            }
+            Ok((manifest, device_state, held.is_indexed()))
+        })
+        .await?;
+        let (vmm, modules) = match &manifest.machine {
+            Some(saved) => (host.vmms.reader_of(saved).await?, host.obtain(&saved.modules).await?),
+            None => (host.vmms.current.clone(), host.modules.clone()),
+        };
+        // A template's memory is unpacked whole, once. It is small, it is shared among projects,
+        // and its sandboxes then need no pager.
+        let can_page = manifest.machine.as_ref().map(|saved| vmm.can_page(saved.balloon));
+        let is_paged = can_page == Some(true) && is_indexed && !manifest.template;
+        if can_page.is_some() && !is_paged {
+            checkpoint = host.obtain(launch.checkpoint).await?;
+        }
+        Ok(Self { checkpoint, manifest, device_state, vmm, modules, is_paged })
+    }
+}
+
+async fn make_room(host: &Host, origin: &LaunchOrigin, launch: Launch<'_>) -> Result<()> {
+    // QEMU holds a whole image in memory. Any other is in the page cache, which can be reclaimed.
+    let is_held = host.vmm() == Vmm::Qemu && origin.manifest.machine.is_some() && !origin.is_paged;
+    let bytes = if is_held { origin.checkpoint.memory_bytes() } else { 0 };
     match launch.role {
         Role::Standby(_) if !host.memory.has_to_spare(bytes) => Err(host.memory.refusal()),
         _ => host.memory.make_room(bytes).await,
@@ -95,55 +132,66 @@ async fn unless<T>(unwanted: impl Future, step: impl Future<Output = Result<T>>)
     }
 }
 
-/// Returns with the VMM started, and the guest's workload still frozen.
-async fn start(
+/// Returns with the VMM started, and the guest's workload still frozen. A failure leaves nothing
+/// behind.
+async fn start(host: &Arc<Host>, origin: LaunchOrigin, launch: Launch<'_>) -> Result<RealMachine> {
+    let spare = match launch.role {
+        Role::Sandbox(..) if Arc::ptr_eq(&origin.vmm, &host.vmms.current) => host.take_jail().await,
+        Role::Sandbox(..) | Role::Standby(_) => host.make_jail(&*origin.vmm, true).await,
+        Role::Template | Role::Inspection => host.make_jail(&*origin.vmm, false).await,
+    };
+    let Spare { id, jail, listeners } = spare?;
+    match start_in(host, &id, jail.clone(), listeners, origin, launch).await {
+        Err(error) => {
+            host.end_spare(Spare { id, jail, listeners: None }).await;
+            Err(error)
+        }
+        started => started,
+    }
+}
+
+async fn start_in(
     host: &Arc<Host>,
     id: &VmId,
-    checkpoint: Checkpoint,
+    jail: Jail,
+    listeners: Option<Listeners>,
+    origin: LaunchOrigin,
     launch: Launch<'_>,
 ) -> Result<RealMachine> {
-    let held = checkpoint.clone();
-    let (manifest, device_state) = blocking(move || held.read().explain()).await?;
-    let saved = manifest.machine.filter(|_| launch.contents == Contents::DiskAndMemory);
-    let (vmm, size, modules, start) = match &saved {
-        Some(saved) => (
-            host.vmms.reader_of(saved).await?,
-            manifest.size,
-            host.obtain(&saved.modules).await?,
-            Start::Load { checkpoint: checkpoint.clone(), device_state, balloon: saved.balloon },
-        ),
-        None => {
-            let size =
-                Size { disk_mib: launch.size.disk_mib.max(manifest.size.disk_mib), ..launch.size };
-            let (kernel, initramfs) = (host.guest.kernel.clone(), host.guest.initramfs.clone());
-            (
-                host.vmms.current.clone(),
-                size,
-                host.modules.clone(),
-                Start::Boot { kernel, initramfs },
-            )
-        }
+    let LaunchOrigin { checkpoint, manifest, device_state, vmm, modules, is_paged } = origin;
+    let size = match manifest.machine {
+        Some(_) => manifest.size,
+        None => Size { disk_mib: launch.size.disk_mib.max(manifest.size.disk_mib), ..launch.size },
     };
-
     let directory = host.vms.join(id.as_str());
     let (own_host, own_directory, base) = (host.clone(), directory.clone(), checkpoint.clone());
-    let disk = blocking(move || {
-        own_host.store.make_room(0).explain()?;
-        std::fs::create_dir(&own_directory).explain()?;
-        Disk::create(&own_directory, &base, u64::from(size.disk_mib) << 20).explain()
+    let (paged, disk, manifest) = blocking(move || {
+        // First, so that its working set is read while the rest is done.
+        let paged = if is_paged { own_host.page(&base, &manifest)? } else { None };
+        let _ = std::fs::remove_file(own_directory.join(spares::MARKER));
+        let disk = Disk::create(&own_directory, &base, u64::from(size.disk_mib) << 20).explain()?;
+        Ok((paged, disk, manifest))
     })
     .await?;
 
     let mut identity = host.vmms.identity(&*vmm, modules.id());
-    if let Some(saved) = &saved {
-        identity.balloon = saved.balloon;
-    }
-    let plan = Plan { size, disk: directory.join(Disk::LIVE), modules, start };
-    let vm = Vm::start(&*vmm, host.cgroups, &directory, plan).await.explain()?;
-    let listeners = match launch.role {
-        Role::Sandbox(..) | Role::Standby(_) => Some(uplink::listen(vm.network.namespace()).await?),
-        Role::Template | Role::Inspection => None,
+    let pager = paged.as_ref().map(|paged| paged.pager.process.clone());
+    let start = match &manifest.machine {
+        Some(saved) => {
+            identity.balloon = saved.balloon;
+            let memory = paged.map_or_else(|| Memory::Whole(checkpoint.clone()), Memory::Paged);
+            Start::Load { memory, device_state, balloon: saved.balloon }
+        }
+        None => Start::Boot {
+            kernel: host.guest.kernel.clone(),
+            initramfs: host.guest.initramfs.clone(),
+        },
     };
+    let uplink = Uplink::new(listeners, manifest.names)?;
+    let pager_id = pager.as_ref().map(Process::id).transpose().explain()?;
+    let plan = Plan { size, disk: directory.join(Disk::LIVE), modules, start };
+    let vm = Vm::start(&*vmm, jail, plan).await.explain()?;
+    let memory_base = manifest.machine.is_some().then(|| checkpoint.clone());
     let metadata = VmMetadata {
         sandbox: None,
         standby: false,
@@ -151,15 +199,36 @@ async fn start(
         uid: vm.uid,
         size,
         identity,
+        pager: pager_id,
         disk_base: checkpoint.id().into(),
-        memory_base: saved.is_some().then(|| checkpoint.id().into()),
+        memory_base: memory_base.as_ref().map(|base| base.id().into()),
         shadow_in_doubt: false,
         memory_in_doubt: false,
     };
     let mut machine = RealMachine::new(host, launch.project, id, vm, disk, metadata);
-    machine.of_template = manifest.template;
-    machine.uplink = Uplink::new(listeners, manifest.names)?;
+    machine.rebase(Some(checkpoint), memory_base);
+    (machine.pager, machine.uplink) = (pager, uplink);
+    (machine.of_template, machine.of_import) = (manifest.template, manifest.imported);
     Ok(machine)
+}
+
+async fn first_wake(host: &Host, machine: &mut RealMachine, launch: Launch<'_>) -> Result<()> {
+    if machine.memory_base.is_none() {
+        machine.while_alive(wait_for_boot(machine)).await?;
+        if !matches!(launch.role, Role::Inspection) {
+            trust_gateway(host, machine).await?;
+        }
+    }
+    let purpose = match launch.role {
+        Role::Sandbox(..) | Role::Template => Purpose::Run,
+        Role::Standby(_) => Purpose::Standby,
+        Role::Inspection => Purpose::Inspect,
+    };
+    wake(machine, launch.role, purpose).await
+}
+
+async fn trust_gateway(host: &Host, machine: &RealMachine) -> Result<()> {
+    machine.tell_within(WAKE_LIMIT, Request::Trust { certificate: host.authority.clone() }).await
 }
 
 /// Polls the agent's port, which opens last in a boot. Until the guest has a network, connections
@@ -213,5 +282,10 @@ pub(super) async fn wake(
         purpose,
     };
     machine.save_metadata().await?;
-    machine.tell_within(WAKE_LIMIT, Request::Wake(wake)).await
+    machine.tell_within(WAKE_LIMIT, Request::Wake(wake)).await?;
+    // After the wake, since a held workload may have a lock that writing the files needs.
+    if machine.of_import && machine.memory_base.is_some() && sandbox.is_some() {
+        trust_gateway(&machine.host, machine).await?;
+    }
+    Ok(())
 }

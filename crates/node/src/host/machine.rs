@@ -2,16 +2,18 @@
 
 use std::io;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures_util::future::OptionFuture;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use warren_model::{CheckpointId, Code, ProjectId, Result, SandboxId, Size, VmId};
-use warren_node_api::{Agent, AgentConnector, ConnectionPurpose, Counters, Stream};
+use warren_node_api::{Agent, AgentConnector, ConnectionPurpose, Counters, OpenConnection, Stream};
 use warren_protocol::{AGENT_PORT, Request};
-use warren_store::{Checkpoint, Disk};
-use warren_vmm::{Controls, Network, Vm};
+use warren_store::{Checkpoint, Disk, Room};
+use warren_vmm::{Controls, Network, Process, ProcessId, Vm};
 
 use super::Host;
 use super::uplink::Uplink;
@@ -22,6 +24,8 @@ use crate::errors::{Explain, blocking};
 
 const NOTES: &str = "vm.json";
 const WARM_LIMIT: Duration = Duration::from_secs(120);
+/// Shorter than the time after which the agent gives up holding its workload unnoticed.
+const HELD_WARM_LIMIT: Duration = Duration::from_secs(25);
 /// Programs to warm, since most commands start with one. An image need not have them all.
 pub(super) const COMMON_PROGRAMS: &[&[&str]] =
     &[&["python3", "-c", "pass"], &["bash", "-lc", "true"], &["true"]];
@@ -38,6 +42,9 @@ pub(super) struct VmMetadata {
     pub uid: u32,
     pub size: Size,
     pub identity: warren_store::SnapshotOrigin,
+    /// The pager that serves the guest's memory, if one does.
+    #[serde(default)]
+    pub pager: Option<ProcessId>,
     /// The checkpoints against which changes are being tracked.
     pub disk_base: CheckpointId,
     pub memory_base: Option<CheckpointId>,
@@ -53,11 +60,18 @@ pub(super) struct RealMachine {
     pub disk: Arc<LiveDisk>,
     pub share: Arc<Share>,
     pub metadata: VmMetadata,
-    /// Holds on the bases that `metadata` names. `None` if that checkpoint has gone from the store.
+    /// Holds on the bases that `metadata` names. `None` if the store lacks that checkpoint.
     pub disk_base: Option<Checkpoint>,
     pub memory_base: Option<Checkpoint>,
     /// Whether the VM was launched from a template's booted checkpoint.
     pub of_template: bool,
+    pub of_import: bool,
+    /// The VM dies with it.
+    pub pager: Option<Process>,
+    /// The pages that the guest touched between its launch and its first capture.
+    pub working_set: Option<Vec<(u32, u32)>>,
+    /// The room that was promised to the next capture.
+    pub room: Weak<Mutex<Option<Room>>>,
     pub uplink: Uplink,
     pub id: VmId,
     pub agent: Agent,
@@ -76,21 +90,28 @@ impl RealMachine {
             Agent::new(Arc::new(Tap { network: vm.network.clone(), controls: vm.controls() }));
         let (monitor, is_full) = (vm.monitor.another(), host.is_full.subscribe());
         let disk = LiveDisk::new(disk, host.has_reflinks(), agent.clone(), monitor, is_full);
-        let disk_base = host.store.hold(&metadata.disk_base).ok();
-        disk.rebase(disk_base.clone());
         Self {
             host: host.clone(),
             of_template: false,
+            of_import: false,
+            pager: None,
+            working_set: None,
+            room: Weak::new(),
             uplink: Uplink::default(),
             id: id.clone(),
             agent,
             share: host.shares.add(project, vm.controls()),
-            disk_base,
-            memory_base: metadata.memory_base.as_ref().and_then(|id| host.store.hold(id).ok()),
+            disk_base: None,
+            memory_base: None,
             disk: Arc::new(disk),
             vm,
             metadata,
         }
+    }
+
+    pub(super) fn rebase(&mut self, disk: Option<Checkpoint>, memory: Option<Checkpoint>) {
+        self.disk.rebase(disk.clone());
+        (self.disk_base, self.memory_base) = (disk, memory);
     }
 
     pub(super) fn adopt(host: &Arc<Host>, id: &VmId, project: &ProjectId) -> Result<Option<Self>> {
@@ -101,15 +122,12 @@ impl RealMachine {
                 .explain()?;
         let Some(vm) = vm else { return Ok(None) };
         let disk = Disk::open(&directory, u64::from(metadata.size.disk_mib) << 20).explain()?;
-        let machine = Self::new(host, project, id, vm, disk, metadata);
-        if machine.disk_base.is_none()
-            || machine.memory_base.is_some() != machine.metadata.memory_base.is_some()
-        {
-            tracing::error!(
-                vm = %id,
-                "a checkpoint that this VM started from is gone, so it cannot be captured"
-            );
-        }
+        let hold = |id: &CheckpointId| host.store.hold(id).ok();
+        let bases = (hold(&metadata.disk_base), metadata.memory_base.as_ref().and_then(hold));
+        let pager = metadata.pager.map(ProcessId::find).transpose().explain()?.flatten();
+        let mut machine = Self::new(host, project, id, vm, disk, metadata);
+        machine.rebase(bases.0, bases.1);
+        machine.pager = pager;
         Ok(Some(machine))
     }
 
@@ -134,6 +152,18 @@ impl RealMachine {
         self.while_alive(answered_within(WARM_LIMIT, rehearsing)).await
     }
 
+    /// As `warm`, for a guest whose state must stay as it is.
+    pub(super) async fn warm_harmlessly(&self) -> Result<()> {
+        let rehearsing = async {
+            // An older agent cannot confine a program. Failing to start one warms its own path.
+            if self.agent.rehearse_confined(&["true"]).await.is_err() {
+                self.agent.rehearse(&["/dev/null/nothing"]).await?;
+            }
+            Ok(())
+        };
+        self.while_alive(answered_within(HELD_WARM_LIMIT, rehearsing)).await
+    }
+
     /// Resolves if the guest keeps taking memory while the host's is exhausted.
     pub(super) async fn growth_while_exhausted(&self) {
         self.host.memory.exhausted_for(Duration::ZERO).await;
@@ -144,15 +174,27 @@ impl RealMachine {
         }
     }
 
-    /// Like `Machine::proceed`, but the future does not borrow the machine.
-    pub(super) fn proceeding(&self) -> impl Future<Output = Result<()>> + use<> {
+    /// Like `Machine::proceed`, but the future does not borrow the machine. A connection that was
+    /// opened ahead lets the workload go sooner.
+    pub(super) fn proceeding(
+        &self,
+        open: Option<OpenConnection>,
+    ) -> impl Future<Output = Result<()>> + use<> {
         let (monitor, agent) = (self.vm.monitor.another(), self.agent.clone());
         let (process, disk) = (self.vm.process.clone(), self.disk.clone());
         async move {
             disk.enter(CaptureStage::Running).await.and(monitor.run().await.explain())?;
-            let thaw = Request::Thaw { unix_nanos: unix_nanos() };
+            let thaw = || Request::Thaw { unix_nanos: unix_nanos() };
+            let thawing = async {
+                if let Some(open) = open
+                    && open.tell(&thaw()).await.is_ok()
+                {
+                    return Ok(());
+                }
+                agent.tell(&thaw()).await
+            };
             tokio::select! {
-                thawed = answered_within(THAW_LIMIT, agent.tell(&thaw)) => thawed,
+                thawed = answered_within(THAW_LIMIT, thawing) => thawed,
                 () = process.exited() => Err(Code::VmFailed.because("its VMM exited")),
             }
         }
@@ -164,8 +206,16 @@ impl RealMachine {
     }
 
     pub(super) async fn exit_reason(&self) -> String {
-        self.vm.process.exited().await;
-        format!("its VMM exited{}", self.vm.last_words())
+        let pager_exited = OptionFuture::from(self.pager.as_ref().map(Process::exited));
+        tokio::select! {
+            biased;
+            Some(()) = pager_exited => {
+                // The guest could run on until it touches a page that nobody can give it.
+                self.vm.process.kill().await;
+                "the pager that served its memory exited".into()
+            }
+            () = self.vm.process.exited() => format!("its VMM exited{}", self.vm.last_words()),
+        }
     }
 
     /// Kills the VM, and removes its cgroup and directory.
@@ -185,10 +235,10 @@ impl RealMachine {
     }
 }
 
-async fn answered_within(
+pub(super) async fn answered_within<T>(
     limit: Duration,
-    exchange: impl Future<Output = Result<()>>,
-) -> Result<()> {
+    exchange: impl Future<Output = Result<T>>,
+) -> Result<T> {
     tokio::time::timeout(limit, exchange).await.map_err(|_| {
         let seconds = limit.as_secs();
         Code::GuestUnresponsive

@@ -4,6 +4,7 @@ mod build_vm;
 mod capture;
 mod checkpoints;
 mod config;
+mod export;
 mod facts;
 mod fence;
 mod inspect;
@@ -11,9 +12,12 @@ mod launch;
 mod machine;
 mod mounts;
 mod origin;
+mod paging;
 mod pressure;
 mod real_machines;
 mod setup;
+mod spare_pool;
+mod spares;
 mod standbys;
 mod survey;
 mod trial;
@@ -32,11 +36,12 @@ use tokio_util::task::TaskTracker;
 use warren_admission::NodeAdmission;
 use warren_model::{CheckpointId, Code, Result, Size, VmId};
 use warren_store::{Checkpoint, Store};
-use warren_vmm::{Cgroups, Vm};
+use warren_vmm::{Cgroups, Pager, Vm};
 
 pub use self::config::{HostConfig, VmmChoice};
 pub use self::origin::Origin;
 pub(crate) use self::real_machines::RealMachines;
+use self::spare_pool::SparePool;
 pub use self::survey::{Finding, Survey, Verdict, survey};
 use self::vmms::Vmms;
 use crate::admission::memory::Memory;
@@ -55,6 +60,9 @@ pub struct Host {
     vms: PathBuf,
     cgroups: Cgroups,
     vmms: Vmms,
+    /// Started at first need, and again if it dies.
+    pager: Mutex<Option<Arc<Pager>>>,
+    spares: Mutex<SparePool>,
     guest: warren_guest_image::Guest,
     guest_directory: PathBuf,
     mirror: warren_guest_image::Mirror,
@@ -122,7 +130,7 @@ impl Host {
     }
 
     pub fn vm_count(&self) -> u32 {
-        self.vm_ids().len() as u32
+        self.vm_ids().len().saturating_sub(self.spares.lock().count()) as u32
     }
 
     /// Whether this host could ever run a VM of that size.
@@ -151,6 +159,8 @@ impl Host {
         self.closing.cancel();
         self.background.close();
         self.background.wait().await;
+        self.end_spares().await;
+        self.pager.lock().take();
     }
 
     async fn discard(&self, vm: &VmId) {

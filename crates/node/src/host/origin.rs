@@ -7,5 +7,9 @@ use warren_store::Checkpoint;
 /// Downloads a checkpoint that the local store lacks.
 #[async_trait]
 pub trait Origin: Send + Sync {
+    /// Returns once the store has all of it.
     async fn fetch(&self, checkpoint: &str) -> Result<Checkpoint>;
+
+    /// Returns once its disk has arrived. Reading its memory then waits for only what is read.
+    async fn begin_fetching(&self, checkpoint: &str) -> Result<Checkpoint>;
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
-use warren_model::{CheckpointId, ProjectId, Result, SandboxId, Size, VmId};
+use warren_model::{CheckpointId, Error, ProjectId, Result, SandboxId, Size, VmId};
 use warren_node_api::{Agent, Captured, Contents};
 use warren_protocol::Status;
 use warren_store::Checkpoint;
@@ -48,6 +48,10 @@ impl Machines for RealMachines {
         else {
             return Ok(None);
         };
+        if machine.metadata.pager.is_some() && machine.pager.is_none() {
+            machine.kill().await;
+            return Ok(None);
+        }
         machine.disk.forget_rate().await;
         // The last server may have died while it had the VM frozen for lack of memory.
         if !*self.host.frozen.borrow() {
@@ -58,6 +62,7 @@ impl Machines for RealMachines {
 
     async fn salvage(
         &self,
+        id: &CheckpointId,
         vm: &VmId,
         base: &CheckpointId,
         size: Size,
@@ -67,7 +72,16 @@ impl Machines for RealMachines {
             self.host.vms.join(vm.as_str()),
             self.host.store.hold(base).ok(),
         );
-        blocking(move || capture::salvage(&store, &directory, base, size)).await
+        let id = id.clone();
+        blocking(move || capture::salvage(&store, &id, &directory, base, size)).await
+    }
+
+    async fn find(&self, checkpoint: &CheckpointId) -> Result<Option<Captured>> {
+        self.host.find(checkpoint).await
+    }
+
+    async fn damage_in(&self, checkpoint: &CheckpointId) -> Option<Error> {
+        self.host.damage_in(checkpoint).await
     }
 
     async fn copy(&self, checkpoint: &CheckpointId, contents: Contents) -> Result<Captured> {
@@ -90,9 +104,7 @@ impl Machines for RealMachines {
         sandbox: &SandboxId,
         checkpoint: &CheckpointId,
     ) {
-        if let Ok(manifest) = self.host.manifest_of(checkpoint).await {
-            self.standbys.stand_by_for_rollback(project, sandbox, checkpoint, manifest.size);
-        }
+        self.standbys.stand_by_for_rollback(project, sandbox, checkpoint);
     }
 
     async fn expect_no_rollback(&self, sandbox: &SandboxId) {
@@ -100,6 +112,7 @@ impl Machines for RealMachines {
     }
 
     async fn discard_all_but(&self, wanted: &HashSet<VmId>) {
+        self.host.end_spares().await;
         let orphans: Vec<_> =
             self.host.vm_ids().into_iter().filter(|vm| !wanted.contains(vm)).collect();
         futures_util::future::join_all(orphans.iter().map(|vm| self.discard(vm))).await;
@@ -166,8 +179,21 @@ impl Machine for RealMachine {
         }
     }
 
-    async fn capture(&mut self, contents: Contents, then: Then) -> Result<Captured> {
-        capture::capture(self, contents, then).await
+    async fn capture_as(
+        &mut self,
+        id: &CheckpointId,
+        contents: Contents,
+        then: Then,
+    ) -> Result<Captured> {
+        capture::capture(self, id, contents, then).await
+    }
+
+    async fn promise_capture(&mut self, contents: Contents) -> Result<Captured> {
+        capture::promise(self, contents).await
+    }
+
+    async fn flush(&self) {
+        capture::flush(self).await;
     }
 
     async fn halt(&self) -> Result<()> {
@@ -175,7 +201,7 @@ impl Machine for RealMachine {
     }
 
     async fn proceed(&self) -> Result<()> {
-        self.proceeding().await
+        self.proceeding(None).await
     }
 
     async fn go_online(&mut self, network: &warren_gateway::Network) -> Result<()> {

@@ -51,6 +51,7 @@ impl Host {
             Arc::new(spawn_blocking(move || HostBuilder::prepare(config, &*report)).await??);
         let host = builder.choose_vmm(authority, &progress).await?;
         host.watch_pressure();
+        host.until_closed(host.clone().retire_spares());
         Ok(host)
     }
 
@@ -167,6 +168,8 @@ impl HostBuilder {
             vms: self.vms.clone(),
             cgroups: self.cgroups,
             vmms,
+            pager: Default::default(),
+            spares: Default::default(),
             guest: self.guest.clone(),
             guest_directory: self.config.guest.clone(),
             mirror: self.config.mirror.clone(),

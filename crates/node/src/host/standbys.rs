@@ -13,9 +13,10 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
-use warren_model::{CheckpointId, HOST_PROJECT, ProjectId, Result, SandboxId, Size, Vmm};
+use warren_model::{CheckpointId, HOST_PROJECT, ProjectId, Result, SandboxId, Size};
 use warren_node_api::{Contents, StandbyCounts};
 use warren_protocol::Purpose;
+use warren_vmm::Process;
 
 use super::Host;
 use super::launch::{launch_afresh, launch_unless, wake};
@@ -58,7 +59,6 @@ pub(super) struct Pool {
     starting: TaskTracker,
     closed: CancellationToken,
     depth: usize,
-    each_mib: u64,
     last_used: Instant,
     /// Cloned by each launch under way, so that a fork's many count as one use.
     launching: Arc<()>,
@@ -83,7 +83,6 @@ impl Pool {
             starting: TaskTracker::new(),
             closed: CancellationToken::new(),
             depth: 0,
-            each_mib: STANDBY_MIB,
             last_used: Instant::now(),
             launching: Arc::default(),
             owner: None,
@@ -96,7 +95,7 @@ impl Pool {
     }
 
     fn reserved_mib(&self) -> u64 {
-        self.depth as u64 * self.each_mib
+        self.depth as u64 * STANDBY_MIB
     }
 }
 
@@ -162,8 +161,6 @@ impl Standbys {
         // A rollback pool stays at depth 1, since a sandbox cannot be rolled back twice at once.
         if !hit && pool.owner.is_none() && (demand.repeated || launched.of_template) {
             pool.depth = (pool.depth + 1).min(self.max_depth);
-            pool.each_mib =
-                if launched.of_template { STANDBY_MIB } else { self.standby_mib(launched.size()) };
             if !launched.of_template {
                 pool.project = launched.share.project();
             }
@@ -176,14 +173,13 @@ impl Standbys {
         project: &ProjectId,
         sandbox: &SandboxId,
         checkpoint: &CheckpointId,
-        size: Size,
     ) {
         let mut state = self.state.lock();
         for (_, earlier) in state.pools.extract_if(|_, pool| pool.is_for(sandbox)) {
             self.host.background.spawn(self.clone().end_pool(earlier));
         }
         let pool = state.pools.entry(checkpoint.clone()).or_insert_with(Pool::new);
-        (pool.depth, pool.each_mib) = (1, self.standby_mib(size));
+        pool.depth = 1;
         (pool.owner, pool.project) = (Some(sandbox.clone()), project.clone());
         self.refill(&mut state, checkpoint, ROLLBACK_DELAY);
     }
@@ -212,8 +208,10 @@ impl Standbys {
     async fn retire_unused(self: Arc<Self>) {
         while self.host.closing.run_until_cancelled(sleep(SWEEP_INTERVAL)).await.is_some() {
             let crowded = self.host.check_room().is_err();
-            let broken =
-                |pool: &Pool| pool.ready.iter().any(|machine| machine.vm.process.has_exited());
+            let is_dead = |machine: &RealMachine| {
+                machine.pager.iter().chain([&machine.vm.process]).any(Process::has_exited)
+            };
+            let broken = |pool: &Pool| pool.ready.iter().any(is_dead);
             self.end_where(|_, pool| {
                 crowded || broken(pool) || pool.last_used.elapsed() > UNUSED_LIMIT
             })
@@ -221,16 +219,11 @@ impl Standbys {
         }
     }
 
-    /// QEMU holds the whole of a checkpoint's image in memory, where Firecracker's is a file.
-    fn standby_mib(&self, size: Size) -> u64 {
-        STANDBY_MIB + if self.host.vmm() == Vmm::Qemu { size.memory_mib.into() } else { 0 }
-    }
-
     /// Makes room for the checkpoint's pool at the cost of the least recently used, and fills it.
     fn refill(self: &Arc<Self>, state: &mut State, checkpoint: &CheckpointId, delay: Duration) {
         let budget_mib = self.host.standby_memory_mib;
         let Some(mut pool) = state.pools.remove(checkpoint) else { return };
-        pool.depth = pool.depth.min((budget_mib / pool.each_mib) as usize);
+        pool.depth = pool.depth.min((budget_mib / STANDBY_MIB) as usize);
         loop {
             let over_budget = state.pools.values().map(Pool::reserved_mib).sum::<u64>()
                 + pool.reserved_mib()
@@ -313,11 +306,10 @@ impl Standbys {
 
 /// Stopped, a standby takes no CPU, and its workload's timers do not run down.
 async fn warm_and_stop(machine: &RealMachine) -> Result<()> {
-    // A user's programs might change the state that is to be restored exactly. Failing to start
-    // one still warms the agent's own path.
-    machine
-        .warm(if machine.of_template { COMMON_PROGRAMS } else { &[&["/dev/null/nothing"]] })
-        .await?;
+    match machine.of_template {
+        true => machine.warm(COMMON_PROGRAMS).await?,
+        false => machine.warm_harmlessly().await?,
+    }
     machine.halt().await
 }
 

@@ -57,7 +57,10 @@ fn open(files: &warren_guest_image::Firecracker) -> Result<Firecracker> {
 }
 
 impl Vmms {
-    pub(super) fn firecracker(current: Firecracker, config: &HostConfig) -> Result<Self> {
+    pub(super) fn firecracker(mut current: Firecracker, config: &HostConfig) -> Result<Self> {
+        if let Err(error) = current.share_from(&config.store.join("firecracker")) {
+            tracing::warn!(%error, "each launch will copy Firecracker");
+        }
         let files = warren_guest_image::Firecracker {
             binary: current.binary().into(),
             jailer: current.jailer().into(),

@@ -2,9 +2,9 @@
 
 use warren_model::{Cause, CheckpointId, Interruption, OperationId, Result, Size, VmId};
 use warren_node_api::lifecycle::{Effect, Input, LaunchPlan, PausePlan};
-use warren_node_api::{Captured, Contents, Guest, Purge, Record, SandboxState};
+use warren_node_api::{Captured, Contents, Guest, Purge, Record};
 
-use super::{Running, Task};
+use super::Task;
 use crate::machines::{Launch, Machine, Role, Then};
 
 impl Task {
@@ -112,93 +112,6 @@ impl Task {
         self.commit(state, Some(captured.describe(cause, name)), operation).await
     }
 
-    /// Replaces the VM. The old one stays whole until the new one is on record, so that a failure
-    /// or a crash can go back to it.
-    async fn switch(
-        &mut self,
-        checkpoint: CheckpointId,
-        keep: Option<Contents>,
-        operation: Option<&OperationId>,
-    ) -> Result<()> {
-        let before = self.state();
-        self.gate.close();
-        let launched = async {
-            let (rolling_back, _) = self.record.next(Input::SwitchBegun)?;
-            // Otherwise both VMs would run at once, and duplicate their external side effects.
-            self.machine()?.halt().await?;
-            // The old VM runs again briefly to be captured, and must have no network then.
-            self.machine()?.go_offline();
-            let machine = self.launch(&checkpoint, Contents::DiskAndMemory, before.size).await?;
-            // Only requests need `RollingBack` stored, so the workload does not wait for it.
-            if keep.is_some()
-                && let Err(error) = self.commit(rolling_back, None, None).await
-            {
-                self.end(machine).await;
-                return Err(error);
-            }
-            Ok(machine)
-        };
-        let machine = match launched.await {
-            Ok(machine) => machine,
-            Err(error) => {
-                self.go_back(before).await;
-                return Err(error);
-            }
-        };
-        self.report_usage().await;
-        let (vm, size) = (machine.id().clone(), machine.size());
-        let Some(mut old) = self.running.take() else { return Ok(()) };
-
-        let mut kept = None;
-        let new = match keep {
-            None => Some(machine),
-            Some(contents) => {
-                // Saving the old state takes a while, so requests are served meanwhile.
-                old.client_agent.interrupt(Interruption::RolledBack);
-                self.serve(machine);
-                kept = Some(old.machine.capture(contents, Then::End).await);
-                None
-            }
-        };
-        let committed = async {
-            let captured = kept.transpose()?;
-            let kept = captured.as_ref().map(|captured| captured.id.clone());
-            let (switched, _) =
-                self.record.next(Input::Switched { checkpoint, vm: vm.clone(), size, kept })?;
-            let described =
-                captured.as_ref().map(|captured| captured.describe(Cause::Rollback, None));
-            self.commit(switched, described, operation).await
-        };
-        match (committed.await, new) {
-            (Ok(()), new) => {
-                old.client_agent.interrupt(Interruption::RolledBack);
-                new.into_iter().for_each(|machine| self.serve(machine));
-                self.end(old.machine).await;
-                self.crashes.clear();
-                Ok(())
-            }
-            (Err(error), Some(unseen)) => {
-                self.end(unseen).await;
-                self.running = Some(old);
-                self.go_back(before).await;
-                Err(error)
-            }
-            (Err(error), None) => {
-                self.stop_serving(Interruption::RolledBack).await;
-                self.discard(Some(&vm)).await;
-                self.running = Some(Running { client_agent: old.client_agent.fresh(), ..old });
-                self.go_back(self.record.next(Input::SwitchUndone)?.0).await;
-                Err(error)
-            }
-        }
-    }
-
-    async fn go_back(&mut self, state: SandboxState) {
-        self.continue_guest().await;
-        self.commit_or_retry(state).await;
-        self.open_gate();
-    }
-
     /// Works in every phase. The record is removed first: the next server ends any VM without one.
     pub(super) async fn delete(
         &mut self,
@@ -210,11 +123,14 @@ impl Task {
         self.deleted = true;
         self.services.networks.forget(&self.id);
         self.stop_serving(Interruption::Deleted).await;
-        self.discard(self.record.state.phase.vm()).await;
+        self.left_behind.kill(&*self.services.machines).await;
+        for vm in self.record.state.vms() {
+            self.services.machines.discard(vm).await;
+        }
         Ok(())
     }
 
-    async fn launch(
+    pub(super) async fn launch(
         &mut self,
         checkpoint: &CheckpointId,
         contents: Contents,
@@ -247,7 +163,7 @@ impl Task {
         }
     }
 
-    async fn end(&self, machine: Box<dyn Machine>) {
+    pub(super) async fn end(&self, machine: Box<dyn Machine>) {
         machine.kill().await;
         self.services.machines.discard(machine.id()).await;
     }

@@ -7,9 +7,11 @@
 
 mod effects;
 mod egress;
+mod left_behind;
 mod limits;
 mod probes;
 mod recovery;
+mod rollback;
 #[cfg(test)]
 mod tests;
 mod timers;
@@ -22,15 +24,17 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
 use warren_gateway::Network;
 use warren_model::{Code, Interruption, OperationId, Result, SandboxId, Size};
-use warren_node_api::lifecycle::{Effect, Input, Phase};
+use warren_node_api::lifecycle::{Effect, Input};
 use warren_node_api::{
     Agent, GuestEndpoint, GuestGate, NewCheckpoint, Record, Request, SandboxState, StateUpdate,
     Submission,
 };
 
 use self::egress::Egress;
+use self::left_behind::LeftBehind;
 use self::probes::ProbeState;
 use crate::admission::disk_guard::Guard;
+use crate::batches::Member;
 use crate::machines::Machine;
 use crate::services::Services;
 
@@ -45,6 +49,9 @@ struct Task {
     /// Whether the record store lacks a change that has happened, which must be written again.
     unsaved: bool,
     running: Option<Running>,
+    left_behind: LeftBehind,
+    /// Present while the sandbox starts as one of a fork's copies.
+    batch: Option<Member>,
     /// Present from the first launch or adoption.
     egress: Option<Egress>,
     crashes: VecDeque<Instant>,
@@ -111,6 +118,8 @@ impl Task {
             record,
             unsaved: false,
             running: None,
+            left_behind: LeftBehind::new(),
+            batch: None,
             egress: None,
             crashes: VecDeque::new(),
             deleted: false,
@@ -122,7 +131,8 @@ impl Task {
     }
 
     fn has_work(&self) -> bool {
-        !self.deleted && (self.record.state.phase.vm().is_some() || self.unsaved)
+        !self.deleted
+            && (self.record.state.phase.vm().is_some() || self.unsaved || self.has_left_vms())
     }
 
     /// Waits for the next submission. `None` if a crash or a timer came first, and was handled.
@@ -148,9 +158,15 @@ impl Task {
             // A frozen guest would be taken for one that has crashed.
             machines.thawed().await;
         };
+        let (has_left_vms, saving_due) = (self.has_left_vms(), self.left_behind.due);
+        let saving_due = async {
+            sleep_until(saving_due).await;
+            machines.thawed().await;
+        };
         tokio::select! {
             biased;
             why = exited => self.crashed(why).await,
+            () = saving_due, if has_left_vms => drop(self.finish_rollback().await),
             // Before submissions, so that a stream of them cannot hold off a deadline.
             () = due => self.run_timers().await,
             submission = queue.recv() => return submission,
@@ -166,6 +182,13 @@ impl Task {
             self.save_if_unsaved().await;
             self.take_over().await?;
         }
+        // These need the guest, and not what a rollback has left.
+        if !matches!(request, Request::Delete(_) | Request::Access(_)) {
+            let saved = self.finish_rollback().await;
+            if matches!(request, Request::Rollback { keep: Some(_), .. }) {
+                saved?;
+            }
+        }
         if !request.stops() {
             self.finish_move().await?;
         }
@@ -173,8 +196,13 @@ impl Task {
         if matches!(request, Request::Access(_)) && self.is_stalled() {
             return Err(limits::stalled());
         }
-        self.apply(Input::Request(request), operation.as_ref()).await?;
-        Ok(self.state())
+        // A create has an operation of its own to complete, and a fork's copy has none.
+        if request == Request::Start && operation.is_none() {
+            self.batch = Some(self.services.batches.join(&self.record.state.checkpoint));
+        }
+        let applied = self.apply(Input::Request(request), operation.as_ref()).await;
+        self.batch = None;
+        applied.map(|()| self.state())
     }
 
     /// Launches a sandbox that is moving between nodes, since to its user it is still running.
@@ -237,7 +265,10 @@ impl Task {
             checkpoint,
             completes: completes.cloned(),
         };
-        self.services.records.write(update).await?;
+        match self.batch.take() {
+            Some(member) => member.write(&*self.services.records, update).await?,
+            None => self.services.records.write(update).await?,
+        }
         (self.record.state, self.unsaved) = (state, false);
         Ok(())
     }
@@ -292,14 +323,7 @@ impl Task {
             let placeholders = egress.network.policy().placeholders();
             defaults.env = placeholders.into_iter().chain(defaults.env).collect();
         }
-        // During a rollback, requests are served by the next generation's VM.
-        let is_ahead = matches!(self.record.state.phase, Phase::RollingBack { .. });
-        GuestEndpoint::new(
-            agent,
-            self.record.state.generation + u32::from(is_ahead),
-            size,
-            defaults,
-        )
+        GuestEndpoint::new(agent, self.record.state.generation, size, defaults)
     }
 
     /// Interrupts all sessions and kills the VMM. The disk stays until the VM is discarded.

@@ -1,7 +1,7 @@
 //! Recovery after a crash of the server, a VMM or the host.
 
 use tokio::time::Instant;
-use warren_model::{Cause, Code, Interruption, Result};
+use warren_model::{Cause, CheckpointId, Code, Interruption, Result};
 use warren_node_api::Contents;
 use warren_node_api::lifecycle::{CRASH_WINDOW, CrashedDisk, Input};
 
@@ -15,7 +15,7 @@ impl Task {
         let Some(vm) = state.phase.vm().filter(|_| self.running.is_none()) else { return Ok(()) };
         self.network().await?;
         let Some(machine) = self.services.machines.adopt(vm, &self.record.project).await? else {
-            return self.recover("its VM was gone, as after a reboot of the host").await;
+            return self.recover("its VM was gone, as after a reboot of the host", false).await;
         };
         self.record_fact(Input::Adopted).await?;
         self.serve(machine);
@@ -27,20 +27,28 @@ impl Task {
 
     pub(super) async fn crashed(&mut self, why: String) {
         tracing::warn!(why, "the sandbox's VM is lost");
+        self.gate.close();
         self.report_usage().await;
+        // The pager kills a VMM that reaches a damaged page, which looks like any other death.
+        let damage = self.services.machines.damage_in(&self.record.state.checkpoint).await;
+        if let (Some(damage), Some(running)) = (&damage, &self.running) {
+            running.client_agent.interrupt_with(damage.clone());
+        }
+        let is_damaged = damage.is_some();
+        let why = damage.map_or(why, |damage| damage.detail);
         self.stop_serving(Interruption::Lost).await;
         self.crashes.retain(|crash| crash.elapsed() < CRASH_WINDOW);
         self.crashes.push_back(Instant::now());
-        if let Err(error) = self.recover(&why).await {
+        if let Err(error) = self.recover(&why, is_damaged).await {
             tracing::error!(%error, "the sandbox cannot be recovered yet");
         }
     }
 
     /// Keeps the dead VM's disk as a checkpoint, then launches that or the newest one before it.
     /// After an error the disk is still there, and `take_over` tries again.
-    async fn recover(&mut self, why: &str) -> Result<()> {
+    async fn recover(&mut self, why: &str, is_damaged: bool) -> Result<()> {
         let dead = self.state();
-        if let Err(error) = self.save_crashed_disk(why).await {
+        if let Err(error) = self.save_crashed_disk(why, is_damaged).await {
             self.record_fact(Input::DiskNotSaved { why: why.into(), error }).await?;
             return Err(
                 Code::SandboxFailed.because(self.record.state.reason.as_deref().unwrap_or(why))
@@ -57,10 +65,11 @@ impl Task {
         self.record_fact(Input::RecoveryFailed { why: why.into(), error }).await
     }
 
-    async fn save_crashed_disk(&mut self, why: &str) -> Result<()> {
+    async fn save_crashed_disk(&mut self, why: &str, is_damaged: bool) -> Result<()> {
         let (machines, dead) = (self.services.machines.clone(), self.state());
         let Some(vm) = dead.phase.vm() else { return Ok(()) };
-        let salvaged = machines.salvage(vm, &dead.checkpoint, dead.size).await?;
+        let salvaged =
+            machines.salvage(&CheckpointId::generate(), vm, &dead.checkpoint, dead.size).await?;
         let disk = salvaged
             .as_ref()
             .map(|it| CrashedDisk { checkpoint: it.disk.id.clone(), has_changed: it.has_changed });
@@ -71,6 +80,7 @@ impl Task {
             disk,
             taken_at,
             recent_crashes,
+            is_damaged,
         })?;
         self.commit(state, salvaged.as_ref().map(|it| it.disk.describe(Cause::Crash, None)), None)
             .await

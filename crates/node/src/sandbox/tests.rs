@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use warren_gateway::{Authority, Config, Gateway};
-use warren_model::{Code, OnCrash, Policy, ProjectId, SandboxSettings, Size};
+use warren_model::{Code, OnCrash, Policy, ProjectId, SandboxId, SandboxSettings, Size};
 use warren_node_api::lifecycle::Phase;
 use warren_node_api::{
     CommandDefaults, Contents, Purge, Record, Request, SandboxState, Submission, Waking,
@@ -81,6 +81,7 @@ fn new_record() -> Record {
         network: Policy::default(),
         project: ProjectId::default(),
         ceilings: Default::default(),
+        is_saving_unwanted: false,
     }
 }
 
@@ -97,7 +98,10 @@ fn with_server(world: &World, work: impl AsyncFnOnce(Arc<Node>)) {
             .facts()
             .records
             .iter()
-            .map(|(id, record)| (id.clone(), record.state.phase.vm().cloned()))
+            .flat_map(|(id, record)| {
+                let vms = record.state.vms().cloned().map(Some).chain([None]);
+                vms.map(|vm| (id.clone(), vm))
+            })
             .collect();
         known.sort();
         node.reconcile(known).await.await;
@@ -123,6 +127,10 @@ async fn check_settled(world: &World, node: &Arc<Node>, seen: &mut Seen) {
             state => state.unwrap(),
         };
         assert_eq!(world.facts().records[id].state, state);
+        assert!(
+            state.kept_checkpoint.iter().all(|kept| world.facts().checkpoints.contains_key(kept)),
+            "the state that a rollback left was not saved"
+        );
         assert!(
             matches!(state.phase, Phase::Running { .. } | Phase::Paused(_) | Phase::Failed { .. }),
             "{state:?}"
@@ -216,6 +224,19 @@ fn a_crash_keeps_the_work_unless_the_sandbox_asks_to_be_rewound() {
             );
         });
     }
+}
+
+#[test]
+fn a_forks_copies_are_stored_in_one_commit() {
+    let world = World::default();
+    world.facts().checkpoints.insert("template".into(), 0);
+    with_server(&world, async |node| {
+        let ids = Vec::from_iter((0..20).map(|number| SandboxId::from(number.to_string())));
+        world.facts().records.extend(ids.iter().map(|id| (id.clone(), new_record())));
+        let started = join_all(ids.iter().map(|id| node.submit(id, Request::Start.into()))).await;
+        assert!(started.iter().all(|state| state.as_ref().unwrap().phase.vm().is_some()));
+        assert_eq!(world.facts().commits, 1);
+    });
 }
 
 proptest! {

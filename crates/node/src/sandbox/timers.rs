@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use warren_gateway::Rules;
 use warren_model::{Cause, Code, Result};
 use warren_node_api::lifecycle::Input;
-use warren_node_api::{Contents, DAMAGED, Record, Request, Used};
+use warren_node_api::{Contents, Counters, DAMAGED, Record, Request, Used};
 use warren_protocol::Status;
 
 use super::limits::{disk_limits, stalled};
@@ -25,7 +25,7 @@ const SILENCE_LIMIT: Duration = Duration::from_secs(180);
 const THAW_CPU_MICROS: u64 = 10_000;
 const USAGE_INTERVAL: Duration = Duration::from_secs(60);
 /// The wait before trying again what failed, such as a pause on a full disk.
-const RETRY_INTERVAL: Duration = Duration::from_secs(5);
+pub(super) const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
 fn limit(seconds: u32) -> Option<Duration> {
     (seconds > 0).then(|| Duration::from_secs(seconds.into()))
@@ -254,20 +254,25 @@ impl Task {
 
     pub(super) async fn report_usage(&mut self) {
         let Some(running) = &mut self.running else { return };
-        let (now, counters) = (Instant::now(), running.machine.agent().counters());
-        let (then, earlier) = running.probes.reported;
-        let used = Used {
-            running: now - then,
-            cpu: counters.cpu.saturating_sub(earlier.cpu),
-            egress_bytes: self.egress.as_ref().map_or(0, Egress::unreported_bytes),
-        };
+        let (reported, mut used) = running.usage();
+        used.egress_bytes = self.egress.as_ref().map_or(0, Egress::unreported_bytes);
         // Usage that fails to be stored is included in the next report.
         if self.services.records.add_usage(&self.id, used).await.is_ok() {
-            running.probes.reported = (now, counters);
+            running.probes.reported = reported;
             if let Some(egress) = &mut self.egress {
                 egress.reported_bytes += used.egress_bytes;
             }
         }
+    }
+}
+
+impl Running {
+    /// The VM's counters now, and what it has used since its last report, but for the network.
+    pub(super) fn usage(&self) -> ((Instant, Counters), Used) {
+        let (now, counters) = (Instant::now(), self.machine.agent().counters());
+        let (then, earlier) = self.probes.reported;
+        let cpu = counters.cpu.saturating_sub(earlier.cpu);
+        ((now, counters), Used { running: now - then, cpu, egress_bytes: 0 })
     }
 }
 

@@ -15,9 +15,9 @@ use warren_model::{
     CheckpointId, Code, Decision, Error, NetworkLog, ProjectId, Result, SandboxId, Size, Vmm,
 };
 use warren_node_api::{
-    BuildNetwork, BuildVm, Captured, CheckpointSource, CommandDefaults, Contents, Guest,
-    GuestEndpoint, LocalNode, NodeApi, Pending, Progress, RecordStore, Report, Request, Submission,
-    Tenant, Unsettled, Waking,
+    BuildNetwork, BuildVm, ByteStream, Captured, CheckpointSource, CommandDefaults, Contents,
+    Guest, GuestEndpoint, ImportedCheckpoint, LocalNode, NodeApi, Pending, Progress, RecordStore,
+    Report, Request, Submission, Tenant, Unsettled, Waking,
 };
 
 pub use self::world::World;
@@ -94,6 +94,20 @@ impl NodeApi for SimulatedNode {
             CheckpointSource::CopyOf(id, contents) => self.world.copy(&id, contents).await,
             _ => Ok(Captured { series: None, ..self.world.facts().save(0) }),
         }
+    }
+
+    async fn export(
+        &self,
+        _: &ProjectId,
+        _: &CheckpointId,
+        _: Contents,
+        _: serde_json::Value,
+    ) -> Result<ByteStream> {
+        Err(no_guest())
+    }
+
+    async fn import(&self, _: Tenant, _: Contents, _: ByteStream) -> Result<ImportedCheckpoint> {
+        Err(no_guest())
     }
 }
 

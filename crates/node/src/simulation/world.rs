@@ -31,6 +31,7 @@ pub struct Facts {
     pub vms: BTreeMap<VmId, Vm>,
     pub failure_percent: u64,
     pub seed: u64,
+    pub commits: u64,
     ids: u64,
     holds: Vec<(CheckpointId, Weak<()>)>,
 }
@@ -53,7 +54,11 @@ impl Facts {
     }
 
     pub(super) fn save(&mut self, work: u64) -> Captured {
-        let id: CheckpointId = self.id("cp");
+        let id = self.id("cp");
+        self.save_as(id, work)
+    }
+
+    fn save_as(&mut self, id: CheckpointId, work: u64) -> Captured {
         self.checkpoints.insert(id.clone(), work);
         self.hold(id)
     }
@@ -132,14 +137,21 @@ impl RecordStore for World {
     }
 
     async fn write(&self, update: StateUpdate) -> Result<()> {
+        self.write_all(vec![update]).await
+    }
+
+    async fn write_all(&self, updates: Vec<StateUpdate>) -> Result<()> {
         self.attempt(|facts| {
-            let record =
-                facts.records.get_mut(&update.sandbox).expect("a deleted sandbox was written");
-            assert!(update.state.generation >= record.state.generation);
-            assert!(facts.checkpoints.contains_key(&update.state.checkpoint));
-            assert!(update.revision > record.revision);
-            (record.state, record.revision) = (update.state, update.revision);
-            facts.completed.extend(update.completes);
+            facts.commits += 1;
+            for update in updates {
+                let record =
+                    facts.records.get_mut(&update.sandbox).expect("a deleted sandbox was written");
+                assert!(update.state.generation >= record.state.generation);
+                assert!(facts.checkpoints.contains_key(&update.state.checkpoint));
+                assert!(update.revision > record.revision);
+                (record.state, record.revision) = (update.state, update.revision);
+                facts.completed.extend(update.completes);
+            }
             Ok(())
         })
         .await
@@ -192,12 +204,25 @@ impl Machines for World {
             .then(|| self.machine(vm.clone())))
     }
 
-    async fn salvage(&self, vm: &VmId, base: &CheckpointId, _: Size) -> Result<Option<Salvaged>> {
+    async fn salvage(
+        &self,
+        id: &CheckpointId,
+        vm: &VmId,
+        base: &CheckpointId,
+        _: Size,
+    ) -> Result<Option<Salvaged>> {
         self.attempt(|facts| {
             assert!(facts.living(vm).is_err(), "a living VM's disk was salvaged");
             let work = facts.vms.get(vm).expect("a crashed disk was discarded unsaved").work;
-            let has_changed = work != facts.checkpoints[base];
-            Ok(Some(Salvaged { disk: facts.save(work), has_changed }))
+            let has_changed = Some(&work) != facts.checkpoints.get(base);
+            Ok(Some(Salvaged { disk: facts.save_as(id.clone(), work), has_changed }))
+        })
+        .await
+    }
+
+    async fn find(&self, checkpoint: &CheckpointId) -> Result<Option<Captured>> {
+        self.attempt(|facts| {
+            Ok(facts.checkpoints.contains_key(checkpoint).then(|| facts.hold(checkpoint.clone())))
         })
         .await
     }
@@ -252,11 +277,15 @@ impl Machine for FakeMachine {
         self.world.attempt(|facts| facts.living(&self.id).map(|_| Status::default())).await
     }
 
-    async fn capture(&mut self, _: Contents, then: Then) -> Result<Captured> {
+    async fn promise_capture(&mut self, _: Contents) -> Result<Captured> {
+        self.world.attempt(|facts| Ok(facts.hold(CheckpointId::generate()))).await
+    }
+
+    async fn capture_as(&mut self, id: &CheckpointId, _: Contents, then: Then) -> Result<Captured> {
         self.world.act(|facts| facts.living(&self.id).map(|vm| vm.stopped = true)).await?;
-        let saving = self
-            .world
-            .attempt(|facts| facts.living(&self.id).map(|vm| vm.work).map(|work| facts.save(work)));
+        let saving = self.world.attempt(|facts| {
+            facts.living(&self.id).map(|vm| vm.work).map(|work| facts.save_as(id.clone(), work))
+        });
         let captured = saving.await;
         if captured.is_err() || then != Then::End {
             let _ = self.proceed().await;

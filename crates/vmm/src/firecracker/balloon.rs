@@ -4,7 +4,7 @@
 //! them. That does not make them dirty. A block that was written since the last snapshot is in the
 //! diff, as zeros, but an older one is not, and the checkpoint would inherit its bytes. That is
 //! harmless, since Linux assumes nothing of a free page, but they would be stored and loaded for
-//! ever. So the blocks that once held data and are now seen to be empty are added to the diff.
+//! ever. So a block is added to the diff when it is first seen to be empty.
 //!
 //! Only what is certain to read as zeros is added. Missing a block merely costs room.
 
@@ -15,29 +15,25 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use crate::Process;
+use crate::working_set::{Mapping, PRESENT_OR_SWAPPED, mappings};
 
 /// The smallest block that Linux's free page reporting covers.
 const BLOCK: u64 = 2 << 20;
 const PAGE: u64 = 4096;
-const PRESENT_OR_SWAPPED: u64 = 0b11 << 62;
 
-/// The offsets of the blocks that may hold data in the last snapshot.
+/// The offsets of the blocks that a snapshot of this VM has recorded as zeros.
 #[derive(Default)]
-pub(super) struct UsedBlocks(BTreeSet<u64>);
+pub(super) struct EmptyBlocks(BTreeSet<u64>);
 
-impl UsedBlocks {
-    pub(super) fn of_image(image: &File) -> Self {
-        let data = warren_store::data_ranges(image, u64::MAX).unwrap_or_default();
-        Self(data.iter().flat_map(blocks_of).collect())
-    }
-
-    /// The used blocks that are empty now. The guest must stay stopped until its snapshot is taken.
-    pub(super) fn emptied(&self, process: &Process) -> io::Result<Vec<u64>> {
+impl EmptyBlocks {
+    /// The other blocks that are empty now. The guest must stay stopped until its snapshot is taken.
+    pub(super) fn emptied(&self, process: &Process, image_bytes: u64) -> io::Result<Vec<u64>> {
         let proc = |name| format!("/proc/{}/{name}", process.pid());
         let page_map = File::open(proc("pagemap"))?;
         let (mut emptied, mut entries) = (Vec::new(), [0; (BLOCK / PAGE * 8) as usize]);
-        for Gap { offsets, base } in gaps(&fs::read_to_string(proc("maps"))?) {
-            for &block in self.0.range(offsets.clone()).filter(|it| *it + BLOCK <= offsets.end) {
+        for Mapping { offsets, base } in gaps(&fs::read_to_string(proc("maps"))?) {
+            let blocks = offsets.start.div_ceil(BLOCK)..offsets.end.min(image_bytes) / BLOCK;
+            for block in blocks.map(|block| block * BLOCK).filter(|it| !self.0.contains(it)) {
                 page_map.read_exact_at(&mut entries, (base + block) / PAGE * 8)?;
                 let mut flags = entries.as_chunks().0.iter().map(|it| u64::from_le_bytes(*it));
                 if flags.all(|flags| flags & PRESENT_OR_SWAPPED == 0) {
@@ -50,10 +46,10 @@ impl UsedBlocks {
 
     /// Takes note of a snapshot, and returns its `written` ranges with the `emptied` blocks added.
     pub(super) fn advance(&mut self, emptied: &[u64], written: Vec<Range<u64>>) -> Vec<Range<u64>> {
-        self.0.extend(written.iter().flat_map(blocks_of));
-        for block in emptied {
-            self.0.remove(block);
+        for block in written.iter().flat_map(blocks_of) {
+            self.0.remove(&block);
         }
+        self.0.extend(emptied);
         let mut ranges = written;
         ranges.extend(emptied.iter().map(|&block| block..block + BLOCK));
         ranges.sort_by_key(|range| range.start);
@@ -72,30 +68,15 @@ fn blocks_of(range: &Range<u64>) -> impl Iterator<Item = u64> + use<> {
     (range.start - range.start % BLOCK..range.end).step_by(BLOCK as usize)
 }
 
-/// A part of the image that Firecracker has mapped over, and the address of the image's offset 0.
-#[derive(Debug, PartialEq)]
-struct Gap {
-    offsets: Range<u64>,
-    base: u64,
-}
-
-/// The gaps between pieces of one mapping of the image, from `/proc/PID/maps`. A booted guest has
-/// no image, and a large guest's memory is in two mappings.
-fn gaps(maps: &str) -> Vec<Gap> {
-    let piece = |line: &str| {
-        let mut fields = line.split_whitespace();
-        let ((start, end), offset) = (fields.next()?.split_once('-')?, fields.nth(1)?);
-        let [start, end, offset] = [start, end, offset].map(|it| u64::from_str_radix(it, 16).ok());
-        let base = start?.checked_sub(offset?)?;
-        Some((base, offset?..end?.checked_sub(base)?))
+/// The parts of the image that Firecracker has mapped over: the gaps between pieces of one mapping.
+/// A large guest's memory is in two mappings.
+fn gaps(maps: &str) -> Vec<Mapping> {
+    let gap = |[before, after]: &[Mapping; 2]| {
+        let offsets = before.offsets.end..after.offsets.start;
+        (before.base == after.base && !offsets.is_empty())
+            .then_some(Mapping { offsets, base: before.base })
     };
-    let of_image = maps.lines().filter(|line| line.split_whitespace().nth(5) == Some("/memory"));
-    let pieces: Vec<_> = of_image.filter_map(piece).collect();
-    let gap = |[(base, before), (next_base, after)]: &[(u64, Range<u64>); 2]| {
-        (base == next_base && before.end < after.start)
-            .then_some(Gap { offsets: before.end..after.start, base: *base })
-    };
-    pieces.array_windows().filter_map(gap).collect()
+    Vec::from_iter(mappings(maps)).array_windows().filter_map(gap).collect()
 }
 
 #[cfg(test)]
@@ -111,15 +92,15 @@ mod tests {
             7000c00000-7100000000 rw-p 00000000 00:00 0\n\
             7100000000-7100200000 rw-p c0000000 07:00 12 /memory\n\
             7100400000-7100600000 rw-p c0400000 07:00 13 /snapshots/memory\n";
-        assert_eq!(gaps(maps), [Gap { offsets: 0x40_0000..0xa0_0000, base: 0x70_0000_0000 }]);
+        assert_eq!(gaps(maps), [Mapping { offsets: 0x40_0000..0xa0_0000, base: 0x70_0000_0000 }]);
     }
 
     #[test]
-    fn an_emptied_block_joins_the_diff_and_is_then_forgotten() {
-        let mut used = UsedBlocks([BLOCK, 2 * BLOCK].into());
+    fn an_emptied_block_joins_the_diff_and_is_then_known_until_it_is_written() {
+        let mut empty = EmptyBlocks([0, 2 * BLOCK, 4 * BLOCK].into());
         let written = vec![0..PAGE, BLOCK + PAGE..BLOCK + 2 * PAGE, 5 * BLOCK - PAGE..6 * BLOCK];
-        let ranges = used.advance(&[BLOCK], written);
+        let ranges = empty.advance(&[BLOCK], written);
         assert_eq!(ranges, [0..PAGE, BLOCK..2 * BLOCK, 5 * BLOCK - PAGE..6 * BLOCK]);
-        assert_eq!(used.0, [0, 2 * BLOCK, 4 * BLOCK, 5 * BLOCK].into());
+        assert_eq!(empty.0, [BLOCK, 2 * BLOCK].into());
     }
 }

@@ -15,7 +15,9 @@ use warren_model::Size;
 use super::memory::{Fingerprints, written_pages};
 use crate::Process;
 use crate::error::{Error, Result, Step, blocking};
-use crate::monitor::{MAX_MONITOR_REPLY_BYTES, Monitor, Scratch, Since, Snapshot, patiently};
+use crate::monitor::{
+    MAX_MONITOR_REPLY_BYTES, Monitor, PendingSnapshot, Scratch, Since, Snapshot, patiently,
+};
 
 const LOAD_POLL: Duration = Duration::from_millis(1);
 
@@ -109,7 +111,7 @@ impl Monitor for Control {
         Box::new(Self::adopt(&self.directory, self.process.clone(), self.size))
     }
 
-    async fn snapshot(&mut self, since: Since, scratch: Scratch) -> Result<Snapshot> {
+    async fn snapshot(&mut self, since: Since, scratch: Scratch) -> Result<PendingSnapshot> {
         let path = std::fs::read_to_string(self.directory.join(DEVICE_STATE_PATH))
             .step("find the device state")?;
         // Despite its name, this saves any machine's devices, without its memory.
@@ -136,7 +138,7 @@ impl Monitor for Control {
         })
         .await?;
         self.saved = Some(saved);
-        Ok(Snapshot { memory, repeats_pages, device_state })
+        Ok(Box::new(move || Ok(Snapshot { memory, repeats_pages, device_state })))
     }
 }
 

@@ -1,6 +1,6 @@
 //! Finds a stopped guest's changed memory, from outside QEMU.
 //!
-//! The guest's memory is a private mapping of a sealed file, so the pages written since its launch
+//! The guest's memory is a private mapping of an immutable file, so the pages written since its launch
 //! are exactly those that are no longer file-backed. Not every kernel can tell which were written
 //! again, so they are compared with the last snapshot by hash.
 
@@ -75,7 +75,6 @@ fn runs(marks: impl Iterator<Item = bool>) -> Vec<Range<usize>> {
 }
 
 fn guest_base(maps: &str) -> io::Result<u64> {
-    let mapping = maps.lines().find(|line| line.contains("/memfd:guest-memory"));
-    let base = mapping.and_then(|line| u64::from_str_radix(line.split('-').next()?, 16).ok());
-    base.filter(|base| *base < 1 << 57).ok_or_else(|| io::Error::other("QEMU has no mapping of it"))
+    let mapping = crate::working_set::mappings(maps).next();
+    mapping.map(|it| it.base).ok_or_else(|| io::Error::other("QEMU has no mapping of it"))
 }

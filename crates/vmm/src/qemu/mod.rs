@@ -4,6 +4,7 @@
 //! Firecracker. It can open nothing but its own program and the descriptors that it is given.
 
 mod control;
+mod filter;
 mod memory;
 mod root;
 
@@ -23,7 +24,7 @@ pub(crate) use self::control::Control;
 use self::control::{DEVICE_STATE, DEVICE_STATE_PATH, SOCKET};
 use self::root::Root;
 use crate::error::{Result, Step, blocking};
-use crate::jail::{KERNEL_ARGUMENTS, Plan, Start, Vmm};
+use crate::jail::{KERNEL_ARGUMENTS, Memory, Plan, Start, Vmm};
 use crate::monitor::{MAX_DEVICE_STATE_BYTES, Monitor};
 use crate::spawn::{Confinement, spawn, spawn_bare};
 use crate::{Jail, Process};
@@ -83,7 +84,8 @@ impl Vmm for Qemu {
                 Start::Boot { .. } => {
                     Arc::new(Store::sealed_blank(u64::from(plan.size.memory_mib) << 20)?)
                 }
-                Start::Load { checkpoint, .. } => checkpoint.sealed_memory()?,
+                Start::Load { memory: Memory::Whole(whole), .. } => whole.sealed_memory()?,
+                Start::Load { memory: Memory::Paged(paged), .. } => paged.file.clone(),
             };
             let command = if jail.is_bare() { root.bare_command() } else { root.command() };
             let mut invocation = Invocation { command, inherit: Vec::new() };
@@ -94,7 +96,8 @@ impl Vmm for Qemu {
                 spawn_bare(&jail, command, inherit, || Ok(()))?
             } else {
                 command.args(SECCOMP);
-                spawn(&jail, command, Confinement::ByUs { inherit }, || root.enter())?
+                let arrange = || root.enter().and_then(|()| filter::install(plan.size));
+                spawn(&jail, command, Confinement::ByUs { inherit }, arrange)?
             };
             Ok((process.clone(), Control::new(&jail.directory, process, plan.size, memory)))
         })

@@ -6,6 +6,7 @@ pub(crate) mod console;
 pub(crate) mod cp;
 pub(crate) mod e2b;
 pub(crate) mod exec;
+pub(crate) mod export;
 pub(crate) mod mcp;
 pub(crate) mod network;
 pub(crate) mod nodes;

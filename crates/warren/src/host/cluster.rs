@@ -1,4 +1,4 @@
-//! The flags that make a server part of a cluster, and `warren import`.
+//! The flags that make a server part of a cluster, and `warren import` without a file.
 
 use std::time::Duration;
 
@@ -169,7 +169,7 @@ impl Options {
 }
 
 #[derive(clap::Args)]
-pub(crate) struct Import {
+pub(crate) struct JoinCluster {
     #[command(flatten)]
     database: Database,
     /// What this machine will be called as a node [default: the host's name]
@@ -177,9 +177,11 @@ pub(crate) struct Import {
     node_name: Option<String>,
 }
 
-impl Import {
+impl JoinCluster {
     pub(crate) async fn run(self, data_dir: &DataDir) -> Result<()> {
-        let url = required(&self.database.database_url, "database-url")?;
+        let url = self.database.database_url.context(
+            "name a file that `warren export` wrote or, to begin a cluster, give --database-url",
+        )?;
         let key = required(&self.database.cluster_key, "cluster-key")?;
         let node = self.node_name.unwrap_or_else(host_name);
         let importing = warren_control::import(data_dir, &url, &key, &node);

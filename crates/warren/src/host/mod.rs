@@ -14,6 +14,8 @@ pub(crate) mod setup_lock;
 mod stops;
 pub(crate) mod sudo;
 
+use std::convert::Infallible;
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -41,7 +43,7 @@ pub(crate) struct Options {
     /// The most that running sandboxes' sizes may add up to [default: 5 times the host's memory]
     #[arg(long, env = "WARREN_MEMORY_CAPACITY_MIB", value_name = "MIB")]
     memory_capacity_mib: Option<u64>,
-    /// The most memory for VMs that are launched ahead of need; 0 turns them off [default: an
+    /// The most memory for VMs and jails that are made ahead of need; 0 turns them off [default: an
     /// eighth of the host's]
     #[arg(long, env = "WARREN_STANDBY_MEMORY_MIB", value_name = "MIB")]
     standby_memory_mib: Option<u64>,
@@ -92,6 +94,13 @@ impl Options {
             standby_memory_mib: self.standby_memory_mib,
         })
     }
+}
+
+/// Exits when it is done, so that it never has a runtime's idle threads.
+pub(crate) fn run_pager() -> Result<Infallible> {
+    rustix::thread::set_name(c"warren-pager")?;
+    warren_pager::serve(std::io::stdin().as_fd().try_clone_to_owned()?, Path::new("."))?;
+    std::process::exit(0)
 }
 
 pub(crate) fn bundle(folder: &Path, options: &MirrorOptions) -> Result<()> {

@@ -31,6 +31,8 @@ use crate::base::tokens::bearer;
 
 pub(super) const HEADER: &str = "Idempotency-Key";
 pub(super) const KEY_BYTES: usize = 255;
+/// The one POST whose body is too large to compare with a repeat's.
+pub(super) const STREAMED: &str = "/v1/checkpoints/import";
 
 #[derive(Serialize, Deserialize)]
 struct Remembered {
@@ -70,6 +72,11 @@ pub(super) async fn once(
     };
     if !(1..=KEY_BYTES).contains(&key.len()) {
         return Err(invalid(format!("the {HEADER} header must have 1 to {KEY_BYTES} characters")));
+    }
+    if request.uri().path() == STREAMED {
+        return Err(invalid(format!(
+            "an import's body is streamed, so it takes no {HEADER} header"
+        )));
     }
     let seal = Seal::new(bearer(request.headers()).unwrap_or_default(), &key)?;
     let (head, body) = whole_body(request).await?;

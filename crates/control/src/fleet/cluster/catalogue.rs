@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use warren_cluster::{Credentials, Object};
 use warren_model::{CheckpointId, Code, Result};
-use warren_store::{Image, checkpoint_of};
+use warren_store::{Image, checkpoint_of, disk_beside, sort_newest_first};
 
 use super::Cluster;
 use super::node_calls::require_member;
@@ -35,6 +35,7 @@ impl Cluster {
             planned.push(Object {
                 name,
                 parent,
+                disk: None,
                 key: objects::allocate_key(&mut tx).await?,
                 bytes: 0,
             });
@@ -105,8 +106,10 @@ impl Cluster {
                 "there is no checkpoint {checkpoint}; it may have just been deleted"
             )));
         }
-        let chains = tops.iter().flat_map(|top| chain(&catalogue, top));
-        Ok(Some(chains.map(|found| found.object.clone()).collect()))
+        let mut objects = Vec::from_iter(catalogue.values().map(|found| &found.object));
+        let parent_of = |name: &str| catalogue.get(name)?.object.parent.as_deref();
+        sort_newest_first(&mut objects, |object| &object.name, parent_of);
+        Ok(Some(objects.into_iter().cloned().collect()))
     }
 }
 
@@ -118,7 +121,7 @@ fn chain<'a>(
     std::iter::successors(catalogue.get(top), beneath).take(catalogue.len())
 }
 
-/// Both `parts` and the result list each part before its parent.
+/// Both `parts` and the result list each part before those that it needs.
 fn to_upload(parts: &[Part], catalogue: &Catalogue) -> Vec<Part> {
     let beneath: HashSet<_> = parts.iter().filter_map(|(_, parent)| parent.as_ref()).collect();
     let mut uploads: Vec<Part> = Vec::new();
@@ -126,8 +129,10 @@ fn to_upload(parts: &[Part], catalogue: &Catalogue) -> Vec<Part> {
         let is_wanted = match catalogue.contains_key(name) {
             true => dead_layers_skipped(catalogue, name, parent) >= DEAD_LAYERS_WORTH_SKIPPING,
             false => {
-                !beneath.contains(name)
-                    || uploads.iter().any(|(_, under)| under.as_ref() == Some(name))
+                let needs_it = |(above, parent): &Part| {
+                    parent.as_ref() == Some(name) || disk_beside(above).as_ref() == Some(name)
+                };
+                !beneath.contains(name) || uploads.iter().any(needs_it)
             }
         };
         if is_wanted {
@@ -162,7 +167,8 @@ mod tests {
     fn uploads(here: &str, there: &str) -> String {
         let catalogue =
             parts(there).into_iter().zip(there.chars()).map(|((name, parent), letter)| {
-                let object = Object { name: name.clone(), parent, key: String::new(), bytes: 0 };
+                let object =
+                    Object { name: name.clone(), parent, disk: None, key: String::new(), bytes: 0 };
                 (name, Catalogued { object, dead: letter.is_uppercase() })
             });
         to_upload(&parts(here), &catalogue.collect()).into_iter().map(|(name, _)| name).collect()
@@ -174,6 +180,16 @@ mod tests {
         assert_eq!(uploads("dcba", "ba"), "dc");
         // In the object store, `b` has been merged into `c`.
         assert_eq!(uploads("dcba", "ca"), "d");
+    }
+
+    #[test]
+    fn memory_takes_along_the_disk_that_it_may_refer_to() {
+        let part = |name: &str, parent: Option<&str>| (name.to_owned(), parent.map(str::to_owned));
+        let parts = [part("a.memory", None), part("b.disk", Some("a.disk")), part("a.disk", None)];
+        let (name, key) = ("b.disk".to_owned(), String::new());
+        let object = Object { name: name.clone(), parent: None, disk: None, key, bytes: 0 };
+        let catalogue = [(name, Catalogued { object, dead: false })].into();
+        assert_eq!(to_upload(&parts, &catalogue), [parts[0].clone(), parts[2].clone()]);
     }
 
     #[test]

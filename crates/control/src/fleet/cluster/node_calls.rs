@@ -42,6 +42,7 @@ impl Cluster {
 
             ControlCall::Read { sandbox } => channel.reply(records.read(&sandbox).await),
             ControlCall::Write(entry) => channel.reply(records.write(entry).await),
+            ControlCall::WriteAll(all) => channel.reply(records.write_all(all).await),
             ControlCall::Remove { sandbox, purge, completes } => {
                 channel.reply(records.remove(&sandbox, purge, completes.as_ref()).await)
             }

@@ -41,8 +41,7 @@ impl Cluster {
                 NodeState::Lost
             } else if row.takes_sandboxes() {
                 NodeState::Ready
-            } else if reserved_mib > 0 || !replication::held_by(&mut db, name, 1).await?.is_empty()
-            {
+            } else if reserved_mib > 0 || replication::holds_any(&mut db, name).await? {
                 NodeState::Draining
             } else {
                 NodeState::Drained

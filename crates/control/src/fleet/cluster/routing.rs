@@ -206,7 +206,7 @@ impl Cluster {
         if is_there && self.could_serve(db, node, &placement).await? {
             return Ok(true);
         }
-        if replication::holder(db, &state.checkpoint).await?.is_some() {
+        if state.saving.is_some() || replication::holder(db, &state.checkpoint).await?.is_some() {
             return Err(Code::NodeUnavailable.because(format!(
                 "node {} cannot run the sandbox, and its checkpoint has yet to reach the object store; try again",
                 node.name()

@@ -59,7 +59,7 @@ pub async fn survey(config: &HostConfig) -> Survey {
     findings.extend(of_vmm);
     let data_dir = config.store.parent().unwrap_or(&config.store);
     let mount = mount(data_dir, &mounts::options_at(data_dir), vmm);
-    findings.extend([cgroups(), tap(), reflinks(config), mount, programs()]);
+    findings.extend([cgroups(), tap(), fuse(), reflinks(config), mount, programs()]);
     if vmm != Some(Vmm::Qemu) {
         findings.extend(production::findings(Path::new("/")));
     }
@@ -114,6 +114,19 @@ fn tap() -> Finding {
         Verdict::Problem
             .on("network", "/dev/net/tun is missing")
             .mended_by("run `modprobe tun`; a container needs --privileged")
+    }
+}
+
+fn fuse() -> Finding {
+    if Path::new("/dev/fuse").exists() {
+        Verdict::Good.on("fuse", "/dev/fuse is there")
+    } else {
+        Verdict::Warning
+            .on(
+                "fuse",
+                "/dev/fuse is missing, so a resume may have to unpack all of a guest's memory",
+            )
+            .mended_by("run `modprobe fuse`; a container needs --privileged")
     }
 }
 
