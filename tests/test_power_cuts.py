@@ -96,7 +96,8 @@ def check(server, api, journal, worker, sleeper):
             sandbox.delete(purge=True)
     for checkpoint in worker.checkpoints():
         api.delete(f"/v1/checkpoints/{checkpoint['id']}")
-    wait_until(lambda: len(os.listdir(server.store / "vms")) == 2, "no other VM is left")
+    vms = server.store / "vms"
+    wait_until(lambda: len({*os.listdir(vms)} - {*server.spares()}) == 2, "no other VM is left")
     return lost
 
 
