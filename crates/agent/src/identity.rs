@@ -8,13 +8,11 @@ use std::io::{self, Read};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
-use warren_protocol::{HOST_ADDRESS, Purpose, Wake};
+use warren_protocol::{HOST_ADDRESS, HOSTS_MARK, Purpose, Wake};
 
 use crate::failure::{Context, Result};
 use crate::tolerate;
 
-/// The suffix that marks our line in `/etc/hosts`.
-const MARK: &str = "# this sandbox";
 /// Room for a hosts file that blocks a few hundred thousand names. A larger file is left alone.
 const MAX_FILE_BYTES: u64 = 8 << 20;
 
@@ -41,7 +39,7 @@ fn hosts(old: &[u8], hostname: &str) -> Vec<u8> {
     let mut names_localhost = false;
     for line in old.split_inclusive(|&byte| byte == b'\n') {
         let text = String::from_utf8_lossy(line);
-        if !text.trim_end().ends_with(MARK) {
+        if !text.trim_end().ends_with(HOSTS_MARK) {
             let entry = text.split('#').next().unwrap_or_default();
             names_localhost |= entry.split_whitespace().any(|word| word == "localhost");
             new.extend(line.strip_suffix(b"\n").unwrap_or(line));
@@ -51,7 +49,7 @@ fn hosts(old: &[u8], hostname: &str) -> Vec<u8> {
     if !names_localhost {
         new.extend(b"127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n");
     }
-    new.extend(format!("127.0.1.1\t{hostname} {MARK}\n").bytes());
+    new.extend(format!("127.0.1.1\t{hostname} {HOSTS_MARK}\n").bytes());
     new
 }
 

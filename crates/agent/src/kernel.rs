@@ -4,7 +4,7 @@
 use std::cell::Cell;
 use std::ffi::CString;
 use std::fs::File;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, FromRawFd};
 use std::time::Duration;
 use std::{io, mem, ptr};
 
@@ -35,6 +35,28 @@ pub(crate) fn grow_ext4(file: &File, blocks: u64) -> io::Result<()> {
     const EXT4_IOC_RESIZE_FS: libc::Ioctl = 0x4008_6610;
     // SAFETY: this request reads one `u64` through the pointer.
     check(unsafe { libc::ioctl(file.as_raw_fd(), EXT4_IOC_RESIZE_FS, &raw const blocks) })
+}
+
+/// A fanotify queue of the changes to the whole file system that holds `file`. Reads do not block.
+pub(crate) fn watch_file_system(file: &File) -> io::Result<File> {
+    use libc::{
+        FAN_ATTRIB, FAN_CLOSE_WRITE, FAN_CREATE, FAN_DELETE, FAN_MODIFY, FAN_MOVE, FAN_ONDIR,
+    };
+    // SAFETY: the call takes plain numbers.
+    let queue = unsafe {
+        libc::fanotify_init(libc::FAN_CLOEXEC | libc::FAN_NONBLOCK | libc::FAN_REPORT_FID, 0)
+    };
+    check(queue)?;
+    // SAFETY: the descriptor is new, and nothing else owns it.
+    let queue = unsafe { File::from_raw_fd(queue) };
+    let flags = libc::FAN_MARK_ADD | libc::FAN_MARK_FILESYSTEM;
+    let events =
+        FAN_MODIFY | FAN_ATTRIB | FAN_CREATE | FAN_DELETE | FAN_MOVE | FAN_CLOSE_WRITE | FAN_ONDIR;
+    // SAFETY: a null path means the file itself.
+    check(unsafe {
+        libc::fanotify_mark(queue.as_raw_fd(), flags, events, file.as_raw_fd(), ptr::null())
+    })?;
+    Ok(queue)
 }
 
 /// Mixes `entropy` into the kernel's pool, and has every later random byte depend on it.

@@ -11,17 +11,21 @@ use rustix::time::{ClockId, Timespec, clock_settime};
 use warren_protocol::{FailureKind, ROOT_DEVICE, Status, VERSION};
 
 use crate::cgroup::{counter, read};
+use crate::changes::Changes;
 use crate::failure::{Context, Result, failure};
 use crate::{kernel, spawn_thread, tolerate};
 
 /// How long a command's writes may wait to be flushed with those of the commands that follow it.
 const FLUSH_DELAY: Duration = Duration::from_millis(200);
+/// A flush that only looks for changes has found some if it takes longer than this.
+const PROBING_FLUSH_LIMIT: Duration = Duration::from_secs(1);
 
 /// The files are opened at boot, so they work whatever the workload does to `/dev` and `/proc`.
 pub(crate) struct Machine {
     random: File,
     meminfo: File,
     pub root: File,
+    pub changes: Changes,
     /// ext4's count of errors, which outlives a reboot, and its value at boot.
     errors: Option<(File, String)>,
     flushing: Mutex<()>,
@@ -33,10 +37,12 @@ impl Machine {
     pub(crate) fn open() -> Result<Arc<Self>> {
         let open = |path| File::open(path).context(path);
         let errors = File::open(ROOT_DEVICE.replace("/dev", "/sys/fs/ext4") + "/errors_count");
+        let root = open("/")?;
         Ok(Arc::new(Self {
             random: open("/dev/urandom")?,
             meminfo: open("/proc/meminfo")?,
-            root: open("/")?,
+            changes: Changes::watch(&root),
+            root,
             errors: errors.and_then(|file| read(&file).map(|count| (file, count))).ok(),
             flushing: Mutex::new(()),
             flush_failed: AtomicBool::new(false),
@@ -71,9 +77,18 @@ impl Machine {
 
     /// Returns once all that has been written would survive a power cut.
     pub(crate) fn flush_now(&self) -> Result<()> {
-        let result = rustix::fs::syncfs(&self.root);
+        let result = self.changes.during_flush(|| rustix::fs::syncfs(&self.root));
         self.flush_failed.fetch_or(result.is_err(), Relaxed);
         result.context("flushing the disk")
+    }
+
+    /// A number that rises when files change. `is_mapped` says that a process may be writing to a
+    /// mapped file.
+    pub(crate) fn file_changes(self: &Arc<Self>, is_mapped: bool) -> u64 {
+        if self.changes.need_a_flush(is_mapped) && self.flush(PROBING_FLUSH_LIMIT).is_err() {
+            self.changes.assume_change();
+        }
+        self.changes.count()
     }
 
     pub(crate) fn flush_soon(self: &Arc<Self>) {

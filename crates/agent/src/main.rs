@@ -6,6 +6,7 @@
 
 mod boot;
 mod cgroup;
+mod changes;
 mod commands;
 mod connection;
 mod devices;

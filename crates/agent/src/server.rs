@@ -69,9 +69,8 @@ impl Server {
         let root_cgroup = Cgroup::root().context("the root cgroup")?;
         let workload = Arc::new(Workload::new(&root_cgroup, "workload", total - used)?);
         let warmup_workload = Arc::new(Workload::new(&root_cgroup, "rehearsals", total - used)?);
-        let warmup_commands = Commands::new(warmup_workload.clone(), || {});
-        let disk = machine.clone();
-        let commands = Commands::new(workload.clone(), move || disk.flush_soon());
+        let warmup_commands = Commands::new(warmup_workload.clone(), machine.clone());
+        let commands = Commands::new(workload.clone(), machine.clone());
         let (watchers, listings, connections, last_thaw) = Default::default();
         Ok(Arc::new(Self {
             machine,
@@ -135,6 +134,7 @@ impl Server {
         let must_be_durable = changes_files(&request);
         let reply = match request {
             Request::Status => self.status().map(Reply::Status),
+            Request::Activity { flush } => Ok(Reply::Activity(commands.activity(flush))),
             Request::Freeze { limit_ms, unnoticed } => {
                 let freeze = if unnoticed { Self::hold } else { Self::freeze };
                 freeze(self, number, Duration::from_millis(limit_ms)).map(done)
@@ -147,7 +147,7 @@ impl Server {
             Request::RehearseConfined(spec) => {
                 return self.warmup_commands.rehearse(host, spec, true);
             }
-            Request::Trim => return trim::offer_free_space(host, &self.machine.root),
+            Request::Trim => return trim::offer_free_space(host, &self.machine),
             Request::Trust { certificate } => {
                 // The host sends `Trust` after each boot, unless it only reads the disk.
                 trust::install(&certificate);
@@ -160,6 +160,7 @@ impl Server {
             Request::Attach { id, offset } => return commands.find(&id)?.attach(host, offset),
             Request::Commands => return commands.list(host),
             Request::Command { id } => Ok(Reply::Command(commands.find(&id)?.info())),
+            Request::Outcome { id } => commands.outcome(host, &id),
             Request::Process { pid } => commands.find_running(pid).map(Reply::Command),
             Request::Stdin { id, close } => commands.find(&id)?.feed(host, close).map(done),
             Request::Signal { id, signal } => commands.find(&id)?.signal(signal).map(done),
@@ -208,6 +209,7 @@ impl Server {
     fn status(&self) -> Result<Status> {
         Ok(Status {
             running_commands: self.commands.busy() as u32,
+            unattended_terminals: self.commands.unattended_terminals() as u32,
             workload_cpu_micros: self.workload.cpu_micros(),
             ..self.machine.status()?
         })
@@ -235,7 +237,7 @@ impl Server {
         if number < *last_thaw {
             return Err(failure(FailureKind::TimedOut, "a later request has thawed the workload"));
         }
-        stop()
+        stop().inspect(|()| self.machine.changes.note_stop())
     }
 
     fn thaw(&self, number: u64) -> Result<()> {
@@ -260,6 +262,8 @@ impl Server {
             tolerate(network::reset_outside_connections().context("resetting connections"));
         }
         identity::write_files(wake);
+        // Any launch of the checkpoint writes those again, so they are no change to it.
+        self.machine.changes.note_stop();
         match wake.purpose {
             Purpose::Run | Purpose::Claim => {
                 // The reply goes first, or it would wait for the workload's turn on the CPU. The
@@ -292,5 +296,8 @@ fn changes_files(request: &Request) -> bool {
 
 fn is_control_request(request: &Request) -> bool {
     use Request::*;
-    matches!(request, Status | Freeze { .. } | Thaw { .. } | Wake(_) | Signal { .. })
+    matches!(
+        request,
+        Status | Activity { .. } | Freeze { .. } | Thaw { .. } | Wake(_) | Signal { .. }
+    )
 }

@@ -11,6 +11,7 @@ use warren_protocol::Reply;
 
 use crate::connection::Connection;
 use crate::failure::{Context, Result};
+use crate::machine::Machine;
 
 const FIFREEZE: libc::Ioctl = 0xC004_5877_u32 as libc::Ioctl;
 const FITHAW: libc::Ioctl = 0xC004_5878_u32 as libc::Ioctl;
@@ -99,7 +100,15 @@ impl Drop for Frozen<'_> {
     }
 }
 
-pub(crate) fn offer_free_space(host: &Connection, root: &File) -> Result<()> {
+pub(crate) fn offer_free_space(host: &Connection, machine: &Machine) -> Result<()> {
+    // Freezing and thawing each write the superblock.
+    machine.changes.expect_own_sectors();
+    let offered = offer_while_frozen(host, &machine.root);
+    machine.changes.expect_own_sectors();
+    offered
+}
+
+fn offer_while_frozen(host: &Connection, root: &File) -> Result<()> {
     let frozen = Frozen::new(root).context("freezing the file system")?;
     let mut batch = host.batch();
     for range in frozen.free_space().context("finding the disk's free space")? {

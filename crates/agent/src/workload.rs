@@ -153,6 +153,10 @@ impl Workload {
         state.ran_before + state.running_since.map_or(Duration::ZERO, |since| since.elapsed())
     }
 
+    pub(crate) fn has_processes(&self) -> bool {
+        !self.cgroup.is_empty()
+    }
+
     pub(crate) fn cpu_micros(&self) -> u64 {
         self.cgroup.cpu_micros()
     }

@@ -7,6 +7,9 @@ pub(crate) struct Counts {
     /// Of each row. `fork` takes a quarter as many, and `exec` and `stored-list` five times as many
     #[arg(long, default_value = "12", value_parser = value_parser!(u32).range(1..=10_000))]
     pub samples: u32,
+    /// The steps that `steps` replays
+    #[arg(long, default_value = "100", value_parser = value_parser!(u32).range(1..=400))]
+    pub steps: u32,
     /// The copies that `fork` makes
     #[arg(long, default_value = "20", value_parser = value_parser!(u32).range(1..=100))]
     pub forks: u32,

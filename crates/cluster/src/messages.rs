@@ -7,7 +7,8 @@ use warren_gateway::NameMap;
 use warren_model::{CheckpointId, OperationId, ProjectId, SandboxId, Size, VmId};
 use warren_node_api::{
     BuildNetwork, CheckpointSource, CommandDefaults, ConnectionPurpose, Contents, DiskUse,
-    GuestInfo, Owner, Purge, Report, StateUpdate, Submission, Tenant, Used, Waking,
+    GuestInfo, NewStep, Owner, Purge, Report, StateUpdate, StepRecord, Submission, Tenant, Used,
+    Waking,
 };
 
 /// The join token lets a machine into the cluster, and these say which node it is. Only that node
@@ -75,6 +76,13 @@ pub enum ControlCall {
         sandbox: SandboxId,
         used: Used,
     },
+    RecentSteps {
+        sandbox: SandboxId,
+    },
+    SaveSteps {
+        sandbox: SandboxId,
+        steps: Vec<StepRecord>,
+    },
     Names {
         sandbox: SandboxId,
     },
@@ -115,6 +123,10 @@ pub enum NodeCall {
         sandbox: SandboxId,
         submission: Submission,
     },
+    SettleSteps {
+        sandbox: SandboxId,
+        wait: Duration,
+    },
     NetworkLog {
         sandbox: SandboxId,
         after: u64,
@@ -144,6 +156,11 @@ pub enum NodeCall {
         handle: String,
         guest: usize,
         purpose: ConnectionPurpose,
+    },
+    /// The step's `n`, if it is recorded. Control then sends a `StepEnd`, which is answered with `()`.
+    BeginStep {
+        handle: String,
+        step: NewStep,
     },
     Refusals {
         handle: String,

@@ -20,8 +20,8 @@ use warren_model::{
 };
 use warren_node_api::{
     AgentConnector, BuildNetwork, BuildVm, ByteStream, Captured, CheckpointSource, CommandDefaults,
-    ConnectionPurpose, Contents, Counters, Guest, ImportedCheckpoint, NodeApi, Pending, Progress,
-    Stream, Submission, Tenant, Waking,
+    ConnectionPurpose, Contents, Counters, Guest, ImportedCheckpoint, NewStep, NodeApi, OpenStep,
+    Pending, Progress, StepEnd, StepRecorder, Stream, Submission, Tenant, Waking,
 };
 
 use crate::messages::OpenedGuests;
@@ -147,6 +147,10 @@ impl NodeApi for Remote {
         Ok(self.open_guest(NodeCall::Guest { sandbox: sandbox.clone(), waking }).await?.1)
     }
 
+    async fn settle_steps(&self, sandbox: &SandboxId, wait: Duration) -> Result<()> {
+        self.ask(NodeCall::SettleSteps { sandbox: sandbox.clone(), wait }).await
+    }
+
     async fn network_log(
         &self,
         sandbox: &SandboxId,
@@ -269,6 +273,35 @@ impl AgentConnector for Relay {
 
     fn counters(&self) -> Counters {
         self.counters
+    }
+}
+
+#[async_trait]
+impl StepRecorder for Relay {
+    async fn begin(&self, step: NewStep) -> Result<Option<Box<dyn OpenStep>>> {
+        let call = NodeCall::BeginStep { handle: self.handle.clone(), step };
+        let (n, channel): (Option<u64>, _) = self.remote.call(call).await?;
+        Ok(n.map(|n| Box::new(RemoteStep { n, channel, remote: self.remote.clone() }) as _))
+    }
+}
+
+struct RemoteStep {
+    n: u64,
+    channel: Channel,
+    remote: Remote,
+}
+
+#[async_trait]
+impl OpenStep for RemoteStep {
+    fn n(&self) -> u64 {
+        self.n
+    }
+
+    /// If the link has broken, the node finds out for itself how the step ended.
+    async fn end(mut self: Box<Self>, end: StepEnd) {
+        if self.channel.send(&end).is_ok() {
+            let _ = self.remote.unless_lost(self.channel.receive::<Result<()>>()).await;
+        }
     }
 }
 

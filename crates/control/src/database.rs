@@ -8,7 +8,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 use warren_model::{Checkpoint, Code, HOST_PROJECT, ProjectId, Result};
 
-use crate::db::{Pools, Sql, Transaction};
+use crate::db::{Lock, Pools, Sql, Transaction};
 use crate::tables::checkpoints::{self, Among, Source};
 use crate::tables::{pruning, quotas, storage};
 use crate::tickets::Tickets;
@@ -99,8 +99,38 @@ impl Database {
         )))
     }
 
+    /// Drops the oldest states that are kept for undo, until the project and `more_bytes` are within
+    /// its storage quota. Returns by how much it is still over.
+    pub(crate) async fn make_room(&self, project: &ProjectId, more_bytes: u64) -> Result<u64> {
+        loop {
+            let mut db = self.read().await?;
+            let quotas = quotas::of_project(&mut db, project).await?;
+            let excess = storage::excess_bytes(&mut db, project, quotas, more_bytes).await?;
+            if excess == 0 {
+                return Ok(0);
+            }
+            let oldest = checkpoints::oldest_for_undo(&mut db, project).await?;
+            drop(db);
+            if oldest.is_empty() {
+                return Ok(excess);
+            }
+            let (mut tx, mut freed) =
+                (self.write_with(&[Lock::CheckpointsExclusive(project)]).await?, 0);
+            for (checkpoint, bytes) in oldest {
+                if freed < excess {
+                    checkpoints::hide(&mut tx, &checkpoint).await?;
+                    freed += bytes.cast_unsigned();
+                }
+            }
+            self.prune_own_and_commit(tx, project).await?;
+        }
+    }
+
     /// Checks the storage quota before a checkpoint that may be refused.
     pub(crate) async fn admit_checkpoint(&self, project: &ProjectId) -> Result<()> {
+        if self.make_room(project, 0).await? == 0 {
+            return Ok(());
+        }
         let mut db = self.read().await?;
         let quotas = quotas::of_project(&mut db, project).await?;
         storage::check(&mut db, project, quotas).await

@@ -8,7 +8,7 @@
 //! | [`Fleet`] | Which node does the work | `nodes`, `replicas`, `objects`, sandbox states |
 //! | [`Operations`] | What became of a request | `operations` |
 //! | [`Templates`] | What sandboxes start from | `template_*`, `boots`, `build_*`, `uploads` |
-//! | [`Sandboxes`] | Everything about one sandbox | `sandboxes`, `checkpoints`, `ports` |
+//! | [`Sandboxes`] | Everything about one sandbox | `sandboxes`, `checkpoints`, `steps`, `history`, `ports` |
 //!
 //! A method takes the [`Caller`], or a sandbox that the caller has [`Selected`], and returns one of
 //! the API's objects. SQL that several parts need is in `tables`. It suits both SQLite, with which
@@ -51,6 +51,7 @@ pub use operations::Operations;
 pub use policy::policy_tag;
 pub use replica::ReplicaConfig;
 pub use sandboxes::Sandboxes;
+pub use sandboxes::diff::Span;
 pub use sandboxes::ports::{Exposed, PORT_TOKEN_PREFIX, PortSettings};
 pub use selected::Selected;
 pub use standalone::{Standalone, host_name};

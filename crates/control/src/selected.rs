@@ -6,6 +6,7 @@ use warren_node_api::{Request, Submission};
 use crate::Caller;
 use crate::tables::checkpoints::Among;
 use crate::tables::sandbox_row::SandboxRow;
+use crate::tables::steps::Of;
 
 /// A sandbox that a caller may use, as it stood when it was selected.
 #[derive(Clone, Debug)]
@@ -34,6 +35,10 @@ impl Selected {
         } else {
             Among::Tree(self.id())
         }
+    }
+
+    pub(crate) fn steps(&self) -> Of<'_> {
+        Of { sandbox: self.id(), only_own: self.caller.key.sandbox_id.is_some() }
     }
 
     pub(crate) fn submission(&self, request: Request) -> Submission {

@@ -121,7 +121,7 @@ impl Connection {
             &Verdict::new(Reason::Allowed, "connected").by(&self.grant.entry),
         );
         if handling == Handling::Relay {
-            relay::plain(guest, upstream).await;
+            relay::plain(self.uninspected(guest), upstream).await;
             return Ok(());
         }
         match self.opening(&mut guest, &mut upstream).await? {
@@ -146,7 +146,7 @@ impl Connection {
             return self.refuse(guest, verdict).await;
         }
         if is_passthrough {
-            relay::plain(guest, upstream).await;
+            relay::plain(self.uninspected(guest), upstream).await;
             return Ok(());
         }
         if self.is_web_only() {
@@ -175,7 +175,9 @@ impl Connection {
             Some(Opening::Http(version)) => {
                 web::serve(self.clone(), scheme, version, guest, upstream).await
             }
-            Some(Opening::Other) if !self.is_web_only() => relay::unless_web(guest, upstream).await,
+            Some(Opening::Other) if !self.is_web_only() => {
+                relay::unless_web(self.uninspected(guest), upstream).await
+            }
             Some(_) => Err(Verdict::new(
                 Reason::UnsupportedProtocol,
                 "only HTTP and HTTPS may use this port",

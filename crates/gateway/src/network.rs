@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
+use warren_model::Outside;
 
 use crate::attachment::Attachment;
 use crate::gateway::Gateway;
@@ -39,6 +40,7 @@ impl Gateway {
             secrets,
             stand_ins: StandIns::new(names, store),
             log: Log::default(),
+            observer: Mutex::default(),
             meter: Meter::default(),
             rate_limiter: RateLimiter::default(),
             slots: Slots::new(),
@@ -95,6 +97,12 @@ impl Network {
     /// a conflict, since its addresses are the ones in that guest's memory.
     pub async fn restore_names(&self, names: NameMap) -> io::Result<()> {
         self.0.stand_ins.import(names).await
+    }
+
+    /// Replaces the function that hears of each request that may write, and of each piece that the
+    /// guest sends uninspected. It is called before those leave, and must be quick.
+    pub fn observe(&self, observer: impl Fn(&Outside) + Send + Sync + 'static) {
+        *self.0.observer.lock() = Some(Arc::new(observer));
     }
 
     pub fn log(&self) -> &Log {

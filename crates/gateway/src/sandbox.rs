@@ -11,6 +11,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
+use warren_model::Outside;
 
 use crate::gateway::Shared;
 use crate::limits;
@@ -24,11 +25,14 @@ use crate::stand_in::StandIns;
 use crate::stream::Meter;
 use crate::verdict::{Reason, Verdict};
 
+pub(crate) type Observer = Arc<dyn Fn(&Outside) + Send + Sync>;
+
 pub(crate) struct Sandbox {
     pub gateway: Arc<Shared>,
     pub secrets: Arc<dyn Secrets>,
     pub stand_ins: Arc<StandIns>,
     pub log: Log,
+    pub observer: Mutex<Option<Observer>>,
     pub meter: Meter,
     pub rate_limiter: RateLimiter,
     pub slots: Slots,
@@ -71,6 +75,11 @@ impl Sandbox {
 
     pub(crate) fn record(&self, kind: Kind, target: &Target, verdict: &Verdict) {
         self.log.record(kind, &target.host, Some(target.port), verdict);
+    }
+
+    pub(crate) fn report(&self, outside: &Outside) {
+        let observer = self.observer.lock().clone();
+        observer.inspect(|observer| observer(outside));
     }
 
     /// Runs blocking work within the sandbox's share of threads.

@@ -31,6 +31,17 @@ impl Answer {
         self.blocks.push(ContentBlock::text(text));
     }
 
+    pub(crate) fn of_step(mut self, step: Option<u64>) -> Self {
+        step.into_iter().for_each(|n| self.say(format!("This was step {n}.")));
+        self
+    }
+
+    pub(crate) fn tell_of_crash(&mut self, notice: Option<String>) {
+        if let Some(notice) = notice {
+            self.say(format!("The sandbox crashed before this command: {notice}"));
+        }
+    }
+
     /// A guest's text gets a block of its own, under our heading.
     pub(crate) fn quote(&mut self, heading: &str, text: &str) {
         if !text.is_empty() {
@@ -69,6 +80,8 @@ pub(crate) fn failure(Error { code, detail, .. }: Error) -> CallToolResult {
     let advice = match code {
         Code::SandboxNotFound => "Call list_sandboxes, or create_sandbox.",
         Code::FileNotFound => "Call list_files to see what is there.",
+        Code::CommandNotFound => "Call list_jobs.",
+        Code::StepNotFound | Code::StateGone => "Call list_steps.",
         Code::SandboxFailed => "Call rollback, or delete_sandbox and create another.",
         Code::QuotaExceeded | Code::NoCapacity => {
             "Delete or pause sandboxes that you no longer need, or tell the user."

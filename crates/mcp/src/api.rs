@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use warren_client::{Client, Refused, Unreached};
 use warren_model::limits::EXEC_OUTPUT_BYTES;
-use warren_model::{Code, Error, Outcome, Result, SandboxId};
+use warren_model::{Code, Error, Outcome, Result, STEP_HEADER, SandboxId};
 
 /// Holds an exec's two streams, even if each of their bytes is escaped as six.
 const JSON_REPLY_BYTES: usize = 13 * EXEC_OUTPUT_BYTES;
@@ -96,6 +96,20 @@ impl Api {
 
     pub(crate) async fn read<T: DeserializeOwned>(&self, request: Request<'_>) -> Result<T> {
         self.send(request).await?.json().await
+    }
+
+    /// For a request that is a step, with the step's number.
+    pub(crate) async fn step<T: DeserializeOwned>(
+        &self,
+        request: Request<'_>,
+    ) -> Result<(T, Option<u64>)> {
+        let reply = self.send(request).await?;
+        let step = reply.headers.get(STEP_HEADER).and_then(|n| n.to_str().ok()?.parse().ok());
+        Ok((reply.json().await?, step))
+    }
+
+    pub(crate) async fn list<T: DeserializeOwned>(&self, path: &[&str]) -> Result<Vec<T>> {
+        self.client.list(path, &[]).await.map_err(for_model)
     }
 
     /// Starts an operation, and waits for it to succeed.

@@ -11,10 +11,12 @@ use crate::{CheckpointId, SandboxId};
 #[serde(rename_all = "snake_case")]
 pub enum Cause {
     Request,
+    Step,
     Interval,
     Pause,
     Fork,
     Rollback,
+    Promote,
     Crash,
     Template,
 }
@@ -24,6 +26,8 @@ pub struct Checkpoint {
     #[schema(value_type = String)]
     pub id: CheckpointId,
     pub name: Option<String>,
+    #[serde(default)]
+    pub note: Option<String>,
     /// The nearest earlier checkpoint that is still kept. Null if that is the template.
     #[schema(value_type = Option<String>)]
     pub parent_id: Option<CheckpointId>,
@@ -47,6 +51,9 @@ pub struct CreateCheckpoint {
     /// Unique among the sandbox's checkpoints.
     #[schema(max_length = 63, pattern = "^[A-Za-z0-9][A-Za-z0-9._-]*$")]
     pub name: Option<String>,
+    /// What it is for, in up to 1 KiB.
+    #[schema(max_length = 1024)]
+    pub note: Option<String>,
     /// True by default. Without memory, the checkpoint boots its disk when it is launched.
     pub memory: Option<bool>,
 }

@@ -9,6 +9,26 @@ use utoipa::ToSchema;
 use crate::Result;
 use crate::limits::{self, check_text, invalid};
 
+/// Runs `$1` in bash, which people and models expect, or else in sh. The web console has a copy.
+const IN_A_SHELL: &str =
+    r#"command -v bash >/dev/null && exec bash -c -- "$1"; exec sh -c -- "$1""#;
+
+/// The arguments that run a script in a sandbox's best shell.
+pub fn in_a_shell(script: &str) -> Vec<String> {
+    ["sh", "-c", IN_A_SHELL, "sh", script].map(String::from).into()
+}
+
+/// A command as a person would type it. For a shell that is given a script, that is the script.
+pub fn command_line(cmd: &[String]) -> String {
+    let words = Vec::from_iter(cmd.iter().map(String::as_str));
+    match words[..] {
+        ["sh", "-c", IN_A_SHELL, "sh", script]
+        | ["sh" | "bash" | "/bin/sh" | "/bin/bash", "-c" | "-lc", script]
+        | ["sh" | "bash" | "/bin/sh" | "/bin/bash", "-l", "-c", script] => script.into(),
+        _ => shlex::try_join(words).unwrap_or_default(),
+    }
+}
+
 /// A command to run to its end.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -112,6 +132,23 @@ pub struct Command {
     pub started_at: Timestamp,
     /// Null while it runs.
     pub exit: Option<Exit>,
+    /// The bytes that it has written so far, to both streams.
+    #[serde(default)]
+    pub output_bytes: Option<u64>,
+}
+
+/// A part of a command's output.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+pub struct CommandOutput {
+    /// Bytes that are not UTF-8 become U+FFFD. A command's stream carries them unchanged.
+    pub stdout: String,
+    pub stderr: String,
+    /// The bytes after `offset` that are no longer kept.
+    pub missed_bytes: u64,
+    /// Pass it as `offset` for what follows.
+    pub next_offset: u64,
+    /// Set once the command has ended, and all its output has been given.
+    pub exit: Option<Exit>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -192,12 +229,24 @@ pub struct Gap {
 }
 
 /// The data of the `exit` event, which follows all output.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Exit {
     pub exit_code: i32,
     pub signal: Option<i32>,
     pub timed_out: bool,
     pub out_of_memory: bool,
+}
+
+/// An exit code in a few words. A shell gives 128 plus the number of a fatal signal.
+pub fn describe_exit(exit_code: i32, timed_out: bool) -> String {
+    match exit_code {
+        _ if timed_out => "timed out".into(),
+        129 => "hung up".into(),
+        130 => "interrupted".into(),
+        137 => "killed".into(),
+        143 => "terminated".into(),
+        code => format!("exit {code}"),
+    }
 }
 
 /// The data of the `interrupted` event, which ends a stream early.
@@ -218,6 +267,15 @@ pub enum Interruption {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_command_line_is_quoted_but_a_shells_script_is_not() {
+        let line =
+            |words: &[&str]| command_line(&Vec::from_iter(words.iter().map(|&it| it.into())));
+        assert_eq!(line(&["grep", "a b", "file"]), "grep 'a b' file");
+        assert_eq!(line(&["/bin/bash", "-l", "-c", "echo 'a' >b"]), "echo 'a' >b");
+        assert_eq!(command_line(&in_a_shell("ls | wc")), "ls | wc");
+    }
 
     #[test]
     fn signal_names_have_the_numbers_of_linux() {

@@ -21,6 +21,7 @@ pub enum IdKind {
     Template,
     Vm,
     Replica,
+    Step,
 }
 
 impl IdKind {
@@ -35,6 +36,7 @@ impl IdKind {
             Self::Template => "tp",
             Self::Vm => "vm",
             Self::Replica => "rp",
+            Self::Step => "st",
         }
     }
 
@@ -117,6 +119,7 @@ ids! {
     OperationId: Operation,
     ProjectId: Project,
     VmId: Vm,
+    StepId: Step,
 }
 
 /// Owns the VMs that belong to no project: those of built-in templates, and of the host's own checks.

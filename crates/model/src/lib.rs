@@ -21,6 +21,7 @@ mod secret;
 mod settings;
 #[cfg(feature = "sqlx")]
 mod sql;
+mod step;
 mod template;
 
 pub use access::*;
@@ -38,6 +39,7 @@ pub use port::*;
 pub use sandbox::*;
 pub use secret::*;
 pub use settings::*;
+pub use step::*;
 pub use template::*;
 
 /// On every reply about a sandbox. A request that carries it is refused unless it matches.

@@ -24,7 +24,16 @@ pub const NAME_BYTES: usize = 63;
 pub const TEMPLATE_NAME_BYTES: usize = 512;
 pub const PATH_BYTES: usize = 4095;
 pub const USER_BYTES: usize = 128;
+pub const NOTE_BYTES: usize = 1 << 10;
 pub const DIFF_ENTRIES: usize = 100_000;
+pub const DIFF_EXCLUDES: usize = 100;
+/// Of a file in a patch, and of the whole patch.
+pub const PATCHED_FILE_BYTES: usize = 16 << 20;
+pub const PATCH_BYTES: usize = 64 << 20;
+/// The newest steps that a sandbox's history keeps.
+pub const HISTORY_STEPS: u32 = 10_000;
+pub const STEP_SUMMARY_BYTES: usize = 1 << 10;
+pub const STEP_OUTSIDE_ENTRIES: usize = 100;
 /// A policy's size as JSON. It is bounded because every request about its sandbox reads it.
 pub const POLICY_BYTES: usize = 256 << 10;
 pub const SECRETS_PER_PROJECT: usize = 1000;

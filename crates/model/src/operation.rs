@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{Checkpoint, Forked, OperationId, Problem, Sandbox, SandboxId, Template};
+use crate::{Checkpoint, Forked, OperationId, Problem, Sandbox, SandboxId, Template, Undone};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
@@ -15,6 +15,8 @@ pub enum OperationKind {
     Resume,
     Checkpoint,
     Rollback,
+    Undo,
+    Promote,
     Fork,
     Build,
 }
@@ -40,6 +42,7 @@ pub enum Outcome {
     Sandbox(Box<Sandbox>),
     Checkpoint(Checkpoint),
     Forked(Forked),
+    Undone(Box<Undone>),
     Template(Box<Template>),
 }
 

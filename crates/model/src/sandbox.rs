@@ -26,7 +26,7 @@ pub struct Sandbox {
     pub state: State,
     /// Why the sandbox is in this state, if it paused by itself, was rolled back, crashed or failed.
     pub reason: Option<String>,
-    /// Rises at each rollback or recovery.
+    /// Rises at each rollback, undo, promotion or recovery.
     pub generation: u32,
     pub template: String,
     #[serde(flatten)]
@@ -37,7 +37,8 @@ pub struct Sandbox {
     pub network: Policy,
     #[serde(flatten)]
     pub settings: SandboxSettings,
-    /// The checkpoint that a resume would start from. Null if that is the template.
+    /// The newest checkpoint that the present comes from, and that is not deleted. Null if that is
+    /// the template.
     #[schema(value_type = Option<String>)]
     pub checkpoint_id: Option<CheckpointId>,
     /// What the last rollback or recovery left behind: the state before a rollback, the processes

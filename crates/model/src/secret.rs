@@ -33,6 +33,13 @@ pub struct SetSecret {
     pub metadata: Option<BTreeMap<String, String>>,
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct UpdateSecret {
+    /// The only hosts that it may go to, written as in a policy: `*` is any.
+    pub hosts: Vec<String>,
+}
+
 impl fmt::Debug for SetSecret {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.debug_struct("SetSecret").field("hosts", &self.hosts).finish_non_exhaustive()

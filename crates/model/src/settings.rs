@@ -86,6 +86,8 @@ pub struct SandboxSettings {
     pub disk_mib_per_s: u32,
     #[serde(default)]
     pub network_mib_per_s: u32,
+    #[serde(default)]
+    pub undo: bool,
 }
 
 impl Default for SandboxSettings {
@@ -100,6 +102,7 @@ impl Default for SandboxSettings {
             on_crash: OnCrash::Reboot,
             disk_mib_per_s: 0,
             network_mib_per_s: 0,
+            undo: true,
         }
     }
 }
@@ -125,6 +128,7 @@ macro_rules! with_options {
                     on_crash: self.on_crash,
                     disk_mib_per_s: self.disk_mib_per_s,
                     network_mib_per_s: self.network_mib_per_s,
+                    undo: self.undo,
                 }
             }
         }
@@ -168,6 +172,9 @@ macro_rules! with_options {
             /// Limits what goes through the gateway, both ways together. 0, the default, sets no limit.
             #[schema(maximum = 1000000)]
             pub network_mib_per_s: Option<u32>,
+            /// Whether steps that change something get checkpoints, so that they can be undone. True
+            /// by default.
+            pub undo: Option<bool>,
         }
     };
 }
@@ -210,6 +217,9 @@ with_options! {
         pub count: Option<u32>,
         /// One of the sandbox's checkpoints, in place of its present state.
         pub checkpoint: Option<String>,
+        /// A step's `n`: copies the sandbox as it was before that step.
+        #[schema(minimum = 1)]
+        pub before: Option<u64>,
         /// In place of the parent's present policy.
         pub network: Option<Policy>,
         /// Waits this long for the host to have room, in turn. 0, the default, fails at once.
@@ -242,6 +252,7 @@ impl Options {
             on_crash: self.on_crash.unwrap_or(old.on_crash),
             disk_mib_per_s: self.disk_mib_per_s.unwrap_or(old.disk_mib_per_s),
             network_mib_per_s: self.network_mib_per_s.unwrap_or(old.network_mib_per_s),
+            undo: self.undo.unwrap_or(old.undo),
         }
     }
 }

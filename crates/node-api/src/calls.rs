@@ -30,6 +30,10 @@ pub trait NodeApi: Send + Sync {
 
     async fn guest(&self, sandbox: &SandboxId, waking: Waking) -> Result<Guest>;
 
+    /// Waits up to `wait` until the record store has all that has happened to the sandbox's steps,
+    /// and their checkpoints.
+    async fn settle_steps(&self, sandbox: &SandboxId, wait: Duration) -> Result<()>;
+
     /// Long-polls for up to `wait`, until the log has a gateway decision numbered above `after`.
     async fn network_log(
         &self,
@@ -169,6 +173,8 @@ impl Captured {
         NewCheckpoint {
             id: self.id.clone(),
             name,
+            note: None,
+            next_step: None,
             cause,
             size: self.size,
             series: self.series.clone(),

@@ -16,14 +16,16 @@ mod platform;
 mod records;
 mod report;
 mod requests;
+mod steps;
 
 pub use calls::{
     BuildNetwork, BuildVm, Captured, CheckpointSource, ImportedCheckpoint, NodeApi, Pending,
     Progress, Tenant,
 };
 pub use guest::{
-    Agent, AgentConnector, ByteStream, ConnectionPurpose, Counters, Event, Events, Guest,
-    GuestEndpoint, GuestGate, GuestInfo, OpenConnection, Stream, Target, Tunnel, diff,
+    Agent, AgentConnector, Binaries, ByteStream, CodeStep, Comparison, ConnectionPurpose, Counters,
+    Event, Events, Exclusions, Guest, GuestEndpoint, GuestGate, GuestInfo, LastStep,
+    OpenConnection, Stream, Target, Tunnel,
 };
 pub use lifecycle::SandboxState;
 pub use local::{DAMAGED, LocalNode};
@@ -33,7 +35,8 @@ pub use records::{
     StateUpdate, Unsettled, Used, bytes_per_s,
 };
 pub use report::{Report, StandbyCounts};
-pub use requests::{Contents, Purge, Request, Submission, Waking};
+pub use requests::{Contents, Label, Purge, Request, Submission, Waking};
+pub use steps::{NewStep, OpenStep, RecentSteps, StepDetails, StepEnd, StepRecord, StepRecorder};
 pub use warren_protocol::{Attributes, Change, ChangeKind, Details, EntryKind};
 
 pub const VERSION: u32 = 1;

@@ -13,8 +13,8 @@ use warren_model::{
     SandboxSettings, Size, StartCommand, VmId,
 };
 
-use crate::Purge;
 use crate::lifecycle::{Effect, Input, Phase, SandboxState, next};
+use crate::{Purge, RecentSteps, StepRecord};
 
 #[async_trait]
 pub trait RecordStore: Send + Sync {
@@ -41,6 +41,11 @@ pub trait RecordStore: Send + Sync {
     async fn report_disk(&self, sandbox: &SandboxId, vm: &VmId, used: DiskUse) -> Result<u64>;
 
     async fn add_usage(&self, sandbox: &SandboxId, used: Used) -> Result<()>;
+
+    async fn recent_steps(&self, sandbox: &SandboxId) -> Result<RecentSteps>;
+
+    /// Adds or replaces steps of the sandbox's history. They are in order of `n`.
+    async fn save_steps(&self, sandbox: &SandboxId, steps: Vec<StepRecord>) -> Result<()>;
 
     /// What `save_names` last stored, or else an empty map.
     async fn names(&self, sandbox: &SandboxId) -> Result<NameMap>;
@@ -144,6 +149,11 @@ pub struct StateUpdate {
 pub struct NewCheckpoint {
     pub id: CheckpointId,
     pub name: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub note: Option<String>,
+    /// The `n` of the first step that came too late for it. `None` if it has them all.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub next_step: Option<u64>,
     pub cause: Cause,
     pub size: Size,
     /// The [`Platform`](crate::Platform) that saved its memory, as text. `None` without memory.

@@ -13,7 +13,8 @@ pub enum Request {
         size: Option<Size>,
     },
     Checkpoint {
-        name: Option<String>,
+        #[serde(flatten)]
+        label: Label,
         contents: Contents,
     },
     /// Makes the sandbox's newest checkpoint hold its present state, for copies to launch from.
@@ -45,6 +46,14 @@ impl Request {
             Self::Pause(_) | Self::Delete(_) | Self::Shutdown | Self::Evict | Self::Preempt
         )
     }
+}
+
+/// What a user calls a checkpoint, and says of it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Label {
+    pub name: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub note: Option<String>,
 }
 
 /// How much of a VM is saved or loaded.

@@ -9,6 +9,7 @@
 mod admission;
 mod batches;
 mod errors;
+mod history;
 mod host;
 mod local;
 mod machines;

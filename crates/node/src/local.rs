@@ -67,6 +67,11 @@ impl NodeApi for Local {
         self.node.guest(sandbox, waking).await
     }
 
+    async fn settle_steps(&self, sandbox: &SandboxId, wait: Duration) -> Result<()> {
+        self.node.settle_steps(sandbox, wait).await;
+        Ok(())
+    }
+
     async fn network_log(
         &self,
         sandbox: &SandboxId,

@@ -97,16 +97,18 @@ pub(crate) trait Machine: Send + Sync {
 
     async fn status(&self) -> Result<Status>;
 
-    /// After a failure the guest keeps running, and the next capture is still correct.
+    /// After a failure the guest keeps running, and the next capture is still correct. `stopped` is
+    /// called as soon as nothing that the guest does can get into the checkpoint.
     async fn capture_as(
         &mut self,
         id: &CheckpointId,
         contents: Contents,
         then: Then,
+        stopped: &(dyn Fn() + Sync),
     ) -> Result<Captured>;
 
     async fn capture(&mut self, contents: Contents, then: Then) -> Result<Captured> {
-        self.capture_as(&CheckpointId::generate(), contents, then).await
+        self.capture_as(&CheckpointId::generate(), contents, then, &|| {}).await
     }
 
     /// Describes a capture that is to come, and reserves the host's room for it. The room is held

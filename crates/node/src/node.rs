@@ -17,6 +17,7 @@ use warren_node_api::{
 };
 
 use crate::admission::memory::SAMPLE_INTERVAL;
+use crate::history::History;
 use crate::machines::Machines;
 use crate::networks::Networks;
 use crate::sandbox::{self, Queue};
@@ -33,6 +34,7 @@ struct Handle {
     /// Cloned by each caller who waits, so its count is the length of the queue.
     waiting: Arc<()>,
     gate: Arc<GuestGate>,
+    history: Arc<History>,
 }
 
 #[derive(Default)]
@@ -112,10 +114,17 @@ impl Node {
         let gate = Arc::<GuestGate>::default();
         let (node, id) = (self.clone(), sandbox.clone());
         let retire = move |queue: &Queue| node.retire(&id, queue);
-        let task =
-            sandbox::run(self.services.clone(), sandbox.clone(), gate.clone(), queue, retire);
+        let history = History::new(sandbox, self.services.records.clone(), gate.clone());
+        let task = sandbox::run(
+            self.services.clone(),
+            sandbox.clone(),
+            gate.clone(),
+            history.clone(),
+            queue,
+            retire,
+        );
         tokio::spawn(task.instrument(tracing::info_span!(parent: None, "sandbox", id = %sandbox)));
-        Handle { submissions, waiting: Arc::default(), gate }
+        Handle { submissions, waiting: Arc::default(), gate, history }
     }
 
     /// Lets a task end, unless a submission has arrived. `enqueue` sends under the same lock.
@@ -135,6 +144,14 @@ impl Node {
             self.submit(sandbox, Request::Access(waking).into()).await?;
         }
         Err(Code::Interrupted.because("the sandbox keeps being paused or rolled back; try again"))
+    }
+
+    /// A sandbox without a task has nothing to settle.
+    pub async fn settle_steps(&self, sandbox: &SandboxId, wait: Duration) {
+        let history = self.tasks.lock().handles.get(sandbox).map(|handle| handle.history.clone());
+        if let Some(history) = history {
+            history.settle(wait).await;
+        }
     }
 
     /// Never returns. Pauses one sandbox at a time, the idlest first, while memory is short.

@@ -35,6 +35,9 @@ pub struct CommandSpec {
     /// A template's start command. It is not counted as running, so that the sandbox can be idle.
     #[serde(default)]
     pub service: bool,
+    /// The command is a step, so its [`Outcome`] is kept. With `follow`, that precedes its exit.
+    #[serde(default)]
+    pub step: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,6 +57,34 @@ pub struct CommandInfo {
     pub terminal: bool,
     pub started_unix_ms: i64,
     pub exit: Option<Exit>,
+    /// The offset of the end of its output so far.
+    #[serde(default)]
+    pub output_end: Option<u64>,
+}
+
+/// What a command did, for the sandbox's history.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Outcome {
+    pub exit: Exit,
+    /// The end of both streams, without variables' values. Empty for a terminal, which echoes input.
+    pub output: String,
+    /// Files changed while it ran.
+    pub changed: bool,
+    pub left_processes: bool,
+    /// As of this reply.
+    pub activity: Activity,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Activity {
+    /// Rises when files change.
+    pub file_changes: u64,
+    /// Files have changed since the last `Freeze` or `Wake`.
+    pub unsaved: bool,
+    /// Without any, only a request can change a file.
+    pub has_processes: bool,
+    /// The ids of the commands that are running.
+    pub running: Vec<String>,
 }
 
 /// A terminal's output is all `Stdout`.

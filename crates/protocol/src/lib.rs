@@ -14,6 +14,7 @@ mod files;
 pub mod frame;
 mod messages;
 mod mounts;
+mod redact;
 
 use std::net::Ipv4Addr;
 
@@ -21,9 +22,10 @@ pub use commands::*;
 pub use files::*;
 pub use messages::*;
 pub use mounts::*;
+pub use redact::*;
 
 /// Raised whenever a request or field is added.
-pub const VERSION: u32 = 7;
+pub const VERSION: u32 = 8;
 
 /// Every guest and tap has the same addresses, so any checkpoint runs in any namespace. They are
 /// from the range reserved for benchmarks, which clashes with nobody's private network.
@@ -35,6 +37,9 @@ pub const GUEST_MAC: [u8; 6] = [0x06, 0, 0, 0, 0, 2];
 
 /// Privileged and unassigned, so no ordinary server in the guest wants it.
 pub const AGENT_PORT: u16 = 1022;
+
+/// Ends the line of `/etc/hosts` that the agent writes for the sandbox's own name.
+pub const HOSTS_MARK: &str = "# this sandbox";
 
 /// In the initramfs: the modules to load at boot, one absolute path a line, in order.
 pub const BOOT_MODULES_LIST: &str = "/boot-modules";

@@ -5,8 +5,8 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Attributes, Change, CommandInfo, CommandSpec, Details, Entry, Exit, ImportTarget, Mount,
-    Stream, TerminalSize, UserPath, Watch,
+    Activity, Attributes, Change, CommandInfo, CommandSpec, Details, Entry, Exit, ImportTarget,
+    Mount, Outcome, Stream, TerminalSize, UserPath, Watch,
 };
 
 /// Unless it says otherwise, a request is answered with [`Reply::Done`].
@@ -15,6 +15,11 @@ use crate::{
 pub enum Request {
     /// Answered with [`Reply::Status`].
     Status,
+    /// Answered with [`Reply::Activity`]. With `flush`, it flushes the disk if nothing else can
+    /// show whether a process has written to a mapped file.
+    Activity {
+        flush: bool,
+    },
     /// Freezes the workload and flushes the file system, within `limit_ms`. After a timeout the
     /// workload may be partly frozen. New commands wait until it is thawed.
     Freeze {
@@ -63,6 +68,10 @@ pub enum Request {
     Commands,
     /// Answered with [`Reply::Command`].
     Command {
+        id: String,
+    },
+    /// Answered with [`Reply::Outcome`], once the command has ended.
+    Outcome {
         id: String,
     },
     /// Like `Command`, for the running command that has this process id.
@@ -219,7 +228,9 @@ pub enum Reply {
     Ready,
     Failed(Failure),
     Status(Status),
+    Activity(Activity),
     Command(CommandInfo),
+    Outcome(Box<Outcome>),
     /// One data frame follows. `end` is the offset just after it; offsets count the bytes of both
     /// streams together.
     Output {
@@ -244,6 +255,9 @@ pub struct Status {
     /// The agent's [`VERSION`](crate::VERSION).
     pub version: u32,
     pub running_commands: u32,
+    /// How many of those run on a terminal that nobody is attached to.
+    #[serde(default)]
+    pub unattended_terminals: u32,
     /// CPU time that the workload has used.
     pub workload_cpu_micros: u64,
     pub memory_total_bytes: u64,

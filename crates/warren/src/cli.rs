@@ -8,8 +8,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 use warren_control::DataDir;
 
 use crate::commands::{
-    Context, access, checkpoints, console, cp, e2b, exec, export, mcp, network, nodes, port, run,
-    sandboxes, secrets, templates, usage,
+    Context, access, bisect, checkpoints, console, cp, diff, e2b, exec, export, history, jobs, mcp,
+    network, nodes, port, run, sandboxes, secrets, templates, usage,
 };
 use crate::host::{self, cluster, doctor, down, serve, setup, sudo};
 use crate::local;
@@ -79,8 +79,18 @@ command, and a second one kills it.
 Examples:
   warren exec box -- ls -l
   warren exec box -u root -- sh -c 'dmesg | tail'
-  warren exec box -t -- python3")]
+  warren exec box -t -- python3
+  warren exec box --detach -- python3 -m http.server")]
     Exec(exec::Exec),
+    /// List the commands that are running in a sandbox
+    Ps(jobs::Ps),
+    /// Print a command's output
+    #[command(
+        after_help = "Example:\n  warren logs box $(warren exec box --detach -- make) --follow"
+    )]
+    Logs(jobs::Logs),
+    /// End a command, or send it a signal
+    Kill(jobs::Kill),
     /// Open a login shell in a sandbox
     Shell(exec::Shell),
     /// Copy a file or folder into or out of a sandbox
@@ -93,6 +103,29 @@ Examples:
   warren cp box:/var/log .
   warren cp --checkpoint before box:notes.txt old-notes.txt")]
     Cp(cp::Cp),
+    /// List a sandbox's steps: its commands, code and file writes
+    History(history::History),
+    /// Take back a sandbox's newest steps, with their files and memory
+    #[command(after_help = "\
+Examples:
+  warren undo box
+  warren undo box --before 12")]
+    Undo(history::Undo),
+    /// Find the step after which a command began to fail
+    #[command(after_help = "\
+It runs the command in throwaway forks that have no network, for up to 600 seconds each by default, and \
+leaves the sandbox alone.
+
+Example:
+  warren bisect box -w app -- python3 -m unittest")]
+    Bisect(bisect::Bisect),
+    /// Give a sandbox the state of one of its forks
+    #[command(after_help = "\
+The sandbox keeps its id, name, policy, tokens and ports. The state that it leaves is kept as a checkpoint.
+
+Example:
+  warren promote box try-2 && warren rm try-1 try-2")]
+    Promote(history::Promote),
     /// Save a sandbox and free its memory, until it is next used
     Pause(sandboxes::Pause),
     /// Wake a paused or failed sandbox
@@ -113,9 +146,14 @@ Example:
     /// Make live copies of a sandbox, and print their ids
     #[command(after_help = "Example:\n  warren fork box --count 2 --name try    # try-1 and try-2")]
     Fork(sandboxes::Fork),
-    /// List the files added (A), changed (M) and removed (D) since a checkpoint
-    #[command(after_help = "Example:\n  warren diff box before --path /home/user")]
-    Diff(checkpoints::Diff),
+    /// List the files added (A), changed (M) and removed (D), or print them as a patch
+    #[command(after_help = "\
+Examples:
+  warren diff box --step 12 --patch
+  warren diff box before --path app --exclude .git
+  warren diff box try-1 try-2 --path app --patch
+  warren diff box --before 3 --path app --patch | git apply")]
+    Diff(diff::Diff),
     /// Write a checkpoint to one file, which another installation can import
     #[command(after_help = "Example:\n  warren export before box.warren")]
     Export(export::Export),
@@ -267,6 +305,13 @@ impl Cli {
             Command::Create(create) => create.run(context).await?,
             Command::Ls(ls) => ls.run(context).await?,
             Command::Inspect(inspect) => inspect.run(context).await?,
+            Command::Ps(ps) => ps.run(context).await?,
+            Command::Logs(logs) => logs.run(context).await?,
+            Command::Kill(kill) => kill.run(context).await?,
+            Command::History(history) => history.run(context).await?,
+            Command::Undo(undo) => undo.run(context).await?,
+            Command::Bisect(bisect) => bisect.run(context).await?,
+            Command::Promote(promote) => promote.run(context).await?,
             Command::Cp(cp) => cp.run(context).await?,
             Command::Pause(pause) => pause.run(context).await?,
             Command::Resume(resume) => resume.run(context).await?,

@@ -56,7 +56,11 @@ pub(crate) fn print(text: &str) -> Result<()> {
     if text.is_empty() {
         return Ok(());
     }
-    match writeln!(io::stdout(), "{text}") {
+    write(format!("{text}\n").as_bytes())
+}
+
+pub(crate) fn write(bytes: &[u8]) -> Result<()> {
+    match io::stdout().write_all(bytes) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(Caught::CLOSED_PIPE.into()),
         written => written.context("cannot write to standard output"),
     }

@@ -8,7 +8,9 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 use parking_lot::{Condvar, Mutex};
 use rustix::io::Errno;
 use rustix::process::{Pid, WaitStatus};
-use warren_protocol::{CommandInfo, CommandSpec, Exit, Failure, FailureKind, Reply, TerminalSize};
+use warren_protocol::{
+    CommandInfo, CommandSpec, Exit, Failure, FailureKind, Outcome, Reply, TerminalSize,
+};
 
 use super::input::Input;
 use super::output::Output;
@@ -22,6 +24,8 @@ const MAX_LISTED_ARGV_BYTES: usize = 4 << 10;
 /// The send buffer's size, which the kernel doubles. Buffered bytes count as sent but are lost with
 /// the socket, so it must be small next to the history from which a reader resumes.
 const READER_SOCKET_BYTES: usize = 128 << 10;
+/// Seldom, so that a long job does not keep an idle guest's CPU awake.
+const OUTCOME_CHECK_INTERVAL: Duration = Duration::from_secs(30);
 
 pub(crate) struct Command {
     /// The immutable fields. The mutable ones are in `state`.
@@ -33,6 +37,7 @@ pub(crate) struct Command {
     pub(super) state: Mutex<State>,
     /// Wakes readers when there is more output, or an exit.
     pub(super) progressed: Condvar,
+    pub(super) ended: Condvar,
     /// Wakes the supervisor when output was sent, or the process was reaped.
     pub(super) unblocked: Condvar,
 }
@@ -44,6 +49,8 @@ pub(super) struct State {
     /// How the main process ended. `exit` is set later, once all output has been collected.
     pub status: Option<WaitStatus>,
     pub exit: Option<Exit>,
+    /// Set along with `exit`, if the command is a step.
+    pub outcome: Option<Outcome>,
     /// All its processes have been sent `SIGKILL`.
     pub killed: bool,
     lossless: bool,
@@ -95,6 +102,7 @@ impl Command {
                 terminal: terminal.is_some(),
                 started_unix_ms: now.as_millis() as i64,
                 exit: None,
+                output_end: None,
             },
             is_service: spec.service,
             cgroup: Arc::downgrade(cgroup),
@@ -105,6 +113,7 @@ impl Command {
                 output,
                 status: None,
                 exit: None,
+                outcome: None,
                 killed: false,
                 lossless: spec.lossless,
                 sent: 0,
@@ -112,6 +121,7 @@ impl Command {
                 readers: 0,
             }),
             progressed: Condvar::new(),
+            ended: Condvar::new(),
             unblocked: Condvar::new(),
         })
     }
@@ -126,7 +136,26 @@ impl Command {
 
     pub(crate) fn info(&self) -> CommandInfo {
         let state = self.state.lock();
-        CommandInfo { pid: Pid::as_raw(state.pid) as u32, exit: state.exit, ..self.info.clone() }
+        let (pid, output_end) = (Pid::as_raw(state.pid) as u32, Some(state.output.end()));
+        CommandInfo { pid, exit: state.exit, output_end, ..self.info.clone() }
+    }
+
+    pub(super) fn is_unattended_terminal(&self) -> bool {
+        self.has_terminal() && !self.is_service && self.state.lock().readers == 0
+    }
+
+    pub(super) fn outcome(&self) -> Option<Outcome> {
+        self.state.lock().outcome.clone()
+    }
+
+    pub(super) fn wait_for_outcome(&self, host: &Connection) -> Result<Outcome> {
+        let mut state = self.state.lock();
+        while state.exit.is_none() {
+            if self.ended.wait_for(&mut state, OUTCOME_CHECK_INTERVAL).timed_out() {
+                host.check_peer()?;
+            }
+        }
+        state.outcome.clone().ok_or_else(|| self.conflict("is not a step"))
     }
 
     pub(super) fn reaped(&self, status: WaitStatus) {
@@ -135,7 +164,7 @@ impl Command {
     }
 
     pub(crate) fn attach(&self, host: &Connection, offset: u64) -> Result<()> {
-        self.reader(false).send(host, offset)
+        self.reader(false).send(host, offset, || None)
     }
 
     pub(super) fn reader(&self, follows: bool) -> Reader<'_> {
@@ -182,8 +211,13 @@ impl Command {
 }
 
 impl Reader<'_> {
-    /// Sends the command, all its output after `offset`, and its exit.
-    pub(super) fn send(&self, host: &Connection, mut offset: u64) -> Result<()> {
+    /// Sends the command, all its output after `offset`, any `outcome`, and its exit.
+    pub(super) fn send(
+        &self,
+        host: &Connection,
+        mut offset: u64,
+        outcome: impl FnOnce() -> Option<Reply>,
+    ) -> Result<()> {
         let command = self.command;
         let _ =
             rustix::net::sockopt::set_socket_send_buffer_size(&host.socket, READER_SOCKET_BYTES);
@@ -198,6 +232,7 @@ impl Reader<'_> {
             let exit = state.exit.filter(|_| offset == state.output.end());
             drop(state);
             if let Some(exit) = exit {
+                outcome().map_or(Ok(()), |outcome| batch.message(&outcome))?;
                 return batch.finish(&Reply::Exit(exit));
             }
             let caught_up = !batch.is_full();

@@ -16,29 +16,28 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use warren_protocol::{CommandInfo, CommandSpec, FailureKind, MAX_RUNNING_COMMANDS, Reply};
+use warren_protocol::{
+    Activity, CommandInfo, CommandSpec, FailureKind, MAX_RUNNING_COMMANDS, Outcome, Reply,
+};
 
 use self::command::Command;
 use self::output::Output;
 use self::streams::Streams;
-use self::supervisor::Supervisor;
+use self::supervisor::{Step, Supervisor};
 pub(crate) use self::table::Commands;
 use crate::cgroup::Cgroup;
 use crate::connection::Connection;
 use crate::failure::{Context, Result, failure};
+use crate::machine::Machine;
 use crate::process::{self, ExecStatusPipe, Program};
 use crate::spawn_thread;
 use crate::users::User;
 use crate::workload::Workload;
 
 impl Commands {
-    /// `on_exit` is called as each command ends.
-    pub(crate) fn new(
-        workload: Arc<Workload>,
-        on_exit: impl Fn() + Send + Sync + 'static,
-    ) -> Arc<Self> {
+    pub(crate) fn new(workload: Arc<Workload>, machine: Arc<Machine>) -> Arc<Self> {
         let (table, output_bytes, running, busy) = Default::default();
-        Arc::new(Self { workload, on_exit: Box::new(on_exit), table, output_bytes, running, busy })
+        Arc::new(Self { workload, machine, table, output_bytes, running, busy })
     }
 
     pub(crate) fn start(
@@ -73,7 +72,9 @@ impl Commands {
             command.state.lock().pid = None;
         }
         match follower {
-            Some(follower) => follower.send(host, 0),
+            Some(follower) => {
+                follower.send(host, 0, || Some(self.with_activity(command.outcome()?)))
+            }
             None => host.reply(&Reply::Command(command.info())),
         }
     }
@@ -118,6 +119,9 @@ impl Commands {
             let message = format!("{MAX_RUNNING_COMMANDS} commands are already running");
             return Err(failure(FailureKind::TooManyCommands, message));
         }
+        let step = spec
+            .step
+            .then(|| Step { env: spec.env.clone(), file_changes: self.machine.changes.count() });
         let reaped = command.clone();
         let child = match process::spawn(program, child, &cgroup, move |end| reaped.reaped(end)) {
             Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => {
@@ -138,6 +142,8 @@ impl Commands {
             outputs,
             deadline: timeout.map(|timeout| self.workload.clock() + timeout),
             timed_out: false,
+            is_rehearsal: program.is_rehearsal,
+            step,
         };
         spawn_thread(move || supervisor.run()).inspect_err(|_| drop(cgroup.kill()))?;
         table.all.push(command.clone());
@@ -168,6 +174,39 @@ impl Commands {
             batch.push(&Reply::Command(command.info()))?;
         }
         batch.finish(&Reply::Done)
+    }
+
+    pub(crate) fn outcome(&self, host: &Connection, id: &str) -> Result<Reply> {
+        Ok(self.with_activity(self.find(id)?.wait_for_outcome(host)?))
+    }
+
+    fn with_activity(&self, outcome: Outcome) -> Reply {
+        Reply::Outcome(Box::new(Outcome { activity: self.activity(false), ..outcome }))
+    }
+
+    pub(crate) fn activity(&self, may_flush: bool) -> Activity {
+        // In this order, so that no write comes after both the count and the last process.
+        let has_processes = self.workload.has_processes();
+        let running = self.running_commands().iter().map(|command| command.id().into()).collect();
+        let file_changes = self.machine.file_changes(may_flush && has_processes);
+        Activity {
+            file_changes,
+            unsaved: self.machine.changes.are_unsaved(),
+            has_processes,
+            running,
+        }
+    }
+
+    pub(crate) fn unattended_terminals(&self) -> usize {
+        self.running_commands().iter().filter(|command| command.is_unattended_terminal()).count()
+    }
+
+    fn running_commands(&self) -> Vec<Arc<Command>> {
+        if self.running() == 0 {
+            return Vec::new();
+        }
+        let table = self.table.lock();
+        table.all.iter().filter(|command| command.state.lock().exit.is_none()).cloned().collect()
     }
 
     pub(crate) fn busy(&self) -> usize {

@@ -87,6 +87,15 @@ impl Output {
         }
     }
 
+    /// Up to this many of the last bytes, of both streams.
+    pub(super) fn tail(&self, bytes: usize) -> Vec<u8> {
+        let (from, mut tail) = (self.start.max(self.end.saturating_sub(bytes as u64)), Vec::new());
+        while let Some((_, next)) = self.at(from + tail.len() as u64) {
+            tail.extend_from_slice(next);
+        }
+        tail
+    }
+
     /// The next contiguous bytes of one stream at `offset`, or `None` if that is not in the buffer.
     pub(super) fn at(&self, offset: u64) -> Option<(Stream, &[u8])> {
         let distance = usize::try_from(offset.checked_sub(self.start)?).ok()?;

@@ -5,6 +5,7 @@
 //! Processes that it left behind live on. Their later output is read and discarded, so that they neither
 //! block nor die of `SIGPIPE`.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::os::fd::OwnedFd;
@@ -13,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::WaitStatus;
-use warren_protocol::{Exit, KEPT_OUTPUT_BYTES, Stream};
+use warren_protocol::{Exit, KEPT_OUTPUT_BYTES, Outcome, Stream, bytes_to_redact, redacted_end};
 
 use super::command::Command;
 use super::leftovers::Leftovers;
@@ -45,6 +46,15 @@ pub(super) struct Supervisor {
     /// When the command times out, on the workload's clock.
     pub deadline: Option<Duration>,
     pub timed_out: bool,
+    pub is_rehearsal: bool,
+    pub step: Option<Step>,
+}
+
+/// What is needed to report a command's [`Outcome`].
+pub(super) struct Step {
+    pub env: BTreeMap<String, String>,
+    /// The count when it started.
+    pub file_changes: u64,
 }
 
 impl Supervisor {
@@ -54,7 +64,9 @@ impl Supervisor {
         self.collect_from_leftovers(&mut buffer);
         self.drain(&mut buffer);
         self.report(status);
-        (self.commands.on_exit)();
+        if !self.is_rehearsal {
+            self.commands.machine.flush_soon();
+        }
 
         let Self { command, cgroup, mut outputs, .. } = self;
         // A blocked writer soon notices the exit and unlocks. An idle `Stdin` request may not, and
@@ -182,13 +194,27 @@ impl Supervisor {
             timed_out: self.timed_out,
             out_of_memory: self.cgroup.get("memory.events", "oom_kill").is_ok_and(|n| n > 0),
         };
+        let outcome = self.step.as_ref().map(|step| self.outcome(step, exit));
         // Free the slot first, so that a client that sees the exit can start another command.
         self.commands.retire(&self.command);
         let mut state = self.command.state.lock();
-        state.exit = Some(exit);
+        (state.exit, state.outcome) = (Some(exit), outcome);
         state.terminal = None;
         drop(state);
+        self.command.ended.notify_all();
         self.command.progressed.notify_all();
+    }
+
+    fn outcome(&self, Step { env, file_changes }: &Step, exit: Exit) -> Outcome {
+        let bytes = if self.command.has_terminal() { 0 } else { bytes_to_redact(env) };
+        let tail = self.command.state.lock().output.tail(bytes);
+        Outcome {
+            exit,
+            output: redacted_end(&tail, env),
+            left_processes: !self.cgroup.is_empty(),
+            changed: self.commands.machine.file_changes(false) != *file_changes,
+            ..Outcome::default()
+        }
     }
 }
 

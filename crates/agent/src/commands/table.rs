@@ -9,11 +9,12 @@ use parking_lot::Mutex;
 use warren_protocol::{KEPT_OUTPUT_TOTAL_BYTES, MAX_ENDED_COMMANDS};
 
 use super::command::Command;
+use crate::machine::Machine;
 use crate::workload::Workload;
 
 pub(crate) struct Commands {
     pub(super) workload: Arc<Workload>,
-    pub(super) on_exit: Box<dyn Fn() + Send + Sync>,
+    pub(super) machine: Arc<Machine>,
     /// Locked before any command's own state.
     pub(super) table: Mutex<Table>,
     /// The memory used by all commands' buffered output.

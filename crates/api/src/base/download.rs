@@ -65,7 +65,7 @@ pub(crate) fn opaque(content: ByteStream) -> Response {
     (headers, streamed(content)).into_response()
 }
 
-fn file_reply(body: Body) -> Response {
+pub(crate) fn file_reply(body: Body) -> Response {
     let headers = [
         (CONTENT_TYPE, "application/octet-stream"),
         (X_CONTENT_TYPE_OPTIONS, "nosniff"),

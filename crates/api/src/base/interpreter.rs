@@ -15,6 +15,7 @@ use warren_control::INTERPRETER;
 use warren_model::{Code, Exit, INTERPRETER_PORT, Result, StartCommand, limits};
 use warren_node_api::{Event, Guest, Tunnel};
 
+use super::cell_step;
 use super::forward::forward;
 
 const START_LIMIT: Duration = Duration::from_secs(600);
@@ -36,8 +37,15 @@ pub(crate) async fn execute(guest: &Guest, mut cell: Cell) -> Result<Body> {
     let mut env = guest.env().clone();
     env.extend(cell.env_vars.unwrap_or_default());
     limits::check_env(&env)?;
-    cell.env_vars = Some(env);
-    call(guest, Method::POST, "/execute", &cell).await
+    cell.env_vars = Some(env.clone());
+    let mut step = guest.begin_code(&cell.code, env).await?;
+    match call(guest, Method::POST, "/execute", &cell).await {
+        Ok(events) => Ok(cell_step::watch(events, step)),
+        Err(error) => {
+            step.end(None, error.detail.as_bytes()).await;
+            Err(error)
+        }
+    }
 }
 
 pub(crate) async fn call(

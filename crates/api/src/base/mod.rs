@@ -1,5 +1,6 @@
 //! What the front ends share. It imports none of them, and they do not import each other.
 
+mod cell_step;
 pub(crate) mod domain;
 pub(crate) mod download;
 pub(crate) mod extract;

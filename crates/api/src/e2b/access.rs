@@ -83,6 +83,7 @@ impl AuthorizedGuest {
     ) -> Result<Self> {
         RequestGuard::of(&parts.extensions).bind_to(&e2b.control, principal)?;
         let guest = e2b.control.sandboxes.guest_by_id(sandbox, Waking::Allowed).await?;
+        let guest = guest.for_key(principal.key_id());
         Ok(Self { guest, sandbox: sandbox.clone(), user: user.filter(|user| !user.is_empty()) })
     }
 

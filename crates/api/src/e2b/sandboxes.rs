@@ -119,6 +119,7 @@ async fn create(
             _ => OnTimeout::Delete,
         }),
         idle_timeout_s: Some(0),
+        undo: Some(false),
         auto_resume: Some(create.auto_resume.is_some_and(|switch| switch.enabled)),
         paused_retention_s: Some(retention_s(create.paused_retention_seconds)?),
         ..CreateSandbox::default()

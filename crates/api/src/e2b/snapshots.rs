@@ -46,7 +46,7 @@ fn show(checkpoint: Checkpoint) -> Value {
 async fn create(
     e2b: Shared,
     Subject(selected, caller): Subject,
-    Input(CreateCheckpoint { name, memory }): Input<CreateCheckpoint>,
+    Input(CreateCheckpoint { name, note, memory }): Input<CreateCheckpoint>,
 ) -> Result<(StatusCode, Json<Value>)> {
     limits::check_name(name.as_deref(), IdKind::Checkpoint)?;
     if let Some(name) = &name
@@ -58,7 +58,7 @@ async fn create(
     let saving = e2b
         .control
         .sandboxes
-        .checkpoint(&selected, CreateCheckpoint { name: None, memory })
+        .checkpoint(&selected, CreateCheckpoint { name: None, note, memory })
         .await?;
     let Some(Outcome::Checkpoint(checkpoint)) = e2b.outcome(&caller, saving).await? else {
         return Err(unexpected_outcome());

@@ -10,8 +10,8 @@ use axum::response::Response;
 use parking_lot::Mutex;
 use serde::Deserialize;
 use warren_control::{Caller, Selected};
-use warren_model::{Code, GENERATION_HEADER};
-use warren_node_api::{Guest, Waking};
+use warren_model::{Code, GENERATION_HEADER, STEP_HEADER};
+use warren_node_api::{Guest, LastStep, Waking};
 
 use super::state::{Api, Shared};
 use crate::base::extract::{Path, number_header};
@@ -38,27 +38,37 @@ pub(super) async fn authenticate(
     Ok(response)
 }
 
-/// The last generation that a request saw its sandbox at.
+/// What a request has seen of its sandbox, for the reply's headers.
 #[derive(Clone, Default)]
-pub(super) struct Seen(Arc<Mutex<Option<u32>>>);
+pub(super) struct Seen(Arc<Mutex<(Option<u32>, LastStep)>>);
 
 impl Seen {
+    /// The last generation that the sandbox was seen at.
     pub(super) fn get(&self) -> Option<u32> {
-        *self.0.lock()
+        self.0.lock().0
     }
 
     pub(super) fn set(&self, generation: u32) {
-        *self.0.lock() = Some(generation);
+        self.0.lock().0 = Some(generation);
+    }
+
+    pub(super) fn step(&self) -> Option<u64> {
+        self.0.lock().1.get()
     }
 }
 
-/// Puts the generation on every reply about a sandbox, refusals too.
-pub(super) async fn report_generation(mut request: Request, next: Next) -> Response {
+/// Puts the generation on every reply about a sandbox, and the step on the reply to one. Refusals
+/// get them too.
+pub(super) async fn report_seen(mut request: Request, next: Next) -> Response {
     let seen = Seen::default();
     request.extensions_mut().insert(seen.clone());
     let mut response = next.run(request).await;
-    if let Some(generation) = seen.get() {
-        response.headers_mut().entry(GENERATION_HEADER).or_insert(HeaderValue::from(generation));
+    for (name, value) in
+        [(GENERATION_HEADER, seen.get().map(u64::from)), (STEP_HEADER, seen.step())]
+    {
+        if let Some(value) = value {
+            response.headers_mut().entry(name).or_insert(HeaderValue::from(value));
+        }
     }
     response
 }
@@ -78,7 +88,7 @@ impl Subject {
 
     pub(super) async fn enter(&self, waking: Waking) -> Result<Guest> {
         let guest = self.api.control.sandboxes.guest(&self.selected, waking).await?;
-        self.seen.set(guest.generation());
+        *self.seen.0.lock() = (Some(guest.generation()), guest.last_step());
         Ok(guest)
     }
 }

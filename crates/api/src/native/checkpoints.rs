@@ -1,4 +1,4 @@
-//! Checkpoints, and the differences between them.
+//! Checkpoints.
 
 use axum::body::Body;
 use axum::http::StatusCode;
@@ -9,11 +9,11 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::routes;
 use warren_control::Caller;
-use warren_model::{Checkpoint, CreateCheckpoint, Diff, Page, Paging, limits};
-use warren_node_api::{Contents, Target};
+use warren_model::{Checkpoint, CreateCheckpoint, Page, Paging};
+use warren_node_api::Contents;
 
 use super::access::Subject;
-use super::openapi::{AdmissionProblems, Binary, GuestProblems};
+use super::openapi::{AdmissionProblems, Binary};
 use super::operations::Progress;
 use super::state::{Shared, Table};
 use crate::base::download;
@@ -27,7 +27,6 @@ pub(super) fn routes() -> Table {
         .routes(routes!(get_checkpoint, delete_checkpoint))
         .routes(routes!(export_checkpoint))
         .routes(routes!(import_checkpoint))
-        .routes(routes!(diff_sandbox))
 }
 
 /// Make a checkpoint
@@ -136,27 +135,4 @@ async fn import_checkpoint(
         StatusCode::CREATED,
         Json(api.control.sandboxes.import(&caller, name, memory, file).await?),
     ))
-}
-
-#[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
-struct Comparison {
-    /// A checkpoint in the sandbox's tree.
-    from: String,
-    /// Another; the sandbox as it is now by default.
-    to: Option<String>,
-    /// Compares only what is under this path; `/` by default.
-    path: Option<String>,
-}
-
-/// List the paths that differ between two states of a sandbox
-#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/diff", tag = "checkpoints", params(Comparison), responses((status = 200, body = Diff), GuestProblems))]
-async fn diff_sandbox(
-    api: Shared,
-    subject: Subject,
-    Query(Comparison { from, to, path }): Query<Comparison>,
-) -> Result<Json<Diff>> {
-    let root = Target { path: path.unwrap_or_else(|| "/".into()), user: None };
-    limits::check_path("path", &root.path)?;
-    Ok(Json(api.control.sandboxes.diff(&subject.selected, &from, to.as_deref(), root).await?))
 }

@@ -4,18 +4,21 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::FromRequestParts;
-use axum::http::StatusCode;
 use axum::http::request::Parts;
+use axum::http::{HeaderMap, StatusCode};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::Deserialize;
+use utoipa::IntoParams;
 use utoipa_axum::routes;
 use warren_model::{
-    Attach, Code, Command, Exec, ExecResult, IdKind, Page, Paging, Pty, SendSignal, SendStdin,
-    StartCommand, StartedCommand,
+    Attach, Code, Command, CommandOutput, Exec, ExecResult, IdKind, Page, Paging, Pty, SendSignal,
+    SendStdin, StartCommand, StartedCommand,
 };
 
 use super::access::Subject;
 use super::attach::Issuer;
 use super::openapi::GuestProblems;
+use super::operations::preferred_wait;
 use super::state::{Api, Table};
 use crate::base::extract::{Input, Path, Query};
 use crate::base::problem::{Refusal, Result, invalid};
@@ -25,6 +28,7 @@ pub(super) fn routes() -> Table {
         .routes(routes!(exec))
         .routes(routes!(start_command, list_commands))
         .routes(routes!(get_command))
+        .routes(routes!(read_output))
         .routes(routes!(renew_attach))
         .routes(routes!(send_stdin))
         .routes(routes!(send_signal))
@@ -102,6 +106,27 @@ fn parse_cursor(cursor: &str) -> Result<(i64, &str)> {
 #[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/commands/{command}", tag = "commands", responses((status = 200, body = Command), GuestProblems))]
 async fn get_command(subject: Subject, CommandId(id): CommandId) -> Result<Json<Command>> {
     Ok(Json(subject.guest().await?.command(&id).await?))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Since {
+    /// The `next_offset` of an earlier reply; the start by default.
+    offset: Option<u64>,
+}
+
+/// Read a command's output so far
+///
+/// With `Prefer: wait`, it also gathers what comes until the command ends or that time is up.
+#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/commands/{command}/output", tag = "commands", params(Since), responses((status = 200, body = CommandOutput), GuestProblems))]
+async fn read_output(
+    subject: Subject,
+    CommandId(id): CommandId,
+    Query(Since { offset }): Query<Since>,
+    headers: HeaderMap,
+) -> Result<Json<CommandOutput>> {
+    let wait = preferred_wait(&headers)?.unwrap_or_default();
+    Ok(Json(subject.guest().await?.output(&id, offset.unwrap_or(0), wait).await?))
 }
 
 /// Get a new token for a command's output

@@ -7,6 +7,7 @@ mod attach_tokens;
 mod checkpoints;
 mod code;
 mod commands;
+mod diff;
 mod files;
 mod host;
 mod idempotency;
@@ -21,6 +22,7 @@ mod reply_budget;
 mod sandboxes;
 mod secrets;
 mod state;
+mod steps;
 mod templates;
 
 use std::sync::Arc;
@@ -77,6 +79,8 @@ impl Api {
             .merge(sandboxes::routes())
             .merge(operations::routes())
             .merge(checkpoints::routes())
+            .merge(steps::routes())
+            .merge(diff::routes())
             .merge(commands::routes())
             .merge(code::routes())
             .merge(files::routes())
@@ -100,7 +104,7 @@ impl Api {
         let keyed = keyed
             .route_layer(from_fn_with_state(api.clone(), idempotency::once))
             .route_layer(from_fn_with_state(api.clone(), operations::wait_if_preferred))
-            .route_layer(from_fn(access::report_generation))
+            .route_layer(from_fn(access::report_seen))
             .route_layer(known_parameters.clone())
             .route_layer(from_fn_with_state(api.clone(), access::authenticate));
         let public = public.route_layer(Extension(document)).route_layer(known_parameters.clone());

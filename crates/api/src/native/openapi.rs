@@ -93,6 +93,10 @@ fn complete(path: &str, method: &str, operation: &mut Value) {
     let about_operation =
         path.starts_with("/v1/operations/") || operation["responses"].get("202").is_some();
 
+    let is_step = method != "get"
+        && (path.contains("/files")
+            || ["/exec", "/commands", "/code"].iter().any(|end| path.ends_with(end)));
+
     let variables = path.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}'));
     let mut parameters: Vec<_> = variables.map(|name| path_parameter(name, keyed)).collect();
     let mut problems = vec![400];
@@ -119,9 +123,9 @@ fn complete(path: &str, method: &str, operation: &mut Value) {
             json!({"type": "integer", "minimum": 0, "maximum": u32::MAX}),
         ));
     }
-    if about_operation {
+    if about_operation || path.ends_with("/output") {
         let description =
-            "`wait=SECONDS` holds the reply until the operation ends, for 600 seconds at most.";
+            "`wait=SECONDS` holds the reply until the work ends, for 600 seconds at most.";
         parameters.push(header(
             "Prefer",
             description,
@@ -143,6 +147,9 @@ fn complete(path: &str, method: &str, operation: &mut Value) {
     for (status, response) in members(&mut operation["responses"]) {
         let Ok(status) = status.parse() else { continue };
         complete_response(status, response);
+        if is_step && status.is_success() {
+            response["headers"]["Warren-Step"] = json!({"description": "The `n` of the step that the request was recorded as.", "schema": {"type": "integer"}});
+        }
         if status != StatusCode::UNAUTHORIZED
             && (about_sandbox || about_operation && status.is_success())
         {
@@ -184,6 +191,10 @@ fn path_parameter(name: &str, keyed: bool) -> Value {
     if name == "port" {
         let schema = json!({"type": "integer", "minimum": 1, "maximum": u16::MAX});
         return json!({"name": name, "in": "path", "required": true, "description": "The port's number in the sandbox.", "schema": schema});
+    }
+    if name == "step" {
+        let schema = json!({"type": "integer", "minimum": 1, "maximum": i64::MAX});
+        return json!({"name": name, "in": "path", "required": true, "description": "The step's `n`.", "schema": schema});
     }
     let description = match name {
         "sandbox" | "checkpoint" | "project" if keyed => format!("The {name}'s id or name."),

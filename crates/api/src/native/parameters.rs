@@ -15,6 +15,9 @@ use utoipa::openapi::{OpenApi, RefOr};
 use crate::base::extract::MetadataFilter;
 use crate::base::problem::{Result, invalid};
 
+/// The parameters that may be given more than once.
+const LISTS: [&str; 1] = ["exclude"];
+
 /// The names of each route's query parameters.
 pub(super) struct Parameters(HashMap<(Method, String), Vec<String>>);
 
@@ -75,7 +78,7 @@ fn check_query(query: &str, known: &[String]) -> Result<()> {
                 "unknown query parameter `{name}`; this route takes {takes}"
             )));
         }
-        if let Some(name) = seen.replace(name) {
+        if let Some(name) = seen.replace(name).filter(|name| !LISTS.contains(&&**name)) {
             return Err(invalid(format!(
                 "the query parameter `{name}` is given twice; give it once"
             )));

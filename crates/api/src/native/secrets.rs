@@ -4,14 +4,18 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::{Extension, Json};
 use utoipa_axum::routes;
 use warren_control::Caller;
-use warren_model::{Code, Page, Paging, Secret, SetSecret};
+use warren_model::{Code, Page, Paging, Secret, SetSecret, UpdateSecret};
 
 use super::state::{Shared, Table};
 use crate::base::extract::{Input, Path, Query, header};
 use crate::base::problem::Result;
 
 pub(super) fn routes() -> Table {
-    Table::default().routes(routes!(list_secrets)).routes(routes!(set_secret, delete_secret))
+    Table::default().routes(routes!(list_secrets)).routes(routes!(
+        set_secret,
+        update_secret,
+        delete_secret
+    ))
 }
 
 /// Set a secret
@@ -41,6 +45,17 @@ async fn set_secret(
         }
     };
     Ok(Json(api.control.access.set_secret(&caller, &name, set, exists).await?))
+}
+
+/// Change where a secret may go, and keep its value
+#[utoipa::path(patch, path = "/v1/secrets/{secret}", tag = "secrets", request_body = UpdateSecret, responses((status = 200, body = Secret), (status = 403)))]
+async fn update_secret(
+    api: Shared,
+    Extension(caller): Extension<Caller>,
+    Path(name): Path<String>,
+    Input(UpdateSecret { hosts }): Input<UpdateSecret>,
+) -> Result<Json<Secret>> {
+    Ok(Json(api.control.access.set_secret_hosts(&caller, &name, hosts).await?))
 }
 
 /// List secrets by name, without their values

@@ -11,7 +11,9 @@ const FILE_MIB: u32 = 10;
 pub(super) async fn measure(run: &Run<'_>) -> Result<Vec<Row>> {
     let (api, mut stored) = (&run.server.api, Vec::new());
     for _ in 0..run.counts.samples.div_ceil(4) {
-        let sandbox = api.create_and_run().await?;
+        // With undo, the step's own checkpoint would take the file.
+        let sandbox = api.create_with(json!({"undo": false})).await?;
+        api.run_true(&sandbox).await?;
         api.checkpoint(&sandbox).await?;
         api.run(&sandbox, &["sh", "-c", &format!("head -c {FILE_MIB}M /dev/urandom >data")])
             .await?;

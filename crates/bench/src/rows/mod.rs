@@ -12,6 +12,7 @@ mod relay;
 mod resume;
 mod rollback;
 mod soak;
+mod steps;
 mod stored;
 
 use std::path::Path;
@@ -34,6 +35,8 @@ pub(crate) enum Group {
     Rollback,
     /// A command through the API, against the same call straight to the agent
     Exec,
+    /// Steps of which a quarter write, with undo on against off
+    Steps,
     /// Create with no standby, against the floor
     CreateMiss,
     /// Resume with a 64 MiB heap, against the floor
@@ -105,6 +108,7 @@ impl<'a> Run<'a> {
             Group::Create => create::from_standbys(self).await,
             Group::Rollback => rollback::measure(self).await,
             Group::Exec => exec::measure(self).await,
+            Group::Steps => steps::measure(self).await,
             Group::CreateMiss => create::without_standbys(self).await,
             Group::Resume => resume::measure(self).await,
             Group::ResumeLarge => resume::large_heap(self).await,

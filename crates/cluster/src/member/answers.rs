@@ -11,7 +11,7 @@ use serde::Serialize;
 use tokio::io::{AsyncWriteExt, BufReader, copy_buf, sink};
 use tokio::sync::mpsc;
 use warren_model::{Code, Result, random_bytes};
-use warren_node_api::{ConnectionPurpose, Guest, NodeApi, Stream};
+use warren_node_api::{ConnectionPurpose, Guest, NewStep, NodeApi, Stream};
 
 use super::Member;
 use super::handles::{Held, released};
@@ -38,6 +38,10 @@ impl Member {
                 channel.send(&Result::<()>::Ok(()))?;
                 channel.reply(pending.await)
             }
+            NodeCall::SettleSteps { sandbox, wait } => {
+                channel.reply(local.settle_steps(&sandbox, wait).await)
+            }
+            NodeCall::BeginStep { handle, step } => self.record(&handle, step, channel).await,
             NodeCall::NetworkLog { sandbox, after, limit, wait } => tokio::select! {
                 log = local.network_log(&sandbox, after, limit, wait) => channel.reply(log),
                 () = channel.closed() => Ok(()),
@@ -107,7 +111,9 @@ impl Member {
             "has been replaced by another at its address"
         } else if !self.has_lease() {
             "has no lease at present"
-        } else if self.leaving.load(Relaxed) && !matches!(message, NodeCall::Connect { .. }) {
+        } else if self.leaving.load(Relaxed)
+            && !matches!(message, NodeCall::Connect { .. } | NodeCall::BeginStep { .. })
+        {
             "is being drained"
         } else {
             return Ok(());
@@ -163,6 +169,20 @@ impl Member {
         channel.send(&Result::<()>::Ok(()))?;
         released.run_until_cancelled(relay(channel, agent)).await;
         Ok(())
+    }
+
+    async fn record(&self, handle: &str, step: NewStep, mut channel: Channel) -> Answered {
+        let beginning = async {
+            let guest = self.held(handle)?.guests.first().cloned().ok_or_else(released)?;
+            guest.begin_step(step).await
+        };
+        let step = match beginning.await {
+            Ok(Some(step)) => step,
+            unrecorded => return channel.reply(unrecorded.map(|_| None::<u64>)),
+        };
+        channel.send(&Result::<_>::Ok(Some(step.n())))?;
+        step.end(channel.receive().await?).await;
+        channel.reply(Ok(()))
     }
 
     async fn hold(&self, captured: Result<impl Serialize>, mut channel: Channel) -> Answered {

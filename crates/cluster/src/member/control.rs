@@ -15,7 +15,10 @@ use tokio::sync::Notify;
 use tokio::time::timeout;
 use warren_gateway::NameMap;
 use warren_model::{Code, Error, OperationId, Result, SandboxId, VmId};
-use warren_node_api::{DiskUse, Owner, PlainSecret, Purge, Record, RecordStore, StateUpdate, Used};
+use warren_node_api::{
+    DiskUse, Owner, PlainSecret, Purge, RecentSteps, Record, RecordStore, StateUpdate, StepRecord,
+    Used,
+};
 
 use crate::{ControlCall, Credentials, Envelope, Link, Peer, resolve};
 
@@ -173,6 +176,14 @@ impl RecordStore for ControlClient {
 
     async fn add_usage(&self, sandbox: &SandboxId, used: Used) -> Result<()> {
         self.ask(ControlCall::AddUsage { sandbox: sandbox.clone(), used }).await
+    }
+
+    async fn recent_steps(&self, sandbox: &SandboxId) -> Result<RecentSteps> {
+        self.ask(ControlCall::RecentSteps { sandbox: sandbox.clone() }).await
+    }
+
+    async fn save_steps(&self, sandbox: &SandboxId, steps: Vec<StepRecord>) -> Result<()> {
+        self.ask_until_answered(ControlCall::SaveSteps { sandbox: sandbox.clone(), steps }).await
     }
 
     async fn names(&self, sandbox: &SandboxId) -> Result<NameMap> {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use sqlx::{query, query_scalar};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
-use warren_model::{Code, EVERY_PORT, Key, ProjectId, Result, SandboxId, random_bytes};
+use warren_model::{Code, EVERY_PORT, IdKind, Key, ProjectId, Result, SandboxId, random_bytes};
 
 use super::Access;
 use super::open_requests::Watched;
@@ -31,6 +31,12 @@ pub struct Principal {
     /// The key's id, or the sandbox's id for tokens that were issued before grants existed.
     id: String,
     pub project: ProjectId,
+}
+
+impl Principal {
+    pub fn key_id(&self) -> Option<&str> {
+        Some(self.id.as_str()).filter(|id| IdKind::Key.matches(id))
+    }
 }
 
 impl From<&Key> for Principal {

@@ -12,7 +12,7 @@ use warren_model::{
 use super::Access;
 use crate::Caller;
 use crate::db::{Columns, Connection, Cursor, Lock, Row, Sql, json, now};
-use crate::tables::{pruning, steps, usage};
+use crate::tables::{build_steps, pruning, usage};
 
 const DEFAULT: &str = "default";
 const DEFAULT_USAGE_PERIOD: SignedDuration = SignedDuration::from_hours(30 * 24);
@@ -114,7 +114,7 @@ impl Access {
             return Err(Code::InUse
                 .because("the default project holds the admin key, and cannot be deleted"));
         }
-        steps::clear(&mut tx, &project.id).await?;
+        build_steps::clear(&mut tx, &project.id).await?;
         pruning::prune(&mut tx, Some(&project.id)).await?;
         let sql = "SELECT (SELECT COUNT(*) FROM sandboxes WHERE project_id = $1)
             + (SELECT COUNT(*) FROM template_versions WHERE project_id = $1)

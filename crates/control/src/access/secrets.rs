@@ -60,6 +60,26 @@ pub(crate) async fn open(
 }
 
 impl Access {
+    /// Keeps the value, which is sealed again since the hosts are part of its label.
+    pub async fn set_secret_hosts(
+        &self,
+        caller: &Caller,
+        name: &str,
+        hosts: Vec<String>,
+    ) -> Result<Secret> {
+        caller.require_whole_project("set secrets")?;
+        entries(&hosts)?;
+        let (project, hosts) = (&caller.key.project_id, json(&hosts)?);
+        let mut tx = self.db.write_with(&[Lock::Project(project)]).await?;
+        let old =
+            open(&mut tx, &self.db.vault, project, name).await?.ok_or_else(|| missing(name))?;
+        let sealed = self.db.vault.seal(Label { project, name, hosts: Some(&hosts) }, old.value)?;
+        let sql = "UPDATE secrets SET sealed = $3, hosts = $4, updated_at = $5 WHERE project_id = $1 AND name = $2 RETURNING *";
+        let updating = query(sql).bind(project).bind(name).bind(sealed).bind(&hosts).bind(now());
+        let secret = parse(&updating.fetch_one(&mut *tx).await.sql()?)?;
+        tx.commit().await.sql().map(|()| secret)
+    }
+
     /// An existing secret keeps its hosts unless others are given, so a new value never widens
     /// them. `exists` is a precondition: the secret must already exist, or must not.
     pub async fn set_secret(

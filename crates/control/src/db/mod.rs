@@ -42,6 +42,7 @@ const MIGRATIONS: &[(&str, &str)] = &[
         "saving and disk references",
         include_str!("../../migrations/0008_saving_and_disk_references.sql"),
     ),
+    ("history", include_str!("../../migrations/0009_history.sql")),
 ];
 /// In each of a replica's two pools.
 const POSTGRES_CONNECTIONS: u32 = 12;

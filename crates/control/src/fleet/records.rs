@@ -7,7 +7,8 @@ use warren_cluster::Credentials;
 use warren_gateway::NameMap;
 use warren_model::{Cause, Code, OperationId, Outcome, ProjectId, Result, SandboxId, VmId, Vmm};
 use warren_node_api::{
-    DiskUse, NewCheckpoint, Owner, PlainSecret, Purge, Record, RecordStore, StateUpdate, Used,
+    DiskUse, NewCheckpoint, Owner, PlainSecret, Purge, RecentSteps, Record, RecordStore,
+    StateUpdate, StepRecord, Used,
 };
 
 use crate::access::secrets;
@@ -15,7 +16,7 @@ use crate::database::Database;
 use crate::db::{Connection, Lock, Sql, Transaction, lock};
 use crate::tables::nodes::{self, NodeRow};
 use crate::tables::sandbox_row::SandboxRow;
-use crate::tables::{checkpoints, name_maps, operations, quotas, sandboxes, storage, usage};
+use crate::tables::{checkpoints, name_maps, operations, quotas, sandboxes, steps, storage, usage};
 
 /// The node that is writing.
 pub(crate) enum NodeIdentity {
@@ -273,10 +274,22 @@ impl RecordStore for NodeRecords {
             storage::record(&mut tx, sandbox, vm, &used).await?;
             tx.commit().await.sql()?;
         }
-        let mut db = db.read().await?;
-        let quotas = quotas::of_project(&mut db, &project).await?;
-        let unrecorded = if is_left_behind { used.written_bytes } else { 0 };
-        storage::excess_bytes(&mut db, &project, quotas, unrecorded).await
+        db.make_room(&project, if is_left_behind { used.written_bytes } else { 0 }).await
+    }
+
+    async fn recent_steps(&self, sandbox: &SandboxId) -> Result<RecentSteps> {
+        let mut db = self.db.read().await?;
+        self.own(&mut db, sandbox).await?;
+        steps::recent(&mut db, sandbox).await
+    }
+
+    async fn save_steps(&self, sandbox: &SandboxId, records: Vec<StepRecord>) -> Result<()> {
+        let mut tx = self.begin(sandbox).await?;
+        let sandbox = self.own(&mut tx, sandbox).await?;
+        for record in &records {
+            steps::save(&mut tx, &sandbox, record).await?;
+        }
+        tx.commit().await.sql()
     }
 
     async fn names(&self, sandbox: &SandboxId) -> Result<NameMap> {

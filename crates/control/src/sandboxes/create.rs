@@ -22,7 +22,7 @@ use crate::tables::checkpoints::Source;
 use crate::tables::operations::OperationRow;
 use crate::tables::sandbox_row::SandboxRow;
 use crate::tables::template_version::Version;
-use crate::tables::{boots, quotas, sandboxes, storage, templates};
+use crate::tables::{boots, history, quotas, sandboxes, storage, templates};
 use crate::{BASE, Caller, Selected, policy};
 
 enum Asked {
@@ -157,11 +157,19 @@ impl Sandboxes {
         check_range("count", fork.count, limits::FORK_COUNT)?;
         let count = fork.count.unwrap_or(1);
         let SandboxRow { record, metadata, template, .. } = &parent.row;
-        let (id, size, preparation) = match &fork.checkpoint {
-            Some(checkpoint) => {
-                let source = self.checkpoint_in_tree(parent, checkpoint).await?;
-                (source.id, source.size, Preparation::None)
+        let earlier = match (&fork.checkpoint, fork.before) {
+            (Some(_), Some(_)) => {
+                return Err(Code::InvalidRequest.because("give `checkpoint` or `before`, not both"));
             }
+            (Some(checkpoint), None) => Some(self.checkpoint_in_tree(parent, checkpoint).await?),
+            (None, Some(n)) => {
+                Some(self.state_before(parent, &self.settled_step(parent, n).await?).await?)
+            }
+            (None, None) => None,
+        };
+        let will_capture = earlier.is_none() && record.state.phase.vm().is_some();
+        let (id, size, preparation) = match earlier {
+            Some(source) => (source.id, source.size, Preparation::None),
             None => {
                 let capture = Preparation::Capture {
                     parent: parent.id().clone(),
@@ -170,7 +178,6 @@ impl Sandboxes {
                 (record.state.checkpoint.clone(), record.state.size, capture)
             }
         };
-        let will_capture = fork.checkpoint.is_none() && record.state.phase.vm().is_some();
         let beside = will_capture.then(|| parent.row.node.clone());
         let placement = PlacementRequest {
             size: Some(size),
@@ -259,9 +266,16 @@ impl Sandboxes {
                 self.plan_fork(&self.select_again(parent).await?, fork.clone()).await?
             }
         };
+        self.db.make_room(&row.project, 0).await?;
         let mut tx = self.db.write().await?;
         for sandbox in &plan.new {
             sandboxes::insert(&mut tx, sandbox, &row.operation.id).await?;
+        }
+        if let (Asked::Fork(parent, _), Preparation::None, [copy, ..]) =
+            (asked, &plan.preparation, &plan.new[..])
+        {
+            let origin = &copy.record.state.checkpoint;
+            history::inherit(&mut tx, parent.id(), &row.operation.id, origin).await?;
         }
         let quotas = quotas::of_project(&mut tx, &row.project).await?;
         quotas::check_sandboxes(&mut tx, &row.project, quotas).await?;
@@ -318,17 +332,10 @@ impl Sandboxes {
                 self.templates.boot(place, version, *size, booted.as_ref(), Some(row)).await?
             }
             Preparation::Capture { parent, submission } => {
-                let capture = |api: Arc<dyn NodeApi>| async move {
-                    api.submit(parent, submission.clone()).await?.await
-                };
-                let origin = self
-                    .fleet
-                    .call_node(parent, Intent::Submission(&submission.request), capture)
-                    .await?
-                    .checkpoint
-                    .clone();
+                let origin = self.capture_for_copies(parent, submission).await?;
                 let mut tx = self.db.write().await?;
                 sandboxes::set_origin(&mut tx, &operation.id, &origin).await?;
+                history::inherit(&mut tx, parent, &operation.id, &origin).await?;
                 tx.commit().await.sql()?;
             }
         }
@@ -343,6 +350,19 @@ impl Sandboxes {
             forked.sandboxes.push(sandboxes::get(&mut db, id).await?.into());
         }
         Ok(Some(Outcome::Forked(forked)))
+    }
+
+    /// Submits a [`Request::Fork`], and returns the checkpoint with the sandbox's present state.
+    pub(super) async fn capture_for_copies(
+        &self,
+        sandbox: &SandboxId,
+        submission: &Submission,
+    ) -> Result<CheckpointId> {
+        let capture = |api: Arc<dyn NodeApi>| async move {
+            api.submit(sandbox, submission.clone()).await?.await
+        };
+        let intent = Intent::Submission(&submission.request);
+        Ok(self.fleet.call_node(sandbox, intent, capture).await?.checkpoint.clone())
     }
 }
 
@@ -383,5 +403,6 @@ fn new_sandbox(
         shown_checkpoint: None,
         shown_kept: None,
         was_saving: None,
+        stored_generation: 1,
     }
 }

@@ -78,6 +78,7 @@ impl Sandboxes {
             })?;
             details.check()?;
             let new = captured.describe(Cause::Request, name);
+            self.db.make_room(project, new.stored_bytes).await?;
             let mut tx = self.db.write_with(&[Lock::CheckpointsShared(project)]).await?;
             checkpoints::insert_import(
                 &mut tx,

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use warren_model::{CheckpointId, Code, Diff, Result, SandboxId, State};
-use warren_node_api::{Guest, NodeApi, Target, Waking};
+use warren_model::{CheckpointId, Code, Result, SandboxId};
+use warren_node_api::{Guest, NodeApi, Waking};
 
 use super::Sandboxes;
 use crate::Selected;
@@ -15,7 +15,7 @@ impl Sandboxes {
     pub async fn guest(&self, selected: &Selected, waking: Waking) -> Result<Guest> {
         let guest = self.guest_by_id(selected.id(), waking).await?;
         selected.check_generation(guest.generation())?;
-        Ok(guest)
+        Ok(guest.for_key(Some(&selected.caller.key.id)))
     }
 
     /// Does no authorisation: the caller must have checked a token. It needs no database while the
@@ -32,32 +32,7 @@ impl Sandboxes {
         Ok(guest)
     }
 
-    /// Without `to`, compares with the sandbox as it is now, which wakes nothing.
-    pub async fn diff(
-        &self,
-        selected: &Selected,
-        from: &str,
-        to: Option<&str>,
-        root: Target,
-    ) -> Result<Diff> {
-        let state = &selected.row.record.state;
-        let from = self.checkpoint_in_tree(selected, from).await?.id;
-        let to = match to {
-            Some(to) => Some(self.checkpoint_in_tree(selected, to).await?.id),
-            None => (state.phase.public() == State::Paused).then(|| state.checkpoint.clone()),
-        };
-        let [before, after] = match to {
-            Some(to) => self.inspect(selected, [from, to]).await?,
-            None => {
-                let after = self.guest(selected, Waking::Allowed).await?;
-                let [before] = self.inspect(selected, [from]).await?;
-                [before, after]
-            }
-        };
-        warren_node_api::diff(&before, &after, root).await
-    }
-
-    async fn inspect<const N: usize>(
+    pub(super) async fn inspect<const N: usize>(
         &self,
         selected: &Selected,
         checkpoints: [CheckpointId; N],

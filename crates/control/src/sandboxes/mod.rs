@@ -3,8 +3,10 @@
 
 mod checkpoints;
 mod create;
+pub(crate) mod diff;
 mod export;
 mod guests;
+mod history;
 mod network;
 pub(crate) mod ports;
 mod requests;

@@ -7,7 +7,7 @@ use warren_model::{
     Code, CreateCheckpoint, Error, IdKind, Operation, OperationKind, Options, Page, Paging,
     PauseSandbox, Result, ResumeSandbox, RollbackSandbox, Sandbox, SandboxId, limits,
 };
-use warren_node_api::{Contents, Purge, Request, Submission};
+use warren_node_api::{Contents, Label, Purge, Request, Submission};
 
 use super::{Sandboxes, queue_time};
 use crate::db::{Cursor, Lock, Sql, Transaction};
@@ -174,14 +174,18 @@ impl Sandboxes {
         selected: &Selected,
         checkpoint: CreateCheckpoint,
     ) -> Result<Operation> {
-        let CreateCheckpoint { name, memory } = checkpoint;
+        let CreateCheckpoint { name, note, memory } = checkpoint;
+        note.iter().try_for_each(|note| limits::check_text("note", note, limits::NOTE_BYTES))?;
         limits::check_name(name.as_deref(), IdKind::Checkpoint)?;
         self.db.admit_checkpoint(&selected.row.project).await?;
         quotas::check_room_for_checkpoint(&mut *self.db.read().await?, selected.id()).await?;
         if let Some(name) = &name {
             checkpoints::check_name_free(&mut *self.db.read().await?, selected.id(), name).await?;
         }
-        let request = Request::Checkpoint { name, contents: Contents::with_memory(memory) };
+        let request = Request::Checkpoint {
+            label: Label { name, note },
+            contents: Contents::with_memory(memory),
+        };
         self.ask_node(selected, OperationKind::Checkpoint, request).await
     }
 
@@ -196,7 +200,7 @@ impl Sandboxes {
             .await
     }
 
-    async fn ask_node(
+    pub(super) async fn ask_node(
         self: &Arc<Self>,
         selected: &Selected,
         kind: OperationKind,

@@ -84,6 +84,8 @@ mod tests {
         NewCheckpoint {
             id: format!("boot{memory_mib}").into(),
             name: None,
+            note: None,
+            next_step: None,
             cause: Cause::Template,
             size: Size { memory_mib, ..Size::default() },
             series: Some("series".into()),

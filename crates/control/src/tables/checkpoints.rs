@@ -8,12 +8,12 @@ use std::collections::BTreeSet;
 
 use sqlx::query;
 use warren_model::{
-    Cause, Checkpoint, CheckpointId, Code, Page, ProjectId, Result, SandboxId, Size, word,
+    Cause, Checkpoint, CheckpointId, Code, Page, ProjectId, Result, SandboxId, Size, StepId, word,
 };
 use warren_node_api::{CommandDefaults, NewCheckpoint, Purge};
 
 use super::sandbox_row::SandboxRow;
-use super::thinning;
+use super::{history, thinning};
 use crate::db::{Columns, Connection, Cursor, Row, Sql, Statement, json, now};
 
 /// The checkpoints that a caller may name.
@@ -57,6 +57,7 @@ fn parse(row: &Row) -> Result<Checkpoint> {
     Ok(Checkpoint {
         id: row.id("id")?,
         name: row.maybe_text("name")?,
+        note: row.maybe_text("note")?,
         parent_id: row.maybe_id("parent_id")?,
         sandbox_id: row.id("sandbox_id")?,
         automatic: cause != Cause::Request,
@@ -158,6 +159,23 @@ pub(crate) async fn get(db: &mut Connection, id: &CheckpointId) -> Result<Checkp
     parse(&query("SELECT * FROM checkpoints WHERE id = $1").bind(id).fetch_one(db).await.sql()?)
 }
 
+/// `None` unless it is a template's, which no user's list has.
+pub(crate) async fn of_template(db: &mut Connection, id: &CheckpointId) -> Result<Option<Source>> {
+    let finding = query("SELECT * FROM checkpoints WHERE id = $1 AND sandbox_id IS NULL").bind(id);
+    finding.fetch_optional(db).await.sql()?.as_ref().map(Source::parse).transpose()
+}
+
+/// The oldest of a project's checkpoints that are kept for undo, with their sizes.
+pub(crate) async fn oldest_for_undo(
+    db: &mut Connection,
+    project: &ProjectId,
+) -> Result<Vec<(CheckpointId, i64)>> {
+    let sql = "SELECT id, stored_bytes FROM checkpoints c WHERE project_id = $1 AND hidden = 0
+        AND (cause = 'step' OR (cause = 'interval' AND EXISTS (SELECT 1 FROM steps WHERE before_id = c.id AND is_change = 1)))
+        ORDER BY created_at LIMIT 100";
+    sqlx::query_as(sql).bind(project).fetch_all(db).await.sql()
+}
+
 pub(crate) async fn exists(db: &mut Connection, id: &CheckpointId) -> Result<bool> {
     Ok(query("SELECT id FROM checkpoints WHERE id = $1")
         .bind(id)
@@ -222,9 +240,39 @@ pub(crate) async fn insert(
     new: &NewCheckpoint,
     sandbox: &SandboxRow,
 ) -> Result<()> {
-    let SandboxRow { id, template, record, .. } = sandbox;
-    let (parent, defaults) = (Some(&record.state.checkpoint), &record.defaults);
-    insert_row(db, new, Some(&sandbox.project), Some(Owner { id, parent, template, defaults }))
+    let last_step = history::head(db, &sandbox.id, new.next_step).await?;
+    insert_of(db, new, sandbox, Some(&sandbox.record.state.checkpoint), last_step).await
+}
+
+/// Inserts a copy of another sandbox's checkpoint. It hangs from where that sandbox was forked, if
+/// this one's tree has that.
+pub(crate) async fn insert_promoted(
+    db: &mut Connection,
+    new: &NewCheckpoint,
+    sandbox: &SandboxRow,
+    fork: &SandboxId,
+    original: &CheckpointId,
+) -> Result<()> {
+    let finding = query("SELECT last_step_id FROM checkpoints WHERE id = $1").bind(original);
+    let found = finding.fetch_optional(&mut *db).await.sql()?;
+    let deleted = || Code::SandboxNotFound.because("the fork was deleted meanwhile");
+    let last_step = found.ok_or_else(deleted)?.maybe_id("last_step_id")?;
+    let mut sql = select(Among::Tree(&sandbox.id));
+    sql.push(" AND id = (SELECT origin_id FROM sandboxes WHERE id = ").push_bind(fork).push(")");
+    let parent = sql.build().fetch_optional(&mut *db).await.sql()?;
+    let parent = parent.map(|row| row.id("id")).transpose()?;
+    insert_of(db, new, sandbox, parent.as_ref(), last_step).await
+}
+
+async fn insert_of(
+    db: &mut Connection,
+    new: &NewCheckpoint,
+    SandboxRow { id, project, template, record, .. }: &SandboxRow,
+    parent: Option<&CheckpointId>,
+    last_step: Option<StepId>,
+) -> Result<()> {
+    let (defaults, last_step) = (&record.defaults, last_step.as_ref());
+    insert_row(db, new, Some(project), Some(Owner { id, parent, last_step, template, defaults }))
         .await
 }
 
@@ -236,7 +284,8 @@ pub(crate) async fn insert_import(
     template: &str,
     defaults: &CommandDefaults,
 ) -> Result<()> {
-    let owner = Owner { id: &SandboxId::generate(), parent: None, template, defaults };
+    let owner =
+        Owner { id: &SandboxId::generate(), parent: None, last_step: None, template, defaults };
     insert_row(db, new, Some(project), Some(owner)).await
 }
 
@@ -276,6 +325,7 @@ pub(crate) async fn insert_for_template(
 struct Owner<'a> {
     id: &'a SandboxId,
     parent: Option<&'a CheckpointId>,
+    last_step: Option<&'a StepId>,
     template: &'a str,
     defaults: &'a CommandDefaults,
 }
@@ -288,9 +338,9 @@ async fn insert_row(
 ) -> Result<()> {
     query(
         "INSERT INTO checkpoints (id, project_id, sandbox_id, parent_id, name, cause, has_memory, stored_bytes,
-             template, size, defaults, hidden, created_at, series, holder, replicated, expendable)
+             template, size, defaults, hidden, created_at, series, holder, replicated, expendable, note, last_step_id)
          VALUES ($1, $2, $3, (SELECT CASE hidden WHEN 0 THEN id ELSE parent_id END FROM checkpoints WHERE id = $4),
-             $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, 0)",
+             $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, 0, $17, $18)",
     )
     .bind(&new.id)
     .bind(project)
@@ -308,6 +358,8 @@ async fn insert_row(
     .bind(&new.series)
     .bind(&new.holder)
     .bind(new.holder.as_ref().map(|_| 0_i64))
+    .bind(&new.note)
+    .bind(owner.and_then(|owner| owner.last_step))
     .execute(db)
     .await
     .sql_named("checkpoint", new.name.as_deref())?;
@@ -359,7 +411,7 @@ pub(crate) async fn count_as_left_behind(
     cause: Cause,
 ) -> Result<()> {
     let sql = "UPDATE checkpoints SET cause = $3, expendable = hidden
-        WHERE id = $1 AND sandbox_id = $2 AND cause IN ('interval', 'pause', 'fork')";
+        WHERE id = $1 AND sandbox_id = $2 AND cause IN ('step', 'interval', 'pause', 'fork')";
     query(sql).bind(id).bind(sandbox).bind(warren_model::word(&cause)).execute(db).await.sql()?;
     Ok(())
 }
@@ -369,13 +421,15 @@ pub(crate) async fn thin(db: &mut Connection, sandbox: &SandboxId) -> Result<()>
     let sql =
         "SELECT * FROM checkpoints WHERE sandbox_id = $1 AND cause <> 'request' AND expendable = 0";
     let rows = query(sql).bind(sandbox).fetch_all(&mut *db).await.sql()?;
-    let automatic = rows.iter().map(parse).collect::<Result<Vec<_>>>()?;
+    let mut automatic = rows.iter().map(parse).collect::<Result<Vec<_>>>()?;
     // Keep the newest replicated one: during an object store outage, it is all that would survive
     // the loss of the node.
     let replicated = automatic.iter().filter(|checkpoint| checkpoint.replicated == Some(true));
-    let safest = replicated.max_by_key(|checkpoint| checkpoint.created_at).map(|it| &it.id);
+    let safest = replicated.max_by_key(|checkpoint| checkpoint.created_at).map(|it| it.id.clone());
+    let for_undo = history::kept_checkpoints(db, sandbox).await?;
+    automatic.retain(|checkpoint| !for_undo.contains(&checkpoint.id));
     for id in thinning::surplus(&automatic, jiff::Timestamp::now()) {
-        if Some(id) != safest {
+        if Some(id) != safest.as_ref() {
             release(db, id).await?;
         }
     }

@@ -2,7 +2,9 @@
 
 pub(crate) mod boots;
 pub(crate) mod build_logs;
+pub(crate) mod build_steps;
 pub(crate) mod checkpoints;
+pub(crate) mod history;
 pub(crate) mod labels;
 pub(crate) mod name_maps;
 pub(crate) mod nodes;

@@ -8,7 +8,7 @@ use warren_model::{
 };
 use warren_node_api::Purge;
 
-use super::sandboxes;
+use super::{sandboxes, steps};
 use crate::db::{Columns, Connection, Row, Sql, json};
 
 /// An operation, with what only the server knows of it.
@@ -136,10 +136,14 @@ pub(crate) async fn require_success(db: &mut Connection, id: &OperationId) -> Re
 /// Marks an operation on one sandbox as succeeded, with the sandbox's current state as its result.
 pub(crate) async fn succeed(db: &mut Connection, id: &OperationId) -> Result<()> {
     let operation = get(db, id).await?.operation;
-    let result = if operation.kind == OperationKind::Delete {
-        None
-    } else {
-        Some(Outcome::Sandbox(Box::new(sandboxes::get(db, &operation.sandbox_id).await?.into())))
+    let result = match operation.kind {
+        OperationKind::Delete => None,
+        kind => Some(match sandboxes::get(db, &operation.sandbox_id).await? {
+            sandbox if kind == OperationKind::Undo => {
+                Outcome::Undone(Box::new(steps::just_undone(db, sandbox).await?))
+            }
+            sandbox => Outcome::Sandbox(Box::new(sandbox.into())),
+        }),
     };
     succeed_with(db, id, result).await
 }

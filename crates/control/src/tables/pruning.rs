@@ -8,13 +8,17 @@ use super::objects;
 use crate::db::{Connection, Lock, Sql, lock};
 
 /// The expendable checkpoints that nothing refers to, with their projects (empty for built-ins). A
-/// deleted sandbox's checkpoints stay while a live sandbox can be rolled back to them.
+/// deleted sandbox's checkpoints stay while a live sandbox can be rolled back to them, or can undo
+/// a recent step to them.
 pub(crate) async fn unneeded(db: &mut Connection) -> Result<Vec<(ProjectId, CheckpointId)>> {
     let sql = "WITH RECURSIVE unused AS (SELECT id, project_id, sandbox_id, hidden FROM checkpoints c WHERE expendable = 1
             AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE checkpoint_id = c.id)
             AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE origin_id = c.id)
             AND NOT EXISTS (SELECT 1 FROM template_versions WHERE checkpoint_id = c.id)
-            AND NOT EXISTS (SELECT 1 FROM build_steps WHERE checkpoint_id = c.id)),
+            AND NOT EXISTS (SELECT 1 FROM build_steps WHERE checkpoint_id = c.id)
+            AND (hidden = 1 OR NOT EXISTS (SELECT 1 FROM history WHERE kept = 1 AND step_id IN (
+                SELECT id FROM steps WHERE before_id = c.id AND is_change = 1
+                UNION ALL SELECT id FROM steps WHERE after_id = c.id AND is_change = 1)))),
         orphans AS (SELECT id FROM unused u WHERE hidden = 0
             AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE id = u.sandbox_id)),
         descendants (id) AS (SELECT id FROM orphans

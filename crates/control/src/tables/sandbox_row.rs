@@ -31,6 +31,7 @@ pub(crate) struct SandboxRow {
     pub shown_kept: Option<CheckpointId>,
     /// The checkpoint that was being saved behind a rollback when the row was read.
     pub was_saving: Option<CheckpointId>,
+    pub stored_generation: u32,
 }
 
 /// A phase is stored in `state`, `vm_id`, `displaced` (the kind of pause, or that it met damage)
@@ -67,6 +68,7 @@ impl SandboxRow {
         });
         Ok(Self {
             was_saving: state.saving.as_ref().map(|saving| saving.checkpoint.clone()),
+            stored_generation: state.generation,
             id: row.id("id")?,
             project: row.id("project_id")?,
             name: row.maybe_text("name")?,

@@ -12,15 +12,15 @@ use warren_node_api::lifecycle::{Input, PauseKind, Phase, Saving};
 use warren_node_api::{Purge, Unsettled};
 
 use super::sandbox_row::{BY_DAMAGE, BY_MOVE, BY_PRESSURE, SandboxRow};
-use super::{checkpoints, labels};
+use super::{checkpoints, history, labels};
 use crate::db::{Columns, Connection, Cursor, Lock, Sql, Statement, json, lock};
 
-/// Also selects the sandbox's current and kept checkpoints, unless they are hidden.
+/// Also selects the sandbox's current and kept checkpoints, as users see them.
 macro_rules! select {
     ($rest:literal) => {
         concat!(
             "SELECT s.*,
-                (SELECT id FROM checkpoints WHERE id = s.checkpoint_id AND hidden = 0) AS shown_checkpoint,
+                (SELECT CASE hidden WHEN 0 THEN id ELSE parent_id END FROM checkpoints WHERE id = s.checkpoint_id) AS shown_checkpoint,
                 (SELECT id FROM checkpoints WHERE id = s.kept_checkpoint_id AND hidden = 0) AS shown_kept
              FROM sandboxes s ",
             $rest
@@ -166,6 +166,9 @@ pub(crate) async fn update_state(db: &mut Connection, sandbox: &SandboxRow) -> R
     if let (Some(checkpoint), None) = (&sandbox.was_saving, &state.saving) {
         checkpoints::drop_if_unsaved(db, checkpoint).await?;
     }
+    if state.generation > sandbox.stored_generation {
+        history::go_to(db, &sandbox.id, &state.checkpoint, state.generation).await?;
+    }
     query(
         "UPDATE sandboxes SET state = $2, reason = $3, since = $4, generation = $5, size = $6, checkpoint_id = $7,
              kept_checkpoint_id = $8, vm_id = $9, saving = $10, node = $11, vmm = $12, expires_at = $13,
@@ -240,6 +243,12 @@ pub(crate) async fn set_origin(
     let sql = "UPDATE sandboxes SET origin_id = $2 WHERE operation_id = $1";
     query(sql).bind(operation).bind(checkpoint).execute(db).await.sql()?;
     Ok(())
+}
+
+/// The checkpoint that the sandbox was created or forked from.
+pub(crate) async fn origin(db: &mut Connection, id: &SandboxId) -> Result<CheckpointId> {
+    let finding = sqlx::query_scalar("SELECT origin_id FROM sandboxes WHERE id = $1").bind(id);
+    finding.fetch_optional(db).await.sql()?.ok_or_else(|| missing(id))
 }
 
 pub(crate) async fn made_by(
@@ -340,6 +349,7 @@ pub(crate) async fn remove(db: &mut Connection, id: &SandboxId, purge: Purge) ->
     let finding = sqlx::query_scalar("SELECT project_id FROM sandboxes WHERE id = $1").bind(id);
     let project: Option<ProjectId> = finding.fetch_optional(&mut *db).await.sql()?;
     lock(db, Lock::CheckpointsShared(&project.unwrap_or_default())).await?;
+    history::remove(db, id).await?;
     query("DELETE FROM sandboxes WHERE id = $1").bind(id).execute(&mut *db).await.sql()?;
     checkpoints::release_of_sandbox(db, id, purge).await
 }

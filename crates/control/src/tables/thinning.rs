@@ -45,6 +45,7 @@ mod tests {
         Checkpoint {
             id: second.to_string().into(),
             name: None,
+            note: None,
             parent_id: None,
             sandbox_id: Default::default(),
             automatic: true,

@@ -18,7 +18,7 @@ use super::built_in::HOME;
 use super::running_builds::Build;
 use crate::db::{Lock, Sql};
 use crate::tables::template_version::{Environment, command};
-use crate::tables::{quotas, steps, storage, templates};
+use crate::tables::{build_steps, quotas, storage, templates};
 
 /// The empty disk's key in the build cache.
 const EMPTY_DISK: &str = "empty";
@@ -96,8 +96,9 @@ impl BuildBackend {
         let (db, project) = (&self.templates.db, &self.build.project);
         let new = captured.describe(Cause::Template, None);
         let total_bytes = bytes_beneath + new.stored_bytes;
+        db.make_room(project, new.stored_bytes).await?;
         let mut tx = db.write_with(&[Lock::Templates]).await?;
-        steps::put(&mut tx, project, &self.key(key), &new, total_bytes).await?;
+        build_steps::put(&mut tx, project, &self.key(key), &new, total_bytes).await?;
         let quotas = quotas::of_project(&mut tx, project).await?;
         storage::check(&mut tx, project, quotas).await?;
         db.prune_and_commit(tx).await?;
@@ -109,7 +110,8 @@ impl BuildBackend {
 impl Backend for BuildBackend {
     async fn cached(&self, key: &str) -> Result<Option<String>> {
         let mut tx = self.templates.db.write_with(&[Lock::Templates]).await?;
-        let found = steps::get_and_touch(&mut tx, &self.build.project, &self.key(key)).await?;
+        let found =
+            build_steps::get_and_touch(&mut tx, &self.build.project, &self.key(key)).await?;
         tx.commit().await.sql()?;
         let Some((checkpoint, bytes)) = found else { return Ok(None) };
         // A checkpoint that is damaged, or has just been collected, counts as a cache miss.

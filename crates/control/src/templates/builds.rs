@@ -65,6 +65,7 @@ impl Templates {
         let plan = self.plan(caller, request).await?;
         let row =
             OperationRow::new(OperationKind::Build, &caller.key.project_id, &SandboxId::default());
+        self.db.make_room(&row.project, 0).await?;
         let mut tx = self.db.write().await?;
         let quotas = quotas::of_project(&mut tx, &row.project).await?;
         storage::check(&mut tx, &row.project, quotas).await?;

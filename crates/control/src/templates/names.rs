@@ -5,7 +5,7 @@ use warren_model::{Code, Page, Paging, Result, Template, template_name};
 use super::Templates;
 use crate::db::Lock;
 use crate::tables::template_version::Version;
-use crate::tables::{steps, templates};
+use crate::tables::{build_steps, templates};
 use crate::{BASE, Caller, INTERPRETER};
 
 /// A name that a project may point at a version of its own.
@@ -66,7 +66,7 @@ impl Templates {
     pub async fn clear_build_cache(&self, caller: &Caller) -> Result<()> {
         caller.require_whole_project("clear the build cache")?;
         let mut tx = self.db.write_with(&[Lock::Templates]).await?;
-        steps::clear(&mut tx, &caller.key.project_id).await?;
+        build_steps::clear(&mut tx, &caller.key.project_id).await?;
         self.db.prune_and_commit(tx).await
     }
 }

@@ -15,7 +15,7 @@ use warren_node_api::{Purge, Request};
 use crate::access::{idempotency, keys, notes};
 use crate::db::{Lock, now, within_limit};
 use crate::fleet::cluster::Cluster;
-use crate::tables::{labels, nodes, operations, sandboxes, steps, uploads, usage};
+use crate::tables::{build_steps, history, labels, nodes, operations, sandboxes, uploads, usage};
 use crate::templates::upload_files::UPLOADS_KEPT;
 use crate::{BASE, Control};
 
@@ -142,13 +142,14 @@ impl Upkeep {
         operations::forget_before(&mut *db.autocommit().await?, before).await?;
         idempotency::forget_before(&mut *db.autocommit().await?, before).await?;
         labels::forget_unused(&mut *db.autocommit().await?).await?;
+        history::forget_unused(&mut *db.autocommit().await?).await?;
         let mut tx = db.write_with(&[Lock::Templates]).await?;
         keys::forget_expired_before(&mut tx, before).await?;
         usage::condense(&mut tx).await?;
         notes::forget_expired(&mut tx).await?;
         nodes::forget_lost_before(&mut tx, before).await?;
         uploads::forget_before(&mut tx, now() - UPLOADS_KEPT.as_millis() as i64).await?;
-        steps::trim(&mut tx).await?;
+        build_steps::trim(&mut tx).await?;
         self.control.db.prune_and_commit(tx).await
     }
 

@@ -46,7 +46,7 @@ async fn run_session(
     match log_in(connection, startup).await {
         Ok(upstream) => {
             send(&mut guest, &welcome(startup)).await.map_err(guest_failed)?;
-            relay::plain(guest, upstream).await;
+            relay::plain(connection.uninspected(guest), upstream).await;
         }
         Err(verdict) => {
             connection.record(Kind::Connection, &verdict);

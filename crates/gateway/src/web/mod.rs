@@ -72,7 +72,7 @@ pub(crate) async fn serve(
 
     let websocket = session.websocket.lock().take();
     match websocket {
-        Some(websocket) => websocket.relay().await,
+        Some(websocket) => websocket.relay(&session.connection).await,
         None => Ok(()),
     }
 }
@@ -184,6 +184,7 @@ impl Session {
             }
         }
 
+        self.connection.report_request(&head);
         let mut response = self.upstream.send(Request::from_parts(head, body)).await?;
         let is_upgrade = response.status() == StatusCode::SWITCHING_PROTOCOLS;
         let upstream_upgrade = hyper::upgrade::on(&mut response);
@@ -199,10 +200,11 @@ impl Session {
 }
 
 impl WebSocket {
-    async fn relay(self) -> Result<(), Verdict> {
+    async fn relay(self, connection: &Connection) -> Result<(), Verdict> {
         let (guest, upstream) = tokio::try_join!(self.guest, self.upstream)
             .map_err(|error| Verdict::new(Reason::UpstreamFailed, error))?;
         let [guest, upstream] = [guest, upstream].map(|io| Stream::new(TokioIo::new(io)));
+        let guest = connection.uninspected(guest);
         let Some(mut scrubber) = self.needles.map(FrameScrubber::new) else {
             relay::plain(guest, upstream).await;
             return Ok(());

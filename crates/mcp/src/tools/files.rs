@@ -135,10 +135,10 @@ impl Tool for Write {
         let Sandbox { id, .. } = sandboxes.find(&self.sandbox).await?;
         let (path, bytes) = (["sandboxes", &id, "files"], content.len());
         let request = Request::new(Method::PUT, &path).with("path", self.path);
-        let file: FileInfo =
-            sandboxes.api.read(Request { body: content.into(), ..request }).await?;
+        let (file, step): (FileInfo, _) =
+            sandboxes.api.step(Request { body: content.into(), ..request }).await?;
         let path = format!("{:?}", file.path);
-        Ok(Answer::of(format!("Wrote {bytes} bytes to {}.", clip(&path, PATH_BYTES))))
+        Ok(Answer::of(format!("Wrote {bytes} bytes to {}.", clip(&path, PATH_BYTES))).of_step(step))
     }
 }
 

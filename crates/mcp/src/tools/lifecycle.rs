@@ -89,6 +89,8 @@ pub(super) struct Save {
     sandbox: String,
     /// Works in place of the checkpoint's id. Letters, digits, `-`, `_` and `.`.
     name: Option<String>,
+    /// What it is for.
+    note: Option<String>,
 }
 
 impl Tool for Save {
@@ -97,8 +99,10 @@ impl Tool for Save {
 
     async fn call(self, sandboxes: &Sandboxes) -> Result<Answer> {
         let Sandbox { id, .. } = sandboxes.find(&self.sandbox).await?;
-        let (path, save) =
-            (["sandboxes", &id, "checkpoints"], CreateCheckpoint { name: self.name, memory: None });
+        let (path, save) = (
+            ["sandboxes", &id, "checkpoints"],
+            CreateCheckpoint { name: self.name, note: self.note, memory: None },
+        );
         match sandboxes.api.operate(Request::post(&path, &save)?).await? {
             Some(Outcome::Checkpoint(Checkpoint { id, name, .. })) => {
                 Ok(Answer::of(json!({"checkpoint": id, "name": name}).to_string()))
@@ -128,10 +132,7 @@ impl Tool for Rollback {
         let path = ["sandboxes", &id, "rollback"];
         let rollback = RollbackSandbox { checkpoint: self.checkpoint, keep_current: None };
         let outcome = from_checkpoint(sandboxes, &id, Request::post(&path, &rollback)?).await?;
-        let sandbox = sandbox_in(outcome)?;
-        let mut summary = summary(&sandbox);
-        summary["undo_checkpoint"] = sandbox.kept_checkpoint_id.as_deref().into();
-        Ok(Answer::of(summary.to_string()))
+        Ok(Answer::of(rewound(&sandbox_in(outcome)?).to_string()))
     }
 }
 
@@ -148,6 +149,8 @@ pub(super) struct Fork {
     count: Option<u32>,
     /// Copy this checkpoint of the sandbox, and not its present state.
     checkpoint: Option<String>,
+    /// Copy the sandbox as it was before this step.
+    before: Option<u64>,
 }
 
 impl Tool for Fork {
@@ -160,6 +163,7 @@ impl Tool for Fork {
         let fork = ForkSandbox {
             count: self.count,
             checkpoint: self.checkpoint,
+            before: self.before,
             // Pin the policy that was checked, in case the parent's has changed since.
             network: Some(network),
             ..ForkSandbox::default()
@@ -258,13 +262,20 @@ fn summary(sandbox: &Sandbox) -> Value {
     summary
 }
 
-fn sandbox_in(outcome: Option<Outcome>) -> Result<Sandbox> {
+/// For a sandbox that has just left a state.
+pub(super) fn rewound(sandbox: &Sandbox) -> Value {
+    let mut summary = summary(sandbox);
+    summary["undo_checkpoint"] = sandbox.kept_checkpoint_id.as_deref().into();
+    summary
+}
+
+pub(super) fn sandbox_in(outcome: Option<Outcome>) -> Result<Sandbox> {
     match outcome {
         Some(Outcome::Sandbox(sandbox)) => Ok(*sandbox),
         _ => Err(lacks("sandbox")),
     }
 }
 
-fn lacks(what: &str) -> Error {
+pub(super) fn lacks(what: &str) -> Error {
     Code::Internal.because(format!("the server's answer holds no {what}"))
 }

@@ -2,6 +2,8 @@
 //! reads. A tool reaches a sandbox only by way of [`Sandboxes::find`].
 
 mod files;
+mod history;
+mod jobs;
 mod lifecycle;
 mod run;
 
@@ -18,17 +20,25 @@ use crate::Scope;
 use crate::answer::Answer;
 use crate::api::{Api, Request};
 
-pub(crate) static TOOLS: [Entry; 12] = [
+pub(crate) static TOOLS: [Entry; 20] = [
     Entry::of::<lifecycle::Create>(),
     Entry::of::<lifecycle::List>(),
     Entry::of::<run::Command>(),
     Entry::of::<run::Code>(),
+    Entry::of::<jobs::Start>(),
+    Entry::of::<jobs::List>(),
+    Entry::of::<jobs::Output>(),
+    Entry::of::<jobs::Kill>(),
     Entry::of::<files::Read>(),
     Entry::of::<files::Write>(),
     Entry::of::<files::List>(),
+    Entry::of::<history::List>(),
+    Entry::of::<history::Patch>(),
+    Entry::of::<history::Undo>(),
     Entry::of::<lifecycle::Save>(),
     Entry::of::<lifecycle::Rollback>(),
     Entry::of::<lifecycle::Fork>(),
+    Entry::of::<history::Promote>(),
     Entry::of::<lifecycle::Pause>(),
     Entry::of::<lifecycle::Delete>(),
 ];

@@ -3,7 +3,9 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 use warren_model::limits::{ARGUMENT_BYTES, EXEC_OUTPUT_BYTES, check_range, check_text};
-use warren_model::{CodeResult, Displayed, Exec, ExecResult, Raised, Result, RunCode, Sandbox};
+use warren_model::{
+    CodeResult, Displayed, Exec, ExecResult, Raised, Result, RunCode, Sandbox, in_a_shell,
+};
 
 use super::{Effect, Sandboxes, Tool, from_base64};
 use crate::answer::Answer;
@@ -11,13 +13,10 @@ use crate::api::Request;
 
 const DEFAULT_TIMEOUT_S: u32 = 60;
 const LONGEST_TIMEOUT_S: u32 = 600;
-/// Runs `$1` in bash, which models expect, or else in sh. The web console has a copy.
-const IN_A_SHELL: &str =
-    r#"command -v bash >/dev/null && exec bash -c -- "$1"; exec sh -c -- "$1""#;
 
 /// Run a shell command in a sandbox, and return its exit code, stdout and stderr. Each call gets a
-/// new shell, so `cd` and variables do not last, but files and background processes do. Start a
-/// server or a long job as `job >log 2>&1 &`. Long output loses its middle: send it to a file, and
+/// new shell, so `cd` and variables do not last, but files and background processes do. For a
+/// server or a long job, use start_job. Long output loses its middle: send it to a file, and
 /// use grep or read_file.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -44,14 +43,14 @@ impl Tool for Command {
         let timeout_s = checked_timeout(self.timeout_s)?;
         let Sandbox { id, .. } = sandboxes.find(&self.sandbox).await?;
         let exec = Exec {
-            cmd: ["sh", "-c", IN_A_SHELL, "sh", &self.command].map(String::from).into(),
+            cmd: in_a_shell(&self.command),
             cwd: self.cwd,
             stdin: self.stdin,
             timeout_s: Some(timeout_s.into()),
             ..Exec::default()
         };
-        let result: ExecResult =
-            sandboxes.api.read(Request::post(&["sandboxes", &id, "exec"], &exec)?).await?;
+        let (result, step): (ExecResult, _) =
+            sandboxes.api.step(Request::post(&["sandboxes", &id, "exec"], &exec)?).await?;
 
         let mut status = format!("exit code {}", result.exit_code);
         if result.timed_out {
@@ -61,15 +60,13 @@ impl Tool for Command {
             status += "; the sandbox ran out of memory, and killed a process";
         }
         let mut answer = Answer::of(status);
-        if let Some(notice) = &result.notice {
-            answer.say(format!("The sandbox crashed before this command: {notice}"));
-        }
+        answer.tell_of_crash(result.notice);
         answer.quote("stdout", &result.stdout);
         answer.quote("stderr", &result.stderr);
         if result.truncated {
             answer.say(overflow());
         }
-        Ok(answer)
+        Ok(answer.of_step(step))
     }
 }
 
@@ -100,8 +97,9 @@ impl Tool for Code {
         let Sandbox { id, .. } = sandboxes.find(&self.sandbox).await?;
         let Self { code, language, .. } = self;
         let run = RunCode { code, language, env: None, timeout_s: Some(timeout_s) };
-        let result = sandboxes.api.read(Request::post(&["sandboxes", &id, "code"], &run)?).await?;
-        Ok(report(result, timeout_s))
+        let (result, step) =
+            sandboxes.api.step(Request::post(&["sandboxes", &id, "code"], &run)?).await?;
+        Ok(report(result, timeout_s).of_step(step))
     }
 }
 

@@ -35,6 +35,8 @@ pub enum ConnectionPurpose {
     Change,
     /// A change that starts a command. It also consumes the sandbox's pending crash notice.
     Command,
+    /// A change that starts a process outside any step.
+    Service,
     Tunnel,
 }
 
@@ -161,14 +163,17 @@ impl Agent {
         time_limit: Option<Duration>,
         step: impl Future<Output = io::Result<T>>,
     ) -> Result<T> {
-        let mut interruption = self.interruption.subscribe();
         let time_limit = time_limit.unwrap_or(Duration::MAX);
+        let outcome = self.unless_interrupted(tokio::time::timeout(time_limit, step)).await?;
+        outcome.map_err(|_| silent(time_limit))?.map_err(broken)
+    }
+
+    pub(super) async fn unless_interrupted<T>(&self, work: impl Future<Output = T>) -> Result<T> {
+        let mut interruption = self.interruption.subscribe();
         tokio::select! {
             biased;
             _ = interruption.wait_for(Option::is_some) => {}
-            outcome = tokio::time::timeout(time_limit, step) => {
-                return outcome.map_err(|_| silent(time_limit))?.map_err(broken);
-            }
+            outcome = work => return Ok(outcome),
         }
         self.cause().map_or(Ok(()), Err)?;
         Err(Code::Interrupted.because(match self.interruption() {

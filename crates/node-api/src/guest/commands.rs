@@ -1,23 +1,29 @@
 //! Starting commands, controlling them and reading their output.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use jiff::Timestamp;
 use warren_model::{
-    Command, Error, Exec, ExecResult, Exit, IdKind, Interruption, Pty, Result, StartCommand, limits,
+    Command, CommandOutput, Error, Exec, ExecResult, Exit, IdKind, Interruption, Pty, Result,
+    StartCommand, StepKind, command_line, limits,
 };
 use warren_protocol::frame::Kind;
 use warren_protocol::{
     self as protocol, CommandInfo, CommandSpec, Reply, Request, Stream, TerminalSize,
 };
 
-use super::Guest;
 use super::agent::{Agent, Exchange, TIMEOUT, unexpected_reply};
-use crate::ConnectionPurpose;
+use super::recording::Recording;
+use super::{Guest, exit};
+use crate::{ConnectionPurpose, StepEnd};
 
 /// A list longer than this, or with more text in it, cannot have come from an honest agent.
 const MAX_LISTED: usize = protocol::MAX_RUNNING_COMMANDS + protocol::MAX_ENDED_COMMANDS;
 const MAX_LISTED_BYTES: usize = 64 << 20;
 const REHEARSAL_LIMIT_MS: u64 = 10_000;
+/// How long output that is already there may take to arrive, from an agent that gives no total.
+const OUTPUT_TIME: Duration = Duration::from_secs(2);
 
 /// `end` is the offset to attach at, in order to get what follows the event.
 #[derive(Clone, Debug)]
@@ -33,6 +39,7 @@ pub enum Event {
 pub struct Events {
     pub command: Command,
     exchange: Option<Exchange>,
+    recording: Recording,
     guest: Guest,
 }
 
@@ -40,12 +47,13 @@ impl Events {
     /// The last event is always `Exit` or `Interrupted`. Not safe to cancel and call again.
     pub async fn next(&mut self) -> Option<Event> {
         let mut exchange = self.exchange.take()?;
-        let event = next_event(&mut exchange).await.unwrap_or_else(|error| {
-            tracing::debug!(%error, "a command's stream broke");
-            Event::Interrupted(
-                self.guest.endpoint.agent.interruption().unwrap_or(Interruption::Lost),
-            )
-        });
+        let event =
+            next_of_step(&mut exchange, &mut self.recording).await.unwrap_or_else(|error| {
+                tracing::debug!(%error, "a command's stream broke");
+                Event::Interrupted(
+                    self.guest.endpoint.agent.interruption().unwrap_or(Interruption::Lost),
+                )
+            });
         if !matches!(event, Event::Exit(_) | Event::Interrupted(_)) {
             self.exchange = Some(exchange);
         }
@@ -55,18 +63,14 @@ impl Events {
 
 impl Guest {
     pub async fn exec(&self, exec: Exec) -> Result<ExecResult> {
-        let spec = self.spec(exec.into())?;
-        let id = spec.id.clone();
-        let mut exchange =
-            self.ask_on(ConnectionPurpose::Command, &Request::Start { spec, follow: true }).await?;
-        described(&mut exchange).await?;
+        let (Command { id, .. }, mut exchange, mut recording) =
+            self.start_step(exec.into(), ConnectionPurpose::Command, true).await?;
         exchange.time_limit = None;
 
         let (mut stdout, mut stderr, mut truncated) = (Vec::new(), Vec::new(), false);
         let exit = loop {
-            let event = next_event(&mut exchange).await.map_err(|error| Error {
-                detail: format!("{error}; the command's id is {id}"),
-                ..error
+            let event = next_of_step(&mut exchange, &mut recording).await.map_err(|error| {
+                Error { detail: format!("{error}; the command's id is {id}"), ..error }
             })?;
             let (kept, data) = match event {
                 Event::Stdout { data, .. } => (&mut stdout, data),
@@ -94,25 +98,44 @@ impl Guest {
     }
 
     pub async fn start(&self, command: StartCommand) -> Result<Command> {
-        let spec = self.spec(command)?;
-        let id = spec.id.clone();
-        let mut exchange = self
-            .ask_on(ConnectionPurpose::Command, &Request::Start { spec, follow: false })
-            .await?;
-        Ok(Command { id, ..described(&mut exchange).await? })
+        let (command, _, mut recording) =
+            self.start_step(command, ConnectionPurpose::Command, false).await?;
+        recording.end(StepEnd::Unseen).await;
+        Ok(command)
     }
 
     /// Starts a command under backpressure: it loses no output for as long as the events are held.
     pub async fn start_and_follow(&self, command: StartCommand) -> Result<Events> {
-        self.follow(self.change(&Request::Start { spec: self.spec(command)?, follow: true }).await?)
-            .await
+        let (command, exchange, recording) =
+            self.start_step(command, ConnectionPurpose::Change, true).await?;
+        Ok(Events { recording, ..self.events(command, exchange) })
+    }
+
+    async fn start_step(
+        &self,
+        command: StartCommand,
+        purpose: ConnectionPurpose,
+        follow: bool,
+    ) -> Result<(Command, Exchange, Recording)> {
+        let spec = self.spec(command)?;
+        let (id, summary) = (spec.id.clone(), command_line(&spec.argv));
+        let mut recording =
+            self.record(StepKind::Command, &summary, &spec.env, Some(id.clone())).await?;
+        let spec = CommandSpec { step: recording.is_open(), ..spec };
+        let starting = async {
+            let mut exchange = self.ask_on(purpose, &Request::Start { spec, follow }).await?;
+            Ok((described(&mut exchange).await?, exchange))
+        };
+        let (command, exchange) = recording.unless_refused(starting.await).await?;
+        Ok((Command { id, ..command }, exchange, recording))
     }
 
     /// Starts a command that does not keep the sandbox from being idle, and attaches to it.
     pub async fn start_service(&self, command: StartCommand) -> Result<Events> {
         let spec = CommandSpec { service: true, ..self.spec(command)? };
         let id = spec.id.clone();
-        described(&mut self.change(&Request::Start { spec, follow: false }).await?).await?;
+        let start = Request::Start { spec, follow: false };
+        described(&mut self.ask_on(ConnectionPurpose::Service, &start).await?).await?;
         self.attach(&id, 0).await
     }
 
@@ -141,13 +164,55 @@ impl Guest {
 
     /// The output after `offset`; 0 is its beginning.
     pub async fn attach(&self, id: &str, offset: u64) -> Result<Events> {
-        self.follow(self.ask(&Request::Attach { id: id.into(), offset }).await?).await
+        let mut exchange = self.ask(&Request::Attach { id: id.into(), offset }).await?;
+        Ok(self.events(described(&mut exchange).await?, exchange))
     }
 
-    async fn follow(&self, mut exchange: Exchange) -> Result<Events> {
-        let command = described(&mut exchange).await?;
+    fn events(&self, command: Command, mut exchange: Exchange) -> Events {
         exchange.time_limit = None;
-        Ok(Events { command, exchange: Some(exchange), guest: self.clone() })
+        Events {
+            command,
+            exchange: Some(exchange),
+            recording: Recording::default(),
+            guest: self.clone(),
+        }
+    }
+
+    /// The output that is there after `offset`, and what more comes within `wait`.
+    pub async fn output(&self, id: &str, offset: u64, wait: Duration) -> Result<CommandOutput> {
+        let mut events = self.attach(id, offset).await?;
+        let Command { output_bytes, exit: known_exit, .. } = events.command;
+        let is_awaited = !wait.is_zero() || known_exit.is_some();
+        let until = output_bytes.filter(|_| !is_awaited).unwrap_or(u64::MAX);
+        let next_offset = offset.min(output_bytes.unwrap_or(offset));
+        let mut output = CommandOutput { next_offset, ..CommandOutput::default() };
+        let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+        let reading = async {
+            while output.next_offset < until
+                && stdout.len() + stderr.len() < limits::EXEC_OUTPUT_BYTES
+                && let Some(event) = events.next().await
+            {
+                match &event {
+                    Event::Stdout { data, .. } => stdout.extend_from_slice(data),
+                    Event::Stderr { data, .. } => stderr.extend_from_slice(data),
+                    Event::Gap { bytes, .. } => {
+                        output.missed_bytes = output.missed_bytes.saturating_add(*bytes)
+                    }
+                    Event::Exit(exit) => output.exit = Some(*exit),
+                    Event::Interrupted(_) => {}
+                }
+                if let Event::Stdout { end, .. }
+                | Event::Stderr { end, .. }
+                | Event::Gap { end, .. } = event
+                {
+                    output.next_offset = end;
+                }
+            }
+        };
+        let _ =
+            tokio::time::timeout(if wait.is_zero() { OUTPUT_TIME } else { wait }, reading).await;
+        let [stdout, stderr] = [stdout, stderr].map(|it| String::from_utf8_lossy(&it).into_owned());
+        Ok(CommandOutput { stdout, stderr, ..output })
     }
 
     pub async fn command(&self, id: &str) -> Result<Command> {
@@ -221,6 +286,7 @@ impl Guest {
             timeout_ms: command.timeout_s.map(|seconds| (seconds * 1000.0).ceil() as u64),
             lossless: command.lossless.unwrap_or(false),
             service: false,
+            step: false,
         })
     }
 }
@@ -264,7 +330,17 @@ async fn described(exchange: &mut Exchange) -> Result<Command> {
 }
 
 async fn next_event(exchange: &mut Exchange) -> Result<Event> {
-    Ok(match exchange.reply().await? {
+    next_of_step(exchange, &mut Recording::default()).await
+}
+
+/// Ends the step before it gives the exit, so that the client's next request finds it ended.
+async fn next_of_step(exchange: &mut Exchange, recording: &mut Recording) -> Result<Event> {
+    let mut reply = exchange.reply().await?;
+    if let Reply::Outcome(outcome) = reply {
+        recording.end(StepEnd::Reported(outcome)).await;
+        reply = exchange.reply().await?;
+    }
+    Ok(match reply {
         Reply::Output { stream: Stream::Stdout, end } => {
             Event::Stdout { data: exchange.data().await?, end }
         }
@@ -272,7 +348,13 @@ async fn next_event(exchange: &mut Exchange) -> Result<Event> {
             Event::Stderr { data: exchange.data().await?, end }
         }
         Reply::Gap { bytes, end } => Event::Gap { bytes, end },
-        Reply::Exit(status) => Event::Exit(exit(status)),
+        Reply::Exit(status) => {
+            // The agent in Warren 0.1's checkpoints reports no outcome.
+            recording
+                .end(StepEnd::Done { exit_code: Some(status.code), output: String::new() })
+                .await;
+            Event::Exit(exit(status))
+        }
         _ => return Err(unexpected_reply()),
     })
 }
@@ -286,11 +368,8 @@ fn command(info: CommandInfo) -> Command {
         pty: info.terminal,
         started_at: Timestamp::from_millisecond(info.started_unix_ms.max(0)).unwrap_or_default(),
         exit: info.exit.map(exit),
+        output_bytes: info.output_end,
     }
-}
-
-fn exit(protocol::Exit { code, signal, timed_out, out_of_memory }: protocol::Exit) -> Exit {
-    Exit { exit_code: code, signal, timed_out, out_of_memory }
 }
 
 fn terminal(Pty { cols, rows }: Pty) -> TerminalSize {

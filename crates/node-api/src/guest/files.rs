@@ -55,7 +55,8 @@ impl Guest {
         mode: Option<u32>,
         content: impl Stream<Item = Result<Bytes>>,
     ) -> Result<FileInfo> {
-        self.upload(Request::Write { file: self.place(file)?, mode }, content).await
+        let (path, file) = (file.path.clone(), self.place(file)?);
+        self.file_step(&path, self.upload(Request::Write { file, mode }, content)).await
     }
 
     /// Writes in place, as most programs do, so a failure leaves part of the file.
@@ -65,7 +66,8 @@ impl Guest {
         attributes: Attributes,
         content: impl Stream<Item = Result<Bytes>>,
     ) -> Result<FileInfo> {
-        self.upload(Request::Overwrite { file: self.place(file)?, attributes }, content).await
+        let (path, file) = (file.path.clone(), self.place(file)?);
+        self.file_step(&path, self.upload(Request::Overwrite { file, attributes }, content)).await
     }
 
     /// Takes a tar archive, plain or gzipped.
@@ -74,7 +76,9 @@ impl Guest {
         directory: Target,
         archive: impl Stream<Item = Result<Bytes>>,
     ) -> Result<FileInfo> {
-        self.upload(Request::Unpack { directory: self.place(directory)? }, archive).await
+        let (summary, directory) =
+            (format!("unpack into {}", directory.path), self.place(directory)?);
+        self.file_step(&summary, self.upload(Request::Unpack { directory }, archive)).await
     }
 
     /// As `unpack`, keeping owners, special bits, devices and xattrs.
@@ -112,31 +116,33 @@ impl Guest {
     }
 
     pub async fn make_directory(&self, directory: Target) -> Result<FileInfo> {
-        described(
-            &mut self.change(&Request::MakeDirectory { directory: self.place(directory)? }).await?,
-        )
-        .await
+        let summary = format!("make directory {}", directory.path);
+        let request = Request::MakeDirectory { directory: self.place(directory)? };
+        self.file_step(&summary, async { described(&mut self.change(&request).await?).await }).await
     }
 
     pub async fn rename(&self, from: Target, to: String) -> Result<FileInfo> {
         limits::check_path("to", &to)?;
-        let to = self.endpoint.defaults.locate(to);
-        described(&mut self.change_tree(Request::Move { from: self.place(from)?, to }).await?).await
+        let summary = format!("move {} to {to}", from.path);
+        let request =
+            Request::Move { from: self.place(from)?, to: self.endpoint.defaults.locate(to) };
+        self.file_step(&summary, async { described(&mut self.change_tree(request).await?).await })
+            .await
     }
 
     /// Removes a file, a link or an empty directory.
     pub async fn remove(&self, file: Target) -> Result<()> {
-        self.change(&Request::Remove { file: self.place(file)?, recursive: false })
-            .await?
-            .done()
-            .await
+        self.delete(file, false).await
     }
 
     pub async fn remove_all(&self, file: Target) -> Result<()> {
-        self.change_tree(Request::Remove { file: self.place(file)?, recursive: true })
-            .await?
-            .done()
-            .await
+        self.delete(file, true).await
+    }
+
+    async fn delete(&self, file: Target, recursive: bool) -> Result<()> {
+        let summary = format!("delete {}", file.path);
+        let request = Request::Remove { file: self.place(file)?, recursive };
+        self.file_step(&summary, async { self.change_tree(request).await?.done().await }).await
     }
 
     pub(super) fn place(&self, Target { path, user }: Target) -> Result<UserPath> {

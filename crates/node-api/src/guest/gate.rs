@@ -11,7 +11,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 use warren_model::{Code, Result, Size};
 
-use crate::{Agent, CommandDefaults, ConnectionPurpose};
+use crate::{Agent, CommandDefaults, ConnectionPurpose, StepRecorder};
 
 /// The most requests and streams that one sandbox may have open.
 pub(super) const SESSION_LIMIT: usize = 512;
@@ -24,12 +24,18 @@ pub struct GuestEndpoint {
     pub generation: u32,
     pub size: Size,
     pub defaults: CommandDefaults,
+    pub(super) recorder: Option<Arc<dyn StepRecorder>>,
     tunnels: Arc<Semaphore>,
 }
 
 impl GuestEndpoint {
     pub fn new(agent: Agent, generation: u32, size: Size, defaults: CommandDefaults) -> Self {
-        Self { agent, generation, size, defaults, tunnels: Arc::new(Semaphore::new(TUNNEL_LIMIT)) }
+        let tunnels = Arc::new(Semaphore::new(TUNNEL_LIMIT));
+        Self { agent, generation, size, defaults, recorder: None, tunnels }
+    }
+
+    pub fn recorded_by(self, recorder: Arc<dyn StepRecorder>) -> Self {
+        Self { recorder: Some(recorder), ..self }
     }
 
     pub(super) fn admit_tunnel(&self) -> Result<OwnedSemaphorePermit> {
@@ -53,6 +59,7 @@ pub(super) struct GateState {
     /// Sessions under way that have changed the sandbox, and may change it more.
     changing_sessions: usize,
     changed: bool,
+    has_started_a_service: bool,
     /// What a crash has lost. Every new session gets a copy, until a command consumes it.
     pub notice: Option<String>,
 }
@@ -98,6 +105,15 @@ impl GuestGate {
         idle
     }
 
+    pub fn is_open(&self) -> bool {
+        self.0.lock().endpoint.is_some()
+    }
+
+    /// Whether a session has ever started a process that is no step's.
+    pub fn has_started_a_service(&self) -> bool {
+        self.0.lock().has_started_a_service
+    }
+
     pub fn idle_for(&self) -> Duration {
         self.0.lock().idle_for()
     }
@@ -134,11 +150,12 @@ impl Session {
     pub(super) fn note(&self, purpose: ConnectionPurpose) {
         if let (
             Self::Sandbox { gate, changing },
-            ConnectionPurpose::Change | ConnectionPurpose::Command,
+            ConnectionPurpose::Change | ConnectionPurpose::Command | ConnectionPurpose::Service,
         ) = (self, purpose)
         {
             let mut state = gate.0.lock();
             state.changing_sessions += usize::from(!changing.swap(true, Ordering::Relaxed));
+            state.has_started_a_service |= purpose == ConnectionPurpose::Service;
             state.notice.take_if(|_| purpose == ConnectionPurpose::Command);
         }
     }

@@ -10,6 +10,7 @@ mod diff;
 mod files;
 mod gate;
 mod mounts;
+mod recording;
 mod remote;
 #[cfg(test)]
 mod tests;
@@ -21,16 +22,17 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use jiff::Timestamp;
-use warren_model::{Code, Result, SandboxMetrics};
+use warren_model::{Code, Exit, Result, SandboxMetrics};
 use warren_protocol::Request;
 
 use self::agent::Exchange;
 pub use self::agent::{Agent, AgentConnector, ConnectionPurpose, Counters, OpenConnection, Stream};
 pub use self::commands::{Event, Events};
-pub use self::diff::diff;
+pub use self::diff::{Binaries, Comparison, Exclusions};
 pub use self::files::{ByteStream, Target};
 pub use self::gate::{GuestEndpoint, GuestGate};
 use self::gate::{SESSION_LIMIT, Session};
+pub use self::recording::{CodeStep, LastStep};
 pub use self::remote::GuestInfo;
 pub use self::tunnel::Tunnel;
 use crate::Waking;
@@ -41,9 +43,22 @@ pub struct Guest {
     endpoint: Arc<GuestEndpoint>,
     notice: Option<String>,
     session: Arc<Session>,
+    key_id: Option<String>,
+    last_step: LastStep,
+}
+
+fn exit(
+    warren_protocol::Exit { code, signal, timed_out, out_of_memory }: warren_protocol::Exit,
+) -> Exit {
+    Exit { exit_code: code, signal, timed_out, out_of_memory }
 }
 
 impl Guest {
+    fn new(endpoint: Arc<GuestEndpoint>, notice: Option<String>, session: Session) -> Self {
+        let (key_id, last_step) = Default::default();
+        Self { endpoint, notice, session: Arc::new(session), key_id, last_step }
+    }
+
     pub fn generation(&self) -> u32 {
         self.endpoint.generation
     }
@@ -94,11 +109,7 @@ impl Guest {
 impl Guest {
     /// A guest whose use no sandbox counts as activity. `vm` is dropped with the last of its streams.
     pub fn ungated(endpoint: GuestEndpoint, vm: impl Any + Send + Sync) -> Self {
-        Self {
-            endpoint: Arc::new(endpoint),
-            notice: None,
-            session: Arc::new(Session::Ungated { _vm: Box::new(vm) }),
-        }
+        Self::new(Arc::new(endpoint), None, Session::Ungated { _vm: Box::new(vm) })
     }
 }
 
@@ -109,11 +120,11 @@ impl GuestGate {
             let mut state = self.0.lock();
             let endpoint = state.endpoint.clone()?;
             if waking == Waking::NeverAndUncounted {
-                return Some(Ok(Guest {
+                return Some(Ok(Guest::new(
                     endpoint,
-                    notice: None,
-                    session: Arc::new(Session::Ungated { _vm: Box::new(()) }),
-                }));
+                    None,
+                    Session::Ungated { _vm: Box::new(()) },
+                )));
             }
             if state.sessions >= SESSION_LIMIT {
                 return Some(Err(Code::TooManyRequests.because(format!(
@@ -124,6 +135,6 @@ impl GuestGate {
             (endpoint, state.notice.clone())
         };
         let session = Session::Sandbox { gate: self, changing: AtomicBool::new(false) };
-        Some(Ok(Guest { endpoint, notice, session: Arc::new(session) }))
+        Some(Ok(Guest::new(endpoint, notice, session)))
     }
 }

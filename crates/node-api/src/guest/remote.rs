@@ -9,7 +9,8 @@ use warren_model::{Error, Interruption, Result, Size};
 
 use super::Guest;
 use crate::{
-    Agent, AgentConnector, CommandDefaults, ConnectionPurpose, Counters, GuestEndpoint, Stream,
+    Agent, AgentConnector, CommandDefaults, ConnectionPurpose, Counters, GuestEndpoint,
+    StepRecorder, Stream,
 };
 
 /// What a control replica needs, besides a connector, to build a [`Guest`] for a remote VM.
@@ -20,13 +21,16 @@ pub struct GuestInfo {
     defaults: CommandDefaults,
     notice: Option<String>,
     pub counters: Counters,
+    #[serde(default)]
+    has_history: bool,
 }
 
 impl Guest {
     pub fn info(&self) -> GuestInfo {
-        let GuestEndpoint { agent, generation, size, defaults, .. } = &*self.endpoint;
+        let GuestEndpoint { agent, generation, size, defaults, recorder, .. } = &*self.endpoint;
         let (generation, size, defaults) = (*generation, *size, defaults.clone());
-        GuestInfo { generation, size, defaults, notice: self.notice(), counters: agent.counters() }
+        let (notice, counters) = (self.notice(), agent.counters());
+        GuestInfo { generation, size, defaults, notice, counters, has_history: recorder.is_some() }
     }
 
     /// Connects to the agent for a replica. Keep the returned guard while the stream is open.
@@ -53,12 +57,15 @@ impl Guest {
     /// A guest on another node. If `ended` resolves, its calls and streams are interrupted. `ended`
     /// is dropped with the last of the guest's streams.
     pub fn remote(
-        GuestInfo { generation, size, defaults, notice, .. }: GuestInfo,
-        connector: Arc<dyn AgentConnector>,
+        GuestInfo { generation, size, defaults, notice, has_history, .. }: GuestInfo,
+        relay: Arc<impl AgentConnector + StepRecorder + 'static>,
         ended: impl Future<Output = (Interruption, Option<Error>)> + Send + 'static,
     ) -> Self {
-        let (agent, returned) = (Agent::new(connector), CancellationToken::new());
-        let endpoint = GuestEndpoint::new(agent.clone(), generation, size, defaults);
+        let (agent, returned) = (Agent::new(relay.clone()), CancellationToken::new());
+        let mut endpoint = GuestEndpoint::new(agent.clone(), generation, size, defaults);
+        if has_history {
+            endpoint = endpoint.recorded_by(relay);
+        }
         let watching = async move {
             match ended.await {
                 (_, Some(cause)) => agent.interrupt_with(cause),

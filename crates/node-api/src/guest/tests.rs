@@ -76,6 +76,7 @@ fn command() -> Vec<u8> {
         terminal: false,
         started_unix_ms: i64::MAX,
         exit: None,
+        output_end: None,
     }))
 }
 

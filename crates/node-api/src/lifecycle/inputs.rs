@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use warren_model::{CheckpointId, Error, Size, VmId};
 
 use super::state::PauseKind;
-use crate::requests::{Contents, Purge, Request};
+use crate::requests::{Contents, Label, Purge, Request};
 
 #[derive(Clone, Debug)]
 pub enum Input {
@@ -104,13 +104,13 @@ pub enum Effect {
     Pause(PausePlan),
     /// Ends in [`Input::Checkpointed`], as does `CheckpointForFork`.
     Checkpoint {
-        name: Option<String>,
+        label: Label,
         contents: Contents,
     },
     CheckpointForFork,
     /// Copies a paused sandbox's checkpoint. The sandbox still resumes from the original.
     CopyCheckpoint {
-        name: Option<String>,
+        label: Label,
         contents: Contents,
     },
     /// Replaces the VM with one from `checkpoint`. Ends in [`Input::Switched`].

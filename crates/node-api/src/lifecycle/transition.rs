@@ -268,8 +268,8 @@ impl Step<'_> {
             }
 
             (Running { .. }, R::Pause(contents)) => self.pause(contents, PauseKind::Ordinary, None),
-            (Running { .. }, R::Checkpoint { name, contents }) => {
-                Some(Effect::Checkpoint { name, contents })
+            (Running { .. }, R::Checkpoint { label, contents }) => {
+                Some(Effect::Checkpoint { label, contents })
             }
             (Running { .. }, R::Fork) => Some(Effect::CheckpointForFork),
             (Running { .. }, R::Rollback { checkpoint, keep }) => {
@@ -292,8 +292,8 @@ impl Step<'_> {
                 self.state.phase = Paused(Pause { kind: PauseKind::Ordinary, ..pause });
                 None
             }
-            (Paused(_), R::Checkpoint { name, contents }) => {
-                Some(Effect::CopyCheckpoint { name, contents })
+            (Paused(_), R::Checkpoint { label, contents }) => {
+                Some(Effect::CopyCheckpoint { label, contents })
             }
             (Paused(pause), R::Access(Waking::Allowed))
                 if self.settings.auto_resume || pause.kind != PauseKind::Ordinary =>

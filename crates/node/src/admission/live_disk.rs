@@ -84,6 +84,10 @@ impl LiveDisk {
         self.exclusive.clone().lock_owned().await
     }
 
+    pub(crate) fn is_host_full(&self) -> bool {
+        *self.host_is_full.borrow()
+    }
+
     pub(crate) async fn is_braked(&self) -> bool {
         self.rate.lock().await.is_braked
     }

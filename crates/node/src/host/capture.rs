@@ -41,6 +41,7 @@ pub(super) async fn capture(
     id: &CheckpointId,
     contents: Contents,
     then: Then,
+    on_stop: &(dyn Fn() + Sync),
 ) -> Result<Captured> {
     let (host, project) = (machine.host.clone(), machine.share.project());
     obtain_bases(machine).await?;
@@ -59,6 +60,7 @@ pub(super) async fn capture(
         set_aside(machine, prepared).await.map(|changes| (changes, permit))
     };
     let changes = changes.await;
+    changes.iter().for_each(|_| on_stop());
     let set_aside_ms = stopped_at.elapsed().as_millis() as u64;
     let runs_on = changes.is_err() || then != Then::End;
     let running_on = OptionFuture::from(runs_on.then(|| let_run(machine, for_thaw)));

@@ -184,8 +184,9 @@ impl Machine for RealMachine {
         id: &CheckpointId,
         contents: Contents,
         then: Then,
+        stopped: &(dyn Fn() + Sync),
     ) -> Result<Captured> {
-        capture::capture(self, id, contents, then).await
+        capture::capture(self, id, contents, then, stopped).await
     }
 
     async fn promise_capture(&mut self, contents: Contents) -> Result<Captured> {

@@ -2,7 +2,7 @@
 
 use warren_model::{Cause, CheckpointId, Interruption, OperationId, Result, Size, VmId};
 use warren_node_api::lifecycle::{Effect, Input, LaunchPlan, PausePlan};
-use warren_node_api::{Captured, Contents, Guest, Purge, Record};
+use warren_node_api::{Contents, Guest, NewCheckpoint, Purge};
 
 use super::Task;
 use crate::machines::{Launch, Machine, Role, Then};
@@ -16,19 +16,16 @@ impl Task {
         match effect {
             Effect::Launch(plan) => self.start(plan, operation).await,
             Effect::Pause(plan) => self.pause(plan, operation).await,
-            Effect::Checkpoint { name, contents } => {
-                self.checkpoint(name, contents, operation).await
+            Effect::Checkpoint { label, contents } => {
+                self.checkpoint_on_request(label, contents, operation).await
             }
-            Effect::CheckpointForFork => {
-                let captured =
-                    self.machine()?.capture(Contents::DiskAndMemory, Then::RunAndLaunch).await?;
-                self.record_checkpoint(captured, Cause::Fork, None, None).await
-            }
-            Effect::CopyCheckpoint { name, contents } => {
+            Effect::CheckpointForFork => self.checkpoint_for(Cause::Fork).await,
+            Effect::CopyCheckpoint { label, contents } => {
                 let copy =
                     self.services.machines.copy(&self.record.state.checkpoint, contents).await?;
-                self.commit(self.state(), Some(copy.describe(Cause::Request, name)), operation)
-                    .await
+                let new =
+                    NewCheckpoint { note: label.note, ..copy.describe(Cause::Request, label.name) };
+                self.commit(self.state(), Some(new), operation).await
             }
             Effect::Switch { checkpoint, keep } => self.switch(checkpoint, keep, operation).await,
             Effect::Delete(purge) => self.delete(purge, operation).await,
@@ -56,13 +53,13 @@ impl Task {
         if let Some(Effect::Notify(notice)) = effect {
             self.gate.leave_notice(notice);
         }
-        self.serve(machine);
+        self.serve_launched(machine);
         Ok(())
     }
 
     async fn pause(&mut self, plan: PausePlan, operation: Option<&OperationId>) -> Result<()> {
         let pausing = self.state();
-        let captured = self.machine()?.capture(plan.contents, Then::End).await?;
+        let (captured, capture) = self.capture(plan.contents, Then::End).await?;
         self.report_usage().await;
         let (paused, _) =
             self.record.next(Input::Paused { plan, checkpoint: captured.id.clone() })?;
@@ -72,44 +69,10 @@ impl Task {
             self.continue_guest().await;
             return Err(error);
         }
+        capture.stored();
         self.stop_serving(Interruption::Paused).await;
         self.discard(pausing.phase.vm()).await;
         Ok(())
-    }
-
-    async fn checkpoint(
-        &mut self,
-        name: Option<String>,
-        contents: Contents,
-        operation: Option<&OperationId>,
-    ) -> Result<()> {
-        if self.record.ceilings.storage_mib.is_some() {
-            self.admit_checkpoint().await?;
-        }
-        let captured = self.machine()?.capture(contents, Then::Run).await?;
-        self.record_checkpoint(captured, Cause::Request, name, operation).await?;
-        match contents {
-            Contents::DiskAndMemory => {
-                let Record { project, state, .. } = &self.record;
-                self.services.machines.expect_rollback(project, &self.id, &state.checkpoint).await;
-            }
-            // Until the next automatic checkpoint, a recovery would have no memory.
-            Contents::DiskOnly => {
-                self.running.iter_mut().for_each(|running| running.probes.assume_changed());
-            }
-        }
-        Ok(())
-    }
-
-    pub(super) async fn record_checkpoint(
-        &mut self,
-        captured: Captured,
-        cause: Cause,
-        name: Option<String>,
-        operation: Option<&OperationId>,
-    ) -> Result<()> {
-        let (state, _) = self.record.next(Input::Checkpointed(captured.id.clone()))?;
-        self.commit(state, Some(captured.describe(cause, name)), operation).await
     }
 
     /// Works in every phase. The record is removed first: the next server ends any VM without one.

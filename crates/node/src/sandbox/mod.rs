@@ -5,6 +5,7 @@
 //! update that completes its operation. After a server's crash, the next task finishes or undoes
 //! whatever was half done.
 
+mod checkpoints;
 mod effects;
 mod egress;
 mod left_behind;
@@ -23,7 +24,7 @@ use futures_util::future::OptionFuture;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
 use warren_gateway::Network;
-use warren_model::{Code, Interruption, OperationId, Result, SandboxId, Size};
+use warren_model::{CheckpointId, Code, Interruption, OperationId, Result, SandboxId, Size};
 use warren_node_api::lifecycle::{Effect, Input};
 use warren_node_api::{
     Agent, GuestEndpoint, GuestGate, NewCheckpoint, Record, Request, SandboxState, StateUpdate,
@@ -35,6 +36,7 @@ use self::left_behind::LeftBehind;
 use self::probes::ProbeState;
 use crate::admission::disk_guard::Guard;
 use crate::batches::Member;
+use crate::history::{History, Recorder};
 use crate::machines::Machine;
 use crate::services::Services;
 
@@ -42,6 +44,7 @@ struct Task {
     services: Arc<Services>,
     id: SandboxId,
     gate: Arc<GuestGate>,
+    history: Arc<History>,
     /// The authoritative state. The record store's copy may lag behind it.
     record: Record,
     /// The revision of the last update that was sent to the record store, stored or not.
@@ -73,6 +76,7 @@ pub(crate) async fn run(
     services: Arc<Services>,
     id: SandboxId,
     gate: Arc<GuestGate>,
+    history: Arc<History>,
     mut queue: Queue,
     retire: impl Fn(&Queue) -> bool,
 ) {
@@ -91,7 +95,7 @@ pub(crate) async fn run(
                 .records
                 .read(&id)
                 .await
-                .map(|record| Task::new(&services, &id, &gate, record)),
+                .map(|record| Task::new(&services, &id, &gate, &history, record)),
         };
         let outcome = match task {
             Ok(task) => loaded.insert(task).handle(submission).await,
@@ -107,6 +111,7 @@ impl Task {
         services: &Arc<Services>,
         id: &SandboxId,
         gate: &Arc<GuestGate>,
+        history: &Arc<History>,
         record: Record,
     ) -> Self {
         let (services, id, gate) = (services.clone(), id.to_owned(), gate.clone());
@@ -114,6 +119,7 @@ impl Task {
             services,
             id,
             gate,
+            history: history.clone(),
             revision: record.revision,
             record,
             unsaved: false,
@@ -170,6 +176,8 @@ impl Task {
             // Before submissions, so that a stream of them cannot hold off a deadline.
             () = due => self.run_timers().await,
             submission = queue.recv() => return submission,
+            // After submissions, so that a stream of steps cannot hold off a pause or a delete.
+            () = self.history.capture_wanted() => self.checkpoint_for_steps().await,
         }
         None
     }
@@ -257,6 +265,10 @@ impl Task {
         checkpoint: Option<NewCheckpoint>,
         completes: Option<&OperationId>,
     ) -> Result<()> {
+        // The update may mark steps as undone, or give a checkpoint its place among them.
+        if let Err(error) = self.history.save().await {
+            tracing::warn!(%error, "the sandbox's newest steps are not saved yet");
+        }
         self.revision += 1;
         let update = StateUpdate {
             sandbox: self.id.clone(),
@@ -290,10 +302,18 @@ impl Task {
         }
     }
 
-    /// Makes `machine` the sandbox's VM, and lets sessions in.
-    fn serve(&mut self, machine: Box<dyn Machine>) {
+    /// Makes a VM that has just been launched the sandbox's, and lets sessions in.
+    fn serve_launched(&mut self, machine: Box<dyn Machine>) {
+        let basis = (!machine.has_just_booted()).then(|| self.record.state.checkpoint.clone());
+        self.serve(machine, basis);
+    }
+
+    /// `basis` is a checkpoint that has the VM's present files and memory.
+    fn serve(&mut self, machine: Box<dyn Machine>, basis: Option<CheckpointId>) {
         let (client_agent, probes) =
             (machine.agent().fresh(), ProbeState::new(machine.agent().counters()));
+        self.history.keep_states(self.record.settings.undo);
+        self.history.start(client_agent.clone(), self.record.state.generation, basis);
         let guard = self.guard_disk(&*machine);
         self.running = Some(Running { machine, client_agent, probes, guard, is_stalled: false });
         self.open_gate();
@@ -305,15 +325,24 @@ impl Task {
             return Ok(egress.network.clone());
         }
         let network = self.services.networks.of(&self.id).await?;
+        let history = Arc::downgrade(&self.history);
+        network.observe(move |outside| {
+            history.upgrade().iter().for_each(|it| it.note_outside(outside))
+        });
         let egress = Egress { reported_bytes: network.traffic().sent, network: network.clone() };
         self.egress.insert(egress).enforce(&self.record);
         Ok(network)
     }
 
     fn open_gate(&self) {
-        if let Some(Running { machine, client_agent, is_stalled: false, .. }) = &self.running {
-            self.gate.open(self.endpoint(client_agent.clone(), machine.size()));
-        }
+        self.gate_endpoint().into_iter().for_each(|endpoint| self.gate.open(endpoint));
+    }
+
+    /// `None` unless the sandbox can serve requests.
+    fn gate_endpoint(&self) -> Option<GuestEndpoint> {
+        let running = self.running.as_ref().filter(|running| !running.is_stalled)?;
+        let endpoint = self.endpoint(running.client_agent.clone(), running.machine.size());
+        Some(endpoint.recorded_by(Arc::new(Recorder(self.history.clone()))))
     }
 
     fn endpoint(&self, agent: Agent, size: Size) -> GuestEndpoint {
@@ -329,6 +358,7 @@ impl Task {
     /// Interrupts all sessions and kills the VMM. The disk stays until the VM is discarded.
     async fn stop_serving(&mut self, reason: Interruption) {
         self.gate.close();
+        self.history.stop();
         if let Some(running) = self.running.take() {
             running.client_agent.interrupt(reason);
             running.machine.kill().await;

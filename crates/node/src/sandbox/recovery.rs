@@ -18,7 +18,7 @@ impl Task {
             return self.recover("its VM was gone, as after a reboot of the host", false).await;
         };
         self.record_fact(Input::Adopted).await?;
-        self.serve(machine);
+        self.serve(machine, None);
         // The last server may have died with the guest stopped or its workload frozen.
         self.continue_guest().await;
         self.running.iter_mut().for_each(|running| running.probes.assume_changed());

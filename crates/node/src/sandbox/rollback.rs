@@ -37,6 +37,12 @@ impl Task {
         let may_be_unflushed =
             keep.is_some() && self.gate.idle_for() < FLUSH_TIME && !self.is_stalled();
         self.gate.close();
+        // The steps that await a checkpoint get the one that is kept.
+        let mut capture = self.history.begin_capture();
+        if let Some(promise) = &promise {
+            capture.id = promise.id.clone();
+            capture.stopped(promise.has_memory());
+        }
         let switched = async {
             let machine = self.launch_in_place_of_running(&checkpoint, may_be_unflushed).await?;
             let (vm, size) = (machine.id().clone(), machine.size());
@@ -58,6 +64,7 @@ impl Task {
             }
         };
 
+        capture.stored();
         if let Some(old) = self.running.take() {
             old.client_agent.interrupt(Interruption::RolledBack);
             let (records, id, used) = (self.services.records.clone(), self.id.clone(), old.usage());
@@ -76,7 +83,7 @@ impl Task {
             left.due = Instant::now() + SAVING_DELAY;
         }
         self.crashes.clear();
-        self.serve(machine);
+        self.serve_launched(machine);
         Ok(())
     }
 
@@ -163,7 +170,7 @@ impl Task {
             left.to_save = machines.adopt(&saving.vm, &self.record.project).await?;
         }
         if let Some(machine) = &mut left.to_save {
-            match machine.capture_as(&saving.checkpoint, saving.contents, Then::End).await {
+            match machine.capture_as(&saving.checkpoint, saving.contents, Then::End, &|| {}).await {
                 Ok(captured) => return Ok(Some(captured)),
                 // A shortage passes, and the VM keeps its memory until then.
                 Err(error) if is_shortage(error.code) => {

@@ -47,7 +47,7 @@ fn step() -> impl Strategy<Value = Step> {
             Request::Pause(contents),
             Request::Resume { contents, size: None },
             Request::Resume { contents: Contents::DiskOnly, size: None },
-            Request::Checkpoint { name: None, contents },
+            Request::Checkpoint { label: Default::default(), contents },
             Request::Fork,
             rollback(Some(contents)),
             rollback(None),

@@ -13,7 +13,6 @@ use warren_protocol::Status;
 use super::limits::{disk_limits, stalled};
 use super::probes::{FIRST_PROBE, ProbeState};
 use super::{Egress, Running, Task};
-use crate::machines::Then;
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(10);
 /// How often the stored settings are read, in case a `Refresh` request was lost.
@@ -88,9 +87,8 @@ impl Task {
             let limits = disk_limits(&self.record);
             guard.limits.send_if_modified(|old| std::mem::replace(old, limits) != limits);
         }
-        if !running.is_stalled {
-            self.gate.replace(self.endpoint(running.client_agent.clone(), running.machine.size()));
-        }
+        self.history.keep_states(self.record.settings.undo);
+        self.gate_endpoint().into_iter().for_each(|endpoint| self.gate.replace(endpoint));
     }
 
     /// Rereads periodically, and before acting on a deadline, since that may have been extended.
@@ -195,7 +193,8 @@ impl Task {
         })?;
         probes.owes_thaw |= probes.silent_since.take().is_some();
         // A command may have ended at any time since it was last seen running.
-        let had_commands = std::mem::replace(&mut probes.had_commands, status.running_commands > 0);
+        let has_commands = status.running_commands > status.unattended_terminals;
+        let had_commands = std::mem::replace(&mut probes.had_commands, has_commands);
         let cpu_micros = status.workload_cpu_micros;
         if probes.has_been_busy(cpu_micros) || had_commands || probes.had_commands {
             self.gate.note_activity();
@@ -222,8 +221,7 @@ impl Task {
             self.gate.take_changed() || probes.last_checkpoint_check.1 != Some(cpu_micros);
         if probes.unsaved_changes {
             self.admit_checkpoint().await?;
-            let captured = self.machine()?.capture(Contents::DiskAndMemory, Then::Run).await?;
-            self.record_checkpoint(captured, Cause::Interval, None, None).await?;
+            self.checkpoint_for(Cause::Interval).await?;
         }
         if let Some(Running { probes, .. }) = &mut self.running {
             probes.last_checkpoint_check = (Instant::now(), Some(cpu_micros));

@@ -13,7 +13,7 @@ use warren_gateway::{NameMap, Network};
 use warren_model::{CheckpointId, Code, OperationId, ProjectId, Result, SandboxId, Size, VmId};
 use warren_node_api::{
     Agent, AgentConnector, Captured, ConnectionPurpose, Contents, Counters, DiskUse, Owner,
-    PlainSecret, Purge, Record, RecordStore, StateUpdate, Stream, Used,
+    PlainSecret, Purge, RecentSteps, Record, RecordStore, StateUpdate, StepRecord, Stream, Used,
 };
 use warren_protocol::Status;
 
@@ -122,6 +122,14 @@ impl RecordStore for World {
             facts.records.get(sandbox).cloned().ok_or_else(|| Code::SandboxNotFound.because("gone"))
         })
         .await
+    }
+
+    async fn recent_steps(&self, _: &SandboxId) -> Result<RecentSteps> {
+        Ok(RecentSteps::default())
+    }
+
+    async fn save_steps(&self, _: &SandboxId, _: Vec<StepRecord>) -> Result<()> {
+        Ok(())
     }
 
     async fn names(&self, _: &SandboxId) -> Result<NameMap> {
@@ -281,8 +289,15 @@ impl Machine for FakeMachine {
         self.world.attempt(|facts| Ok(facts.hold(CheckpointId::generate()))).await
     }
 
-    async fn capture_as(&mut self, id: &CheckpointId, _: Contents, then: Then) -> Result<Captured> {
+    async fn capture_as(
+        &mut self,
+        id: &CheckpointId,
+        _: Contents,
+        then: Then,
+        stopped: &(dyn Fn() + Sync),
+    ) -> Result<Captured> {
         self.world.act(|facts| facts.living(&self.id).map(|vm| vm.stopped = true)).await?;
+        stopped();
         let saving = self.world.attempt(|facts| {
             facts.living(&self.id).map(|vm| vm.work).map(|work| facts.save_as(id.clone(), work))
         });

@@ -1,11 +1,10 @@
-//! The commands that make, list, compare and return to checkpoints.
+//! The commands that make, list and return to checkpoints.
 
 use anyhow::{Result, bail};
-use reqwest::Method;
 use warren_client::escape;
-use warren_model::{Checkpoint, CreateCheckpoint, Outcome, RollbackSandbox, word};
+use warren_model::{Checkpoint, CreateCheckpoint, Outcome, RollbackSandbox, Sandbox, word};
 
-use super::Context;
+use super::{Context, tree};
 use crate::output::{self, Format, note, or_dash};
 use crate::progress::Progress;
 
@@ -16,6 +15,9 @@ pub(crate) struct Save {
     /// A name, which works wherever the checkpoint's id does
     #[arg(long)]
     name: Option<String>,
+    /// What it is for
+    #[arg(long)]
+    note: Option<String>,
     /// Save only the disk
     #[arg(long)]
     no_memory: bool,
@@ -24,7 +26,8 @@ pub(crate) struct Save {
 impl Save {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
         let client = context.connect().await?;
-        let save = CreateCheckpoint { name: self.name, memory: Some(!self.no_memory) };
+        let save =
+            CreateCheckpoint { name: self.name, note: self.note, memory: Some(!self.no_memory) };
         let request = client.post(&["sandboxes", &self.sandbox, "checkpoints"], &save).await?;
         let Some(Outcome::Checkpoint(checkpoint)) =
             Progress::during("Saving", client.operate(request)).await?.result
@@ -37,7 +40,7 @@ impl Save {
 
 #[derive(clap::Args)]
 pub(crate) struct List {
-    /// List this sandbox's tree, not all of the project's checkpoints
+    /// Draw this sandbox's tree, in place of a list of all the project's checkpoints
     sandbox: Option<String>,
     /// Delete these checkpoints, which harms nothing that was made from them
     #[arg(long, value_name = "CHECKPOINT", num_args = 1.., conflicts_with = "sandbox")]
@@ -57,7 +60,11 @@ impl List {
             Some(sandbox) => client.list(&["sandboxes", sandbox, "checkpoints"], &[]).await?,
             None => client.list(&["checkpoints"], &[]).await?,
         };
-        let headings = ["ID", "NAME", "CAUSE", "MEMORY", "STORED", "CREATED", "PARENT", "SANDBOX"];
+        if let (Some(sandbox), Format::Text) = (&self.sandbox, context.format) {
+            return output::print(&draw(&client.get(&["sandboxes", sandbox]).await?, &checkpoints));
+        }
+        let headings =
+            ["ID", "NAME", "CAUSE", "MEMORY", "STORED", "CREATED", "PARENT", "SANDBOX", "NOTE"];
         context.format.list(checkpoints, headings, |checkpoint| {
             [
                 checkpoint.id.to_string(),
@@ -68,9 +75,28 @@ impl List {
                 output::time(checkpoint.created_at),
                 or_dash(checkpoint.parent_id.as_ref()),
                 checkpoint.sandbox_id.to_string(),
+                checkpoint.note.clone().unwrap_or_default(),
             ]
         })
     }
+}
+
+fn draw(sandbox: &Sandbox, checkpoints: &[Checkpoint]) -> String {
+    let headings = ["ID", "TREE", "CAUSE", "MEMORY", "STORED", "CREATED", "NOTE"];
+    let rows = tree::rows(checkpoints, sandbox.checkpoint_id.as_ref()).into_iter();
+    let rows = rows.map(|(lines, checkpoint)| match checkpoint {
+        Some(checkpoint) => [
+            checkpoint.id.to_string(),
+            format!("{lines}o {}", checkpoint.name.as_deref().unwrap_or_default()),
+            word(&checkpoint.cause),
+            output::yes_or_no(checkpoint.has_memory),
+            output::size(checkpoint.stored_bytes),
+            output::time(checkpoint.created_at),
+            checkpoint.note.clone().unwrap_or_default(),
+        ],
+        None => ["-", "@ now", "", "", "", "", ""].map(str::to_owned),
+    });
+    output::table([headings.map(str::to_owned)].into_iter().chain(rows))
 }
 
 #[derive(clap::Args)]
@@ -94,52 +120,15 @@ impl Rollback {
         };
         let sandbox =
             Progress::during("Rolling back", client.change_sandbox(&path, &rollback)).await?;
-        if let (Format::Text, Some(kept)) = (context.format, &sandbox.kept_checkpoint_id) {
-            note(format_args!("to undo this: warren rollback {} {kept}", self.sandbox));
+        if context.format == Format::Text {
+            note_how_to_undo(&self.sandbox, &sandbox);
         }
         context.format.show_only_json(&sandbox)
     }
 }
 
-#[derive(clap::Args)]
-pub(crate) struct Diff {
-    /// An id or a name
-    sandbox: String,
-    /// The earlier checkpoint
-    from: String,
-    /// The later checkpoint [default: the present]
-    to: Option<String>,
-    /// Look only under this folder
-    #[arg(long)]
-    path: Option<String>,
-}
-
-impl Diff {
-    pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let request = context
-            .connect()
-            .await?
-            .request(Method::GET, &["sandboxes", &self.sandbox, "diff"])
-            .await?;
-        let request =
-            request.query(&[("from", Some(self.from)), ("to", self.to), ("path", self.path)]);
-        let diff: warren_model::Diff = Progress::during("Comparing", request.read()).await?;
-        context.format.show(&diff, |diff| {
-            let kinds = [("A", &diff.added), ("M", &diff.changed), ("D", &diff.removed)];
-            let mut lines: Vec<_> = kinds
-                .iter()
-                .flat_map(|(mark, paths)| paths.iter().map(move |path| (path, mark)))
-                .collect();
-            lines.sort();
-            lines
-                .iter()
-                .map(|(path, mark)| format!("{mark} {}", escape(path)))
-                .collect::<Vec<_>>()
-                .join("\n")
-        })?;
-        if diff.truncated {
-            note("there are more differences than these; narrow them with --path");
-        }
-        Ok(())
+pub(super) fn note_how_to_undo(reference: &str, sandbox: &Sandbox) {
+    if let Some(kept) = &sandbox.kept_checkpoint_id {
+        note(format_args!("to undo this: warren rollback {reference} {kept}"));
     }
 }

@@ -1,12 +1,13 @@
 //! `warren exec` and `warren shell`.
 
 use anyhow::Result;
-use warren_model::StartCommand;
+use warren_client::escape;
+use warren_model::{StartCommand, StartedCommand};
 
 use super::{Context, Pair, map, variable};
 use crate::process::{self, Timeout};
 use crate::signals::Signals;
-use crate::status::Status;
+use crate::status::{SUCCESS, Status};
 
 /// Not every template has bash.
 const LOGIN_SHELL: [&str; 3] =
@@ -27,12 +28,9 @@ pub(super) struct Surroundings {
 }
 
 #[derive(clap::Args)]
-pub(super) struct Invocation {
+pub(super) struct Program {
     #[command(flatten)]
     pub surroundings: Surroundings,
-    /// Give the command a terminal
-    #[arg(short, long)]
-    tty: bool,
     /// Kill the command and all that it started after this many seconds
     #[arg(long, value_name = "SECONDS")]
     timeout: Option<f64>,
@@ -41,21 +39,40 @@ pub(super) struct Invocation {
     cmd: Vec<String>,
 }
 
-impl Invocation {
+impl Program {
+    /// With no input, and nobody who must read its output.
     pub(super) fn checked(&self) -> Result<StartCommand> {
         let command = StartCommand {
             cmd: self.cmd.clone(),
             cwd: self.surroundings.workdir.clone(),
             env: map(&self.surroundings.env),
             user: self.surroundings.user.clone(),
-            stdin: None,
             timeout_s: self.timeout,
-            pty: self.tty.then(process::terminal_size),
-            open_stdin: Some(true),
-            lossless: Some(true),
+            ..StartCommand::default()
         };
         command.check()?;
         Ok(command)
+    }
+}
+
+/// A program that stands in for a local one.
+#[derive(clap::Args)]
+pub(super) struct Invocation {
+    /// Give the command a terminal
+    #[arg(short, long)]
+    tty: bool,
+    #[command(flatten)]
+    pub program: Program,
+}
+
+impl Invocation {
+    pub(super) fn checked(&self) -> Result<StartCommand> {
+        Ok(StartCommand {
+            pty: self.tty.then(process::terminal_size),
+            open_stdin: Some(true),
+            lossless: Some(true),
+            ..self.program.checked()?
+        })
     }
 }
 
@@ -63,12 +80,23 @@ impl Invocation {
 pub(crate) struct Exec {
     /// An id or a name
     sandbox: String,
+    /// Print the command's id, and leave it running
+    #[arg(short, long, conflicts_with = "tty")]
+    detach: bool,
     #[command(flatten)]
     invocation: Invocation,
 }
 
 impl Exec {
     pub(crate) async fn run(self, context: &Context) -> Result<Status> {
+        if self.detach {
+            let (path, command) =
+                (["sandboxes", &self.sandbox, "commands"], self.invocation.program.checked()?);
+            let started: StartedCommand =
+                context.connect().await?.post(&path, &command).await?.read().await?;
+            process::note_crash(&started);
+            return context.format.show(&started, |it| escape(&it.id)).map(|()| SUCCESS);
+        }
         let command = self.invocation.checked()?;
         let client = context.connect().await?;
         process::run(&client, &self.sandbox, &command, Timeout::Users, &mut Signals::catch()?).await
@@ -86,12 +114,9 @@ pub(crate) struct Shell {
 impl Shell {
     pub(crate) async fn run(self, context: &Context) -> Result<Status> {
         let Self { sandbox, surroundings } = self;
-        let invocation = Invocation {
-            surroundings,
-            tty: true,
-            timeout: None,
-            cmd: LOGIN_SHELL.map(str::to_owned).into(),
-        };
-        Exec { sandbox, invocation }.run(context).await
+        let cmd = LOGIN_SHELL.map(str::to_owned).into();
+        let invocation =
+            Invocation { tty: true, program: Program { surroundings, timeout: None, cmd } };
+        Exec { sandbox, detach: false, invocation }.run(context).await
     }
 }

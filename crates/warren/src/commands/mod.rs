@@ -1,12 +1,16 @@
 //! The commands that are clients of the API.
 
 pub(crate) mod access;
+pub(crate) mod bisect;
 pub(crate) mod checkpoints;
 pub(crate) mod console;
 pub(crate) mod cp;
+pub(crate) mod diff;
 pub(crate) mod e2b;
 pub(crate) mod exec;
 pub(crate) mod export;
+pub(crate) mod history;
+pub(crate) mod jobs;
 pub(crate) mod mcp;
 pub(crate) mod network;
 pub(crate) mod nodes;
@@ -17,6 +21,7 @@ pub(crate) mod sandboxes;
 pub(crate) mod secrets;
 mod size;
 pub(crate) mod templates;
+mod tree;
 pub(crate) mod usage;
 
 use std::collections::BTreeMap;

@@ -80,7 +80,7 @@ impl Run {
             AbortOnDropHandle::new(tokio::spawn(renew_lease(client.clone(), id.to_string())))
         });
 
-        let user = self.invocation.surroundings.user.as_deref();
+        let user = self.invocation.program.surroundings.user.as_deref();
         let files = Files { client: &client, sandbox: &id, user, checkpoint: None };
         let mut job = Job { files, signals, launched: false, holds_output: false };
         let outcome = job.carry_out(creating, &mirrors, inputs, &command, &outputs).await;
@@ -107,6 +107,7 @@ impl Run {
         let kept = CreateSandbox {
             name: self.name.clone(),
             metadata: map(&self.metadata),
+            undo: Some(false),
             ..self.origin.request()
         };
         if self.keep {

@@ -93,6 +93,9 @@ struct OptionFlags {
     /// Limit what goes through the gateway, both ways together [default: 0, no limit]
     #[arg(long, value_name = "N")]
     network_mib_per_s: Option<u32>,
+    /// Take no checkpoints for steps. They are still listed, but cannot be undone
+    #[arg(long)]
+    no_undo: bool,
 }
 
 /// Copies [`OptionFlags`] into a request. A macro, since the requests repeat these fields.
@@ -111,6 +114,7 @@ macro_rules! with_option_flags {
             on_crash: $settings.on_crash,
             disk_mib_per_s: $settings.disk_mib_per_s,
             network_mib_per_s: $settings.network_mib_per_s,
+            undo: $settings.no_undo.then_some(false),
             $($rest)*
         }
     };
@@ -152,6 +156,9 @@ pub(crate) struct Fork {
     /// Copy this checkpoint of the sandbox, not its present state
     #[arg(long)]
     checkpoint: Option<String>,
+    /// Copy the sandbox as it was before this step, from `warren history`
+    #[arg(long, value_name = "N", conflicts_with = "checkpoint")]
+    before: Option<u64>,
     #[command(flatten)]
     queueing: QueueOptions,
     #[command(flatten, next_help_heading = "Options that the copies otherwise inherit")]
@@ -165,6 +172,7 @@ impl Fork {
             ForkSandbox {
                 count: self.count,
                 checkpoint: self.checkpoint,
+                before: self.before,
                 network: None,
                 queue_s: self.queueing.queue
             }

@@ -9,12 +9,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use libc::{SIGHUP, SIGKILL, SIGTERM};
+use reqwest::{Method, Response};
 use serde::Serialize;
 use tokio::time::Instant;
 use warren_client::{Client, Request, Unreached, at_most_once, code_of, patiently};
 use warren_model::{
-    Attach, Code, Exit, GENERATION_HEADER, Interruption, ResumeSandbox, Sandbox, SendSignal,
-    Signal, StartCommand, StartedCommand, State,
+    Attach, Code, Command, Exit, GENERATION_HEADER, Interruption, ResumeSandbox, Sandbox,
+    SendSignal, Signal, StartCommand, StartedCommand, State,
 };
 
 pub(crate) use self::terminal::size as terminal_size;
@@ -98,6 +99,40 @@ pub(crate) async fn run(
     Ok(caught.status())
 }
 
+/// Prints what a command has written so far and, with `follow`, the rest. It sends it nothing.
+pub(crate) async fn show_output(
+    client: &Client,
+    sandbox: &str,
+    id: String,
+    follow: bool,
+) -> Result<()> {
+    let path = ["sandboxes", sandbox, "commands", &id];
+    let response = client.request(Method::GET, &path).await?.send().await?;
+    let generation = generation_in(&response);
+    let Command { output_bytes, exit, .. } = response.json().await?;
+    let until = output_bytes.filter(|_| !follow);
+    if until == Some(0) {
+        return Ok(());
+    }
+    let process = Process { client, sandbox, id, generation, timeout: Timeout::Users };
+    let attach = process.post("attach", &serde_json::json!({})).await?.read().await?;
+    let showing = process.follow(attach, pipes::Output::onlooker(until));
+    // The agent in Warren 0.1's checkpoints does not say where the output ends.
+    let has_end = follow || until.is_some() || exit.is_some();
+    let limit = if has_end { Duration::MAX } else { SHORT_STREAM };
+    tokio::time::timeout(limit, showing).await.map_or(Ok(()), |shown| shown.map(drop))
+}
+
+pub(crate) fn note_crash(started: &StartedCommand) {
+    if let Some(notice) = &started.notice {
+        note(format_args!("the sandbox crashed before this command: {notice}"));
+    }
+}
+
+fn generation_in(response: &Response) -> Option<String> {
+    Some(response.headers().get(GENERATION_HEADER)?.to_str().ok()?.to_owned())
+}
+
 fn status_of(exit: Exit) -> Status {
     if exit.timed_out {
         note("the command timed out");
@@ -123,16 +158,10 @@ impl<'a> Process<'a> {
     ) -> Result<(Self, Attach)> {
         let response =
             client.post(&["sandboxes", sandbox, "commands"], command).await?.send().await?;
-        let generation = response
-            .headers()
-            .get(GENERATION_HEADER)
-            .and_then(|value| value.to_str().ok())
-            .map(str::to_owned);
-        let StartedCommand { id, attach, notice, .. } = response.json().await?;
-        if let Some(notice) = notice {
-            note(format_args!("the sandbox crashed before this command: {notice}"));
-        }
-        Ok((Self { client, sandbox, id, generation, timeout }, attach))
+        let generation = generation_in(&response);
+        let started: StartedCommand = response.json().await?;
+        note_crash(&started);
+        Ok((Self { client, sandbox, id: started.id, generation, timeout }, started.attach))
     }
 
     async fn post(&self, action: &str, body: &impl Serialize) -> Result<Request> {

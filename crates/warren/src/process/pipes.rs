@@ -1,16 +1,17 @@
 //! A command without a terminal: its output comes as server-sent events, and its input goes in
 //! requests. Each waits for the slower side, so neither loses a byte or piles up in memory.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use futures_util::StreamExt;
 use sse_stream::SseStream;
 use warren_client::{Request, at_most_once, code_of};
-use warren_model::{Code, Gap, Interrupted, SendStdin};
+use warren_model::{Code, Exit, Gap, Interrupted, SendStdin};
 
 use super::stdio::{self, Stream};
 use super::{Channel, End, Process};
+use crate::output::note;
 
 /// Small reads are gathered up to about this much, since each request costs a round trip.
 const INPUT_BYTES: usize = 1 << 20;
@@ -19,6 +20,16 @@ const INPUT_BYTES: usize = 1 << 20;
 pub(super) struct Output {
     last_event: Option<String>,
     events: u64,
+    /// It only looks on, so output that is no longer kept is no error.
+    is_onlooker: bool,
+    /// The offset at which to stop, as if the command had ended.
+    until: Option<u64>,
+}
+
+impl Output {
+    pub(super) fn onlooker(until: Option<u64>) -> Self {
+        Self { is_onlooker: true, until, ..Self::default() }
+    }
 }
 
 impl Channel for Output {
@@ -38,14 +49,19 @@ impl Channel for Output {
                         serde_json::from_str::<Interrupted>(&data)?.reason,
                     ));
                 }
-                "gap" => bail!(
-                    "{} bytes of the command's output were lost",
-                    serde_json::from_str::<Gap>(&data)?.bytes
-                ),
+                "gap" => {
+                    let Gap { bytes } = serde_json::from_str(&data)?;
+                    ensure!(self.is_onlooker, "{bytes} bytes of the command's output were lost");
+                    note(format_args!("{bytes} bytes of output are no longer kept"));
+                }
                 _ => {}
             }
             self.last_event = event.id.or(self.last_event.take());
             self.events += 1;
+            let offset = self.last_event.as_ref().and_then(|id| id.parse().ok());
+            if self.until.is_some() && offset >= self.until {
+                return Ok(End::Exit(Exit::default()));
+            }
         }
         Ok(End::Broken)
     }

@@ -19,7 +19,7 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 use warren_control::{Caller, Claim};
-use warren_model::{Code, Error, GENERATION_HEADER, OperationId};
+use warren_model::{Code, Error, GENERATION_HEADER, OperationId, STEP_HEADER};
 
 use self::seal::Seal;
 use super::access::Seen;
@@ -37,6 +37,8 @@ pub(super) const STREAMED: &str = "/v1/checkpoints/import";
 #[derive(Serialize, Deserialize)]
 struct Remembered {
     generation: Option<u32>,
+    #[serde(default)]
+    step: Option<u64>,
     reply: Reply,
 }
 
@@ -152,7 +154,11 @@ impl Attempt {
     }
 
     async fn remember(&self, reply: Reply) -> warren_model::Result<()> {
-        let plain = serde_json::to_vec(&Remembered { generation: self.seen.get(), reply });
+        let plain = serde_json::to_vec(&Remembered {
+            generation: self.seen.get(),
+            step: self.seen.step(),
+            reply,
+        });
         let sealed = self.seal.close(plain.map_err(|error| Code::Internal.because(error))?)?;
         self.api.control.access.remember_reply(&self.caller, &self.key, &sealed).await
     }
@@ -166,7 +172,7 @@ impl Attempt {
         };
         let remembered =
             self.seal.open(sealed).and_then(|plain| serde_json::from_slice(&plain).ok());
-        let Remembered { generation, reply } = remembered
+        let Remembered { generation, step, reply } = remembered
             .ok_or_else(|| spent("has a reply that this API key cannot read; use a new one"))?;
         if let Some(generation) = generation {
             self.seen.set(generation);
@@ -179,7 +185,8 @@ impl Attempt {
             Reply::Json { status, body } => {
                 let status = StatusCode::from_u16(status).unwrap_or_default();
                 let media_type = (!body.is_empty()).then_some([(CONTENT_TYPE, "application/json")]);
-                Ok((status, media_type, Body::from(body)).into_response())
+                let step = step.map(|n| [(STEP_HEADER, n)]);
+                Ok((status, media_type, step, Body::from(body)).into_response())
             }
             Reply::TooLarge => Err(spent(
                 "succeeded, but its reply was too large to keep; a command's output can still be attached to",

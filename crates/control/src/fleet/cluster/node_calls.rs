@@ -55,6 +55,12 @@ impl Cluster {
             ControlCall::AddUsage { sandbox, used } => {
                 channel.reply(records.add_usage(&sandbox, used).await)
             }
+            ControlCall::RecentSteps { sandbox } => {
+                channel.reply(records.recent_steps(&sandbox).await)
+            }
+            ControlCall::SaveSteps { sandbox, steps } => {
+                channel.reply(records.save_steps(&sandbox, steps).await)
+            }
             ControlCall::Names { sandbox } => channel.reply(records.names(&sandbox).await),
             ControlCall::SaveNames { sandbox, names } => {
                 channel.reply(records.save_names(&sandbox, names).await)
