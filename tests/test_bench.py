@@ -9,7 +9,7 @@ import pytest
 from harness import SEED, VMM, host, patience
 
 FEW = ("--samples", "1", "--forks", "2", "--generations", "3", "--sandboxes", "2")
-FEW += ("--stored", "110", "--cycles", "4", "--clients", "2")
+FEW += ("--stored", "110", "--cycles", "4", "--clients", "2", "--steps", "4")
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ def parents(sandbox):
 
 @pytest.fixture
 def sandbox(api):
-    return api.create(checkpoint_interval_s=0)
+    return api.create(checkpoint_interval_s=0, undo=False)
 
 
 def test_checkpoints_form_a_tree_that_closes_over_a_deleted_one(api, sandbox):
@@ -45,6 +45,8 @@ def test_checkpoints_form_a_tree_that_closes_over_a_deleted_one(api, sandbox):
 
     api.delete(f"/v1/checkpoints/{middle['id']}")
     assert parents(sandbox) == {"root": None, "leaf": "root", "branch": "root"}
+    api.delete(f"/v1/checkpoints/{sandbox.info()['checkpoint_id']}")
+    assert sandbox.info()["checkpoint_id"] == middle["parent_id"]
 
 
 def test_a_checkpoint_outlives_its_sandbox_and_starts_new_ones(api):

@@ -6,7 +6,7 @@ import re
 
 import httpx
 import pytest
-from harness import MEMORY_MIB, MIB, Sandbox
+from harness import MEMORY_MIB, MIB, Sandbox, wait_until
 
 mcp = pytest.importorskip("mcp")
 
@@ -17,6 +17,7 @@ pytestmark = pytest.mark.host_only
 SMALL = {"template": "base", "memory_mib": MEMORY_MIB}
 TEXT_BYTES = 16 << 10
 PNG = b"\x89PNG\r\n\x1a\n"
+JOB = "cmd_" + "0" * 20
 # With what each needs beside the sandbox.
 ABOUT_A_SANDBOX = {
     "run_command": {"command": "true"},
@@ -29,6 +30,14 @@ ABOUT_A_SANDBOX = {
     "fork": {},
     "pause_sandbox": {},
     "delete_sandbox": {},
+    "start_job": {"command": "true"},
+    "list_jobs": {},
+    "job_output": {"job": JOB},
+    "kill_job": {"job": JOB},
+    "list_steps": {},
+    "show_patch": {},
+    "undo": {},
+    "promote": {"from": "box"},
 }
 LIST_TOOLS = {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}
 ACCEPT = {"Accept": "application/json, text/event-stream"}
@@ -54,7 +63,7 @@ def tools(box, transport):
 
 
 def output(tools, sandbox, command):
-    status, stdout = tools.texts("run_command", sandbox=sandbox, command=command)
+    status, stdout, _ = tools.texts("run_command", sandbox=sandbox, command=command)
     assert status == "exit code 0"
     return stdout.removeprefix("stdout:\n")
 
@@ -94,7 +103,47 @@ def test_the_tools_are_described_also_to_a_client_that_shakes_hands(api, transpo
         arguments = tool.input_schema["properties"].values()
         assert tool.description and all(argument["description"] for argument in arguments)
     reading = {name for name, tool in listed.items() if tool.annotations.read_only_hint}
-    assert reading == {"list_sandboxes", "read_file", "list_files"}
+    lists = {name for name in listed if name.startswith("list_")}
+    assert reading == lists | {"read_file", "job_output", "show_patch"}
+
+
+def test_a_model_sees_what_its_steps_did_undoes_one_and_keeps_a_fork(api):
+    with connect(api, "http", **SMALL) as tools:
+        box = {"sandbox": tools.json("create_sandbox")["id"]}
+        wrote = tools.texts("write_file", **box, path="app/main.py", content="print(6 * 7)\n")
+        broke = tools.texts("run_command", **box, command="sed -i s/7/8/ app/main.py; echo done")
+        assert (wrote[-1], broke[-1]) == ("This was step 1.", "This was step 2.")
+        assert output(tools, box["sandbox"], "python3 -S app/main.py") == "48\n"
+
+        steps = tools.json("list_steps", **box)["steps"]
+        assert [(it["step"], it["changed"]) for it in steps] == [(3, False), (2, True), (1, True)]
+        assert steps[1]["summary"] == "sed -i s/7/8/ app/main.py; echo done"
+        assert tools.texts("list_steps", **box, step=2)[1] == "output:\ndone\n"
+        [patch] = tools.texts("show_patch", **box, step=2, path="app")
+        assert patch.endswith("-print(6 * 7)\n+print(6 * 8)\n")
+        assert tools.json("undo", **box)["undone"] == [2, 3]
+        assert tools.texts("read_file", **box, path="app/main.py") == ["print(6 * 7)\n"]
+
+        [fork] = tools.json("fork", **box)["sandboxes"]
+        tools.texts("write_file", sandbox=fork["id"], path="app/main.py", content="better")
+        assert tools.json("promote", **box, **{"from": fork["id"]})["id"] == box["sandbox"]
+        assert tools.texts("read_file", **box, path="app/main.py") == ["better"]
+
+
+def test_a_job_is_started_followed_listed_and_killed(tools):
+    box = {"sandbox": "box"}
+    job = box | tools.json("start_job", **box, command="echo first; sleep 1000")
+    wait_until(lambda: len(tools.texts("job_output", **job)) > 1, "the job has written")
+    state, stdout = tools.texts("job_output", **job)
+    assert (json.loads(state), stdout) == (
+        {"state": "running", "next_offset": 6},
+        "stdout:\nfirst\n",
+    )
+    listed = {"job": job["job"], "command": "echo first; sleep 1000", "state": "running"}
+    assert tools.json("list_jobs", **box)["jobs"][0] == listed
+    tools.json("kill_job", **job)
+    [ended] = tools.texts("job_output", **job, offset=6, wait_s=60)
+    assert "killed" in json.loads(ended)["state"]
 
 
 def test_no_tool_gives_a_model_more_network_than_the_operator_did(api, transport):
@@ -150,7 +199,7 @@ def test_long_output_keeps_both_ends_and_says_what_was_cut(tools):
 def test_output_that_the_api_cut_does_not_pass_for_the_end(box):
     with connect(box.api, "http") as tools:
         flood = "head -c 9M /dev/zero | tr '\\0' x"
-        _, stdout, note = tools.texts("run_command", sandbox="box", command=flood)
+        _, stdout, note, _ = tools.texts("run_command", sandbox="box", command=flood)
     assert len(stdout) < TEXT_BYTES + 100 and "true end is not shown" in note
 
 
@@ -203,6 +252,8 @@ def test_bad_input_is_a_tool_error_that_names_its_cause(tools):
         ("write_file", {"path": "a", "content": "!", "base64": True}, "not base64"),
         ("checkpoint", {"name": "a b"}, "`name`"),
         ("fork", {"count": 11}, "1 to 10"),
+        ("job_output", {"job": "../files"}, "`job`"),
+        ("undo", {"before": 10**6}, "step_not_found"),
         *(
             ("list_files", {"sandbox": name}, "list_sandboxes")
             for name in ("missing", "", "..", "box/network", "box?x")

@@ -66,6 +66,7 @@ def test_every_route_succeeds_as_documented(api, sandbox):
     command.signal("KILL")
     sandbox.command(command.id).output()
     command.info()
+    api.get(f"{command.path}/output")
     api.request("OPTIONS", command.attach["url"])
 
     files = f"{sandbox.path}/files"
@@ -82,11 +83,16 @@ def test_every_route_succeeds_as_documented(api, sandbox):
     checkpoint = api.finish(api.post(f"{sandbox.path}/checkpoints"))["id"]
     sandbox.remove("copy", recursive=True)
     api.get(f"{sandbox.path}/diff", path="/home", **{"from": checkpoint})
+    sandbox.patch(path="/home", step=sandbox.steps()[-1]["n"])
+    sandbox.step(1)
+    sandbox.undo()
     sandbox.rollback(checkpoint, keep_current=False)
     exported = api.request("GET", f"/v1/checkpoints/{checkpoint}/export?memory=false").content
     api.request("POST", "/v1/checkpoints/import", content=exported)
     sandbox.update(name="renamed")
-    sandbox.fork(checkpoint=checkpoint)[0].delete()
+    [fork] = sandbox.fork(checkpoint=checkpoint)
+    sandbox.promote(fork)
+    fork.delete()
     api.operate("POST", "/v1/sandboxes")
     sandbox.pause()
     sandbox.resume()
@@ -98,6 +104,7 @@ def test_every_route_succeeds_as_documented(api, sandbox):
     api.post(f"{sandbox.path}/ports", port=8000)
     for part in ["/network", "/network/log", "/ports"]:
         api.get(sandbox.path + part)
+    api.patch("/v1/secrets/token", hosts=["example.com"])
     api.get("/v1/secrets")
     api.delete("/v1/secrets/token")
     api.delete(f"{sandbox.path}/ports/8000")
@@ -140,6 +147,7 @@ def test_schemathesis_finds_no_server_error_or_mismatch(api, sandbox, tmp_path):
         [parameters]
         "path.sandbox" = "{sandbox.id}"
         "path.command" = "{terminal.id}"
+        "path.step" = 1
         "path.checkpoint" = "{checkpoint}"
         "path.operation" = "{operation["id"]}"
         "path.project" = "{api.post("/v1/projects", name="spare")["id"]}"

@@ -90,6 +90,15 @@ def test_running_paused_and_forked_sandboxes_come_through_an_upgrade(new_server)
     assert witness.verified_steps(running) == (1,)
     assert witness.verified_steps(witness.start(api.create(), 4)) == (4,)
 
+    # The agent in its memory cannot tell what a step has changed, so each counts as a change.
+    assert not running.info()["undo"]
+    running.update(undo=True)
+    witness.step(running, 5)
+    assert running.start("sh", "-c", "exit 3").output().last.data["exit_code"] == 3
+    wait_until(lambda: running.steps()[-1]["exit_code"] == 3, "the command's end is recorded")
+    running.undo(steps=2)
+    assert witness.verified_steps(running) == (1,)
+
     # Its tokens name no key, so they last until any key that could have had them is deleted.
     def status_at_port():
         headers = {"Host": urlsplit(port["url"]).netloc, "Warren-Port-Token": port["token"]}

@@ -27,6 +27,20 @@ def test_a_python_process_keeps_its_variables_across_a_drain(cluster, sandbox):
     assert witness.verified_steps(sandbox) == (1,)
 
 
+def test_the_history_moves_with_a_sandbox_and_is_undone_on_another_node(cluster, sandbox):
+    first = cluster.node_of(sandbox)
+    for number in 2, 3:
+        witness.step(sandbox, number)
+    before = sandbox.steps()
+    cluster.cli("node", "drain", first.name)
+    sandbox.wait_for(state="running", node=cluster.other_than(first).name)
+    assert sandbox.steps() == before
+    witness.step(sandbox, 4)
+    last = before[-1]["n"]
+    assert sandbox.undo(steps=2)["undone"] == [last, last + 1]
+    assert witness.verified_steps(sandbox) == (1, 2)
+
+
 @pytest.mark.extra
 def test_sigterm_drains_a_node_and_a_paused_sandbox_resumes_on_another(cluster, api, sandbox):
     first = cluster.node_of(sandbox)

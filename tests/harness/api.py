@@ -229,6 +229,25 @@ class Sandbox:
         body["checkpoint"] = checkpoint
         return self.api.operate("POST", f"{self.path}/rollback", json=body)
 
+    def steps(self, **query: Any) -> list[Any]:
+        return self.api.items(f"{self.path}/steps", **query)
+
+    def step(self, n: int) -> Any:
+        return self.api.get(f"{self.path}/steps/{n}")
+
+    def undo(self, **body: Any) -> Any:
+        return self.api.operate("POST", f"{self.path}/undo", json=body)
+
+    def promote(self, fork: "Sandbox") -> Any:
+        return self.api.operate("POST", f"{self.path}/promote", json={"from": fork.id})
+
+    def diff(self, **query: Any) -> Any:
+        return self.api.get(f"{self.path}/diff", **query)
+
+    def patch(self, **query: Any) -> bytes:
+        query["format"] = "patch"
+        return self.api.request("GET", f"{self.path}/diff", params=query).content
+
     def fork(self, **body: Any) -> list["Sandbox"]:
         forked = self.api.operate("POST", f"{self.path}/fork", json=body)
         return [Sandbox(self.api, copy["id"]) for copy in forked["sandboxes"]]

@@ -49,6 +49,15 @@ def test_a_new_value_keeps_the_hosts_until_others_are_given(guest):
     assert "served" in guest.get(OTHER)
 
 
+def test_the_hosts_change_without_the_value(guest, journal):
+    guest.set_secret(name := marker(), value := marker(), hosts=[API])
+    guest.set_policy(allow=[API, OTHER], inject=[bearer(API, name), bearer(OTHER, name)])
+    assert guest.api.patch(f"/v1/secrets/{name}", hosts=[OTHER])["hosts"] == [OTHER]
+    assert "secret_host_mismatch" in guest.get(API)
+    assert "served" in guest.get(OTHER)
+    assert [arrival.sni for arrival in journal.holding(value)] == [OTHER]
+
+
 def test_a_project_cannot_use_anothers_secret(guest, api, journal):
     guest.set_secret("token", value := marker())
     stranger = Guest(api.create(network={"allow": [API], "inject": [bearer(API)]}))

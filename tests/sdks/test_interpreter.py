@@ -133,17 +133,17 @@ def test_an_mcp_client_gets_a_chart_as_an_image(api, transport, full):
     with connect(api, transport) as tools:
         box = {"sandbox": tools.json("create_sandbox")["id"]}
         tools.texts("write_file", **box, path="sales.csv", content="city,total\nOslo,3\nLima,4\n")
-        status, chart, table = tools.blocks("run_code", **box, code=CHART, timeout_s=600)
+        status, chart, table, _ = tools.blocks("run_code", **box, code=CHART, timeout_s=600)
         assert status.text == "done" and "Lima" in table.text
         assert chart.mime_type == "image/png" and base64.b64decode(chart.data)[1:4] == b"PNG"
         if not full:
             return
 
-        tools.json("checkpoint", **box, name="loaded")
-        status, error = tools.texts("run_code", **box, code="del frame; frame")
+        status, error, _ = tools.texts("run_code", **box, code="del frame; frame")
         assert status == "failed" and "NameError" in error and "\x1b" not in error
-        tools.json("rollback", **box, checkpoint="loaded")
-        assert tools.texts("run_code", **box, code="len(frame)") == ["done", "result:\n2"]
+        # The cell changed no file, but it counts.
+        assert tools.json("undo", **box)["undone"] == [3]
+        assert tools.texts("run_code", **box, code="len(frame)")[:2] == ["done", "result:\n2"]
 
 
 @both_ways

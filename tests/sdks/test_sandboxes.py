@@ -158,6 +158,19 @@ def test_snapshots_and_forks_keep_memory_and_a_name_means_the_newest(create):
     assert not Sandbox.delete_snapshot(newest.snapshot_id)
 
 
+def test_requests_are_steps_which_get_checkpoints_only_once_undo_is_on(create, api):
+    sandbox = create()
+    native = NativeSandbox(api, sandbox.sandbox_id)
+    sandbox.files.write("notes", "one")
+    assert native.checkpoints() == []
+    native.update(undo=True)
+    sandbox.commands.run("echo two >notes")
+    steps = [(it["kind"], it["summary"], it["changed"]) for it in native.steps()]
+    assert steps == [("file", "notes", True), ("command", "echo two >notes", True)]
+    native.undo()
+    assert sandbox.files.read("notes") == "one"
+
+
 def test_network_rules_add_a_secret_outside_the_guest(create, internet):
     def reaches(host):
         return sandbox.commands.run(f"curl -sk https://{host}/sdk; true").stdout

@@ -24,8 +24,8 @@ pub use calls::{
 };
 pub use guest::{
     Agent, AgentConnector, Binaries, ByteStream, CodeStep, Comparison, ConnectionPurpose, Counters,
-    Event, Events, Exclusions, Guest, GuestEndpoint, GuestGate, GuestInfo, LastStep,
-    OpenConnection, Stream, Target, Tunnel,
+    Event, Events, Exclusions, Guest, GuestEndpoint, GuestGate, GuestInfo, OpenConnection, Stream,
+    Target, Tunnel,
 };
 pub use lifecycle::SandboxState;
 pub use local::{DAMAGED, LocalNode};
@@ -36,7 +36,9 @@ pub use records::{
 };
 pub use report::{Report, StandbyCounts};
 pub use requests::{Contents, Label, Purge, Request, Submission, Waking};
-pub use steps::{NewStep, OpenStep, RecentSteps, StepDetails, StepEnd, StepRecord, StepRecorder};
+pub use steps::{
+    LastStep, NewStep, OpenStep, RecentSteps, StepDetails, StepEnd, StepRecord, StepRecorder,
+};
 pub use warren_protocol::{Attributes, Change, ChangeKind, Details, EntryKind};
 
 pub const VERSION: u32 = 1;

@@ -1,6 +1,10 @@
 //! How a step gets into a sandbox's history. Control's [`Guest`](crate::Guest) tells the node when
 //! each begins and ends, and the node sends a [`StepRecord`] to the record store.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
 use async_trait::async_trait;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -81,4 +85,18 @@ pub struct RecentSteps {
     pub last_n: u64,
     /// Those of its own that have not ended, and the newest that is not undone.
     pub steps: Vec<StepRecord>,
+}
+
+/// The `n` of the newest step that a guest has begun, for the reply to name.
+#[derive(Clone, Default)]
+pub struct LastStep(Arc<AtomicU64>);
+
+impl LastStep {
+    pub fn get(&self) -> Option<u64> {
+        Some(self.0.load(Relaxed)).filter(|n| *n > 0)
+    }
+
+    pub(crate) fn set(&self, n: u64) {
+        self.0.store(n, Relaxed);
+    }
 }

@@ -36,17 +36,28 @@ struct Asked {
     step: Option<u64>,
     /// Compares only what is under this path; `/` by default. A patch's paths start here.
     path: Option<String>,
-    /// Globs to leave out: a name at any depth, a path from `path`, or an absolute one. A patch
-    /// always leaves out `.git`.
-    // The struct's parser cannot read a parameter that is repeated.
-    #[serde(skip)]
-    #[param(required = false)]
-    exclude: Vec<String>,
     /// `paths` by default.
     #[param(inline)]
     format: Option<Format>,
     /// True by default. With false, a patch only names binary and large files, so it may not apply.
     binary: Option<bool>,
+}
+
+// Apart from `Asked`, whose parser cannot read a parameter that is repeated.
+#[derive(IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Excluded {
+    /// Globs to leave out: a name at any depth, a path from `path`, or an absolute one. A patch
+    /// always leaves out `.git`.
+    #[param(required = false)]
+    exclude: Vec<String>,
+}
+
+impl Excluded {
+    fn among(pairs: Vec<(String, String)>) -> Self {
+        let globs = pairs.into_iter().filter(|(name, _)| name == "exclude").map(|(_, glob)| glob);
+        Self { exclude: globs.collect() }
+    }
 }
 
 #[derive(Deserialize, PartialEq, ToSchema)]
@@ -60,7 +71,7 @@ enum Format {
 ///
 /// The reply lists paths or, with `format=patch`, is a patch that `git apply` takes.
 #[utoipa::path(
-    get, path = "/v1/sandboxes/{sandbox}/diff", tag = "history", params(Asked),
+    get, path = "/v1/sandboxes/{sandbox}/diff", tag = "history", params(Asked, Excluded),
     responses((status = 200, content((Diff = "application/json"), (Binary = "application/octet-stream"))), (status = 413), GuestProblems)
 )]
 async fn diff_sandbox(
@@ -69,7 +80,7 @@ async fn diff_sandbox(
     Query(asked): Query<Asked>,
     Query(pairs): Query<Vec<(String, String)>>,
 ) -> Result<Response> {
-    let Asked { from, before, to, step, path, mut exclude, format, binary } = asked;
+    let Asked { from, before, to, step, path, format, binary } = asked;
     let span = match (from, before, to, step) {
         (None, None, None, Some(n)) => Span::Step(n),
         (None, Some(n), to, None) => Span::SinceStep { n, to },
@@ -78,7 +89,7 @@ async fn diff_sandbox(
     };
     let root = Target { path: path.unwrap_or_else(|| "/".into()), user: None };
     limits::check_path("path", &root.path)?;
-    exclude.extend(pairs.into_iter().filter(|(name, _)| name == "exclude").map(|(_, glob)| glob));
+    let Excluded { mut exclude } = Excluded::among(pairs);
     limits::check_total("exclude", exclude.len(), limits::DIFF_EXCLUDES, "patterns")?;
     let is_patch = format == Some(Format::Patch);
     exclude.extend(is_patch.then(|| ".git".into()));

@@ -32,10 +32,10 @@ pub use self::diff::{Binaries, Comparison, Exclusions};
 pub use self::files::{ByteStream, Target};
 pub use self::gate::{GuestEndpoint, GuestGate};
 use self::gate::{SESSION_LIMIT, Session};
-pub use self::recording::{CodeStep, LastStep};
+pub use self::recording::CodeStep;
 pub use self::remote::GuestInfo;
 pub use self::tunnel::Tunnel;
-use crate::Waking;
+use crate::{LastStep, Waking};
 
 /// One caller's session with a VM. The sandbox is not idle while this, or a stream from it, exists.
 #[derive(Clone)]

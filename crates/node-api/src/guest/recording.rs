@@ -1,9 +1,6 @@
 //! Recording a guest's requests as steps. Every front goes through here, so none can miss one.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 
 use warren_model::limits::STEP_SUMMARY_BYTES;
 use warren_model::{Code, Exit, Result, StepKind};
@@ -11,19 +8,9 @@ use warren_protocol::{Activity, Outcome, Reply, Request, redacted_end, redacted_
 
 use super::agent::unexpected_reply;
 use super::{Agent, Guest};
-use crate::{NewStep, OpenStep, StepEnd};
+use crate::{LastStep, NewStep, OpenStep, StepEnd};
 
 type Variables = BTreeMap<String, String>;
-
-/// The `n` of the newest step that a guest has begun, for the reply to name.
-#[derive(Clone, Default)]
-pub struct LastStep(Arc<AtomicU64>);
-
-impl LastStep {
-    pub fn get(&self) -> Option<u64> {
-        Some(self.0.load(Relaxed)).filter(|n| *n > 0)
-    }
-}
 
 /// A step that has begun. It is empty in a VM that has no history, such as a build's.
 #[derive(Default)]
@@ -99,7 +86,7 @@ impl Guest {
         let summary = redacted_start(summary, STEP_SUMMARY_BYTES, env);
         let step = NewStep { kind, summary, key_id: self.key_id.clone(), command_id };
         let step = self.begin_step(step).await?;
-        step.iter().for_each(|step| self.last_step.0.store(step.n(), Relaxed));
+        step.iter().for_each(|step| self.last_step.set(step.n()));
         Ok(Recording(step))
     }
 

@@ -1,0 +1,1 @@
+"""Steps, undo, diffs, bisect and promote."""
