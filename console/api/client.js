@@ -1,9 +1,13 @@
 // Requests to the public API. Addresses are relative, so a proxy may serve Warren under a prefix.
 
+import { delay } from "./poll.js";
+
 /** Items on a page, and so in any list here. */
 export const LIST_ITEMS = 1000;
 /** Of one long poll: less than proxies allow a silent connection. */
 export const WAIT = { Prefer: "wait=25" };
+export const GENERATION = "Warren-Generation";
+const RETRY_MS = 1000;
 
 /**
  * @typedef {object} Options
@@ -18,15 +22,21 @@ export const WAIT = { Prefer: "wait=25" };
 /** A problem document, from a reply or from a failed operation. */
 export class Refused extends Error {
   /** @param {Problem} problem */
-  constructor({ code, detail }) {
+  constructor({ code, detail, retryable }) {
     super(detail);
     this.code = code;
+    this.retryable = retryable;
   }
 }
 
 /** @param {unknown} error @param {...string} codes */
 export function isRefusal(error, ...codes) {
   return error instanceof Refused && codes.includes(error.code);
+}
+
+/** Whether asking again would get the same answer. @param {unknown} error */
+export function isFinal(error) {
+  return error instanceof Refused && !error.retryable;
 }
 
 /** @type {{ key: string, onRejected: (refusal: Refused) => void } | undefined} */
@@ -116,18 +126,69 @@ export async function list(path, options = {}) {
 }
 
 /**
+ * At most `limit` bytes of a reply, whatever length it claims.
+ * @param {string[]} path @param {number} limit @param {Options} options
+ */
+export async function readStart(path, limit, options) {
+  const reader = (await send("GET", path, options)).body?.getReader();
+  const chunks = [];
+  let length = 0;
+  while (reader && length <= limit) {
+    const { value } = await reader.read();
+    if (!value) break;
+    chunks.push(value);
+    length += value.length;
+  }
+  await reader?.cancel();
+  // A blob shares the console's origin, so it must never have a type that a browser would run.
+  return {
+    content: new Blob(chunks).slice(0, limit, "application/octet-stream"),
+    cut: length > limit,
+  };
+}
+
+/**
+ * Repeats `attempt` until it succeeds, is refused for good, or `signal` aborts. Whatever follows a
+ * stream or an operation goes through this, and so outlasts a broken connection or a restart.
+ * @template T @param {() => Promise<T>} attempt It must be safe to repeat.
+ * @param {AbortSignal} [signal] @param {import("./poll.js").Trouble} [trouble]
+ */
+export async function persist(attempt, signal, trouble) {
+  for (;;) {
+    try {
+      const result = await attempt();
+      trouble?.show();
+      return result;
+    } catch (error) {
+      signal?.throwIfAborted();
+      if (isFinal(error)) throw error;
+      trouble?.show(error);
+      await delay(RETRY_MS, signal);
+    }
+  }
+}
+
+/**
  * Asks for an operation, and gives its result.
  * @param {string} method @param {string[]} path @param {Options} [options]
  */
 export async function operate(method, path, options) {
-  return finish(await call(method, path, { ...options, headers: WAIT }));
+  const headers = { ...options?.headers, ...WAIT };
+  const { error, result } = await ended(await call(method, path, { ...options, headers }));
+  if (error) throw new Refused(error);
+  return result;
 }
 
-/** @param {Operation} operation @param {AbortSignal} [signal] */
-export async function finish(operation, signal) {
-  while (operation.state === "pending" || operation.state === "running") {
-    operation = await get(["operations", operation.id], { headers: WAIT, signal });
+/** @param {Operation} operation */
+export function hasEnded({ state }) {
+  return state === "succeeded" || state === "failed";
+}
+
+/** Waits for it to end. @param {Operation} operation @param {AbortSignal} [signal] */
+export async function ended(operation, signal) {
+  const path = ["operations", operation.id];
+  while (!hasEnded(operation)) {
+    operation = await persist(() => get(path, { headers: WAIT, signal }), signal);
   }
-  if (operation.error) throw new Refused(operation.error);
-  return operation.result;
+  return operation;
 }

@@ -2,26 +2,28 @@
 
 export const PERIOD_MS = 2000;
 
+/** @typedef {{ show: (error?: unknown) => void }} Trouble Shows an error, or with none clears it. */
+
 /**
  * Ends early when `signal` aborts.
- * @param {number} ms @param {AbortSignal} signal @returns {Promise<void>}
+ * @param {number} ms @param {AbortSignal} [signal] @returns {Promise<void>}
  */
 export function delay(ms, signal) {
   return new Promise((resolve) => {
     const end = () => {
       clearTimeout(timer);
-      signal.removeEventListener("abort", end);
+      signal?.removeEventListener("abort", end);
       resolve();
     };
-    const timer = setTimeout(end, signal.aborted ? 0 : ms);
-    signal.addEventListener("abort", end);
+    const timer = setTimeout(end, signal?.aborted ? 0 : ms);
+    signal?.addEventListener("abort", end);
   });
 }
 
 /**
  * Runs `step` each period while the tab is in view, never twice at once, until `signal` aborts.
  * @param {AbortSignal} signal
- * @param {{ show: (error?: unknown) => void }} trouble Told how each step went.
+ * @param {Trouble} trouble Told how each step went.
  * @param {() => Promise<void>} step
  * @returns {() => void} Runs it again without waiting.
  */

@@ -3,6 +3,7 @@
 interface Problem {
   code: string;
   detail: string;
+  retryable: boolean;
 }
 
 interface Operation {
@@ -40,7 +41,9 @@ interface Sandbox {
   auto_resume: boolean;
   paused_retention_s: number;
   checkpoint_interval_s: number;
+  undo: boolean;
   checkpoint_id: string | null;
+  kept_checkpoint_id: string | null;
   created_at: string;
   expires_at: string | null;
 }
@@ -58,6 +61,7 @@ interface Metrics {
 interface Checkpoint {
   id: string;
   name: string | null;
+  note: string | null;
   parent_id: string | null;
   sandbox_id: string;
   automatic: boolean;
@@ -67,6 +71,41 @@ interface Checkpoint {
   created_at: string;
   /** Only in a cluster. */
   replicated?: boolean;
+}
+
+interface Step {
+  n: number;
+  kind: "command" | "code" | "file";
+  summary: string;
+  key_id: string | null;
+  sandbox_id: string;
+  started_at: string;
+  ended_at: string | null;
+  exit_code: number | null;
+  timed_out: boolean;
+  changed: boolean;
+  checkpoint_id: string | null;
+  can_undo: boolean;
+  outside: Outside[];
+  outside_truncated: boolean;
+  undone: boolean;
+  /** Only from the GET of one step. */
+  output?: string;
+}
+
+interface Outside {
+  host: string;
+  port: number;
+  method: string | null;
+  path: string | null;
+}
+
+interface Undone {
+  sandbox: Sandbox;
+  undone: number[];
+  outside: Outside[];
+  outside_truncated: boolean;
+  memory_at: string;
 }
 
 interface Diff {
@@ -79,7 +118,7 @@ interface Diff {
 interface Exit {
   exit_code: number;
   timed_out: boolean;
-  out_of_memory: boolean;
+  out_of_memory?: boolean;
 }
 
 interface Command {

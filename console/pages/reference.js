@@ -4,6 +4,7 @@ import { input } from "../ui/controls.js";
 import { fill, h } from "../ui/dom.js";
 import { troubleSpot } from "../ui/notices.js";
 import { pageHead } from "../ui/page.js";
+import { example } from "./example.js";
 import { fieldList, prose, schemaView } from "./schema.js";
 
 /**
@@ -12,6 +13,8 @@ import { fieldList, prose, schemaView } from "./schema.js";
  * @typedef {object} Route
  * @property {string} method
  * @property {string} path
+ * @property {string} operationId
+ * @property {object[]} [security] Absent if it takes an API key.
  * @property {string[]} [tags]
  * @property {string} [summary]
  * @property {string} [description]
@@ -29,12 +32,15 @@ function bodyView(title, { description, content = {} }, schemas) {
 }
 
 /** @param {Route} route @param {Record<string, Schema>} schemas */
-function routeView({ description, parameters = [], requestBody, responses }, schemas) {
+function routeView(route, schemas) {
+  const { description, parameters = [], requestBody, responses } = route;
   const fields = parameters.map((it) => ({ ...it, note: it.in }));
   const replies = Object.entries(responses);
   const problems = replies.map(([status]) => status).filter((status) => !(Number(status) < 400));
   return [
     prose(description),
+    h("h3", {}, "Example"),
+    h("pre", { class: "example" }, example(route, schemas)),
     fields.length > 0 && h("h3", {}, "Parameters"),
     fieldList(fields, schemas),
     ...(requestBody ? bodyView("Request", requestBody, schemas) : []),
@@ -60,6 +66,28 @@ function routeEntry(route, schemas) {
   return h("details", { class: "route", ontoggle }, summary, body);
 }
 
+function authentication() {
+  const url = new URL(".", document.baseURI).href.replace(/\/$/, "");
+  return h(
+    "section",
+    { class: "card padded", "aria-label": "Authentication" },
+    h("h2", {}, "Authentication"),
+    prose(
+      "Send an API key as `Authorization: Bearer KEY`. Make one with `warren key create`, or use " +
+        "`admin.key` in the server's data directory. The examples expect these variables, and one " +
+        "for each id or name in a path, such as `$SANDBOX`.",
+    ),
+    h("pre", { class: "example" }, `export WARREN_URL=${url} WARREN_API_KEY=KEY`),
+  );
+}
+
+/** Every word must occur, in any order. @param {Route} route @param {string} search */
+function matches({ method, path, summary, operationId, tags }, search) {
+  const text = `${method} ${path} ${summary} ${operationId} ${tags}`.toLowerCase();
+  const words = search.toLowerCase().split(/\s+/);
+  return words.every((word) => text.includes(word));
+}
+
 /** @param {AbortSignal} signal */
 export function referencePage(signal) {
   const trouble = troubleSpot();
@@ -75,10 +103,7 @@ export function referencePage(signal) {
       Object.entries(methods).map(([method, route]) => ({ ...route, method, path })),
     );
     const draw = () => {
-      const wanted = filter.value.trim().toLowerCase();
-      const matching = routes.filter(({ method, path, summary }) =>
-        `${method} ${path} ${summary}`.toLowerCase().includes(wanted),
-      );
+      const matching = routes.filter((route) => matches(route, filter.value));
       const groups = [...Map.groupBy(matching, (route) => route.tags?.[0])].flatMap(
         ([tag, group]) => [
           h("h2", { class: "tag" }, tag),
@@ -97,5 +122,5 @@ export function referencePage(signal) {
 
   load().catch(trouble.show);
   const source = h("a", { href: "openapi.json" }, "openapi.json");
-  return [pageHead("API reference", source, filter), trouble.element, sections];
+  return [pageHead("API reference", source, filter), trouble.element, authentication(), sections];
 }

@@ -45,7 +45,7 @@ function resolve(schema, schemas) {
 }
 
 /** @param {Schema} schema @param {Record<string, Schema>} schemas @returns {Field[]} */
-function fieldsOf(schema, schemas) {
+export function fieldsOf(schema, schemas) {
   const { properties = {}, required = [], allOf = [] } = resolve(schema, schemas);
   const own = Object.entries(properties).map(([name, schema]) => ({
     name,

@@ -12,7 +12,7 @@ import { table } from "../ui/table.js";
 
 /**
  * A browser would turn the line breaks in pasted text into spaces, unseen in a password's field.
- * @param {{ show: (error?: unknown) => void }} trouble
+ * @param {import("../api/poll.js").Trouble} trouble
  */
 function valueInput(trouble) {
   const element = input({ name: "value", type: "password", required: true });
@@ -49,6 +49,19 @@ function askToSet(name, then) {
 }
 
 /** @param {string} name @param {() => void} then */
+async function askToLimit(name, then) {
+  /** @type {{ items: Secret[] }} */
+  const { items } = await list(["secrets"]);
+  const hosts = items.find((it) => it.name === name)?.hosts;
+  const text = { name: "hosts", rows: 6, required: true, spellcheck: "false" };
+  const hint = "One on each line; * allows any. The value stays as it is.";
+  const fields = [field("Hosts", h("textarea", text, hosts?.join("\n") ?? "*"), hint)];
+  ask({ title: `Hosts of ${name}`, verb: "Save", fields }, (values) =>
+    call("PATCH", ["secrets", name], { json: { hosts: values.words("hosts") ?? [] } }).then(then),
+  );
+}
+
+/** @param {string} name @param {() => void} then */
 function askToDelete(name, then) {
   const remove = () => call("DELETE", ["secrets", name]).then(then);
   confirmDelete(name, remove, "Requests to a host whose rules use it will fail.");
@@ -65,12 +78,17 @@ export function secretsPage(signal) {
     },
     [
       ["Name", (it) => h("strong", {}, it.name), "name"],
-      ["May go to", (it) => it.hosts?.join(", ") ?? "any host that a policy names", "rest"],
+      [
+        "May go to",
+        (it) => it.hosts?.join(", ") ?? "any host that a policy names",
+        "whole stretch",
+      ],
       ["Version", (it) => it.version, "number"],
       ["Set", (it) => ago(it.updated_at), "faint"],
       [
         "Actions",
         ({ name }) => [
+          rowButton("Hosts", `of ${name}`, () => askToLimit(name, refresh)),
           rowButton("Replace", name, () => askToSet(name, refresh)),
           rowButton("Delete", name, () => askToDelete(name, refresh)),
         ],

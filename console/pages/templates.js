@@ -1,6 +1,6 @@
 // The project's templates, and the builds that this tab has seen.
 
-import { call, list } from "../api/client.js";
+import { call, get, hasEnded, isFinal, list } from "../api/client.js";
 import { poll } from "../api/poll.js";
 import { askToCreate } from "../sandbox/lifecycle.js";
 import { button, field, form, input, rowButton } from "../ui/controls.js";
@@ -11,7 +11,7 @@ import { troubleSpot } from "../ui/notices.js";
 import { pageHead } from "../ui/page.js";
 import { go, href } from "../ui/route.js";
 import { table } from "../ui/table.js";
-import { askToBuild, recentBuilds } from "./build.js";
+import { askToBuild, buildStatus, recentBuilds } from "./builds.js";
 
 /** @param {Template} template @param {() => void} then */
 function askToDelete({ name }, then) {
@@ -41,32 +41,54 @@ export function templatesPage(signal) {
       ],
     ],
   );
-  const refresh = poll(signal, trouble, async () => {
-    templates.show(await list(["templates"], { signal }));
-  });
+
+  /** Null for one that the server has forgotten. @type {Map<string, Operation | null>} */
+  const operations = new Map();
+  /** @param {import("./builds.js").Build} build */
+  function stateOf({ id }) {
+    const operation = operations.get(id);
+    return operation ? buildStatus(operation) : operation === null && "no longer known";
+  }
 
   const builds = table(
     {
       label: "Builds",
       empty: "No build has been started from this tab.",
-      key: (/** @type {import("./build.js").Build} */ it) => it.id,
+      key: (/** @type {import("./builds.js").Build} */ it) => it.id,
     },
     [
       ["Template", (it) => h("a", { href: href(["templates", it.id]) }, it.name), "name"],
+      ["State", stateOf],
       ["Operation", (it) => it.id, "rest faint mono"],
       ["Started", (it) => ago(it.started_at), "faint"],
+      ["Actions", (it) => rowButton("Edit", `build ${it.id}`, () => askToBuild(it)), "actions"],
     ],
   );
-  builds.show({ items: recentBuilds() });
+
+  const refresh = poll(signal, trouble, async () => {
+    templates.show(await list(["templates"], { signal }));
+    for (const { id } of recentBuilds()) {
+      const known = operations.get(id);
+      if (known === null || (known && hasEnded(known))) continue;
+      const asking = get(["operations", id], { signal });
+      operations.set(id, await asking.catch((it) => (isFinal(it) ? null : Promise.reject(it))));
+    }
+    builds.show({ items: recentBuilds() });
+  });
+
+  const idRule = { pattern: "[a-z0-9]+", "data-rule": "must be an id, in letters and digits" };
   const find = form(
     { class: "inline" },
     (values) => go(["templates", values.text("id") ?? ""]),
-    field("Another build's operation", input({ name: "id", pattern: "[a-z0-9]+", required: true })),
+    field("Another build's operation", input({ name: "id", required: true, ...idRule })),
     h("button", {}, "Show log"),
   );
 
   return [
-    pageHead("Templates", button("Build a template", askToBuild, { class: "primary" })),
+    pageHead(
+      "Templates",
+      button("Build a template", () => askToBuild(), { class: "primary" }),
+    ),
     trouble.element,
     templates.element,
     h("header", { class: "head" }, h("h2", {}, "Builds"), find),

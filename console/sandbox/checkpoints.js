@@ -4,33 +4,27 @@ import { list } from "../api/client.js";
 import { poll } from "../api/poll.js";
 import { rowButton } from "../ui/controls.js";
 import { h } from "../ui/dom.js";
-import { ago, bytes, nameOf, status } from "../ui/format.js";
+import { ago, bytes, oneLine, status } from "../ui/format.js";
 import { troubleSpot } from "../ui/notices.js";
 import { href } from "../ui/route.js";
 import { table } from "../ui/table.js";
 import { askToCheckpoint, askToDelete, askToFork, askToRollBack } from "./checkpoint-actions.js";
+import { titler } from "./checkpoint-titles.js";
 import { showDiff } from "./diff.js";
 import { drawSlice, layOut } from "./graph.js";
 
 /**
+ * @typedef {import("./checkpoint-titles.js").Titled} Titled
+ *
  * @typedef {object} Entry A node of the tree.
  * @property {string} id
  * @property {string | undefined} parent
  * @property {string} label
  * @property {"now" | "explicit" | "automatic" | "template"} kind
- * @property {Checkpoint} [checkpoint]
+ * @property {Titled} [checkpoint]
  */
 
-/** @type {Record<string, string>} */
-const CAUSES = {
-  interval: "On schedule",
-  pause: "At a pause",
-  fork: "At a fork",
-  rollback: "Before a rollback",
-  crash: "Disk after a crash",
-};
-
-/** @param {Sandbox} sandbox @param {Checkpoint[]} checkpoints Newest first. @returns {Entry[]} */
+/** @param {Sandbox} sandbox @param {Titled[]} checkpoints Newest first. @returns {Entry[]} */
 function entries(sandbox, checkpoints) {
   const listed = new Set(checkpoints.map(({ id }) => id));
   // One that is beyond the list, or the key's reach, gets no edge.
@@ -43,7 +37,7 @@ function entries(sandbox, checkpoints) {
       (checkpoint) => ({
         id: checkpoint.id,
         parent: parent(checkpoint.parent_id),
-        label: checkpoint.name ?? CAUSES[checkpoint.cause] ?? "Unnamed",
+        label: checkpoint.title,
         kind: checkpoint.automatic ? "automatic" : "explicit",
         checkpoint,
       }),
@@ -53,12 +47,13 @@ function entries(sandbox, checkpoints) {
 }
 
 /** @param {Checkpoint} checkpoint @param {string} sandbox */
-function traits({ has_memory, sandbox_id, replicated }, sandbox) {
+function traits({ has_memory, sandbox_id, replicated, note }, sandbox) {
   return [
     h("span", { class: "badge" }, has_memory ? "memory + disk" : "disk only"),
     sandbox_id !== sandbox && h("span", { class: "badge" }, "inherited"),
     replicated !== undefined &&
       (replicated ? status("replicated", "good") : status("not replicated", "busy")),
+    note && h("span", { class: "note", title: oneLine(note) }, oneLine(note)),
   ];
 }
 
@@ -67,23 +62,26 @@ export function checkpointsTab({ id, pathOf, signal, watch, refresh: refreshSand
   const trouble = troubleSpot();
   /** @type {Sandbox} */
   let sandbox;
-  /** @type {{ items: Checkpoint[], more: boolean }} */
+  /** @type {{ items: Titled[], more: boolean }} */
   let page = { items: [], more: false };
+  /** The steps are read again only when the checkpoints are others. */
+  let titles = { of: "", add: (/** @type {Checkpoint} */ it) => ({ ...it, title: it.id }) };
 
   /** @param {Entry} entry */
   function actions({ kind, checkpoint }) {
     if (kind === "now") {
       return [
         rowButton("Checkpoint", "now", () => askToCheckpoint(id, refreshSandbox), "leading"),
-        rowButton("Fork", "now", () => askToFork(id, undefined)),
+        rowButton("Fork", "now", () => askToFork(id)),
       ];
     }
     if (!checkpoint) return [];
-    const name = nameOf(checkpoint);
+    const name = checkpoint.title;
+    const state = { title: `“${name}”`, from: { checkpoint: checkpoint.id } };
     const files = href(pathOf("files"), { checkpoint: checkpoint.id });
     return [
       rowButton("Roll back", `to ${name}`, () => askToRollBack(id, checkpoint, refreshSandbox)),
-      rowButton("Fork", name, () => askToFork(id, checkpoint)),
+      rowButton("Fork", name, () => askToFork(id, state)),
       rowButton("Diff", name, () => showDiff(id, checkpoint, page.items)),
       h("a", { class: "button quiet", href: files, "aria-label": `Files of ${name}` }, "Files"),
       // An inherited one is another sandbox's to delete.
@@ -95,7 +93,7 @@ export function checkpointsTab({ id, pathOf, signal, watch, refresh: refreshSand
   /** The drawing, in words. @param {Entry} entry */
   function descent({ parent }) {
     const from = page.items.find((checkpoint) => checkpoint.id === parent);
-    return parent && h("span", { class: "unseen" }, `from ${from ? nameOf(from) : "the template"}`);
+    return parent && h("span", { class: "unseen" }, `from ${from?.title ?? "the template"}`);
   }
 
   const tree = table(
@@ -106,9 +104,9 @@ export function checkpointsTab({ id, pathOf, signal, watch, refresh: refreshSand
     },
     [
       ["Tree", (it) => [drawSlice(it.slice, it.kind), descent(it)], "graph"],
-      ["Checkpoint", (it) => h("span", { class: it.kind }, it.label), "name"],
+      ["Checkpoint", (it) => h("span", { class: it.kind, title: it.label }, it.label), "name"],
       ["Id", (it) => it.checkpoint?.id, "faint mono spare"],
-      ["Holds", (it) => it.checkpoint && traits(it.checkpoint, id), "stretch"],
+      ["Holds", (it) => it.checkpoint && traits(it.checkpoint, id), "rest holds"],
       ["Adds", (it) => it.checkpoint && bytes(it.checkpoint.stored_bytes), "number"],
       ["Made", (it) => it.checkpoint && ago(it.checkpoint.created_at), "faint"],
       ["Actions", actions, "actions"],
@@ -116,7 +114,11 @@ export function checkpointsTab({ id, pathOf, signal, watch, refresh: refreshSand
   );
 
   const refresh = poll(signal, trouble, async () => {
-    page = await list(["sandboxes", id, "checkpoints"], { signal });
+    /** @type {{ items: Checkpoint[], more: boolean }} */
+    const { items, more } = await list(["sandboxes", id, "checkpoints"], { signal });
+    const ids = items.map((it) => it.id).join();
+    if (ids !== titles.of) titles = { of: ids, add: await titler(id, items, signal) };
+    page = { items: items.map(titles.add), more };
     tree.show({ items: layOut(entries(sandbox, page.items)), more: page.more });
   });
   watch((latest) => {

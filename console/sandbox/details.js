@@ -39,6 +39,7 @@ export function detailsTab({ watch }) {
         ["After a crash", it.on_crash],
         ["Deleted when paused", after(it.paused_retention_s)],
         ["Next deadline", it.expires_at ? new Date(it.expires_at).toLocaleString() : "none"],
+        ["Steps can be undone", it.undo ? "yes" : "no"],
         ["Checkpoints itself", interval ? `every ${duration(interval)}` : "never"],
       ]),
       card("Metadata", Object.entries(it.metadata)),

@@ -4,7 +4,7 @@ import { get } from "../api/client.js";
 import { button, field, form, input, select } from "../ui/controls.js";
 import { openDialog } from "../ui/dialog.js";
 import { fill, h } from "../ui/dom.js";
-import { nameOf, oneLine } from "../ui/format.js";
+import { oneLine } from "../ui/format.js";
 
 const SHOWN = 1000;
 const KINDS = /** @type {const} */ (["added", "changed", "removed"]);
@@ -30,12 +30,14 @@ function describe(diff) {
   ];
 }
 
-/** @param {string} sandbox @param {Checkpoint} from @param {Checkpoint[]} checkpoints */
+/** @typedef {import("./checkpoint-titles.js").Titled} Titled */
+
+/** @param {string} sandbox @param {Titled} from @param {Titled[]} checkpoints */
 export function showDiff(sandbox, from, checkpoints) {
   const closing = new AbortController();
   const result = h("div", { class: "stack" });
   /** @type {[string, string][]} */
-  const others = checkpoints.filter(({ id }) => id !== from.id).map((it) => [it.id, nameOf(it)]);
+  const others = checkpoints.filter(({ id }) => id !== from.id).map((it) => [it.id, it.title]);
   const choice = form(
     { class: "inline" },
     async (values) => {
@@ -56,7 +58,7 @@ export function showDiff(sandbox, from, checkpoints) {
     button("Close", () => dialog.close()),
   );
   /** @type {HTMLDialogElement} */
-  const dialog = openDialog(`Compare ${nameOf(from)}`, choice, result, close);
+  const dialog = openDialog(`Compare “${from.title}”`, choice, result, close);
   dialog.classList.add("wide");
   dialog.addEventListener("close", () => closing.abort());
 }

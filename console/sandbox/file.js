@@ -1,6 +1,6 @@
 // One file's contents. The guest may lie about its size, so only what arrives is counted.
 
-import { send } from "../api/client.js";
+import { readStart } from "../api/client.js";
 import { h } from "../ui/dom.js";
 import { bytes, oneLine, plain } from "../ui/format.js";
 
@@ -11,23 +11,8 @@ const DOWNLOAD_BYTES = 256 * 1024 * 1024;
 /** @typedef {{ path: string, checkpoint: string | undefined }} Place */
 
 /** @param {string} sandbox @param {Place} query @param {number} limit @param {AbortSignal} [signal] */
-async function read(sandbox, query, limit, signal) {
-  const response = await send("GET", ["sandboxes", sandbox, "files"], { query, signal });
-  const reader = response.body?.getReader();
-  const chunks = [];
-  let length = 0;
-  while (reader && length <= limit) {
-    const { value } = await reader.read();
-    if (!value) break;
-    chunks.push(value);
-    length += value.length;
-  }
-  await reader?.cancel();
-  // A blob shares the console's origin, so it must never have a type that a browser would run.
-  return {
-    content: new Blob(chunks).slice(0, limit, "application/octet-stream"),
-    cut: length > limit,
-  };
+function read(sandbox, query, limit, signal) {
+  return readStart(["sandboxes", sandbox, "files"], limit, { query, signal });
 }
 
 /** @param {string} sandbox @param {Place} place @param {AbortSignal} signal */

@@ -4,6 +4,8 @@ import { svg } from "../ui/dom.js";
 
 /** The height of a row, as in data.css. */
 const ROW = 36;
+/** On a narrow screen a row is taller. Lanes run on this far, and the row clips them. */
+const TAIL = 400;
 const LANE = 20;
 const COLOURS = 5;
 
@@ -51,6 +53,8 @@ export function drawSlice({ lane, passing, arriving, leaving }, kind) {
     const d = `M${x(from)} ${top}C${x(from)} ${middle} ${x(to)} ${middle} ${x(to)} ${bottom}`;
     return svg("path", { class: colour(Math.max(from, to)), d });
   };
+  const tail = (/** @type {number} */ lane) =>
+    svg("path", { class: `${colour(lane)} tail`, d: `M${x(lane)} ${ROW}V${TAIL}` });
   const width = LANE * (1 + Math.max(lane, ...passing, ...arriving));
   return svg(
     "svg",
@@ -58,6 +62,8 @@ export function drawSlice({ lane, passing, arriving, leaving }, kind) {
     // An edge that changes lane runs on into the next row, for a gentler curve.
     leaving !== undefined && edge(lane, ROW / 2, leaving, leaving === lane ? ROW : 1.5 * ROW),
     ...passing.map((other) => edge(other, 0, other, ROW)),
+    ...passing.map(tail),
+    leaving === lane && tail(lane),
     ...arriving.map((other) => edge(other, 0, lane, ROW / 2)),
     svg("circle", {
       class: `${colour(lane)} ${kind}`,

@@ -1,7 +1,7 @@
 // Creating, pausing, resuming and deleting sandboxes.
 
 import { list, operate } from "../api/client.js";
-import { button, checkbox, field, input, select } from "../ui/controls.js";
+import { button, checkbox, field, input, numberField, select } from "../ui/controls.js";
 import { ask } from "../ui/dialog.js";
 import { h } from "../ui/dom.js";
 import { nameOf } from "../ui/format.js";
@@ -10,9 +10,7 @@ import { go, here } from "../ui/route.js";
 export async function askToCreate(template = "base") {
   /** @type {{ items: Template[] }} */
   const { items } = await list(["templates"]);
-  /** @param {string} label @param {string} name */
-  const amount = (label, name) =>
-    field(label, input({ name, type: "number", placeholder: "default" }));
+  const optional = { placeholder: "default" };
   const fields = [
     field("Name", input({ name: "name", placeholder: "optional" })),
     field(
@@ -26,24 +24,26 @@ export async function askToCreate(template = "base") {
     h(
       "div",
       { class: "row" },
-      amount("vCPUs", "vcpus"),
-      amount("Memory, MiB", "memory"),
-      amount("Disk, MiB", "disk"),
+      numberField("vCPUs", "vcpus", optional),
+      numberField("Memory, MiB", "memory_mib", optional),
+      numberField("Disk, MiB", "disk_mib", optional),
     ),
     field(
       "Allowed hosts",
       input({ name: "allow", placeholder: "api.example.com *.example.org" }),
       "The gateway refuses all others.",
     ),
+    checkbox("undo", "Checkpoint each step, so that it can be undone", true),
   ];
   ask({ title: "New sandbox", verb: "Create", fields }, async (values) => {
     const json = {
       name: values.text("name"),
       template: values.text("template"),
       vcpus: values.number("vcpus"),
-      memory_mib: values.number("memory"),
-      disk_mib: values.number("disk"),
+      memory_mib: values.number("memory_mib"),
+      disk_mib: values.number("disk_mib"),
       network: { allow: values.words("allow") },
+      undo: values.checked("undo"),
     };
     const { id } = /** @type {Sandbox} */ (await operate("POST", ["sandboxes"], { json }));
     go(["sandboxes", id]);

@@ -7,13 +7,14 @@ import { h, update } from "../ui/dom.js";
 import { clock, oneLine, status } from "../ui/format.js";
 import { announce, troubleSpot } from "../ui/notices.js";
 import { table } from "../ui/table.js";
+import { decide, denials } from "./policy.js";
 
 const KEPT = 500;
 const MCP_WARNING =
   "An MCP client uses this sandbox. Add a host to the client's configuration too, or its tools will refuse the sandbox.";
 
 /** @typedef {Decision & { key: string }} Row */
-/** @typedef {(change: (allow: string[]) => string[]) => Promise<void>} Edit */
+/** @typedef {(change: (policy: Policy) => string[]) => Promise<void>} Edit Gives a new `allow`. */
 
 /** @param {Policy} policy @param {Edit} edit */
 function policyLists({ allow, deny, passthrough, inject }, edit) {
@@ -24,7 +25,7 @@ function policyLists({ allow, deny, passthrough, inject }, edit) {
   };
   /** @param {string} entry */
   const remover = (entry) =>
-    rowButton("Remove", entry, () => edit((allow) => allow.filter((it) => it !== entry)));
+    rowButton("Remove", entry, () => edit(({ allow }) => allow.filter((it) => it !== entry)));
   return [
     allow.length === 0 && h("p", { class: "faint" }, "Everything is refused."),
     ...section("Allowed", allow, remover),
@@ -43,8 +44,10 @@ export function networkTab({ id, signal, watch, refresh }) {
   const trouble = troubleSpot();
   const lists = h("div", { class: "stack" });
   const remark = h("span", { class: "faint" });
-  /** @type {string[]} */
-  let allowed = [];
+  /** @type {Policy} */
+  let current;
+  /** What `current` says of each host and port in the log. @type {Map<string, ReturnType<typeof decide>>} */
+  const verdicts = new Map();
   /** Newest first. @type {Row[]} */
   let decisions = [];
   let shown = decisions;
@@ -58,7 +61,7 @@ export function networkTab({ id, signal, watch, refresh }) {
     const reply = await send("GET", path);
     /** @type {Policy} */
     const policy = await reply.json();
-    const json = { ...policy, allow: [...new Set(change(policy.allow))] };
+    const json = { ...policy, allow: [...new Set(change(policy))] };
     const headers = { "If-Match": reply.headers.get("ETag") ?? "" };
     await call("PUT", path, { json, headers }).then(refresh, (error) =>
       isRefusal(error, "precondition_failed") && headers["If-Match"]
@@ -67,15 +70,31 @@ export function networkTab({ id, signal, watch, refresh }) {
     );
   }
 
+  /** `deny` wins over `allow`, so this adds nothing that would have no effect. @param {string[]} entries */
+  async function allow(entries) {
+    /** @type {string[]} */
+    let exceptions = [];
+    await edit((policy) => {
+      exceptions = entries.flatMap((entry) => {
+        const { entries: denied, whole } = denials(policy, entry);
+        if (!whole) return denied;
+        throw new Error(`${entry} stays refused while the policy denies ${denied.join(", ")}.`);
+      });
+      return [...policy.allow, ...entries];
+    });
+    const but =
+      exceptions.length > 0 ? `, but ${[...new Set(exceptions)].join(", ")} stays denied` : "";
+    announce(`Allowed ${entries.join(", ")}${but}`);
+  }
+
   /** @param {Row} decision */
-  function remedy({ allow: entry }) {
+  function remedy({ allow: entry, host, port }) {
     if (entry === null) return null;
-    if (allowed.includes(entry)) return h("span", { class: "faint" }, "now allowed");
-    const add = async () => {
-      await edit((allow) => [...allow, entry]);
-      announce(`Allowed ${entry}`);
-    };
-    const permit = rowButton("Allow", entry, add, "leading");
+    const verdict = verdicts.get(`${host}:${port}`) ?? decide(current, { host, port });
+    verdicts.set(`${host}:${port}`, verdict);
+    if (verdict.deniedBy) return h("span", { class: "faint" }, `now denied by ${verdict.deniedBy}`);
+    if (verdict.allowed) return h("span", { class: "faint" }, "now allowed");
+    const permit = rowButton("Allow", entry, () => allow([entry]), "leading");
     permit.title = `Adds ${entry} to the policy`;
     return permit;
   }
@@ -107,7 +126,9 @@ export function networkTab({ id, signal, watch, refresh }) {
   }
 
   watch(({ network, metadata }) => {
-    allowed = network.allow;
+    if (verdicts.size > KEPT || JSON.stringify(network) !== JSON.stringify(current))
+      verdicts.clear();
+    current = network;
     const warning = "mcp" in metadata && h("p", { class: "reason" }, MCP_WARNING);
     update(lists, ...policyLists(network, edit), warning);
     if (cursor) draw();
@@ -134,7 +155,7 @@ export function networkTab({ id, signal, watch, refresh }) {
   const add = form(
     { class: "inline" },
     async (values) => {
-      await edit((allow) => [...allow, ...(values.words("hosts") ?? [])]);
+      await allow(values.words("hosts") ?? []);
       host.value = "";
     },
     host,

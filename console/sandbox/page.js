@@ -6,6 +6,7 @@ import { fill, h, update } from "../ui/dom.js";
 import { mib, nameOf, plain, status } from "../ui/format.js";
 import { troubleSpot } from "../ui/notices.js";
 import { here, href, markCurrent } from "../ui/route.js";
+import { explainReason } from "./checkpoint-titles.js";
 import { checkpointsTab } from "./checkpoints.js";
 import { commandsTab } from "./commands.js";
 import { detailsTab } from "./details.js";
@@ -13,6 +14,7 @@ import { filesTab } from "./files.js";
 import { lifecycleButtons } from "./lifecycle.js";
 import { networkTab } from "./network.js";
 import { terminalTab } from "./terminal.js";
+import { timelineTab } from "./timeline.js";
 import { Usage } from "./usage.js";
 
 /**
@@ -28,6 +30,7 @@ import { Usage } from "./usage.js";
 
 /** @type {Map<string, [title: string, tab: (view: View) => HTMLElement]>} */
 const TABS = new Map([
+  ["timeline", ["Timeline", timelineTab]],
   ["checkpoints", ["Checkpoints", checkpointsTab]],
   ["terminal", ["Terminal", terminalTab]],
   ["commands", ["Commands", commandsTab]],
@@ -78,7 +81,7 @@ function tabs(common, signal, watch) {
     });
 
   function route() {
-    const name = here().path[2] ?? "checkpoints";
+    const name = here().path[2] ?? "timeline";
     const tab = TABS.get(name)?.[1];
     const hadFocus = panel.matches(":focus-within");
     leaving.abort();
@@ -133,6 +136,7 @@ export function sandboxPage(signal, reference) {
 
   /** @type {() => void} */
   const refresh = poll(signal, trouble, async () => {
+    const earlierReason = sandbox?.reason;
     // A name may pass to another sandbox.
     sandbox = await get(["sandboxes", sandbox?.id ?? reference], { signal }).catch(showIfDeleted);
     const { id, name, template, node, generation, state } = sandbox;
@@ -145,12 +149,13 @@ export function sandboxPage(signal, reference) {
       h("span", { class: "faint" }, facts.filter(Boolean).join("  ·  ")),
     );
     update(tools, ...lifecycleButtons(sandbox, "", refresh));
-    update(reason, plain(sandbox.reason ?? ""));
     const drawFigures = () => update(figures, ...tiles(sandbox, usage));
     drawFigures();
     usage.measure(state === "running" ? [sandbox] : []).then(drawFigures);
     polled.dispatchEvent(new Event("polled"));
     if (!body.firstChild) fill(body, ...tabs({ id, pathOf, refresh }, signal, watch));
+    if (sandbox.reason !== earlierReason)
+      update(reason, plain(await explainReason(sandbox, signal)));
   });
 
   return [h("header", { class: "head" }, title, tools), trouble.element, reason, figures, body];

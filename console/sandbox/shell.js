@@ -1,16 +1,14 @@
 // A shell in the sandbox, joined to a screen. It is found again after a pause, a rollback or a
 // broken connection.
 
-import { address, call, isRefusal, send } from "../api/client.js";
+import { address, call, GENERATION, isRefusal, send } from "../api/client.js";
 import { isAwake } from "./awake.js";
+import { LOGIN_SHELL } from "./command-line.js";
 
-/** Not every template has bash. */
-const LOGIN_SHELL = ["sh", "-c", "command -v bash >/dev/null && exec bash -l; exec sh -l"];
 /** A WebSocket cannot slow its sender, so one that gets this far ahead of the screen is closed. */
 const BACKLOG_BYTES = 1024 * 1024;
 /** Of one message, well within the API's limit. */
 const INPUT_BYTES = 64 * 1024;
-const GENERATION = "Warren-Generation";
 
 /** @typedef {import("@xterm/xterm").Terminal} Screen */
 
@@ -144,7 +142,7 @@ export class Shell {
     });
   }
 
-  /** A shell that ran on would keep the sandbox from ever being idle. */
+  /** Nobody could reach a shell that ran on. */
   async hangUp() {
     const [command, wasConnected] = [this.#command, this.#isConnected];
     this.#socket?.close();

@@ -4,14 +4,9 @@ import { get, isRefusal, upload } from "../api/client.js";
 import { ask } from "../ui/dialog.js";
 import { h } from "../ui/dom.js";
 import { bytes, oneLine } from "../ui/format.js";
-import { announce, report, withProgress } from "../ui/notices.js";
+import { announce, cause, report, withProgress } from "../ui/notices.js";
 
-/** @typedef {{ file: File, path: string }} Upload */
-
-/** A name that cannot be used fails its own upload, and no other. @param {unknown} error */
-function unlessAbsent(error) {
-  return isRefusal(error, "file_not_found", "invalid_request") ? null : Promise.reject(error);
-}
+/** @typedef {{ file: File, path: string, error?: unknown }} Upload One's error stops no other. */
 
 /**
  * Asks first if that would replace anything.
@@ -19,33 +14,47 @@ function unlessAbsent(error) {
  */
 export async function offerUploads(id, uploads, then) {
   const files = ["sandboxes", id, "files"];
-  const taken = await withProgress(async (say) => {
-    const found = [];
-    for (const { file, path } of uploads) {
-      say(`Uploading ${oneLine(file.name)}`);
-      const stat = get([...files, "stat"], { query: { path } });
-      if (await stat.catch(unlessAbsent)) found.push(file.name);
+  /** @type {string[]} */
+  const taken = [];
+  await withProgress(async (say) => {
+    for (const it of uploads) {
+      say(`Uploading ${oneLine(it.file.name)}`);
+      try {
+        await get([...files, "stat"], { query: { path: it.path } });
+        taken.push(it.path);
+      } catch (error) {
+        if (!isRefusal(error, "file_not_found")) it.error = error;
+      }
     }
-    return found;
   });
   const send = () => sendAll(files, uploads).then(then);
   if (taken.length === 0) return send();
-  const fields = taken.map((name) => h("p", { class: "mono" }, oneLine(name)));
+  const fields = [
+    ...taken.map((path) => h("p", { class: "mono" }, oneLine(path))),
+    uploads.length > taken.length && h("p", {}, "If you cancel, none of the files is uploaded."),
+  ];
   ask({ title: "Replace what is there?", verb: "Replace", danger: true, fields }, send);
 }
 
 /** @param {string[]} files @param {Upload[]} uploads */
 async function sendAll(files, uploads) {
-  for (const { file, path } of uploads) {
-    const name = oneLine(file.name);
-    await withProgress((say) => {
+  await withProgress(async (say) => {
+    for (const it of uploads.filter(({ error }) => !error)) {
       const show = (/** @type {number} */ sent) =>
-        say(`Uploading ${name}: ${bytes(sent)} of ${bytes(file.size)}`);
+        say(`Uploading ${oneLine(it.file.name)}: ${bytes(sent)} of ${bytes(it.file.size)}`);
       show(0);
-      return upload(files, { path }, file, show);
-    }).then(
-      () => announce(`Uploaded ${name}`),
-      (error) => report(`Uploading ${name}`, error),
-    );
+      await upload(files, { path: it.path }, it.file, show).catch((error) => {
+        it.error = error;
+      });
+    }
+  });
+  // One notice for each outcome, since a notice for each file would push the others off the board.
+  const sent = uploads.filter(({ error }) => !error).map(({ file }) => oneLine(file.name));
+  const failures = uploads.flatMap(({ file, error }) =>
+    error ? `${oneLine(file.name)}: ${cause(error)}` : [],
+  );
+  if (sent.length > 0) announce(`Uploaded ${sent.join(", ")}`);
+  if (failures.length > 0) {
+    report(`Uploading ${failures.length} of ${uploads.length}`, failures.join("\n"));
   }
 }

@@ -1,5 +1,6 @@
 // Buttons, fields and forms, which show that they are at work and why they failed.
 
+import { RANGES } from "../api/limits.js";
 import { h } from "./dom.js";
 import { report, troubleSpot } from "./notices.js";
 
@@ -52,6 +53,16 @@ export function field(label, control, hint) {
   return h("label", { class: "field" }, label, control, hint && h("small", {}, hint));
 }
 
+/**
+ * @param {string} label @param {keyof typeof RANGES} name The API's.
+ * @param {import("./dom.js").Attributes} attributes
+ */
+export function numberField(label, name, attributes) {
+  const [min, max] = RANGES[name];
+  const rule = `must be a whole number from ${min} to ${max}`;
+  return field(label, input({ name, type: "number", min, max, "data-rule": rule, ...attributes }));
+}
+
 /** @param {string} name @param {string} label @param {boolean} checked */
 export function checkbox(name, label, checked) {
   return h("label", { class: "check" }, h("input", { type: "checkbox", name, checked }), label);
@@ -94,16 +105,31 @@ export class Values {
 }
 
 /**
+ * The form's values, unless a field breaks its constraints. The error then names the field, and
+ * gives its `data-rule`.
+ * @param {HTMLFormElement} form
+ */
+function validValues(form) {
+  /** @type {HTMLInputElement | null} */
+  const invalid = form.querySelector(":invalid");
+  if (!invalid) return new Values(form);
+  invalid.focus();
+  const { valueMissing, badInput } = invalid.validity;
+  const rule = valueMissing && !badInput ? "is required" : invalid.dataset.rule;
+  throw new Error(`${invalid.ariaLabel} ${rule ?? "is not valid"}.`);
+}
+
+/**
  * @param {import("./dom.js").Attributes} attributes @param {(values: Values) => unknown} submit
  * @param {...import("./dom.js").Child} children With a submit button among them.
  */
 export function form(attributes, submit, ...children) {
   const trouble = troubleSpot();
-  const element = h("form", attributes, ...children, trouble.element);
+  const element = h("form", { novalidate: true, ...attributes }, ...children, trouble.element);
   element.addEventListener("submit", (event) => {
     event.preventDefault();
     trouble.show();
-    whileBusy(event.submitter ?? element, () => submit(new Values(element))).catch((error) =>
+    whileBusy(event.submitter ?? element, () => submit(validValues(element))).catch((error) =>
       element.isConnected ? trouble.show(error) : report("The request", error),
     );
   });

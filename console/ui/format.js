@@ -53,11 +53,17 @@ export function ago(time) {
   return h("time", { datetime: time, title }, text);
 }
 
-/** @param {string} time */
-export function clock(time) {
+/** With its date, unless that is today. @param {string} time */
+export function timeOfDay(time) {
   const date = new Date(time);
   const text = date.toLocaleTimeString([], { hourCycle: "h23" });
-  return h("time", { datetime: time, title: date.toLocaleString() }, text);
+  if (date.toDateString() === new Date().toDateString()) return text;
+  return `${date.toLocaleDateString([], { month: "short", day: "numeric" })} ${text}`;
+}
+
+/** @param {string} time */
+export function clock(time) {
+  return h("time", { datetime: time, title: new Date(time).toLocaleString() }, timeOfDay(time));
 }
 
 /** @param {{ id: string, name: string | null }} object */
@@ -65,10 +71,20 @@ export function nameOf({ id, name }) {
   return name ?? id;
 }
 
-/** @param {Exit} exit */
+const HUNG_UP = 129;
+
+/** A shell gives 128 plus a fatal signal's number. @type {Record<number, string>} */
+const SIGNALLED = { [HUNG_UP]: "hung up", 130: "interrupted", 137: "killed", 143: "terminated" };
+
+/** In the words of `describe_exit` in crates/model. @param {Exit} exit */
 export function ending({ exit_code, timed_out, out_of_memory }) {
   if (timed_out) return "timed out";
-  return out_of_memory ? "out of memory" : `exit ${exit_code}`;
+  return out_of_memory ? "out of memory" : (SIGNALLED[exit_code] ?? `exit ${exit_code}`);
+}
+
+/** Leaving a terminal hangs it up, which is no failure. @param {Exit} exit */
+export function outcome(exit) {
+  return status(ending(exit), [0, HUNG_UP].includes(exit.exit_code) ? "still" : "bad");
 }
 
 /** @type {Record<string, string>} */

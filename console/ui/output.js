@@ -11,9 +11,14 @@ const DRAWING_MS = 150;
 // biome-ignore lint/suspicious/noControlCharactersInRegex: a terminal's colours and titles
 const TERMINAL_CODES = /\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)/g;
 
+/** A program's output, without what only a terminal would understand. @param {string} raw */
+export function readable(raw) {
+  return plain(raw.replace(TERMINAL_CODES, "").replace(/\r+\n?/g, "\n"));
+}
+
 /** @param {string} raw */
 function piecesOf(raw) {
-  return plain(raw.replace(TERMINAL_CODES, "").replace(/\r+\n?/g, "\n")).match(PIECE) ?? [];
+  return readable(raw).match(PIECE) ?? [];
 }
 
 /** @param {string} label */

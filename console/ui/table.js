@@ -38,7 +38,13 @@ export function table({ label, empty, key }, columns) {
     for (const item of items) {
       const row =
         before.get(key(item)) ??
-        h("tr", {}, ...columns.map(([, , style]) => h("td", { class: style })));
+        h(
+          "tr",
+          {},
+          ...columns.map(([heading, , style]) =>
+            h("td", { class: style, "data-heading": heading }),
+          ),
+        );
       [...row.cells].forEach((cell, index) => {
         update(cell, ...[columns[index]?.[1](item)].flat());
       });

@@ -1,12 +1,14 @@
 """Fixtures. Any test fails if its page breaks its security policy, throws, or asks another host."""
 
 import shutil
+import signal
 from urllib.parse import urlsplit
 
 import pytest
-from harness import patience
+from harness import CLUSTER, patience
 
 from .tab import Tab
+from .webhook import Webhook
 
 FLAGS = [
     "--disable-background-networking",
@@ -51,3 +53,14 @@ def tab(window, server, api):
         yield Tab(page, server, api)
     assert not faults
     assert all(host in (None, "127.0.0.1") or host.endswith("localhost") for host in hosts)
+
+
+@pytest.fixture
+def webhook(server, api):
+    """The server may reach loopback meanwhile. `api` puts its flags back."""
+    if CLUSTER:
+        pytest.skip("a cluster's nodes do not share this loopback")
+    server.stop(signal.SIGQUIT)
+    server.start("--allow-internal", "127.0.0.1/32", "--allow-internal", "::1/128")
+    with Webhook(api) as listening:
+        yield listening

@@ -1,5 +1,6 @@
 """A browser's tab on the console. Things are found as a person finds them: by role and name."""
 
+from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 
@@ -65,6 +66,22 @@ class Tab:
         terminal.get_by_text("connected", exact=True).wait_for()
         self.page.keyboard.type(f"{line}\n")
         return terminal.locator(".xterm-rows")
+
+    def choose_step(self, summary):
+        """On the timeline. Returns the viewer's element."""
+        self.row("Steps", summary).get_by_role("button").click()
+        return self.find("region", "Step")
+
+    def notice(self, text):
+        return self.page.locator("#notices").get_by_text(text)
+
+    @contextmanager
+    def offline(self):
+        self.page.context.set_offline(True)
+        try:
+            yield
+        finally:
+            self.page.context.set_offline(False)
 
     def tab_to(self, control, key="Tab"):
         """Presses the key until the control has the focus."""

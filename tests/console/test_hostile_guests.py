@@ -68,6 +68,38 @@ def test_names_and_output_stay_text(tab, api):
     expect(screen.locator("span").first).to_have_css("display", "inline-block")
 
 
+def test_a_steps_summary_output_patch_and_requests_stay_text(tab, webhook):
+    sandbox = webhook.create_sandbox()
+    odd = f"{MARKUP}\u202e\x07"
+    shown = f"{MARKUP}\\u{{202e}}\\u{{7}}"
+    post = webhook.command("/&lt;b&gt;\u202e")
+    sandbox.run("sh", "-c", f"echo '{odd}' | tee '{odd}'; {post}")
+    tab.sign_in()
+    tab.open(f"sandboxes/{sandbox.id}")
+
+    viewer = tab.choose_step(shown)
+
+    expect(viewer.locator(".summary")).to_contain_text(shown)
+    expect(tab.find("region", "Output")).to_contain_text(shown)
+    expect(tab.find("region", "Patch")).to_contain_text(f"+{shown}")
+    expect(tab.find("list", "Outside requests")).to_contain_text("/&lt;b&gt;\\u{202e}")
+
+    # The gateway lets no request with such a path through, so the reply is altered.
+    def with_markup_in_a_path(route):
+        step = route.fetch().json()
+        step["outside"][0]["path"] = odd
+        route.fulfill(json=step)
+
+    tab.page.route("**/steps/*", with_markup_in_a_path)
+    expect(tab.find("list", "Outside requests")).to_contain_text(shown)
+    tab.page.unroute_all(behavior="wait")
+    expect(tab.page.locator("main img, main script")).to_have_count(0)
+    assert not {"\u202e", "\x07"} & set(tab.page.locator("main").text_content())
+    tab.follow("Checkpoints")
+    expect(tab.row("Checkpoints", "echo '<img src=x").first).to_be_visible()
+    expect(tab.page.locator("main img, main script")).to_have_count(0)
+
+
 def test_a_guests_page_cannot_use_the_consoles_key(tab, sandbox, api, server):
     sandbox.start("python3", "-Sc", SITE)
     port = api.post(f"{sandbox.path}/ports", port=8000, public=True)

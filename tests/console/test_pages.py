@@ -1,5 +1,8 @@
 """The pages that are not about one sandbox."""
 
+import os
+import subprocess
+
 import pytest
 from harness import MEMORY_MIB, VMM
 
@@ -16,11 +19,34 @@ def build(tab, script):
     return tab.find("log", "Build log")
 
 
-def test_a_build_shows_its_steps_and_can_be_cancelled(tab):
-    expect(build(tab, "sleep infinity")).to_contain_text("[2/2] RUN sleep infinity")
+def test_a_build_is_followed_across_a_break_and_cancelled_and_can_be_edited(tab):
+    script = "for n in $(seq 600); do echo line-$n.; sleep 1; done"
+    log = build(tab, script)
+    expect(log).to_contain_text(f"[2/2] RUN {script}")
+    expect(log).to_contain_text("line-1.")
+    with tab.offline():
+        expect(tab.page.get_by_role("alert")).to_contain_text("no answer from the server")
+        seen = log.text_content().count("line-")
+    expect(log).to_contain_text(f"line-{seen + 3}.")
+    expect(tab.page.get_by_role("alert")).to_have_count(0)
+    assert log.text_content().count("line-1.") == 1
+
+    tab.follow("Templates")
+    expect(tab.row("Builds", "app")).to_contain_text("building")
+    tab.follow("app")
     tab.button("Cancel build").click()
     expect(tab.page.get_by_role("alert")).to_contain_text("the build was cancelled")
     expect(tab.page.get_by_role("status")).to_have_text("cancelled")
+
+    tab.button("Edit and try again").click()
+    dialog = tab.page.get_by_role("dialog")
+    expect(dialog.get_by_label("Dockerfile")).to_have_value(f"FROM base\nRUN {script}")
+    expect(dialog).not_to_contain_text("exists")
+    dialog.get_by_label("Name").fill("base:latest")
+    expect(dialog).to_contain_text("The template base exists")
+    tab.button("Cancel").click()
+    tab.follow("Templates")
+    expect(tab.row("Builds", "app")).to_contain_text("cancelled")
 
 
 @pytest.mark.long
@@ -61,6 +87,81 @@ def test_an_admin_sees_nodes_and_the_reference_has_every_route(tab, api, server)
     expect(routes).to_have_count(sum(map(len, api.get("/openapi.json")["paths"].values())))
     routes.evaluate_all("all => all.forEach(route => { route.open = true })")
     expect(routes.filter(has_text="/rollback")).to_contain_text("keep_current")
+
+
+def test_the_reference_says_how_to_authenticate_and_its_examples_run(tab, api):
+    tab.sign_in()
+    tab.follow("API reference")
+    expect(tab.find("region", "Authentication")).to_contain_text("Authorization: Bearer KEY")
+    expect(tab.find("region", "Authentication")).to_contain_text(f"WARREN_URL={api.url} ")
+
+    def example(search, summary):
+        tab.find("searchbox", "Filter").fill(search)
+        route = tab.page.locator(".route").filter(has_text=summary)
+        route.locator("summary").first.click()
+        return route.locator(".example").text_content()
+
+    assert 'POST "$WARREN_URL/v1/sandboxes"' in example("create sandbox", "Create a sandbox")
+    variables = {"WARREN_URL": api.url, "WARREN_API_KEY": api.key, "SECRET": "token"}
+    command = ["sh", "-c", example("secret put", "/v1/secrets/{secret}")]
+    subprocess.run(command, env={"PATH": os.environ["PATH"], **variables}, check=True, timeout=60)
+    assert [it["name"] for it in api.items("/v1/secrets")] == ["token"]
+
+
+def test_a_bad_value_is_refused_with_its_field_and_rule(tab, api):
+    tab.page.goto(api.url)
+    tab.page.get_by_label("API key").fill(f"\u201c{api.key}\u201d")
+    tab.button("Sign in").click()
+    expect(tab.page.get_by_role("alert")).to_contain_text("API key must be ASCII")
+
+    tab.sign_in()
+    tab.button("New sandbox").click()
+    for value in ("-1", "512.5", "99999999999"):
+        alert = tab.submit("Create", Memory=value).get_by_role("alert")
+        expect(alert).to_have_text("Memory, MiB must be a whole number from 256 to 65536.")
+    assert api.sandboxes() == []
+
+    ranges = tab.page.evaluate("async () => (await import('/console/api/limits.js')).RANGES")
+    schemas = api.get("/openapi.json")["components"]["schemas"]
+    fields = schemas["ForkSandbox"]["properties"] | schemas["CreateSandbox"]["properties"]
+    assert ranges == {it: [fields[it]["minimum"], fields[it]["maximum"]] for it in ranges}
+
+
+def test_all_of_a_secrets_hosts_are_read_and_changed_without_its_value(tab, api):
+    hosts = [f"service-number-{n}.example.com" for n in range(12)]
+    api.request("PUT", "/v1/secrets/token", json={"value": "old", "hosts": hosts})
+    tab.sign_in()
+    tab.follow("Secrets")
+    cell = tab.page.get_by_role("cell").filter(has_text=hosts[-1])
+    assert cell.evaluate("it => it.scrollWidth <= it.clientWidth"), "some are cut off"
+    tab.button("Hosts of token").click()
+    expect(tab.find("textbox", "Hosts")).to_have_value("\n".join(hosts))
+    tab.answer("Save", Hosts="a.example.com\nb.example.com")
+    assert api.items("/v1/secrets")[0]["hosts"] == ["a.example.com", "b.example.com"]
+
+
+def test_a_policy_is_read_as_the_gateway_reads_it(tab, server):
+    tab.page.goto(server.url)
+    policy = {
+        "allow": ["*.Example.org.", "db.example.net:5432", "203.0.113.0/24", "b\u00fccher.example"],
+        "deny": ["admin.example.org", "www.example.org:80", "203.0.113.128/25", "2001:db8::/32"],
+    }
+    expected = {
+        ("a.b.example.org", 443): True,
+        ("a.example.org", 22): False,
+        ("example.org", 443): False,
+        ("admin.example.org", None): False,
+        ("www.example.org", None): True,
+        ("www.example.org", 80): False,
+        ("db.example.net", 5432): True,
+        ("db.example.net", 443): False,
+        ("203.0.113.7", 22): True,
+        ("203.0.113.200", 22): False,
+        ("xn--bcher-kva.example", 443): True,
+    }
+    decide = """async ([policy, host, port]) =>
+        (await import("/console/sandbox/policy.js")).decide(policy, { host, port }).allowed"""
+    assert {it: tab.page.evaluate(decide, [policy, *it]) for it in expected} == expected
 
 
 def test_it_is_light_or_dark_as_the_system_is(tab, server):

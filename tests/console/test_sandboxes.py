@@ -12,9 +12,12 @@ pytestmark = pytest.mark.host_only
 def test_what_is_broken_after_a_checkpoint_is_mended_by_a_rollback(tab, api):
     tab.sign_in()
     tab.button("New sandbox").click()
+    tab.page.get_by_label("Checkpoint each step").uncheck()
     tab.answer("Create", Name="work", Memory=str(MEMORY_MIB))
     (sandbox,) = api.sandboxes()
     sandbox.update(checkpoint_interval_s=0)
+    tab.follow("Details")
+    expect(tab.find("region", "Schedule")).to_contain_text("Steps can be undoneno")
 
     tab.follow("Commands")
     expect(tab.run("echo $((6 * 7)) | tee answer")).to_have_text("42\nexit 0")
@@ -24,7 +27,8 @@ def test_what_is_broken_after_a_checkpoint_is_mended_by_a_rollback(tab, api):
 
     tab.follow("Checkpoints")
     tab.button("Checkpoint now").click()
-    tab.answer("Checkpoint", Name="good")
+    tab.answer("Checkpoint", Name="good", Note="before the risk")
+    expect(tab.row("Checkpoints", "before the risk")).to_contain_text("good")
     tab.follow("Terminal")
     tab.type_in_terminal("held=0; rm answer; echo is-$held")
     expect(screen).to_contain_text("is-0")
@@ -62,6 +66,7 @@ def test_a_checkpoint_is_forked_and_leaving_a_sandbox_ends_its_shell(tab, sandbo
     tab.button("Fork good").click()
     tab.answer("Fork", Name="copy")
     expect(tab.find("heading", "copy")).to_be_visible()
+    tab.follow("Checkpoints")
     expect(tab.row("Checkpoints", "inherited").filter(has_text="good")).to_be_visible()
     expect(tab.button("Delete good")).to_have_count(0)
     wait_until(lambda: sandbox.metrics()["running_commands"] == 0, "leaving has ended the shell")
@@ -121,7 +126,7 @@ def test_files_go_up_and_down_and_long_output_is_cut(tab, sandbox, tmp_path):
     output = tab.run("seq 5000; sleep infinity")
     expect(output).to_contain_text("5000")
     tab.button("Kill seq 5000; sleep infinity").click()
-    expect(output).to_contain_text("exit 137")
+    expect(output).to_contain_text("killed")
     assert len(output.text_content().splitlines()) <= 2000
 
 
@@ -146,6 +151,30 @@ def test_a_refused_host_is_allowed_in_one_click(tab, api):
 
     sandbox.delete()
     expect(tab.page.get_by_role("status")).to_have_text("deleted")
+
+
+def test_the_log_offers_and_reports_only_what_the_policy_would_do(tab, api):
+    sandbox = api.create(undo=False)
+    sandbox.sh("for host in a.wild b.shut; do getent ahostsv4 $host.invalid. || true; done")
+    path = f"{sandbox.path}/network"
+    policy = {"allow": ["*.wild.invalid"], "deny": ["*.shut.invalid", "bad.part.invalid"]}
+    tab.sign_in()
+    tab.open(f"sandboxes/{sandbox.id}/network")
+    expect(tab.button("Allow b.shut.invalid").first).to_be_visible()
+
+    api.request("PUT", path, json=policy)
+
+    expect(tab.row("Gateway log", "a.wild.invalid").first).to_contain_text("now allowed")
+    expect(tab.row("Gateway log", "b.shut.invalid").first).to_contain_text("denied by *.shut")
+    expect(tab.find("table", "Gateway log").get_by_role("button")).to_have_count(0)
+    host = tab.find("textbox", "Host to allow")
+    host.fill("B.shut.invalid.")
+    host.press("Enter")
+    expect(tab.page.get_by_role("alert")).to_contain_text("the policy denies *.shut.invalid")
+    host.fill("*.part.invalid")
+    host.press("Enter")
+    expect(tab.notice("Allowed *.part.invalid, but bad.part.invalid stays denied")).to_be_visible()
+    assert api.get(path)["allow"] == ["*.wild.invalid", "*.part.invalid"]
 
 
 def test_an_edit_of_the_allowlist_changes_only_its_own_entry(tab, api):
