@@ -54,7 +54,8 @@ async function askToLimit(name, then) {
   const { items } = await list(["secrets"]);
   const hosts = items.find((it) => it.name === name)?.hosts;
   const text = { name: "hosts", rows: 6, required: true, spellcheck: "false" };
-  const hint = "One on each line; * allows any. The value stays as it is.";
+  const hint =
+    "One on each line; * allows any. To add a host, use an admin key, or Replace the value.";
   const fields = [field("Hosts", h("textarea", text, hosts?.join("\n") ?? "*"), hint)];
   ask({ title: `Hosts of ${name}`, verb: "Save", fields }, (values) =>
     call("PATCH", ["secrets", name], { json: { hosts: values.words("hosts") ?? [] } }).then(then),

@@ -136,8 +136,9 @@ def test_all_of_a_secrets_hosts_are_read_and_changed_without_its_value(tab, api)
     assert cell.evaluate("it => it.scrollWidth <= it.clientWidth"), "some are cut off"
     tab.button("Hosts of token").click()
     expect(tab.find("textbox", "Hosts")).to_have_value("\n".join(hosts))
-    tab.answer("Save", Hosts="a.example.com\nb.example.com")
-    assert api.items("/v1/secrets")[0]["hosts"] == ["a.example.com", "b.example.com"]
+    expect(tab.submit("Save", Hosts="*").get_by_role("alert")).to_contain_text("an admin key")
+    tab.answer("Save", Hosts="\n".join(hosts[-2:]))
+    assert api.items("/v1/secrets")[0]["hosts"] == hosts[-2:]
 
 
 def test_a_policy_is_read_as_the_gateway_reads_it(tab, server):
