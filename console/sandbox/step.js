@@ -44,7 +44,7 @@ export function stepViewer(sandbox, chosen, signal, askToUndo) {
   const details = h("div", { class: "stack" });
   const changes = h("div", { class: "stack" });
   let latest = chosen;
-  /** Whether `changes` has been given to a patch, and of a step in what state. @type {"running" | "ended" | undefined} */
+  /** The step's state when its patch was last asked for. @type {"running" | "ended" | undefined} */
   let patched;
 
   async function showPatch() {

@@ -63,7 +63,8 @@ export function undoer({ id, watch }, then) {
   /** @param {number} before A step's number. */
   function askToUndo(before) {
     const fields = [
-      h("p", {}, "Files and processes return to how they were before it. Later steps go too."),
+      h("p", {}, "Files return to how they were before it, so later steps are undone too."),
+      h("p", {}, "Memory and processes return to the checkpoint that saved those files."),
       h("p", {}, "The present state is kept, so you can come back to it."),
     ];
     ask({ title: `Undo to before step ${before}?`, verb: "Undo", fields }, async () => {

@@ -67,7 +67,7 @@ def test_a_viewed_file_follows_the_sandbox_and_each_upload_is_accounted_for(tab,
     assert "idle" in sandbox.wait_for(state="paused")["reason"]
 
 
-def test_output_resumes_after_a_pause_and_a_restart_and_an_exit_is_in_words(tab, api, server):
+def test_output_resumes_after_a_pause_a_restart_and_a_rollback(tab, api, server):
     sandbox = api.create(undo=False)
     tab.sign_in()
     tab.open(f"sandboxes/{sandbox.id}/commands")
@@ -75,6 +75,7 @@ def test_output_resumes_after_a_pause_and_a_restart_and_an_exit_is_in_words(tab,
     output = tab.run(script)
     sandbox.sh("echo one >>feed")
     expect(output).to_have_text("one")
+    saved = sandbox.checkpoint()
     sandbox.pause()
     sandbox.resume()
     sandbox.sh("echo two >>feed")
@@ -83,9 +84,11 @@ def test_output_resumes_after_a_pause_and_a_restart_and_an_exit_is_in_words(tab,
     server.start()
     sandbox.sh("echo three >>feed")
     expect(output).to_have_text("one\ntwo\nthree")
+    sandbox.rollback(saved["id"])
+    expect(output).to_contain_text("whose output follows.one")
 
     tab.button(f"Kill {script}").click()
-    expect(output).to_have_text("one\ntwo\nthree\nkilled")
+    expect(output).to_contain_text("follows.one\nkilled")
     expect(tab.row("Commands", script)).to_contain_text("killed")
 
 

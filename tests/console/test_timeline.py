@@ -4,6 +4,7 @@ import re
 import signal
 
 import pytest
+from harness import wait_until
 
 expect = pytest.importorskip("playwright.sync_api", reason="the console needs playwright").expect
 pytestmark = pytest.mark.host_only
@@ -66,9 +67,12 @@ def test_the_timeline_follows_a_restart_and_wakes_nothing(tab, api, server):
     tab.open(f"sandboxes/{sandbox.id}")
     expect(tab.page.get_by_text("No steps yet")).to_be_visible()
     sandbox.sh("echo first >file")
-    job = sandbox.start("sleep", "600")
+    job = sandbox.start("sh", "-c", "echo begun >progress; sleep 600")
     expect(tab.row("Steps", "sleep 600")).to_contain_text("running")
     viewer = tab.choose_step("sleep 600")
+    wait_until(lambda: "progress" in sandbox.names_in("."), "the job has begun")
+    tab.button("Show the changes so far").click()
+    expect(tab.find("region", "Patch")).to_contain_text("+begun")
 
     server.stop(signal.SIGQUIT)
     expect(tab.page.get_by_role("alert").first).to_contain_text("no answer from the server")
@@ -77,6 +81,7 @@ def test_the_timeline_follows_a_restart_and_wakes_nothing(tab, api, server):
     api.post(f"{sandbox.path}/commands/{job.id}/signal", signal="KILL")
     expect(tab.row("Steps", "sleep 600")).to_contain_text("killed")
     expect(viewer).to_contain_text("killed")
+    expect(tab.button("Show the patch")).to_be_visible()
     expect(tab.page.get_by_role("alert")).to_have_count(0)
     sandbox.sh("echo second >file")
     expect(tab.row("Steps", "echo second")).to_contain_text("changed files")
