@@ -191,7 +191,8 @@ def test_the_readmes_tour(shell, api):
     box.write("work/notes", b"kept")
     shell.through("warren exec box -- rm")
     assert "work" not in box.names_in(HOME)
-    shell.through("warren rollback")
+    assert "rm -rf /home/user/work" in shell.through("warren history")
+    shell.through("warren undo")
     assert box.read("work/notes") == b"kept"
 
     copies = shell.through("warren fork").split()
@@ -225,6 +226,20 @@ def test_the_tutorial(shell, api):
 
     shell.through("warren rm")
     assert (api.sandboxes(), api.items("/v1/checkpoints")) == ([], [])
+
+
+@pytest.mark.extra
+@runs("docs/history.md", "warren create", "forks=", "job=")
+def test_the_tour_of_history(shell, api):
+    assert shell.through("warren bisect").startswith("2  sed -i")
+    assert shell.through("warren diff").endswith("-print(6 * 7)\n+print(6 * 7\n")
+    shell.through("warren undo")
+    box = named(api, "box")
+    assert box.run("python3", "app/main.py") == "42"
+
+    shell.through("warren rm")
+    assert box.read("app/main.py") == b"print(42)\n" and len(api.sandboxes()) == 1
+    assert "http.server" in shell.through("warren ps")
 
 
 @pytest.mark.long

@@ -1,5 +1,7 @@
 """The secret store, as its users and the sites see it."""
 
+from harness import refused
+
 from .lab import Guest, marker
 from .lab.guest import bearer
 
@@ -49,10 +51,13 @@ def test_a_new_value_keeps_the_hosts_until_others_are_given(guest):
     assert "served" in guest.get(OTHER)
 
 
-def test_the_hosts_change_without_the_value(guest, journal):
-    guest.set_secret(name := marker(), value := marker(), hosts=[API])
+def test_without_its_value_a_secrets_hosts_can_only_be_narrowed(guest, journal):
+    guest.set_secret(name := marker(), value := marker(), hosts=[API, OTHER])
     guest.set_policy(allow=[API, OTHER], inject=[bearer(API, name), bearer(OTHER, name)])
     assert guest.api.patch(f"/v1/secrets/{name}", hosts=[OTHER])["hosts"] == [OTHER]
+    for wider in [OTHER, API], ["*"]:
+        with refused("forbidden"):
+            guest.api.patch(f"/v1/secrets/{name}", hosts=wider)
     assert "secret_host_mismatch" in guest.get(API)
     assert "served" in guest.get(OTHER)
     assert [arrival.sni for arrival in journal.holding(value)] == [OTHER]

@@ -48,6 +48,8 @@ async fn set_secret(
 }
 
 /// Change where a secret may go, and keep its value
+///
+/// Only an admin key may add a host.
 #[utoipa::path(patch, path = "/v1/secrets/{secret}", tag = "secrets", request_body = UpdateSecret, responses((status = 200, body = Secret), (status = 403)))]
 async fn update_secret(
     api: Shared,

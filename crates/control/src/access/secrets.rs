@@ -60,7 +60,8 @@ pub(crate) async fn open(
 }
 
 impl Access {
-    /// Keeps the value, which is sealed again since the hosts are part of its label.
+    /// Keeps the value, which is sealed again since the hosts are part of its label. Whoever can add
+    /// a host can read the value there, so only an admin may.
     pub async fn set_secret_hosts(
         &self,
         caller: &Caller,
@@ -68,11 +69,21 @@ impl Access {
         hosts: Vec<String>,
     ) -> Result<Secret> {
         caller.require_whole_project("set secrets")?;
-        entries(&hosts)?;
-        let (project, hosts) = (&caller.key.project_id, json(&hosts)?);
+        let (project, wanted) = (&caller.key.project_id, entries(&hosts)?);
         let mut tx = self.db.write_with(&[Lock::Project(project)]).await?;
         let old =
             open(&mut tx, &self.db.vault, project, name).await?.ok_or_else(|| missing(name))?;
+        if let Some(had) = old.hosts.as_deref().map(entries).transpose()?
+            && let Some(at) =
+                wanted.iter().position(|new| !had.iter().any(|it| new.covers_within(it)))
+            && !caller.key.admin
+        {
+            return Err(Code::Forbidden.because(format!(
+                "the secret may not go to {:?} now; to add a host, give its value again or use an admin key",
+                hosts[at]
+            )));
+        }
+        let hosts = json(&hosts)?;
         let sealed = self.db.vault.seal(Label { project, name, hosts: Some(&hosts) }, old.value)?;
         let sql = "UPDATE secrets SET sealed = $3, hosts = $4, updated_at = $5 WHERE project_id = $1 AND name = $2 RETURNING *";
         let updating = query(sql).bind(project).bind(name).bind(sealed).bind(&hosts).bind(now());

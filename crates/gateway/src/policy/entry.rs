@@ -93,7 +93,7 @@ impl Entry {
     }
 
     /// Whether `wider` covers every target that this does.
-    pub(super) fn covers_within(&self, wider: &Entry) -> bool {
+    pub fn covers_within(&self, wider: &Entry) -> bool {
         self.hosts_within(wider) && wider.port.is_none_or(|port| self.port == Some(port))
     }
 
