@@ -31,7 +31,9 @@ class Trial:
     def __init__(self, server, api, chance):
         self.server, self.api, self.chance = server, api, chance
         self.numbers = itertools.count()
-        self.sandbox = witness.start(api.create(checkpoint_interval_s=0, on_crash="rewind"))
+        # Steps' own checkpoints would hide the loss of one that was acknowledged.
+        options = {"checkpoint_interval_s": 0, "undo": False, "on_crash": "rewind"}
+        self.sandbox = witness.start(api.create(**options))
         self.steps = ()
         self.generation = 1
         # Acknowledged checkpoints, with and without memory, and the steps that each must hold.

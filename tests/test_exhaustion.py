@@ -85,7 +85,7 @@ def test_a_full_host_disk_fails_captures_clearly_and_loses_nothing(small_server)
             assert sandbox.info()["state"] == "running"
 
         assert witness.verified_steps(sandbox) == steps
-        assert {checkpoint["id"] for checkpoint in sandbox.checkpoints()} == set(saved)
+        assert {it["id"] for it in sandbox.checkpoints() if it["cause"] != "step"} == set(saved)
         saved[sandbox.checkpoint()["id"]] = steps
 
     assert sandbox.pause()["generation"] == 1

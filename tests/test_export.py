@@ -24,7 +24,9 @@ def original(server):
     api.request("PUT", "/v1/secrets/token", json={"value": SECRET})
     inject = [{"host": "example.com", "value": "Bearer ${secret:token}"}]
     network = {"allow": ["example.com"], "inject": inject}
-    sandbox = api.create(env={"COLOUR": "green"}, network=network, checkpoint_interval_s=0)
+    sandbox = api.create(
+        env={"COLOUR": "green"}, network=network, checkpoint_interval_s=0, undo=False
+    )
     witness.start(sandbox, 1).checkpoint(name="moving")
     yield api
     api.delete_everything()

@@ -103,7 +103,8 @@ def test_sandboxes_come_from_one_boot_and_share_no_writes(api):
 
 
 def test_a_guest_that_forges_its_agents_replies_harms_only_itself(server, api):
-    hostile, neighbour = api.create(), api.create()
+    # Or each step would wait 30 s for a checkpoint.
+    hostile, neighbour = api.create(undo=False), api.create()
     clean = hostile.checkpoint()
     impostor = hostile.start("python3", "-c", IMPOSTOR, user="root", open_stdin=True)
     with impostor.events() as events:

@@ -159,11 +159,15 @@ def test_schemathesis_finds_no_server_error_or_mismatch(api, sandbox, tmp_path):
         parameters = {{ "path.command" = "{ended.id}", "query.token" = "{ended.attach["token"]}" }}
 
         [[operations]]
+        include-operation-id = "read_output"
+        parameters = {{ "path.command" = "{ended.id}" }}
+
+        [[operations]]
         include-operation-id = "read_file"
         parameters = {{ "query.path" = "/etc/passwd" }}
 
         [[operations]]
-        include-operation-id = ["stat_file", "list_files", "read_archive"]
+        include-operation-id = ["stat_file", "list_files", "read_archive", "diff_sandbox"]
         parameters = {{ "query.path" = "/etc/skel" }}
     """)
 

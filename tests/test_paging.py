@@ -43,7 +43,7 @@ def test_a_resume_reads_what_the_guest_touches_and_the_rest_outlives_the_server(
 
 @pytest.mark.parametrize("server_is_away", [False, True])
 def test_a_dead_pager_is_a_crash_of_its_sandboxes_and_of_no_other(server, api, server_is_away):
-    paged = witness.start(api.create(checkpoint_interval_s=0, on_crash="rewind"), 1)
+    paged = witness.start(api.create(checkpoint_interval_s=0, on_crash="rewind", undo=False), 1)
     paged.pause()
     witness.step(paged, 2)
     fresh = api.create()

@@ -8,7 +8,7 @@ from harness import host, patience, refused, wait_until, witness
 
 @pytest.fixture
 def sandbox(api):
-    return api.create(checkpoint_interval_s=0, on_crash="rewind")
+    return api.create(checkpoint_interval_s=0, on_crash="rewind", undo=False)
 
 
 def work_past_a_checkpoint(sandbox):
@@ -57,7 +57,7 @@ def test_after_the_host_reboots_a_rewind_returns_to_the_newest_checkpoint(server
 
 @pytest.mark.smoke
 def test_a_dead_vmm_loses_no_acknowledged_write_and_the_next_command_is_told(server, api):
-    sandbox = witness.start(api.create(checkpoint_interval_s=0), 1)
+    sandbox = witness.start(api.create(checkpoint_interval_s=0, undo=False), 1)
     newest = sandbox.checkpoint()["id"]
     sandbox.sh("echo command >by-command; touch removed")
     time.sleep(patience(1))

@@ -38,7 +38,7 @@ def test_a_rollback_can_discard_the_state_that_it_leaves(sandbox):
     sandbox.write("mistake", b"")
     assert sandbox.rollback(checkpoint["id"], keep_current=False)["kept_checkpoint_id"] is None
     assert "mistake" not in sandbox.names_in(".")
-    assert [kept["id"] for kept in sandbox.checkpoints()] == [checkpoint["id"]]
+    assert "rollback" not in [kept["cause"] for kept in sandbox.checkpoints()]
 
 
 @pytest.mark.extra

@@ -60,7 +60,7 @@ def test_collection_gives_back_all_the_space(new_server):
 
 @pytest.mark.extra
 def test_the_storage_quota_refuses_new_checkpoints_and_sandboxes_but_never_a_pause(server, api):
-    sandbox = api.create()
+    sandbox = api.create(undo=False)
     write_random(sandbox, "data", 4)
     sandbox.checkpoint()
     server.admin.patch(f"/v1/projects/{api.project}", quotas={"storage_mib": 3})
@@ -77,7 +77,7 @@ def test_the_storage_quota_refuses_new_checkpoints_and_sandboxes_but_never_a_pau
 
 
 def test_a_backup_of_a_running_server_resumes_in_an_empty_data_directory(server, api, new_server):
-    paused = witness.start(api.create(name="paused"), 1)
+    paused = witness.start(api.create(name="paused", undo=False), 1)
     checkpoint = paused.checkpoint()
     witness.step(paused, 2)
     [running] = paused.fork()

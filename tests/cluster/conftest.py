@@ -34,7 +34,7 @@ def api(cluster):
 @pytest.fixture
 def sandbox(api):
     """With a process that has taken step 1, and no checkpoints but those that the test makes."""
-    return witness.start(api.create(checkpoint_interval_s=0), 1)
+    return witness.start(api.create(checkpoint_interval_s=0, undo=False), 1)
 
 
 def replicated(sandbox, **options):

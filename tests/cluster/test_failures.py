@@ -71,7 +71,7 @@ def test_a_dead_nodes_sandboxes_come_back_elsewhere_and_say_from_where(cluster, 
     first = cluster.node_of(sandbox)
     other = cluster.other_than(first)
     cluster.admin.request("PUT", f"/v1/nodes/{other.name}/drain")
-    fresh, doomed = api.create(checkpoint_interval_s=0), api.create()
+    fresh, doomed = api.create(checkpoint_interval_s=0, undo=False), api.create()
     cluster.admin.delete(f"/v1/nodes/{other.name}/drain")
     fresh.write("unsaved", b"")
     [paused] = sandbox.fork()

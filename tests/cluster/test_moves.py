@@ -29,6 +29,7 @@ def test_a_python_process_keeps_its_variables_across_a_drain(cluster, sandbox):
 
 def test_the_history_moves_with_a_sandbox_and_is_undone_on_another_node(cluster, sandbox):
     first = cluster.node_of(sandbox)
+    sandbox.update(undo=True)
     for number in 2, 3:
         witness.step(sandbox, number)
     before = sandbox.steps()
@@ -132,9 +133,9 @@ def test_chains_in_the_object_store_stay_short_and_hold_nothing_in_the_clear(clu
         witness.step(sandbox, number)
         made.append(replicated(sandbox)["id"])
     node = cluster.node_of(sandbox)
-    assert any(b"WRNLAYR1" in file.read_bytes() for file in node.store.glob("layers/cp*"))
+    assert any(b"WRNLAYR2" in file.read_bytes() for file in node.store.glob("layers/cp*"))
     for file in cluster.objects.folder.glob("*.dat"):
-        assert b"WRNLAYR1" not in file.read_bytes()
+        assert b"WRNLAYR2" not in file.read_bytes()
 
     for checkpoint in made[:-1]:
         sandbox.api.delete(f"/v1/checkpoints/{checkpoint}")

@@ -36,7 +36,7 @@ class Echo:
 @pytest.fixture(scope="module")
 def echo(server, internet):
     api = server.new_project()
-    guest = Guest(api.create(checkpoint_interval_s=0)).start_probe()
+    guest = Guest(api.create(checkpoint_interval_s=0, undo=False)).start_probe()
     name, secret = marker(), secrets.token_hex(16)
     decoys = internet.pages.decoys = {form: secrets.token_hex(16) for form in FORMS}
     guest.set_secret(name, secret)
