@@ -45,7 +45,7 @@ def test_bisect_finds_the_step_that_broke_a_repository_and_undo_takes_it_back(
 
     out, err = warren("bisect", "box", "-w", "app", "--", "./check")
     assert out == f"{culprit}  {steps[culprit - 1]['summary']}\n"
-    assert err.count("\n") <= 7 and "now: fails (exit 1)" in err
+    assert err.count("\n") <= 9 and "now: fails (exit 1)" in err
     assert [it.id for it in api.sandboxes()] == [sandbox.id]
     assert (sandbox.steps(), sandbox.info()["generation"]) == (steps, 1)
 
@@ -62,6 +62,7 @@ def test_bisect_finds_the_step_that_broke_a_repository_and_undo_takes_it_back(
     subprocess.run(["./check"], cwd=tmp_path, check=True)
     here = subprocess.check_output("cat check src/*", shell=True, cwd=tmp_path, text=True)
     assert good.endswith(here.removesuffix("\n"))
+    assert f"redid {culprit}" in warren.out("undo", "box", "--before", culprit + 1)
 
 
 def test_bisect_says_so_when_there_is_no_step_to_blame(warren, api):
@@ -74,6 +75,20 @@ def test_bisect_says_so_when_there_is_no_step_to_blame(warren, api):
     sandbox.run(*lookup)
     _, err = warren("bisect", sandbox.id, "--", *lookup, status=1)
     assert "fails in every state" in err and err.endswith("no name\n")
+
+
+def test_bisect_blames_no_step_for_what_a_job_did_after_it(warren, api):
+    sandbox = api.create()
+    job = sandbox.start(
+        "sh", "-c", "read line; touch broken; echo done; read line", open_stdin=True
+    )
+    sandbox.write("innocent", b"")
+    sandbox.steps()
+    job.send(b"\n")
+    job.wait_for_output(b"done")
+    sandbox.write("later", b"")
+    _, err = warren("bisect", sandbox.id, "--", "test", "!", "-e", "broken", status=1)
+    assert "still passes after step 2" in err and "\n1  read line;" in err
 
 
 def test_checkpoints_are_drawn_as_a_tree_with_notes_and_the_present(warren, api):

@@ -277,7 +277,8 @@ class Server:
         with suppress(AssertionError):
             wait_until(lambda: not self.leaks(), "nothing is left", seconds=30)
         leaks = self.leaks()
-        assert not leaks, f"left on the host: {leaks}\n{self.log_tail()}"
+        inside = list(self.store.glob("vms/*/*"))
+        assert not leaks, f"left on the host: {leaks}\n{inside}\n{self.log_tail()}"
 
     def delete_everything(self) -> None:
         """In every project."""

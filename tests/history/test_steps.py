@@ -83,6 +83,27 @@ def test_a_step_keeps_the_end_of_its_output_while_paused_but_no_input_or_value(a
         assert text not in json.dumps(steps)
 
 
+def test_a_value_is_kept_out_of_a_quoted_argument_and_of_a_refusal(api):
+    value = "it's a\\secret $1"
+    sandbox = api.create(env={"VALUE": value})
+    sandbox.run("true", f"print('{value}')")
+    with refused("file_not_found", "invalid_request"):
+        sandbox.exec("true", cwd=f"/{value}")
+    assert "secret" not in json.dumps([sandbox.step(1), sandbox.step(2)])
+    assert "$VALUE" in sandbox.step(1)["summary"] and "$VALUE" in sandbox.step(2)["output"]
+
+
+def test_a_job_that_an_undo_brings_back_runs_again_in_the_history(sandbox):
+    job = sandbox.start("sh", "-c", "read status; exit $status", open_stdin=True)
+    sandbox.write("file", b"")
+    for status in 3, 4:
+        assert sandbox.step(1)["ended_at"] is None
+        job.send(f"{status}\n".encode())
+        wait_until(lambda: sandbox.step(1)["ended_at"], "the job's end is recorded")
+        assert sandbox.step(1)["exit_code"] == status
+        sandbox.undo(before=2)
+
+
 def test_a_write_through_a_mapping_is_a_change(sandbox):
     sandbox.write("mapped", b"a")
     sandbox.sh("python3 -c \"open('mapped', 'r+').close()\"")

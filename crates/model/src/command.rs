@@ -20,12 +20,16 @@ pub fn in_a_shell(script: &str) -> Vec<String> {
 
 /// A command as a person would type it. For a shell that is given a script, that is the script.
 pub fn command_line(cmd: &[String]) -> String {
-    let words = Vec::from_iter(cmd.iter().map(String::as_str));
-    match words[..] {
+    let quoted = || shlex::try_join(cmd.iter().map(String::as_str)).unwrap_or_default();
+    shell_script(cmd).map_or_else(quoted, Into::into)
+}
+
+pub fn shell_script(cmd: &[String]) -> Option<&str> {
+    match Vec::from_iter(cmd.iter().map(String::as_str))[..] {
         ["sh", "-c", IN_A_SHELL, "sh", script]
         | ["sh" | "bash" | "/bin/sh" | "/bin/bash", "-c" | "-lc", script]
-        | ["sh" | "bash" | "/bin/sh" | "/bin/bash", "-l", "-c", script] => script.into(),
-        _ => shlex::try_join(words).unwrap_or_default(),
+        | ["sh" | "bash" | "/bin/sh" | "/bin/bash", "-l", "-c", script] => Some(script),
+        _ => None,
     }
 }
 

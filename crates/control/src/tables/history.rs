@@ -85,6 +85,13 @@ pub(super) async fn go_to(
         query(sql).bind(sandbox).bind(n).execute(&mut *db).await.sql()?;
     }
 
+    // A job that ran when the memory was saved runs again, so the node must wait for its end again.
+    let sql = "UPDATE steps SET ended_at = NULL, is_change = 1 WHERE sandbox_id = $1
+        AND id IN (SELECT step_id FROM history WHERE sandbox_id = $1 AND undone_in IS NULL)
+        AND COALESCE(after_id, '') <> $2
+        AND ended_at > (SELECT created_at FROM checkpoints WHERE id = $2 AND has_memory = 1)";
+    query(sql).bind(sandbox).bind(checkpoint).execute(&mut *db).await.sql()?;
+
     let missing = line.iter().take_while(|(_, n, _)| *n == 0).take(INHERITED_STEPS as usize);
     let missing = Vec::from_iter(missing);
     if !missing.is_empty() && is_promotion(db, checkpoint).await? {

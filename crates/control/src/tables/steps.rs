@@ -45,6 +45,12 @@ fn select(of: Of<'_>, output: &'static str) -> Statement {
 }
 
 fn parse(row: &Row) -> Result<StepRow> {
+    let mut details: StepDetails = row.json("details")?;
+    // Only the column changes when a rollback revives a job, or its sandbox is deleted.
+    match row.maybe_time("ended_at")? {
+        None => (details.ended_at, details.exit_code, details.timed_out) = (None, None, false),
+        column => details.ended_at = details.ended_at.or(column),
+    }
     let record = StepRecord {
         id: row.id("id")?,
         n: row.number("n")?,
@@ -52,7 +58,7 @@ fn parse(row: &Row) -> Result<StepRow> {
         before: row.maybe_id("before_id")?,
         after: row.maybe_id("after_id")?,
         is_change: row.flag("is_change")?,
-        details: row.json("details")?,
+        details,
         output: row.json("output")?,
     };
     let StepDetails {
@@ -73,7 +79,7 @@ fn parse(row: &Row) -> Result<StepRow> {
         sandbox_id: row.id("sandbox_id")?,
         command_id: request.command_id,
         started_at,
-        ended_at: ended_at.or(row.maybe_time("ended_at")?),
+        ended_at,
         exit_code,
         timed_out,
         changed,

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use warren_model::{
     Command, CommandOutput, Error, Exec, ExecResult, Exit, IdKind, Interruption, Pty, Result,
-    StartCommand, StepKind, command_line, limits,
+    StartCommand, StepKind, limits,
 };
 use warren_protocol::frame::Kind;
 use warren_protocol::{
@@ -14,7 +14,7 @@ use warren_protocol::{
 };
 
 use super::agent::{Agent, Exchange, TIMEOUT, unexpected_reply};
-use super::recording::Recording;
+use super::recording::{Recording, summary_of};
 use super::{Guest, exit};
 use crate::{ConnectionPurpose, StepEnd};
 
@@ -118,15 +118,16 @@ impl Guest {
         follow: bool,
     ) -> Result<(Command, Exchange, Recording)> {
         let spec = self.spec(command)?;
-        let (id, summary) = (spec.id.clone(), command_line(&spec.argv));
+        let (id, env) = (spec.id.clone(), spec.env.clone());
+        let summary = summary_of(&spec.argv, &env);
         let mut recording =
-            self.record(StepKind::Command, &summary, &spec.env, Some(id.clone())).await?;
+            self.record(StepKind::Command, &summary, &env, Some(id.clone())).await?;
         let spec = CommandSpec { step: recording.is_open(), ..spec };
         let starting = async {
             let mut exchange = self.ask_on(purpose, &Request::Start { spec, follow }).await?;
             Ok((described(&mut exchange).await?, exchange))
         };
-        let (command, exchange) = recording.unless_refused(starting.await).await?;
+        let (command, exchange) = recording.unless_refused(starting.await, &env).await?;
         Ok((Command { id, ..command }, exchange, recording))
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use warren_model::limits::STEP_SUMMARY_BYTES;
-use warren_model::{Code, Exit, Result, StepKind};
+use warren_model::{Code, Exit, Result, StepKind, command_line, shell_script};
 use warren_protocol::{Activity, Outcome, Reply, Request, redacted_end, redacted_start};
 
 use super::agent::unexpected_reply;
@@ -28,14 +28,25 @@ impl Recording {
     }
 
     /// Passes on the result of starting a command, and ends the step if the guest refused it.
-    pub(super) async fn unless_refused<T>(&mut self, started: Result<T>) -> Result<T> {
+    pub(super) async fn unless_refused<T>(
+        &mut self,
+        started: Result<T>,
+        env: &Variables,
+    ) -> Result<T> {
         if let Err(error) = &started
             && !matches!(error.code, Code::Interrupted | Code::GuestUnresponsive)
         {
-            self.end(StepEnd::Refused(error.detail.clone())).await;
+            self.end(StepEnd::Refused(redacted_end(error.detail.as_bytes(), env))).await;
         }
         started
     }
+}
+
+/// Each word is redacted before it is quoted, since quoting may disguise a value.
+pub(super) fn summary_of(argv: &[String], env: &Variables) -> String {
+    let redacted = |word: &String| redacted_start(word, STEP_SUMMARY_BYTES, env);
+    let words = || Vec::from_iter(argv.iter().take(STEP_SUMMARY_BYTES / 2).map(redacted));
+    shell_script(argv).map_or_else(|| command_line(&words()), Into::into)
 }
 
 /// A step that runs code in an interpreter.

@@ -81,6 +81,12 @@ impl Undo {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
         let client = context.connect().await?;
         let undo = UndoSteps { steps: self.steps, before: self.before };
+        // Going to before a step that is undone brings back those that led to it.
+        let mut were_undone = match self.before {
+            Some(_) => steps_of(&client, &self.sandbox).await?,
+            None => Vec::new(),
+        };
+        were_undone.retain(|step| step.undone);
         let request = client.post(&["sandboxes", &self.sandbox, "undo"], &undo).await?;
         let Some(Outcome::Undone(undone)) =
             Progress::during("Undoing", client.operate(request)).await?.result
@@ -101,6 +107,9 @@ impl Undo {
         if let Some(more @ 1..) = undone.len().checked_sub(UNDONE_NAMED) {
             output::print(&format!("and {more} more"))?;
         }
+        let is_back = |step: &&Step| !step.undone && were_undone.iter().any(|it| it.n == step.n);
+        let redone = steps.iter().filter(is_back).map(|it| [format!("redid {}", it.n), brief(it)]);
+        output::print(&output::table(redone))?;
         outside.iter().for_each(|outside| note(format_args!("stays done outside: {outside}")));
         if outside_truncated {
             note("more than that left the sandbox, and stays done too");
@@ -115,7 +124,7 @@ impl Undo {
 pub(crate) struct Promote {
     /// The id or name of the sandbox that takes the state over
     sandbox: String,
-    /// The id or name of the fork, which runs on
+    /// The id or name of the fork, or of any sandbox from the same template. It runs on
     fork: String,
 }
 

@@ -7,7 +7,8 @@ use std::collections::BTreeMap;
 use anyhow::{Result, bail};
 use warren_client::{Client, code_of};
 use warren_model::{
-    Code, Exec, ExecResult, ForkSandbox, OnTimeout, Outcome, Policy, Sandbox, StartCommand, Step,
+    CheckpointId, Code, Exec, ExecResult, ForkSandbox, OnTimeout, Outcome, Policy, Sandbox,
+    StartCommand, Step,
 };
 
 use self::search::{Next, Verdict};
@@ -37,55 +38,47 @@ impl Bisect {
         let test = Exec { cmd, cwd, env, user, stdin: None, timeout_s };
         let client = context.connect().await?;
         let Sandbox { id, .. } = client.get(&["sandboxes", &self.sandbox]).await?;
-        let mut changes = steps_of(&client, &id).await?;
-        changes.retain(|step| !step.undone && step.is_change());
+        let mut steps = steps_of(&client, &id).await?;
+        steps.retain(|step| !step.undone);
+        let changes = Vec::from_iter(steps.iter().filter(|step| step.is_change()).cloned());
         if changes.is_empty() {
             bail!("no step has changed the sandbox, so there is none to blame");
+        } else if !changes.iter().any(|step| step.can_undo) {
+            bail!("no earlier state of the sandbox is kept, as when its `undo` is off");
         }
 
-        // State `i` is the one before change `i`. The last is the present.
-        let mut states = Vec::from_iter((0..=changes.len()).map(|at| untested(&changes, at)));
-        let mut tester = Tester { client, sandbox: &id, test, signals: Signals::catch()? };
-        let mut failure_now = None;
-        let suspects = loop {
-            let at = match search::next(&states) {
-                Next::Test(at) => at,
-                Next::Found(first) => break &changes[first.start() - 1..*first.end()],
-                Next::PassesNow => bail!("the command passes now, so there is nothing to find"),
-                Next::NeverPasses => bail!(
-                    "the command fails in every state that is kept, with no network. Now it ends with:\n{}",
-                    failure_now.unwrap_or_default()
-                ),
+        let signals = Signals::catch()?;
+        let mut tester = Tester { client, sandbox: &id, test, signals, first_failure: None };
+        let at = tester.first_bad(&changes).await?;
+        let (suspect, next) = (&changes[at], changes.get(at + 1));
+        // Something else may have happened between the suspect's end and the state that failed.
+        if let Some(checkpoint) = &suspect.checkpoint_id
+            && tester.test(State::After(suspect.n, checkpoint)).await? == Verdict::Passes
+        {
+            let ran_on = |step: &&Step| {
+                step.n != suspect.n
+                    && next.is_none_or(|next| step.n < next.n)
+                    && step.ended_at.is_none_or(|end| Some(end) > suspect.ended_at)
             };
-            let before = changes.get(at).map(|step| step.n);
-            let (verdict, said) = match tester.test(before).await {
-                Ok(result) if result.exit_code == 0 => (Verdict::Passes, "passes".into()),
-                Ok(result) => {
-                    failure_now.get_or_insert_with(|| last_lines(&result));
-                    let how = warren_model::describe_exit(result.exit_code, result.timed_out);
-                    (Verdict::Fails, format!("fails ({how})"))
-                }
-                Err(error) if code_of(&error) == Some(Code::StateGone) => {
-                    (Verdict::Gone, "gone".into())
-                }
-                Err(error) => return Err(error),
-            };
-            note(format_args!(
-                "{}: {said}",
-                before.map_or("now".into(), |n| format!("before step {n}"))
-            ));
-            states[at] = verdict;
-        };
-        let table =
-            |steps: &[Step]| output::table(steps.iter().map(|it| [it.n.to_string(), brief(it)]));
-        let [culprit] = suspects else {
             bail!(
-                "it is one of these steps, but no state between them is kept:\n{}",
-                table(suspects)
+                "it still passes after step {}, and fails before the next change, so blame a background process or one of these:\n{}",
+                suspect.n,
+                table(steps.iter().filter(ran_on))
             );
-        };
-        context.format.show(culprit, |_| table(suspects))
+        }
+        let earlier = steps.iter().rev().skip_while(|step| step.n >= suspect.n);
+        if let Some(first) = earlier.take_while(|step| !step.is_change()).last() {
+            note(format_args!(
+                "if the failure is in a running process, look at the steps from {} on too: they changed no file, so have no state to test",
+                first.n
+            ));
+        }
+        context.format.show(suspect, |suspect| table([suspect]))
     }
+}
+
+fn table<'a>(steps: impl IntoIterator<Item = &'a Step>) -> String {
+    output::table(steps.into_iter().map(|step| [step.n.to_string(), brief(step)]))
 }
 
 fn untested(changes: &[Step], at: usize) -> Verdict {
@@ -104,19 +97,81 @@ fn last_lines(ExecResult { stdout, stderr, .. }: &ExecResult) -> String {
     lines[lines.len().saturating_sub(QUOTED_LINES)..].join("\n")
 }
 
+#[derive(Clone, Copy)]
+enum State<'a> {
+    Now,
+    Before(u64),
+    After(u64, &'a CheckpointId),
+}
+
 struct Tester<'a> {
     client: Client,
     sandbox: &'a str,
     test: Exec,
     signals: Signals,
+    /// The end of its output.
+    first_failure: Option<String>,
 }
 
 impl Tester<'_> {
-    async fn test(&mut self, before: Option<u64>) -> Result<ExecResult> {
-        let Self { client, sandbox, test, signals } = self;
+    /// Returns the place of the change before which the test passes for the last time.
+    async fn first_bad(&mut self, changes: &[Step]) -> Result<usize> {
+        // State `i` is the one before change `i`. The last is the present.
+        let mut states = Vec::from_iter((0..=changes.len()).map(|at| untested(changes, at)));
+        loop {
+            match search::next(&states) {
+                Next::Test(at) => {
+                    let state = changes.get(at).map_or(State::Now, |step| State::Before(step.n));
+                    states[at] = self.test(state).await?;
+                }
+                Next::Found(first) if first.start() == first.end() => return Ok(first.start() - 1),
+                Next::Found(first) => bail!(
+                    "it is one of these steps, but no state between them is kept:\n{}",
+                    table(&changes[first.start() - 1..*first.end()])
+                ),
+                Next::PassesNow => bail!("the command passes now, so there is nothing to find"),
+                Next::NeverPasses => bail!(
+                    "the command fails in every state that is kept, with no network\n{}",
+                    self.first_failure.take().unwrap_or_default()
+                ),
+            }
+        }
+    }
+
+    async fn test(&mut self, state: State<'_>) -> Result<Verdict> {
+        let (verdict, said) = match self.run_in_a_fork(state).await {
+            Ok(result) if result.exit_code == 0 => (Verdict::Passes, "passes".into()),
+            Ok(result) => {
+                self.first_failure.get_or_insert_with(|| last_lines(&result));
+                let how = warren_model::describe_exit(result.exit_code, result.timed_out);
+                (Verdict::Fails, format!("fails ({how})"))
+            }
+            Err(error)
+                if matches!(code_of(&error), Some(Code::StateGone | Code::CheckpointNotFound)) =>
+            {
+                (Verdict::Gone, "gone".into())
+            }
+            Err(error) => return Err(error),
+        };
+        match state {
+            State::Now => note(format_args!("now: {said}")),
+            State::Before(n) => note(format_args!("before step {n}: {said}")),
+            State::After(n, _) => note(format_args!("after step {n}: {said}")),
+        }
+        Ok(verdict)
+    }
+
+    async fn run_in_a_fork(&mut self, state: State<'_>) -> Result<ExecResult> {
+        let Self { client, sandbox, test, signals, .. } = self;
+        let (before, checkpoint) = match state {
+            State::Now => (None, None),
+            State::Before(n) => (Some(n), None),
+            State::After(_, checkpoint) => (None, Some(checkpoint.to_string())),
+        };
         let test_s = test.timeout_s.unwrap_or_default() as u32;
         let fork = ForkSandbox {
             before,
+            checkpoint,
             network: Some(Policy::default()),
             metadata: Some(BTreeMap::from([("bisect".into(), (*sandbox).into())])),
             undo: Some(false),
