@@ -80,6 +80,8 @@ def test_a_repeated_create_gives_the_same_operation_as_it_is_now(api):
 
 def test_a_command_runs_once_though_its_client_hangs_up(server, shared):
     script = "echo ran >>runs; until [ -e go ]; do sleep 0.05; done; echo the-$((6*7))-output"
+    # The step keeps the end of the output, so only the stored reply has the start.
+    script += "; seq 2000"
     route, body = f"{shared.path}/exec", json.dumps({"cmd": ["sh", "-c", script]})
     headers = authorized(shared.api, **{"Idempotency-Key": "hang-up"})
 
@@ -92,7 +94,7 @@ def test_a_command_runs_once_though_its_client_hangs_up(server, shared):
     problem(repeat(), 409, "idempotency_key_busy")
     shared.write("go", b"")
     wait_until(lambda: repeat().status_code == 200, "the reply is remembered")
-    assert repeat().json()["stdout"] == "the-42-output\n"
+    assert repeat().json()["stdout"].startswith("the-42-output\n1\n")
     assert repeat().headers["warren-generation"] == "1"
     assert shared.read("runs") == b"ran\n"
     assert b"the-42-output" not in database_bytes(server)

@@ -22,7 +22,7 @@ def paused_on_a_drained_node(cluster, sandbox):
 
 
 def test_a_guest_runs_on_a_part_of_its_memory_and_waits_out_a_restart_for_the_rest(cluster, api):
-    sandbox = heap.start(api.create(checkpoint_interval_s=0), 128)
+    sandbox = heap.start(api.create(checkpoint_interval_s=0, undo=False), 128)
     expected = heap.checksum(sandbox)
     node, manifest = paused_on_a_drained_node(cluster, sandbox)
 
