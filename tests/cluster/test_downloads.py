@@ -1,5 +1,6 @@
 """A node starts a sandbox before it has downloaded its memory."""
 
+import re
 import signal
 import statistics
 import time
@@ -21,10 +22,21 @@ def paused_on_a_drained_node(cluster, sandbox):
     return other, other.store / "checkpoints" / checkpoint
 
 
+def asks_for_much_of(key):
+    def asks(request):
+        wanted = re.search(rb"range: bytes=(\d+)-(\d+)", request)
+        return key.encode() in request and int(wanted[2]) - int(wanted[1]) > 2 << 20
+
+    return asks
+
+
 def test_a_guest_runs_on_a_part_of_its_memory_and_waits_out_a_restart_for_the_rest(cluster, api):
     sandbox = heap.start(api.create(checkpoint_interval_s=0, undo=False), 128)
     expected = heap.checksum(sandbox)
     node, manifest = paused_on_a_drained_node(cluster, sandbox)
+    # Otherwise the background download could end before the command does.
+    (memory,) = cluster.column(f"SELECT key FROM objects WHERE name = '{manifest.name}.memory'")
+    cluster.restart_losing(node, asks_for_much_of(memory))
 
     assert sandbox.run("echo", "awake") == "awake"
     cluster.objects.stop()

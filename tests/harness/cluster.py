@@ -11,7 +11,8 @@ begins as the seed's single machine, which `warren import` makes its first node.
 import secrets
 import shutil
 import signal
-from collections.abc import Iterator
+import socket
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
@@ -36,6 +37,7 @@ class Part(Server):
         self.ip = "127.0.0.1"
         self.namespace: Namespace | None = None
         self.cluster_port = reserve_port()
+        self.overrides: dict[str, str] = {}
 
     @property
     def api_address(self) -> tuple[str, int]:
@@ -56,6 +58,7 @@ class Part(Server):
             "WARREN_LISTEN": "{}:{}".format(*self.api_address),
             "WARREN_CLUSTER_LISTEN": self.cluster_address,
             **self.cluster.variables_for(self),
+            **self.overrides,
         }
         environment = self.cluster.environment(**own | variables)
         # The object store is not behind any proxy that the host or a test has.
@@ -221,6 +224,18 @@ class Cluster(Server):
         finally:
             with self.hub.entered():
                 shell(f"ip link set {part.name} master hub")
+
+    def restart_losing(self, node: Part, loses: Callable[[bytes], bool]) -> None:
+        """Until its next start, those of the node's requests to the object store get no answer."""
+        with self.hub.entered():
+            port = self._cleanup.enter_context(socket.create_server((HUB, 0)))
+            self._cleanup.callback(Forwarder(port, [(HUB, self.objects.port)], loses).close)
+        node.stop(signal.SIGQUIT)
+        node.overrides = {"AWS_ENDPOINT": f"http://{HUB}:{port.getsockname()[1]}"}
+        try:
+            node.start()
+        finally:
+            node.overrides = {}
 
     def through(self, control: Part, api: Api) -> Api:
         """A client with the same key, which reaches only one replica."""

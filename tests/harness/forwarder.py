@@ -3,7 +3,7 @@
 import itertools
 import socket
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 Address = tuple[str, int]
@@ -12,11 +12,17 @@ Address = tuple[str, int]
 class Forwarder:
     """Gives each connection to the next target that takes it.
 
-    It dials from the namespace that the calling thread is in, wherever `listener` was made.
+    It dials from the namespace that the calling thread is in, wherever `listener` was made. What a
+    client sends is lost if `loses` says so.
     """
 
-    def __init__(self, listener: socket.socket, targets: Sequence[Address]) -> None:
-        self._listener, self._targets = listener, targets
+    def __init__(
+        self,
+        listener: socket.socket,
+        targets: Sequence[Address],
+        loses: Callable[[bytes], bool] | None = None,
+    ) -> None:
+        self._listener, self._targets, self._loses = listener, targets, loses
         self._turns = itertools.count()
         listener.listen(512)
         self._thread = threading.Thread(target=self._accept, daemon=True)
@@ -43,14 +49,17 @@ class Forwarder:
                 with server:
                     back = threading.Thread(target=_copy, args=(server, client), daemon=True)
                     back.start()
-                    _copy(client, server)
+                    _copy(client, server, self._loses)
                     return back.join()
 
 
-def _copy(source: socket.socket, sink: socket.socket) -> None:
+def _copy(
+    source: socket.socket, sink: socket.socket, loses: Callable[[bytes], bool] | None = None
+) -> None:
     with suppress(OSError):
         sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while data := source.recv(1 << 18):
-            sink.sendall(data)
+            if not (loses and loses(data)):
+                sink.sendall(data)
     with suppress(OSError):
         sink.shutdown(socket.SHUT_WR)

@@ -314,6 +314,7 @@ impl Agent {
             argv: argv.iter().map(|&word| word.into()).collect(),
             user: user.into(),
             timeout_ms: Some(REHEARSAL_LIMIT_MS),
+            step: true,
             ..CommandSpec::default()
         };
         let mut exchange = self.ask(&request(spec)).await?;

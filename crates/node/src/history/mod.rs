@@ -28,6 +28,7 @@ use warren_node_api::{Agent, GuestGate, RecordStore};
 use warren_protocol::Activity;
 
 pub(crate) use self::recorder::Recorder;
+pub(crate) use self::state::Launched;
 use self::state::State;
 
 /// For the agent to say what has changed, and then for the commands that it says have ended.
@@ -62,17 +63,12 @@ impl History {
         Arc::new(Self { sandbox: sandbox.clone(), records, gate, state, vm, saving, urgent })
     }
 
-    /// Begins to record a VM's steps. `basis` is the checkpoint whose memory it has just loaded.
-    pub(crate) fn start(
-        self: &Arc<Self>,
-        agent: Agent,
-        generation: u32,
-        basis: Option<CheckpointId>,
-    ) {
+    /// Begins to record a VM's steps. `launch` names the checkpoint whose memory it has just loaded.
+    pub(crate) fn start(self: &Arc<Self>, agent: Agent, generation: u32, launch: Option<Launched>) {
         self.stop();
         let (loaded, gone) = Default::default();
         let vm = Arc::new(Vm { agent, generation, loaded, gone });
-        self.change(|state| state.restart(basis));
+        self.change(|state| state.restart(launch));
         *self.vm.lock() = Some(vm.clone());
         tokio::spawn(self.clone().keep_saving(vm).in_current_span());
     }

@@ -147,6 +147,8 @@ impl RealMachine {
             for argv in programs {
                 self.agent.rehearse(argv).await?;
             }
+            // An older agent does not know the request.
+            let _ = self.agent.activity(false).await;
             Ok(())
         };
         self.while_alive(answered_within(WARM_LIMIT, rehearsing)).await

@@ -1,5 +1,6 @@
 //! Each of the lifecycle's effects, as a sequence of launches, captures and stored updates.
 
+use tokio::time::Instant;
 use warren_model::{Cause, CheckpointId, Interruption, OperationId, Result, Size, VmId};
 use warren_node_api::lifecycle::{Effect, Input, LaunchPlan, PausePlan};
 use warren_node_api::{Contents, Guest, NewCheckpoint, Purge};
@@ -40,6 +41,7 @@ impl Task {
     async fn start(&mut self, plan: LaunchPlan, operation: Option<&OperationId>) -> Result<()> {
         let generation = self.record.state.generation;
         let machine = self.launch(&plan.checkpoint, plan.contents, plan.size).await?;
+        let at = Instant::now();
         let launched = Input::Launched { plan, vm: machine.id().clone(), size: machine.size() };
         let (running, effect) = self.record.next(launched)?;
         if let Err(error) = self.commit(running, None, operation).await {
@@ -53,7 +55,7 @@ impl Task {
         if let Some(Effect::Notify(notice)) = effect {
             self.gate.leave_notice(notice);
         }
-        self.serve_launched(machine);
+        self.serve_launched(machine, at);
         Ok(())
     }
 

@@ -24,7 +24,7 @@ use futures_util::future::OptionFuture;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
 use warren_gateway::Network;
-use warren_model::{CheckpointId, Code, Interruption, OperationId, Result, SandboxId, Size};
+use warren_model::{Code, Interruption, OperationId, Result, SandboxId, Size};
 use warren_node_api::lifecycle::{Effect, Input};
 use warren_node_api::{
     Agent, GuestEndpoint, GuestGate, NewCheckpoint, Record, Request, SandboxState, StateUpdate,
@@ -36,7 +36,7 @@ use self::left_behind::LeftBehind;
 use self::probes::ProbeState;
 use crate::admission::disk_guard::Guard;
 use crate::batches::Member;
-use crate::history::{History, Recorder};
+use crate::history::{History, Launched, Recorder};
 use crate::machines::Machine;
 use crate::services::Services;
 
@@ -164,9 +164,9 @@ impl Task {
             // A frozen guest would be taken for one that has crashed.
             machines.thawed().await;
         };
-        let (has_left_vms, saving_due) = (self.has_left_vms(), self.left_behind.due);
+        let (has_left_vms, lull) = (self.has_left_vms(), self.lull_for_saving());
         let saving_due = async {
-            sleep_until(saving_due).await;
+            lull.await;
             machines.thawed().await;
         };
         tokio::select! {
@@ -302,18 +302,18 @@ impl Task {
         }
     }
 
-    /// Makes a VM that has just been launched the sandbox's, and lets sessions in.
-    fn serve_launched(&mut self, machine: Box<dyn Machine>) {
-        let basis = (!machine.has_just_booted()).then(|| self.record.state.checkpoint.clone());
-        self.serve(machine, basis);
+    /// Makes a VM that was launched `at` the sandbox's, and lets sessions in.
+    fn serve_launched(&mut self, machine: Box<dyn Machine>, at: Instant) {
+        let checkpoint = self.record.state.checkpoint.clone();
+        let launch = (!machine.has_just_booted()).then_some(Launched { checkpoint, at });
+        self.serve(machine, launch);
     }
 
-    /// `basis` is a checkpoint that has the VM's present files and memory.
-    fn serve(&mut self, machine: Box<dyn Machine>, basis: Option<CheckpointId>) {
+    fn serve(&mut self, machine: Box<dyn Machine>, launch: Option<Launched>) {
         let (client_agent, probes) =
             (machine.agent().fresh(), ProbeState::new(machine.agent().counters()));
         self.history.keep_states(self.record.settings.undo);
-        self.history.start(client_agent.clone(), self.record.state.generation, basis);
+        self.history.start(client_agent.clone(), self.record.state.generation, launch);
         let guard = self.guard_disk(&*machine);
         self.running = Some(Running { machine, client_agent, probes, guard, is_stalled: false });
         self.open_gate();

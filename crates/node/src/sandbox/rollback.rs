@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep, sleep_until};
 use warren_model::{Cause, CheckpointId, Code, Interruption, OperationId, Result};
 use warren_node_api::lifecycle::{Input, Kept, Saving};
 use warren_node_api::{Captured, Contents};
@@ -17,6 +17,9 @@ use crate::machines::{Machine, Then};
 
 /// Leaves the CPU to the first command after the rollback.
 const SAVING_DELAY: Duration = Duration::from_millis(100);
+/// How much longer the saving waits for that command to end.
+const BUSY_DELAY: Duration = Duration::from_millis(400);
+const BUSY_POLL: Duration = Duration::from_millis(10);
 
 /// By this long after a command, the guest has flushed what that wrote without being asked.
 const FLUSH_TIME: Duration = Duration::from_secs(1);
@@ -45,7 +48,7 @@ impl Task {
         }
         let switched = async {
             let machine = self.launch_in_place_of_running(&checkpoint, may_be_unflushed).await?;
-            let (vm, size) = (machine.id().clone(), machine.size());
+            let (vm, size, at) = (machine.id().clone(), machine.size(), Instant::now());
             let kept = promise.as_ref().map(|promise| promise.id.clone()).zip(keep);
             let (state, _) = self.record.next(Input::Switched { checkpoint, vm, size, kept })?;
             let promised = promise.as_ref().map(|it| it.describe(Cause::Rollback, None));
@@ -53,10 +56,10 @@ impl Task {
                 self.end(machine).await;
                 return Err(error);
             }
-            Ok(machine)
+            Ok((machine, at))
         };
-        let machine = match switched.await {
-            Ok(machine) => machine,
+        let (machine, at) = match switched.await {
+            Ok(switched) => switched,
             Err(error) => {
                 self.continue_guest().await;
                 self.open_gate();
@@ -69,7 +72,7 @@ impl Task {
             old.client_agent.interrupt(Interruption::RolledBack);
             let (records, id, used) = (self.services.records.clone(), self.id.clone(), old.usage());
             tokio::spawn(async move {
-                tokio::time::sleep(SAVING_DELAY).await;
+                sleep(SAVING_DELAY).await;
                 records.add_usage(&id, used.1).await
             });
             let left = &mut self.left_behind;
@@ -83,7 +86,7 @@ impl Task {
             left.due = Instant::now() + SAVING_DELAY;
         }
         self.crashes.clear();
-        self.serve_launched(machine);
+        self.serve_launched(machine, at);
         Ok(())
     }
 
@@ -117,6 +120,17 @@ impl Task {
 
     pub(super) fn has_left_vms(&self) -> bool {
         self.record.state.saving.is_some() || !self.left_behind.to_end.is_empty()
+    }
+
+    /// Resolves when it is time for [`Self::finish_rollback`].
+    pub(super) fn lull_for_saving(&self) -> impl Future<Output = ()> + use<> {
+        let (due, gate) = (self.left_behind.due, self.gate.clone());
+        async move {
+            sleep_until(due).await;
+            while gate.idle_for().is_zero() && due.elapsed() < BUSY_DELAY {
+                sleep(BUSY_POLL).await;
+            }
+        }
     }
 
     /// Saves or ends what rollbacks have left. After an error, the task tries again by itself.

@@ -13,6 +13,8 @@ use warren_protocol::{Activity, STEP_OUTPUT_BYTES};
 
 /// Requests that overlap share the state before the first of them, for this long.
 const SHARING_TIME: Duration = Duration::from_secs(2);
+/// For this long, a launch is as current as a capture that a step has waited for.
+const FRESH_TIME: Duration = Duration::from_millis(100);
 /// While the record store is away, steps beyond this many are not recorded.
 const UNSAVED_STEPS: usize = 1000;
 
@@ -31,6 +33,8 @@ pub(super) struct State {
     is_dirty: bool,
     /// The guest has no process, so nothing changes between steps.
     is_quiet: bool,
+    /// When the VM was launched from the basis, until a step begins.
+    launched_at: Option<Instant>,
     /// The newest step, if no other has run beside it.
     alone: Option<u64>,
     group: Option<Group>,
@@ -43,6 +47,11 @@ struct Basis {
     checkpoint: CheckpointId,
     /// The newest step that had begun by then.
     last_n: u64,
+}
+
+pub(crate) struct Launched {
+    pub checkpoint: CheckpointId,
+    pub at: Instant,
 }
 
 /// Steps that share the state before them.
@@ -108,9 +117,10 @@ impl Tracked {
 
 /// Steps.
 impl State {
-    /// For a new VM. `basis` is `None` unless it has just been launched with that memory.
-    pub(super) fn restart(&mut self, basis: Option<CheckpointId>) {
-        self.basis = basis.map(|checkpoint| Basis { checkpoint, last_n: u64::MAX });
+    /// For a new VM. `launch` is `None` unless it has just been launched with memory.
+    pub(super) fn restart(&mut self, launch: Option<Launched>) {
+        self.launched_at = launch.as_ref().map(|launch| launch.at);
+        self.basis = launch.map(|it| Basis { checkpoint: it.checkpoint, last_n: u64::MAX });
         (self.is_dirty, self.is_quiet, self.alone, self.group) = (false, false, None, None);
         (self.capture, self.is_capture_requested, self.newest) = (None, false, None);
     }
@@ -160,6 +170,7 @@ impl State {
         before: Option<CheckpointId>,
     ) -> Option<u64> {
         let n = self.last_n + 1;
+        self.launched_at = None;
         if self.open_group().is_none() {
             // What they left can no longer be told from what this step does.
             self.advance(&[Progress::AwaitsCapture, Progress::InCapture], Progress::Settled);
@@ -296,7 +307,8 @@ impl State {
         } else if self.captures.failed != captures.failed {
             return Some(None);
         }
-        let is_current = self.captures != captures || (self.is_quiet && may_be_quiet);
+        let is_fresh = self.launched_at.is_some_and(|at| at.elapsed() < FRESH_TIME);
+        let is_current = self.captures != captures || ((self.is_quiet || is_fresh) && may_be_quiet);
         self.current_basis().filter(|_| is_current).cloned().map(Some)
     }
 

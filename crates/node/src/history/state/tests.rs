@@ -2,7 +2,7 @@ use super::*;
 
 fn launched() -> State {
     let mut state = State { keeps_states: true, ..State::default() };
-    state.restart(Some("launched".into()));
+    state.restart(Some(Launched { checkpoint: "launched".into(), at: Instant::now() }));
     state.load(RecentSteps::default());
     state
 }
@@ -77,6 +77,14 @@ fn a_job_that_the_basis_lacks_is_captured_before_the_next_step() {
     assert_eq!(state.before_or_request(false), None);
     capture(&mut state, "with-job");
     assert_eq!(state.before_or_request(false).as_deref(), Some("with-job"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_a_step_right_after_the_launch_needs_no_word_from_the_guest() {
+    let state = launched();
+    assert_eq!(state.known_before(state.captures, true), Some(Some("launched".into())));
+    tokio::time::advance(FRESH_TIME).await;
+    assert_eq!(state.known_before(state.captures, true), None);
 }
 
 #[test]
