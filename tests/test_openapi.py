@@ -19,9 +19,9 @@ CHECKS = [
 ]
 # These may pause or delete the sandbox, so they are fuzzed after those that need it.
 DISRUPTIVE = "^(update|pause|resume|delete)_(sandbox|checkpoint)$"
-# It would invent the names of images, and the server would look for them on the internet.
+# It would invent images and webhooks, and the server would look for them on the internet.
 # An export only takes long.
-UNFUZZED = "^(build_template|export_checkpoint)$"
+UNFUZZED = "^(build_template|create_webhook|export_checkpoint)$"
 # These have no reply to check.
 WEBSOCKETS = {"GET /v1/sandboxes/{sandbox}/ports/{port}/tunnel"}
 NEEDS_CLUSTER = {"PUT /v1/nodes/{node}/drain"}
@@ -32,7 +32,7 @@ NEEDS_INTERPRETER = {"POST /v1/sandboxes/{sandbox}/code"}
 @pytest.fixture
 def api(new_server):
     """An admin of a server of its own, since the fuzzer makes a mess of keys and projects."""
-    server = new_server().restore().start()
+    server = new_server().restore().start("--allow-internal", "127.0.0.1/32")
     project = server.admin.post("/v1/projects", name="fuzzed")["id"]
     return server.client(server.admin.post("/v1/keys", project=project, admin=True)["key"])
 
@@ -114,6 +114,7 @@ def test_every_route_succeeds_as_documented(api, sandbox):
     api.finish(build)
     api.post(f"/v1/templates/builds/{build['id']}/cancel")
     api.request("PUT", "/v1/templates/app:v1", json={"template": "app"})
+    api.patch("/v1/templates/app", shared=True)
     for part in ["uploads/context", f"builds/{build['id']}/log"]:
         api.get(f"/v1/templates/{part}")
     for part in ["uploads/context", "builds/cache", "app"]:
@@ -122,14 +123,17 @@ def test_every_route_succeeds_as_documented(api, sandbox):
     api.post("/v1/projects", name="spare")
     api.patch("/v1/projects/spare", quotas={"sandboxes": 1})
     key = api.post("/v1/keys", expires_in_s=60)["id"]
+    webhook = api.post("/v1/webhooks", url=api.url, types=["node.lost"])["id"]
     for route in [
         *("/v1/sandboxes", "/v1/checkpoints", f"/v1/checkpoints/{checkpoint}", "/v1/keys"),
         *("/v1/projects", "/v1/projects/spare", "/v1/templates", "/v1/templates/base"),
         *("/v1/usage", "/v1/nodes", "/metrics", "/healthz", "/openapi.json"),
+        *("/v1/usage/periods", "/v1/storage", "/v1/storage/prunable", "/v1/events", "/v1/webhooks"),
     ]:
         api.request("GET", route)
     for route in [f"/v1/keys/{key}", "/v1/projects/spare", f"/v1/checkpoints/{checkpoint}"]:
         api.delete(route)
+    api.delete(f"/v1/webhooks/{webhook}")
     api.delete(f"/v1/nodes/{api.items('/v1/nodes')[0]['name']}/drain")
     assert unseen == WEBSOCKETS | NEEDS_INTERPRETER | NEEDS_CLUSTER
 

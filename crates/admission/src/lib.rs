@@ -61,6 +61,18 @@ impl NodeAdmission {
             transfers: FairSemaphore::per_project(TRANSFERS),
         }
     }
+
+    /// How many wait in each queue.
+    pub fn waiting(&self) -> [(&'static str, u64); 5] {
+        let for_work = |work: &Work| work.own.waiting() + work.shared.waiting();
+        [
+            ("launches", for_work(&self.launches)),
+            ("captures", for_work(&self.captures)),
+            ("standbys", self.standbys.waiting()),
+            ("inspections", self.inspections.waiting()),
+            ("transfers", self.transfers.waiting()),
+        ]
+    }
 }
 
 /// The limits of one server process. In a cluster, each replica has its own.
@@ -74,6 +86,14 @@ pub struct ServerAdmission {
     /// key.
     pub searches: FairSemaphore,
     pub room: Queue,
+}
+
+impl ServerAdmission {
+    /// How many wait in each queue.
+    pub fn waiting(&self) -> [(&'static str, u64); 3] {
+        let Self { builds, bodies, room, .. } = self;
+        [("builds", builds.waiting()), ("bodies", bodies.waiting()), ("room", room.waiting())]
+    }
 }
 
 impl Default for ServerAdmission {

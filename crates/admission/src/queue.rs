@@ -48,6 +48,10 @@ impl Queue {
         self.0.lock().iter().all(|waiter| !waiter.is_waiting())
     }
 
+    pub fn waiting(&self) -> u64 {
+        self.0.lock().iter().filter(|waiter| waiter.is_waiting()).count() as u64
+    }
+
     pub fn join(&self, project: &str, wait: Duration) -> Result<Place> {
         let mut waiters = self.0.lock();
         if waiters.iter().filter(|other| other.project == project).count() >= WAITERS_PER_PROJECT {

@@ -67,6 +67,12 @@ impl FairSemaphore {
         own.flat_map(|(_, queue)| queue).any(|waiter| !waiter.grant.is_closed())
     }
 
+    pub fn waiting(&self) -> u64 {
+        let state = self.0.lock();
+        let all = state.waiting.iter().flat_map(|(_, queue)| queue);
+        all.filter(|waiter| !waiter.grant.is_closed()).count() as u64
+    }
+
     fn join(&self, project: &str, count: u64) -> oneshot::Receiver<Permit> {
         let (grant, granted) = oneshot::channel();
         self.serve_after(|state| {

@@ -19,9 +19,9 @@ use tokio_util::sync::CancellationToken;
 use warren_control::Control;
 
 use crate::base::domain::Domain;
+use crate::base::metrics::Metrics;
 use crate::base::origin::Origin;
 use crate::base::request_guard;
-use crate::base::telemetry::Telemetry;
 use crate::e2b::E2b;
 use crate::native::Api;
 use crate::ports::Ports;
@@ -37,24 +37,24 @@ pub async fn serve(
 ) -> anyhow::Result<()> {
     let origin = Origin::new(&settings, &listeners)?;
     let domain = Domain::new(&settings, &listeners)?;
-    let telemetry = Arc::new(Telemetry::new());
+    let metrics = Arc::new(Metrics::new());
     let e2b = E2b::new(control.clone(), origin.clone(), domain.clone());
     let ports = Ports {
         control: control.clone(),
         domain: domain.clone(),
-        e2b: telemetry.observe(e2b.sandbox_routes()),
+        e2b: metrics.observe(e2b.sandbox_routes()),
         stop: stop.clone(),
     };
-    let counting = telemetry.count_operations(control.operations.ended());
+    let counting = metrics.count_operations(control.operations.ended());
     let routers =
-        Api::new(control, origin, domain, telemetry.clone(), stop.clone()).into_routers()?;
+        Api::new(control, origin, domain, metrics.clone(), stop.clone()).into_routers()?;
 
     let serve = |listener, router: axum::Router| {
         serving::serve(
             listener,
             ports
                 .before(
-                    telemetry.observe(router.merge(e2b.sandbox_routes()).merge(e2b.upload_route())),
+                    metrics.observe(router.merge(e2b.sandbox_routes()).merge(e2b.upload_route())),
                 )
                 .layer(from_fn(request_guard::attach)),
             settings.tls.clone(),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use async_trait::async_trait;
 use reqwest::Method;
+use reqwest::header::HeaderValue;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use warren_model::{Operation, Outcome, Page, Sandbox, limits};
@@ -28,15 +29,23 @@ impl Locator for Endpoint {
 }
 
 #[derive(Clone)]
-pub struct Client(Arc<dyn Locator>);
+pub struct Client {
+    locator: Arc<dyn Locator>,
+    project: Option<HeaderValue>,
+}
 
 impl Client {
     pub fn new(locator: impl Locator) -> Self {
-        Self(Arc::new(locator))
+        Self { locator: Arc::new(locator), project: None }
+    }
+
+    /// The same client, for an admin who acts in that project.
+    pub fn in_project(&self, project: Option<HeaderValue>) -> Self {
+        Self { project, ..self.clone() }
     }
 
     pub async fn endpoint(&self) -> Result<Endpoint> {
-        self.0.endpoint().await
+        Ok(self.locator.endpoint().await?.in_project(self.project.clone()))
     }
 
     /// `path` is what follows `/v1`, a segment at a time.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use reqwest::header::{AUTHORIZATION, HeaderValue};
 use reqwest::{Method, Url, redirect};
-use warren_model::Attach;
+use warren_model::{Attach, PROJECT_HEADER};
 
 use crate::{InProcess, Request};
 
@@ -22,6 +22,8 @@ pub struct Endpoint {
     http: reqwest::Client,
     base: Url,
     authorization: HeaderValue,
+    /// The project that an admin acts in.
+    project: Option<HeaderValue>,
     is_local: bool,
     in_process: Option<InProcess>,
 }
@@ -29,14 +31,21 @@ pub struct Endpoint {
 impl Endpoint {
     pub fn remote(base: Url, key: &str) -> Result<Self> {
         let (http, authorization) = (http_for(&base)?, bearer(key)?);
-        Ok(Self { http, base, authorization, is_local: false, in_process: None })
+        Ok(Self { http, base, authorization, project: None, is_local: false, in_process: None })
     }
 
     /// For a server whose process is known to hold the port. Its certificate is not checked, since
     /// that names the host as others see it.
     pub fn local(base: Url, key: &str) -> Result<Self> {
         let http = builder().no_proxy().tls_danger_accept_invalid_certs(true).build()?;
-        Ok(Self { http, base, authorization: bearer(key)?, is_local: true, in_process: None })
+        Ok(Self {
+            http,
+            base,
+            authorization: bearer(key)?,
+            project: None,
+            is_local: true,
+            in_process: None,
+        })
     }
 
     pub fn in_process(server: InProcess) -> Result<Self> {
@@ -46,6 +55,10 @@ impl Endpoint {
     /// The same server, with this `Authorization` header.
     pub fn authorized_by(&self, authorization: HeaderValue) -> Self {
         Self { authorization, ..self.clone() }
+    }
+
+    pub(crate) fn in_project(self, project: Option<HeaderValue>) -> Self {
+        Self { project, ..self }
     }
 
     pub fn url_and_key(&self) -> Result<(&Url, &str)> {
@@ -64,6 +77,7 @@ impl Endpoint {
             .push("v1")
             .extend(path);
         let builder = self.http.request(method, url).header(AUTHORIZATION, &self.authorization);
+        let builder = self.project.iter().fold(builder, |it, name| it.header(PROJECT_HEADER, name));
         Ok(Request { builder, in_process: self.in_process.clone() })
     }
 

@@ -81,7 +81,7 @@ impl SimulatedNode {
     }
 
     async fn ask<T: DeserializeOwned>(&self, message: ControlCall) -> warren_model::Result<T> {
-        let envelope = Envelope { credentials: self.credentials.clone(), message };
+        let envelope = Envelope::new(self.credentials.clone(), message);
         self.control.call(&envelope).await.map_err(|error| Code::Internal.because(error))?
     }
 
@@ -108,7 +108,7 @@ impl SimulatedNode {
                 Used { running: Duration::from_secs(1), cpu: Duration::ZERO, egress_bytes: 0 };
             self.ask::<()>(ControlCall::AddUsage { sandbox: sandbox.clone(), used }).await?;
             return self
-                .ask(ControlCall::Remove { sandbox, purge, completes })
+                .ask(ControlCall::Remove { sandbox, purge, completes, actor: submission.actor })
                 .await
                 .map(|()| record.state);
         }
@@ -125,6 +125,7 @@ impl SimulatedNode {
             state: state.clone(),
             checkpoint: None,
             completes,
+            actor: Default::default(),
         };
         self.ask(ControlCall::Write(update)).await.map(|()| state)
     }
@@ -147,6 +148,7 @@ fn report(fingerprint: &str) -> Report {
         store_free_bytes: 0,
         standbys: Default::default(),
         damaged_layers: 0,
+        waiting: Vec::new(),
         addresses: Vec::new(),
         cached: (0..32).map(|_| CheckpointId::generate()).collect(),
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use warren_gateway::NameMap;
 use warren_model::{CheckpointId, OperationId, ProjectId, SandboxId, Size, VmId};
+use warren_node_api::trace::{Span, Trace, TraceHeaders};
 use warren_node_api::{
     BuildNetwork, CheckpointSource, CommandDefaults, ConnectionPurpose, Contents, DiskUse,
     GuestInfo, NewStep, Owner, Purge, Report, StateUpdate, StepRecord, Submission, Tenant, Used,
@@ -30,6 +31,21 @@ impl Credentials {
 pub struct Envelope<Message> {
     pub credentials: Credentials,
     pub message: Message,
+    #[serde(default, skip_serializing_if = "TraceHeaders::is_empty")]
+    pub trace: TraceHeaders,
+}
+
+impl<Message> Envelope<Message> {
+    pub fn new(credentials: Credentials, message: Message) -> Self {
+        Self { credentials, message, trace: Trace::current().headers() }
+    }
+
+    /// For the work of answering it.
+    pub fn span(&self, name: &str) -> Span {
+        let span = Trace::from_headers(&self.trace).span(|| name.into());
+        span.set("warren.node", self.credentials.node.clone());
+        span
+    }
 }
 
 /// From a node to any control replica.
@@ -63,6 +79,8 @@ pub enum ControlCall {
         sandbox: SandboxId,
         purge: Purge,
         completes: Option<OperationId>,
+        #[serde(default)]
+        actor: warren_model::Actor,
     },
     AdmitCheckpoint {
         sandbox: SandboxId,
@@ -139,6 +157,8 @@ pub enum NodeCall {
     Guest {
         sandbox: SandboxId,
         waking: Waking,
+        #[serde(default)]
+        key_id: Option<String>,
     },
     Inspect {
         project: ProjectId,

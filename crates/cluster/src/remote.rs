@@ -77,7 +77,7 @@ impl Remote {
     async fn begin(&self, message: NodeCall) -> Result<Channel> {
         let sending = async {
             let mut channel = self.peer.open().await?;
-            channel.send(&Envelope { credentials: self.credentials.clone(), message })?;
+            channel.send(&Envelope::new(self.credentials.clone(), message))?;
             Ok(channel)
         };
         let sent = self.unless_lost(sending).await;
@@ -143,8 +143,14 @@ impl NodeApi for Remote {
         Ok(ending.boxed())
     }
 
-    async fn guest(&self, sandbox: &SandboxId, waking: Waking) -> Result<Guest> {
-        Ok(self.open_guest(NodeCall::Guest { sandbox: sandbox.clone(), waking }).await?.1)
+    async fn guest(
+        &self,
+        sandbox: &SandboxId,
+        waking: Waking,
+        key_id: Option<&str>,
+    ) -> Result<Guest> {
+        let (sandbox, key_id) = (sandbox.clone(), key_id.map(Into::into));
+        Ok(self.open_guest(NodeCall::Guest { sandbox, waking, key_id }).await?.1)
     }
 
     async fn settle_steps(&self, sandbox: &SandboxId, wait: Duration) -> Result<()> {

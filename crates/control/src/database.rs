@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
-use warren_model::{Checkpoint, Code, HOST_PROJECT, ProjectId, Result};
+use warren_model::{Checkpoint, Code, HOST_PROJECT, ProjectId, Result, Trigger};
 
 use crate::db::{Lock, Pools, Sql, Transaction};
 use crate::tables::checkpoints::{self, Among, Source};
@@ -118,7 +118,7 @@ impl Database {
                 (self.write_with(&[Lock::CheckpointsExclusive(project)]).await?, 0);
             for (checkpoint, bytes) in oldest {
                 if freed < excess {
-                    checkpoints::hide(&mut tx, &checkpoint).await?;
+                    checkpoints::hide(&mut tx, &checkpoint, &Trigger::Quota.into()).await?;
                     freed += bytes.cast_unsigned();
                 }
             }

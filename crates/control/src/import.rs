@@ -10,7 +10,7 @@ use crate::tables::sandboxes;
 use crate::{DataDir, Role};
 
 /// In foreign-key order: each table comes after those that it references.
-const TABLES: [&str; 23] = [
+const TABLES: [&str; 25] = [
     "projects",
     "checkpoints",
     "template_versions",
@@ -34,6 +34,8 @@ const TABLES: [&str; 23] = [
     "operations",
     "delete_conditions",
     "idempotency",
+    "events",
+    "webhooks",
 ];
 
 /// Copies into an empty database, atomically. The checkpoints are uploaded once `node` has joined.

@@ -1,6 +1,6 @@
 //! The control plane: all that is decided above a single node, kept in SQL.
 //!
-//! [`Control`] holds five parts. Each may use those above it in this table, and no others.
+//! [`Control`] holds six parts. Each may use those above it in this table, and no others.
 //!
 //! | Part | Decides | Its tables |
 //! |---|---|---|
@@ -9,10 +9,11 @@
 //! | [`Operations`] | What became of a request | `operations` |
 //! | [`Templates`] | What sandboxes start from | `template_*`, `boots`, `build_*`, `uploads` |
 //! | [`Sandboxes`] | Everything about one sandbox | `sandboxes`, `checkpoints`, `steps`, `history`, `ports` |
+//! | [`Events`] | Who hears of each change | `events`, `webhooks` |
 //!
-//! A method takes the [`Caller`], or a sandbox that the caller has [`Selected`], and returns one of
-//! the API's objects. SQL that several parts need is in `tables`. It suits both SQLite, with which
-//! [`Standalone`] starts, and PostgreSQL.
+//! A method takes the [`Caller`], who has the route's [`Permission`], or a sandbox that the caller
+//! has [`Selected`], and returns one of the API's objects. SQL that several parts need is in
+//! `tables`. It suits both SQLite, with which [`Standalone`] starts, and PostgreSQL.
 
 mod access;
 mod backup;
@@ -21,6 +22,7 @@ mod control;
 mod data_dir;
 mod database;
 mod db;
+mod events;
 mod fleet;
 mod import;
 mod installation;
@@ -42,9 +44,10 @@ pub use access::grants::{Grant, Principal};
 pub use access::idempotency::Claim;
 pub use access::keys::holds_key;
 pub use backup::{backup, restore};
-pub use caller::Caller;
+pub use caller::{Caller, Permission};
 pub use control::{Control, Totals};
 pub use data_dir::{DataDir, Role};
+pub use events::{E2bQuery, E2bWebhook, EventCounts, EventQuery, EventReader, Events};
 pub use fleet::Fleet;
 pub use import::import;
 pub use operations::Operations;
@@ -57,4 +60,5 @@ pub use selected::Selected;
 pub use standalone::{Standalone, host_name};
 pub use tables::sandboxes::Filter;
 pub use tables::template_version::{BASE, INTERPRETER};
+pub use tables::usage::UsageStep;
 pub use templates::Templates;

@@ -8,12 +8,14 @@ use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
 use tokio::sync::{broadcast, watch};
 use warren_model::{
-    Code, Error, Operation, OperationId, OperationKind, OperationState, Outcome, Result,
+    Actor, Code, Error, Operation, OperationId, OperationKind, OperationState, Outcome, Result,
+    Trigger, word,
 };
+use warren_node_api::trace::Trace;
 use warren_node_api::{Purge, Request, Submission};
 
 use crate::database::Database;
-use crate::db::{Sql, Transaction, within_limit};
+use crate::db::{Lock, Sql, Transaction, within_limit};
 use crate::tables::operations::{self, OperationRow};
 use crate::tables::{replicas, sandboxes};
 use crate::tasks::Tasks;
@@ -55,7 +57,9 @@ impl Operations {
             Some(progress) => progress.borrow().clone(),
             None => operations::get(&mut *self.db.read().await?, id).await?,
         };
-        if !caller.may_see(&row.project, &row.operation.sandbox_id) {
+        if !caller.may_see(&row.project, &row.operation.sandbox_id)
+            || !caller.owns(row.created_by.as_deref())
+        {
             return Err(operations::missing(id));
         }
         let Some(mut progress) = underway else { return Ok(self.poll(row.operation, wait).await) };
@@ -100,11 +104,12 @@ impl Operations {
     {
         let this = self.clone();
         row.replica.clone_from(&self.replica);
+        let trace = Trace::current();
         // In a task of its own, so that a caller who hangs up cannot leave it stored but not run.
         let beginning = self.tasks.run_detached(async move {
             operations::insert(&mut tx, &row).await?;
             tx.commit().await.sql()?;
-            Ok(this.take_up(row, start()))
+            Ok(this.take_up(row, &trace, start()))
         });
         beginning.await
     }
@@ -112,11 +117,17 @@ impl Operations {
     fn take_up(
         self: &Arc<Self>,
         row: OperationRow,
+        trace: &Trace,
         work: impl Future<Output = Result<Option<Outcome>>> + Send + 'static,
     ) -> Operation {
         let (operation, progress) = (row.operation.clone(), watch::Sender::new(row));
         self.underway.lock().insert(operation.id.clone(), progress.subscribe());
-        self.tasks.spawn(self.clone().run_to_end(progress, work));
+        let span = trace.span(|| format!("operation {}", word(&operation.kind)));
+        span.set("warren.operation.id", operation.id.to_string());
+        self.tasks.spawn(self.clone().run_to_end(progress, async move {
+            let outcome = span.enter(work).await;
+            span.end(outcome)
+        }));
         operation
     }
 
@@ -172,7 +183,7 @@ impl Operations {
         if stored.operation.state.has_ended() {
             return Ok(stored);
         }
-        let mut tx = self.db.write().await?;
+        let mut tx = self.db.write_with(&[Lock::Sandbox(&stored.operation.sandbox_id)]).await?;
         let recorded = match outcome {
             Ok(None) => operations::succeed(&mut tx, id).await,
             Ok(result) => operations::succeed_with(&mut tx, id, result.clone()).await,
@@ -194,18 +205,21 @@ impl Operations {
     /// fail and their new sandboxes are removed.
     pub(crate) async fn end_interrupted(&self) -> Result<()> {
         let mut tx = self.db.write().await?;
-        for OperationRow { operation, purge, .. } in operations::unfinished(&mut tx).await? {
+        for OperationRow { operation, purge, created_by, .. } in
+            operations::unfinished(&mut tx).await?
+        {
             // Only the sandbox's task could tell whether a condition holds.
             let is_conditional = operations::condition(&mut tx, &operation.id).await?.is_some();
             if operation.kind == OperationKind::Delete && !is_conditional {
-                sandboxes::remove(&mut tx, &operation.sandbox_id, purge).await?;
+                let actor = Actor::key(created_by.as_deref());
+                sandboxes::remove(&mut tx, &operation.sandbox_id, purge, &actor).await?;
                 operations::succeed(&mut tx, &operation.id).await?;
                 continue;
             }
-            for sandbox in sandboxes::made_by(&mut tx, &operation.id).await? {
-                sandboxes::remove(&mut tx, &sandbox, Purge::All).await?;
-            }
             operations::fail(&mut tx, &operation.id, &cut_short()).await?;
+            for sandbox in sandboxes::made_by(&mut tx, &operation.id).await? {
+                sandboxes::remove(&mut tx, &sandbox, Purge::All, &undo_launch().actor).await?;
+            }
         }
         self.db.prune_and_commit(tx).await
     }
@@ -227,22 +241,30 @@ impl Operations {
                 continue;
             }
             if kind != OperationKind::Delete {
-                operations::fail(&mut db, &id, &cut_short()).await?;
+                let mut tx = self.db.write_with(&[Lock::Sandbox(&sandbox_id)]).await?;
+                operations::fail(&mut tx, &id, &cut_short()).await?;
+                tx.commit().await.sql()?;
             } else if operations::take_over(&mut db, &row, &self.replica).await? {
                 let generation = operations::condition(&mut db, &id).await?;
                 let submission = Submission {
                     request: Request::Delete(row.purge),
                     operation: Some(id),
                     generation,
+                    actor: Actor::key(row.created_by.as_deref()),
                 };
                 let this = self.clone();
-                self.take_up(row, async move {
+                self.take_up(row, &Trace::default(), async move {
                     this.fleet.submit(&sandbox_id, submission).await.map(|()| None)
                 });
             }
         }
         Ok(())
     }
+}
+
+/// Deletes a sandbox whose create or fork has failed.
+pub(crate) fn undo_launch() -> Submission {
+    Submission { actor: Trigger::FailedLaunch.into(), ..Request::Delete(Purge::All).into() }
 }
 
 fn cut_short() -> Error {

@@ -26,7 +26,7 @@ impl Selected {
     }
 
     pub fn sandbox(&self) -> Sandbox {
-        self.row.clone().into()
+        self.caller.view_of(self.row.clone().into())
     }
 
     pub(crate) fn checkpoints(&self) -> Among<'_> {
@@ -43,6 +43,7 @@ impl Selected {
 
     pub(crate) fn submission(&self, request: Request) -> Submission {
         Submission { generation: self.demanded_generation, ..request.into() }
+            .for_key(Some(&self.caller.identity))
     }
 
     pub(crate) fn check_generation(&self, actual: u32) -> Result<()> {

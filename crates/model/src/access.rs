@@ -35,7 +35,18 @@ pub struct Project {
     pub id: ProjectId,
     pub name: String,
     pub quotas: Quotas,
+    /// Given by the list, and the GET of one project, but not to a key for one sandbox.
+    #[serde(default)]
+    pub used: Option<ProjectUse>,
     pub created_at: Timestamp,
+}
+
+/// What counts against each quota now.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
+pub struct ProjectUse {
+    pub sandboxes: u64,
+    pub memory_mib: u64,
+    pub storage_mib: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -53,17 +64,33 @@ pub struct UpdateProject {
     pub quotas: Quotas,
 }
 
+/// An owner may do anything in its project. A member sees the project, but uses and changes only
+/// what it made. A viewer changes nothing, and reads no files, variables or output.
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum KeyRole {
+    Viewer,
+    Member,
+    #[default]
+    Owner,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Key {
     pub id: String,
     pub name: Option<String>,
     #[schema(value_type = String)]
     pub project_id: ProjectId,
-    /// An admin key also manages projects, and the keys of all of them.
+    /// An admin key also manages projects, and can act in any of them.
     pub admin: bool,
+    #[serde(default)]
+    pub role: KeyRole,
     /// The only sandbox that the key opens.
     #[schema(value_type = Option<String>)]
     pub sandbox_id: Option<SandboxId>,
+    /// The id of the key that made it.
+    #[serde(default)]
+    pub created_by: Option<String>,
     pub created_at: Timestamp,
     pub expires_at: Option<Timestamp>,
 }
@@ -77,11 +104,15 @@ pub struct CreateKey {
     /// An id or name; the caller's own by default.
     pub project: Option<String>,
     pub admin: Option<bool>,
+    /// `owner` by default or, for a session, the caller's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub role: Option<KeyRole>,
     /// Limits the key to this sandbox.
     pub sandbox: Option<String>,
     #[schema(minimum = 1, maximum = 315360000)]
     pub expires_in_s: Option<u32>,
-    /// Deletes the key along with the caller's. If that is a session too, along with the same key.
+    /// A session acts as the key that signed in, and is deleted along with it. Members and viewers
+    /// can make no other kind.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub session: Option<bool>,
 }

@@ -42,6 +42,9 @@ pub struct Checkpoint {
     /// Only in a cluster: whether it is in the object store yet, and so would outlive its node.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replicated: Option<bool>,
+    /// The id of the key that asked for it, or else of the one that made its sandbox.
+    #[serde(default)]
+    pub created_by: Option<String>,
     pub created_at: Timestamp,
 }
 

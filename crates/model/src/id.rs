@@ -22,6 +22,7 @@ pub enum IdKind {
     Vm,
     Replica,
     Step,
+    Webhook,
 }
 
 impl IdKind {
@@ -37,6 +38,7 @@ impl IdKind {
             Self::Vm => "vm",
             Self::Replica => "rp",
             Self::Step => "st",
+            Self::Webhook => "wh",
         }
     }
 

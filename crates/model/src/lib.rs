@@ -8,6 +8,7 @@ mod checkpoint;
 mod code;
 mod command;
 mod error;
+mod event;
 mod file;
 mod host;
 mod id;
@@ -22,6 +23,7 @@ mod settings;
 #[cfg(feature = "sqlx")]
 mod sql;
 mod step;
+mod storage;
 mod template;
 
 pub use access::*;
@@ -29,6 +31,7 @@ pub use checkpoint::*;
 pub use code::*;
 pub use command::*;
 pub use error::*;
+pub use event::*;
 pub use file::*;
 pub use host::*;
 pub use id::*;
@@ -40,10 +43,14 @@ pub use sandbox::*;
 pub use secret::*;
 pub use settings::*;
 pub use step::*;
+pub use storage::*;
 pub use template::*;
 
 /// On every reply about a sandbox. A request that carries it is refused unless it matches.
 pub const GENERATION_HEADER: &str = "warren-generation";
+
+/// Names the project that an admin's request acts in.
+pub const PROJECT_HEADER: &str = "warren-project";
 
 /// The word that stands for a plain enum value in the API, such as `paused`.
 pub fn word(value: &impl serde::Serialize) -> String {

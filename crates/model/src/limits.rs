@@ -39,6 +39,12 @@ pub const POLICY_BYTES: usize = 256 << 10;
 pub const SECRETS_PER_PROJECT: usize = 1000;
 pub const SECRET_HOSTS: usize = 64;
 pub const PORTS_PER_SANDBOX: usize = 100;
+pub const WEBHOOKS_PER_PROJECT: usize = 16;
+pub const WEBHOOK_TYPES: usize = 100;
+pub const WEBHOOK_URL_BYTES: usize = 2048;
+pub const STORAGE_ITEMS: usize = 1000;
+/// By default.
+pub const EVENT_RETENTION_DAYS: u32 = 30;
 
 pub const VCPUS: RangeInclusive<u32> = 1..=32;
 pub const MEMORY_MIB: RangeInclusive<u32> = 256..=65_536;

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{CheckpointId, Policy, SandboxId, SandboxSettings, Size, Vmm};
+use crate::{CheckpointId, Policy, ProjectId, SandboxId, SandboxSettings, Size, Vmm};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
@@ -23,6 +23,9 @@ pub struct Sandbox {
     #[schema(value_type = String)]
     pub id: SandboxId,
     pub name: Option<String>,
+    #[serde(default)]
+    #[schema(value_type = String)]
+    pub project_id: ProjectId,
     pub state: State,
     /// Why the sandbox is in this state, if it paused by itself, was rolled back, crashed or failed.
     pub reason: Option<String>,
@@ -49,6 +52,9 @@ pub struct Sandbox {
     /// again from its template. Only the GET of one sandbox gives it.
     #[serde(default)]
     pub replicated_at: Option<Timestamp>,
+    /// The id of the key that made it.
+    #[serde(default)]
+    pub created_by: Option<String>,
     pub created_at: Timestamp,
     /// When `timeout_s` runs out or, for a paused sandbox, `paused_retention_s`.
     pub expires_at: Option<Timestamp>,

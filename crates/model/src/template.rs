@@ -26,7 +26,19 @@ pub struct Template {
     pub disk_mib: u32,
     /// With all that it was built on, which other templates may share.
     pub stored_bytes: u64,
+    /// Whether an admin has offered this name to every project.
+    #[serde(default)]
+    pub shared: bool,
+    /// The id of the key that made this name.
+    #[serde(default)]
+    pub created_by: Option<String>,
     pub created_at: Timestamp,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct UpdateTemplate {
+    pub shared: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

@@ -28,7 +28,12 @@ pub type Progress = Arc<dyn Fn(&str) + Send + Sync>;
 pub trait NodeApi: Send + Sync {
     async fn submit(&self, sandbox: &SandboxId, submission: Submission) -> Result<Pending>;
 
-    async fn guest(&self, sandbox: &SandboxId, waking: Waking) -> Result<Guest>;
+    async fn guest(
+        &self,
+        sandbox: &SandboxId,
+        waking: Waking,
+        key_id: Option<&str>,
+    ) -> Result<Guest>;
 
     /// Waits up to `wait` until the record store has all that has happened to the sandbox's steps,
     /// and their checkpoints.

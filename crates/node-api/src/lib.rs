@@ -17,6 +17,7 @@ mod records;
 mod report;
 mod requests;
 mod steps;
+pub mod trace;
 
 pub use calls::{
     BuildNetwork, BuildVm, Captured, CheckpointSource, ImportedCheckpoint, NodeApi, Pending,
@@ -40,5 +41,6 @@ pub use steps::{
     LastStep, NewStep, OpenStep, RecentSteps, StepDetails, StepEnd, StepRecord, StepRecorder,
 };
 pub use warren_protocol::{Attributes, Change, ChangeKind, Details, EntryKind};
+pub use warren_store::LayerUse;
 
 pub const VERSION: u32 = 1;

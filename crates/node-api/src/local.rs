@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 use warren_model::{CheckpointId, Result, Size};
 
-use crate::{NodeApi, Report, Unsettled};
+use crate::{LayerUse, NodeApi, Report, Unsettled};
 
 /// The `reason` of a sandbox whose stored state has failed its checksum begins with this.
 pub const DAMAGED: &str =
@@ -43,4 +43,6 @@ pub trait LocalNode: NodeApi {
 
     /// The checkpoints that depend on a layer which is known to be damaged.
     fn damaged_checkpoints(&self) -> Vec<CheckpointId>;
+
+    fn layers(&self) -> Vec<LayerUse>;
 }

@@ -9,7 +9,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use warren_gateway::NameMap;
 use warren_model::{
-    Cause, CheckpointId, OperationId, Policy, ProjectId, Quotas, Result, SandboxId,
+    Actor, Cause, CheckpointId, OperationId, Policy, ProjectId, Quotas, Result, SandboxId,
     SandboxSettings, Size, StartCommand, VmId,
 };
 
@@ -32,6 +32,7 @@ pub trait RecordStore: Send + Sync {
         sandbox: &SandboxId,
         purge: Purge,
         completes: Option<&OperationId>,
+        actor: &Actor,
     ) -> Result<()>;
 
     /// Fails unless the project's storage quota has room for an optional checkpoint.
@@ -143,6 +144,9 @@ pub struct StateUpdate {
     pub checkpoint: Option<NewCheckpoint>,
     /// An operation to mark as succeeded in the same commit, so that no crash makes it look failed.
     pub completes: Option<OperationId>,
+    /// For the events that the update makes.
+    #[serde(default)]
+    pub actor: Actor,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -36,6 +36,9 @@ pub struct Report {
     /// The addresses of all the node's interfaces, which no guest in the cluster may reach.
     #[serde(default)]
     pub addresses: Vec<IpAddr>,
+    /// How many requests wait in each of its admission queues.
+    #[serde(default)]
+    pub waiting: Vec<(String, u64)>,
 }
 
 impl Report {

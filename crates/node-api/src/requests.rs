@@ -1,7 +1,7 @@
 //! What control can ask of a sandbox.
 
 use serde::{Deserialize, Serialize};
-use warren_model::{CheckpointId, Code, OperationId, Result, Size};
+use warren_model::{Actor, CheckpointId, Code, OperationId, Result, Size, Trigger};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Request {
@@ -94,15 +94,28 @@ pub struct Submission {
     pub operation: Option<OperationId>,
     /// Refuses the request unless the sandbox is at this generation when it is dequeued.
     pub generation: Option<u32>,
+    #[serde(default)]
+    pub actor: Actor,
 }
 
 impl From<Request> for Submission {
     fn from(request: Request) -> Self {
-        Self { request, operation: None, generation: None }
+        let cause = match request {
+            Request::Access(_) => Some(Trigger::AutoResume),
+            Request::Shutdown => Some(Trigger::Shutdown),
+            Request::Evict => Some(Trigger::Drain),
+            Request::Preempt => Some(Trigger::MemoryPressure),
+            _ => None,
+        };
+        Self { request, operation: None, generation: None, actor: Actor { key_id: None, cause } }
     }
 }
 
 impl Submission {
+    pub fn for_key(self, key_id: Option<&str>) -> Self {
+        Self { actor: Actor { key_id: key_id.map(Into::into), ..self.actor }, ..self }
+    }
+
     pub fn check_generation(demanded: Option<u32>, actual: u32) -> Result<()> {
         match demanded {
             Some(demanded) if demanded != actual => Err(Code::GenerationMismatch.because(format!(

@@ -63,8 +63,13 @@ impl NodeApi for Local {
         Ok(self.node.submit(sandbox, submission).boxed())
     }
 
-    async fn guest(&self, sandbox: &SandboxId, waking: Waking) -> Result<Guest> {
-        self.node.guest(sandbox, waking).await
+    async fn guest(
+        &self,
+        sandbox: &SandboxId,
+        waking: Waking,
+        key_id: Option<&str>,
+    ) -> Result<Guest> {
+        self.node.guest(sandbox, waking, key_id).await
     }
 
     async fn settle_steps(&self, sandbox: &SandboxId, wait: Duration) -> Result<()> {
@@ -171,6 +176,7 @@ impl LocalNode for Local {
             cached: host.recently_used().into_iter().take(CACHED_REPORTED).collect(),
             damaged_layers: host.store().damaged_layers() as u64,
             addresses: Vec::new(),
+            waiting: host.admission.waiting().map(|(queue, count)| (queue.into(), count)).into(),
         }
     }
 
@@ -208,5 +214,9 @@ impl LocalNode for Local {
 
     fn damaged_checkpoints(&self) -> Vec<CheckpointId> {
         self.host.damaged_checkpoints()
+    }
+
+    fn layers(&self) -> Vec<warren_node_api::LayerUse> {
+        self.host.store().layers()
     }
 }

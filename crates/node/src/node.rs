@@ -12,6 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tracing::Instrument;
 use warren_gateway::Gateway;
 use warren_model::{Code, Error, Result, SandboxId};
+use warren_node_api::trace::Trace;
 use warren_node_api::{
     Guest, GuestGate, RecordStore, Request, SandboxState, Submission, Unsettled, Waking,
 };
@@ -20,7 +21,7 @@ use crate::admission::memory::SAMPLE_INTERVAL;
 use crate::history::History;
 use crate::machines::Machines;
 use crate::networks::Networks;
-use crate::sandbox::{self, Queue};
+use crate::sandbox::{self, Queue, Queued};
 use crate::services::Services;
 
 /// The most requests queued for one sandbox. Delete, shutdown, evict and preempt are exempt.
@@ -30,7 +31,7 @@ const PREEMPTION_TIMEOUT: Duration = Duration::from_secs(20);
 const PREEMPTION_RETRY: Duration = Duration::from_secs(30);
 
 struct Handle {
-    submissions: mpsc::UnboundedSender<(Submission, oneshot::Sender<Result<SandboxState>>)>,
+    submissions: mpsc::UnboundedSender<Queued>,
     /// Cloned by each caller who waits, so its count is the length of the queue.
     waiting: Arc<()>,
     gate: Arc<GuestGate>,
@@ -105,7 +106,7 @@ impl Node {
             )));
         }
         // If the task is gone, the dropped reply tells the caller.
-        let _ = handle.submissions.send((submission, reply));
+        let _ = handle.submissions.send(Queued { submission, reply, trace: Trace::current() });
         Ok(handle.waiting.clone())
     }
 
@@ -134,14 +135,19 @@ impl Node {
     }
 
     /// Opens a session for commands and files. A running sandbox needs no record store for it.
-    pub async fn guest(self: &Arc<Self>, sandbox: &SandboxId, waking: Waking) -> Result<Guest> {
+    pub async fn guest(
+        self: &Arc<Self>,
+        sandbox: &SandboxId,
+        waking: Waking,
+        key_id: Option<&str>,
+    ) -> Result<Guest> {
         // Retry, since a pause may slip in between the resume and entering the gate.
         for _ in 0..5 {
             let gate = self.tasks.lock().handles.get(sandbox).map(|handle| handle.gate.clone());
             if let Some(guest) = gate.and_then(|gate| gate.enter(waking)) {
                 return guest;
             }
-            self.submit(sandbox, Request::Access(waking).into()).await?;
+            self.submit(sandbox, Submission::from(Request::Access(waking)).for_key(key_id)).await?;
         }
         Err(Code::Interrupted.because("the sandbox keeps being paused or rolled back; try again"))
     }

@@ -7,6 +7,7 @@
 mod builder;
 mod config;
 mod context;
+mod dialler;
 mod dockerfile;
 mod image;
 mod platform;
@@ -22,8 +23,9 @@ pub use builder::Options;
 pub use builder::{Backend, Built, Event, Network, Process, Sandbox, Startup, Tail, build};
 pub use config::{Command, Config, Healthcheck};
 pub use context::pack_context;
+pub use dialler::{Access, AddressRule, DialError, Dialler};
 pub use dockerfile::parse_dockerfile;
-pub use image::{Access, AddressRule, Credentials, Reference, docker_credentials};
+pub use image::{Credentials, Reference, docker_credentials};
 pub use recipe::{Action, Base, CopyFiles, Mount, MountKind, Recipe, Source, Stage, Start, Step};
 pub use request::BuildTemplate;
 pub use scope::Scope;

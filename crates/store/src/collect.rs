@@ -135,7 +135,27 @@ impl Checkpoint {
     }
 }
 
+/// A layer's file, and what it depends on.
+pub struct LayerUse {
+    pub name: String,
+    pub beneath: Vec<String>,
+    pub bytes: u64,
+    /// False if it stays only for the layers on top of it.
+    pub is_live: bool,
+}
+
 impl Store {
+    pub fn layers(&self) -> Vec<LayerUse> {
+        let index = self.index.lock();
+        let describe = |(name, summary): (&String, &Summary)| LayerUse {
+            name: name.clone(),
+            beneath: summary.beneath().cloned().collect(),
+            bytes: summary.file_bytes,
+            is_live: index.is_live(name),
+        };
+        index.layers.iter().map(describe).collect()
+    }
+
     pub fn damaged_layers(&self) -> usize {
         self.index.lock().damaged.len()
     }

@@ -32,6 +32,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 pub use backup::Backup;
+pub use collect::LayerUse;
 pub use disk::Disk;
 pub use draft::{Delta, Draft};
 pub use export::{ExportHeader, Import, Imported, ImportedMemory};

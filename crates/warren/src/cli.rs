@@ -5,11 +5,12 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
+use reqwest::header::HeaderValue;
 use warren_control::DataDir;
 
 use crate::commands::{
-    Context, access, bisect, checkpoints, console, cp, diff, e2b, exec, export, history, jobs, mcp,
-    network, nodes, port, run, sandboxes, secrets, templates, usage,
+    Context, access, bisect, checkpoints, console, cp, diff, e2b, events, exec, export, history,
+    jobs, mcp, network, nodes, port, run, sandboxes, secrets, storage, templates, usage,
 };
 use crate::host::{self, cluster, doctor, down, serve, setup, sudo};
 use crate::local;
@@ -40,6 +41,10 @@ pub(crate) struct Cli {
     /// Print the API's own objects
     #[arg(long, global = true, help_heading = "Global options")]
     json: bool,
+    /// Act in this project; needs an admin key [default: your key's]
+    #[arg(long = "project", global = true, env = "WARREN_PROJECT", value_name = "PROJECT")]
+    #[arg(help_heading = "Global options")]
+    in_project: Option<HeaderValue>,
 }
 
 #[derive(Subcommand)]
@@ -192,6 +197,24 @@ Examples:
     /// Show what the project has used
     #[command(after_help = "Example:\n  warren usage --from 2026-01-01 --metadata team=data")]
     Usage(usage::Usage),
+    /// List what has happened, and who or what caused it
+    #[command(after_help = "\
+Examples:
+  warren events --sandbox box
+  warren events --type 'key.*' --follow")]
+    Events(events::Events),
+    /// Send events to a URL
+    #[command(subcommand)]
+    Webhook(events::WebhookCommand),
+    /// Show what holds the project's space, and what deleting each thing would free
+    Df,
+    /// Delete the checkpoints that deleted sandboxes have left
+    #[command(after_help = "\
+It leaves named ones, imports, E2B's snapshots and those in a live sandbox's tree.
+
+Example:
+  warren prune --older-than 7d --yes")]
+    Prune(storage::Prune),
     /// Build, list and delete the templates that sandboxes start from
     #[command(subcommand)]
     Template(templates::TemplateCommand),
@@ -293,7 +316,8 @@ impl Cli {
     pub(crate) async fn run(self) -> Result<Status> {
         let data_dir = DataDir::new(&self.data_dir)?;
         let format = if self.json { Format::Json } else { Format::Text };
-        let context = &Context { data_dir: data_dir.clone(), format };
+        let project = self.in_project.filter(|project| !project.is_empty());
+        let context = &Context { data_dir: data_dir.clone(), format, project };
         match self.command {
             Command::Run(run) => return run.run(context).await,
             Command::Exec(exec) => return exec.run(context).await,
@@ -326,6 +350,10 @@ impl Cli {
             Command::Key(key) => key.run(context).await?,
             Command::Project(project) => project.run(context).await?,
             Command::Usage(usage) => usage.run(context).await?,
+            Command::Events(events) => events.run(context).await?,
+            Command::Webhook(webhook) => webhook.run(context).await?,
+            Command::Df => storage::df(context).await?,
+            Command::Prune(prune) => prune.run(context).await?,
             Command::Template(template) => template.run(context).await?,
             Command::E2b(e2b) => e2b.run(context).await?,
             Command::Console(console) => console.run(context).await?,

@@ -18,30 +18,21 @@ use warren_node_api::{Guest, Target, Waking};
 use super::state::{E2b, Shared};
 use crate::base::domain::Addressed;
 use crate::base::extract::{Path, header};
+use crate::base::permissions;
 use crate::base::problem::{Refusal, Result, invalid};
 use crate::base::request_guard::RequestGuard;
-use crate::base::telemetry::KeyId;
 use crate::base::tokens::ACCESS_TOKEN_PREFIX;
 use crate::serving::Peer;
 
 pub(super) const ACCESS_TOKEN_HEADER: &str = "X-Access-Token";
 
-pub(super) async fn authenticate(
-    e2b: Shared,
-    mut request: Request,
-    next: Next,
-) -> Result<Response> {
+pub(super) async fn authenticate(e2b: Shared, request: Request, next: Next) -> Result<Response> {
     let missing = || Code::Unauthenticated.because("send an API key, as `X-API-Key`");
     let key = header(request.headers(), "X-API-Key")?.ok_or_else(missing)?;
     let caller = e2b.control.access.authenticate(key).await?;
     // A key that is limited to one sandbox is refused: it would be given a token that outlasts it.
     caller.require_whole_project("use E2B's API")?;
-    RequestGuard::of(request.extensions()).bind_to(&e2b.control, &(&caller.key).into())?;
-    let key = KeyId(caller.key.id.clone());
-    request.extensions_mut().insert(caller);
-    let mut response = next.run(request).await;
-    response.extensions_mut().insert(key);
-    Ok(response)
+    Ok(permissions::serve_for(&e2b.control, caller, request, next).await)
 }
 
 /// The sandbox that a control route's path names, and who asks.
@@ -82,8 +73,8 @@ impl AuthorizedGuest {
         user: Option<String>,
     ) -> Result<Self> {
         RequestGuard::of(&parts.extensions).bind_to(&e2b.control, principal)?;
-        let guest = e2b.control.sandboxes.guest_by_id(sandbox, Waking::Allowed).await?;
-        let guest = guest.for_key(principal.key_id());
+        let guest =
+            e2b.control.sandboxes.guest_by_id(sandbox, Waking::Allowed, principal.key_id()).await?;
         Ok(Self { guest, sandbox: sandbox.clone(), user: user.filter(|user| !user.is_empty()) })
     }
 

@@ -58,12 +58,11 @@ struct Build {
 impl E2b {
     async fn save(&self, caller: &Caller, build: &Build) -> Result<()> {
         let name = format!("e2b build {}", build.id);
-        Ok(self.control.access.put_note(&caller.key.project_id, &name, build, BUILD_KEPT).await?)
+        Ok(self.control.access.put_note(&caller.project, &name, build, BUILD_KEPT).await?)
     }
 
     async fn build(&self, caller: &Caller, id: &str) -> Result<Build> {
-        let found =
-            self.control.access.note(&caller.key.project_id, &format!("e2b build {id}")).await?;
+        let found = self.control.access.note(&caller.project, &format!("e2b build {id}")).await?;
         found.ok_or_else(no_build)
     }
 }
@@ -119,7 +118,7 @@ async fn ask_to_upload(
     if !hash.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
         return Err(invalid("a hash is made of letters and digits"));
     }
-    let (project, secret) = (&caller.key.project_id, hex::encode(random_bytes::<32>()));
+    let (project, secret) = (&caller.project, hex::encode(random_bytes::<32>()));
     e2b.control
         .access
         .put_note(project, &permit_name(&secret, &hash), &caller, UPLOAD_TIME)

@@ -1,7 +1,7 @@
 //! What E2B's SDKs call, in terms of the same [`Control`] as the native API.
 //!
-//! The control routes take an API key: `sandboxes`, `snapshots`, `secrets`, `templates` and
-//! `builds`. The sandbox routes take a sandbox's token: `process`, `filesystem`, `files` and
+//! The control routes take an API key: `sandboxes`, `snapshots`, `secrets`, `templates`,
+//! `builds` and `events`. The sandbox routes take a sandbox's token: `process`, `filesystem`, `files` and
 //! `code`. Handlers fail with a [`Refusal`], and `errors` rewrites it in the form that each group
 //! of routes needs.
 
@@ -10,6 +10,7 @@ mod builds;
 mod code;
 mod connect;
 mod errors;
+mod events;
 mod files;
 mod filesystem;
 mod listing;
@@ -63,6 +64,7 @@ impl E2b {
             .merge(secrets::routes())
             .merge(templates::routes())
             .merge(builds::routes())
+            .merge(events::routes())
             .route_layer(from_fn_with_state(self.clone(), access::authenticate))
             .route("/volumes", no_volumes.clone())
             .route("/volumes/{*rest}", no_volumes.clone())

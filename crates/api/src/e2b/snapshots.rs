@@ -63,9 +63,7 @@ async fn create(
     let Some(Outcome::Checkpoint(checkpoint)) = e2b.outcome(&caller, saving).await? else {
         return Err(unexpected_outcome());
     };
-    if let Some(name) = &name {
-        e2b.control.sandboxes.name_checkpoint(&selected, &checkpoint.id, name).await?;
-    }
+    e2b.control.sandboxes.keep_as_snapshot(&selected, &checkpoint.id, name.as_deref()).await?;
     Ok((StatusCode::CREATED, Json(show(Checkpoint { name, ..checkpoint }))))
 }
 

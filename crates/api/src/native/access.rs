@@ -15,27 +15,16 @@ use warren_node_api::{Guest, LastStep, Waking};
 
 use super::state::{Api, Shared};
 use crate::base::extract::{Path, number_header};
+use crate::base::permissions;
 use crate::base::problem::{Refusal, Result};
-use crate::base::request_guard::RequestGuard;
-use crate::base::telemetry::KeyId;
 use crate::base::tokens::bearer;
 
-/// Authenticates the API key, and puts the [`Caller`] in the request's extensions.
-pub(super) async fn authenticate(
-    api: Shared,
-    mut request: Request,
-    next: Next,
-) -> Result<Response> {
+pub(super) async fn authenticate(api: Shared, request: Request, next: Next) -> Result<Response> {
     let missing =
         || Code::Unauthenticated.because("send an API key, as `Authorization: Bearer KEY`");
     let caller =
         api.control.access.authenticate(bearer(request.headers()).ok_or_else(missing)?).await?;
-    RequestGuard::of(request.extensions()).bind_to(&api.control, &(&caller.key).into())?;
-    let key = KeyId(caller.key.id.clone());
-    request.extensions_mut().insert(caller);
-    let mut response = next.run(request).await;
-    response.extensions_mut().insert(key);
-    Ok(response)
+    Ok(permissions::serve_for(&api.control, caller, request, next).await)
 }
 
 /// What a request has seen of its sandbox, for the reply's headers.

@@ -72,7 +72,7 @@ async fn get_checkpoint(
 /// Delete a checkpoint
 ///
 /// This harms no sandbox or checkpoint that came from it.
-#[utoipa::path(delete, path = "/v1/checkpoints/{checkpoint}", tag = "checkpoints", responses((status = 204), (status = 403), (status = 409)))]
+#[utoipa::path(delete, path = "/v1/checkpoints/{checkpoint}", tag = "checkpoints", responses((status = 204), (status = 409)))]
 async fn delete_checkpoint(
     api: Shared,
     Extension(caller): Extension<Caller>,

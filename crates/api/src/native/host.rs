@@ -20,13 +20,8 @@ pub(super) fn routes() -> Table {
 }
 
 /// List nodes, by name (admin)
-#[utoipa::path(get, path = "/v1/nodes", tag = "host", params(Paging), responses((status = 200, body = Page<NodeInfo>), (status = 403)))]
-async fn list_nodes(
-    api: Shared,
-    Extension(caller): Extension<Caller>,
-    Query(paging): Query<Paging>,
-) -> Result<Json<Page<NodeInfo>>> {
-    caller.require_admin()?;
+#[utoipa::path(get, path = "/v1/nodes", tag = "host", params(Paging), responses((status = 200, body = Page<NodeInfo>)))]
+async fn list_nodes(api: Shared, Query(paging): Query<Paging>) -> Result<Json<Page<NodeInfo>>> {
     let mut nodes = api.control.fleet.nodes().await?;
     nodes.retain(|node| Some(&node.name) > paging.cursor.as_ref());
     nodes.sort_by(|one, other| one.name.cmp(&other.name));
@@ -37,7 +32,7 @@ async fn list_nodes(
 ///
 /// It takes no more sandboxes, and those that it runs move to others with their memory. Its `state`
 /// is `drained` once it can be switched off.
-#[utoipa::path(put, path = "/v1/nodes/{node}/drain", tag = "host", responses((status = 200, body = NodeInfo), (status = 403), (status = 409)))]
+#[utoipa::path(put, path = "/v1/nodes/{node}/drain", tag = "host", responses((status = 200, body = NodeInfo), (status = 409)))]
 async fn drain_node(
     api: Shared,
     Extension(caller): Extension<Caller>,
@@ -47,7 +42,7 @@ async fn drain_node(
 }
 
 /// Let a node take sandboxes again (admin)
-#[utoipa::path(delete, path = "/v1/nodes/{node}/drain", tag = "host", responses((status = 200, body = NodeInfo), (status = 403)))]
+#[utoipa::path(delete, path = "/v1/nodes/{node}/drain", tag = "host", responses((status = 200, body = NodeInfo)))]
 async fn undrain_node(
     api: Shared,
     Extension(caller): Extension<Caller>,
@@ -57,13 +52,9 @@ async fn undrain_node(
 }
 
 /// Get metrics for Prometheus (admin)
-#[utoipa::path(get, path = "/metrics", tag = "host", responses((status = 200, body = String, content_type = "application/openmetrics-text"), (status = 403)))]
-async fn get_metrics(
-    api: Shared,
-    Extension(caller): Extension<Caller>,
-) -> Result<impl IntoResponse> {
-    caller.require_admin()?;
-    let report = api.telemetry.report(&api.control).await?;
+#[utoipa::path(get, path = "/metrics", tag = "host", responses((status = 200, body = String, content_type = "application/openmetrics-text")))]
+async fn get_metrics(api: Shared) -> Result<impl IntoResponse> {
+    let report = api.metrics.report(&api.control).await?;
     Ok(([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], report))
 }
 

@@ -15,7 +15,7 @@ pub(super) fn routes() -> Table {
 }
 
 /// Create a key
-#[utoipa::path(post, path = "/v1/keys", tag = "keys", request_body = CreateKey, responses((status = 201, body = CreatedKey), (status = 403), (status = 404)))]
+#[utoipa::path(post, path = "/v1/keys", tag = "keys", request_body = CreateKey, responses((status = 201, body = CreatedKey), (status = 404)))]
 async fn create_key(
     api: Shared,
     Extension(caller): Extension<Caller>,
@@ -25,7 +25,7 @@ async fn create_key(
 }
 
 /// List keys, newest first
-#[utoipa::path(get, path = "/v1/keys", tag = "keys", params(Paging), responses((status = 200, body = Page<Key>), (status = 403)))]
+#[utoipa::path(get, path = "/v1/keys", tag = "keys", params(Paging), responses((status = 200, body = Page<Key>)))]
 async fn list_keys(
     api: Shared,
     Extension(caller): Extension<Caller>,
@@ -35,7 +35,7 @@ async fn list_keys(
 }
 
 /// Delete a key
-#[utoipa::path(delete, path = "/v1/keys/{key}", tag = "keys", responses((status = 204), (status = 403), (status = 409)))]
+#[utoipa::path(delete, path = "/v1/keys/{key}", tag = "keys", responses((status = 204), (status = 409)))]
 async fn delete_key(
     api: Shared,
     Extension(caller): Extension<Caller>,

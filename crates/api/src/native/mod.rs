@@ -8,6 +8,7 @@ mod checkpoints;
 mod code;
 mod commands;
 mod diff;
+mod events;
 mod files;
 mod host;
 mod idempotency;
@@ -23,6 +24,7 @@ mod sandboxes;
 mod secrets;
 mod state;
 mod steps;
+mod storage;
 mod templates;
 
 use std::sync::Arc;
@@ -43,9 +45,9 @@ pub(crate) use self::state::Api;
 use self::state::Table;
 use crate::base::domain::Domain;
 use crate::base::extract;
+use crate::base::metrics::Metrics;
 use crate::base::origin::Origin;
 use crate::base::problem::Refusal;
-use crate::base::telemetry::Telemetry;
 
 /// One for each listener.
 pub(crate) struct Routers {
@@ -58,7 +60,7 @@ impl Api {
         control: Arc<Control>,
         origin: Origin,
         domain: Domain,
-        telemetry: Arc<Telemetry>,
+        metrics: Arc<Metrics>,
         stop: CancellationToken,
     ) -> Self {
         let tokens = Tokens::new(&control.access.derived_key("warren attach token 1"));
@@ -68,7 +70,7 @@ impl Api {
             domain,
             tokens,
             reply_budgets: ReplyBudgets::default(),
-            telemetry,
+            metrics,
             stop,
         }
     }
@@ -90,6 +92,8 @@ impl Api {
             .merge(templates::routes())
             .merge(keys::routes())
             .merge(projects::routes())
+            .merge(storage::routes())
+            .merge(events::routes())
             .merge(host::routes());
         let health = Table::default().routes(routes!(host::get_health));
         let public = health.clone().routes(routes!(openapi::get_openapi));
@@ -119,7 +123,7 @@ impl Api {
                 .with_state(api.clone())
         };
         let native = finish(keyed.merge(public).merge(attach.clone()));
-        let mcp = warren_mcp::routes(api.telemetry.observe(native.clone()))?
+        let mcp = warren_mcp::routes(api.metrics.observe(native.clone()))?
             .route_layer(from_fn(extract::read_ahead))
             .route_layer(from_fn_with_state(api.clone(), access::authenticate));
         Ok(Routers { api: native.merge(mcp), data: finish(health.merge(attach)) })

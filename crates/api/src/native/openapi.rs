@@ -16,7 +16,7 @@ use utoipa::{IntoResponses, OpenApi as _, ToSchema};
 use warren_model::{Exit, Gap, Interrupted, Output, Problem};
 
 use super::idempotency;
-use crate::base::problem;
+use crate::base::{permissions, problem};
 
 #[derive(utoipa::OpenApi)]
 #[openapi(
@@ -64,6 +64,12 @@ impl Document {
             "token": {"type": "http", "scheme": "bearer", "description": "An attach token."},
             "token_in_query": {"type": "apiKey", "in": "query", "name": "token", "description": "An attach token."},
         });
+        // E2B's routes too, so that it is the whole table.
+        for (methods, path, permission) in permissions::ROUTES {
+            for method in methods.split(' ') {
+                document["x-permissions"][path][method] = serde_json::to_value(permission)?;
+            }
+        }
         let schemas = document["components"]["schemas"].clone();
         for (path, item) in members(&mut document["paths"]) {
             for (method, operation) in members(item) {
@@ -105,7 +111,9 @@ fn complete(path: &str, method: &str, operation: &mut Value) {
     }
     parameters.extend(operation["parameters"].as_array().into_iter().flatten().cloned());
     if keyed {
-        problems.extend([401, 500, 503]);
+        problems.extend([401, 403, 404, 500, 503]);
+        let description = "For an admin key, the id or name of the project to act in.";
+        parameters.push(header("Warren-Project", description, json!({"type": "string"})));
     }
     if keyed && method != "get" {
         // Each of these writes, if only to the database.

@@ -39,7 +39,7 @@ struct Numbered {
 /// Expose a port over HTTP and WebSocket
 ///
 /// A port that is exposed already keeps its token. Each key gets its own, which ends with that key.
-#[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/ports", tag = "ports", request_body = ExposePort, responses((status = 201, body = Port), (status = 403)))]
+#[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/ports", tag = "ports", request_body = ExposePort, responses((status = 201, body = Port)))]
 async fn expose_port(
     api: Shared,
     subject: Subject,
@@ -54,7 +54,7 @@ async fn expose_port(
 }
 
 /// List the exposed ports, by number
-#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/ports", tag = "ports", params(Paging), responses((status = 200, body = Page<Port>), (status = 403)))]
+#[utoipa::path(get, path = "/v1/sandboxes/{sandbox}/ports", tag = "ports", params(Paging), responses((status = 200, body = Page<Port>)))]
 async fn list_ports(
     api: Shared,
     subject: Subject,

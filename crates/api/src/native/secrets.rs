@@ -26,7 +26,7 @@ pub(super) fn routes() -> Table {
         ("If-Match" = Option<String>, Header, nullable = false, description = "`*` only replaces a secret that exists."),
         ("If-None-Match" = Option<String>, Header, nullable = false, description = "`*` only makes a new one."),
     ),
-    responses((status = 200, body = Secret), (status = 403), (status = 412)))]
+    responses((status = 200, body = Secret), (status = 412)))]
 async fn set_secret(
     api: Shared,
     Extension(caller): Extension<Caller>,
@@ -50,7 +50,7 @@ async fn set_secret(
 /// Change where a secret may go, and keep its value
 ///
 /// Only an admin key may add a host.
-#[utoipa::path(patch, path = "/v1/secrets/{secret}", tag = "secrets", request_body = UpdateSecret, responses((status = 200, body = Secret), (status = 403)))]
+#[utoipa::path(patch, path = "/v1/secrets/{secret}", tag = "secrets", request_body = UpdateSecret, responses((status = 200, body = Secret)))]
 async fn update_secret(
     api: Shared,
     Extension(caller): Extension<Caller>,
@@ -61,7 +61,7 @@ async fn update_secret(
 }
 
 /// List secrets by name, without their values
-#[utoipa::path(get, path = "/v1/secrets", tag = "secrets", params(Paging), responses((status = 200, body = Page<Secret>), (status = 403)))]
+#[utoipa::path(get, path = "/v1/secrets", tag = "secrets", params(Paging), responses((status = 200, body = Page<Secret>)))]
 async fn list_secrets(
     api: Shared,
     Extension(caller): Extension<Caller>,
@@ -71,7 +71,7 @@ async fn list_secrets(
 }
 
 /// Delete a secret
-#[utoipa::path(delete, path = "/v1/secrets/{secret}", tag = "secrets", responses((status = 204), (status = 403)))]
+#[utoipa::path(delete, path = "/v1/secrets/{secret}", tag = "secrets", responses((status = 204)))]
 async fn delete_secret(
     api: Shared,
     Extension(caller): Extension<Caller>,

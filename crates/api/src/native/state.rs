@@ -9,8 +9,8 @@ use warren_control::Control;
 use super::attach_tokens::Tokens;
 use super::reply_budget::ReplyBudgets;
 use crate::base::domain::Domain;
+use crate::base::metrics::Metrics;
 use crate::base::origin::Origin;
-use crate::base::telemetry::Telemetry;
 
 pub(crate) struct Api {
     pub(super) control: Arc<Control>,
@@ -18,7 +18,7 @@ pub(crate) struct Api {
     pub(super) domain: Domain,
     pub(super) tokens: Tokens,
     pub(super) reply_budgets: ReplyBudgets,
-    pub(super) telemetry: Arc<Telemetry>,
+    pub(super) metrics: Arc<Metrics>,
     pub(super) stop: CancellationToken,
 }
 

@@ -6,7 +6,9 @@ use axum::{Extension, Json};
 use futures_util::StreamExt;
 use utoipa_axum::routes;
 use warren_control::Caller;
-use warren_model::{BuildLog, OperationId, Page, Paging, TagTemplate, Template, Upload};
+use warren_model::{
+    BuildLog, OperationId, Page, Paging, TagTemplate, Template, UpdateTemplate, Upload,
+};
 use warren_recipe::BuildTemplate;
 
 use super::openapi::Binary;
@@ -18,7 +20,7 @@ use crate::base::problem::Result;
 pub(super) fn routes() -> Table {
     Table::default()
         .routes(routes!(build_template, list_templates))
-        .routes(routes!(get_template, tag_template, delete_template))
+        .routes(routes!(get_template, tag_template, share_template, delete_template))
         .routes(routes!(get_build_log))
         .routes(routes!(cancel_build))
         .routes(routes!(clear_build_cache))
@@ -28,7 +30,7 @@ pub(super) fn routes() -> Table {
 /// Build a template
 ///
 /// If the build fails, the name stays with the version that it had.
-#[utoipa::path(post, path = "/v1/templates", tag = "templates", request_body = BuildTemplate, responses(Progress, (status = 403), (status = 404), (status = 429)))]
+#[utoipa::path(post, path = "/v1/templates", tag = "templates", request_body = BuildTemplate, responses(Progress, (status = 404), (status = 429)))]
 async fn build_template(
     api: Shared,
     Extension(caller): Extension<Caller>,
@@ -58,7 +60,7 @@ async fn get_template(
 }
 
 /// Point a name at a version
-#[utoipa::path(put, path = "/v1/templates/{template}", tag = "templates", request_body = TagTemplate, responses((status = 200, body = Template), (status = 403), (status = 409)))]
+#[utoipa::path(put, path = "/v1/templates/{template}", tag = "templates", request_body = TagTemplate, responses((status = 200, body = Template), (status = 409)))]
 async fn tag_template(
     api: Shared,
     Extension(caller): Extension<Caller>,
@@ -68,10 +70,21 @@ async fn tag_template(
     Ok(Json(api.control.templates.tag(&caller, &name, &tag.template).await?))
 }
 
+/// Offer a template to every project, or take it back (admin)
+#[utoipa::path(patch, path = "/v1/templates/{template}", tag = "templates", request_body = UpdateTemplate, responses((status = 200, body = Template), (status = 409)))]
+async fn share_template(
+    api: Shared,
+    Extension(caller): Extension<Caller>,
+    Path(reference): Path<String>,
+    Input(UpdateTemplate { shared }): Input<UpdateTemplate>,
+) -> Result<Json<Template>> {
+    Ok(Json(api.control.templates.set_shared(&caller, &reference, shared).await?))
+}
+
 /// Delete a name or, given an id, all the names of a version
 ///
 /// This harms no sandbox, checkpoint or template that came from it.
-#[utoipa::path(delete, path = "/v1/templates/{template}", tag = "templates", responses((status = 204), (status = 403), (status = 409)))]
+#[utoipa::path(delete, path = "/v1/templates/{template}", tag = "templates", responses((status = 204), (status = 409)))]
 async fn delete_template(
     api: Shared,
     Extension(caller): Extension<Caller>,
@@ -118,7 +131,7 @@ async fn cancel_build(
 }
 
 /// Empty the project's cache of build steps
-#[utoipa::path(delete, path = "/v1/templates/builds/cache", tag = "templates", responses((status = 204), (status = 403)))]
+#[utoipa::path(delete, path = "/v1/templates/builds/cache", tag = "templates", responses((status = 204)))]
 async fn clear_build_cache(
     api: Shared,
     Extension(caller): Extension<Caller>,
@@ -134,7 +147,7 @@ async fn clear_build_cache(
 #[utoipa::path(
     put, path = "/v1/templates/uploads/{upload}", tag = "templates",
     request_body(content = Binary, content_type = "application/octet-stream"),
-    responses((status = 200, body = Upload), (status = 403))
+    responses((status = 200, body = Upload))
 )]
 async fn put_upload(
     api: Shared,
@@ -146,7 +159,7 @@ async fn put_upload(
 }
 
 /// Check that an upload is there
-#[utoipa::path(get, path = "/v1/templates/uploads/{upload}", tag = "templates", responses((status = 200, body = Upload), (status = 403)))]
+#[utoipa::path(get, path = "/v1/templates/uploads/{upload}", tag = "templates", responses((status = 200, body = Upload)))]
 async fn get_upload(
     api: Shared,
     Extension(caller): Extension<Caller>,
@@ -156,7 +169,7 @@ async fn get_upload(
 }
 
 /// Delete an upload
-#[utoipa::path(delete, path = "/v1/templates/uploads/{upload}", tag = "templates", responses((status = 204), (status = 403)))]
+#[utoipa::path(delete, path = "/v1/templates/uploads/{upload}", tag = "templates", responses((status = 204)))]
 async fn delete_upload(
     api: Shared,
     Extension(caller): Extension<Caller>,

@@ -71,6 +71,7 @@ impl Ports {
                 [(LOCATION, location), (SET_COOKIE, cookie), (CACHE_CONTROL, "no-store".into())];
             return Ok((StatusCode::SEE_OTHER, headers).into_response());
         }
+        let mut key_id = None;
         if !exposed.settings.public {
             let offered = Vec::from_iter(credentials::offered(request.headers(), authority));
             let opener = self
@@ -80,6 +81,7 @@ impl Ports {
                 .await?
                 .ok_or_else(locked)?;
             RequestGuard::of(request.extensions()).bind_to(&self.control, &opener)?;
+            key_id = opener.key_id().map(str::to_owned);
         }
         if request.method() == Method::CONNECT {
             return Err(Code::InvalidRequest
@@ -106,7 +108,7 @@ impl Ports {
             host_header: &exposed.settings.host_header,
         };
         names.rewrite_request(headers)?;
-        let tunnel = self.control.sandboxes.connect(&exposed, port).await?;
+        let tunnel = self.control.sandboxes.connect(&exposed, port, key_id.as_deref()).await?;
         let mut response = forward(request, tunnel, self.stop.clone()).await?;
         credentials::confine(response.headers_mut());
         names.rewrite_response(response.headers_mut());

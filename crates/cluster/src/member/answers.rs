@@ -26,8 +26,13 @@ impl Member {
     pub(super) async fn answer(
         self: Arc<Self>,
         call: Envelope<NodeCall>,
-        mut channel: Channel,
+        channel: Channel,
     ) -> Answered {
+        let span = call.span("node call");
+        span.enter(self.dispatch(call, channel)).await
+    }
+
+    async fn dispatch(self: Arc<Self>, call: Envelope<NodeCall>, mut channel: Channel) -> Answered {
         if let Err(refusal) = self.admit(&call) {
             return channel.reply::<()>(Err(refusal));
         }
@@ -46,8 +51,8 @@ impl Member {
                 log = local.network_log(&sandbox, after, limit, wait) => channel.reply(log),
                 () = channel.closed() => Ok(()),
             },
-            NodeCall::Guest { sandbox, waking } => {
-                let guest = local.guest(&sandbox, waking).await;
+            NodeCall::Guest { sandbox, waking, key_id } => {
+                let guest = local.guest(&sandbox, waking, key_id.as_deref()).await;
                 self.hold_guests(guest.map(|guest| Held::new(vec![guest])), channel).await
             }
             NodeCall::Inspect { project, checkpoints, defaults } => {
@@ -105,7 +110,7 @@ impl Member {
         }
     }
 
-    fn admit(&self, Envelope { credentials, message }: &Envelope<NodeCall>) -> Result<()> {
+    fn admit(&self, Envelope { credentials, message, .. }: &Envelope<NodeCall>) -> Result<()> {
         let own = &self.control.credentials;
         let why_not = if !own.has_pass(&credentials.pass) {
             "has been replaced by another at its address"

@@ -85,7 +85,7 @@ impl ControlClient {
     }
 
     fn envelope(&self, message: ControlCall) -> Envelope<ControlCall> {
-        Envelope { credentials: self.credentials.clone(), message }
+        Envelope::new(self.credentials.clone(), message)
     }
 
     /// Tries each replica once.
@@ -160,10 +160,10 @@ impl RecordStore for ControlClient {
         sandbox: &SandboxId,
         purge: Purge,
         completes: Option<&OperationId>,
+        actor: &warren_model::Actor,
     ) -> Result<()> {
-        let completes = completes.cloned();
-        self.ask_until_answered(ControlCall::Remove { sandbox: sandbox.clone(), purge, completes })
-            .await
+        let (sandbox, completes, actor) = (sandbox.clone(), completes.cloned(), actor.clone());
+        self.ask_until_answered(ControlCall::Remove { sandbox, purge, completes, actor }).await
     }
 
     async fn admit_checkpoint(&self, sandbox: &SandboxId) -> Result<()> {

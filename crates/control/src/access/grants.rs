@@ -30,18 +30,20 @@ const DATABASE_TIMEOUT: Duration = Duration::from_secs(2);
 pub struct Principal {
     /// The key's id, or the sandbox's id for tokens that were issued before grants existed.
     id: String,
+    /// For a session, the key that signed in.
+    origin: Option<String>,
     pub project: ProjectId,
 }
 
 impl Principal {
     pub fn key_id(&self) -> Option<&str> {
-        Some(self.id.as_str()).filter(|id| IdKind::Key.matches(id))
+        Some(self.origin.as_deref().unwrap_or(&self.id)).filter(|id| !IdKind::Sandbox.matches(id))
     }
 }
 
 impl From<&Key> for Principal {
     fn from(key: &Key) -> Self {
-        Self { id: key.id.clone(), project: key.project_id.clone() }
+        Self { id: key.id.clone(), origin: None, project: key.project_id.clone() }
     }
 }
 
@@ -63,8 +65,9 @@ impl Grant {
 /// Selects grants whose keys have not expired. The caller appends one more condition.
 fn select() -> Statement {
     let mut sql = Statement::new(
-        "SELECT g.sandbox_id, COALESCE(g.key_id, g.sandbox_id) AS principal, s.project_id, g.salt
+        "SELECT g.sandbox_id, COALESCE(g.key_id, g.sandbox_id) AS principal, s.project_id, g.salt, e.origin_id
          FROM grants g JOIN sandboxes s ON s.id = g.sandbox_id LEFT JOIN keys k ON k.id = g.key_id
+         LEFT JOIN sessions e ON e.key_id = g.key_id
          WHERE (k.expires_at IS NULL OR k.expires_at > ",
     );
     sql.push_bind(now()).push(") AND ");
@@ -74,7 +77,8 @@ fn select() -> Statement {
 async fn fetch(db: &mut Connection, mut sql: Statement) -> Result<Vec<Grant>> {
     let rows = sql.build().fetch_all(db).await.sql()?;
     let grants = rows.iter().map(|row| {
-        let principal = Principal { id: row.text("principal")?, project: row.id("project_id")? };
+        let (id, origin) = (row.text("principal")?, row.maybe_text("origin_id")?);
+        let principal = Principal { id, origin, project: row.id("project_id")? };
         Ok(Grant { sandbox: row.id("sandbox_id")?, principal, salt: row.text("salt")? })
     });
     grants.collect()
@@ -169,7 +173,7 @@ impl Access {
                 timeout(DATABASE_TIMEOUT, asking).await.ok().and_then(Result::ok).unwrap_or(known)
             }
         };
-        Ok(project.map(|project| Principal { id: id.into(), project }))
+        Ok(project.map(|project| Principal { id: id.into(), origin: None, project }))
     }
 
     /// Cancels the requests of revoked keys. It polls, since another replica may have deleted a

@@ -4,15 +4,21 @@
 use jiff::{SignedDuration, Timestamp};
 use sqlx::query;
 use warren_model::limits::{self, check_name, check_range};
-use warren_model::{Code, CreateKey, CreatedKey, IdKind, Key, Page, Paging, Result, random_bytes};
+use warren_model::{
+    Actor, Code, CreateKey, CreatedKey, EventType, IdKind, Key, KeyRole, Page, Paging, Result,
+    Trigger, random_bytes, word,
+};
 
 use super::{Access, grants, projects};
-use crate::Caller;
 use crate::db::{Columns, Connection, Cursor, Lock, Row, Sql, lock, now};
+use crate::tables::events::NewEvent;
 use crate::tables::sandboxes;
 use crate::vault::sha256;
+use crate::{Caller, Permission};
 
 const KEYS_PER_PROJECT: i64 = 10_000;
+/// Beyond this many, a key's oldest session is deleted, so that no viewer can use up the project's.
+const SESSIONS_PER_KEY: i64 = 100;
 /// The id of the key in `admin.key`.
 const FIRST_KEY_ID: &str = "admin";
 
@@ -33,16 +39,26 @@ fn parse(row: &Row) -> Result<Key> {
         name: row.maybe_text("name")?,
         project_id: row.id("project_id")?,
         admin: row.flag("admin")?,
+        role: row.word("role")?,
         sandbox_id: row.maybe_id("sandbox_id")?,
+        created_by: row.maybe_text("created_by")?,
         created_at: row.time("created_at")?,
         expires_at: row.maybe_time("expires_at")?,
     })
 }
 
+/// Only admins see admin keys, and so their events.
+fn event(kind: EventType, key: &Key) -> NewEvent<'_> {
+    let event = NewEvent::new(kind, (!key.admin).then_some(&key.project_id));
+    let event = event.with("id", &*key.id).with("name", key.name.as_deref());
+    let role = if key.admin { "admin".into() } else { word(&key.role) };
+    event.with("role", role).with("limited_to", key.sandbox_id.as_deref())
+}
+
 async fn insert(db: &mut Connection, key: &Key, secret: &str) -> Result<()> {
-    query(
-        "INSERT INTO keys (id, project_id, sandbox_id, name, sha256, admin, created_at, expires_at)
-         VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT (id) DO NOTHING",
+    let inserted = query(
+        "INSERT INTO keys (id, project_id, sandbox_id, name, sha256, admin, created_at, expires_at, role, created_by)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10) ON CONFLICT (id) DO NOTHING",
     )
     .bind(&key.id)
     .bind(&key.project_id)
@@ -52,10 +68,15 @@ async fn insert(db: &mut Connection, key: &Key, secret: &str) -> Result<()> {
     .bind(i64::from(key.admin))
     .bind(key.created_at.as_millisecond())
     .bind(key.expires_at.map(Timestamp::as_millisecond))
-    .execute(db)
+    .bind(word(&key.role))
+    .bind(&key.created_by)
+    .execute(&mut *db)
     .await
     .sql()?;
-    Ok(())
+    if inserted.rows_affected() == 0 {
+        return Ok(());
+    }
+    event(EventType::KeyCreated, key).record(db, &Actor::key(key.created_by.as_deref())).await
 }
 
 /// Makes `secret` the admin key of the default project, in place of any that it had.
@@ -65,7 +86,9 @@ pub(crate) async fn install_first(db: &mut Connection, secret: &str) -> Result<(
         name: Some("admin.key".into()),
         project_id: projects::ensure_default(db).await?,
         admin: true,
+        role: KeyRole::Owner,
         sandbox_id: None,
+        created_by: None,
         created_at: Timestamp::now(),
         expires_at: None,
     };
@@ -78,58 +101,101 @@ pub(crate) async fn install_first(db: &mut Connection, secret: &str) -> Result<(
         .sql()?
         .is_some()
     {
-        remove(db, FIRST_KEY_ID).await?;
+        remove(db, FIRST_KEY_ID, &Actor::default()).await?;
     }
     insert(db, &key, secret).await
 }
 
 /// Deletes a key, with its sessions and grants.
-async fn remove(db: &mut Connection, id: &str) -> Result<()> {
+async fn remove(db: &mut Connection, id: &str, actor: &Actor) -> Result<()> {
     grants::end_unattributed(db, id).await?;
-    let sql = "DELETE FROM keys WHERE id = $1 OR id IN (SELECT key_id FROM sessions WHERE origin_id = $1)";
-    query(sql).bind(id).execute(db).await.sql().map(drop)
+    let sql = "DELETE FROM keys WHERE id = $1 OR id IN (SELECT key_id FROM sessions WHERE origin_id = $1) RETURNING *";
+    let deleted = query(sql).bind(id).fetch_all(&mut *db).await.sql()?;
+    announce_deletion(db, &deleted, actor).await
+}
+
+async fn announce_deletion(db: &mut Connection, deleted: &[Row], actor: &Actor) -> Result<()> {
+    for row in deleted {
+        event(EventType::KeyDeleted, &parse(row)?).record(db, actor).await?;
+    }
+    Ok(())
 }
 
 pub(crate) async fn forget_expired_before(db: &mut Connection, time: i64) -> Result<()> {
-    query("DELETE FROM keys WHERE expires_at < $1").bind(time).execute(db).await.sql()?;
-    Ok(())
+    let deleting = query("DELETE FROM keys WHERE expires_at < $1 RETURNING *").bind(time);
+    let deleted = deleting.fetch_all(&mut *db).await.sql()?;
+    announce_deletion(db, &deleted, &Trigger::Expiry.into()).await
+}
+
+/// Makes `key` a session of the key that the caller acts as.
+async fn tie_session(db: &mut Connection, key: &Key, caller: &Caller) -> Result<()> {
+    let sql = "INSERT INTO sessions (key_id, origin_id) SELECT $1, $2 FROM keys WHERE id = $3";
+    let tying = query(sql).bind(&key.id).bind(&caller.identity).bind(&caller.key.id);
+    if tying.execute(&mut *db).await.sql()?.rows_affected() == 0 {
+        return Err(Code::Unauthenticated.because("the key has just been deleted"));
+    }
+    let sql = "SELECT id FROM keys JOIN sessions ON key_id = id WHERE origin_id = $1
+        ORDER BY created_at DESC LIMIT 1 OFFSET $2";
+    let finding = sqlx::query_scalar(sql).bind(&caller.identity).bind(SESSIONS_PER_KEY);
+    let oldest: Option<String> = finding.fetch_optional(&mut *db).await.sql()?;
+    match oldest {
+        Some(oldest) => remove(db, &oldest, &Trigger::Quota.into()).await,
+        None => Ok(()),
+    }
+}
+
+/// The new key's role, if the caller may make such a key.
+fn role_for(create: &CreateKey, caller: &Caller) -> Result<KeyRole> {
+    let (is_admin, is_session) = (create.admin == Some(true), create.session == Some(true));
+    caller.require(match (is_admin, is_session) {
+        (true, _) => Permission::Admin,
+        (false, true) => Permission::SignIn,
+        (false, false) => Permission::Manage,
+    })?;
+    let role = create.role.unwrap_or(caller.key.role);
+    let fault = match role {
+        _ if role > caller.key.role => {
+            return Err(
+                Code::Forbidden.because("a key can make none with a higher role than its own")
+            );
+        }
+        _ if is_admin && create.sandbox.is_some() => "give `admin` or `sandbox`, not both",
+        KeyRole::Member | KeyRole::Viewer if is_admin => "give `admin` or `role`, not both",
+        KeyRole::Member if create.sandbox.is_some() && !is_session => {
+            "a member uses only the sandboxes that it made; give `sandbox` with no `role`"
+        }
+        _ => return Ok(role),
+    };
+    Err(Code::InvalidRequest.because(fault))
 }
 
 impl Access {
     pub async fn authenticate(&self, secret: &str) -> Result<Caller> {
-        let lookup = query("SELECT * FROM keys WHERE sha256 = $1").bind(sha256(secret));
+        let sql = "SELECT k.*, s.origin_id FROM keys k LEFT JOIN sessions s ON s.key_id = k.id WHERE sha256 = $1";
+        let lookup = query(sql).bind(sha256(secret));
         let row = lookup.fetch_optional(&mut *self.db.read().await?).await.sql()?;
-        let key = parse(&row.ok_or_else(|| {
+        let row = row.ok_or_else(|| {
             Code::Unauthenticated.because("the key is not known here; check it, or create another")
-        })?)?;
+        })?;
+        let key = parse(&row)?;
         match key.expires_at {
             Some(expiry) if expiry <= Timestamp::now() => Err(Code::Unauthenticated
                 .because(format!("the key expired at {expiry}; create another"))),
-            _ => Ok(Caller { key }),
+            _ => Ok(Caller::new(key, row.maybe_text("origin_id")?)),
         }
     }
 
     pub async fn create_key(&self, caller: &Caller, create: CreateKey) -> Result<CreatedKey> {
-        caller.require_whole_project("create keys")?;
         check_name(create.name.as_deref(), IdKind::Key)?;
         check_range("expires_in_s", create.expires_in_s, 1..=*limits::SECONDS.end())?;
-        let admin = create.admin.unwrap_or(false);
-        if admin {
-            caller.require_admin()?;
-            if create.sandbox.is_some() {
-                return Err(Code::InvalidRequest.because("give `admin` or `sandbox`, not both"));
-            }
-        }
+        let role = role_for(&create, caller)?;
 
         let sessions = (create.session == Some(true)).then_some(Lock::Sessions);
         let mut tx = self.db.write_with(sessions.as_slice()).await?;
-        let project_id = projects::find(
-            &mut tx,
-            caller,
-            create.project.as_deref().unwrap_or(&caller.key.project_id),
-        )
-        .await?
-        .id;
+        let project_id =
+            projects::find(&mut tx, caller, create.project.as_deref().unwrap_or(&caller.project))
+                .await?
+                .id;
         let sandbox_id = match &create.sandbox {
             Some(reference) => Some(sandboxes::find(&mut tx, &project_id, reference).await?.id),
             None => None,
@@ -153,38 +219,35 @@ impl Access {
             id: IdKind::Key.generate(),
             name: create.name,
             project_id,
-            admin,
+            admin: create.admin == Some(true),
+            role,
             sandbox_id,
+            created_by: Some(caller.identity.clone()),
             created_at,
             expires_at,
         };
         let key = generate();
         insert(&mut tx, &info, &key).await?;
         if create.session == Some(true) {
-            let sql = "INSERT INTO sessions (key_id, origin_id) SELECT $1, COALESCE(origin_id, id)
-                FROM keys LEFT JOIN sessions ON key_id = id WHERE id = $2";
-            let tying = query(sql).bind(&info.id).bind(&caller.key.id).execute(&mut *tx);
-            if tying.await.sql()?.rows_affected() == 0 {
-                return Err(Code::Unauthenticated.because("the key has just been deleted"));
-            }
+            tie_session(&mut tx, &info, caller).await?;
         }
         tx.commit().await.sql()?;
         Ok(CreatedKey { info, key })
     }
 
-    /// Newest first. An admin sees every project's; others see no admin key.
+    /// Newest first. An admin sees every project's, unless it names one. Others see no admin key.
     pub async fn keys(&self, caller: &Caller, paging: &Paging) -> Result<Page<Key>> {
-        caller.require_whole_project("list keys")?;
         let cursor = Cursor::parse(paging)?;
         let rows = query(
-            "SELECT * FROM keys WHERE ($1 = 1 OR (project_id = $2 AND admin = 0)) AND (created_at, id) < ($3, $4)
+            "SELECT * FROM keys WHERE ($1 = 1 OR admin = 0) AND ($6 = 1 OR project_id = $2) AND (created_at, id) < ($3, $4)
              ORDER BY created_at DESC, id DESC LIMIT $5",
         )
         .bind(i64::from(caller.key.admin))
-        .bind(&caller.key.project_id)
+        .bind(&caller.project)
         .bind(cursor.created_at)
         .bind(&cursor.id)
         .bind(cursor.rows())
+        .bind(i64::from(caller.key.admin && !caller.has_named_project))
         .fetch_all(&mut *self.db.read().await?)
         .await
         .sql()?;
@@ -193,20 +256,30 @@ impl Access {
         }))
     }
 
-    pub async fn delete_key(&self, caller: &Caller, id: &str) -> Result<()> {
-        caller.require_whole_project("delete keys")?;
-        if id == FIRST_KEY_ID && caller.key.admin {
+    /// Names need not be unique, so one that several keys have is refused.
+    pub async fn delete_key(&self, caller: &Caller, reference: &str) -> Result<()> {
+        let mut tx = self.db.write_with(&[Lock::Sessions]).await?;
+        let sql = "SELECT id, origin_id FROM keys LEFT JOIN sessions ON key_id = id
+            WHERE ($1 = 1 OR admin = 0) AND ((id = $3 AND $1 = 1) OR (project_id = $2 AND $3 IN (id, name)))
+            ORDER BY id = $3 DESC LIMIT 2";
+        let finding = query(sql).bind(i64::from(caller.key.admin)).bind(&caller.project);
+        let rows = finding.bind(reference).fetch_all(&mut *tx).await.sql()?;
+        let Some(found) = rows.first() else {
+            return Err(Code::NotFound.because(format!("there is no key {reference:?}")));
+        };
+        let id = &found.text("id")?;
+        if rows.len() > 1 && id != reference {
+            return Err(Code::InvalidRequest.because(format!(
+                "several keys are named {reference:?}; give the id of one, from `warren key ls`"
+            )));
+        }
+        if id == FIRST_KEY_ID {
             return Err(Code::InUse.because("this is the key in admin.key; to replace it, delete that file and restart the server"));
         }
-        let mut tx = self.db.write_with(&[Lock::Sessions]).await?;
-        let sql =
-            "SELECT id FROM keys WHERE id = $3 AND ($1 = 1 OR (project_id = $2 AND admin = 0))";
-        let finding =
-            query(sql).bind(i64::from(caller.key.admin)).bind(&caller.key.project_id).bind(id);
-        if finding.fetch_optional(&mut *tx).await.sql()?.is_none() {
-            return Err(Code::NotFound.because(format!("there is no key with the id {id:?}")));
+        if found.maybe_text("origin_id")?.as_ref() != Some(&caller.identity) {
+            caller.require(Permission::Manage)?;
         }
-        remove(&mut tx, id).await?;
+        remove(&mut tx, id, &caller.actor()).await?;
         tx.commit().await.sql()
     }
 }

@@ -5,7 +5,7 @@ pub(crate) mod idempotency;
 pub(crate) mod keys;
 pub(crate) mod notes;
 mod open_requests;
-mod projects;
+pub(crate) mod projects;
 pub(crate) mod secrets;
 
 use std::sync::Arc;

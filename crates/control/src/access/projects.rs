@@ -5,14 +5,15 @@ use std::collections::BTreeMap;
 use jiff::{SignedDuration, Timestamp};
 use sqlx::{query, query_scalar};
 use warren_model::{
-    Code, CreateProject, IdKind, Page, Paging, Project, ProjectId, Quotas, Result, UpdateProject,
-    Usage, limits,
+    Actor, Code, CreateProject, EventType, IdKind, Page, Paging, Project, ProjectId, Quotas,
+    Result, UpdateProject, Usage, limits,
 };
 
 use super::Access;
-use crate::Caller;
 use crate::db::{Columns, Connection, Cursor, Lock, Row, Sql, json, now};
-use crate::tables::{build_steps, pruning, usage};
+use crate::tables::events::NewEvent;
+use crate::tables::{build_steps, pruning, quotas, usage};
+use crate::{Caller, Permission, UsageStep};
 
 const DEFAULT: &str = "default";
 const DEFAULT_USAGE_PERIOD: SignedDuration = SignedDuration::from_hours(30 * 24);
@@ -22,6 +23,7 @@ fn parse(row: &Row) -> Result<Project> {
         id: row.id("id")?,
         name: row.text("name")?,
         quotas: row.json("quotas")?,
+        used: None,
         created_at: row.time("created_at")?,
     })
 }
@@ -30,7 +32,7 @@ fn parse(row: &Row) -> Result<Project> {
 pub(crate) async fn find(db: &mut Connection, caller: &Caller, reference: &str) -> Result<Project> {
     let sql = "SELECT * FROM projects WHERE (id = $1 OR name = $1) AND ($2 = 1 OR id = $3)";
     let finding =
-        query(sql).bind(reference).bind(i64::from(caller.key.admin)).bind(&caller.key.project_id);
+        query(sql).bind(reference).bind(i64::from(caller.key.admin)).bind(&caller.project);
     parse(
         &finding
             .fetch_optional(db)
@@ -40,12 +42,31 @@ pub(crate) async fn find(db: &mut Connection, caller: &Caller, reference: &str) 
     )
 }
 
-async fn insert(db: &mut Connection, name: &str, quotas: Quotas) -> Result<Project> {
+async fn insert(db: &mut Connection, name: &str, quotas: Quotas, actor: &Actor) -> Result<Project> {
     let sql =
         "INSERT INTO projects (id, name, quotas, created_at) VALUES ($1, $2, $3, $4) RETURNING *";
     let inserting =
         query(sql).bind(ProjectId::generate()).bind(name).bind(json(&quotas)?).bind(now());
-    parse(&inserting.fetch_one(db).await.sql_named("project", Some(name))?)
+    let project = parse(&inserting.fetch_one(&mut *db).await.sql_named("project", Some(name))?)?;
+    event(EventType::ProjectCreated, &project).record(db, actor).await.map(|()| project)
+}
+
+fn event(kind: EventType, project: &Project) -> NewEvent<'_> {
+    let event = NewEvent::new(kind, &project.id).with("name", &*project.name);
+    event.with("quotas", serde_json::to_value(project.quotas).unwrap_or_default())
+}
+
+async fn add_use(db: &mut Connection, projects: &mut [Project]) -> Result<()> {
+    for project in projects {
+        project.used = Some(quotas::used_by(db, &project.id).await?);
+    }
+    Ok(())
+}
+
+pub(crate) async fn all_with_use(db: &mut Connection) -> Result<Vec<Project>> {
+    let rows = query("SELECT * FROM projects").fetch_all(&mut *db).await.sql()?;
+    let mut projects = rows.iter().map(parse).collect::<Result<Vec<_>>>()?;
+    add_use(db, &mut projects).await.map(|()| projects)
 }
 
 pub(crate) async fn ensure_default(db: &mut Connection) -> Result<ProjectId> {
@@ -56,22 +77,40 @@ pub(crate) async fn ensure_default(db: &mut Connection) -> Result<ProjectId> {
         .sql()?
     {
         Some(id) => Ok(id),
-        None => Ok(insert(db, DEFAULT, Quotas::default()).await?.id),
+        None => Ok(insert(db, DEFAULT, Quotas::default(), &Actor::default()).await?.id),
     }
 }
 
 impl Access {
     pub async fn create_project(&self, caller: &Caller, create: CreateProject) -> Result<Project> {
-        caller.require_admin()?;
         limits::check_name(Some(&create.name), IdKind::Project)?;
         let mut tx = self.db.write().await?;
-        let project = insert(&mut tx, &create.name, create.quotas.unwrap_or_default()).await?;
+        let project =
+            insert(&mut tx, &create.name, create.quotas.unwrap_or_default(), &caller.actor())
+                .await?;
         tx.commit().await.sql()?;
         Ok(project)
     }
 
     pub async fn project(&self, caller: &Caller, reference: &str) -> Result<Project> {
-        find(&mut *self.db.read().await?, caller, reference).await
+        let mut db = self.db.read().await?;
+        let mut project = find(&mut db, caller, reference).await?;
+        if caller.require(Permission::Review).is_ok() {
+            add_use(&mut db, std::slice::from_mut(&mut project)).await?;
+        }
+        Ok(project)
+    }
+
+    /// The caller, acting in that project. Only an admin may name one that is not its own.
+    pub async fn in_project(&self, mut caller: Caller, reference: &str) -> Result<Caller> {
+        caller.project = match find(&mut *self.db.read().await?, &caller, reference).await {
+            Err(error) if error.code == Code::NotFound && !caller.key.admin => {
+                return Err(Code::Forbidden.because("only an admin key can act in another project"));
+            }
+            found => found?.id,
+        };
+        caller.has_named_project = true;
+        Ok(caller)
     }
 
     /// Newest first.
@@ -79,10 +118,14 @@ impl Access {
         let cursor = Cursor::parse(paging)?;
         let sql = "SELECT * FROM projects WHERE ($1 = 1 OR id = $2) AND (created_at, id) < ($3, $4)
             ORDER BY created_at DESC, id DESC LIMIT $5";
-        let listing = query(sql).bind(i64::from(caller.key.admin)).bind(&caller.key.project_id);
+        let listing = query(sql).bind(i64::from(caller.key.admin)).bind(&caller.project);
         let listing = listing.bind(cursor.created_at).bind(&cursor.id).bind(cursor.rows());
-        let rows = listing.fetch_all(&mut *self.db.read().await?).await.sql()?;
-        let projects = rows.iter().map(parse).collect::<Result<_>>()?;
+        let mut db = self.db.read().await?;
+        let rows = listing.fetch_all(&mut *db).await.sql()?;
+        let mut projects = rows.iter().map(parse).collect::<Result<Vec<_>>>()?;
+        if caller.require(Permission::Review).is_ok() {
+            add_use(&mut db, &mut projects).await?;
+        }
         Ok(Page::cut(projects, cursor.limit, |project| {
             Cursor::after(project.created_at, &project.id)
         }))
@@ -97,19 +140,18 @@ impl Access {
     ) -> Result<Project> {
         let mut tx = self.db.write().await?;
         let project = find(&mut tx, caller, reference).await?;
-        caller.require_admin()?;
         let sql = "UPDATE projects SET quotas = $2 WHERE id = $1";
         query(sql).bind(&project.id).bind(json(&update.quotas)?).execute(&mut *tx).await.sql()?;
-        tx.commit().await.sql()?;
-        Ok(Project { quotas: update.quotas, ..project })
+        let project = Project { quotas: update.quotas, ..project };
+        event(EventType::ProjectUpdated, &project).record(&mut tx, &caller.actor()).await?;
+        tx.commit().await.sql().map(|()| project)
     }
 
-    /// Also deletes the project's keys, usage and build cache. Fails while it has a sandbox, a
+    /// Also deletes the project's keys, webhooks, usage and build cache. Fails while it has a sandbox, a
     /// checkpoint or a template.
     pub async fn delete_project(&self, caller: &Caller, reference: &str) -> Result<()> {
         let mut tx = self.db.write_with(&[Lock::Templates]).await?;
         let project = find(&mut tx, caller, reference).await?;
-        caller.require_admin()?;
         if project.name == DEFAULT {
             return Err(Code::InUse
                 .because("the default project holds the admin key, and cannot be deleted"));
@@ -126,11 +168,9 @@ impl Access {
                 "the project has sandboxes, checkpoints or templates; delete them first",
             ));
         }
-        query("DELETE FROM projects WHERE id = $1")
-            .bind(&project.id)
-            .execute(&mut *tx)
-            .await
-            .sql()?;
+        let deleting = query("DELETE FROM projects WHERE id = $1").bind(&project.id);
+        deleting.execute(&mut *tx).await.sql()?;
+        event(EventType::ProjectDeleted, &project).record(&mut tx, &caller.actor()).await?;
         tx.commit().await.sql()
     }
 
@@ -140,9 +180,9 @@ impl Access {
         caller: &Caller,
         from: Option<Timestamp>,
         to: Option<Timestamp>,
+        step: Option<UsageStep>,
         metadata: &BTreeMap<String, String>,
-    ) -> Result<Usage> {
-        caller.require_whole_project("read usage")?;
+    ) -> Result<Vec<Usage>> {
         let to = to.unwrap_or_else(Timestamp::now).max(Timestamp::UNIX_EPOCH);
         let from = from
             .or(to.checked_sub(DEFAULT_USAGE_PERIOD).ok())
@@ -151,6 +191,7 @@ impl Access {
         if from > to {
             return Err(Code::InvalidRequest.because("`from` is later than `to`; swap them"));
         }
-        usage::total(&mut *self.db.read().await?, &caller.key.project_id, from, to, metadata).await
+        usage::totals(&mut *self.db.read().await?, &caller.project, (from, to), step, metadata)
+            .await
     }
 }

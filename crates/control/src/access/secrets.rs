@@ -4,12 +4,13 @@
 use sqlx::{Row as _, query};
 use warren_gateway::{Entry, is_secret_name, is_secret_value};
 use warren_model::limits::{SECRET_HOSTS, SECRETS_PER_PROJECT, check_metadata};
-use warren_model::{Code, Error, Page, Paging, ProjectId, Result, Secret, SetSecret};
+use warren_model::{Code, Error, EventType, Page, Paging, ProjectId, Result, Secret, SetSecret};
 use warren_node_api::PlainSecret;
 
 use super::Access;
 use crate::Caller;
 use crate::db::{Columns, Connection, Lock, Row, Sql, json, now};
+use crate::tables::events::NewEvent;
 use crate::vault::{Label, Vault};
 
 fn parse(row: &Row) -> Result<Secret> {
@@ -21,6 +22,11 @@ fn parse(row: &Row) -> Result<Secret> {
         created_at: row.time("created_at")?,
         updated_at: row.time("updated_at")?,
     })
+}
+
+fn event<'a>(kind: EventType, caller: &'a Caller, secret: &Secret) -> NewEvent<'a> {
+    let event = NewEvent::new(kind, &caller.project).with("name", &*secret.name);
+    event.with("version", secret.version).with("hosts", secret.hosts.clone())
 }
 
 fn missing(name: &str) -> Error {
@@ -68,8 +74,7 @@ impl Access {
         name: &str,
         hosts: Vec<String>,
     ) -> Result<Secret> {
-        caller.require_whole_project("set secrets")?;
-        let (project, wanted) = (&caller.key.project_id, entries(&hosts)?);
+        let (project, wanted) = (&caller.project, entries(&hosts)?);
         let mut tx = self.db.write_with(&[Lock::Project(project)]).await?;
         let old =
             open(&mut tx, &self.db.vault, project, name).await?.ok_or_else(|| missing(name))?;
@@ -88,6 +93,7 @@ impl Access {
         let sql = "UPDATE secrets SET sealed = $3, hosts = $4, updated_at = $5 WHERE project_id = $1 AND name = $2 RETURNING *";
         let updating = query(sql).bind(project).bind(name).bind(sealed).bind(&hosts).bind(now());
         let secret = parse(&updating.fetch_one(&mut *tx).await.sql()?)?;
+        event(EventType::SecretUpdated, caller, &secret).record(&mut tx, &caller.actor()).await?;
         tx.commit().await.sql().map(|()| secret)
     }
 
@@ -100,7 +106,6 @@ impl Access {
         set: SetSecret,
         exists: Option<bool>,
     ) -> Result<Secret> {
-        caller.require_whole_project("set secrets")?;
         if !is_secret_name(name) {
             return Err(Code::InvalidRequest
                 .because("a secret's name is 1 to 128 letters, digits, `-`, `_` and `.`"));
@@ -113,10 +118,8 @@ impl Access {
         set.hosts.as_deref().map(entries).transpose()?;
         set.metadata.as_ref().map_or(Ok(()), check_metadata)?;
 
-        let (project, mut tx) = (
-            &caller.key.project_id,
-            self.db.write_with(&[Lock::Project(&caller.key.project_id)]).await?,
-        );
+        let (project, mut tx) =
+            (&caller.project, self.db.write_with(&[Lock::Project(&caller.project)]).await?);
         let sql = "SELECT hosts FROM secrets WHERE project_id = $1 AND name = $2";
         let finding = sqlx::query_scalar(sql).bind(project).bind(name);
         let old_hosts: Option<Option<String>> = finding.fetch_optional(&mut *tx).await.sql()?;
@@ -126,6 +129,8 @@ impl Access {
                 None => format!("there is no secret {name:?} to replace; it may have been deleted"),
             }));
         }
+        let kind =
+            if old_hosts.is_some() { EventType::SecretUpdated } else { EventType::SecretCreated };
         let hosts = set.hosts.as_ref().map(json).transpose()?.or(old_hosts.flatten());
         let sealed =
             self.db.vault.seal(Label { project, name, hosts: hosts.as_deref() }, set.value)?;
@@ -153,27 +158,26 @@ impl Access {
         .fetch_one(&mut *tx)
         .await
         .sql()?;
-        tx.commit().await.sql()?;
-        parse(&row)
+        let secret = parse(&row)?;
+        event(kind, caller, &secret).record(&mut tx, &caller.actor()).await?;
+        tx.commit().await.sql().map(|()| secret)
     }
 
     pub async fn secret(&self, caller: &Caller, name: &str) -> Result<Secret> {
-        caller.require_whole_project("list secrets")?;
         let sql = "SELECT * FROM secrets WHERE project_id = $1 AND name = $2";
-        let finding = query(sql).bind(&caller.key.project_id).bind(name);
+        let finding = query(sql).bind(&caller.project).bind(name);
         let row = finding.fetch_optional(&mut *self.db.read().await?).await.sql()?;
         parse(&row.ok_or_else(|| missing(name))?)
     }
 
     /// In order of name.
     pub async fn secrets(&self, caller: &Caller, paging: &Paging) -> Result<Page<Secret>> {
-        caller.require_whole_project("list secrets")?;
         let limit = paging.checked_limit()?;
         let rows = query(
             "SELECT * FROM secrets WHERE project_id = $1 AND name > $2
              ORDER BY name LIMIT $3",
         )
-        .bind(&caller.key.project_id)
+        .bind(&caller.project)
         .bind(paging.cursor.as_deref().unwrap_or_default())
         .bind(i64::from(limit) + 1)
         .fetch_all(&mut *self.db.read().await?)
@@ -185,14 +189,11 @@ impl Access {
     }
 
     pub async fn delete_secret(&self, caller: &Caller, name: &str) -> Result<()> {
-        caller.require_whole_project("delete secrets")?;
-        let mut tx = self.db.write_with(&[Lock::Project(&caller.key.project_id)]).await?;
-        let deleting = query("DELETE FROM secrets WHERE project_id = $1 AND name = $2")
-            .bind(&caller.key.project_id)
-            .bind(name);
-        if deleting.execute(&mut *tx).await.sql()?.rows_affected() == 0 {
-            return Err(missing(name));
-        }
+        let mut tx = self.db.write_with(&[Lock::Project(&caller.project)]).await?;
+        let sql = "DELETE FROM secrets WHERE project_id = $1 AND name = $2 RETURNING *";
+        let deleted = query(sql).bind(&caller.project).bind(name).fetch_optional(&mut *tx).await;
+        let secret = parse(&deleted.sql()?.ok_or_else(|| missing(name))?)?;
+        event(EventType::SecretDeleted, caller, &secret).record(&mut tx, &caller.actor()).await?;
         tx.commit().await.sql()
     }
 }

@@ -20,6 +20,9 @@ pub(crate) enum Lock<'a> {
     Templates,
     /// The links from session keys to the keys that they are deleted with.
     Sessions,
+    Webhooks,
+    /// For numbering the events that have been committed. Writing one takes no lock.
+    Events,
     IdempotencyKey(&'a str),
     Sandbox(&'a SandboxId),
     /// Exclusive: for hiding or removing a project's checkpoints, which reparents their children.
@@ -42,6 +45,8 @@ impl Lock<'_> {
             Self::MembershipExclusive(node) | Self::MembershipShared(node) => ("membership", node),
             Self::Templates => ("templates", ""),
             Self::Sessions => ("sessions", ""),
+            Self::Webhooks => ("webhooks", ""),
+            Self::Events => ("events", ""),
             Self::IdempotencyKey(key) => ("idempotency", key),
             Self::Sandbox(id) => ("sandbox", id.as_str()),
             Self::CheckpointsExclusive(id) | Self::CheckpointsShared(id) => {

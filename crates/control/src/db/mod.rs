@@ -43,6 +43,7 @@ const MIGRATIONS: &[(&str, &str)] = &[
         include_str!("../../migrations/0008_saving_and_disk_references.sql"),
     ),
     ("history", include_str!("../../migrations/0009_history.sql")),
+    ("teams", include_str!("../../migrations/0010_teams.sql")),
 ];
 /// In each of a replica's two pools.
 const POSTGRES_CONNECTIONS: u32 = 12;
@@ -145,8 +146,13 @@ impl Pools {
     }
 }
 
+/// As [`Pools::is_shared`].
+pub(crate) fn is_shared(db: &Connection) -> bool {
+    db.backend_name() != "SQLite"
+}
+
 pub(crate) async fn lock(db: &mut Connection, lock: Lock<'_>) -> Result<()> {
-    if db.backend_name() != "SQLite" {
+    if is_shared(db) {
         let (function, key) = lock.call();
         let sql = AssertSqlSafe(format!("SELECT 1 FROM {function}($1)"));
         sqlx::query(sql).bind(key).execute(db).await.sql()?;

@@ -9,8 +9,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tokio::sync::oneshot;
-use warren_model::{Code, NodeInfo, NodeState, Result, SandboxId, Vmm};
-use warren_node_api::{LocalNode, NodeApi, Report, Request, Submission};
+use warren_model::{Code, NodeInfo, NodeState, ProjectId, Result, SandboxId, Vmm};
+use warren_node_api::{LayerUse, LocalNode, NodeApi, Report, Request, Submission};
 
 use self::choice::{ChosenNode, PlacementRequest, describe};
 use self::cluster::Cluster;
@@ -18,7 +18,7 @@ use self::intent::Intent;
 use crate::Caller;
 use crate::database::Database;
 use crate::db::Connection;
-use crate::tables::quotas;
+use crate::tables::{objects, quotas};
 
 const PLACEMENT_TRIES: usize = 3;
 
@@ -161,6 +161,18 @@ impl Fleet {
         }
     }
 
+    /// At least the layers that the project's checkpoints need. In a cluster, the replicated ones.
+    pub(crate) async fn layers(
+        &self,
+        db: &mut Connection,
+        project: &ProjectId,
+    ) -> Result<Vec<LayerUse>> {
+        match self.local() {
+            Some(local) => Ok(local.layers()),
+            None => objects::of_project(db, project).await,
+        }
+    }
+
     /// In a cluster, QEMU if any node has it, as that is the weaker boundary.
     pub fn vmm(&self) -> Vmm {
         match &self.nodes {
@@ -188,14 +200,13 @@ impl Fleet {
         name: &str,
         draining: bool,
     ) -> Result<NodeInfo> {
-        caller.require_admin()?;
         let find = async || {
             let found = self.nodes().await?.into_iter().find(|node| node.name == name);
             found.ok_or_else(|| Code::NotFound.because(format!("there is no node {name:?}")))
         };
         find().await?;
         match self.cluster() {
-            Some(cluster) => cluster.cordon(name, draining).await?,
+            Some(cluster) => cluster.cordon(name, draining, &caller.actor()).await?,
             None if draining => {
                 return Err(Code::InUse.because("this is the only machine, so its sandboxes have nowhere to go; `warren down` pauses them"));
             }

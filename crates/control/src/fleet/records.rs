@@ -5,7 +5,9 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use warren_cluster::Credentials;
 use warren_gateway::NameMap;
-use warren_model::{Cause, Code, OperationId, Outcome, ProjectId, Result, SandboxId, VmId, Vmm};
+use warren_model::{
+    Actor, Cause, Code, OperationId, Outcome, ProjectId, Result, SandboxId, VmId, Vmm,
+};
 use warren_node_api::{
     DiskUse, NewCheckpoint, Owner, PlainSecret, Purge, RecentSteps, Record, RecordStore,
     StateUpdate, StepRecord, Used,
@@ -115,8 +117,13 @@ impl NodeRecords {
         } else if let Some(checkpoint) = &update.checkpoint {
             let holder =
                 matches!(self.identity, NodeIdentity::Member(_)).then(|| writer.name.clone());
-            checkpoints::insert(tx, &NewCheckpoint { holder, ..checkpoint.clone() }, &sandbox)
-                .await?;
+            checkpoints::insert(
+                tx,
+                &NewCheckpoint { holder, ..checkpoint.clone() },
+                &sandbox,
+                &update.actor,
+            )
+            .await?;
             if update.state.saving.as_ref().is_some_and(|it| it.checkpoint == checkpoint.id) {
                 checkpoints::begin_saving(tx, &checkpoint.id).await?;
             }
@@ -134,7 +141,7 @@ impl NodeRecords {
         let reserved_before = sandbox.reserved_mib();
         (sandbox.record.state, sandbox.record.revision) = (update.state, update.revision);
         sandbox.vmm = writer.vmm;
-        sandboxes::update_state(tx, &sandbox).await?;
+        sandboxes::update_state(tx, &sandbox, &update.actor).await?;
         if sandbox.reserved_mib() > reserved_before {
             self.reserve(tx, &writer.name, &sandbox.project).await?;
         }
@@ -241,13 +248,14 @@ impl RecordStore for NodeRecords {
         sandbox: &SandboxId,
         purge: Purge,
         completes: Option<&OperationId>,
+        actor: &Actor,
     ) -> Result<()> {
         let mut tx = self.begin(sandbox).await?;
         let project = match self.own(&mut tx, sandbox).await {
             Err(error) if error.code == Code::SandboxNotFound => ProjectId::default(),
             found => found?.project,
         };
-        sandboxes::remove(&mut tx, sandbox, purge).await?;
+        sandboxes::remove(&mut tx, sandbox, purge, actor).await?;
         if let Some(operation) = completes {
             operations::succeed(&mut tx, operation).await?;
         }

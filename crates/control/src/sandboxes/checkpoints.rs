@@ -1,10 +1,13 @@
 //! Listing and deleting checkpoints. Making one is an operation on its sandbox.
 
-use warren_model::{Checkpoint, CheckpointId, IdKind, Page, Paging, Result, SandboxId, limits};
+use warren_model::{
+    Checkpoint, CheckpointId, EventType, IdKind, Page, Paging, Result, SandboxId, limits,
+};
 
 use super::Sandboxes;
 use crate::db::{Cursor, Lock, Sql};
 use crate::tables::checkpoints::{self, Source};
+use crate::tables::events::NewEvent;
 use crate::{Caller, Selected};
 
 impl Sandboxes {
@@ -40,14 +43,15 @@ impl Sandboxes {
         checkpoints::list_explicit(&mut db, caller.checkpoints(), sandbox, name, cursor).await
     }
 
-    /// Names one of the sandbox's own checkpoints. Another that had the name keeps only its id.
-    pub async fn name_checkpoint(
+    /// Makes one of the sandbox's own checkpoints an E2B snapshot, which is never pruned. Another
+    /// that had the name keeps only its id.
+    pub async fn keep_as_snapshot(
         &self,
         selected: &Selected,
         id: &CheckpointId,
-        name: &str,
+        name: Option<&str>,
     ) -> Result<()> {
-        limits::check_name(Some(name), IdKind::Checkpoint)?;
+        limits::check_name(name, IdKind::Checkpoint)?;
         let mut tx = self
             .db
             .write_with(&[
@@ -55,7 +59,16 @@ impl Sandboxes {
                 Lock::CheckpointsShared(&selected.row.project),
             ])
             .await?;
-        checkpoints::move_name(&mut tx, selected.id(), name, id).await?;
+        checkpoints::make_lasting(&mut tx, id).await?;
+        if let Some(name) = name {
+            checkpoints::move_name(&mut tx, selected.id(), name, id).await?;
+            let event =
+                NewEvent::about(EventType::CheckpointNamed, &selected.row).with("name", name);
+            event
+                .with("checkpoint_id", id.as_str())
+                .record(&mut tx, &selected.caller.actor())
+                .await?;
+        }
         tx.commit().await.sql()
     }
 
@@ -66,13 +79,12 @@ impl Sandboxes {
 
     /// Only hides the checkpoint while a sandbox or a later checkpoint still needs its data.
     pub async fn delete_checkpoint(&self, caller: &Caller, reference: &str) -> Result<()> {
-        let mut tx =
-            self.db.write_with(&[Lock::CheckpointsExclusive(&caller.key.project_id)]).await?;
+        let mut tx = self.db.write_with(&[Lock::CheckpointsExclusive(&caller.project)]).await?;
         let (checkpoint, _) = checkpoints::find(&mut tx, caller.checkpoints(), reference).await?;
-        if !caller.may_see(&caller.key.project_id, &checkpoint.sandbox_id) {
+        if !caller.may_see(&caller.project, &checkpoint.sandbox_id) {
             caller.require_whole_project("delete another sandbox's checkpoint")?;
         }
-        checkpoints::hide(&mut tx, &checkpoint.id).await?;
+        checkpoints::hide(&mut tx, &checkpoint.id, &caller.actor()).await?;
         self.db.prune_and_commit(tx).await
     }
 

@@ -8,17 +8,20 @@ use futures_util::future::join_all;
 use jiff::Timestamp;
 use warren_model::limits::{self, check_range};
 use warren_model::{
-    CheckpointId, Code, CreateSandbox, Error, ForkSandbox, Forked, Operation, OperationKind,
-    Options, Outcome, Policy, Result, SandboxId, SandboxSettings, Size,
+    Actor, CheckpointId, Code, CreateSandbox, Error, EventType, ForkSandbox, Forked, Operation,
+    OperationKind, Options, Outcome, Policy, Result, SandboxId, SandboxSettings, Size, State,
 };
-use warren_node_api::{NodeApi, Purge, Record, Request, SandboxState, Submission};
+use warren_node_api::{NodeApi, Record, Request, SandboxState, Submission};
 
 use super::{Sandboxes, queue_time};
 use crate::db::{Sql, Transaction};
 use crate::fleet::choice::{ChosenNode, PlacementRequest};
 use crate::fleet::intent::Intent;
-use crate::operations::is_in_doubt;
+use crate::operations::{is_in_doubt, undo_launch};
+use crate::policy::summary;
+use crate::tables::announced::Announced;
 use crate::tables::checkpoints::Source;
+use crate::tables::events::NewEvent;
 use crate::tables::operations::OperationRow;
 use crate::tables::sandbox_row::SandboxRow;
 use crate::tables::template_version::Version;
@@ -26,7 +29,7 @@ use crate::tables::{boots, history, quotas, sandboxes, storage, templates};
 use crate::{BASE, Caller, Selected, policy};
 
 enum Asked {
-    Create(Caller, CreateSandbox),
+    Create(Box<Caller>, CreateSandbox),
     Fork(Box<Selected>, ForkSandbox),
 }
 
@@ -68,12 +71,12 @@ impl Sandboxes {
         create: CreateSandbox,
     ) -> Result<Operation> {
         let id = SandboxId::generate();
-        let row = OperationRow::new(OperationKind::Create, &caller.key.project_id, &id);
-        self.create_all(row, create.queue_s, Asked::Create(caller.clone(), create)).await
+        let row = OperationRow::new(OperationKind::Create, caller, &id);
+        self.create_all(row, create.queue_s, Asked::Create(caller.clone().into(), create)).await
     }
 
     pub async fn fork(self: &Arc<Self>, parent: &Selected, fork: ForkSandbox) -> Result<Operation> {
-        let row = OperationRow::new(OperationKind::Fork, &parent.row.project, parent.id());
+        let row = OperationRow::new(OperationKind::Fork, &parent.caller, parent.id());
         self.create_all(row, fork.queue_s, Asked::Fork(parent.clone().into(), fork)).await
     }
 
@@ -83,7 +86,6 @@ impl Sandboxes {
         create: CreateSandbox,
         id: &SandboxId,
     ) -> Result<Plan> {
-        caller.require_whole_project("create sandboxes")?;
         self.templates.ensure_built_in(create.template.as_deref().unwrap_or(BASE)).await?;
         let resized = |size: Size| size.with(create.vcpus, create.memory_mib, create.disk_mib);
         let checkpoint = match (&create.template, &create.checkpoint) {
@@ -153,7 +155,6 @@ impl Sandboxes {
     }
 
     async fn plan_fork(&self, parent: &Selected, fork: ForkSandbox) -> Result<Plan> {
-        parent.caller.require_whole_project("fork it")?;
         check_range("count", fork.count, limits::FORK_COUNT)?;
         let count = fork.count.unwrap_or(1);
         let SandboxRow { record, metadata, template, .. } = &parent.row;
@@ -268,8 +269,18 @@ impl Sandboxes {
         };
         self.db.make_room(&row.project, 0).await?;
         let mut tx = self.db.write().await?;
+        let (parent, checkpoint) = match asked {
+            Asked::Create(_, create) => (None, create.checkpoint.as_deref()),
+            Asked::Fork(parent, fork) => (Some(parent.id().as_str()), fork.checkpoint.as_deref()),
+        };
         for sandbox in &plan.new {
             sandboxes::insert(&mut tx, sandbox, &row.operation.id).await?;
+            let event =
+                NewEvent::about(EventType::SandboxCreated, sandbox).with("forked_from", parent);
+            let event = event
+                .with("checkpoint", checkpoint)
+                .with("network", summary(&sandbox.record.network));
+            event.record(&mut tx, &Actor::key(row.created_by.as_deref())).await?;
         }
         if let (Asked::Fork(parent, _), Preparation::None, [copy, ..]) =
             (asked, &plan.preparation, &plan.new[..])
@@ -295,7 +306,7 @@ impl Sandboxes {
         // A launch that is in doubt may have succeeded. If it did fail, `Upkeep` deletes its
         // sandboxes.
         if outcome.as_ref().is_err_and(|error| !is_in_doubt(error)) {
-            let delete = |id| self.fleet.submit(id, Request::Delete(Purge::All).into());
+            let delete = |id| self.fleet.submit(id, undo_launch());
             join_all(ids.iter().map(delete)).await;
         }
         outcome
@@ -311,6 +322,7 @@ impl Sandboxes {
         let creating = operation.kind == OperationKind::Create;
         let submission = Submission {
             operation: creating.then(|| operation.id.clone()),
+            actor: Actor::key(row.created_by.as_deref()),
             ..Request::Start.into()
         };
         let start = async || {
@@ -382,7 +394,7 @@ fn new_sandbox(
     let state = SandboxState::new(source.id, source.size, now);
     SandboxRow {
         id: SandboxId::generate(),
-        project: caller.key.project_id.clone(),
+        project: caller.project.clone(),
         name: None,
         template: source.template,
         metadata,
@@ -393,7 +405,7 @@ fn new_sandbox(
             timeout_set_at: now,
             defaults: source.defaults,
             network: Policy::default(),
-            project: caller.key.project_id.clone(),
+            project: caller.project.clone(),
             ceilings: Default::default(),
             is_saving_unwanted: false,
         },
@@ -404,5 +416,8 @@ fn new_sandbox(
         shown_kept: None,
         was_saving: None,
         stored_generation: 1,
+        stored_state: State::Starting,
+        announced: Announced::New,
+        created_by: Some(caller.identity.clone()),
     }
 }

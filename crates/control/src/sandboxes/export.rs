@@ -37,14 +37,13 @@ impl Sandboxes {
         reference: &str,
         contents: Contents,
     ) -> Result<ByteStream> {
-        caller.require_whole_project("export a checkpoint")?;
         let (_, source) = self.db.saved_checkpoint(caller.checkpoints(), reference).await?;
         let details = Details { template: source.template, defaults: source.defaults };
         let details =
             serde_json::to_value(details).map_err(|error| Code::Internal.because(error))?;
         let placement = PlacementRequest::to_read(std::slice::from_ref(&source.id));
         let node = self.fleet.place(&placement).await?.api;
-        node.export(&caller.key.project_id, &source.id, contents, details).await
+        node.export(&caller.project, &source.id, contents, details).await
     }
 
     /// `memory` defaults to whether the caller may import it.
@@ -55,7 +54,6 @@ impl Sandboxes {
         memory: Option<bool>,
         file: ByteStream,
     ) -> Result<Checkpoint> {
-        caller.require_whole_project("import a checkpoint")?;
         limits::check_name(name.as_deref(), IdKind::Checkpoint)?;
         // A VMM parses the device state, which no guest could otherwise choose.
         if memory == Some(true) && !caller.key.admin {
@@ -64,7 +62,7 @@ impl Sandboxes {
             ));
         }
         let contents = Contents::with_memory(memory.or(Some(caller.key.admin)));
-        let project = &caller.key.project_id;
+        let project = &caller.project;
         self.db.admit_checkpoint(project).await?;
         let quotas = quotas::of_project(&mut *self.db.read().await?, project).await?;
         let tenant = Tenant { project: project.clone(), ceilings: quotas.into() };
@@ -86,6 +84,7 @@ impl Sandboxes {
                 project,
                 &details.template,
                 &details.defaults,
+                &caller.actor(),
             )
             .await?;
             storage::check(&mut tx, project, quotas).await?;

@@ -13,16 +13,21 @@ use crate::fleet::intent::Intent;
 impl Sandboxes {
     /// Wakes the sandbox if it is paused, `waking` allows it, and it has `auto_resume`.
     pub async fn guest(&self, selected: &Selected, waking: Waking) -> Result<Guest> {
-        let guest = self.guest_by_id(selected.id(), waking).await?;
-        selected.check_generation(guest.generation())?;
-        Ok(guest.for_key(Some(&selected.caller.key.id)))
+        let guest =
+            self.guest_by_id(selected.id(), waking, Some(&selected.caller.identity)).await?;
+        selected.check_generation(guest.generation()).map(|()| guest)
     }
 
     /// Does no authorisation: the caller must have checked a token. It needs no database while the
     /// sandbox runs.
-    pub async fn guest_by_id(&self, sandbox: &SandboxId, waking: Waking) -> Result<Guest> {
-        let open = |api: Arc<dyn NodeApi>| async move { api.guest(sandbox, waking).await };
-        self.fleet.call_node(sandbox, Intent::Access(waking), open).await
+    pub async fn guest_by_id(
+        &self,
+        sandbox: &SandboxId,
+        waking: Waking,
+        key_id: Option<&str>,
+    ) -> Result<Guest> {
+        let open = |api: Arc<dyn NodeApi>| async move { api.guest(sandbox, waking, key_id).await };
+        Ok(self.fleet.call_node(sandbox, Intent::Access(waking), open).await?.for_key(key_id))
     }
 
     /// A throwaway VM with the files of one of the sandbox's checkpoints, and nothing running.

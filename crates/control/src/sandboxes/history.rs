@@ -73,7 +73,6 @@ impl Sandboxes {
         selected: &Selected,
         PromoteFork { from }: PromoteFork,
     ) -> Result<Operation> {
-        selected.caller.require_whole_project("promote a fork")?;
         let fork = self.select(&selected.caller, &from, None).await?;
         if fork.id() == selected.id() {
             return Err(Code::InvalidRequest.because("`from` is the sandbox itself; name a fork"));
@@ -83,7 +82,7 @@ impl Sandboxes {
                 fork.row.template
             )));
         }
-        let row = OperationRow::new(OperationKind::Promote, &selected.row.project, selected.id());
+        let row = OperationRow::new(OperationKind::Promote, &selected.caller, selected.id());
         let (this, selected, operation) =
             (self.clone(), selected.clone(), row.operation.id.clone());
         let work = || async move {
@@ -98,7 +97,7 @@ impl Sandboxes {
 
     /// Gives `to` a checkpoint of its own with the present state of `from`, so that it outlasts that.
     async fn copy_state(&self, from: &Selected, to: &Selected) -> Result<CheckpointId> {
-        let original = self.capture_for_copies(from.id(), &Request::Fork.into()).await?;
+        let original = self.capture_for_copies(from.id(), &from.submission(Request::Fork)).await?;
         let placement = PlacementRequest::to_read(std::slice::from_ref(&original));
         let copying = CheckpointSource::CopyOf(original.clone(), Contents::DiskAndMemory);
         let copy = self.fleet.place(&placement).await?.api.obtain_checkpoint(copying, None).await?;
@@ -107,7 +106,15 @@ impl Sandboxes {
         // Fails if it has been deleted meanwhile, since nothing would then release the copy.
         let sandbox = sandboxes::get(&mut tx, to.id()).await?;
         let new = copy.describe(Cause::Promote, None);
-        checkpoints::insert_promoted(&mut tx, &new, &sandbox, from.id(), &original).await?;
+        checkpoints::insert_promoted(
+            &mut tx,
+            &new,
+            &sandbox,
+            from.id(),
+            &original,
+            &to.caller.actor(),
+        )
+        .await?;
         tx.commit().await.sql().map(|()| new.id)
     }
 

@@ -1,6 +1,7 @@
 //! Sandboxes and their checkpoints. `create` makes new sandboxes, and `requests` finds and
 //! changes those that exist.
 
+mod accounting;
 mod checkpoints;
 mod create;
 pub(crate) mod diff;

@@ -3,14 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use warren_model::{Code, NetworkLog, Paging, Policy, Result};
+use warren_model::{Code, EventType, NetworkLog, Paging, Policy, Result};
 use warren_node_api::NodeApi;
 
 use super::Sandboxes;
 use crate::Selected;
 use crate::db::Lock;
 use crate::fleet::intent::Intent;
-use crate::policy::{check, policy_tag};
+use crate::policy::{check, policy_tag, summary};
+use crate::tables::events::NewEvent;
 use crate::tables::sandboxes;
 
 impl Sandboxes {
@@ -36,6 +37,11 @@ impl Sandboxes {
             return Err(refusal);
         }
         sandboxes::update_network(&mut tx, selected.id(), rules.policy()).await?;
+        let event = NewEvent::about(EventType::PolicyUpdated, &selected.row);
+        event
+            .with("network", summary(rules.policy()))
+            .record(&mut tx, &selected.caller.actor())
+            .await?;
         self.commit_and_refresh(tx, selected.id()).await.map_err(|error| {
             error
                 .code

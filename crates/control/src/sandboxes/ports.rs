@@ -5,13 +5,14 @@ use std::collections::HashSet;
 use sqlx::query;
 use warren_model::limits::{PORTS_PER_SANDBOX, check_range};
 use warren_model::{
-    Code, E2B_PORTS, EVERY_PORT, Error, ExposePort, HostHeader, Page, Paging, Result, SandboxId,
-    random_bytes,
+    Code, E2B_PORTS, EVERY_PORT, Error, EventType, ExposePort, HostHeader, Page, Paging, Result,
+    SandboxId, random_bytes,
 };
 use warren_node_api::{Tunnel, Waking};
 
 use super::Sandboxes;
 use crate::db::{Columns, Connection, Lock, Row, Sql, Statement};
+use crate::tables::events::NewEvent;
 use crate::vault::sha256;
 use crate::{Grant, Principal, Selected};
 
@@ -30,6 +31,10 @@ pub struct Exposed {
     pub port: u16,
     pub settings: PortSettings,
     claim: String,
+}
+
+fn event(kind: EventType, selected: &Selected, port: u16) -> NewEvent<'_> {
+    NewEvent::about(kind, &selected.row).with("port", (port != EVERY_PORT).then_some(port))
 }
 
 fn not_exposed(port: u16) -> Error {
@@ -131,6 +136,14 @@ impl Sandboxes {
                 "the sandbox has {others} ports exposed, which is the limit; delete some"
             )));
         }
+        let sql = "SELECT port FROM ports WHERE sandbox_id = $1 AND port = $2 AND public = $3";
+        let finding = query(sql).bind(selected.id()).bind(i64::from(port));
+        if finding.bind(i64::from(settings.public)).fetch_optional(&mut *tx).await.sql()?.is_none()
+        {
+            let event =
+                event(EventType::PortExposed, selected, port).with("public", settings.public);
+            event.record(&mut tx, &selected.caller.actor()).await?;
+        }
         let adding = query(
             "INSERT INTO ports (sandbox_id, port, public, salt) VALUES ($1, $2, $3, $4)
              ON CONFLICT (sandbox_id, port) DO UPDATE SET public = excluded.public",
@@ -176,6 +189,9 @@ impl Sandboxes {
         if deleting.execute(&mut *tx).await.sql()?.rows_affected() == 0 {
             return Err(not_exposed(port));
         }
+        event(EventType::PortUnexposed, selected, port)
+            .record(&mut tx, &selected.caller.actor())
+            .await?;
         tx.commit().await.sql()
     }
 
@@ -186,7 +202,12 @@ impl Sandboxes {
     }
 
     /// The caller must have authorised the request. Wakes the sandbox if it has `auto_resume`.
-    pub async fn connect(&self, exposed: &Exposed, port: u16) -> Result<Tunnel> {
-        self.guest_by_id(&exposed.sandbox, Waking::Allowed).await?.connect(port).await
+    pub async fn connect(
+        &self,
+        exposed: &Exposed,
+        port: u16,
+        key_id: Option<&str>,
+    ) -> Result<Tunnel> {
+        self.guest_by_id(&exposed.sandbox, Waking::Allowed, key_id).await?.connect(port).await
     }
 }

@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use warren_model::{
-    Code, CreateCheckpoint, Error, IdKind, Operation, OperationKind, Options, Page, Paging,
-    PauseSandbox, Result, ResumeSandbox, RollbackSandbox, Sandbox, SandboxId, limits,
+    Code, CreateCheckpoint, Error, EventType, IdKind, Operation, OperationKind, Options, Page,
+    Paging, PauseSandbox, Result, ResumeSandbox, RollbackSandbox, Sandbox, SandboxId, limits,
 };
 use warren_node_api::{Contents, Label, Purge, Request, Submission};
 
 use super::{Sandboxes, queue_time};
 use crate::db::{Cursor, Lock, Sql, Transaction};
+use crate::tables::events::NewEvent;
 use crate::tables::operations::OperationRow;
 use crate::tables::{checkpoints, quotas, replication, sandboxes};
 use crate::{Caller, Filter, Selected};
@@ -28,11 +29,17 @@ impl Sandboxes {
         reference: &str,
         demanded_generation: Option<u32>,
     ) -> Result<Selected> {
-        let row =
-            sandboxes::find(&mut *self.db.read().await?, &caller.key.project_id, reference).await?;
+        let mut db = self.db.read().await?;
+        let row = match sandboxes::find(&mut db, &caller.project, reference).await {
+            Err(error) if error.code == Code::SandboxNotFound && caller.key.admin => {
+                return Err(sandboxes::elsewhere(&mut db, reference).await?.unwrap_or(error));
+            }
+            found => found?,
+        };
         if !caller.may_see(&row.project, &row.id) {
             return Err(sandboxes::missing(reference));
         }
+        caller.check_made("sandbox", row.created_by.as_deref())?;
         Submission::check_generation(demanded_generation, row.record.state.generation)?;
         Ok(Selected { row, caller: caller.clone(), demanded_generation })
     }
@@ -60,15 +67,10 @@ impl Sandboxes {
         filter: &Filter,
         paging: &Paging,
     ) -> Result<Page<Sandbox>> {
-        let (key, cursor) = (&caller.key, Cursor::parse(paging)?);
-        sandboxes::list(
-            &mut *self.db.read().await?,
-            &key.project_id,
-            key.sandbox_id.as_ref(),
-            filter,
-            cursor,
-        )
-        .await
+        let (mut db, cursor) = (self.db.read().await?, Cursor::parse(paging)?);
+        let only = caller.key.sandbox_id.as_ref();
+        let page = sandboxes::list(&mut db, &caller.project, only, filter, cursor).await?;
+        Ok(Page { items: page.items.into_iter().map(|it| caller.view_of(it)).collect(), ..page })
     }
 
     pub async fn update(
@@ -76,11 +78,16 @@ impl Sandboxes {
         selected: &Selected,
         options: Options,
     ) -> Result<Sandbox> {
-        selected.caller.require_whole_project("change its options")?;
         let mut tx = self.db.write_with(&[Lock::Sandbox(selected.id())]).await?;
         let mut row = sandboxes::get(&mut tx, selected.id()).await?;
         row.apply(&options)?;
         sandboxes::update_options(&mut tx, &row).await?;
+        // Only their names, since variables are among them.
+        let given = serde_json::to_value(&options).unwrap_or_default();
+        let given = given.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+        let names = Vec::from_iter(given.map(|(name, _)| name.as_str()));
+        let event = NewEvent::about(EventType::SandboxUpdated, &row).with("options", names);
+        event.record(&mut tx, &selected.caller.actor()).await?;
         self.commit_and_refresh(tx, &row.id).await?;
         Ok(row.into())
     }
@@ -141,7 +148,7 @@ impl Sandboxes {
         let Some(wait) = queue_time(resume.queue_s)? else {
             return self.ask_node(selected, OperationKind::Resume, request).await;
         };
-        let row = OperationRow::new(OperationKind::Resume, &selected.row.project, selected.id());
+        let row = OperationRow::new(OperationKind::Resume, &selected.caller, selected.id());
         let submission = Submission {
             operation: Some(row.operation.id.clone()),
             ..selected.submission(request)
@@ -206,7 +213,7 @@ impl Sandboxes {
         kind: OperationKind,
         request: Request,
     ) -> Result<Operation> {
-        let mut row = OperationRow::new(kind, &selected.row.project, selected.id());
+        let mut row = OperationRow::new(kind, &selected.caller, selected.id());
         if let Request::Delete(purge) = request {
             (row.purge, row.condition) = (purge, selected.demanded_generation);
         }

@@ -8,18 +8,22 @@ use std::collections::BTreeSet;
 
 use sqlx::query;
 use warren_model::{
-    Cause, Checkpoint, CheckpointId, Code, Page, ProjectId, Result, SandboxId, Size, StepId, word,
+    Actor, Cause, Checkpoint, CheckpointId, Code, EventType, Page, ProjectId, Result, SandboxId,
+    Size, StepId, Trigger, word,
 };
 use warren_node_api::{CommandDefaults, NewCheckpoint, Purge};
 
+use super::events::NewEvent;
 use super::sandbox_row::SandboxRow;
 use super::{history, thinning};
+use crate::caller::made_by_another;
 use crate::db::{Columns, Connection, Cursor, Row, Sql, Statement, json, now};
 
 /// The checkpoints that a caller may name.
 #[derive(Clone, Copy)]
 pub(crate) enum Among<'a> {
-    Project(&'a ProjectId),
+    /// With a `creator`, [`find`] refuses all but those of that key and of its sandboxes.
+    Project { id: &'a ProjectId, creator: Option<&'a str> },
     /// A sandbox's own, the one that it started from, and that one's ancestors.
     Tree(&'a SandboxId),
     /// `Tree` without the ancestors, which may hold data that was deleted before the fork was
@@ -65,6 +69,7 @@ fn parse(row: &Row) -> Result<Checkpoint> {
         has_memory: row.flag("has_memory")?,
         stored_bytes: row.number("stored_bytes")?,
         replicated: row.maybe_integer("replicated")?.map(|flag| flag != 0),
+        created_by: row.maybe_text("created_by")?,
         created_at: row.time("created_at")?,
     })
 }
@@ -72,7 +77,7 @@ fn parse(row: &Row) -> Result<Checkpoint> {
 fn select(among: Among<'_>) -> Statement {
     let mut sql = Statement::default();
     match among {
-        Among::Project(project) => {
+        Among::Project { id: project, .. } => {
             sql.push("SELECT * FROM checkpoints WHERE project_id = ").push_bind(project)
         }
         Among::Tree(sandbox) | Among::Own(sandbox) => {
@@ -142,17 +147,67 @@ pub(crate) async fn find(
     let mut sql = select(among);
     sql.push(" AND (id = ").push_bind(reference).push(" OR name = ").push_bind(reference);
     sql.push(") ORDER BY created_at DESC LIMIT 2");
-    match (sql.build().fetch_all(db).await.sql()?.as_slice(), among) {
-        ([_, _], Among::Project(_)) => Err(Code::InvalidRequest.because(format!(
+    match (sql.build().fetch_all(&mut *db).await.sql()?.as_slice(), among) {
+        ([_, _], Among::Project { .. }) => Err(Code::InvalidRequest.because(format!(
             "several sandboxes have a checkpoint called {reference:?}; give its id"
         ))),
-        ([row, ..], _) => Ok((parse(row)?, Source::parse(row)?)),
-        ([], Among::Project(_)) => {
+        ([row, ..], _) => {
+            let checkpoint = parse(row)?;
+            if let Among::Project { creator: Some(creator), .. } = among {
+                check_made(db, &checkpoint, creator).await?;
+            }
+            Ok((checkpoint, Source::parse(row)?))
+        }
+        ([], Among::Project { .. }) => {
             Err(Code::CheckpointNotFound.because(format!("there is no checkpoint {reference:?}")))
         }
         ([], _) => Err(Code::CheckpointNotFound
             .because(format!("the sandbox has no checkpoint {reference:?} in its tree"))),
     }
+}
+
+async fn check_made(db: &mut Connection, checkpoint: &Checkpoint, key: &str) -> Result<()> {
+    let sql = "SELECT id FROM sandboxes WHERE id = $1 AND created_by = $2";
+    let own_sandbox = query(sql).bind(&checkpoint.sandbox_id).bind(key).fetch_optional(db);
+    match checkpoint.created_by.as_deref() {
+        maker if maker == Some(key) || own_sandbox.await.sql()?.is_some() => Ok(()),
+        maker => Err(made_by_another("checkpoint", maker)),
+    }
+}
+
+/// The oldest that deleted sandboxes have left, but for those that a user meant to keep.
+pub(crate) async fn prunable(
+    db: &mut Connection,
+    among: Among<'_>,
+    before: i64,
+    limit: usize,
+) -> Result<Vec<Checkpoint>> {
+    let mut sql = select(among);
+    if let Among::Project { creator: Some(creator), .. } = among {
+        sql.push(" AND created_by = ").push_bind(creator);
+    }
+    sql.push(
+        " AND cause = 'request' AND name IS NULL AND lasting = 0
+        AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE id = checkpoints.sandbox_id)
+        AND id NOT IN (WITH RECURSIVE in_trees (id) AS (
+                SELECT origin_id FROM sandboxes WHERE project_id = $1
+                UNION SELECT checkpoint_id FROM sandboxes WHERE project_id = $1
+                UNION SELECT c.parent_id FROM checkpoints c JOIN in_trees t ON c.id = t.id WHERE c.parent_id IS NOT NULL)
+            SELECT id FROM in_trees)
+        AND created_at <= ",
+    );
+    sql.push_bind(before).push(" ORDER BY created_at, id LIMIT ").push_bind(limit as i64);
+    sql.build().fetch_all(db).await.sql()?.iter().map(parse).collect()
+}
+
+/// Keeps the checkpoint from being pruned.
+pub(crate) async fn make_lasting(db: &mut Connection, id: &CheckpointId) -> Result<()> {
+    query("UPDATE checkpoints SET lasting = 1 WHERE id = $1")
+        .bind(id)
+        .execute(db)
+        .await
+        .sql()
+        .map(drop)
 }
 
 pub(crate) async fn get(db: &mut Connection, id: &CheckpointId) -> Result<Checkpoint> {
@@ -239,9 +294,10 @@ pub(crate) async fn insert(
     db: &mut Connection,
     new: &NewCheckpoint,
     sandbox: &SandboxRow,
+    actor: &Actor,
 ) -> Result<()> {
     let last_step = history::head(db, &sandbox.id, new.next_step).await?;
-    insert_of(db, new, sandbox, Some(&sandbox.record.state.checkpoint), last_step).await
+    insert_of(db, new, sandbox, Some(&sandbox.record.state.checkpoint), last_step, actor).await
 }
 
 /// Inserts a copy of another sandbox's checkpoint. It hangs from where that sandbox was forked, if
@@ -252,6 +308,7 @@ pub(crate) async fn insert_promoted(
     sandbox: &SandboxRow,
     fork: &SandboxId,
     original: &CheckpointId,
+    actor: &Actor,
 ) -> Result<()> {
     let finding = query("SELECT last_step_id FROM checkpoints WHERE id = $1").bind(original);
     let found = finding.fetch_optional(&mut *db).await.sql()?;
@@ -261,19 +318,30 @@ pub(crate) async fn insert_promoted(
     sql.push(" AND id = (SELECT origin_id FROM sandboxes WHERE id = ").push_bind(fork).push(")");
     let parent = sql.build().fetch_optional(&mut *db).await.sql()?;
     let parent = parent.map(|row| row.id("id")).transpose()?;
-    insert_of(db, new, sandbox, parent.as_ref(), last_step).await
+    insert_of(db, new, sandbox, parent.as_ref(), last_step, actor).await
 }
 
 async fn insert_of(
     db: &mut Connection,
     new: &NewCheckpoint,
-    SandboxRow { id, project, template, record, .. }: &SandboxRow,
+    sandbox: &SandboxRow,
     parent: Option<&CheckpointId>,
     last_step: Option<StepId>,
+    actor: &Actor,
 ) -> Result<()> {
+    let SandboxRow { id, project, template, record, .. } = sandbox;
     let (defaults, last_step) = (&record.defaults, last_step.as_ref());
-    insert_row(db, new, Some(project), Some(Owner { id, parent, last_step, template, defaults }))
-        .await
+    let created_by = actor.key_id.as_deref().or(sandbox.created_by.as_deref());
+    let owner = Owner { id, parent, last_step, template, defaults, created_by };
+    insert_row(db, new, Some(project), Some(owner)).await?;
+    let event =
+        NewEvent::about(EventType::CheckpointCreated, sandbox).with("cause", word(&new.cause));
+    described(event, &new.id, new.name.as_deref(), new.cause).record(db, actor).await
+}
+
+fn described<'a>(event: NewEvent<'a>, id: &str, name: Option<&str>, cause: Cause) -> NewEvent<'a> {
+    let event = event.with("checkpoint_id", id).with("name", name);
+    event.with("automatic", (cause != Cause::Request).then_some(true))
 }
 
 /// Inserts an import. It is like a deleted sandbox's checkpoint: no sandbox has its `sandbox_id`.
@@ -283,10 +351,14 @@ pub(crate) async fn insert_import(
     project: &ProjectId,
     template: &str,
     defaults: &CommandDefaults,
+    actor: &Actor,
 ) -> Result<()> {
-    let owner =
-        Owner { id: &SandboxId::generate(), parent: None, last_step: None, template, defaults };
-    insert_row(db, new, Some(project), Some(owner)).await
+    let (id, created_by) = (&SandboxId::generate(), actor.key_id.as_deref());
+    let owner = Owner { id, parent: None, last_step: None, template, defaults, created_by };
+    insert_row(db, new, Some(project), Some(owner)).await?;
+    make_lasting(db, &new.id).await?;
+    let event = NewEvent::new(EventType::CheckpointCreated, project).with("imported", true);
+    described(event, &new.id, new.name.as_deref(), new.cause).record(db, actor).await
 }
 
 /// Marks a checkpoint that has just been inserted as having no files yet.
@@ -307,8 +379,11 @@ pub(crate) async fn finish_saving(db: &mut Connection, saved: &NewCheckpoint) ->
 }
 
 pub(super) async fn drop_if_unsaved(db: &mut Connection, id: &CheckpointId) -> Result<()> {
-    let sql = "UPDATE checkpoints SET hidden = 1, expendable = 1 WHERE id = $1 AND saving = 1";
-    query(sql).bind(id).execute(db).await.sql().map(drop)
+    let finding = query("SELECT id FROM checkpoints WHERE id = $1 AND saving = 1").bind(id);
+    match finding.fetch_optional(&mut *db).await.sql()? {
+        Some(_) => hide(db, id, &Trigger::Crash.into()).await,
+        None => Ok(()),
+    }
 }
 
 /// Inserts a hidden checkpoint, for a template, a boot or a cached build step.
@@ -328,6 +403,7 @@ struct Owner<'a> {
     last_step: Option<&'a StepId>,
     template: &'a str,
     defaults: &'a CommandDefaults,
+    created_by: Option<&'a str>,
 }
 
 async fn insert_row(
@@ -338,9 +414,10 @@ async fn insert_row(
 ) -> Result<()> {
     query(
         "INSERT INTO checkpoints (id, project_id, sandbox_id, parent_id, name, cause, has_memory, stored_bytes,
-             template, size, defaults, hidden, created_at, series, holder, replicated, expendable, note, last_step_id)
+             template, size, defaults, hidden, created_at, series, holder, replicated, expendable, note, last_step_id,
+             created_by, lasting)
          VALUES ($1, $2, $3, (SELECT CASE hidden WHEN 0 THEN id ELSE parent_id END FROM checkpoints WHERE id = $4),
-             $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, 0, $17, $18)",
+             $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, 0, $17, $18, $19, 0)",
     )
     .bind(&new.id)
     .bind(project)
@@ -360,6 +437,7 @@ async fn insert_row(
     .bind(new.holder.as_ref().map(|_| 0_i64))
     .bind(&new.note)
     .bind(owner.and_then(|owner| owner.last_step))
+    .bind(owner.and_then(|owner| owner.created_by))
     .execute(db)
     .await
     .sql_named("checkpoint", new.name.as_deref())?;
@@ -367,13 +445,39 @@ async fn insert_row(
 }
 
 /// Hides the checkpoint from users. Its row stays while a sandbox needs it.
-pub(crate) async fn hide(db: &mut Connection, id: &CheckpointId) -> Result<()> {
+pub(crate) async fn hide(db: &mut Connection, id: &CheckpointId, actor: &Actor) -> Result<()> {
+    announce_deletion(db, id, Some(actor)).await?;
     query("UPDATE checkpoints SET hidden = 1, expendable = 1 WHERE id = $1")
         .bind(id)
         .execute(&mut *db)
         .await
         .sql()?;
     hand_on_children(db, id).await
+}
+
+/// Without an `actor`, nothing needs it any longer. Makes no event for one that users do not see,
+/// or for an automatic one that is only going with its sandbox.
+pub(super) async fn announce_deletion(
+    db: &mut Connection,
+    id: &CheckpointId,
+    actor: Option<&Actor>,
+) -> Result<()> {
+    let sql = "SELECT c.*, s.id AS live_id, s.name AS sandbox_name
+        FROM checkpoints c LEFT JOIN sandboxes s ON s.id = c.sandbox_id WHERE c.id = $1 AND c.hidden = 0";
+    let Some(row) = query(sql).bind(id).fetch_optional(&mut *db).await.sql()? else {
+        return Ok(());
+    };
+    let Checkpoint { name, cause, sandbox_id, .. } = parse(&row)?;
+    let actor = match (actor, row.maybe_text("live_id")?) {
+        (Some(actor), _) => actor.clone(),
+        (None, Some(_)) => Trigger::Thinning.into(),
+        (None, None) if cause == Cause::Request => Trigger::Purge.into(),
+        (None, None) => return Ok(()),
+    };
+    let project: ProjectId = row.id("project_id")?;
+    let event = NewEvent::new(EventType::CheckpointDeleted, &project).of_sandbox(&sandbox_id);
+    let event = event.with("sandbox_name", row.maybe_text("sandbox_name")?);
+    described(event, id, name.as_deref(), cause).record(db, &actor).await
 }
 
 pub(crate) async fn release(db: &mut Connection, id: &CheckpointId) -> Result<()> {

@@ -38,6 +38,12 @@ pub(super) async fn replace(
     add(db, sandbox, metadata).await
 }
 
+pub(crate) async fn of(db: &mut Connection, sandbox: &SandboxId) -> Result<Metadata> {
+    let listing =
+        sqlx::query_as("SELECT key, value FROM labels WHERE sandbox_id = $1").bind(sandbox);
+    Ok(listing.fetch_all(db).await.sql()?.into_iter().collect())
+}
+
 /// Narrows a `WHERE` clause to the sandboxes, named by `column`, that have all of `metadata`.
 pub(super) fn require(
     sql: &mut Statement,

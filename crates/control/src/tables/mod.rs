@@ -1,10 +1,13 @@
 //! The SQL, one module for each table. Callers choose the transaction.
 
+pub(crate) mod announced;
 pub(crate) mod boots;
 pub(crate) mod build_logs;
 pub(crate) mod build_steps;
 pub(crate) mod checkpoints;
+pub(crate) mod events;
 pub(crate) mod history;
+pub(crate) mod holdings;
 pub(crate) mod labels;
 pub(crate) mod name_maps;
 pub(crate) mod nodes;
@@ -23,3 +26,4 @@ pub(crate) mod templates;
 mod thinning;
 pub(crate) mod uploads;
 pub(crate) mod usage;
+pub(crate) mod webhooks;

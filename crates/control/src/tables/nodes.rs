@@ -5,9 +5,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use sqlx::query;
 use warren_cluster::Credentials;
-use warren_model::{Result, word};
+use warren_model::{EventType, Result, word};
 use warren_node_api::Report;
 
+use super::events::NewEvent;
 use crate::db::{Columns, Connection, Row, Sql, json, now};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -62,6 +63,10 @@ impl NodeRow {
     }
 }
 
+pub(crate) fn event(kind: EventType, node: &str) -> NewEvent<'static> {
+    NewEvent::new(kind, None).with("node", node)
+}
+
 pub(crate) async fn get(db: &mut Connection, name: &str) -> Result<Option<NodeRow>> {
     let finding = query("SELECT * FROM nodes WHERE name = $1").bind(name);
     finding.fetch_optional(db).await.sql()?.as_ref().map(NodeRow::parse).transpose()
@@ -111,9 +116,9 @@ pub(crate) async fn lose(db: &mut Connection, node: &NodeRow) -> Result<bool> {
     Ok(query(sql).bind(node.name()).bind(node.beats).execute(db).await.sql()?.rows_affected() > 0)
 }
 
-/// False if there is no such node.
+/// False if that changes nothing.
 pub(crate) async fn cordon(db: &mut Connection, name: &str, cordoned: bool) -> Result<bool> {
-    let sql = "UPDATE nodes SET cordoned = $2 WHERE name = $1";
+    let sql = "UPDATE nodes SET cordoned = $2 WHERE name = $1 AND cordoned <> $2";
     Ok(query(sql).bind(name).bind(i64::from(cordoned)).execute(db).await.sql()?.rows_affected() > 0)
 }
 

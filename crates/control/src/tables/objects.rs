@@ -5,8 +5,8 @@ use std::collections::HashMap;
 
 use sqlx::{query, query_scalar};
 use warren_cluster::{Bucket, Object};
-use warren_model::{Code, IdKind, Result};
-use warren_store::checkpoint_of;
+use warren_model::{Code, IdKind, ProjectId, Result};
+use warren_store::{LayerUse, checkpoint_of};
 
 use super::checkpoints;
 use crate::db::{Columns, Connection, Sql, Statement, now};
@@ -41,6 +41,21 @@ pub(crate) async fn chains(
         Ok((name, Catalogued { object, dead: row.flag("dead")? }))
     };
     sql.build().fetch_all(db).await.sql()?.iter().map(parse).collect()
+}
+
+/// The objects that the project's checkpoints need.
+pub(crate) async fn of_project(db: &mut Connection, project: &ProjectId) -> Result<Vec<LayerUse>> {
+    let sql = "WITH RECURSIVE chain AS (
+            SELECT o.* FROM objects o JOIN checkpoints c ON c.id = o.checkpoint_id WHERE c.project_id = $1
+            UNION SELECT o.* FROM objects o JOIN chain c ON o.name IN (c.parent, c.disk))
+        SELECT * FROM chain";
+    let parse = |row: &crate::db::Row| {
+        let beneath =
+            row.maybe_text("parent")?.into_iter().chain(row.maybe_text("disk")?).collect();
+        let (name, bytes) = (row.text("name")?, row.number("bytes")?);
+        Ok(LayerUse { name, beneath, bytes, is_live: !row.flag("dead")? })
+    };
+    query(sql).bind(project).fetch_all(db).await.sql()?.iter().map(parse).collect()
 }
 
 /// Allocates a key to upload to. It is garbage-collected unless the upload finishes.

@@ -3,12 +3,14 @@
 use jiff::Timestamp;
 use sqlx::query;
 use warren_model::{
-    Code, Error, Operation, OperationId, OperationKind, OperationState, Outcome, Problem,
-    ProjectId, Result, SandboxId, word,
+    Actor, Code, Error, EventType, Operation, OperationId, OperationKind, OperationState, Outcome,
+    Problem, ProjectId, Result, SandboxId, word,
 };
 use warren_node_api::Purge;
 
+use super::events::NewEvent;
 use super::{sandboxes, steps};
+use crate::Caller;
 use crate::db::{Columns, Connection, Row, Sql, json};
 
 /// An operation, with what only the server knows of it.
@@ -21,10 +23,11 @@ pub(crate) struct OperationRow {
     pub condition: Option<u32>,
     /// The control replica that runs the operation.
     pub replica: String,
+    pub created_by: Option<String>,
 }
 
 impl OperationRow {
-    pub(crate) fn new(kind: OperationKind, project: &ProjectId, sandbox: &SandboxId) -> Self {
+    pub(crate) fn new(kind: OperationKind, caller: &Caller, sandbox: &SandboxId) -> Self {
         let operation = Operation {
             id: OperationId::generate(),
             kind,
@@ -36,10 +39,11 @@ impl OperationRow {
         };
         Self {
             operation,
-            project: project.clone(),
+            project: caller.project.clone(),
             purge: Purge::Automatic,
             condition: None,
             replica: String::new(),
+            created_by: Some(caller.identity.clone()),
         }
     }
 }
@@ -61,6 +65,7 @@ fn parse(row: &Row) -> Result<OperationRow> {
         purge,
         condition: None,
         replica: row.text("replica")?,
+        created_by: row.maybe_text("created_by")?,
     })
 }
 
@@ -82,8 +87,8 @@ pub(crate) async fn unfinished(db: &mut Connection) -> Result<Vec<OperationRow>>
 pub(crate) async fn insert(db: &mut Connection, row: &OperationRow) -> Result<()> {
     let operation = &row.operation;
     query(
-        "INSERT INTO operations (id, project_id, sandbox_id, kind, state, purge, created_at, replica)
-         VALUES ($1, $2, $3, $4, $5, $6, $7, $8)",
+        "INSERT INTO operations (id, project_id, sandbox_id, kind, state, purge, created_at, replica, created_by)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)",
     )
     .bind(&operation.id)
     .bind(&row.project)
@@ -93,6 +98,7 @@ pub(crate) async fn insert(db: &mut Connection, row: &OperationRow) -> Result<()
     .bind(i64::from(row.purge == Purge::All))
     .bind(operation.created_at.as_millisecond())
     .bind(&row.replica)
+    .bind(&row.created_by)
     .execute(&mut *db)
     .await
     .sql()?;
@@ -153,23 +159,39 @@ pub(crate) async fn succeed_with(
     id: &OperationId,
     result: Option<Outcome>,
 ) -> Result<()> {
-    end(db, id, OperationState::Succeeded, result.as_ref().map(json).transpose()?, None).await
+    end(db, id, OperationState::Succeeded, result.as_ref().map(json).transpose()?, None)
+        .await
+        .map(drop)
 }
 
+/// The caller holds the lock of the operation's sandbox.
 pub(crate) async fn fail(db: &mut Connection, id: &OperationId, error: &Error) -> Result<()> {
-    end(db, id, OperationState::Failed, None, Some(json(error)?)).await
+    if !end(db, id, OperationState::Failed, None, Some(json(error)?)).await? {
+        return Ok(());
+    }
+    let OperationRow { operation, project, created_by, .. } = get(db, id).await?;
+    let kind = match operation.kind {
+        OperationKind::Checkpoint => EventType::CheckpointFailed,
+        OperationKind::Build => EventType::TemplateFailed,
+        _ => EventType::OperationFailed,
+    };
+    // Without the error's detail, which may quote a command's output.
+    let event = NewEvent::new(kind, &project).of_sandbox(&operation.sandbox_id);
+    let event = event.with("operation_id", id.as_str()).with("kind", word(&operation.kind));
+    event.with("code", word(&error.code)).record(db, &Actor::key(created_by.as_deref())).await
 }
 
+/// False if it had ended already.
 async fn end(
     db: &mut Connection,
     id: &OperationId,
     state: OperationState,
     result: Option<String>,
     error: Option<String>,
-) -> Result<()> {
+) -> Result<bool> {
     let sql = "UPDATE operations SET state = $2, result = $3, error = $4 WHERE id = $1 AND state IN ('pending', 'running')";
-    query(sql).bind(id).bind(word(&state)).bind(result).bind(error).execute(db).await.sql()?;
-    Ok(())
+    let ending = query(sql).bind(id).bind(word(&state)).bind(result).bind(error);
+    Ok(ending.execute(db).await.sql()?.rows_affected() > 0)
 }
 
 pub(crate) async fn forget_before(db: &mut Connection, time: i64) -> Result<()> {

@@ -3,7 +3,7 @@
 use sqlx::query;
 use warren_model::{CheckpointId, ProjectId, Result};
 
-use super::checkpoints::hand_on_children;
+use super::checkpoints::{announce_deletion, hand_on_children};
 use super::objects;
 use crate::db::{Connection, Lock, Sql, lock};
 
@@ -39,6 +39,7 @@ pub(crate) async fn prune(db: &mut Connection, project: Option<&ProjectId>) -> R
     let mut unneeded = unneeded(db).await?;
     unneeded.retain(|(owner, _)| project.is_none_or(|project| project == owner));
     for (_, id) in &unneeded {
+        announce_deletion(db, id, None).await?;
         objects::release(db, id).await?;
         hand_on_children(db, id).await?;
         query("DELETE FROM checkpoints WHERE id = $1").bind(id).execute(&mut *db).await.sql()?;

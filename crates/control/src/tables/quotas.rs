@@ -2,12 +2,27 @@
 //! after its rows are written, so two requests cannot both take the last of it.
 
 use sqlx::query_scalar;
-use warren_model::{Code, ProjectId, Quotas, Result, SandboxId};
+use warren_model::{Code, ProjectId, ProjectUse, Quotas, Result, SandboxId};
 
+use super::storage;
 use crate::db::{Columns, Connection, Lock, Sql, lock};
 
 /// Each checkpoint lengthens the chain that a launch has to read.
 const EXPLICIT_CHECKPOINTS_PER_SANDBOX: i64 = 1000;
+
+const SANDBOXES: &str = "SELECT COUNT(*) FROM sandboxes WHERE project_id = $1";
+const MEMORY_MIB: &str = "SELECT CAST(COALESCE(SUM(reserved_mib), 0) AS BIGINT) FROM sandboxes WHERE reserved_mib > 0 AND project_id = $1";
+
+pub(crate) async fn used_by(db: &mut Connection, project: &ProjectId) -> Result<ProjectUse> {
+    let sandboxes: i64 = query_scalar(SANDBOXES).bind(project).fetch_one(&mut *db).await.sql()?;
+    let memory: i64 = query_scalar(MEMORY_MIB).bind(project).fetch_one(&mut *db).await.sql()?;
+    let stored: i64 = storage::usage_by_sandbox(db, project).await?.iter().map(|it| it.1).sum();
+    Ok(ProjectUse {
+        sandboxes: sandboxes.cast_unsigned(),
+        memory_mib: memory.cast_unsigned(),
+        storage_mib: stored.max(0).cast_unsigned().div_ceil(1 << 20),
+    })
+}
 
 pub(crate) async fn of_project(db: &mut Connection, project: &ProjectId) -> Result<Quotas> {
     sqlx::query("SELECT quotas FROM projects WHERE id = $1")
@@ -23,8 +38,7 @@ pub(crate) async fn check_sandboxes(
     project: &ProjectId,
     quotas: Quotas,
 ) -> Result<()> {
-    let sql = "SELECT COUNT(*) FROM sandboxes WHERE project_id = $1";
-    check(db, project, quotas.sandboxes, sql, "sandboxes; delete some").await
+    check(db, project, quotas.sandboxes, SANDBOXES, "sandboxes; delete some").await
 }
 
 pub(crate) async fn check_memory(
@@ -32,8 +46,8 @@ pub(crate) async fn check_memory(
     project: &ProjectId,
     quotas: Quotas,
 ) -> Result<()> {
-    let sql = "SELECT CAST(COALESCE(SUM(reserved_mib), 0) AS BIGINT) FROM sandboxes WHERE reserved_mib > 0 AND project_id = $1";
-    check(db, project, quotas.memory_mib, sql, "MiB of memory; pause or delete a sandbox").await
+    check(db, project, quotas.memory_mib, MEMORY_MIB, "MiB of memory; pause or delete a sandbox")
+        .await
 }
 
 /// The caller holds [`Lock::Capacity`].

@@ -9,6 +9,7 @@ use warren_model::{
 use warren_node_api::lifecycle::{Pause, PauseKind, Phase, StateFields};
 use warren_node_api::{Ceilings, Record, SandboxState};
 
+use super::announced::Announced;
 use crate::db::{Columns, Row};
 
 /// The values of the column `displaced`, besides 0.
@@ -26,12 +27,15 @@ pub(crate) struct SandboxRow {
     pub record: Record,
     pub node: String,
     pub vmm: Vmm,
+    pub created_by: Option<String>,
     pub created_at: Timestamp,
     pub shown_checkpoint: Option<CheckpointId>,
     pub shown_kept: Option<CheckpointId>,
     /// The checkpoint that was being saved behind a rollback when the row was read.
     pub was_saving: Option<CheckpointId>,
     pub stored_generation: u32,
+    pub stored_state: State,
+    pub announced: Announced,
 }
 
 /// A phase is stored in `state`, `vm_id`, `displaced` (the kind of pause, or that it met damage)
@@ -69,6 +73,9 @@ impl SandboxRow {
         Ok(Self {
             was_saving: state.saving.as_ref().map(|saving| saving.checkpoint.clone()),
             stored_generation: state.generation,
+            stored_state: state.phase.public(),
+            announced: row.word("announced")?,
+            created_by: row.maybe_text("created_by")?,
             id: row.id("id")?,
             project: row.id("project_id")?,
             name: row.maybe_text("name")?,
@@ -124,6 +131,8 @@ impl From<SandboxRow> for Sandbox {
         Self {
             id: row.id,
             name: row.name,
+            project_id: row.project,
+            created_by: row.created_by,
             state: phase.public(),
             reason,
             generation,

@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use sqlx::query;
 use warren_model::{
-    CheckpointId, Code, Error, OperationId, Page, Policy, ProjectId, Result, Sandbox, SandboxId,
-    State, word,
+    Actor, CheckpointId, Code, Error, EventType, HOST_PROJECT, OperationId, Page, Policy,
+    ProjectId, Result, Sandbox, SandboxId, State, word,
 };
 use warren_node_api::lifecycle::{Input, PauseKind, Phase, Saving};
 use warren_node_api::{Purge, Unsettled};
 
+use super::events::NewEvent;
 use super::sandbox_row::{BY_DAMAGE, BY_MOVE, BY_PRESSURE, SandboxRow};
 use super::{checkpoints, history, labels};
 use crate::db::{Columns, Connection, Cursor, Lock, Sql, Statement, json, lock};
@@ -41,6 +42,19 @@ pub struct Filter {
 pub(crate) fn missing(reference: &str) -> Error {
     Code::SandboxNotFound
         .because(format!("there is no sandbox {reference:?}; it may have been deleted"))
+}
+
+/// For an admin, the error that says which other project has the sandbox.
+pub(crate) async fn elsewhere(db: &mut Connection, reference: &str) -> Result<Option<Error>> {
+    let sql = "SELECT p.name FROM sandboxes s JOIN projects p ON p.id = s.project_id WHERE s.id = $1
+        UNION ALL SELECT p.name FROM projects p JOIN sandboxes s ON s.project_id = p.id AND s.name = $1 LIMIT 1";
+    let project: Option<String> =
+        sqlx::query_scalar(sql).bind(reference).fetch_optional(db).await.sql()?;
+    Ok(project.map(|project| {
+        Code::SandboxNotFound.because(format!(
+            "there is no sandbox {reference:?} in this project, but {project} has one; name that with `--project`, or the Warren-Project header"
+        ))
+    }))
 }
 
 pub(crate) async fn get(db: &mut Connection, id: &SandboxId) -> Result<SandboxRow> {
@@ -105,8 +119,8 @@ pub(crate) async fn insert(
     query(
         "INSERT INTO sandboxes (id, project_id, name, template, metadata, defaults, schedule, operation_id,
              origin_id, checkpoint_id, created_at, since, timeout_set_at, size, node, vmm, reserved_mib,
-             generation, network, state)
-         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $9, $10, $10, $10, $11, $12, $13, $14, $15, $16, 'starting')",
+             generation, network, created_by, state)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $9, $10, $10, $10, $11, $12, $13, $14, $15, $16, $17, 'starting')",
     )
     .bind(&sandbox.id)
     .bind(&sandbox.project)
@@ -124,6 +138,7 @@ pub(crate) async fn insert(
     .bind(i64::from(sandbox.reserved_mib()))
     .bind(i64::from(record.state.generation))
     .bind(json(&record.network)?)
+    .bind(&sandbox.created_by)
     .execute(&mut *db)
     .await
     .sql_named("sandbox", sandbox.name.as_deref())?;
@@ -160,19 +175,29 @@ pub(crate) async fn update_network(
     Ok(())
 }
 
-/// Writes what the sandbox's task decides.
-pub(crate) async fn update_state(db: &mut Connection, sandbox: &SandboxRow) -> Result<()> {
+/// Writes what the sandbox's task decides, and the event that it makes.
+pub(crate) async fn update_state(
+    db: &mut Connection,
+    sandbox: &SandboxRow,
+    actor: &Actor,
+) -> Result<()> {
     let state = &sandbox.record.state;
+    let is_rewound = state.generation > sandbox.stored_generation;
+    let news = sandbox.announced.next((sandbox.stored_state, state.phase.public()), is_rewound);
+    if let Some((_, kind)) = news {
+        let event = NewEvent::about(kind, sandbox).with("reason", state.reason.as_deref());
+        event.with("generation", is_rewound.then_some(state.generation)).record(db, actor).await?;
+    }
     if let (Some(checkpoint), None) = (&sandbox.was_saving, &state.saving) {
         checkpoints::drop_if_unsaved(db, checkpoint).await?;
     }
-    if state.generation > sandbox.stored_generation {
+    if is_rewound {
         history::go_to(db, &sandbox.id, &state.checkpoint, state.generation).await?;
     }
     query(
         "UPDATE sandboxes SET state = $2, reason = $3, since = $4, generation = $5, size = $6, checkpoint_id = $7,
              kept_checkpoint_id = $8, vm_id = $9, saving = $10, node = $11, vmm = $12, expires_at = $13,
-             reserved_mib = $14, displaced = $15, revision = $16, rewound = $17 WHERE id = $1",
+             reserved_mib = $14, displaced = $15, revision = $16, rewound = $17, announced = $18 WHERE id = $1",
     )
     .bind(&sandbox.id)
     .bind(word(&state.phase.public()))
@@ -196,6 +221,7 @@ pub(crate) async fn update_state(db: &mut Connection, sandbox: &SandboxRow) -> R
     })
     .bind(sandbox.record.revision.cast_signed())
     .bind(i64::from(state.phase.pause().after_loss))
+    .bind(word(&news.map_or(sandbox.announced, |(announced, _)| announced)))
     .execute(db)
     .await
     .sql()?;
@@ -228,7 +254,7 @@ pub(crate) async fn advance(db: &mut Connection, id: &SandboxId, input: Input) -
     };
     let (state, None) = sandbox.record.next(input)? else { return Ok(false) };
     sandbox.record.state = state;
-    update_state(db, &sandbox).await.map(|()| true)
+    update_state(db, &sandbox, &Actor::default()).await.map(|()| true)
 }
 
 /// Points an operation's new sandboxes at the checkpoint that has been made for them.
@@ -345,10 +371,22 @@ pub(crate) async fn count_by_state(db: &mut Connection) -> Result<Vec<(State, u6
 
 /// The sandbox's automatic checkpoints (all, with `Purge::All`) become expendable, and are left for
 /// pruning.
-pub(crate) async fn remove(db: &mut Connection, id: &SandboxId, purge: Purge) -> Result<()> {
-    let finding = sqlx::query_scalar("SELECT project_id FROM sandboxes WHERE id = $1").bind(id);
-    let project: Option<ProjectId> = finding.fetch_optional(&mut *db).await.sql()?;
-    lock(db, Lock::CheckpointsShared(&project.unwrap_or_default())).await?;
+pub(crate) async fn remove(
+    db: &mut Connection,
+    id: &SandboxId,
+    purge: Purge,
+    actor: &Actor,
+) -> Result<()> {
+    let sandbox = match get(db, id).await {
+        Err(error) if error.code == Code::SandboxNotFound => None,
+        found => Some(found?),
+    };
+    lock(db, Lock::CheckpointsShared(sandbox.as_ref().map_or(HOST_PROJECT, |it| &it.project)))
+        .await?;
+    if let Some(sandbox) = &sandbox {
+        let event = NewEvent::about(EventType::SandboxDeleted, sandbox);
+        event.with("purge", purge == Purge::All).record(db, actor).await?;
+    }
     history::remove(db, id).await?;
     query("DELETE FROM sandboxes WHERE id = $1").bind(id).execute(&mut *db).await.sql()?;
     checkpoints::release_of_sandbox(db, id, purge).await

@@ -24,7 +24,10 @@ const OVERDRAFT_BYTES: u64 = 1 << 30;
 const TEMPLATE_BYTES: i64 = 2 << 30;
 
 /// Bytes used by each sandbox, largest first. Templates and cached build steps have the empty name.
-async fn usage_by_sandbox(db: &mut Connection, project: &ProjectId) -> Result<Vec<(String, i64)>> {
+pub(crate) async fn usage_by_sandbox(
+    db: &mut Connection,
+    project: &ProjectId,
+) -> Result<Vec<(String, i64)>> {
     let sql = "WITH running AS (SELECT d.*, s.checkpoint_id AS stands_on FROM live_disks d
             JOIN sandboxes s ON s.id = d.sandbox_id AND s.vm_id = d.vm_id WHERE s.project_id = $1)
         SELECT holder, CAST(SUM(bytes) AS BIGINT) FROM (

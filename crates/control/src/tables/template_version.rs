@@ -4,11 +4,14 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use warren_model::{CheckpointId, Policy, ProjectId, Result, Size, StartCommand, Template};
+use warren_model::{
+    CheckpointId, EventType, Policy, ProjectId, Result, Size, StartCommand, Template,
+};
 use warren_node_api::{CommandDefaults, NewCheckpoint};
 use warren_recipe::{Config, Process, Startup};
 
 use super::checkpoints;
+use super::events::NewEvent;
 use crate::db::{Columns, Row, now};
 
 pub const BASE: &str = "base";
@@ -31,6 +34,9 @@ pub(crate) struct Version {
     pub id: String,
     /// The name that the version was looked up by.
     pub name: String,
+    /// Both are of that name.
+    pub shared: bool,
+    pub created_by: Option<String>,
     /// `None` for a built-in template.
     pub project: Option<ProjectId>,
     pub checkpoint: CheckpointId,
@@ -53,6 +59,8 @@ impl Version {
         Self {
             id: warren_model::IdKind::Template.generate(),
             name: name.into(),
+            shared: false,
+            created_by: None,
             project: project.cloned(),
             checkpoint: checkpoint.id.clone(),
             has_memory: checkpoint.series.is_some(),
@@ -61,6 +69,10 @@ impl Version {
             total_bytes,
             created_at: Timestamp::from_millisecond(now()).unwrap_or_default(),
         }
+    }
+
+    pub(crate) fn event(&self, kind: EventType) -> NewEvent<'_> {
+        NewEvent::new(kind, self.project.as_ref()).with("name", &*self.name).with("id", &*self.id)
     }
 
     pub(crate) fn source(&self) -> checkpoints::Source {
@@ -81,6 +93,8 @@ impl Version {
         Ok(Self {
             id: row.text("id")?,
             name: row.text("name")?,
+            shared: row.flag("shared")?,
+            created_by: row.maybe_text("created_by")?,
             project: row.maybe_id("project_id")?,
             checkpoint: row.id("checkpoint_id")?,
             has_memory: row.flag("has_memory")?,
@@ -93,7 +107,9 @@ impl Version {
 }
 
 impl From<Version> for Template {
-    fn from(Version { id, name, spec, total_bytes, created_at, .. }: Version) -> Self {
+    fn from(
+        Version { id, name, shared, created_by, spec, total_bytes, created_at, .. }: Version,
+    ) -> Self {
         let Size { vcpus, memory_mib, disk_mib } = spec.size;
         Self {
             name,
@@ -105,6 +121,8 @@ impl From<Version> for Template {
             memory_mib,
             disk_mib,
             stored_bytes: total_bytes,
+            shared,
+            created_by,
             created_at,
         }
     }

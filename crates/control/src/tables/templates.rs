@@ -9,13 +9,15 @@ use crate::db::{Connection, Sql, json};
 
 const NAMES_PER_PROJECT: i64 = 1000;
 
-/// Selects among the built-in templates and those of the project `$1`.
+/// Selects among the built-in templates, those of the project `$1`, and the shared ones whose names
+/// it has not taken.
 macro_rules! select {
     ($rest:literal) => {
         concat!(
-            "SELECT n.name, v.*, c.has_memory, c.size FROM template_names n
+            "SELECT n.name, n.shared, n.created_by, v.*, c.has_memory, c.size FROM template_names n
              JOIN template_versions v ON v.id = n.version_id JOIN checkpoints c ON c.id = v.checkpoint_id
-             WHERE (n.project_id = $1 OR n.project_id IS NULL) AND ",
+             WHERE (n.project_id = $1 OR n.project_id IS NULL OR (n.shared = 1 AND $1 IS NOT NULL
+                 AND NOT EXISTS (SELECT 1 FROM template_names WHERE project_id = $1 AND name = n.name))) AND ",
             $rest
         )
     };
@@ -88,12 +90,13 @@ pub(crate) async fn put(db: &mut Connection, version: &Version) -> Result<()> {
     .execute(&mut *db)
     .await
     .sql()?;
-    let sql = "INSERT INTO template_names (project_id, name, version_id) VALUES ($1, $2, $3)
+    let sql = "INSERT INTO template_names (project_id, name, version_id, created_by) VALUES ($1, $2, $3, $4)
                ON CONFLICT (project_id, name) DO UPDATE SET version_id = excluded.version_id";
     query(sql)
         .bind(&version.project)
         .bind(&version.name)
         .bind(&version.id)
+        .bind(&version.created_by)
         .execute(&mut *db)
         .await
         .sql()?;
@@ -106,6 +109,24 @@ pub(crate) async fn put(db: &mut Connection, version: &Version) -> Result<()> {
         )));
     }
     remove_nameless(db).await
+}
+
+/// The project's own name, or all its names of the version with that id.
+pub(crate) async fn own_names(
+    db: &mut Connection,
+    project: &ProjectId,
+    reference: &str,
+) -> Result<Vec<Version>> {
+    let name = warren_model::template_name(reference).unwrap_or(reference);
+    let listing = query(select!("n.project_id = $1 AND (n.name = $2 OR v.id = $2)")).bind(project);
+    listing.bind(name).fetch_all(db).await.sql()?.iter().map(Version::parse).collect()
+}
+
+pub(crate) async fn set_shared(db: &mut Connection, version: &Version) -> Result<()> {
+    let sql = "UPDATE template_names SET shared = $3 WHERE project_id = $1 AND name = $2";
+    let setting =
+        query(sql).bind(&version.project).bind(&version.name).bind(i64::from(version.shared));
+    setting.execute(db).await.sql_named("shared template", Some(&version.name)).map(drop)
 }
 
 /// Removes one name or, given an id, all that point to that version.

@@ -53,6 +53,7 @@ mod tests {
             has_memory: true,
             stored_bytes: 0,
             replicated: None,
+            created_by: None,
             created_at: Timestamp::from_second(second).unwrap(),
         }
     }

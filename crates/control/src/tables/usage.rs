@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use sqlx::query;
-use warren_model::{ProjectId, Result, Usage};
+use warren_model::{ProjectId, Result, Usage, limits};
 use warren_node_api::Used;
 
 use super::labels;
@@ -17,6 +17,7 @@ const DAY_MS: i64 = 24 * HOUR_MS;
 /// Longer than a month's billing period, and than a year's.
 const HOURS_KEPT_MS: i64 = 35 * DAY_MS;
 const DAYS_KEPT_MS: i64 = 400 * DAY_MS;
+const MOST_PERIODS: usize = 1000;
 
 macro_rules! add_rows {
     ($rows:literal) => {
@@ -83,38 +84,53 @@ pub(crate) async fn condense(db: &mut Connection) -> Result<()> {
     Ok(())
 }
 
-pub(crate) async fn total(
+/// The length of each of several periods.
+#[derive(Clone, Copy)]
+pub enum UsageStep {
+    Hour,
+    Day,
+}
+
+/// A total for each `step`, in order, or else one for the whole time.
+pub(crate) async fn totals(
     db: &mut Connection,
     project: &ProjectId,
-    from: Timestamp,
-    to: Timestamp,
+    (from, to): (Timestamp, Timestamp),
+    step: Option<UsageStep>,
     metadata: &BTreeMap<String, String>,
-) -> Result<Usage> {
-    let start = floor(from.as_millisecond(), HOUR_MS);
-    let end = floor(to.as_millisecond() + HOUR_MS - 1, HOUR_MS);
-    let mut sql = Statement::new(
-        "SELECT COUNT(DISTINCT NULLIF(sandbox_id, '')) AS sandboxes,
+) -> Result<Vec<Usage>> {
+    let unit = if matches!(step, Some(UsageStep::Day)) { DAY_MS } else { HOUR_MS };
+    let (start, end) =
+        (floor(from.as_millisecond(), unit), floor(to.as_millisecond() + unit - 1, unit));
+    let (length, count) = step.map_or((end - start, 1), |_| (unit, (end - start) / unit));
+    limits::check_total("from", count as usize, MOST_PERIODS, "periods until `to`")?;
+    let mut sql = Statement::new("SELECT (period_start - ");
+    sql.push_bind(start).push(") / ").push_bind(length.max(1)).push(
+        " AS number, COUNT(DISTINCT NULLIF(sandbox_id, '')) AS sandboxes,
              CAST(SUM(running_ms) AS BIGINT) AS running_ms, CAST(SUM(cpu_ms) AS BIGINT) AS cpu_ms,
              CAST(SUM(memory_mib_ms) AS BIGINT) AS memory_mib_ms,
              CAST(SUM(storage_kib_s) AS BIGINT) AS storage_kib_s,
-             CAST(SUM(egress_bytes) AS BIGINT) AS egress_bytes FROM usage WHERE project_id = ",
+             CAST(SUM(egress_bytes) AS BIGINT) AS egress_bytes
+         FROM usage WHERE period_start >= $1 AND period_start < ",
     );
-    sql.push_bind(project)
-        .push(" AND period_start >= ")
-        .push_bind(start)
-        .push(" AND period_start < ")
-        .push_bind(end);
+    sql.push_bind(end).push(" AND project_id = ").push_bind(project);
     labels::require(&mut sql, "usage.sandbox_id", metadata)?;
-    let row = sql.build().fetch_one(db).await.sql()?;
-    let sum = |column| row.maybe_integer(column).map(Option::unwrap_or_default);
-    Ok(Usage {
-        from: Timestamp::from_millisecond(start).unwrap_or(from),
-        to: Timestamp::from_millisecond(end).unwrap_or(to),
-        sandboxes: row.number("sandboxes")?,
-        running_seconds: sum("running_ms")? as f64 / 1000.0,
-        cpu_seconds: sum("cpu_ms")? as f64 / 1000.0,
-        memory_mib_seconds: sum("memory_mib_ms")? as f64 / 1000.0,
-        storage_mib_seconds: sum("storage_kib_s")? as f64 / 1024.0,
-        egress_bytes: sum("egress_bytes")?.cast_unsigned(),
-    })
+    let mut rows = BTreeMap::new();
+    for row in sql.push(" GROUP BY 1").build().fetch_all(db).await.sql()? {
+        rows.insert(row.number::<i64>("number")?, row);
+    }
+    let total = |number: i64| {
+        let sum = |column| rows.get(&number).map_or(Ok(0), |row| row.number::<u64>(column));
+        Ok(Usage {
+            from: Timestamp::from_millisecond(start + number * length).unwrap_or(from),
+            to: Timestamp::from_millisecond(start + (number + 1) * length).unwrap_or(to),
+            sandboxes: sum("sandboxes")?,
+            running_seconds: sum("running_ms")? as f64 / 1000.0,
+            cpu_seconds: sum("cpu_ms")? as f64 / 1000.0,
+            memory_mib_seconds: sum("memory_mib_ms")? as f64 / 1000.0,
+            storage_mib_seconds: sum("storage_kib_s")? as f64 / 1024.0,
+            egress_bytes: sum("egress_bytes")?,
+        })
+    };
+    (0..count).map(total).collect()
 }

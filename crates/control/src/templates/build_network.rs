@@ -1,12 +1,10 @@
-//! A build's network access: VMs go through the gateway, and image pulls obey its address rules.
+//! A build's network access, which goes through the gateway.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use warren_gateway::Rules;
 use warren_model::{HOST_PROJECT, ProjectId, Result};
 use warren_node_api::{BuildNetwork, Tenant};
-use warren_recipe::{Access, AddressRule};
 
 use super::Templates;
 use crate::fleet::choice::ChosenNode;
@@ -39,15 +37,5 @@ impl Templates {
             policy: rules.policy().clone(),
             ticket: self.db.tickets.issue(project, &place.name),
         }
-    }
-
-    /// Plain HTTP is permitted only to internal addresses that the operator has allowed.
-    pub(super) fn address_rule(&self) -> AddressRule {
-        let gateway = self.gateway.clone();
-        Arc::new(move |address| match gateway.is_internal(address) {
-            false => Access::Https,
-            true if gateway.is_opened(address) => Access::HttpsOrHttp,
-            true => Access::Refused,
-        })
     }
 }

@@ -8,8 +8,8 @@ use std::time::Duration;
 use warren_gateway::Rules;
 use warren_model::limits::{self, check_range};
 use warren_model::{
-    BuildLog, Cause, Code, Operation, OperationId, OperationKind, Outcome, Paging, Result,
-    SandboxId, Size,
+    BuildLog, Cause, Code, EventType, Operation, OperationId, OperationKind, Outcome, Paging,
+    Result, SandboxId, Size,
 };
 use warren_node_api::{Captured, CheckpointSource, CommandDefaults, Contents};
 use warren_recipe::{BuildTemplate, Config, Options, Recipe};
@@ -17,7 +17,7 @@ use warren_recipe::{BuildTemplate, Config, Options, Recipe};
 use super::Templates;
 use super::build_backend::BuildBackend;
 use super::build_network::secret_placeholders;
-use super::names::own_name;
+use super::names::{changeable, own_name, point};
 use super::running_builds::{Build, Unfinished, no_log};
 use crate::db::Lock;
 use crate::fleet::choice::{ChosenNode, PlacementRequest};
@@ -61,12 +61,11 @@ impl Templates {
         caller: &Caller,
         request: BuildTemplate,
     ) -> Result<Operation> {
-        caller.require_whole_project("build templates")?;
         let plan = self.plan(caller, request).await?;
-        let row =
-            OperationRow::new(OperationKind::Build, &caller.key.project_id, &SandboxId::default());
+        let row = OperationRow::new(OperationKind::Build, caller, &SandboxId::default());
         self.db.make_room(&row.project, 0).await?;
         let mut tx = self.db.write().await?;
+        changeable(&mut tx, caller, &plan.name).await?;
         let quotas = quotas::of_project(&mut tx, &row.project).await?;
         storage::check(&mut tx, &row.project, quotas).await?;
         if let (Source::Recipe(_), Some(quota)) = (&plan.source, quotas.memory_mib)
@@ -76,7 +75,7 @@ impl Templates {
                 "the project's quota is {quota} MiB of memory; lower `memory_mib`"
             )));
         }
-        let (this, build) = (self.clone(), self.builds.admit(&row)?);
+        let (this, build) = (self.clone(), self.builds.admit(&row, caller)?);
         self.operations.begin(tx, row, move || this.carry_out(build, plan)).await
     }
 
@@ -132,7 +131,7 @@ impl Templates {
         let options = Options {
             scratch: self.uploads.scratch.clone(),
             disk_bytes: u64::from(size.disk_mib) << 20,
-            addresses: self.address_rule(),
+            addresses: self.addresses.clone(),
             credentials: request.credentials.unwrap_or_default(),
             placeholders: secret_placeholders(&rules),
             force: request.force.unwrap_or(false),
@@ -289,7 +288,7 @@ impl Templates {
             let new = checkpoint.describe(Cause::Template, None);
             checkpoints::insert_for_template(&mut tx, &new, Some(&build.project)).await?;
         }
-        templates::put(&mut tx, &version).await?;
+        let version = point(&mut tx, &build.caller, version, EventType::TemplateBuilt).await?;
         if let Some(boot) = &boot {
             self.store_boot(&mut tx, &place, &version, boot, &build.project).await?;
         }

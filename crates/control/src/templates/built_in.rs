@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use warren_model::{Cause, Error, Result};
+use warren_model::{Actor, Cause, Error, EventType, Result};
 use warren_node_api::{CheckpointSource, Progress};
 use warren_recipe::{Config, Process, Startup};
 
@@ -73,6 +73,7 @@ impl Templates {
         checkpoints::insert_for_template(&mut tx, &checkpoint, None).await?;
         let version = Version::new(name, None, &checkpoint, spec, checkpoint.stored_bytes);
         templates::put(&mut tx, &version).await?;
+        version.event(EventType::TemplateBuilt).record(&mut tx, &Actor::default()).await?;
         tx.commit().await.sql()
     }
 }

@@ -18,7 +18,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use warren_admission::ServerAdmission;
-use warren_gateway::Gateway;
+use warren_recipe::AddressRule;
 
 use self::boot_locks::BootLocks;
 use self::running_builds::Builds;
@@ -33,8 +33,8 @@ pub struct Templates {
     operations: Arc<Operations>,
     admission: Arc<ServerAdmission>,
     tasks: Tasks,
-    /// Image pulls obey the gateway's rule for internal addresses.
-    gateway: Gateway,
+    /// Where images may be pulled from.
+    addresses: AddressRule,
     boot_locks: BootLocks,
     builds: Builds,
     pub(crate) uploads: Uploads,
@@ -48,11 +48,11 @@ impl Templates {
         operations: Arc<Operations>,
         admission: Arc<ServerAdmission>,
         tasks: Tasks,
-        gateway: Gateway,
+        addresses: AddressRule,
         scratch: &Path,
     ) -> Self {
         let (boot_locks, builds) = Default::default();
         let uploads = Uploads::new(scratch.into());
-        Self { db, fleet, operations, admission, tasks, gateway, boot_locks, builds, uploads }
+        Self { db, fleet, operations, admission, tasks, addresses, boot_locks, builds, uploads }
     }
 }

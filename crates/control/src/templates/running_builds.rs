@@ -23,6 +23,7 @@ pub(crate) struct Builds {
 pub(super) struct Build {
     pub operation: OperationId,
     pub project: ProjectId,
+    pub caller: Caller,
     pub cancel: CancellationToken,
     pub log: Log,
 }
@@ -37,7 +38,7 @@ impl Drop for Unfinished {
 }
 
 impl Builds {
-    pub(super) fn admit(&self, row: &OperationRow) -> Result<Unfinished> {
+    pub(super) fn admit(&self, row: &OperationRow, caller: &Caller) -> Result<Unfinished> {
         let mut known = self.known.lock();
         let own =
             known.iter().filter(|build| build.project == row.project && !build.log.has_ended());
@@ -52,6 +53,7 @@ impl Builds {
         let build = Arc::new(Build {
             operation: row.operation.id.clone(),
             project: row.project.clone(),
+            caller: caller.clone(),
             cancel: CancellationToken::new(),
             log: Log::default(),
         });
@@ -61,7 +63,9 @@ impl Builds {
 
     pub(super) fn find(&self, caller: &Caller, operation: &OperationId) -> Option<Arc<Build>> {
         let is_it = |build: &&Arc<Build>| {
-            build.operation == *operation && caller.may_see(&build.project, &SandboxId::default())
+            build.operation == *operation
+                && caller.may_see(&build.project, &SandboxId::default())
+                && caller.owns(Some(&build.caller.identity))
         };
         self.known.lock().iter().find(is_it).cloned()
     }

@@ -26,14 +26,13 @@ impl Templates {
         id: &str,
         content: ByteStream,
     ) -> Result<Upload> {
-        caller.require_whole_project("upload for builds")?;
         let is_letter = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
         if !(1..=ID_BYTES).contains(&id.len()) || !id.chars().all(is_letter) {
             return Err(Code::InvalidRequest.because(format!(
                 "an upload's id is 1 to {ID_BYTES} letters, digits, `-` and `_`"
             )));
         }
-        let stored = self.uploads.receive(&caller.key.project_id, content).await?;
+        let stored = self.uploads.receive(&caller.project, content).await?;
         let upload = Upload { id: id.into(), bytes: stored.bytes.load(Relaxed) };
         match self.fleet.cluster() {
             Some(cluster) => {
@@ -48,19 +47,18 @@ impl Templates {
     }
 
     pub async fn upload(&self, caller: &Caller, id: &str) -> Result<Upload> {
-        caller.require_whole_project("read uploads")?;
         let bytes = match self.fleet.cluster() {
-            Some(_) => self.shared_upload(&caller.key.project_id, id).await?.1,
-            None => self.uploads.find(&caller.key.project_id, id)?.bytes.load(Relaxed),
+            Some(_) => self.shared_upload(&caller.project, id).await?.1,
+            None => self.uploads.find(&caller.project, id)?.bytes.load(Relaxed),
         };
         Ok(Upload { id: id.into(), bytes })
     }
 
     pub async fn delete_upload(&self, caller: &Caller, id: &str) -> Result<()> {
         self.upload(caller, id).await?;
-        self.uploads.whole.lock().remove(&(caller.key.project_id.clone(), id.into()));
-        let mut tx = self.db.write_with(&[Lock::Project(&caller.key.project_id)]).await?;
-        uploads::remove(&mut tx, &caller.key.project_id, id).await?;
+        self.uploads.whole.lock().remove(&(caller.project.clone(), id.into()));
+        let mut tx = self.db.write_with(&[Lock::Project(&caller.project)]).await?;
+        uploads::remove(&mut tx, &caller.project, id).await?;
         tx.commit().await.sql()
     }
 

@@ -10,11 +10,12 @@ use futures_util::FutureExt;
 use futures_util::future::OptionFuture;
 use parking_lot::Mutex;
 use warren_model::{Result, SandboxId};
-use warren_node_api::{Purge, Request};
+use warren_node_api::{Request, Submission};
 
 use crate::access::{idempotency, keys, notes};
 use crate::db::{Lock, now, within_limit};
 use crate::fleet::cluster::Cluster;
+use crate::operations::undo_launch;
 use crate::tables::{build_steps, history, labels, nodes, operations, sandboxes, uploads, usage};
 use crate::templates::upload_files::UPLOADS_KEPT;
 use crate::{BASE, Control};
@@ -39,12 +40,13 @@ impl Upkeep {
 
     /// Never returns.
     pub(crate) async fn run(self: &Arc<Self>) {
-        let Control { access, admission, templates, .. } = &*self.control;
+        let Control { access, admission, events, templates, .. } = &*self.control;
         let forgetting_here = || async { templates.uploads.forget_unused() }.map(Ok);
         tokio::join!(
             admission.room.run(),
             self.each_replica_every(SECOND, "ending requests", || access
                 .end_unauthorised_requests()),
+            self.each_replica_every(SECOND / 2, "events", || events.pass_on(self.is_leader())),
             self.every(SECOND, "retention", || self.delete_past_retention()),
             self.every(SECOND, "undoing launches", || self.undo_failed_launches()),
             self.every(MINUTE, "metering", || self.meter_storage()),
@@ -78,38 +80,38 @@ impl Upkeep {
     /// Any request, even `Refresh`, moves a stranded sandbox to a live node and launches it.
     async fn relaunch_stranded(self: &Arc<Self>) -> Result<()> {
         let stranded = sandboxes::stranded(&mut *self.control.db.read().await?).await?;
-        self.submit_in_background(stranded, &[Request::Refresh]);
+        self.submit_in_background(stranded, &[Request::Refresh.into()]);
         Ok(())
     }
 
     async fn drain(self: &Arc<Self>, cluster: &Cluster) -> Result<()> {
         let evicted = cluster.sandboxes_to_evict().await?;
-        self.submit_in_background(evicted, &[Request::Evict, Request::Refresh]);
+        self.submit_in_background(evicted, &[Request::Evict.into(), Request::Refresh.into()]);
         Ok(())
     }
 
     async fn delete_past_retention(self: &Arc<Self>) -> Result<()> {
         let due = sandboxes::past_retention(&mut *self.control.db.read().await?, now()).await?;
         // Each task checks its deadline again, in case the sandbox has been woken meanwhile.
-        self.submit_in_background(due, &[Request::Refresh]);
+        self.submit_in_background(due, &[Request::Refresh.into()]);
         Ok(())
     }
 
     async fn undo_failed_launches(self: &Arc<Self>) -> Result<()> {
         let left_by_failure =
             sandboxes::left_by_failure(&mut *self.control.db.read().await?).await?;
-        self.submit_in_background(left_by_failure, &[Request::Delete(Purge::All)]);
+        self.submit_in_background(left_by_failure, &[undo_launch()]);
         Ok(())
     }
 
     /// Submits the requests in order to each sandbox, in a job each, so that a stuck one blocks no
     /// other.
-    fn submit_in_background(self: &Arc<Self>, sandboxes: Vec<SandboxId>, requests: &[Request]) {
+    fn submit_in_background(self: &Arc<Self>, sandboxes: Vec<SandboxId>, requests: &[Submission]) {
         for id in sandboxes {
             let (fleet, requests) = (self.control.fleet.clone(), requests.to_vec());
             self.start_job(id.to_string(), async move {
                 for request in requests {
-                    fleet.submit(&id, request.into()).await?;
+                    fleet.submit(&id, request).await?;
                 }
                 Ok(())
             });
@@ -143,6 +145,7 @@ impl Upkeep {
         idempotency::forget_before(&mut *db.autocommit().await?, before).await?;
         labels::forget_unused(&mut *db.autocommit().await?).await?;
         history::forget_unused(&mut *db.autocommit().await?).await?;
+        self.control.events.forget_old().await?;
         let mut tx = db.write_with(&[Lock::Templates]).await?;
         keys::forget_expired_before(&mut tx, before).await?;
         usage::condense(&mut tx).await?;
@@ -153,6 +156,10 @@ impl Upkeep {
         self.control.db.prune_and_commit(tx).await
     }
 
+    fn is_leader(&self) -> bool {
+        self.control.fleet.cluster().is_none_or(|cluster| cluster.is_leader())
+    }
+
     /// Runs `work` periodically. In a cluster, only the leader does.
     async fn every<F: Future<Output = Result<()>>>(
         &self,
@@ -161,8 +168,7 @@ impl Upkeep {
         work: impl Fn() -> F,
     ) {
         let if_ours = || {
-            let work =
-                self.control.fleet.cluster().is_none_or(|cluster| cluster.is_leader()).then(&work);
+            let work = self.is_leader().then(&work);
             OptionFuture::from(work).map(|outcome| outcome.unwrap_or(Ok(())))
         };
         self.each_replica_every(period, job, if_ours).await;

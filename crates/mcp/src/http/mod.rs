@@ -17,7 +17,7 @@ use hyper_util::service::TowerToHyperService;
 use rmcp::transport::streamable_http_server::session::never::NeverSessionManager;
 use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
 use warren_client::{Client, Endpoint};
-use warren_model::{Code, Error, Problem, Result};
+use warren_model::{Code, Error, PROJECT_HEADER, Problem, Result};
 
 use crate::MESSAGE_BYTES;
 use crate::api::Api;
@@ -62,7 +62,8 @@ fn server_for(api: Endpoint, request: &Request) -> Result<Server> {
     let scope = query::scope(request.uri().query().unwrap_or_default())?;
     let authorization = request.headers().get(AUTHORIZATION).cloned();
     let endpoint = authorization.map_or_else(|| api.clone(), |header| api.authorized_by(header));
-    Ok(Server::new(Api { client: Client::new(endpoint), prepare: None }, scope))
+    let client = Client::new(endpoint).in_project(request.headers().get(PROJECT_HEADER).cloned());
+    Ok(Server::new(Api { client, prepare: None }, scope))
 }
 
 /// The router adds `Allow`.

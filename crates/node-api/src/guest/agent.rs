@@ -16,6 +16,8 @@ use warren_model::{Code, Error, Interruption, Result, Subtype};
 use warren_protocol::frame::{self, Header, Kind};
 use warren_protocol::{Failure, FailureKind, Reply, Request, Status};
 
+use crate::trace::{Span, Trace, variant_name};
+
 /// The timeout for one frame. It must outlast a checkpoint's stall on a busy host under emulation.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(120);
 /// A healthy agent gives its status in milliseconds, whatever the workload does.
@@ -155,7 +157,7 @@ impl Agent {
 
     async fn open(&self, purpose: ConnectionPurpose) -> Result<Exchange> {
         let stream = BufReader::new(self.connect(purpose).await?);
-        Ok(Exchange { stream, agent: self.clone(), time_limit: Some(TIMEOUT) })
+        Ok(Exchange { stream, agent: self.clone(), time_limit: Some(TIMEOUT), span: None })
     }
 
     async fn bounded<T>(
@@ -196,6 +198,7 @@ pub(super) struct Exchange {
     agent: Agent,
     /// The timeout to send a frame, or for the next to begin. `None` when a command sets the pace.
     pub time_limit: Option<Duration>,
+    span: Option<Span>,
 }
 
 pub struct OpenConnection(Exchange);
@@ -209,6 +212,7 @@ impl OpenConnection {
 
 impl Exchange {
     async fn begin(mut self, request: &Request) -> Result<Self> {
+        self.span = Some(Trace::current().span(|| format!("guest {}", variant_name(request))));
         let message = serde_json::to_vec(request).map_err(|error| Code::Internal.because(error))?;
         self.send(Kind::Message, &message).await.map(|()| self)
     }

@@ -1,9 +1,9 @@
 //! The transition function's inputs, and the effects that it asks for.
 
 use jiff::Timestamp;
-use warren_model::{CheckpointId, Error, Size, VmId};
+use warren_model::{CheckpointId, Error, Size, Trigger, VmId};
 
-use super::state::PauseKind;
+use super::state::{PauseKind, Phase};
 use crate::requests::{Contents, Label, Purge, Request};
 
 #[derive(Clone, Debug)]
@@ -79,6 +79,21 @@ pub enum Input {
         checkpoint: CheckpointId,
         taken_at: Option<Timestamp>,
     },
+}
+
+impl Input {
+    /// The cause of whatever this leads to, if the input itself is that cause.
+    pub fn trigger(&self, phase: &Phase) -> Option<Trigger> {
+        Some(match self {
+            Self::ResumeIfMoving => Trigger::Move,
+            Self::Expired if phase.vm().is_some() => Trigger::Timeout,
+            Self::Expired => Trigger::Retention,
+            Self::Idle => Trigger::Idle,
+            Self::OverQuota => Trigger::Quota,
+            Self::UnsafeVmm => Trigger::VmmFlaw,
+            _ => return None,
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -72,7 +72,7 @@ pub struct Host {
     /// The certificate of the gateway's CA, as PEM.
     authority: String,
     fingerprint: String,
-    admission: NodeAdmission,
+    pub(crate) admission: NodeAdmission,
     memory: Memory,
     shares: Shares,
     /// Whether only the reserve is left of the store's disk.

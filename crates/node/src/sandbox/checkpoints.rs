@@ -2,6 +2,7 @@
 
 use warren_model::{Cause, Code, OperationId, Result};
 use warren_node_api::lifecycle::Input;
+use warren_node_api::trace::Trace;
 use warren_node_api::{Captured, Contents, Label, NewCheckpoint, Record};
 
 use super::Task;
@@ -82,7 +83,9 @@ impl Task {
     ) -> Result<(Captured, Capture)> {
         let capture = self.history.begin_capture();
         let stopped = || capture.stopped(contents == Contents::DiskAndMemory);
-        let captured = self.machine()?.capture_as(&capture.id, contents, then, &stopped).await?;
-        Ok((captured, capture))
+        let span = Trace::current().span(|| "capture".into());
+        let capturing = self.machine()?.capture_as(&capture.id, contents, then, &stopped);
+        let captured = span.enter(capturing).await;
+        Ok((span.end(captured)?, capture))
     }
 }

@@ -3,6 +3,7 @@
 use tokio::time::Instant;
 use warren_model::{Cause, CheckpointId, Interruption, OperationId, Result, Size, VmId};
 use warren_node_api::lifecycle::{Effect, Input, LaunchPlan, PausePlan};
+use warren_node_api::trace::Trace;
 use warren_node_api::{Contents, Guest, NewCheckpoint, Purge};
 
 use super::Task;
@@ -84,7 +85,7 @@ impl Task {
         operation: Option<&OperationId>,
     ) -> Result<()> {
         self.report_usage().await;
-        self.services.records.remove(&self.id, purge, operation).await?;
+        self.services.records.remove(&self.id, purge, operation, &self.actor).await?;
         self.deleted = true;
         self.services.networks.forget(&self.id);
         self.stop_serving(Interruption::Deleted).await;
@@ -104,7 +105,9 @@ impl Task {
         let network = self.network().await?;
         let (project, role) = (&self.record.project, Role::Sandbox(&self.id, &network));
         let launch = Launch { project, checkpoint, contents, size, role };
-        let machine = self.services.machines.launch(launch).await?;
+        let span = Trace::current().span(|| "launch".into());
+        let launched = span.enter(self.services.machines.launch(launch)).await;
+        let machine = span.end(launched)?;
         if let Some(start) =
             self.record.defaults.start.clone().filter(|_| machine.has_just_booted())
         {

@@ -24,8 +24,9 @@ use futures_util::future::OptionFuture;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
 use warren_gateway::Network;
-use warren_model::{Code, Interruption, OperationId, Result, SandboxId, Size};
+use warren_model::{Actor, Code, Interruption, OperationId, Result, SandboxId, Size};
 use warren_node_api::lifecycle::{Effect, Input};
+use warren_node_api::trace::{Trace, variant_name};
 use warren_node_api::{
     Agent, GuestEndpoint, GuestGate, NewCheckpoint, Record, Request, SandboxState, StateUpdate,
     Submission,
@@ -58,6 +59,8 @@ struct Task {
     /// Present from the first launch or adoption.
     egress: Option<Egress>,
     crashes: VecDeque<Instant>,
+    /// Who or what the task is acting for.
+    actor: Actor,
     deleted: bool,
 }
 
@@ -87,7 +90,9 @@ pub(crate) async fn run(
             None if retire(&queue) => return,
             None => queue.recv().await,
         };
-        let Some((submission, reply)) = submission else { continue };
+        let Some(Queued { submission, reply, trace }) = submission else { continue };
+        let span = trace.span(|| format!("sandbox {}", variant_name(&submission.request)));
+        span.set("warren.sandbox.id", id.to_string());
         // Without a VM to watch, the task may have missed a change to the settings.
         let task = match loaded.take().filter(Task::has_work) {
             Some(task) => Ok(task),
@@ -98,11 +103,11 @@ pub(crate) async fn run(
                 .map(|record| Task::new(&services, &id, &gate, &history, record)),
         };
         let outcome = match task {
-            Ok(task) => loaded.insert(task).handle(submission).await,
+            Ok(task) => span.enter(loaded.insert(task).handle(submission)).await,
             Err(error) => Err(error),
         };
         // The caller may have stopped waiting.
-        let _ = reply.send(outcome);
+        let _ = reply.send(span.end(outcome));
     }
 }
 
@@ -128,6 +133,7 @@ impl Task {
             batch: None,
             egress: None,
             crashes: VecDeque::new(),
+            actor: Actor::default(),
             deleted: false,
         }
     }
@@ -142,10 +148,8 @@ impl Task {
     }
 
     /// Waits for the next submission. `None` if a crash or a timer came first, and was handled.
-    async fn next_submission(
-        &mut self,
-        queue: &mut Queue,
-    ) -> Option<(Submission, tokio::sync::oneshot::Sender<Result<SandboxState>>)> {
+    async fn next_submission(&mut self, queue: &mut Queue) -> Option<Queued> {
+        self.actor = Actor::default();
         let mut overflow =
             self.running.as_ref().and_then(|it| Some(it.guard.as_ref()?.overflow.clone()));
         let overflowed = async { overflow.as_mut()?.changed().await.ok() };
@@ -184,7 +188,7 @@ impl Task {
 
     async fn handle(
         &mut self,
-        Submission { request, operation, generation }: Submission,
+        Submission { request, operation, generation, actor }: Submission,
     ) -> Result<SandboxState> {
         if !matches!(request, Request::Delete(_)) {
             self.save_if_unsaved().await;
@@ -208,6 +212,7 @@ impl Task {
         if request == Request::Start && operation.is_none() {
             self.batch = Some(self.services.batches.join(&self.record.state.checkpoint));
         }
+        self.actor = actor;
         let applied = self.apply(Input::Request(request), operation.as_ref()).await;
         self.batch = None;
         applied.map(|()| self.state())
@@ -226,6 +231,9 @@ impl Task {
     /// Stores the next state, and carries out its effect. A failure goes back to the state before.
     async fn apply(&mut self, input: Input, operation: Option<&OperationId>) -> Result<()> {
         let before = self.state();
+        if let Some(cause) = input.trigger(&before.phase) {
+            self.actor = cause.into();
+        }
         let (state, effect) = self.record.next(input)?;
         let (has_changed, is_pause) = (state != before, matches!(effect, Some(Effect::Pause(_))));
         if is_pause {
@@ -276,6 +284,7 @@ impl Task {
             state: state.clone(),
             checkpoint,
             completes: completes.cloned(),
+            actor: self.actor.clone(),
         };
         match self.batch.take() {
             Some(member) => member.write(&*self.services.records, update).await?,
@@ -373,5 +382,10 @@ impl Task {
     }
 }
 
-pub(crate) type Queue =
-    mpsc::UnboundedReceiver<(Submission, oneshot::Sender<Result<SandboxState>>)>;
+pub(crate) struct Queued {
+    pub submission: Submission,
+    pub reply: oneshot::Sender<Result<SandboxState>>,
+    pub trace: Trace,
+}
+
+pub(crate) type Queue = mpsc::UnboundedReceiver<Queued>;

@@ -1,7 +1,7 @@
 //! Recovery after a crash of the server, a VMM or the host.
 
 use tokio::time::Instant;
-use warren_model::{Cause, CheckpointId, Code, Interruption, Result};
+use warren_model::{Cause, CheckpointId, Code, Interruption, Result, Trigger};
 use warren_node_api::Contents;
 use warren_node_api::lifecycle::{CRASH_WINDOW, CrashedDisk, Input};
 
@@ -48,6 +48,7 @@ impl Task {
     /// After an error the disk is still there, and `take_over` tries again.
     async fn recover(&mut self, why: &str, is_damaged: bool) -> Result<()> {
         let dead = self.state();
+        self.actor = Trigger::Crash.into();
         if let Err(error) = self.save_crashed_disk(why, is_damaged).await {
             self.record_fact(Input::DiskNotSaved { why: why.into(), error }).await?;
             return Err(

@@ -139,7 +139,7 @@ async fn check_settled(world: &World, node: &Arc<Node>, seen: &mut Seen) {
         let resume = Request::Resume { contents: Contents::DiskAndMemory, size: None };
         let state = node.submit(&id.into(), resume.into()).await.unwrap();
         assert_eq!(
-            node.guest(&id.into(), Waking::Never).await.unwrap().generation(),
+            node.guest(&id.into(), Waking::Never, None).await.unwrap().generation(),
             state.generation
         );
         let mut facts = world.facts();
@@ -219,7 +219,7 @@ fn a_crash_keeps_the_work_unless_the_sandbox_asks_to_be_rewound() {
             let recovered = node.submit(&"a".into(), Request::Refresh.into()).await.unwrap();
             assert_eq!(world.facts().vms[recovered.phase.vm().unwrap()].work, kept);
             assert_eq!(
-                node.guest(&"a".into(), Waking::Never).await.unwrap().notice(),
+                node.guest(&"a".into(), Waking::Never, None).await.unwrap().notice(),
                 recovered.reason
             );
         });

@@ -48,8 +48,13 @@ impl NodeApi for SimulatedNode {
         Ok(self.node.submit(sandbox, submission).boxed())
     }
 
-    async fn guest(&self, sandbox: &SandboxId, waking: Waking) -> Result<Guest> {
-        self.node.guest(sandbox, waking).await
+    async fn guest(
+        &self,
+        sandbox: &SandboxId,
+        waking: Waking,
+        key_id: Option<&str>,
+    ) -> Result<Guest> {
+        self.node.guest(sandbox, waking, key_id).await
     }
 
     async fn settle_steps(&self, sandbox: &SandboxId, wait: Duration) -> Result<()> {
@@ -136,6 +141,7 @@ impl LocalNode for SimulatedNode {
             standbys: Default::default(),
             cached: Vec::new(),
             damaged_layers: 0,
+            waiting: Vec::new(),
             addresses: Vec::new(),
         }
     }
@@ -168,6 +174,10 @@ impl LocalNode for SimulatedNode {
     async fn collect(&self, garbage: Vec<CheckpointId>) -> Result<HashMap<CheckpointId, u64>> {
         self.world.facts().checkpoints.retain(|id, _| !garbage.contains(id));
         Ok(HashMap::new())
+    }
+
+    fn layers(&self) -> Vec<warren_node_api::LayerUse> {
+        Vec::new()
     }
 
     fn damaged_checkpoints(&self) -> Vec<CheckpointId> {

@@ -170,6 +170,7 @@ impl RecordStore for World {
         sandbox: &SandboxId,
         _: Purge,
         completes: Option<&OperationId>,
+        _: &warren_model::Actor,
     ) -> Result<()> {
         self.attempt(|facts| {
             facts.records.remove(sandbox);

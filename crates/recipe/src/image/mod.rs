@@ -17,7 +17,6 @@ use warren_model::Result;
 
 pub use self::credentials::{Credentials, docker_credentials};
 use self::flatten::{Flattened, Layer};
-pub use self::http::{Access, AddressRule};
 use self::manifest::{Configuration, MAX_DOCUMENT_BYTES, Manifest, parse};
 pub(crate) use self::manifest::{digits, verify};
 pub use self::reference::Reference;
@@ -61,7 +60,7 @@ impl Image {
         reference: &Reference,
         platform: &str,
         credentials: Option<Credentials>,
-        rule: AddressRule,
+        rule: crate::AddressRule,
     ) -> Result<Self> {
         let mut registry = Registry::new(reference.clone(), credentials, rule);
         let top = registry.document("manifests", &reference.version).await?;

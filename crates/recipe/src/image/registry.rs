@@ -15,10 +15,11 @@ use tokio::io::{AsyncSeekExt, AsyncWriteExt};
 use warren_model::{Code, Error, Result};
 
 use super::credentials::TOKEN_USER;
-use super::http::{Failure, Http, small_body, successful};
+use super::http::{Failure, small_body, successful};
 use super::manifest::{Descriptor, MEDIA_TYPES, digits, parse};
-use super::{AddressRule, Credentials, Reference};
+use super::{Credentials, Reference};
 use crate::streams::{Slice, about, invalid};
+use crate::{AddressRule, Dialler};
 
 const ATTEMPTS: u32 = 5;
 /// Doubled after each attempt.
@@ -27,7 +28,7 @@ const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 pub(super) struct Registry {
-    http: Http,
+    http: Dialler,
     reference: Reference,
     credentials: Option<Credentials>,
     /// Known once the registry has answered.
@@ -54,7 +55,7 @@ impl Registry {
         rule: AddressRule,
     ) -> Self {
         Self {
-            http: Http::new(rule),
+            http: Dialler::new(rule),
             reference,
             credentials,
             scheme: None,

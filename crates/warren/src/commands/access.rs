@@ -3,26 +3,28 @@
 use anyhow::{Context as _, Result};
 use reqwest::Method;
 use warren_client::escape;
-use warren_model::{CreateKey, CreateProject, CreatedKey, Key, Project, Quotas, UpdateProject};
+use warren_model::{
+    CreateKey, CreateProject, CreatedKey, Key, KeyRole, Project, Quotas, UpdateProject, word,
+};
 
-use super::Context;
+use super::{Context, api_word};
 use crate::output::{self, or_dash};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum KeyCommand {
     /// Create a key, and print it; it is never shown again
     #[command(
-        after_help = "Example:\n  warren key create --name agent --sandbox box --expires-in 3600"
+        after_help = "Examples:\n  warren key create --project research --name ci --role member\n  warren key create --name agent --sandbox box --expires-in 3600"
     )]
     Create {
         /// What the key is for
         #[arg(long)]
         name: Option<String>,
-        /// The project that it opens [default: your key's]
-        #[arg(long)]
-        project: Option<String>,
-        /// Let it manage projects, and every project's keys
-        #[arg(long)]
+        /// owner, member (uses only what it made) or viewer (only looks) [default: owner]
+        #[arg(long, value_parser = api_word::<KeyRole>)]
+        role: Option<KeyRole>,
+        /// Let it manage projects, and act in any
+        #[arg(long, conflicts_with = "role")]
         admin: bool,
         /// Let it use only this sandbox
         #[arg(long, conflicts_with = "admin")]
@@ -35,8 +37,8 @@ pub(crate) enum KeyCommand {
     Ls,
     /// Delete keys
     Rm {
-        /// From `warren key ls`
-        #[arg(required = true, value_name = "ID")]
+        /// Ids or names
+        #[arg(required = true, value_name = "KEY")]
         ids: Vec<String>,
     },
 }
@@ -45,10 +47,11 @@ impl KeyCommand {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
         let client = context.connect().await?;
         match self {
-            Self::Create { name, project, admin, sandbox, expires_in } => {
+            Self::Create { name, role, admin, sandbox, expires_in } => {
                 let create = CreateKey {
                     name,
-                    project,
+                    project: None,
+                    role,
                     admin: Some(admin),
                     sandbox,
                     expires_in_s: expires_in,
@@ -58,7 +61,17 @@ impl KeyCommand {
                 context.format.show(&created, |created| escape(&created.key))
             }
             Self::Ls => {
-                let headings = ["ID", "NAME", "PROJECT", "ADMIN", "SANDBOX", "CREATED", "EXPIRES"];
+                let headings = [
+                    "ID",
+                    "NAME",
+                    "PROJECT",
+                    "ADMIN",
+                    "SANDBOX",
+                    "CREATED",
+                    "EXPIRES",
+                    "ROLE",
+                    "CREATED BY",
+                ];
                 context.format.list(client.list(&["keys"], &[]).await?, headings, |key: &Key| {
                     [
                         key.id.clone(),
@@ -68,6 +81,8 @@ impl KeyCommand {
                         or_dash(key.sandbox_id.as_ref()),
                         output::time(key.created_at),
                         or_dash(key.expires_at.map(output::time)),
+                        word(&key.role),
+                        or_dash(key.created_by.as_ref()),
                     ]
                 })
             }
@@ -93,7 +108,7 @@ pub(crate) enum ProjectCommand {
         #[command(flatten)]
         quotas: QuotaChanges,
     },
-    /// List projects and their quotas
+    /// List projects, with what they use of their quotas
     Ls,
     /// Change some of a project's quotas; a lower one ends nothing that exists
     #[command(
@@ -166,12 +181,19 @@ impl ProjectCommand {
                     client.list(&["projects"], &[]).await?,
                     headings,
                     |project: &Project| {
+                        let of = |used: Option<u64>, quota: Option<u32>| match quota {
+                            Some(quota) => format!("{} of {quota}", or_dash(used)),
+                            None => or_dash(used),
+                        };
                         [
                             project.id.to_string(),
                             project.name.clone(),
-                            or_dash(project.quotas.sandboxes),
-                            or_dash(project.quotas.memory_mib),
-                            or_dash(project.quotas.storage_mib),
+                            of(project.used.map(|used| used.sandboxes), project.quotas.sandboxes),
+                            of(project.used.map(|used| used.memory_mib), project.quotas.memory_mib),
+                            of(
+                                project.used.map(|used| used.storage_mib),
+                                project.quotas.storage_mib,
+                            ),
                             output::time(project.created_at),
                         ]
                     },

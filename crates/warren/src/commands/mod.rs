@@ -7,6 +7,7 @@ pub(crate) mod console;
 pub(crate) mod cp;
 pub(crate) mod diff;
 pub(crate) mod e2b;
+pub(crate) mod events;
 pub(crate) mod exec;
 pub(crate) mod export;
 pub(crate) mod history;
@@ -20,6 +21,7 @@ pub(crate) mod run;
 pub(crate) mod sandboxes;
 pub(crate) mod secrets;
 mod size;
+pub(crate) mod storage;
 pub(crate) mod templates;
 mod tree;
 pub(crate) mod usage;
@@ -27,6 +29,7 @@ pub(crate) mod usage;
 use std::collections::BTreeMap;
 
 use anyhow::{Context as _, Result};
+use reqwest::header::HeaderValue;
 use serde::de::DeserializeOwned;
 use warren_client::Client;
 use warren_control::DataDir;
@@ -36,12 +39,13 @@ use crate::output::Format;
 pub(crate) struct Context {
     pub data_dir: DataDir,
     pub format: Format,
+    pub project: Option<HeaderValue>,
 }
 
 impl Context {
     /// This may set up and start a server, so validate the arguments before calling it.
     async fn connect(&self) -> Result<Client> {
-        crate::connect::connect(&self.data_dir).await
+        Ok(crate::connect::connect(&self.data_dir).await?.in_project(self.project.clone()))
     }
 }
 

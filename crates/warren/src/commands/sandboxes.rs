@@ -1,10 +1,12 @@
 //! The commands that make, list, pause and delete sandboxes.
 
+use std::collections::HashMap;
+
 use anyhow::{Result, bail};
 use warren_client::escape;
 use warren_model::{
-    CreateSandbox, ForkSandbox, OnCrash, OnTimeout, Outcome, PauseSandbox, ResumeSandbox, Sandbox,
-    State, word,
+    CreateSandbox, ForkSandbox, OnCrash, OnTimeout, Outcome, Page, PauseSandbox, Project,
+    ResumeSandbox, Sandbox, State, word,
 };
 
 use super::network::Access;
@@ -204,6 +206,9 @@ pub(crate) struct Ls {
     /// Only those with this label
     #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
     metadata: Vec<Pair>,
+    /// Those of every project, for an admin key
+    #[arg(long)]
+    all_projects: bool,
     /// Print only ids
     #[arg(short, long, conflicts_with = "json")]
     quiet: bool,
@@ -213,26 +218,47 @@ impl Ls {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
         let mut filter = metadata_filter(&self.metadata);
         filter.extend(self.state.map(|state| ("state".to_owned(), word(&state))));
-        let sandboxes: Vec<Sandbox> =
-            context.connect().await?.list(&["sandboxes"], &filter).await?;
+        let client = context.connect().await?;
+        let mut sandboxes: Vec<Sandbox> = Vec::new();
+        let mut project_names = HashMap::new();
+        if self.all_projects {
+            for project in client.list::<Project>(&["projects"], &[]).await? {
+                let client = client.in_project(Some(project.id.parse()?));
+                sandboxes.extend(client.list(&["sandboxes"], &filter).await?);
+                project_names.insert(project.id, project.name);
+            }
+        } else {
+            sandboxes = client.list(&["sandboxes"], &filter).await?;
+        }
         if self.quiet {
             return output::print(&ids(&sandboxes));
         }
-        let headings =
-            ["ID", "NAME", "STATE", "TEMPLATE", "VCPUS", "MEMORY", "CREATED", "METADATA"];
-        context.format.list(sandboxes, headings, |sandbox| {
-            let labels: Vec<_> =
-                sandbox.metadata.iter().map(|(key, value)| format!("{key}={value}")).collect();
-            [
-                sandbox.id.to_string(),
-                or_dash(sandbox.name.as_ref()),
-                word(&sandbox.state),
-                sandbox.template.clone(),
-                sandbox.size.vcpus.to_string(),
-                format!("{} MiB", sandbox.size.memory_mib),
-                output::time(sandbox.created_at),
-                labels.join(" "),
-            ]
+        context.format.show(&Page { items: sandboxes, next_cursor: None }, |page| {
+            let headings = [
+                "PROJECT", "ID", "NAME", "STATE", "TEMPLATE", "VCPUS", "MEMORY", "CREATED",
+                "METADATA",
+            ];
+            let rows = page.items.iter().map(|sandbox| {
+                let labels: Vec<_> =
+                    sandbox.metadata.iter().map(|(key, value)| format!("{key}={value}")).collect();
+                [
+                    or_dash(project_names.get(&sandbox.project_id)),
+                    sandbox.id.to_string(),
+                    or_dash(sandbox.name.as_ref()),
+                    word(&sandbox.state),
+                    sandbox.template.clone(),
+                    sandbox.size.vcpus.to_string(),
+                    format!("{} MiB", sandbox.size.memory_mib),
+                    output::time(sandbox.created_at),
+                    labels.join(" "),
+                ]
+            });
+            let rows = [headings.map(str::to_owned)].into_iter().chain(rows);
+            if self.all_projects {
+                output::table(rows)
+            } else {
+                output::table(rows.map(|[_, rest @ ..]| rest))
+            }
         })
     }
 }

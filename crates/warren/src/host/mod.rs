@@ -13,6 +13,7 @@ pub(crate) mod setup;
 pub(crate) mod setup_lock;
 mod stops;
 pub(crate) mod sudo;
+mod traces;
 
 use std::convert::Infallible;
 use std::os::fd::AsFd;

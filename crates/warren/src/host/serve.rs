@@ -17,6 +17,7 @@ use warren_api::{Listeners, Settings, Tls};
 use warren_cluster::Member;
 use warren_control::{Control, DataDir, Role};
 use warren_gateway::IpNet;
+use warren_model::limits::EVENT_RETENTION_DAYS;
 use warren_model::{Vmm, word};
 use warren_node::VmmChoice;
 use warren_node_api::Progress;
@@ -25,7 +26,7 @@ use super::config::{Config, EMULATION_WARNING};
 use super::detached::{self, Report};
 use super::server_info::ServerInfo;
 use super::stops::Stops;
-use super::{cluster, log, node, sudo};
+use super::{cluster, log, node, sudo, traces};
 
 const DEFAULT_PORT: u16 = 7420;
 const RESERVE_INTERVAL: Duration = Duration::from_millis(500);
@@ -61,6 +62,10 @@ pub(crate) struct Serve {
     /// Listen beyond loopback even on QEMU, whose emulator is not a security boundary
     #[arg(long, env = "WARREN_ALLOW_EMULATION_BEYOND_LOOPBACK", value_parser = BoolishValueParser::new())]
     allow_emulation_beyond_loopback: bool,
+    /// How long events are kept
+    #[arg(long, env = "WARREN_EVENT_RETENTION_DAYS", value_name = "DAYS")]
+    #[arg(default_value_t = EVENT_RETENTION_DAYS, value_parser = clap::value_parser!(u32).range(1..=3650))]
+    event_retention_days: u32,
     #[command(flatten)]
     host: super::Options,
     #[command(flatten)]
@@ -114,6 +119,7 @@ impl Serve {
             );
         }
         keep_reserve(data_dir.clone());
+        let _exporting = traces::start()?;
         // Setting up may take minutes, so whatever else can fail comes first.
         let config = Config {
             allow_internal: self.allow_internal.clone(),
@@ -145,6 +151,7 @@ impl Serve {
             self.warn_of_emulation(control.fleet.vmm(), all())?;
             control
         };
+        control.events.keep_for(self.event_retention_days);
         self.serve_until_stopped(control, listeners, settings, data_dir).await
     }
 

@@ -128,7 +128,7 @@ async fn attach(
     let (generation, output, keyboard) = match api
         .control
         .sandboxes
-        .guest_by_id(&sandbox, Waking::Never)
+        .guest_by_id(&sandbox, Waking::Never, None)
         .await
     {
         Ok(guest) => {

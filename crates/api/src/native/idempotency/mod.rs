@@ -19,7 +19,7 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 use warren_control::{Caller, Claim};
-use warren_model::{Code, Error, GENERATION_HEADER, OperationId, STEP_HEADER};
+use warren_model::{Code, Error, GENERATION_HEADER, OperationId, PROJECT_HEADER, STEP_HEADER};
 
 use self::seal::Seal;
 use super::access::Seen;
@@ -105,8 +105,10 @@ pub(super) async fn once(
 /// What makes two requests the same. `Prefer` is no part of it.
 fn identity(head: &Parts, body: &[u8]) -> Vec<u8> {
     let target = head.uri.path_and_query().map_or("", |target| target.as_str());
-    let generation = head.headers.get(GENERATION_HEADER).map_or(&[][..], |value| value.as_bytes());
-    [target.as_bytes(), generation, body].join(&b'\n')
+    let given = |name| head.headers.get(name).map(|value| value.as_bytes());
+    let generation = given(GENERATION_HEADER).unwrap_or_default();
+    let parts = given(PROJECT_HEADER).into_iter().chain([target.as_bytes(), generation, body]);
+    Vec::from_iter(parts).join(&b'\n')
 }
 
 struct Attempt {

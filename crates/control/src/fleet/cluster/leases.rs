@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
-use warren_model::Result;
+use warren_model::{EventType, Result, Trigger};
 
 use super::Cluster;
 use crate::db::Lock;
@@ -112,6 +112,8 @@ impl Cluster {
         let mut tx =
             self.db.write_with(&[Lock::MembershipExclusive(node.name()), Lock::Templates]).await?;
         if nodes::lose(&mut tx, node).await? {
+            let event = nodes::event(EventType::NodeLost, node.name());
+            event.record(&mut tx, &Trigger::Expiry.into()).await?;
             replication::forget_remakeable(&mut tx, node.name()).await?;
             self.db.prune_and_commit(tx).await?;
             tracing::warn!(node = node.name(), "a node's lease has ended");

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use warren_cluster::{Channel, ControlCall, Credentials, Envelope, Unreplicated};
-use warren_model::{Code, Error, Result, random_bytes};
+use warren_model::{Actor, Code, Error, EventType, Result, random_bytes};
 use warren_node_api::{RecordStore, Report, Unsettled};
 
 use super::Cluster;
@@ -27,7 +27,16 @@ impl Cluster {
         ask: Envelope<ControlCall>,
         channel: Channel,
     ) -> io::Result<()> {
-        let Envelope { credentials: from, message } = ask;
+        let span = ask.span("control call");
+        span.enter(self.dispatch(ask, channel)).await
+    }
+
+    async fn dispatch(
+        self: Arc<Self>,
+        ask: Envelope<ControlCall>,
+        channel: Channel,
+    ) -> io::Result<()> {
+        let Envelope { credentials: from, message, .. } = ask;
         let records =
             NodeRecords { db: self.db.clone(), identity: NodeIdentity::Member(from.clone()) };
         match message {
@@ -43,8 +52,8 @@ impl Cluster {
             ControlCall::Read { sandbox } => channel.reply(records.read(&sandbox).await),
             ControlCall::Write(entry) => channel.reply(records.write(entry).await),
             ControlCall::WriteAll(all) => channel.reply(records.write_all(all).await),
-            ControlCall::Remove { sandbox, purge, completes } => {
-                channel.reply(records.remove(&sandbox, purge, completes.as_ref()).await)
+            ControlCall::Remove { sandbox, purge, completes, actor } => {
+                channel.reply(records.remove(&sandbox, purge, completes.as_ref(), &actor).await)
             }
             ControlCall::AdmitCheckpoint { sandbox } => {
                 channel.reply(records.admit_checkpoint(&sandbox).await)
@@ -135,6 +144,7 @@ impl Cluster {
             None => {}
         }
         nodes::join(&mut tx, from, address, lease, report).await?;
+        nodes::event(EventType::NodeJoined, name).record(&mut tx, &Actor::default()).await?;
         let unsettled = sandboxes::unsettled(&mut tx, name).await?;
         tx.commit().await.sql()?;
         tracing::info!(node = name, address, "a node joined");

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use warren_model::{Code, NodeInfo, NodeState, Result, Vmm};
+use warren_model::{Actor, EventType, NodeInfo, NodeState, Result, Vmm};
 use warren_node_api::Report;
 
 use super::Cluster;
@@ -51,11 +51,12 @@ impl Cluster {
         Ok(nodes)
     }
 
-    pub(crate) async fn cordon(&self, name: &str, cordoned: bool) -> Result<()> {
+    pub(crate) async fn cordon(&self, name: &str, cordoned: bool, actor: &Actor) -> Result<()> {
         // Locked, so that no sandbox is still being placed there when this returns.
         let mut tx = self.db.write_with(&[Lock::Capacity(name)]).await?;
-        if !nodes::cordon(&mut tx, name, cordoned).await? {
-            return Err(Code::NotFound.because(format!("there is no node {name:?}")));
+        if nodes::cordon(&mut tx, name, cordoned).await? {
+            let kind = if cordoned { EventType::NodeDraining } else { EventType::NodeUndrained };
+            nodes::event(kind, name).record(&mut tx, actor).await?;
         }
         tx.commit().await.sql()
     }

@@ -182,6 +182,7 @@ mod tests {
             store_free_bytes: 0,
             standbys: Default::default(),
             damaged_layers: 0,
+            waiting: Vec::new(),
             addresses: Vec::new(),
             cached: vec![(*cached).into()],
         });

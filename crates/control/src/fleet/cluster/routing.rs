@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder, Retryable};
 use tokio::time::{Instant, sleep};
-use warren_model::{Code, Error, Result, SandboxId};
+use warren_model::{Actor, Code, Error, EventType, Result, SandboxId, Trigger};
 use warren_node_api::lifecycle::Input;
 use warren_node_api::{NodeApi, Purge, Request, Submission};
 
@@ -17,6 +17,7 @@ use super::loss::after_loss;
 use crate::db::{Connection, Lock, Sql, lock};
 use crate::fleet::choice::{ChosenNode, PlacementRequest};
 use crate::fleet::intent::Intent;
+use crate::tables::events::NewEvent;
 use crate::tables::nodes::{self, NodeRow};
 use crate::tables::sandbox_row::SandboxRow;
 use crate::tables::{operations, quotas, replication, sandboxes};
@@ -149,14 +150,21 @@ impl Cluster {
             self.db.write_with(&[Lock::MembershipShared(&sandbox.node), Lock::Sandbox(id)]).await?;
         let mut moved = sandboxes::get(&mut tx, id).await?;
         let is_gone = |node: Option<NodeRow>| node.is_none_or(|node| node.is_lost());
+        let was_gone = is_gone(node);
         let is_as_it_was = (&moved.node, &moved.record.state)
             == (&sandbox.node, &sandbox.record.state)
-            && is_gone(nodes::get(&mut tx, &sandbox.node).await?) == is_gone(node);
+            && is_gone(nodes::get(&mut tx, &sandbox.node).await?) == was_gone;
         if !is_as_it_was {
             return Err(moving());
         }
         (moved.node, moved.vmm, moved.record.state) = (place.name.clone(), place.vmm, state);
-        sandboxes::update_state(&mut tx, &moved).await?;
+        let actor = Actor::from(if was_gone { Trigger::NodeLost } else { Trigger::Move });
+        sandboxes::update_state(&mut tx, &moved, &actor).await?;
+        if place.name != sandbox.node {
+            let event =
+                NewEvent::about(EventType::SandboxMoved, &moved).with("from", &*sandbox.node);
+            event.with("to", &*place.name).record(&mut tx, &actor).await?;
+        }
         if moved.reserved_mib() > 0 {
             self.confirm(&mut tx, &place.name).await?;
         }
@@ -283,7 +291,7 @@ impl Cluster {
             return Ok(false);
         }
         Submission::check_generation(submission.generation, sandbox.record.state.generation)?;
-        sandboxes::remove(&mut tx, id, purge).await?;
+        sandboxes::remove(&mut tx, id, purge, &submission.actor).await?;
         if let Some(operation) = &submission.operation {
             operations::succeed(&mut tx, operation).await?;
         }

@@ -7,7 +7,7 @@ mod upload;
 use anyhow::Result;
 use reqwest::Method;
 use warren_client::escape;
-use warren_model::{TagTemplate, Template};
+use warren_model::{TagTemplate, Template, UpdateTemplate};
 
 pub(super) use self::build::build_on_first_use;
 use super::Context;
@@ -41,6 +41,10 @@ Examples:
         #[arg(required = true)]
         templates: Vec<String>,
     },
+    /// Offer a template to every project; needs an admin key
+    Share { name: String },
+    /// Stop offering it; what came from it is not harmed
+    Unshare { name: String },
     /// Empty the cache of build steps
     Prune,
 }
@@ -66,14 +70,22 @@ impl TemplateCommand {
                 }
                 Ok(())
             }
+            Self::Share { name } => share(context, &name, true).await,
+            Self::Unshare { name } => share(context, &name, false).await,
             Self::Prune => context.connect().await?.delete(&["templates", "builds", "cache"]).await,
         }
     }
 }
 
+async fn share(context: &Context, name: &str, shared: bool) -> Result<()> {
+    let request = context.connect().await?.request(Method::PATCH, &["templates", name]).await?;
+    let template: Template = request.json(&UpdateTemplate { shared }).read().await?;
+    context.format.show_only_json(&template)
+}
+
 async fn list(context: &Context) -> Result<()> {
     let templates = context.connect().await?.list(&["templates"], &[]).await?;
-    let headings = ["NAME", "ID", "USER", "STORED", "CREATED", "START"];
+    let headings = ["NAME", "ID", "USER", "STORED", "CREATED", "SHARED", "START"];
     context.format.list(templates, headings, |template: &Template| {
         [
             template.name.clone(),
@@ -81,6 +93,7 @@ async fn list(context: &Context) -> Result<()> {
             template.user.clone(),
             output::size(template.stored_bytes),
             output::time(template.created_at),
+            output::yes_or_no(template.shared),
             output::or_dash(template.start_command.as_ref().map(|argv| argv.join(" "))),
         ]
     })
