@@ -2,12 +2,17 @@
 
 import { borrow, farewell, resume, signInWithLink, signOut } from "./api/session.js";
 import { buildPage } from "./pages/build.js";
+import { eventsPage } from "./pages/events.js";
+import { keysPage } from "./pages/keys.js";
 import { nodesPage } from "./pages/nodes.js";
+import { projectsPage } from "./pages/projects.js";
 import { referencePage } from "./pages/reference.js";
 import { sandboxesPage } from "./pages/sandboxes.js";
 import { secretsPage } from "./pages/secrets.js";
 import { signInPage } from "./pages/sign-in.js";
+import { storagePage } from "./pages/storage.js";
 import { templatesPage } from "./pages/templates.js";
+import { usagePage } from "./pages/usage.js";
 import { sandboxPage } from "./sandbox/page.js";
 import { button } from "./ui/controls.js";
 import { fill, h } from "./ui/dom.js";
@@ -22,6 +27,11 @@ const SECTIONS = new Map([
   ["sandboxes", { title: "Sandboxes", all: sandboxesPage, one: sandboxPage }],
   ["templates", { title: "Templates", all: templatesPage, one: buildPage }],
   ["secrets", { title: "Secrets", all: secretsPage }],
+  ["events", { title: "Events", all: eventsPage }],
+  ["usage", { title: "Usage", all: usagePage }],
+  ["storage", { title: "Storage", all: storagePage }],
+  ["keys", { title: "Keys", all: keysPage }],
+  ["projects", { title: "Projects", all: projectsPage }],
   ["nodes", { title: "Nodes", all: nodesPage }],
   ["reference", { title: "API reference", all: referencePage }],
 ]);
@@ -29,8 +39,8 @@ const LINK = "#sign-in=";
 
 const app = /** @type {HTMLElement} */ (document.getElementById("app"));
 
-/** @param {string} project */
-function showConsole(project) {
+/** @param {import("./api/session.js").Session} session */
+function showConsole({ project, role }) {
   const links = [...SECTIONS].map(([name, { title }]) => h("a", { href: href([name]) }, title));
   const menu = h("nav", { "aria-label": "Sections" }, ...links);
   const main = h("main", { tabindex: -1 });
@@ -39,7 +49,7 @@ function showConsole(project) {
     { class: "bar" },
     h("span", { class: "brand" }, h("img", { src: "console/icon.svg", alt: "" }), "Warren"),
     menu,
-    h("span", { class: "project" }, "Project ", h("strong", {}, project)),
+    h("span", { class: "project" }, "Project ", h("strong", {}, project), role && ` as ${role}`),
     button("Sign out", signOut, { class: "quiet" }),
   );
   fill(app, bar, main);
@@ -63,7 +73,7 @@ function showConsole(project) {
 /** @param {string | null} trouble Null lets the tab borrow another's session. */
 function start(trouble) {
   const session = resume();
-  if (session) return showConsole(session.project);
+  if (session) return showConsole(session);
   const signedIn = () => start(null);
   fill(app, signInPage(trouble, signedIn));
   app.querySelector("input")?.focus();

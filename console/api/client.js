@@ -47,6 +47,21 @@ export function useKey(key, onRejected) {
   credentials = { key, onRejected };
 }
 
+/** The project that an admin has opened, if it is not the key's own. @type {string | undefined} */
+let project;
+
+/** @param {string | undefined} id */
+export function useProject(id) {
+  project = id;
+}
+
+/** @param {string[]} path @param {string} [key] @returns {Record<string, string>} */
+function identify(path, key) {
+  // The list of projects is the way back, so it must work though the open one has been deleted.
+  const named = project && !key && path[0] !== "projects" ? { "Warren-Project": project } : null;
+  return { Authorization: `Bearer ${key ?? credentials?.key}`, ...named };
+}
+
 /**
  * @param {string[]} path What follows `/v1`, a segment at a time.
  * @param {Options["query"]} query
@@ -66,7 +81,7 @@ export function address(path, query = {}) {
 export async function send(method, path, { query, json, key, headers, ...rest } = {}) {
   const request = new Request(address(path, query), {
     method,
-    headers: { Authorization: `Bearer ${key ?? credentials?.key}`, ...headers },
+    headers: { ...identify(path, key), ...headers },
     body: JSON.stringify(json),
     cache: "no-store",
     ...rest,
@@ -95,7 +110,7 @@ async function checked(response, key) {
 export async function upload(path, query, body, onProgress) {
   const request = new XMLHttpRequest();
   request.open("PUT", address(path, query));
-  request.setRequestHeader("Authorization", `Bearer ${credentials?.key}`);
+  for (const header of Object.entries(identify(path))) request.setRequestHeader(...header);
   request.upload.onprogress = ({ loaded }) => onProgress(loaded);
   await new Promise((resolve, reject) => {
     request.onload = resolve;

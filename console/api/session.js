@@ -1,13 +1,20 @@
 // The console's key. It is kept in this tab's storage, which only this origin can read, and is sent
 // as a header. A cookie would not do: a guest's page may be on the same site.
 
-import { call, get, isRefusal, useKey } from "./client.js";
+import { call, get, isRefusal, useKey, useProject } from "./client.js";
 
 const SESSION_SECONDS = 12 * 60 * 60;
 const STORED = "session";
 const FAREWELL = "farewell";
 
-/** @typedef {{ key: string, id?: string, project: string }} Session `id` if the console made it. */
+/**
+ * @typedef {object} Session
+ * @property {string} key
+ * @property {string} [id] If the console made it.
+ * @property {string} project Its name.
+ * @property {string} [opened] The project's id, if an admin has left the key's own.
+ * @property {Role | "admin"} [role]
+ */
 
 /** @typedef {{ kind: "wanted" | "offered" | "changed", session?: Session }} Word Between tabs. */
 
@@ -25,7 +32,7 @@ function store(session) {
 }
 
 /** @returns {Session | null} */
-function stored() {
+export function stored() {
   return JSON.parse(sessionStorage.getItem(STORED) ?? "null");
 }
 
@@ -34,6 +41,7 @@ export function resume() {
   const session = stored();
   if (!session) return null;
   useKey(session.key, (refusal) => forget(`You were signed out: ${refusal.message}`));
+  useProject(session.opened);
   tabs.onmessage = async (/** @type {MessageEvent<Word>} */ { data }) => {
     if (data.kind === "wanted") return tell({ kind: "offered", session });
     if (data.kind === "offered" || data.session?.key === session.key) return;
@@ -81,6 +89,7 @@ export async function signIn(key) {
     ? {
         key: made.key,
         id: made.id,
+        role: made.admin ? "admin" : made.role,
         project: (await get(["projects", made.project_id], { key })).name,
       }
     : { key, project: "one sandbox" };
@@ -99,6 +108,14 @@ export async function signInWithLink(ticket) {
   const [id = "", key = ""] = ticket.split(".");
   await signIn(key);
   await call("DELETE", ["keys", id], { key });
+}
+
+/** For an admin, and for this tab alone. @param {Project} project */
+export function openProject({ id, name }) {
+  const session = stored();
+  if (session) store({ ...session, project: name, opened: id });
+  history.pushState(null, "", "#/sandboxes");
+  location.reload();
 }
 
 export async function signOut() {

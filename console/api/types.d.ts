@@ -153,6 +153,7 @@ interface Decision {
 
 interface Template {
   name: string;
+  shared: boolean;
   id: string;
   user: string;
   vcpus: number;
@@ -196,8 +197,70 @@ interface NodeInfo {
   standbys: number;
 }
 
-interface CreatedKey {
+type Role = "owner" | "member" | "viewer";
+
+interface Key {
   id: string;
-  key: string;
+  name: string | null;
   project_id: string;
+  admin: boolean;
+  role: Role;
+  sandbox_id: string | null;
+  created_by: string | null;
+  created_at: string;
+  expires_at: string | null;
+}
+
+interface CreatedKey extends Key {
+  key: string;
+}
+
+type Resource = "sandboxes" | "memory_mib" | "storage_mib";
+
+interface Project {
+  id: string;
+  name: string;
+  quotas: Record<Resource, number | null>;
+  used: Record<Resource, number> | null;
+  created_at: string;
+}
+
+/** `Event` is the browser's. */
+interface Change {
+  id: string;
+  type: string;
+  time: string;
+  project_id: string | null;
+  sandbox_id: string | null;
+  key_id: string | null;
+  data: Record<string, unknown>;
+}
+
+interface UsagePeriod {
+  from: string;
+  running_seconds: number;
+  cpu_seconds: number;
+  memory_mib_seconds: number;
+  storage_mib_seconds: number;
+  egress_bytes: number;
+}
+
+interface StorageItem {
+  kind: string;
+  id: string | null;
+  name: string | null;
+  sandbox_id: string | null;
+  bytes: number;
+  frees_bytes: number;
+}
+
+interface StorageUse {
+  used_bytes: number;
+  quota_bytes: number | null;
+  items: StorageItem[];
+}
+
+interface Prunable {
+  items: Checkpoint[];
+  frees_bytes: number;
 }

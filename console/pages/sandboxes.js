@@ -1,7 +1,8 @@
 // The project's sandboxes, live.
 
 import { list } from "../api/client.js";
-import { poll } from "../api/poll.js";
+import { follow } from "../api/follow.js";
+import { poll, UNSEEN } from "../api/poll.js";
 import { askToCreate, lifecycleButtons } from "../sandbox/lifecycle.js";
 import { Usage } from "../sandbox/usage.js";
 import { button, input } from "../ui/controls.js";
@@ -64,12 +65,21 @@ export function sandboxesPage(signal) {
     rows.show({ ...page, items: matching() });
   }
 
-  const refresh = poll(signal, trouble, async () => {
-    page = await list(["sandboxes"], { signal });
-    draw();
+  const remeasure = poll(signal, UNSEEN, async () => {
     const running = matching().filter((it) => it.state === "running");
-    usage.measure(running.slice(0, PLOTTED)).then(draw);
+    if (running.length) usage.measure(running.slice(0, PLOTTED)).then(draw);
   });
+  const refresh = follow(
+    signal,
+    trouble,
+    () => ({ type: "sandbox.*" }),
+    async () => {
+      const isFirst = page.more === undefined;
+      page = await list(["sandboxes"], { signal });
+      draw();
+      if (isFirst) remeasure();
+    },
+  );
 
   const create = button("New sandbox", () => askToCreate(), { class: "primary" });
   return [pageHead("Sandboxes", summary, filter, create), trouble.element, rows.element];

@@ -1,7 +1,7 @@
 // The project's secrets, by name. No value can be read back.
 
 import { call, list } from "../api/client.js";
-import { poll } from "../api/poll.js";
+import { follow } from "../api/follow.js";
 import { button, field, input, rowButton } from "../ui/controls.js";
 import { ask, confirmDelete } from "../ui/dialog.js";
 import { h } from "../ui/dom.js";
@@ -98,8 +98,11 @@ export function secretsPage(signal) {
     ],
   );
   /** @type {() => void} */
-  const refresh = poll(signal, trouble, async () =>
-    secrets.show(await list(["secrets"], { signal })),
+  const refresh = follow(
+    signal,
+    trouble,
+    () => ({ type: "secret.*" }),
+    async () => secrets.show(await list(["secrets"], { signal })),
   );
   const create = button("New secret", () => askToSet(undefined, refresh), { class: "primary" });
   return [pageHead("Secrets", create), trouble.element, secrets.element];

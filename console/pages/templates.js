@@ -1,7 +1,7 @@
 // The project's templates, and the builds that this tab has seen.
 
 import { call, get, hasEnded, isFinal, list } from "../api/client.js";
-import { poll } from "../api/poll.js";
+import { follow } from "../api/follow.js";
 import { askToCreate } from "../sandbox/lifecycle.js";
 import { button, field, form, input, rowButton } from "../ui/controls.js";
 import { confirmDelete } from "../ui/dialog.js";
@@ -25,7 +25,11 @@ export function templatesPage(signal) {
   const templates = table(
     { label: "Templates", empty: "No templates.", key: (/** @type {Template} */ it) => it.name },
     [
-      ["Name", (it) => h("strong", {}, it.name), "name"],
+      [
+        "Name",
+        (it) => [h("strong", {}, it.name), it.shared && h("span", { class: "badge" }, "shared")],
+        "name",
+      ],
       ["Version", (it) => it.id, "faint mono"],
       ["User", (it) => it.user, "name"],
       ["Size", (it) => `${size(it)} · ${mib(it.disk_mib)} disk`, "rest faint"],
@@ -65,16 +69,21 @@ export function templatesPage(signal) {
     ],
   );
 
-  const refresh = poll(signal, trouble, async () => {
-    templates.show(await list(["templates"], { signal }));
-    for (const { id } of recentBuilds()) {
-      const known = operations.get(id);
-      if (known === null || (known && hasEnded(known))) continue;
-      const asking = get(["operations", id], { signal });
-      operations.set(id, await asking.catch((it) => (isFinal(it) ? null : Promise.reject(it))));
-    }
-    builds.show({ items: recentBuilds() });
-  });
+  const refresh = follow(
+    signal,
+    trouble,
+    () => ({ type: "template.*" }),
+    async () => {
+      templates.show(await list(["templates"], { signal }));
+      for (const { id } of recentBuilds()) {
+        const known = operations.get(id);
+        if (known === null || (known && hasEnded(known))) continue;
+        const asking = get(["operations", id], { signal });
+        operations.set(id, await asking.catch((it) => (isFinal(it) ? null : Promise.reject(it))));
+      }
+      builds.show({ items: recentBuilds() });
+    },
+  );
 
   const idRule = { pattern: "[a-z0-9]+", "data-rule": "must be an id, in letters and digits" };
   const find = form(

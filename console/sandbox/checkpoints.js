@@ -1,7 +1,7 @@
 // A sandbox's tree of checkpoints, between its template and its present state.
 
 import { list } from "../api/client.js";
-import { poll } from "../api/poll.js";
+import { delay, PERIOD_MS, poll } from "../api/poll.js";
 import { rowButton } from "../ui/controls.js";
 import { h } from "../ui/dom.js";
 import { ago, bytes, oneLine, status } from "../ui/format.js";
@@ -113,14 +113,23 @@ export function checkpointsTab({ id, pathOf, signal, watch, refresh: refreshSand
     ],
   );
 
-  const refresh = poll(signal, trouble, async () => {
-    /** @type {{ items: Checkpoint[], more: boolean }} */
-    const { items, more } = await list(["sandboxes", id, "checkpoints"], { signal });
-    const ids = items.map((it) => it.id).join();
-    if (ids !== titles.of) titles = { of: ids, add: await titler(id, items, signal) };
-    page = { items: items.map(titles.add), more };
-    tree.show({ items: layOut(entries(sandbox, page.items)), more: page.more });
-  });
+  // `watch` tells of every change but that a checkpoint has been replicated.
+  /** @param {AbortSignal} signal */
+  const rest = (signal) =>
+    delay(page.items.some((it) => it.replicated === false) ? PERIOD_MS : 30 * PERIOD_MS, signal);
+  const refresh = poll(
+    signal,
+    trouble,
+    async () => {
+      /** @type {{ items: Checkpoint[], more: boolean }} */
+      const { items, more } = await list(["sandboxes", id, "checkpoints"], { signal });
+      const ids = items.map((it) => it.id).join();
+      if (ids !== titles.of) titles = { of: ids, add: await titler(id, items, signal) };
+      page = { items: items.map(titles.add), more };
+      tree.show({ items: layOut(entries(sandbox, page.items)), more: page.more });
+    },
+    rest,
+  );
   watch((latest) => {
     sandbox = latest;
     refresh();

@@ -1,7 +1,8 @@
 // One sandbox: what it is and uses, above the tab that the address names.
 
 import { get, isRefusal } from "../api/client.js";
-import { poll } from "../api/poll.js";
+import { follow } from "../api/follow.js";
+import { poll, UNSEEN } from "../api/poll.js";
 import { fill, h, update } from "../ui/dom.js";
 import { mib, nameOf, plain, status } from "../ui/format.js";
 import { troubleSpot } from "../ui/notices.js";
@@ -23,8 +24,8 @@ import { Usage } from "./usage.js";
  * @property {(tab: string) => string[]} pathOf A tab's place in the console.
  * @property {URLSearchParams} query
  * @property {AbortSignal} signal Aborts when the tab is left.
- * @property {(listener: (sandbox: Sandbox) => void) => void} watch Calls it now, and at each poll.
- * @property {() => void} refresh Polls at once.
+ * @property {(listener: (sandbox: Sandbox) => void) => void} watch Calls it now, and at each change.
+ * @property {() => void} refresh Reads the sandbox again.
  * @property {() => void} focusMenu
  */
 
@@ -115,48 +116,59 @@ export function sandboxPage(signal, reference) {
   const figures = h("div", { class: "tiles" });
   const body = h("div", { class: "stack grow" });
   const pathOf = (/** @type {string} */ tab) => ["sandboxes", reference, tab];
-  const polled = new EventTarget();
+  const changes = new EventTarget();
   /** @type {Sandbox} */
   let sandbox;
+  let isDeleted = false;
 
   /** @param {(sandbox: Sandbox) => void} listener @param {AbortSignal} signal */
   function watch(listener, signal) {
-    polled.addEventListener("polled", () => listener(sandbox), { signal });
+    changes.addEventListener("change", () => listener(sandbox), { signal });
     listener(sandbox);
   }
 
   /** @param {unknown} error */
   function showIfDeleted(error) {
     if (sandbox && isRefusal(error, "sandbox_not_found")) {
+      isDeleted = true;
       update(title, h("h1", {}, nameOf(sandbox)), h("span", { role: "status" }, status("deleted")));
       for (const part of [tools, reason, figures]) fill(part);
     }
     throw error;
   }
 
-  /** @type {() => void} */
-  const refresh = poll(signal, trouble, async () => {
-    const earlierReason = sandbox?.reason;
-    // A name may pass to another sandbox.
-    sandbox = await get(["sandboxes", sandbox?.id ?? reference], { signal }).catch(showIfDeleted);
-    const { id, name, template, node, generation, state } = sandbox;
-    const facts = [name && id, template, `on ${node}`, `generation ${generation}`];
-    document.title = `${nameOf(sandbox)} · Warren`;
-    update(
-      title,
-      h("h1", {}, nameOf(sandbox)),
-      h("span", { role: "status" }, status(state)),
-      h("span", { class: "faint" }, facts.filter(Boolean).join("  ·  ")),
-    );
-    update(tools, ...lifecycleButtons(sandbox, "", refresh));
-    const drawFigures = () => update(figures, ...tiles(sandbox, usage));
-    drawFigures();
-    usage.measure(state === "running" ? [sandbox] : []).then(drawFigures);
-    polled.dispatchEvent(new Event("polled"));
-    if (!body.firstChild) fill(body, ...tabs({ id, pathOf, refresh }, signal, watch));
-    if (sandbox.reason !== earlierReason)
-      update(reason, plain(await explainReason(sandbox, signal)));
+  const drawFigures = () => isDeleted || update(figures, ...tiles(sandbox, usage));
+  const remeasure = poll(signal, UNSEEN, async () => {
+    if (sandbox?.state === "running" && !isDeleted) usage.measure([sandbox]).then(drawFigures);
   });
+
+  /** @type {() => void} */
+  const refresh = follow(
+    signal,
+    trouble,
+    () => ({ sandbox: sandbox.id }),
+    async () => {
+      const earlier = sandbox;
+      // A name may pass to another sandbox.
+      sandbox = await get(["sandboxes", sandbox?.id ?? reference], { signal }).catch(showIfDeleted);
+      const { id, name, template, node, generation, state } = sandbox;
+      const facts = [name && id, template, `on ${node}`, `generation ${generation}`];
+      document.title = `${nameOf(sandbox)} · Warren`;
+      update(
+        title,
+        h("h1", {}, nameOf(sandbox)),
+        h("span", { role: "status" }, status(state)),
+        h("span", { class: "faint" }, facts.filter(Boolean).join("  ·  ")),
+      );
+      update(tools, ...lifecycleButtons(sandbox, "", refresh));
+      drawFigures();
+      if (state !== earlier?.state) remeasure();
+      changes.dispatchEvent(new Event("change"));
+      if (!body.firstChild) fill(body, ...tabs({ id, pathOf, refresh }, signal, watch));
+      if (sandbox.reason !== earlier?.reason)
+        update(reason, plain(await explainReason(sandbox, signal)));
+    },
+  );
 
   return [h("header", { class: "head" }, title, tools), trouble.element, reason, figures, body];
 }

@@ -1,4 +1,4 @@
-// Shares of a whole: over time, and now.
+// Small charts.
 
 import { svg } from "./dom.js";
 
@@ -42,4 +42,18 @@ export function plot(points) {
 export function gauge(share) {
   const bar = svg("rect", { width: (WIDTH * clamp(share)).toFixed(1), height: HEIGHT });
   return svg("svg", { class: "gauge", ...BOX }, bar);
+}
+
+/**
+ * Columns from the left, scaled to the tallest. Each tells its figure to a pointer.
+ * @param {{ value: number, title: string }[]} columns
+ */
+export function bars(columns) {
+  const [most, width] = [Math.max(...columns.map((it) => it.value)), WIDTH / columns.length];
+  const shapes = columns.map(({ value, title }, index) => {
+    const height = HEIGHT * clamp(value / most);
+    const place = { x: (index + 0.1) * width, y: HEIGHT - height, width: 0.8 * width, height };
+    return svg("rect", place, svg("title", {}, title));
+  });
+  return svg("svg", { class: "bars", ...BOX }, ...shapes);
 }
