@@ -386,6 +386,11 @@ def test_capping_a_project(shell, server):
     server.admin.delete(project)
 
 
+@runs("docs/teams.md", "warren key create")
+def test_a_key_and_its_event(shell, api):
+    assert "name=alice role=member" in shell.through("warren events")
+
+
 @runs("docs/console.md", "warren console")
 def test_the_consoles_link_where_there_is_no_desktop(shell, api):
     assert shell.through("warren console").startswith(f"{api.url}/#")

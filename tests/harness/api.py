@@ -118,7 +118,9 @@ class Api:
 
     def build(self, name: str, **request: Any) -> Any:
         """Returns the template, however long its build takes."""
-        operation = self.post("/v1/templates", name=name, memory_mib=MEMORY_MIB, **request)
+        if "checkpoint" not in request:
+            request["memory_mib"] = MEMORY_MIB
+        operation = self.post("/v1/templates", name=name, **request)
         while operation["state"] in ("pending", "running"):
             path = f"/v1/operations/{operation['id']}"
             operation = self.request("GET", path, headers=self._waiting()).json()

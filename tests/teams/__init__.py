@@ -1,0 +1,1 @@
+"""Many teams on one installation: roles, events, webhooks, accounting and monitoring."""
