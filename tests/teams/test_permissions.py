@@ -118,6 +118,8 @@ def test_a_member_has_what_it_made_and_cannot_copy_or_delete_a_colleagues(api, c
     assert {it["created_by"] for it in (hers.info(), checkpoint, template)} == {alice.id}
     assert hers.sh("echo $TOKEN") == "hunter2"
 
+    his = bob.create(**PLAIN)
+    bob.build("his", checkpoint=his.checkpoint()["id"])
     seen = bob.get(hers.path)
     assert seen["state"] == "running" and "hunter2" not in str(seen)
     kept = f"/v1/checkpoints/{checkpoint['id']}"
@@ -127,14 +129,13 @@ def test_a_member_has_what_it_made_and_cannot_copy_or_delete_a_colleagues(api, c
         lambda: bob.get(f"{kept}/export"),
         lambda: bob.delete(kept),
         lambda: bob.delete("/v1/templates/hers"),
-        lambda: bob.request("PUT", "/v1/templates/hers", json={"template": "base"}),
+        lambda: bob.request("PUT", "/v1/templates/hers", json={"template": "his"}),
         lambda: bob.delete("/v1/keys/alice"),
         lambda: bob.post("/v1/keys", role="member"),
         lambda: bob.post("/v1/keys", role="owner", session=True),
     ]:
         with refused("forbidden"):
             attempt()
-    his = bob.create(**PLAIN)
     with refused("forbidden"):
         his.promote(hers)
     with refused("forbidden", "checkpoint_not_found"):
