@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness import Sandbox, refused
+from harness import Refused, Sandbox, refused
 
 from .conftest import PLAIN
 
@@ -202,3 +202,25 @@ def test_a_key_is_deleted_by_its_name_unless_several_have_it(api, cli):
     assert "several keys" in cli("key", "rm", "ci", check=False).stderr
     cli("key", "rm", first, "ci")
     assert {first, second}.isdisjoint(it["id"] for it in api.items("/v1/keys"))
+
+
+def test_a_members_builds_and_uploads_cannot_shape_anyone_elses(api, colleague):
+    member = colleague("member")
+    dockerfile = "FROM base\nRUN echo ${MIRROR:-default} >mirror"
+    planted = member.build("his", dockerfile=dockerfile, env={"MIRROR": "his"})
+    assert member.build("again", dockerfile=dockerfile)["id"] == planted["id"]
+    official = api.build("official", dockerfile=dockerfile)
+    assert official["id"] != planted["id"]
+
+    path = "/v1/templates/uploads/context"
+    api.request("PUT", path, content=bytes(1024))
+    for attempt in [
+        lambda: member.get(path),
+        lambda: member.delete(path),
+        lambda: member.build("copy", dockerfile="FROM base\nCOPY . .", context="context"),
+    ]:
+        with pytest.raises(Refused, match="upload"):
+            attempt()
+    member.request("PUT", path, content=bytes(2048))
+    assert (api.get(path)["bytes"], member.get(path)["bytes"]) == (1024, 2048)
+    assert "again, his" in [it["name"] for it in api.get("/v1/storage")["items"]]

@@ -37,7 +37,7 @@ impl Permission {
             Self::Review => ([All, All, All, No ], "read the project's usage, storage or list of secrets"),
             Self::SignIn => ([All, Own, Own, No ], "create or delete keys"),
             Self::Use    => ([All, Own, No,  All], "enter or change a sandbox, or read its files or output"),
-            Self::Create => ([All, Own, No,  No ], "create, fork, export or reconfigure anything"),
+            Self::Create => ([All, Own, No,  No ], "create, fork, export, prune or reconfigure anything"),
             Self::Manage => ([All, No,  No,  No ], "manage the project's keys, secrets, webhooks or build cache"),
             Self::Admin  => ([No,  No,  No,  No ], "do this; it needs an admin key"),
         }
@@ -107,6 +107,12 @@ impl Caller {
     /// The key that must have made whatever this request reaches, if any.
     pub(crate) fn required_creator(&self) -> Option<&str> {
         self.own_only.then_some(&self.identity)
+    }
+
+    /// What a key of the build cache, or an upload's id, is stored as. Each member has its own, since
+    /// whoever can write one decides what goes into the templates that use it.
+    pub(crate) fn private_name(&self, name: &str) -> String {
+        self.required_creator().map_or(name.into(), |member| format!("{name} of {member}"))
     }
 
     pub(crate) fn check_made(&self, what: &str, created_by: Option<&str>) -> Result<()> {

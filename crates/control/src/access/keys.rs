@@ -256,11 +256,11 @@ impl Access {
         }))
     }
 
-    /// Names need not be unique, so one that several keys have is refused.
+    /// A name that several keys have is refused. A session's does not count, since any key can make one.
     pub async fn delete_key(&self, caller: &Caller, reference: &str) -> Result<()> {
         let mut tx = self.db.write_with(&[Lock::Sessions]).await?;
         let sql = "SELECT id, origin_id FROM keys LEFT JOIN sessions ON key_id = id
-            WHERE ($1 = 1 OR admin = 0) AND ((id = $3 AND $1 = 1) OR (project_id = $2 AND $3 IN (id, name)))
+            WHERE ($1 = 1 OR admin = 0) AND ((id = $3 AND $1 = 1) OR (project_id = $2 AND (id = $3 OR (name = $3 AND origin_id IS NULL))))
             ORDER BY id = $3 DESC LIMIT 2";
         let finding = query(sql).bind(i64::from(caller.key.admin)).bind(&caller.project);
         let rows = finding.bind(reference).fetch_all(&mut *tx).await.sql()?;

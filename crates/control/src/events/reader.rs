@@ -61,7 +61,8 @@ impl Events {
             found => Some(found?.id),
         };
         found.filter(|id| caller.may_see(&caller.project, id)).ok_or_else(|| {
-            Code::SandboxNotFound.because(format!("there are no events of a sandbox {reference:?}"))
+            Code::SandboxNotFound
+                .because(format!("the project has no events of a sandbox {reference:?}"))
         })
     }
 }

@@ -66,7 +66,8 @@ impl Holdings {
         let sql = "SELECT id, name, origin_id FROM sandboxes WHERE project_id = $1";
         let rows = query_as(sql).bind(project).fetch_all(&mut *db).await.sql()?;
         let sandboxes = rows.into_iter().map(|(id, name, origin)| (id, (name, origin))).collect();
-        let sql = "SELECT version_id, MIN(name) FROM template_names WHERE project_id = $1 GROUP BY version_id";
+        let sql = "SELECT version_id, STRING_AGG(name, ', ' ORDER BY name) FROM template_names
+            WHERE project_id = $1 GROUP BY version_id";
         let templates = query_as(sql).bind(project).fetch_all(&mut *db).await.sql()?;
 
         let sql = "WITH own AS (SELECT id, hidden, cause FROM checkpoints WHERE project_id = $1)

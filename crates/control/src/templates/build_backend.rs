@@ -89,7 +89,7 @@ impl BuildBackend {
 
     /// The cache key includes the disk's size, since a disk cannot shrink.
     fn key(&self, key: &str) -> String {
-        format!("{} {key}", self.size.disk_mib)
+        self.build.caller.private_name(&format!("{} {key}", self.size.disk_mib))
     }
 
     async fn cache(&self, key: &str, captured: Captured, bytes_beneath: u64) -> Result<String> {
@@ -146,7 +146,7 @@ impl Backend for BuildBackend {
     }
 
     async fn upload(&self, id: &str) -> Result<File> {
-        self.templates.open_upload(&self.build.project, id).await
+        self.templates.open_upload(&self.build.caller, id).await
     }
 
     async fn launch(&self, checkpoint: &str, network: Network) -> Result<Box<dyn Sandbox>> {

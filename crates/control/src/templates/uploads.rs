@@ -34,6 +34,7 @@ impl Templates {
         }
         let stored = self.uploads.receive(&caller.project, content).await?;
         let upload = Upload { id: id.into(), bytes: stored.bytes.load(Relaxed) };
+        let id = &caller.private_name(id);
         match self.fleet.cluster() {
             Some(cluster) => {
                 self.share_upload(cluster, &stored.project, id, stored.open()?).await?
@@ -47,22 +48,25 @@ impl Templates {
     }
 
     pub async fn upload(&self, caller: &Caller, id: &str) -> Result<Upload> {
+        let name = &caller.private_name(id);
         let bytes = match self.fleet.cluster() {
-            Some(_) => self.shared_upload(&caller.project, id).await?.1,
-            None => self.uploads.find(&caller.project, id)?.bytes.load(Relaxed),
+            Some(_) => self.shared_upload(&caller.project, name).await?.1,
+            None => self.uploads.find(&caller.project, name)?.bytes.load(Relaxed),
         };
         Ok(Upload { id: id.into(), bytes })
     }
 
     pub async fn delete_upload(&self, caller: &Caller, id: &str) -> Result<()> {
         self.upload(caller, id).await?;
+        let id = &caller.private_name(id);
         self.uploads.whole.lock().remove(&(caller.project.clone(), id.into()));
         let mut tx = self.db.write_with(&[Lock::Project(&caller.project)]).await?;
         uploads::remove(&mut tx, &caller.project, id).await?;
         tx.commit().await.sql()
     }
 
-    pub(super) async fn open_upload(&self, project: &ProjectId, id: &str) -> Result<File> {
+    pub(super) async fn open_upload(&self, caller: &Caller, id: &str) -> Result<File> {
+        let (project, id) = (&caller.project, &caller.private_name(id));
         match self.fleet.cluster() {
             Some(cluster) => self.download_upload(cluster, project, id).await,
             None => self.uploads.find(project, id)?.open(),

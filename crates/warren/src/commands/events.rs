@@ -128,7 +128,7 @@ impl WebhookCommand {
                 })
             }
             Self::Ls => {
-                let headings = ["ID", "PROJECT", "URL", "TYPES", "FAILURE"];
+                let headings = ["ID", "PROJECT", "URL", "TYPES", "CREATED BY", "FAILURE"];
                 context.format.list(
                     client.list(&["webhooks"], &[]).await?,
                     headings,
@@ -139,6 +139,7 @@ impl WebhookCommand {
                             it.project_id.as_deref().unwrap_or("all").to_owned(),
                             it.url.clone(),
                             if it.types.is_empty() { "all".into() } else { it.types.join(",") },
+                            it.created_by.clone(),
                             or_dash(failure.map(|(why, since)| format!("since {since}: {why}"))),
                         ]
                     },
