@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "teams.load")
 
 from harness import CLUSTER, MIB, Deployment, Server, host, patience  # noqa: E402
 

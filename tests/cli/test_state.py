@@ -56,7 +56,8 @@ def test_projects_keys_and_lists(server, api, tmp_path, cleanup):
 
     key = warren.json("key", "create", "--project", name, "--expires-in", 600)
     theirs = {"WARREN_API_KEY": key["key"]}
-    assert warren.json("project", "ls", env=theirs)["items"] == [project]
+    unused = {"sandboxes": 0, "memory_mib": 0, "storage_mib": 0}
+    assert warren.json("project", "ls", env=theirs)["items"] == [project | {"used": unused}]
     assert warren.json("usage", "--from", "2020-01-01", env=theirs)["sandboxes"] == 0
     assert "admin" in warren("node", "ls", env=theirs, status=1)[1]
     assert key["id"] in warren.out("key", "ls")

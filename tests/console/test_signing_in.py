@@ -20,7 +20,7 @@ def test_a_link_works_once_and_signing_out_revokes_the_key(tab, api, server):
     with refused("unauthenticated"):
         server.client(links_key).sandboxes()
     tab.follow("Nodes")
-    expect(tab.page.get_by_role("alert")).to_contain_text("this needs an admin key")
+    expect(tab.page.get_by_role("alert")).to_contain_text("needs an admin key")
 
     with tab.page.context.new_page() as second:
         second.goto(server.url)

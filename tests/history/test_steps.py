@@ -123,8 +123,10 @@ def test_a_write_through_a_mapping_is_a_change(sandbox):
 
 
 def test_steps_that_overlap_are_each_recorded_and_share_checkpoints(sandbox):
+    # None ends before all have written, so the first capture has it all, however slow the host.
+    all_have_written = "until set -- *; [ $# = 8 ]; do sleep 0.2; done"
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda name: sandbox.sh(f"sleep 0.5; touch {name}"), "abcdefgh"))
+        list(pool.map(lambda name: sandbox.sh(f": >{name}; {all_have_written}"), "abcdefgh"))
     steps = sandbox.steps()
     assert fields(steps, "n", "changed") == [(n, True) for n in range(1, 9)]
     assert len({step["checkpoint_id"] for step in steps}) < 4

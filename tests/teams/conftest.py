@@ -5,8 +5,6 @@ import pytest
 from harness import CLUSTER
 from harness.receiver import Receiver
 
-pytest.register_assert_rewrite("teams.load")
-
 # No checkpoints but those that the test asks for.
 PLAIN = {"checkpoint_interval_s": 0, "undo": False}
 

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use warren_model::{Actor, Code, Key, KeyRole, ProjectId, Result, Sandbox, SandboxId, word};
 
 use crate::tables::checkpoints::Among;
+use crate::tables::made_by_another;
 
 /// What a route needs of a key.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -153,9 +154,4 @@ impl Caller {
     pub(crate) fn templates(&self) -> Option<&ProjectId> {
         self.key.sandbox_id.is_none().then_some(&self.project)
     }
-}
-
-pub(crate) fn made_by_another(what: &str, created_by: Option<&str>) -> warren_model::Error {
-    let maker = created_by.map_or("another key".into(), |key| format!("the key {key}"));
-    Code::Forbidden.because(format!("{maker} made that {what}; ask its holder, or an owner"))
 }

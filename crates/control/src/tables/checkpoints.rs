@@ -15,8 +15,7 @@ use warren_node_api::{CommandDefaults, NewCheckpoint, Purge};
 
 use super::events::NewEvent;
 use super::sandbox_row::SandboxRow;
-use super::{history, thinning};
-use crate::caller::made_by_another;
+use super::{history, made_by_another, thinning};
 use crate::db::{Columns, Connection, Cursor, Row, Sql, Statement, json, now};
 
 /// The checkpoints that a caller may name.

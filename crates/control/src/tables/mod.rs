@@ -27,3 +27,11 @@ mod thinning;
 pub(crate) mod uploads;
 pub(crate) mod usage;
 pub(crate) mod webhooks;
+
+use warren_model::{Code, Error};
+
+/// The refusal that a member gets for what a colleague made.
+pub(crate) fn made_by_another(what: &str, created_by: Option<&str>) -> Error {
+    let maker = created_by.map_or("another key".into(), |key| format!("the key {key}"));
+    Code::Forbidden.because(format!("{maker} made that {what}; ask its holder, or an owner"))
+}
