@@ -85,10 +85,19 @@ class Load:
         for _ in self.rounds():
             persist(self.read_on)
 
-    def audit(self, events):
+    def audit(self):
+        """Returns the events."""
+
+        def unchanging():
+            # The server may still be thinning checkpoints.
+            events = self.api.items("/v1/events", limit=1000)
+            checkpoints = self.sandbox.checkpoints()
+            return events == self.api.items("/v1/events", limit=1000) and (events, checkpoints)
+
         def count(field, *kinds):
             return Counter(it["data"][field] for it in events if it["type"] in kinds)
 
+        events, checkpoints = wait_until(unchanging, "nothing changes")
         versions = {it["name"]: it["version"] for it in self.api.items("/v1/secrets")}
         assert count("name", "secret.created", "secret.updated") == versions
         assert count("name", "secret.created") == Counter(list(versions))
@@ -100,10 +109,11 @@ class Load:
         saved = count("checkpoint_id", "checkpoint.created")
         assert set(saved.values()) <= {1}
         kept = saved - count("checkpoint_id", "checkpoint.deleted")
-        assert set(kept) == {it["id"] for it in self.sandbox.checkpoints()}
+        assert set(kept) == {it["id"] for it in checkpoints}
 
         verbs = [it["type"].removeprefix("sandbox.") for it in events]
         assert [STATE_AFTER[verb] for verb in verbs if verb in STATE_AFTER] == self.states
+        return events
 
 
 def run(api, receiver, kill_and_start, seed, kills):
@@ -124,8 +134,7 @@ def run(api, receiver, kill_and_start, seed, kills):
         for thread in running:
             thread.result()
 
-    events = api.items("/v1/events", limit=1000)
-    load.audit(events)
+    events = load.audit()
     while load.read_on():
         pass
     assert load.read[: len(events)] == events

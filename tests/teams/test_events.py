@@ -92,7 +92,8 @@ def test_keys_secrets_and_projects_have_events_that_only_their_project_and_admin
     events = api.get("/v1/events", cursor=start)["items"]
     assert [(it["type"], it["key_id"]) for it in events] == expected
     assert "hunter" not in json.dumps(events) and made["key"] not in json.dumps(events)
-    assert server.admin.get("/v1/events", cursor=start)["items"] == events
+    of_all = server.admin.get("/v1/events", cursor=start)["items"]
+    assert [it for it in of_all if it["project_id"] == api.project] == events
     other = server.new_project()
     assert {it["project_id"] for it in other.items("/v1/events")} == {other.project}
 

@@ -81,9 +81,13 @@ def test_the_rules_and_the_dashboard_fit_the_real_metrics(server, api, sandbox, 
     promtool("check", "rules", ALERTS, panels)
 
     assert [it["alert"] for it in RULES if it["annotations"]["action"]] == list(TROUBLES)
-    healthy = {name: f"{value}x60" for name, value in real.items() if "_seconds" not in name}
-    # This host's disk may really be full.
-    healthy |= {'up{job="warren"}': "1x60", "warren_store_free_bytes": "1e12x60"}
+    # Only the names are real, since other tests may have left this server in trouble.
+    healthy = {
+        name: "1e12x60" if re.search("_free_|_capacity_|_quota_", name) else "0x60"
+        for name in real
+        if "_seconds" not in name
+    }
+    healthy['up{job="warren"}'] = "1x60"
     cases = [case(healthy, [])]
     for alert, (start, renaming, values) in TROUBLES.items():
         name = next(it for it in healthy if it.startswith(start.replace("PROJECT", project)))

@@ -43,12 +43,12 @@ def test_a_receiver_that_fails_is_retried_in_order_and_one_that_hangs_delays_no_
         for name in "abc":
             api.delete(f"/v1/keys/{api.post('/v1/keys', name=name)['id']}")
         wait_until(lambda: names("/sound") == list("abc"), "the sound one has them all")
-        wait_until(lambda: "503" in cli("webhook", "ls").stdout, "the failure is shown")
+        wait_until(lambda: "answered 503" in cli("webhook", "ls").stdout, "the failure is shown")
         assert names("/hanging") == names("/failing") == []
     finally:
         is_mended.set()
     wait_until(lambda: names("/failing") == list("abc"), "the mended one has them all")
-    wait_until(lambda: "503" not in cli("webhook", "ls").stdout, "the failure is cleared")
+    wait_until(lambda: "answered 503" not in cli("webhook", "ls").stdout, "the failure is cleared")
 
 
 def test_an_internal_address_is_refused_when_it_is_given_and_at_each_delivery(
