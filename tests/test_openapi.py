@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import Sandbox
+from harness import Sandbox, wait_until
 
 schemathesis = pytest.importorskip("schemathesis")
 pytestmark = pytest.mark.host_only
@@ -100,7 +100,10 @@ def test_every_route_succeeds_as_documented(api, sandbox):
         api.get(sandbox.path + part)
 
     api.request("PUT", "/v1/secrets/token", json={"value": "hush"})
-    api.request("PUT", f"{sandbox.path}/network", json={"allow": ["example.com"]})
+    api.request("PUT", f"{sandbox.path}/network", json={"ask": ["example.com"]})
+    sandbox.start("curl", "https://example.com/")
+    [held] = wait_until(lambda: api.items("/v1/approvals"), "the request is held")
+    api.post(f"/v1/approvals/{held['id']}", decision="deny")
     api.post(f"{sandbox.path}/ports", port=8000)
     for part in ["/network", "/network/log", "/ports"]:
         api.get(sandbox.path + part)

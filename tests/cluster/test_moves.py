@@ -15,12 +15,16 @@ def test_a_python_process_keeps_its_variables_across_a_drain(cluster, sandbox):
     sandbox.update(auto_resume=False)
     early = sandbox.checkpoint()["id"]
     witness.step(sandbox, 2)
+    sandbox.exec("getent", "ahostsv4", "first.example.com")
 
     assert "drained" in cluster.cli("node", "drain", first.name).stdout
     moved = sandbox.wait_for(state="running", node=cluster.other_than(first).name)
     assert moved["generation"] == 1 and "drained" in moved["reason"]
     assert witness.verified_steps(sandbox) == (1, 2)
     assert not first.vms()
+    sandbox.exec("getent", "ahostsv4", "second.example.com")
+    hosts = [decision["host"] for decision in sandbox.api.get(f"{sandbox.path}/network/log")["items"]]
+    assert (hosts[0], hosts[-1]) == ("first.example.com", "second.example.com")
     assert cluster.node_of(sandbox.api.create()) is not first
 
     sandbox.rollback(early)

@@ -131,14 +131,29 @@ def used_bytes(directory: Path) -> int:
     return (stats.f_blocks - stats.f_bfree) * stats.f_frsize
 
 
-def vm_descriptors(pid: int) -> list[str]:
-    """Those of a process's descriptors that would keep a VM's namespace or tap alive."""
+def descriptors(pid: int) -> list[str]:
     targets = []
     for descriptor in Path(f"/proc/{pid}/fd").iterdir():
         with suppress(OSError):
             targets.append(os.readlink(descriptor))
+    return targets
+
+
+def vm_descriptors(pid: int) -> list[str]:
+    """Those of a process's descriptors that would keep a VM's namespace or tap alive."""
     own = os.readlink(f"/proc/{pid}/ns/net")
-    return [t for t in targets if t.startswith(("net:", "/dev/net/tun")) and t != own]
+    return [t for t in descriptors(pid) if t.startswith(("net:", "/dev/net/tun")) and t != own]
+
+
+def workers_of(server: int, role: str) -> list[int]:
+    """The children that the server started as `warren ROLE`."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            is_child = proc_fields(process / "status")["PPid"] == str(server)
+            if is_child and (process / "cmdline").read_text() == f"warren\0{role}\0":
+                found.append(int(process.name))
+    return found
 
 
 def remove_cgroup(cgroup: Path) -> None:

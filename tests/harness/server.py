@@ -220,9 +220,11 @@ class Server:
         return wait_until(only_one, f"{sandbox.id} has exactly one VM")
 
     def vmm_processes(self) -> list[int]:
-        """This server's descendants and those of earlier ones, but for pagers and spare jails."""
+        """This server's descendants and those of earlier ones, but for helpers and spare jails."""
         processes = host.marked_processes(self._mark)
-        others = {self.pid if self.running else None, *self.pagers()}
+        others = set(self.pagers())
+        if self.running:
+            others.update([self.pid, *host.workers_of(self.pid, "gateway")[:1]])
         others.update(pid for id in self.spares() for pid in host.processes_of(id))
         return [pid for pid in processes if pid not in others and host.is_running(pid)]
 

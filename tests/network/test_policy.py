@@ -145,3 +145,19 @@ def test_a_policy_is_replaced_only_if_it_is_as_it_was_read(api, sandbox):
     with refused("precondition_failed"):
         api.request("PUT", path, headers=stale, json={"allow": ["two.example.com"]})
     assert api.get(path)["allow"] == ["one.example.com"]
+
+
+def test_the_log_and_its_cursor_last_across_a_restart(api, server):
+    guest = Guest(api.create())
+    guest.exec("getent", "ahostsv4", "before.example.com")
+    route = f"{guest.path}/network/log"
+    before = api.get(route)
+    server.restart()
+    guest.exec("getent", "ahostsv4", "after.example.com")
+    guest.pause()
+    server.restart()
+
+    after = api.get(route, cursor=before["next_cursor"])
+    assert {item["host"] for item in before["items"]} == {"before.example.com"}
+    assert {item["host"] for item in after["items"]} == {"after.example.com"}
+    assert (guest.decisions(), after["missed"]) == (before["items"] + after["items"], 0)

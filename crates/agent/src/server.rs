@@ -148,9 +148,10 @@ impl Server {
                 return self.warmup_commands.rehearse(host, spec, true);
             }
             Request::Trim => return trim::offer_free_space(host, &self.machine),
-            Request::Trust { certificate } => {
+            Request::Trust { certificate, known_host } => {
                 // The host sends `Trust` after each boot, unless it only reads the disk.
                 trust::install(&certificate);
+                known_host.iter().for_each(|line| tolerate(trust::add_known_host(line)));
                 tolerate(login::keep_path());
                 boot::make_links();
                 Ok(Reply::Done)

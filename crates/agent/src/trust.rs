@@ -49,6 +49,12 @@ pub(crate) fn install(certificate: &str) {
     tolerate(keep_variables());
 }
 
+pub(crate) fn add_known_host(line: &str) -> Result<()> {
+    const KNOWN_HOSTS: &str = "/etc/ssh/ssh_known_hosts";
+    make_parent(KNOWN_HOSTS)?;
+    update(KNOWN_HOSTS, |old| including(old, &format!("{line}\n")))
+}
+
 /// Ensures that [`BUNDLE`] exists, as a symlink to the image's own bundle or as an empty file.
 fn provide_bundle(other: Option<&str>) -> Result<()> {
     match other {
@@ -63,14 +69,14 @@ fn provide_bundle(other: Option<&str>) -> Result<()> {
 
 fn extend_bundle(bundle: &str, certificate: &str) -> Result<()> {
     let target = fs::canonicalize(bundle).context(bundle)?;
-    update(&target.to_string_lossy(), |old| with_certificate(old, certificate))
+    update(&target.to_string_lossy(), |old| including(old, certificate))
 }
 
-fn with_certificate(bundle: &[u8], certificate: &str) -> Vec<u8> {
-    if String::from_utf8_lossy(bundle).contains(certificate.trim()) {
-        return bundle.to_vec();
+fn including(file: &[u8], entry: &str) -> Vec<u8> {
+    if String::from_utf8_lossy(file).contains(entry.trim()) {
+        return file.to_vec();
     }
-    [bundle, b"\n", certificate.as_bytes()].concat()
+    [file, b"\n", entry.as_bytes()].concat()
 }
 
 fn browser_policy(certificate: &str) -> String {
@@ -96,9 +102,9 @@ mod tests {
 
     #[test]
     fn a_bundle_keeps_its_roots_and_gains_ours_once() {
-        let bundle = with_certificate(b"others", PEM);
+        let bundle = including(b"others", PEM);
         assert_eq!(bundle, format!("others\n{PEM}").as_bytes());
-        assert_eq!(with_certificate(&bundle, PEM), bundle);
+        assert_eq!(including(&bundle, PEM), bundle);
     }
 
     #[test]

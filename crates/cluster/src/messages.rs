@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use warren_gateway::NameMap;
-use warren_model::{CheckpointId, OperationId, ProjectId, SandboxId, Size, VmId};
+use warren_model::{CheckpointId, Decision, OperationId, ProjectId, SandboxId, Size, VmId};
 use warren_node_api::trace::{Span, Trace, TraceHeaders};
 use warren_node_api::{
     BuildNetwork, CheckpointSource, CommandDefaults, ConnectionPurpose, Contents, DiskUse,
-    GuestInfo, NewStep, Owner, Purge, Report, StateUpdate, StepRecord, Submission, Tenant, Used,
-    Waking,
+    GuestInfo, NewApproval, NewStep, Owner, Purge, Report, StateUpdate, StepRecord, Submission,
+    Tenant, Used, Waking,
 };
 
 /// The join token lets a machine into the cluster, and these say which node it is. Only that node
@@ -108,6 +108,19 @@ pub enum ControlCall {
         sandbox: SandboxId,
         names: NameMap,
     },
+    SaveDecisions {
+        sandbox: SandboxId,
+        dropped: u64,
+        decisions: Vec<Decision>,
+    },
+    OpenApproval {
+        sandbox: SandboxId,
+        approval: NewApproval,
+    },
+    CloseApproval {
+        sandbox: SandboxId,
+        id: String,
+    },
     Secret {
         owner: Owner,
         name: String,
@@ -145,11 +158,14 @@ pub enum NodeCall {
         sandbox: SandboxId,
         wait: Duration,
     },
-    NetworkLog {
+    SettleLog {
         sandbox: SandboxId,
         after: u64,
-        limit: usize,
         wait: Duration,
+    },
+    DecideApproval {
+        approval: String,
+        is_approved: bool,
     },
 
     // Each of these three returns `OpenedGuests`, valid until control closes the stream. An

@@ -15,8 +15,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::sync::CancellationToken;
 use warren_model::{
-    CheckpointId, Code, Decision, Error, Interruption, NetworkLog, ProjectId, Result, SandboxId,
-    Size,
+    CheckpointId, Code, Decision, Error, Interruption, ProjectId, Result, SandboxId, Size,
 };
 use warren_node_api::{
     AgentConnector, BuildNetwork, BuildVm, ByteStream, Captured, CheckpointSource, CommandDefaults,
@@ -157,14 +156,12 @@ impl NodeApi for Remote {
         self.ask(NodeCall::SettleSteps { sandbox: sandbox.clone(), wait }).await
     }
 
-    async fn network_log(
-        &self,
-        sandbox: &SandboxId,
-        after: u64,
-        limit: usize,
-        wait: Duration,
-    ) -> Result<NetworkLog> {
-        self.ask(NodeCall::NetworkLog { sandbox: sandbox.clone(), after, limit, wait }).await
+    async fn settle_log(&self, sandbox: &SandboxId, after: u64, wait: Duration) -> Result<()> {
+        self.ask(NodeCall::SettleLog { sandbox: sandbox.clone(), after, wait }).await
+    }
+
+    async fn decide_approval(&self, approval: &str, is_approved: bool) -> Result<()> {
+        self.ask(NodeCall::DecideApproval { approval: approval.into(), is_approved }).await
     }
 
     async fn inspect(

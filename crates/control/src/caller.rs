@@ -38,7 +38,7 @@ impl Permission {
             Self::Review => ([All, All, All, No ], "read the project's usage, storage or list of secrets"),
             Self::SignIn => ([All, Own, Own, No ], "create or delete keys"),
             Self::Use    => ([All, Own, No,  All], "enter or change a sandbox, or read its files or output"),
-            Self::Create => ([All, Own, No,  No ], "create, fork, export, prune or reconfigure anything"),
+            Self::Create => ([All, Own, No,  No ], "create, fork, export, prune, approve or reconfigure anything"),
             Self::Manage => ([All, No,  No,  No ], "manage the project's keys, secrets, webhooks or build cache"),
             Self::Admin  => ([No,  No,  No,  No ], "do this; it needs an admin key"),
         }

@@ -75,7 +75,7 @@ impl ControlBuilder {
         keys::install_first(&mut tx, &installation.admin_key).await?;
         tx.commit().await?;
         let db = Arc::new(Database { pools: db, vault, tickets, garbage: Notify::new() });
-        let (gateway, installation_key) = (Gateway::new(gateway)?, installation.key.clone());
+        let (gateway, installation_key) = (Gateway::new(gateway), installation.key.clone());
         Ok(Self { db, gateway, data_dir, installation_key, lock, last_event })
     }
 

@@ -10,7 +10,7 @@ use crate::tables::sandboxes;
 use crate::{DataDir, Role};
 
 /// In foreign-key order: each table comes after those that it references.
-const TABLES: [&str; 25] = [
+const TABLES: [&str; 27] = [
     "projects",
     "checkpoints",
     "template_versions",
@@ -27,6 +27,8 @@ const TABLES: [&str; 25] = [
     "sessions",
     "grants",
     "name_maps",
+    "decisions",
+    "approvals",
     "secrets",
     "ports",
     "port_host_headers",

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 use warren_gateway::Rules;
-use warren_model::limits::POLICY_BYTES;
+use warren_model::limits::{ASK_TIMEOUT_S, POLICY_BYTES, check_range};
 use warren_model::{Code, Policy, Result};
 
 use crate::db::json;
@@ -13,6 +13,7 @@ const SUMMARY_ENTRIES: usize = 50;
 pub(crate) fn check(policy: Policy) -> Result<Rules> {
     let invalid =
         |problem| Code::InvalidRequest.because(format!("in the network policy: {problem}"));
+    check_range("ask_timeout_s", policy.ask_timeout_s, ASK_TIMEOUT_S)?;
     let rules = Rules::new(policy).map_err(|error| invalid(error.to_string()))?;
     match json(rules.policy())?.len() {
         ..=POLICY_BYTES => Ok(rules),
@@ -27,10 +28,16 @@ pub fn policy_tag(policy: &Policy) -> Result<String> {
 
 /// For an event. It has no header's value, since that may be a credential.
 pub(crate) fn summary(policy: &Policy) -> Value {
-    let Policy { allow, deny, passthrough, inject } = policy;
-    let injected = Vec::from_iter(inject.iter().map(|rule| rule.host.clone()));
-    let lists =
-        [("allow", allow), ("deny", deny), ("passthrough", passthrough), ("inject", &injected)];
+    let Policy { allow, ask, deny, passthrough, inject, requests, git, .. } = policy;
+    let lists = [
+        ("allow", allow),
+        ("ask", ask),
+        ("deny", deny),
+        ("passthrough", passthrough),
+        ("inject", &inject.iter().map(|rule| rule.host.clone()).collect()),
+        ("requests", &requests.iter().map(|rule| rule.host.clone()).collect()),
+        ("git", &git.iter().map(|grant| format!("{}/{}", grant.host, grant.repository)).collect()),
+    ];
     let shortened = |entries: &[String]| match entries.split_at_checked(SUMMARY_ENTRIES) {
         Some((first, rest @ [_, ..])) => [first, &[format!("and {} more", rest.len())]].concat(),
         _ => entries.into(),

@@ -12,6 +12,7 @@ use crate::fleet::Nodes;
 use crate::fleet::choice::ChosenNode;
 use crate::fleet::records::{NodeIdentity, NodeRecords, WritingNode};
 use crate::installation::Installation;
+use crate::tables::approvals::{self, Abandoned};
 use crate::tables::sandboxes;
 use crate::upkeep::Upkeep;
 use crate::{Control, DataDir, Role};
@@ -58,6 +59,7 @@ impl Standalone {
         control.operations.end_interrupted().await?;
         let mut tx = control.db.write().await?;
         sandboxes::give_all_to(&mut tx, &name).await?;
+        approvals::close(&mut tx, Abandoned::OnNode(&name)).await?;
         let unsettled = sandboxes::unsettled(&mut tx, &name).await?;
         tx.commit().await?;
         let reconciled = node.reconcile(unsettled).await;

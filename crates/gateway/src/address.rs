@@ -26,6 +26,10 @@ const INTERNAL_V4: [Ipv4Net; 11] = [
     v4(224, 0, 0, 0, 3),      // multicast, reserved and broadcast
 ];
 
+/// The synthetic addresses that a guest's DNS lookups return.
+pub(crate) const STAND_INS: Ipv4Net = v4(198, 18, 0, 0, 16);
+pub(crate) const DNS_PORT: u16 = 53;
+
 const GLOBAL_UNICAST: Ipv6Net = v6(0x2000, 0, 3);
 const TEREDO: Ipv6Net = v6(0x2001, 0, 32);
 const SIX_TO_FOUR: Ipv6Net = v6(0x2002, 0, 16);

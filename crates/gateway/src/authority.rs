@@ -10,7 +10,11 @@ use rcgen::{
     Issuer, KeyPair, KeyUsagePurpose,
 };
 use ring::digest::{SHA256, digest};
+use ring::hmac;
 use ring::rand::SystemRandom;
+use russh::keys::ssh_key::certificate::{Builder, CertType};
+use russh::keys::ssh_key::private::Ed25519Keypair;
+use russh::keys::{Certificate, PrivateKey, ssh_key};
 use rustls::RootCertStore;
 use rustls::client::verify_server_cert_signed_by_trust_anchor;
 use rustls::crypto::CryptoProvider;
@@ -78,6 +82,30 @@ impl Authority {
     /// The certificate alone, for guests' trust stores.
     pub fn certificate_pem(&self) -> &str {
         &self.certificate
+    }
+
+    /// The line for a guest's `known_hosts`, by which its ssh trusts the gateway as any host.
+    pub fn ssh_known_hosts_line(&self) -> String {
+        format!("@cert-authority * {} warren", self.ssh_key("authority").public_key().to_string())
+    }
+
+    /// The gateway's host key, and its certificate as `host`.
+    pub(crate) fn ssh_host(&self, host: &Host) -> ssh_key::Result<(PrivateKey, Certificate)> {
+        let (key, nonce) = (self.ssh_key("host"), warren_model::random_bytes::<16>());
+        let until = (UNIX_EPOCH.elapsed().unwrap_or_default() + SLACK).as_secs();
+        let mut builder = Builder::new(nonce, key.public_key().key_data().clone(), 0, until)?;
+        builder.cert_type(CertType::Host)?.valid_principal(host.to_string())?;
+        Ok((key, builder.sign(&self.ssh_key("authority"))?))
+    }
+
+    /// Derived from the authority's own key, so every node has the same, and nothing more is stored.
+    fn ssh_key(&self, role: &str) -> PrivateKey {
+        let secret = hmac::Key::new(hmac::HMAC_SHA256, self.issuer.key().serialized_der());
+        let mut seed = [0; 32];
+        seed.copy_from_slice(
+            hmac::sign(&secret, format!("warren ssh {role} 1").as_bytes()).as_ref(),
+        );
+        Ed25519Keypair::from_seed(&seed).into()
     }
 
     fn new(certificate: String, key: KeyPair) -> Result<Self, AuthorityError> {
@@ -170,6 +198,7 @@ mod tests {
         let authority = Authority::generate().unwrap();
         let loaded = Authority::from_pem(&authority.to_pem()).unwrap();
         assert_eq!(loaded.certificate_pem(), authority.certificate_pem());
+        assert_eq!(loaded.ssh_known_hosts_line(), authority.ssh_known_hosts_line());
         assert!(!loaded.certificate_pem().contains("PRIVATE"));
     }
 

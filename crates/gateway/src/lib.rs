@@ -1,64 +1,43 @@
 //! A sandbox's only route out. Access is granted by host name, and the gateway resolves and dials
 //! that name itself instead of trusting the guest.
 //!
-//! The server makes one [`Gateway`], and from it one [`Network`] for each sandbox. While the
-//! sandbox has a VM, an [`Attachment`] serves that VM's network namespace: it answers DNS with a
-//! stand-in address for each allowed name, and takes every TCP connection. The address that the
-//! guest dialled gives back the name, the [`Rules`] allow or refuse it, and the gateway dials that
-//! name itself.
+//! The gateway has two halves, which speak [`messages`]:
 //!
-//! To follow a connection, read `attachment`, `connection`, `dial`, and then `web`, `relay` or
-//! `postgres`. The decisions are in `policy`, `address` and `opening`, and do no I/O.
+//! - [`server`] runs in the server, as root, and reads nothing that a guest sends. It has one
+//!   [`Gateway`], a [`Network`] for each sandbox and an [`Attachment`] for each VM. It keeps all
+//!   that must last, reads secrets, and makes every connection to the outside.
+//! - [`worker`] runs in a process without privileges. It answers DNS with a stand-in address for each
+//!   allowed name, and takes every TCP connection. The address that the guest dialled gives back
+//!   the name, and the [`Rules`] allow or refuse it.
+//!
+//! The decisions are in `policy`, `address`, `git` and `aws`, and do no I/O.
 
 mod address;
-mod admitted;
-mod attachment;
 mod authority;
-mod config;
-mod connection;
-mod dial;
-mod dns;
+mod aws;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
-mod gateway;
-mod guest_socket;
+mod git;
 pub mod limits;
-mod log;
+mod messages;
 mod name;
-mod namespace;
-mod network;
-mod nftables;
-mod opening;
+mod path;
 mod policy;
-mod postgres;
-mod proxy;
-mod rate_limit;
-mod relay;
-mod sandbox;
-mod scrub;
 mod secret;
-mod slots;
-mod stand_in;
-mod stream;
-mod tasks;
-mod tls;
+mod server;
 mod unread;
 mod verdict;
-mod web;
+mod worker;
 
-pub use attachment::Attachment;
 pub use authority::{Authority, AuthorityError};
-pub use config::Config;
-pub use gateway::{Gateway, host_addresses};
 pub use ipnet::IpNet;
-pub use log::{Log, Page};
 pub use name::{Name, NameError};
-pub use namespace::{AttachError, Listeners};
-pub use network::Network;
 pub use policy::{Entry, EntryError, PolicyError, Rules};
-pub use proxy::{ConfigError, Proxy};
-pub use secret::{Secret, SecretError, SecretValue, Secrets, is_secret_name, is_secret_value};
-pub use stand_in::{NameMap, NameStore};
-pub use stream::Traffic;
+pub use secret::{Secret, SecretError, SecretValue, check_secret_value, is_secret_name};
+pub use server::{
+    AttachError, Attachment, Config, ConfigError, Gateway, Listeners, Log, NameMap, Network, Owner,
+    Page, Proxy, host_addresses,
+};
 pub use unread::{Unread, Watched};
-pub use warren_model::{Decision, DecisionKind as Kind, Policy, Reason};
+pub use warren_model::{Decision, DecisionKind as Kind, Held, Policy, Reason};
+pub use worker::run_worker;

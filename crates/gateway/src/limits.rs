@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-/// Open TCP connections. Package managers use about 50. Each costs the server two descriptors.
+/// Open TCP connections. Package managers use about 50. Each costs the worker two descriptors.
 pub const CONNECTIONS: usize = 256;
 /// Concurrent requests on one HTTP/2 connection: the least that RFC 9113 recommends.
 pub const STREAMS: u32 = 100;
@@ -22,6 +22,19 @@ pub const DETAIL_CHARS: usize = 256;
 pub const POLICY_ENTRIES: usize = 1024;
 /// A secret, or the template of a header's value.
 pub const VALUE_BYTES: usize = 16 * 1024;
+/// Requests that wait for a person's approval.
+pub const APPROVALS: usize = 16;
+/// Requests for approval that may go unanswered at once. After that it is one in each interval.
+pub const UNANSWERED: u32 = 64;
+pub const UNANSWERED_INTERVAL: Duration = Duration::from_secs(30);
+/// The path of a request that is held, which a person must be able to read whole.
+pub const HELD_PATH_BYTES: usize = 2048;
+/// The commands of one git push, which is about 8,000 refs.
+pub const PUSH_BYTES: usize = 1 << 20;
+/// The bodies that are held in memory to be checked or signed. One request may take it all.
+pub const BUFFERED_BYTES: usize = 64 << 20;
+/// Sessions on one SSH connection, as OpenSSH allows.
+pub const SSH_SESSIONS: usize = 10;
 /// Leaf certificates cached for the whole server. A miss costs one signature, as a handshake does.
 pub const CERTIFICATES: usize = 1024;
 
@@ -32,6 +45,9 @@ pub const HANDSHAKE_TIME: Duration = Duration::from_secs(20);
 pub const DIAL_TIME: Duration = Duration::from_secs(20);
 /// The wait for the head of the next HTTP/1 request, or the next DNS query over TCP.
 pub const IDLE_TIME: Duration = Duration::from_secs(60);
+
+/// The wait for the next piece of a body that is being checked. git may be packing meanwhile.
+pub const BODY_TIME: Duration = Duration::from_secs(600);
 
 /// What hyper may queue for one HTTP/2 stream whose reader is slow.
 pub(crate) const SEND_BUFFER_BYTES: usize = 64 * 1024;

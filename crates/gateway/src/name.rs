@@ -89,7 +89,7 @@ impl fmt::Display for Name {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum Host {
     Name(Name),
     Address(Ipv4Addr),
@@ -112,7 +112,7 @@ impl fmt::Display for Host {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Target {
     pub host: Host,
     pub port: u16,

@@ -3,12 +3,13 @@
 use std::fmt;
 
 use http::StatusCode;
-pub(crate) use warren_model::Reason;
+use serde::{Deserialize, Serialize};
+pub(crate) use warren_model::{DecisionKind as Kind, Reason};
 
 use crate::limits;
 
 /// What is logged of a decision, and told to the guest if it is a refusal. Never holds a secret.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Verdict {
     pub reason: Reason,
     /// The entry of the policy that decided.
@@ -37,6 +38,7 @@ impl Verdict {
             | Reason::Unscrubbable
             | Reason::UpstreamUnreachable
             | Reason::UpstreamTls
+            | Reason::UpstreamHostKey
             | Reason::UpstreamFailed
             | Reason::InternalError => StatusCode::BAD_GATEWAY,
             _ => StatusCode::FORBIDDEN,

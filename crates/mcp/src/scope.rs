@@ -3,9 +3,10 @@
 //! The key may open a whole project, so every tool asks here first. A sandbox is in scope if it
 //! has the scope's label and may reach nothing that the scope's policy does not.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use warren_model::{Code, CreateSandbox, Policy, Result, Sandbox, Size, limits};
+use warren_gateway::Rules;
+use warren_model::{Code, CreateSandbox, GitGrant, Policy, Result, Sandbox, Size, limits};
 
 /// The only template in which `run_code` works.
 const DEFAULT_TEMPLATE: &str = "code-interpreter-v1";
@@ -57,29 +58,35 @@ impl Scope {
 
     /// Describes the network policy to a model, which would otherwise learn it by failing.
     pub(crate) fn describe_network(&self) -> String {
-        let Policy { allow, deny, inject, .. } = &self.policy;
+        let Policy { allow, ask, deny, inject, requests, git, .. } = &self.policy;
         let mut text = match (allow.join(", "), deny.join(", ")) {
-            (allow, _) if allow.is_empty() => "Sandboxes have no network access.".into(),
+            (allow, _) if allow.is_empty() && ask.is_empty() => {
+                "Sandboxes have no network access.".into()
+            }
+            (allow, _) if allow.is_empty() => "Sandboxes can reach nothing unasked.".into(),
             (allow, deny) if deny.is_empty() => format!("Sandboxes can reach only: {allow}."),
             (allow, deny) => format!("Sandboxes can reach only: {allow}; except: {deny}."),
         };
+        if !ask.is_empty() {
+            text += &format!(" Requests to {} wait until a person approves.", ask.join(", "));
+        }
+        for host in BTreeSet::from_iter(requests.iter().map(|rule| &rule.host)) {
+            text += &format!(" Some requests to {host} are refused, or wait for a person.");
+        }
+        for GitGrant { host, repository, push, .. } in git {
+            let refs = if push.is_empty() { "no ref".into() } else { push.join(", ") };
+            text += &format!(" git can fetch {repository} from {host}, and push to {refs}.");
+        }
         for rule in inject {
-            text += &format!(" HTTPS requests to {} get their credential on the way.", rule.host);
+            text += &format!(" Requests to {} get their credential on the way.", rule.host);
         }
         text + " Only the operator can change that."
     }
 }
 
-/// Entries are compared as written, so this may refuse a narrower policy but passes no wider one.
 fn is_within(policy: &Policy, bound: &Policy) -> bool {
-    let among = |some: &[String], all: &[String]| some.iter().all(|entry| all.contains(entry));
-    let Policy { allow, deny, passthrough, inject } = policy;
-    // The rules must keep their order, which sets the precedence among rules for one header.
-    let mut bound_rules = bound.inject.iter();
-    among(allow, &bound.allow)
-        && among(&bound.deny, deny)
-        && among(passthrough, &bound.passthrough)
-        && inject.iter().all(|rule| bound_rules.any(|bound| bound == rule))
+    let rules = |policy: &Policy| Rules::new(policy.clone()).ok();
+    rules(policy).zip(rules(bound)).is_some_and(|(own, bound)| own.is_within_approvals_of(&bound))
 }
 
 #[cfg(test)]
@@ -93,6 +100,7 @@ mod tests {
         let rule = |secret: &str| json!({"host": "a.example.com", "value": secret});
         let bound = json!({
             "allow": ["a.example.com", "*.example.org"],
+            "ask": ["*.example.net"],
             "deny": ["admin.example.org"],
             "inject": [rule("first"), rule("second")],
         });
@@ -103,6 +111,7 @@ mod tests {
             is_within(&parse(policy), &parse(bound.clone()))
         };
         assert!(within("allow", json!(["*.example.org"])));
+        assert!(within("allow", json!(["approved.example.net"])));
         assert!(within("deny", json!(["b.example.org", "admin.example.org"])));
         assert!(within("inject", json!([rule("second")])));
 

@@ -56,6 +56,7 @@ codes! {
     FileConflict 409 false,
     CommandConflict 409 false,
     CheckpointDamaged 409 false,
+    ApprovalEnded 409 false,
     StateGone 409 false,
     MemoryIncompatible 409 false,
     IdempotencyKeyBusy 409 true,

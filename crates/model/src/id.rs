@@ -23,6 +23,7 @@ pub enum IdKind {
     Replica,
     Step,
     Webhook,
+    Approval,
 }
 
 impl IdKind {
@@ -39,6 +40,7 @@ impl IdKind {
             Self::Replica => "rp",
             Self::Step => "st",
             Self::Webhook => "wh",
+            Self::Approval => "ap",
         }
     }
 

@@ -4,6 +4,7 @@
 //! are the API's reference. Requests refuse unknown fields; replies may gain fields.
 
 mod access;
+mod approval;
 mod checkpoint;
 mod code;
 mod command;
@@ -27,6 +28,7 @@ mod storage;
 mod template;
 
 pub use access::*;
+pub use approval::*;
 pub use checkpoint::*;
 pub use code::*;
 pub use command::*;

@@ -36,6 +36,8 @@ pub const STEP_SUMMARY_BYTES: usize = 1 << 10;
 pub const STEP_OUTSIDE_ENTRIES: usize = 100;
 /// A policy's size as JSON. It is bounded because every request about its sandbox reads it.
 pub const POLICY_BYTES: usize = 256 << 10;
+pub const ASK_TIMEOUT_S: RangeInclusive<u32> = 1..=86_400;
+pub const DEFAULT_ASK_TIMEOUT_S: u32 = 300;
 pub const SECRETS_PER_PROJECT: usize = 1000;
 pub const SECRET_HOSTS: usize = 64;
 pub const PORTS_PER_SANDBOX: usize = 100;

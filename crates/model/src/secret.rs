@@ -22,7 +22,7 @@ pub struct Secret {
 #[derive(Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SetSecret {
-    /// Up to 16 KiB, not blank, and with no control character.
+    /// One line of up to 16 KiB, or an SSH private key without a passphrase.
     #[serde(deserialize_with = "unquoted")]
     #[schema(min_length = 1, max_length = 16384)]
     pub value: String,

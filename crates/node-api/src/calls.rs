@@ -7,9 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
-use warren_model::{
-    Cause, CheckpointId, Decision, NetworkLog, Policy, ProjectId, Result, SandboxId, Size,
-};
+use warren_model::{Cause, CheckpointId, Decision, Policy, ProjectId, Result, SandboxId, Size};
 use warren_store::{Checkpoint, Manifest};
 
 use crate::{
@@ -39,14 +37,12 @@ pub trait NodeApi: Send + Sync {
     /// and their checkpoints.
     async fn settle_steps(&self, sandbox: &SandboxId, wait: Duration) -> Result<()>;
 
-    /// Long-polls for up to `wait`, until the log has a gateway decision numbered above `after`.
-    async fn network_log(
-        &self,
-        sandbox: &SandboxId,
-        after: u64,
-        limit: usize,
-        wait: Duration,
-    ) -> Result<NetworkLog>;
+    /// Returns once the record store has all the gateway's decisions about the sandbox. If none of
+    /// them is numbered above `after`, it first waits up to `wait` for one.
+    async fn settle_log(&self, sandbox: &SandboxId, after: u64, wait: Duration) -> Result<()>;
+
+    /// Releases or refuses what waits for this approval, if anything still does.
+    async fn decide_approval(&self, approval: &str, is_approved: bool) -> Result<()>;
 
     /// Launches a throwaway VM for each checkpoint, to read its files. The VMs have no network, and
     /// their workloads stay frozen.

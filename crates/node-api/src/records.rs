@@ -9,8 +9,8 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use warren_gateway::NameMap;
 use warren_model::{
-    Actor, Cause, CheckpointId, OperationId, Policy, ProjectId, Quotas, Result, SandboxId,
-    SandboxSettings, Size, StartCommand, VmId,
+    Actor, Cause, CheckpointId, Decision, Held, OperationId, Policy, ProjectId, Quotas, Result,
+    SandboxId, SandboxSettings, Size, StartCommand, VmId,
 };
 
 use crate::lifecycle::{Effect, Input, Phase, SandboxState, next};
@@ -53,6 +53,20 @@ pub trait RecordStore: Send + Sync {
 
     async fn save_names(&self, sandbox: &SandboxId, names: NameMap) -> Result<()>;
 
+    /// Adds to the sandbox's network log, after `dropped` decisions that were lost. Returns the
+    /// number that the last one got.
+    async fn save_decisions(
+        &self,
+        sandbox: &SandboxId,
+        dropped: u64,
+        decisions: Vec<Decision>,
+    ) -> Result<u64>;
+
+    async fn open_approval(&self, sandbox: &SandboxId, approval: NewApproval) -> Result<()>;
+
+    /// Records that nothing waits for it any more.
+    async fn close_approval(&self, sandbox: &SandboxId, id: &str) -> Result<()>;
+
     /// The current value of a secret in the owner's project.
     async fn secret(&self, owner: &Owner, name: &str) -> Result<Option<PlainSecret>>;
 }
@@ -66,6 +80,13 @@ pub enum Owner {
     Sandbox(SandboxId),
     /// A build, identified by the ticket that control issued for it.
     Build(String),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NewApproval {
+    pub id: String,
+    pub held: Held,
+    pub expires_at: Timestamp,
 }
 
 /// A decrypted secret, for the gateway. It has no `Debug`, so that it cannot be logged.

@@ -9,7 +9,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use warren_gateway::{Gateway, Rules};
 use warren_guest_image::Flavour;
-use warren_model::{CheckpointId, Code, NetworkLog, ProjectId, Result, SandboxId, Size};
+use warren_model::{CheckpointId, Code, ProjectId, Result, SandboxId, Size};
 use warren_node_api::{
     BuildNetwork, BuildVm, ByteStream, Captured, CheckpointSource, CommandDefaults, Contents,
     Guest, ImportedCheckpoint, LocalNode, NodeApi, Pending, Progress, RecordStore, Report, Request,
@@ -38,16 +38,18 @@ impl Local {
         chosen.unwrap_or(host.memory_mib() * DEFAULT_OVERCOMMIT)
     }
 
-    pub fn new(
+    /// This program must run the gateway's worker when it is given the argument `gateway`.
+    pub async fn start(
         host: Arc<Host>,
         records: Arc<dyn RecordStore>,
         gateway: Gateway,
         capacity_mib: u64,
-    ) -> Arc<Self> {
+    ) -> std::io::Result<Arc<Self>> {
+        gateway.start(&["gateway"]).await?;
         let machines = Arc::new(RealMachines::new(host.clone()));
         let node = Node::new(machines.clone(), records, gateway);
         host.until_closed(node.clone().relieve_memory());
-        Arc::new(Self { node, host, machines, capacity_mib })
+        Ok(Arc::new(Self { node, host, machines, capacity_mib }))
     }
 
     async fn build_debian(&self, flavour: Flavour, progress: Option<Progress>) -> Result<Captured> {
@@ -77,18 +79,13 @@ impl NodeApi for Local {
         Ok(())
     }
 
-    async fn network_log(
-        &self,
-        sandbox: &SandboxId,
-        after: u64,
-        limit: usize,
-        wait: Duration,
-    ) -> Result<NetworkLog> {
-        let network = self.node.services.networks.of(sandbox).await?;
-        let following = tokio::time::timeout(wait, network.log().follow(after, limit));
-        let page = following.await.unwrap_or_else(|_| network.log().page(after, limit));
-        let next_cursor = page.next.to_string();
-        Ok(NetworkLog { items: page.decisions, next_cursor, missed: page.missed })
+    async fn settle_log(&self, sandbox: &SandboxId, after: u64, wait: Duration) -> Result<()> {
+        self.node.services.networks.of(sandbox).await?.log.settle(after, wait).await
+    }
+
+    async fn decide_approval(&self, approval: &str, is_approved: bool) -> Result<()> {
+        self.node.services.networks.decide(approval, is_approved);
+        Ok(())
     }
 
     async fn inspect(
@@ -110,8 +107,8 @@ impl NodeApi for Local {
         let network = build_network.map(|BuildNetwork { policy, ticket }| {
             let network = self.node.services.networks.for_build(ticket);
             // Control has validated the policy. If it is invalid anyway, deny all traffic.
-            network.set_policy(Rules::new(policy).unwrap_or_default());
-            network.set_rate(bytes_per_s(0, tenant.ceilings.network_mib_per_s));
+            let rate = bytes_per_s(0, tenant.ceilings.network_mib_per_s);
+            network.enforce(Rules::new(policy).unwrap_or_default(), rate);
             network
         });
         Ok(Box::new(self.host.build_vm(tenant, disk, size, network).await?))

@@ -25,7 +25,7 @@ pub use mounts::*;
 pub use redact::*;
 
 /// Raised whenever a request or field is added.
-pub const VERSION: u32 = 8;
+pub const VERSION: u32 = 9;
 
 /// Every guest and tap has the same addresses, so any checkpoint runs in any namespace. They are
 /// from the range reserved for benchmarks, which clashes with nobody's private network.

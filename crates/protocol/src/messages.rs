@@ -45,6 +45,9 @@ pub enum Request {
     /// file that cannot be written is skipped, so that a full disk still boots.
     Trust {
         certificate: String,
+        /// The line for `ssh_known_hosts` that trusts the gateway.
+        #[serde(default)]
+        known_host: Option<String>,
     },
 
     /// Blocks all writes to the root disk, and answers with [`Reply::Free`] for each large unused

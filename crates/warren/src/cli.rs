@@ -9,13 +9,14 @@ use reqwest::header::HeaderValue;
 use warren_control::DataDir;
 
 use crate::commands::{
-    Context, access, bisect, checkpoints, console, cp, diff, e2b, events, exec, export, history,
-    jobs, mcp, network, nodes, port, run, sandboxes, secrets, storage, templates, usage,
+    Context, access, approvals, bisect, checkpoints, console, cp, diff, e2b, events, exec, export,
+    history, jobs, mcp, network, nodes, port, run, sandboxes, secrets, storage, templates, usage,
 };
 use crate::host::{self, cluster, doctor, down, serve, setup, sudo};
 use crate::local;
 use crate::output::{self, Format};
 use crate::status::{SUCCESS, Status};
+use warren_model::ApprovalDecision;
 
 /// Sandboxes for AI agents: microVMs that pause, fork and roll back.
 #[derive(Parser)]
@@ -179,6 +180,16 @@ Examples:
     /// Set what a sandbox may reach, and see what it tried
     #[command(subcommand)]
     Network(network::NetworkCommand),
+    /// List the requests that wait for a person's decision
+    #[command(after_help = "Example:\n  warren approvals --follow")]
+    Approvals(approvals::Approvals),
+    /// Let a waiting request through
+    Approve(approvals::Approve),
+    /// Refuse a waiting request
+    Deny {
+        /// As `warren approvals` shows it
+        id: String,
+    },
     /// Reach a server in a sandbox
     #[command(after_help = "\
 Examples:
@@ -281,6 +292,9 @@ Example:
     /// What the server runs to serve guests' memory, in its store, with FUSE on standard input.
     #[command(hide = true)]
     Pager,
+    /// What the server runs to serve guests' traffic, with a socket on standard input.
+    #[command(hide = true)]
+    Gateway,
     /// What sudo runs: see [`sudo`].
     #[command(hide = true)]
     Elevated {
@@ -307,6 +321,7 @@ impl Cli {
             Doctor(_) if !sudo::is_root() && sudo::needs_no_password() => sudo::become_root()?,
             Serve(serve) => return serve.prepare_process(),
             Pager => match host::run_pager()? {},
+            Gateway => match host::run_gateway()? {},
             _ => {}
         }
         host::log::warnings_to_stderr();
@@ -345,6 +360,9 @@ impl Cli {
             Command::Fork(fork) => fork.run(context).await?,
             Command::Diff(diff) => diff.run(context).await?,
             Command::Network(network) => network.run(context).await?,
+            Command::Approvals(approvals) => approvals.run(context).await?,
+            Command::Approve(approve) => approve.run(context).await?,
+            Command::Deny { id } => approvals::decide(context, &id, ApprovalDecision::Deny).await?,
             Command::Port(port) => port.run(context).await?,
             Command::Secret(secret) => secret.run(context).await?,
             Command::Key(key) => key.run(context).await?,
@@ -370,7 +388,7 @@ impl Cli {
                 Some(file) => checkpoint.run(context, file).await?,
                 None => machine.run(&data_dir).await?,
             },
-            Command::Pager => {}
+            Command::Pager | Command::Gateway => {}
             Command::Bench(bench) => bench.run(data_dir, self.json).await?,
             Command::Completions { shell } => completions(shell)?,
             Command::LocalGrant { if_absent } => local::print_grant(&data_dir, if_absent).await?,

@@ -56,6 +56,8 @@ pub(crate) const ROUTES: &[(&str, &str, Permission)] = &[
     ("GET POST", "/v1/sandboxes/{sandbox}/ports", Use),
     ("DELETE", "/v1/sandboxes/{sandbox}/ports/{port}", Use),
     ("GET", "/v1/sandboxes/{sandbox}/ports/{port}/tunnel", Use),
+    ("GET", "/v1/approvals", See),
+    ("POST", "/v1/approvals/{approval}", Create),
     ("GET", "/v1/operations/{operation}", See),
     ("GET", "/v1/checkpoints", See),
     ("GET", "/v1/checkpoints/{checkpoint}", See),

@@ -62,7 +62,7 @@ impl Network {
             (true, false) => (self.allow_out.clone(), Vec::new()),
             (false, false) => (vec![ANY.into()], self.deny_out.clone()),
         };
-        Ok(Policy { allow, deny, inject: self.injections()?, passthrough: Vec::new() })
+        Ok(Policy { allow, deny, inject: self.injections()?, ..Policy::default() })
     }
 
     /// As at E2B, ports are public and their servers are sent the URL's host.

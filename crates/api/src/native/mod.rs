@@ -2,6 +2,7 @@
 //! document, and each route's parameters in that document are the only ones it accepts.
 
 mod access;
+mod approvals;
 mod attach;
 mod attach_tokens;
 mod checkpoints;
@@ -87,6 +88,7 @@ impl Api {
             .merge(code::routes())
             .merge(files::routes())
             .merge(network::routes())
+            .merge(approvals::routes())
             .merge(ports::routes())
             .merge(secrets::routes())
             .merge(templates::routes())

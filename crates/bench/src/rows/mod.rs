@@ -6,6 +6,7 @@ mod create;
 mod exec;
 mod file_size;
 mod fork;
+mod https;
 mod memory;
 mod neighbours;
 mod relay;
@@ -59,6 +60,8 @@ pub(crate) enum Group {
     Memory,
     /// The gateway's throughput, against socat's
     Relay,
+    /// An HTTPS request that the gateway checks and adds a header to, against a direct one
+    Https,
     /// Create, exec and checkpoint beside a project that misbehaves, against a quiet host
     Neighbours,
     /// Many sandboxes at once, then many short-lived ones: errors and growth
@@ -120,6 +123,7 @@ impl<'a> Run<'a> {
             Group::Fork => fork::measure(self).await,
             Group::Memory => memory::measure(self).await,
             Group::Relay => relay::measure(self.counts.samples).await,
+            Group::Https => https::measure(self.counts.samples).await,
             Group::Neighbours => neighbours::measure(self).await,
             Group::Soak => soak::measure(self).await,
             Group::Stored => stored::measure(self).await,

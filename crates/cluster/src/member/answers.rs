@@ -47,10 +47,13 @@ impl Member {
                 channel.reply(local.settle_steps(&sandbox, wait).await)
             }
             NodeCall::BeginStep { handle, step } => self.record(&handle, step, channel).await,
-            NodeCall::NetworkLog { sandbox, after, limit, wait } => tokio::select! {
-                log = local.network_log(&sandbox, after, limit, wait) => channel.reply(log),
+            NodeCall::SettleLog { sandbox, after, wait } => tokio::select! {
+                settled = local.settle_log(&sandbox, after, wait) => channel.reply(settled),
                 () = channel.closed() => Ok(()),
             },
+            NodeCall::DecideApproval { approval, is_approved } => {
+                channel.reply(local.decide_approval(&approval, is_approved).await)
+            }
             NodeCall::Guest { sandbox, waking, key_id } => {
                 let guest = local.guest(&sandbox, waking, key_id.as_deref()).await;
                 self.hold_guests(guest.map(|guest| Held::new(vec![guest])), channel).await

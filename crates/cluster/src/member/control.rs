@@ -14,10 +14,10 @@ use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 use warren_gateway::NameMap;
-use warren_model::{Code, Error, OperationId, Result, SandboxId, VmId};
+use warren_model::{Code, Decision, Error, OperationId, Result, SandboxId, VmId};
 use warren_node_api::{
-    DiskUse, Owner, PlainSecret, Purge, RecentSteps, Record, RecordStore, StateUpdate, StepRecord,
-    Used,
+    DiskUse, NewApproval, Owner, PlainSecret, Purge, RecentSteps, Record, RecordStore, StateUpdate,
+    StepRecord, Used,
 };
 
 use crate::{ControlCall, Credentials, Envelope, Link, Peer, resolve};
@@ -192,6 +192,23 @@ impl RecordStore for ControlClient {
 
     async fn save_names(&self, sandbox: &SandboxId, names: NameMap) -> Result<()> {
         self.ask(ControlCall::SaveNames { sandbox: sandbox.clone(), names }).await
+    }
+
+    async fn save_decisions(
+        &self,
+        sandbox: &SandboxId,
+        dropped: u64,
+        decisions: Vec<Decision>,
+    ) -> Result<u64> {
+        self.ask(ControlCall::SaveDecisions { sandbox: sandbox.clone(), dropped, decisions }).await
+    }
+
+    async fn open_approval(&self, sandbox: &SandboxId, approval: NewApproval) -> Result<()> {
+        self.ask(ControlCall::OpenApproval { sandbox: sandbox.clone(), approval }).await
+    }
+
+    async fn close_approval(&self, sandbox: &SandboxId, id: &str) -> Result<()> {
+        self.ask(ControlCall::CloseApproval { sandbox: sandbox.clone(), id: id.into() }).await
     }
 
     async fn secret(&self, owner: &Owner, name: &str) -> Result<Option<PlainSecret>> {

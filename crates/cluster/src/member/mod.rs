@@ -95,14 +95,14 @@ impl Member {
         admit(&authority)?;
         let host = Host::open(config.host, &authority, progress).await?;
         let gateway =
-            Gateway::new(warren_gateway::Config::from_env(authority, config.allow_internal)?)?;
+            Gateway::new(warren_gateway::Config::from_env(authority, config.allow_internal)?);
         let bucket = Bucket::open(&settings.object_store, settings.objects_key)?;
         let (bucket, store) = (Arc::new(bucket), host.store());
         host.fetch_from(Arc::new(Downloads::new(control.clone(), bucket.clone(), store.clone())))?;
         let replication = Arc::new(Replication::new(control.clone(), bucket, store.clone()));
         let capacity_mib = Local::capacity_mib(&host, config.memory_capacity_mib);
         Ok(Arc::new(Self {
-            local: Local::new(host, control.clone(), gateway.clone(), capacity_mib),
+            local: Local::start(host, control.clone(), gateway.clone(), capacity_mib).await?,
             gateway,
             advertised: OnceLock::new(),
             control,

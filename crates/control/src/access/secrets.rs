@@ -2,7 +2,7 @@
 //! gateway.
 
 use sqlx::{Row as _, query};
-use warren_gateway::{Entry, is_secret_name, is_secret_value};
+use warren_gateway::{Entry, check_secret_value, is_secret_name};
 use warren_model::limits::{SECRET_HOSTS, SECRETS_PER_PROJECT, check_metadata};
 use warren_model::{Code, Error, EventType, Page, Paging, ProjectId, Result, Secret, SetSecret};
 use warren_node_api::PlainSecret;
@@ -110,11 +110,8 @@ impl Access {
             return Err(Code::InvalidRequest
                 .because("a secret's name is 1 to 128 letters, digits, `-`, `_` and `.`"));
         }
-        if !is_secret_value(&set.value) {
-            return Err(Code::InvalidRequest.because(
-                "`value` is blank, is over 16 KiB, or has a control character such as a newline",
-            ));
-        }
+        check_secret_value(&set.value)
+            .map_err(|why| Code::InvalidRequest.because(format!("`value` {why}")))?;
         set.hosts.as_deref().map(entries).transpose()?;
         set.metadata.as_ref().map_or(Ok(()), check_metadata)?;
 

@@ -6,19 +6,22 @@ use async_trait::async_trait;
 use warren_cluster::Credentials;
 use warren_gateway::NameMap;
 use warren_model::{
-    Actor, Cause, Code, OperationId, Outcome, ProjectId, Result, SandboxId, VmId, Vmm,
+    Actor, Cause, Code, Decision, OperationId, Outcome, ProjectId, Result, SandboxId, VmId, Vmm,
 };
 use warren_node_api::{
-    DiskUse, NewCheckpoint, Owner, PlainSecret, Purge, RecentSteps, Record, RecordStore,
-    StateUpdate, StepRecord, Used,
+    DiskUse, NewApproval, NewCheckpoint, Owner, PlainSecret, Purge, RecentSteps, Record,
+    RecordStore, StateUpdate, StepRecord, Used,
 };
 
 use crate::access::secrets;
 use crate::database::Database;
 use crate::db::{Connection, Lock, Sql, Transaction, lock};
+use crate::tables::approvals::{self, Abandoned};
 use crate::tables::nodes::{self, NodeRow};
 use crate::tables::sandbox_row::SandboxRow;
-use crate::tables::{checkpoints, name_maps, operations, quotas, sandboxes, steps, storage, usage};
+use crate::tables::{
+    checkpoints, decisions, name_maps, operations, quotas, sandboxes, steps, storage, usage,
+};
 
 /// The node that is writing.
 pub(crate) enum NodeIdentity {
@@ -310,6 +313,32 @@ impl RecordStore for NodeRecords {
         let mut tx = self.begin(sandbox).await?;
         self.own(&mut tx, sandbox).await?;
         name_maps::put(&mut tx, sandbox, &names).await?;
+        tx.commit().await.sql()
+    }
+
+    async fn save_decisions(
+        &self,
+        sandbox: &SandboxId,
+        dropped: u64,
+        batch: Vec<Decision>,
+    ) -> Result<u64> {
+        let mut tx = self.begin(sandbox).await?;
+        self.own(&mut tx, sandbox).await?;
+        let last = decisions::append(&mut tx, sandbox, dropped, &batch).await?;
+        tx.commit().await.sql().map(|()| last)
+    }
+
+    async fn open_approval(&self, sandbox: &SandboxId, approval: NewApproval) -> Result<()> {
+        let mut tx = self.begin(sandbox).await?;
+        self.own(&mut tx, sandbox).await?;
+        approvals::insert(&mut tx, sandbox, &approval).await?;
+        tx.commit().await.sql()
+    }
+
+    async fn close_approval(&self, sandbox: &SandboxId, id: &str) -> Result<()> {
+        let mut tx = self.begin(sandbox).await?;
+        self.own(&mut tx, sandbox).await?;
+        approvals::close(&mut tx, Abandoned::One(sandbox, id)).await?;
         tx.commit().await.sql()
     }
 

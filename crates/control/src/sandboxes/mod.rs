@@ -2,6 +2,7 @@
 //! changes those that exist.
 
 mod accounting;
+mod approvals;
 mod checkpoints;
 mod create;
 pub(crate) mod diff;

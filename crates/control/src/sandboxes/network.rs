@@ -3,16 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use warren_gateway::Rules;
 use warren_model::{Code, EventType, NetworkLog, Paging, Policy, Result};
 use warren_node_api::NodeApi;
 
 use super::Sandboxes;
-use crate::Selected;
-use crate::db::Lock;
+use crate::db::{Connection, Lock};
 use crate::fleet::intent::Intent;
 use crate::policy::{check, policy_tag, summary};
 use crate::tables::events::NewEvent;
-use crate::tables::sandboxes;
+use crate::tables::sandbox_row::SandboxRow;
+use crate::tables::{decisions, sandboxes};
+use crate::{Caller, Selected};
 
 impl Sandboxes {
     /// Returns once the policy is in force, for open connections too. It wakes nothing. With
@@ -36,18 +38,24 @@ impl Sandboxes {
         {
             return Err(refusal);
         }
-        sandboxes::update_network(&mut tx, selected.id(), rules.policy()).await?;
-        let event = NewEvent::about(EventType::PolicyUpdated, &selected.row);
-        event
-            .with("network", summary(rules.policy()))
-            .record(&mut tx, &selected.caller.actor())
-            .await?;
+        Self::store_policy(&mut tx, &selected.caller, &selected.row, &rules).await?;
         self.commit_and_refresh(tx, selected.id()).await.map_err(|error| {
             error
                 .code
                 .because(format!("the policy may not be in force yet, so send it again: {error}"))
         })?;
         Ok(rules.policy().clone())
+    }
+
+    pub(super) async fn store_policy(
+        tx: &mut Connection,
+        caller: &Caller,
+        sandbox: &SandboxRow,
+        rules: &Rules,
+    ) -> Result<()> {
+        sandboxes::update_network(tx, &sandbox.id, rules.policy()).await?;
+        let event = NewEvent::about(EventType::PolicyUpdated, sandbox);
+        event.with("network", summary(rules.policy())).record(tx, &caller.actor()).await
     }
 
     /// Waits up to `wait` for there to be a decision after the cursor. It wakes nothing.
@@ -57,29 +65,25 @@ impl Sandboxes {
         paging: &Paging,
         wait: Duration,
     ) -> Result<NetworkLog> {
-        let limit = paging.checked_limit()? as usize;
+        let limit = paging.checked_limit()?;
         let after = paging.cursor.as_deref().map_or(Ok(0), str::parse).map_err(|_| {
             Code::InvalidRequest
                 .because("`cursor` is not one of this log's; pass a `next_cursor` unchanged")
         })?;
         let id = selected.id();
-        let read = |wait| {
-            let call = move |api: Arc<dyn NodeApi>| async move {
-                api.network_log(id, after, limit, wait).await
-            };
-            self.fleet.call_node(id, Intent::Look, call)
-        };
-        let log = match self.tasks.stopping.run_until_cancelled(read(wait)).await {
-            Some(log) => log,
-            None => read(Duration::ZERO).await,
-        };
-        match log {
-            // Its node has gone, and the log with it.
-            Err(error) if error.code == Code::SandboxPaused => {
+        let last = decisions::last_seq(&mut *self.db.read().await?, id).await?;
+        // A cursor beyond the end can only be from before a backup was restored.
+        let after = if after > last { 0 } else { after };
+        let wait = if after < last { Duration::ZERO } else { wait };
+        let settle = |api: Arc<dyn NodeApi>| async move { api.settle_log(id, after, wait).await };
+        let settling = self.fleet.call_node(id, Intent::Look, settle);
+        match self.tasks.stopping.run_until_cancelled(settling).await {
+            // It has no node at present, so nothing is added to its log.
+            Some(Err(error)) if error.code == Code::SandboxPaused => {
                 tokio::time::sleep(wait.min(Duration::from_secs(1))).await;
-                Ok(NetworkLog { items: Vec::new(), next_cursor: after.to_string(), missed: 0 })
             }
-            log => log,
+            settled => settled.unwrap_or(Ok(()))?,
         }
+        decisions::list(&mut *self.db.read().await?, id, after, limit).await
     }
 }

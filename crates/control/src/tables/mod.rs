@@ -1,10 +1,12 @@
 //! The SQL, one module for each table. Callers choose the transaction.
 
 pub(crate) mod announced;
+pub(crate) mod approvals;
 pub(crate) mod boots;
 pub(crate) mod build_logs;
 pub(crate) mod build_steps;
 pub(crate) mod checkpoints;
+pub(crate) mod decisions;
 pub(crate) mod events;
 pub(crate) mod history;
 pub(crate) mod holdings;

@@ -11,6 +11,8 @@ use warren_model::{
 use warren_node_api::lifecycle::{Input, PauseKind, Phase, Saving};
 use warren_node_api::{Purge, Unsettled};
 
+use super::announced::Announced;
+use super::approvals::{self, Abandoned};
 use super::events::NewEvent;
 use super::sandbox_row::{BY_DAMAGE, BY_MOVE, BY_PRESSURE, SandboxRow};
 use super::{checkpoints, history, labels};
@@ -187,6 +189,10 @@ pub(crate) async fn update_state(
     if let Some((_, kind)) = news {
         let event = NewEvent::about(kind, sandbox).with("reason", state.reason.as_deref());
         event.with("generation", is_rewound.then_some(state.generation)).record(db, actor).await?;
+    }
+    let has_stopped = news.is_some_and(|(now, _)| now != Announced::Running);
+    if (has_stopped || is_rewound) && sandbox.record.network.may_ask() {
+        approvals::close(db, Abandoned::OfSandbox(&sandbox.id)).await?;
     }
     if let (Some(checkpoint), None) = (&sandbox.was_saving, &state.saving) {
         checkpoints::drop_if_unsaved(db, checkpoint).await?;

@@ -122,6 +122,10 @@ impl Templates {
             }
         };
         let rules = policy::check(request.network.unwrap_or_default())?;
+        if rules.policy().may_ask() {
+            return Err(Code::InvalidRequest
+                .because("a build cannot wait for approval, so its policy cannot ask"));
+        }
         let mut env = rules.placeholders();
         if let Source::Recipe(recipe) = &source {
             env.extend(recipe.scope.proxy_variables());

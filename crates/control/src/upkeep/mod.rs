@@ -16,6 +16,7 @@ use crate::access::{idempotency, keys, notes};
 use crate::db::{Lock, now, within_limit};
 use crate::fleet::cluster::Cluster;
 use crate::operations::undo_launch;
+use crate::tables::approvals::{self, Abandoned};
 use crate::tables::{build_steps, history, labels, nodes, operations, sandboxes, uploads, usage};
 use crate::templates::upload_files::UPLOADS_KEPT;
 use crate::{BASE, Control};
@@ -148,6 +149,8 @@ impl Upkeep {
         self.control.events.forget_old().await?;
         let mut tx = db.write_with(&[Lock::Templates]).await?;
         keys::forget_expired_before(&mut tx, before).await?;
+        approvals::close(&mut tx, Abandoned::Overdue).await?;
+        approvals::forget_before(&mut tx, before).await?;
         usage::condense(&mut tx).await?;
         notes::forget_expired(&mut tx).await?;
         nodes::forget_lost_before(&mut tx, before).await?;

@@ -5,12 +5,14 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 
 use crate::address;
 use crate::name::{Host, Name, NameError, Target, split_port};
 
 /// `*`, a name, `*.domain`, an address or a range, with an optional `:port`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub struct Entry {
     pub(super) hosts: Hosts,
     pub(super) port: Option<u16>,
@@ -71,6 +73,19 @@ impl Entry {
         matches!(self.hosts, Hosts::Exact(_) | Hosts::Below(_))
     }
 
+    /// The name, unless this is a wildcard or a range.
+    pub(crate) fn exact_name(&self) -> Option<&Name> {
+        match &self.hosts {
+            Hosts::Exact(name) => Some(name),
+            _ => None,
+        }
+    }
+
+    /// The same hosts, on every port.
+    pub(super) fn without_port(&self) -> Self {
+        Self { port: None, ..self.clone() }
+    }
+
     /// Whether two named entries cover a target in common.
     pub(super) fn overlaps(&self, other: &Entry) -> bool {
         let names = match (&self.hosts, &other.hosts) {
@@ -103,13 +118,34 @@ impl Entry {
         self.covers_within(wider) && (!only_web || matches!(self.port, None | Some(80 | 443)))
     }
 
-    /// An exact name ranks above every wildcard, and a longer wildcard above a shorter.
+    /// Among entries that cover a host, an exact name ranks above every wildcard, a longer
+    /// wildcard above a shorter, and a narrower range above a wider.
     pub(super) fn specificity(&self) -> usize {
         match &self.hosts {
             Hosts::Exact(_) => usize::MAX,
             Hosts::Below(parent) => parent.as_str().len(),
-            Hosts::Any | Hosts::Range(_) => 0,
+            Hosts::Range(range) => usize::from(range.prefix_len()) + 1,
+            Hosts::Any => 0,
         }
+    }
+
+    /// Between `allow` and `ask`, the entry of higher rank decides.
+    pub(super) fn rank(&self) -> (usize, bool) {
+        (self.specificity(), self.port.is_some())
+    }
+}
+
+impl TryFrom<String> for Entry {
+    type Error = EntryError;
+
+    fn try_from(text: String) -> Result<Self, EntryError> {
+        text.parse()
+    }
+}
+
+impl From<Entry> for String {
+    fn from(entry: Entry) -> Self {
+        entry.to_string()
     }
 }
 

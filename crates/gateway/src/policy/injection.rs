@@ -1,13 +1,18 @@
 //! A validated `inject` rule, and which requests it applies to.
 
 use http::header::AUTHORIZATION;
-use http::{HeaderName, HeaderValue, Method};
+use http::{HeaderName, HeaderValue};
+use russh::keys::PublicKey;
+use warren_model::{Aws, Basic, Inject, Postgres, Ssh};
 
-use super::{Basic, Entry, Inject, Postgres};
+use super::check::{is_short_text, named_host, require};
+use super::entry::Entry;
+use super::filter::Filter;
 use crate::limits;
 use crate::name::Target;
 use crate::secret::is_secret_name;
 
+const SSH_PORT: u16 = 22;
 const POSTGRES_PORT: u16 = 5432;
 
 /// Headers that frame or route a request, or that scrubbing depends on.
@@ -37,14 +42,29 @@ pub(crate) struct Injection {
 enum Action {
     Header(HeaderRule),
     Postgres(Postgres),
+    Aws(AwsRule),
+    Ssh(SshRule),
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct AwsRule {
+    pub settings: Aws,
+    pub access_key_id: Credential,
+    pub filter: Filter,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct SshRule {
+    pub user: String,
+    pub secret: String,
+    pub host_key: PublicKey,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct HeaderRule {
     pub name: HeaderName,
     pub credential: Credential,
-    methods: Option<Vec<Method>>,
-    path_prefix: Option<String>,
+    pub filter: Filter,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -56,27 +76,31 @@ pub(crate) enum Credential {
 
 impl Injection {
     pub(super) fn check(rule: &Inject) -> Result<Self, String> {
-        let mut host = rule.host.parse::<Entry>().map_err(|error| error.to_string())?;
-        require(host.is_named(), "the host must be a name or *.domain")?;
-        let action = match (&rule.value, &rule.basic, &rule.postgres) {
-            (Some(value), None, None) => Action::Header(HeaderRule::check(rule, template(value)?)?),
-            (None, Some(basic), None) => {
+        let mut host = named_host(&rule.host)?;
+        let action = match (&rule.value, &rule.basic, &rule.postgres, &rule.aws, &rule.ssh) {
+            (Some(value), None, None, None, None) => {
+                Action::Header(HeaderRule::check(rule, template(value)?)?)
+            }
+            (None, Some(basic), None, None, None) => {
                 let user = &basic.user;
                 let is_valid = is_short_text(user) && !user.contains(':');
                 require(is_valid, "basic.user must be short text without ':'")?;
                 Action::Header(HeaderRule::check(rule, Credential::Basic(basic.clone()))?)
             }
-            (None, None, Some(login)) => {
-                let for_http =
-                    rule.header.is_some() || rule.methods.is_some() || rule.path_prefix.is_some();
-                require(!for_http, "postgres takes no header, methods or path_prefix")?;
-                let is_valid = |text: &str| !text.is_empty() && is_short_text(text);
-                let are_valid = is_valid(&login.user) && is_valid(&login.database);
+            (None, None, Some(login), None, None) => {
+                require(!is_for_http(rule), "postgres takes no header, methods or path_prefix")?;
+                let are_valid = is_word(&login.user) && is_word(&login.database);
                 require(are_valid, "postgres.user and postgres.database must be short text")?;
                 host.port.get_or_insert(POSTGRES_PORT);
                 Action::Postgres(login.clone())
             }
-            _ => return Err("give exactly one of value, basic and postgres".into()),
+            (None, None, None, Some(aws), None) => Action::Aws(AwsRule::check(rule, aws)?),
+            (None, None, None, None, Some(ssh)) => {
+                require(!is_for_http(rule), "ssh takes no header, methods or path_prefix")?;
+                host.port.get_or_insert(SSH_PORT);
+                Action::Ssh(SshRule::check(ssh)?)
+            }
+            _ => return Err("give exactly one of value, basic, postgres, aws and ssh".into()),
         };
         let is_variable = |name: &str| {
             is_short_text(name)
@@ -97,27 +121,77 @@ impl Injection {
     }
 
     pub(crate) fn header(&self) -> Option<&HeaderRule> {
-        match &self.action {
-            Action::Header(rule) => Some(rule),
-            Action::Postgres(_) => None,
-        }
+        if let Action::Header(rule) = &self.action { Some(rule) } else { None }
     }
 
     pub(crate) fn postgres(&self) -> Option<&Postgres> {
-        match &self.action {
-            Action::Header(_) => None,
-            Action::Postgres(login) => Some(login),
-        }
+        if let Action::Postgres(login) = &self.action { Some(login) } else { None }
+    }
+
+    pub(crate) fn aws(&self) -> Option<&AwsRule> {
+        if let Action::Aws(rule) = &self.action { Some(rule) } else { None }
+    }
+
+    pub(crate) fn ssh(&self) -> Option<&SshRule> {
+        if let Action::Ssh(rule) = &self.action { Some(rule) } else { None }
     }
 
     pub(crate) fn secrets(&self) -> Vec<&str> {
         match &self.action {
-            Action::Postgres(login) => vec![&login.secret],
-            Action::Header(rule) => match &rule.credential {
-                Credential::Basic(basic) => vec![&basic.secret],
-                Credential::Template(parts, _) => parts.iter().map(|(_, name)| &**name).collect(),
-            },
+            Action::Header(rule) => rule.credential.secrets(),
+            Action::Postgres(Postgres { secret, .. }) | Action::Ssh(SshRule { secret, .. }) => {
+                vec![secret]
+            }
+            Action::Aws(AwsRule { settings, access_key_id, .. }) => {
+                let named = [&settings.secret].into_iter().chain(&settings.session_token);
+                named.map(String::as_str).chain(access_key_id.secrets()).collect()
+            }
         }
+    }
+}
+
+impl Credential {
+    fn secrets(&self) -> Vec<&str> {
+        match self {
+            Self::Basic(basic) => vec![&basic.secret],
+            Self::Template(parts, _) => parts.iter().map(|(_, name)| &**name).collect(),
+        }
+    }
+}
+
+fn is_for_http(rule: &Inject) -> bool {
+    rule.header.is_some() || rule.methods.is_some() || rule.path_prefix.is_some()
+}
+
+fn is_word(text: &str) -> bool {
+    !text.is_empty() && is_short_text(text)
+}
+
+impl AwsRule {
+    fn check(rule: &Inject, aws: &Aws) -> Result<Self, String> {
+        require(rule.header.is_none(), "aws takes no header")?;
+        require(is_word(&aws.access_key_id), "aws.access_key_id must be short text")?;
+        let is_letter = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
+        let is_service = |name: &String| is_word(name) && name.chars().all(is_letter);
+        require(
+            !aws.services.is_empty() && aws.services.iter().all(is_service),
+            "aws.services must name each service to sign for, in lower case, as in [\"s3\"]",
+        )?;
+        let filter = Filter::check(&rule.methods, &rule.path_prefix)?;
+        Ok(Self { access_key_id: template(&aws.access_key_id)?, settings: aws.clone(), filter })
+    }
+}
+
+impl SshRule {
+    fn check(Ssh { user, secret, host_key }: &Ssh) -> Result<Self, String> {
+        require(is_word(user), "ssh.user must be short text")?;
+        // ssh-keyscan and known_hosts put the host's name first.
+        let without_name = host_key.trim().split_once(' ').unwrap_or_default().1;
+        let parsed = host_key.trim().parse().or_else(|_| without_name.parse());
+        let host_key = parsed.map_err(|_| {
+            "ssh.host_key must be one public key, as in \"ssh-ed25519 AAAA...\", not a fingerprint"
+        })?;
+        Ok(Self { user: user.clone(), secret: secret.clone(), host_key })
     }
 }
 
@@ -128,50 +202,8 @@ impl HeaderRule {
             None => AUTHORIZATION,
         };
         require(!RESERVED_HEADERS.contains(&name.as_str()), &format!("{name} cannot be injected"))?;
-        let method = |text: &String| {
-            let is_word = text.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'-');
-            let parsed = text.to_ascii_uppercase().parse().ok().filter(|_| is_word);
-            parsed.ok_or_else(|| format!("{text:?} is not a method"))
-        };
-        let methods: Option<Vec<Method>> =
-            rule.methods.as_ref().map(|list| list.iter().map(method).collect()).transpose()?;
-        require(!methods.as_ref().is_some_and(Vec::is_empty), "leave methods out to mean all")?;
-        let is_prefix = |path: &str| {
-            path.starts_with('/')
-                && path.bytes().all(|byte| byte.is_ascii_graphic() && !b"?#".contains(&byte))
-                && is_plain_path(path)
-        };
-        require(
-            rule.path_prefix.as_deref().is_none_or(is_prefix),
-            "path_prefix must start with '/', and have no query, dot segment or encoded separator",
-        )?;
-        Ok(Self { name, credential, methods, path_prefix: rule.path_prefix.clone() })
+        Ok(Self { name, credential, filter: Filter::check(&rule.methods, &rule.path_prefix)? })
     }
-
-    /// `path` is as it will be forwarded, without its query.
-    pub(crate) fn matches(&self, method: &Method, path: &str) -> bool {
-        let is_within = |prefix: &str| {
-            let ends_segment =
-                |rest: &str| prefix.ends_with('/') || rest.is_empty() || rest.starts_with('/');
-            path.strip_prefix(prefix).is_some_and(ends_segment) && is_plain_path(path)
-        };
-        self.methods.as_ref().is_none_or(|methods| methods.contains(method))
-            && self.path_prefix.as_deref().is_none_or(is_within)
-    }
-}
-
-/// Whether servers agree on this path's segments, however they decode and normalise it.
-fn is_plain_path(path: &str) -> bool {
-    path.split('/').all(|segment| {
-        // Fails on overlong encodings. A '%' that is left may be decoded a second time.
-        let Ok(decoded) = percent_encoding::percent_decode_str(segment).decode_utf8() else {
-            return false;
-        };
-        // Some servers drop `;parameters` and trailing spaces before they normalise.
-        let stem = decoded.split(';').next().unwrap_or_default().trim();
-        !matches!(stem, "." | "..")
-            && !decoded.contains(|c: char| c.is_control() || "/\\%".contains(c))
-    })
 }
 
 fn template(value: &str) -> Result<Credential, String> {
@@ -187,12 +219,4 @@ fn template(value: &str) -> Result<Credential, String> {
         rest = after;
     }
     Ok(Credential::Template(parts, rest.to_owned()))
-}
-
-fn is_short_text(text: &str) -> bool {
-    text.len() <= 256 && !text.contains(char::is_control)
-}
-
-fn require(holds: bool, problem: &str) -> Result<(), String> {
-    if holds { Ok(()) } else { Err(problem.to_owned()) }
 }

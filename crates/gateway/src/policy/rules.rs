@@ -1,117 +1,102 @@
 //! A checked policy, and the decisions that follow from it.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ipnet::IpNet;
+use warren_model::Policy;
+use warren_model::limits::DEFAULT_ASK_TIMEOUT_S;
 
-use super::entry::Hosts;
-use super::{Entry, Injection, Policy, PolicyError};
-use crate::limits;
+use super::check::{PolicyError, check_list};
+use super::entry::{Entry, Hosts};
+use super::grant::{Grant, Handling};
+use super::injection::Injection;
+use super::{git, requests};
+use crate::aws;
 use crate::name::{Host, Name, Target};
 use crate::verdict::{Reason, Verdict};
 
 /// A policy that has been checked. The default refuses everything.
 #[derive(Clone, Debug, Default)]
 pub struct Rules {
-    policy: Policy,
-    allow: Vec<Entry>,
-    deny: Vec<Entry>,
-    passthrough: Vec<Entry>,
+    pub(super) policy: Policy,
+    pub(super) allow: Vec<Entry>,
+    pub(super) ask: Vec<Entry>,
+    pub(super) deny: Vec<Entry>,
+    pub(super) passthrough: Vec<Entry>,
     /// Sorted by most specific host, then in the order written.
-    inject: Vec<Arc<Injection>>,
-}
-
-/// How much of a connection the gateway inspects, from least to most.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Handling {
-    /// No inspection: the policy allows the address itself.
-    Relay,
-    /// Like `Terminate`, but TLS is not terminated: only its SNI is checked.
-    Passthrough,
-    /// TLS is terminated, and each HTTP request checked.
-    Terminate,
-    /// The gateway logs in for the guest.
-    Postgres,
-}
-
-/// Permission to reach a target.
-#[derive(Clone, Debug)]
-pub(crate) struct Grant {
-    pub entry: Entry,
-    pub handling: Handling,
-    /// The `inject` rules for the host on any port, in order of precedence.
-    pub injections: Vec<Arc<Injection>>,
-}
-
-impl Grant {
-    /// Whether a connection opened under this grant may stay open under `new`. It may not if `new`
-    /// needs closer inspection, or drops an `inject` rule that may have authenticated it.
-    pub(crate) fn survives(&self, new: &Grant) -> bool {
-        new.handling <= self.handling
-            && self.injections.iter().all(|rule| new.injections.contains(rule))
-    }
+    pub(super) inject: Vec<Arc<Injection>>,
+    pub(super) requests: Vec<Arc<requests::Rule>>,
+    pub(super) git: Vec<git::Rule>,
+    /// The named hosts of `deny`, `ask`, `requests` and `git`, which no other address or name may
+    /// lead to.
+    restricted: Arc<Vec<Entry>>,
 }
 
 impl Rules {
     /// Checks every entry. The error names the first one at fault.
     pub fn new(policy: Policy) -> Result<Self, PolicyError> {
         let entry = |text: &String| text.parse::<Entry>().map_err(|error| error.to_string());
-        let allow =
-            check_list("allow", &policy.allow, String::as_str, |text| match entry(text)? {
-                Entry { hosts: Hosts::Range(IpNet::V6(_)), .. } => {
-                    Err("guests have no IPv6".into())
-                }
-                entry => Ok(entry),
-            })?;
+        let reachable = |text: &String| match entry(text)? {
+            Entry { hosts: Hosts::Range(IpNet::V6(_)), .. } => Err("guests have no IPv6".into()),
+            entry => Ok(entry),
+        };
+        let allow = check_list("allow", &policy.allow, String::as_str, reachable)?;
+        let ask = check_list("ask", &policy.ask, String::as_str, reachable)?;
         let deny = check_list("deny", &policy.deny, String::as_str, entry)?;
         let passthrough = check_list("passthrough", &policy.passthrough, String::as_str, |text| {
             Some(entry(text)?).filter(Entry::is_named).ok_or("give a name or *.domain".into())
         })?;
+        let inspectable = |host: &Entry, what| match passthrough.iter().find(|it| it.overlaps(host))
+        {
+            Some(entry) => Err(format!("nothing can be {what} under passthrough {entry}")),
+            None => Ok(()),
+        };
         let mut inject = check_list(
             "inject",
             &policy.inject,
-            |rule| &rule.host,
+            |it| &it.host,
             |rule| {
                 let rule = Injection::check(rule)?;
-                match passthrough.iter().find(|entry| entry.overlaps(&rule.host)) {
-                    Some(entry) => {
-                        Err(format!("nothing can be injected under passthrough {entry}"))
-                    }
-                    None => Ok(Arc::new(rule)),
-                }
+                inspectable(&rule.host, "injected").map(|()| Arc::new(rule))
             },
         )?;
         inject.sort_by_key(|rule| Reverse(rule.host.specificity()));
-        Ok(Self { policy, allow, deny, passthrough, inject })
+        let requests = check_list(
+            "requests",
+            &policy.requests,
+            |it| &it.host,
+            |rule| {
+                let rule = requests::Rule::check(rule)?;
+                inspectable(&rule.host.without_port(), "checked").map(|()| Arc::new(rule))
+            },
+        )?;
+        let git = check_list(
+            "git",
+            &policy.git,
+            |it| &it.host,
+            |grant| {
+                let rule = git::Rule::check(grant)?;
+                inspectable(&rule.host.without_port(), "checked").map(|()| rule)
+            },
+        )?;
+
+        let guarded = requests.iter().map(|it| &it.host).chain(git.iter().map(|it| &it.host));
+        let named = deny.iter().chain(&ask).filter(|entry| entry.is_named()).cloned();
+        let restricted = Arc::new(named.chain(guarded.map(Entry::without_port)).collect());
+        Ok(Self { policy, allow, ask, deny, passthrough, inject, requests, git, restricted })
     }
-}
 
-fn check_list<T, U>(
-    list: &'static str,
-    items: &[T],
-    label: fn(&T) -> &str,
-    check: impl Fn(&T) -> Result<U, String>,
-) -> Result<Vec<U>, PolicyError> {
-    let check_item = |(index, item)| {
-        let checked = match index {
-            ..limits::POLICY_ENTRIES => check(item),
-            _ => Err(format!("a list has at most {} entries", limits::POLICY_ENTRIES)),
-        };
-        checked.map_err(|problem| {
-            let entry = label(item).chars().take(limits::DETAIL_CHARS).collect();
-            PolicyError { list, index, entry, problem }
-        })
-    };
-    items.iter().enumerate().map(check_item).collect()
-}
-
-impl Rules {
     /// The document, as it was written.
     pub fn policy(&self) -> &Policy {
         &self.policy
+    }
+
+    pub(crate) fn ask_timeout(&self) -> Duration {
+        Duration::from_secs(self.policy.ask_timeout_s.unwrap_or(DEFAULT_ASK_TIMEOUT_S).into())
     }
 
     /// The secrets that the policy uses, each with the hosts that it sends them to.
@@ -125,58 +110,125 @@ impl Rules {
         uses
     }
 
+    pub(crate) fn uses_secret(&self, name: &str) -> bool {
+        self.inject.iter().any(|rule| rule.secrets().contains(&name))
+    }
+
     /// The environment variables that the guest should get, with their placeholder values.
     pub fn placeholders(&self) -> BTreeMap<String, String> {
-        let variables = self.policy.inject.iter().filter_map(|rule| rule.env.clone());
-        variables.map(|name| (name.clone(), format!("warren-placeholder-{name}"))).collect()
+        let variables = self.policy.inject.iter().flat_map(|rule| {
+            let of_aws = rule.aws.iter().flat_map(|_| aws::VARIABLES);
+            rule.env.as_deref().into_iter().chain(of_aws)
+        });
+        variables.map(|name| (name.into(), format!("warren-placeholder-{name}"))).collect()
     }
 
-    /// Whether this grants nothing that `old` does not. Conservative: it may return false where
-    /// only several old entries together cover a new one.
-    pub fn narrows(&self, old: &Rules) -> bool {
-        let all_within = |inner: &[Entry], outer: &[Entry], within: fn(&Entry, &Entry) -> bool| {
-            inner.iter().all(|entry| outer.iter().any(|wider| within(entry, wider)))
-        };
-        // The rules must keep their order, which sets the precedence among rules for one header.
-        let mut old_rules = old.inject.iter();
-        all_within(&self.allow, &old.allow, Entry::opens_within)
-            && all_within(&old.deny, &self.deny, Entry::covers_within)
-            && all_within(&self.passthrough, &old.passthrough, Entry::covers_within)
-            && self.inject.iter().all(|rule| old_rules.any(|old| old == rule))
-    }
-
-    /// A name resolves if it is allowed on some port. Returns an entry that allows it.
+    /// A name resolves if it may be reached on some port. Returns an entry that says so.
     pub(crate) fn decide_name(&self, name: &Name) -> Result<&Entry, Verdict> {
         let host = Host::Name(name.clone());
         let covers = |entry: &&Entry| entry.covers_host(&host);
         refuse_if(self.deny.iter().filter(covers).find(|entry| entry.port.is_none()))?;
-        self.allow.iter().find(covers).ok_or_else(|| Verdict::not_allowed(name.to_string()))
+        let entry = self.allow.iter().chain(&self.ask).find(covers);
+        entry.ok_or_else(|| Verdict::not_allowed(name.to_string()))
     }
 
     pub(crate) fn decide(&self, target: &Target) -> Result<Grant, Verdict> {
         refuse_if(self.deny.iter().find(|entry| entry.covers(target)))?;
+        let asking = self.asking(target);
         // Prefer `*`: it allows the address anyway, so checking the name would protect nothing.
         let opening = self.allow.iter().filter(|entry| entry.opens(target));
-        let entry = opening.min_by_key(|entry| entry.is_named());
+        let entry = asking.or_else(|| opening.min_by_key(|entry| entry.is_named()));
         let entry = entry.ok_or_else(|| Verdict::not_allowed(target.entry()))?;
 
-        let for_host = self.inject.iter().filter(|rule| rule.host.covers_host(&target.host));
-        let injections: Vec<_> = for_host.cloned().collect();
-        let handling = match injections.iter().find(|rule| rule.is_for(target)) {
+        let host = &target.host;
+        let requests = self.requests.iter().cloned().enumerate();
+        let mut grant = Grant {
+            entry: entry.clone(),
+            handling: Handling::Terminate,
+            asks: asking.is_some(),
+            injections: self
+                .inject
+                .iter()
+                .filter(|it| it.host.covers_host(host))
+                .cloned()
+                .collect(),
+            requests: requests.filter(|(_, rule)| rule.host.covers_host(host)).collect(),
+            git: self.git.iter().filter(|rule| rule.host.covers_host(host)).cloned().collect(),
+            screened_for: self.restricted.clone(),
+        };
+        let is_by_name = entry.is_named() || (grant.asks && matches!(host, Host::Name(_)));
+        grant.handling = match grant.injections.iter().find(|rule| rule.is_for(target)) {
             Some(rule) if rule.postgres().is_some() => Handling::Postgres,
+            Some(rule) if rule.ssh().is_some() => Handling::Ssh,
             Some(_) => Handling::Terminate,
-            None if !entry.is_named() => Handling::Relay,
-            None if self.passthrough.iter().any(|name| name.covers(target)) => {
-                Handling::Passthrough
-            }
+            None if grant.is_guarded() => Handling::Terminate,
+            None if !is_by_name && self.restricted.is_empty() => Handling::Relay,
+            None if !is_by_name => Handling::Screen,
+            None if self.passthrough.iter().any(|it| it.covers(target)) => Handling::Passthrough,
             None => Handling::Terminate,
         };
-        Ok(Grant { entry: entry.clone(), handling, injections })
+        Ok(grant)
+    }
+
+    /// The `ask` entry for the target, unless an `allow` entry of higher rank opens it.
+    pub(super) fn asking(&self, target: &Target) -> Option<&Entry> {
+        let ask = self.ask.iter().filter(|it| it.covers(target)).max_by_key(|it| it.rank())?;
+        let outranks = |allow: &Entry| allow.opens(target) && allow.rank() > ask.rank();
+        (!self.allow.iter().any(outranks)).then_some(ask)
     }
 
     /// Denied ranges also apply to the address that an allowed name resolves to.
     pub(crate) fn decide_address(&self, address: IpAddr, port: u16) -> Result<(), Verdict> {
         refuse_if(self.deny.iter().find(|it| it.covers_address(address) && it.covers_port(port)))
+    }
+
+    /// Whether a connection that was made to another address or name may ask for this site.
+    pub(crate) fn decide_site(&self, site: &Target) -> Result<(), Verdict> {
+        refuse_if(self.deny.iter().find(|entry| entry.is_named() && entry.covers(site)))?;
+        match self.guard_of(site) {
+            Some(entry) => {
+                let detail = format!("{} has rules, so it must be dialled by name", site.host);
+                Err(Verdict::new(Reason::Denied, detail).by(entry))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// The named entry that has a person or a rule decide about the site's traffic.
+    fn guard_of(&self, site: &Target) -> Option<&Entry> {
+        let guarded = self.requests.iter().map(|it| &it.host);
+        let mut guarded = guarded.chain(self.git.iter().map(|it| &it.host));
+        let asking = self.asking(site).filter(|entry| entry.is_named());
+        asking.or_else(|| guarded.find(|entry| entry.covers_host(&site.host)))
+    }
+
+    /// The restricted names that can be resolved, in order.
+    pub(crate) fn restricted_names(&self) -> Vec<Name> {
+        let names = self.restricted.iter().filter_map(Entry::exact_name).cloned();
+        Vec::from_iter(BTreeSet::from_iter(names))
+    }
+
+    /// Whether [`Rules::decide_neighbours`] could object to this target.
+    pub(crate) fn minds_neighbours(&self, target: &Target) -> bool {
+        let has_guards = !(self.ask.is_empty() && self.requests.is_empty() && self.git.is_empty());
+        has_guards || matches!(target.host, Host::Address(_))
+    }
+
+    /// For a screened connection whose address these restricted names have too. It is refused if it
+    /// was dialled by number. Otherwise this says whether it must be inspected, since a denied name
+    /// often shares its address with thousands of others.
+    pub(crate) fn decide_neighbours(
+        &self,
+        target: &Target,
+        names: Vec<Name>,
+    ) -> Result<bool, Verdict> {
+        let sites =
+            names.into_iter().map(|name| Target { host: Host::Name(name), port: target.port });
+        let mut others = sites.filter(|site| site != target);
+        match target.host {
+            Host::Address(_) => others.try_for_each(|site| self.decide_site(&site)).map(|()| false),
+            Host::Name(_) => Ok(others.any(|site| self.guard_of(&site).is_some())),
+        }
     }
 }
 

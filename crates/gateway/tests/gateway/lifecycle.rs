@@ -28,25 +28,25 @@ fn raise_file_limit() {
 fn a_tighter_policy_resets_the_connections_that_it_forbids_and_no_others() {
     isolated(async |world| {
         let (api, other) = ("api.example.com:7000", "other.example.com:7000");
-        world.set_policy(json!({"allow": [api, other]}));
+        world.set_policy(json!({"allow": [api, other]})).await;
         let mut kept = world.vm.connect("api.example.com", ECHO).await;
         let mut lost = world.vm.connect("other.example.com", ECHO).await;
         assert_echoes(&mut lost).await;
 
-        world.set_policy(json!({"allow": [api]}));
+        world.set_policy(json!({"allow": [api]})).await;
         assert_reset(&mut lost).await;
         assert_eq!(world.logged(Reason::Revoked).await.allow.unwrap(), other);
         assert_echoes(&mut kept).await;
 
-        world.set_policy(json!({"allow": ["*"]}));
+        world.set_policy(json!({"allow": ["*"]})).await;
         assert_echoes(&mut kept).await;
         let mut unwatched = world.vm.connect("api.example.com", ECHO).await;
         assert_echoes(&mut unwatched).await;
-        world.set_policy(json!({"allow": [api]}));
+        world.set_policy(json!({"allow": [api]})).await;
         assert_reset(&mut unwatched).await;
         assert_echoes(&mut kept).await;
 
-        world.set_policy(json!({"allow": [api], "deny": ["203.0.113.0/24"]}));
+        world.set_policy(json!({"allow": [api], "deny": ["203.0.113.0/24"]})).await;
         assert_reset(&mut kept).await;
     });
 }
@@ -55,12 +55,12 @@ fn a_tighter_policy_resets_the_connections_that_it_forbids_and_no_others() {
 fn removing_a_rule_ends_the_streams_that_it_authorised() {
     isolated(async |world| {
         let inject = json!([{"host": "api.example.com", "value": "${secret:token}"}]);
-        world.set_policy(json!({"allow": ["api.example.com"], "inject": inject}));
+        world.set_policy(json!({"allow": ["api.example.com"], "inject": inject})).await;
         let socket = world.vm.connect("api.example.com", 443).await;
         let mut stream = tls_client(socket, "/run/gateway.pem", Vec::new(), None).await;
         stream.write_all(b"GET /events HTTP/1.1\r\n\r\n").await.unwrap();
         read_through(&mut stream, "first\n\n\r\n").await;
-        world.set_policy(json!({"allow": ["api.example.com"]}));
+        world.set_policy(json!({"allow": ["api.example.com"]})).await;
         assert!(stream.read_u8().await.is_err());
     });
 }
@@ -68,7 +68,7 @@ fn removing_a_rule_ends_the_streams_that_it_authorised() {
 #[test]
 fn dropping_the_attachment_takes_the_guest_offline() {
     isolated(async |mut world| {
-        world.set_policy(json!({"allow": ["*"]}));
+        world.set_policy(json!({"allow": ["*"]})).await;
         let mut stream = world.vm.connect("api.example.com", ECHO).await;
         assert_echoes(&mut stream).await;
         world.attachment = None;
@@ -106,7 +106,7 @@ fn the_server_reaches_the_agent_on_connections_from_before_and_after_attaching()
 fn a_sandbox_at_its_connection_limit_stalls_no_other() {
     isolated(async |world| {
         raise_file_limit();
-        world.set_policy(json!({"allow": ["*"]}));
+        world.set_policy(json!({"allow": ["*"]})).await;
         let address = world.vm.resolve("api.example.com").await.unwrap();
         let greeted = async || {
             let mut stream = world.vm.connect_to(address, GREETER).await?;
@@ -120,14 +120,12 @@ fn a_sandbox_at_its_connection_limit_stalls_no_other() {
         world.logged(Reason::ConnectionLimit).await;
 
         let vm = Vm::new("second").await;
-        let network =
-            world.gateway.network(world.owner.clone(), NameMap::default(), world.owner.clone());
+        let network = world.gateway.network(world.owner.clone(), NameMap::default());
         let _attachment = vm.attach(&network).await;
         assert_eq!(vm.resolve("api.example.com").await, None, "it has a policy of its own");
-        network.set_policy(
-            Rules::new(Policy { allow: vec!["api.example.com".into()], ..Policy::default() })
-                .unwrap(),
-        );
+        let policy = Policy { allow: vec!["api.example.com".into()], ..Policy::default() };
+        network.enforce(Rules::new(policy).unwrap(), None);
+        network.flush().await;
         assert_eq!(vm.run("curl -sS https://api.example.com").await, "hello HTTP/2.0");
 
         open.pop();
@@ -139,7 +137,7 @@ fn a_sandbox_at_its_connection_limit_stalls_no_other() {
 fn connections_that_the_guest_has_closed_give_way_to_new_ones() {
     isolated(async |world| {
         raise_file_limit();
-        world.set_policy(json!({"allow": ["*"]}));
+        world.set_policy(json!({"allow": ["*"]})).await;
         let address = world.vm.resolve("api.example.com").await.unwrap();
         for _ in 0..limits::CONNECTIONS + 10 {
             let mut stream = world.vm.connect_to(address, CLINGER).await.unwrap();
@@ -151,10 +149,11 @@ fn connections_that_the_guest_has_closed_give_way_to_new_ones() {
 #[test]
 fn a_rate_limits_both_directions_together() {
     isolated(async |world| {
-        world.set_policy(json!({"allow": ["*"]}));
+        world.set_policy(json!({"allow": ["*"]})).await;
         let mut stream = world.vm.connect("api.example.com", ECHO).await;
         assert_echoes(&mut stream).await;
-        world.network.set_rate(Some(1 << 20));
+        world.network.enforce((*world.network.policy()).clone(), Some(1 << 20));
+        world.network.flush().await;
         let (began, mut piece) = (Instant::now(), vec![0; 16 << 10]);
         for _ in 0..48 {
             stream.write_all(&piece).await.unwrap();
@@ -168,7 +167,7 @@ fn a_rate_limits_both_directions_together() {
 #[test]
 fn the_clusters_other_machines_are_refused_as_the_host_is() {
     isolated(async |world| {
-        world.set_policy(json!({"allow": ["*"]}));
+        world.set_policy(json!({"allow": ["*"]})).await;
         // The test's namespace has no route to this address.
         let machine = Ipv4Addr::new(203, 0, 113, 7);
         assert!(!world.gateway.is_internal(machine.into()));

@@ -4,10 +4,12 @@
 // Helpers may panic too, though clippy knows only `#[test]` functions as tests.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod approvals;
 mod lifecycle;
 mod names;
 mod postgres;
 mod protocols;
+mod restrictions;
 mod secrets;
 mod sites;
 mod web;

@@ -32,7 +32,7 @@ fn without_a_policy_everything_is_refused_with_the_entry_that_it_needs() {
         assert_reset(&mut world.vm.connect_to(sites::ADDRESS, sites::GREETER).await.unwrap()).await;
         assert!(world.sites.take_seen().is_empty());
 
-        world.set_policy(json!({"allow": ["203.0.113.10:80"]}));
+        world.set_policy(json!({"allow": ["203.0.113.10:80"]})).await;
         assert_eq!(world.status("http://203.0.113.10").await, "200");
     });
 }
@@ -40,7 +40,7 @@ fn without_a_policy_everything_is_refused_with_the_entry_that_it_needs() {
 #[test]
 fn a_service_lookup_is_refused_without_naming_an_entry() {
     isolated(async |world| {
-        world.set_policy(json!({"allow": ["api.example.com"]}));
+        world.set_policy(json!({"allow": ["api.example.com"]})).await;
         let mut query = Message::query();
         let service = "_http._tcp.api.example.com.".parse().unwrap();
         query.add_query(Query::query(service, RecordType::SRV));
@@ -62,7 +62,7 @@ fn a_service_lookup_is_refused_without_naming_an_entry() {
 #[test]
 fn a_name_opens_neither_its_address_nor_its_other_ports() {
     isolated(async |world| {
-        world.set_policy(json!({"allow": ["*.example.com"], "deny": ["other.example.com"]}));
+        world.set_policy(json!({"allow": ["*.example.com"], "deny": ["other.example.com"]})).await;
         assert_eq!(world.vm.resolve("other.example.com").await, None);
         assert_eq!(world.logged(Reason::Denied).await.rule.unwrap(), "other.example.com");
         assert_eq!(world.status("http://api.example.com:8080").await, "403 not_allowed");
@@ -73,7 +73,7 @@ fn a_name_opens_neither_its_address_nor_its_other_ports() {
 
         let over_tcp = "RES_OPTIONS=use-vc curl -sS https://API.example.com./";
         assert_eq!(world.vm.run(over_tcp).await, "hello HTTP/2.0");
-        world.set_policy(json!({"allow": ["*.example.com"], "deny": ["203.0.113.0/24"]}));
+        world.set_policy(json!({"allow": ["*.example.com"], "deny": ["203.0.113.0/24"]})).await;
         assert_eq!(world.status("https://api.example.com").await, "403 denied");
     });
 }
@@ -81,7 +81,7 @@ fn a_name_opens_neither_its_address_nor_its_other_ports() {
 #[test]
 fn udp_and_the_host_address_fail_at_once_under_any_policy() {
     isolated(async |world| {
-        world.set_policy(json!({"allow": ["*"]}));
+        world.set_policy(json!({"allow": ["*"]})).await;
         let _service =
             within(&world.vm.host_side, || std::net::TcpListener::bind("0.0.0.0:80")).unwrap();
         let refused = world.vm.connect_to(HOST_ADDRESS, 80).await.unwrap_err();
@@ -104,10 +104,10 @@ fn a_cached_address_works_after_a_restart_and_a_rollback() {
         let policy = json!({"allow": ["api.example.com"]});
         let cached =
             |address| format!("--resolve api.example.com:443:{address} https://api.example.com");
-        world.set_policy(policy.clone());
+        world.set_policy(policy.clone()).await;
         let address = world.vm.resolve("api.example.com").await.unwrap();
         world.restart(None).await;
-        world.set_policy(policy);
+        world.set_policy(policy).await;
         assert_eq!(world.status(&cached(address)).await, "200");
 
         let elsewhere = Ipv4Addr::new(198, 18, 1, 1);
@@ -121,7 +121,7 @@ fn a_cached_address_works_after_a_restart_and_a_rollback() {
 #[test]
 fn no_address_is_handed_out_until_it_is_saved() {
     isolated(async |world| {
-        world.set_policy(json!({"allow": ["api.example.com"]}));
+        world.set_policy(json!({"allow": ["api.example.com"]})).await;
         world.owner.is_disk_full.store(true, Ordering::SeqCst);
         assert_eq!(world.vm.resolve("api.example.com").await, None);
         world.owner.is_disk_full.store(false, Ordering::SeqCst);

@@ -33,13 +33,13 @@ fn a_guest_without_a_password_is_logged_in_with_scram() {
         };
         let allow = ["db.example.com:5432", "wrong.example.net:5432"];
 
-        world.set_policy(json!({"allow": allow}));
+        world.set_policy(json!({"allow": allow})).await;
         let relayed = psql("host=db.example.com user=app sslmode=disable").await;
         assert!(relayed.contains("no password supplied"), "{relayed}");
 
         let login = json!({"user": "app", "secret": "token", "database": "postgres"});
         let inject = allow.map(|host| json!({"host": host, "postgres": login}));
-        world.set_policy(json!({"allow": allow, "inject": inject}));
+        world.set_policy(json!({"allow": allow, "inject": inject})).await;
         for options in ["sslmode=disable", "sslmode=verify-full user=other dbname=postgres"] {
             assert_eq!(psql(&format!("host=db.example.com {options}")).await, "app|postgres|t");
         }

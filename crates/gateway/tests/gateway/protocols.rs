@@ -7,15 +7,15 @@ use warren_gateway::Reason;
 use crate::sites::{ECHO, GREETER, TLS_ECHO, tls_client};
 use crate::world::{World, assert_reset, isolated, read_through};
 
-fn allow_ports(world: &World, ports: &[u16]) {
+async fn allow_ports(world: &World, ports: &[u16]) {
     let entries: Vec<_> = ports.iter().map(|port| format!("api.example.com:{port}")).collect();
-    world.set_policy(json!({"allow": entries}));
+    world.set_policy(json!({"allow": entries})).await;
 }
 
 #[test]
 fn other_protocols_are_relayed_whichever_side_speaks_first() {
     isolated(async |world| {
-        allow_ports(&world, &[GREETER, ECHO, TLS_ECHO]);
+        allow_ports(&world, &[GREETER, ECHO, TLS_ECHO]).await;
         let mut stream = world.vm.connect("api.example.com", GREETER).await;
         read_through(&mut stream, "SSH-2.0-mock\r\n").await;
         stream.write_all(b"SSH-2.0-guest\r\n").await.unwrap();
@@ -41,7 +41,7 @@ fn other_protocols_are_relayed_whichever_side_speaks_first() {
 #[test]
 fn the_relay_is_no_way_round_the_checks_on_tls_and_http() {
     isolated(async |world| {
-        allow_ports(&world, &[80, 443, 8080, 8443, GREETER]);
+        allow_ports(&world, &[80, 443, 8080, 8443, GREETER]).await;
         for (port, bytes) in [
             (80, &b"SSH-2.0-guest\r\n"[..]),
             (443, b"\0\0\0\0"),

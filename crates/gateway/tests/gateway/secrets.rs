@@ -7,6 +7,7 @@ use hyper::body::Frame;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
+use warren_gateway::Reason;
 
 use crate::sites::tls_client;
 use crate::world::{TOKEN, isolated, read_through};
@@ -23,10 +24,11 @@ fn a_secret_goes_only_where_its_rule_says() {
     isolated(async |world| {
         let rule = json!({"host": "api.example.com", "header": "Authorization", "value": "${secret:token}",
             "methods": ["GET"], "path_prefix": "/v1/"});
-        world.set_policy(json!({"allow": ["*"], "inject": [rule]}));
+        world.set_policy(json!({"allow": ["*"], "inject": [rule]})).await;
         for (arguments, expected) in [
             ("--http1.1 -H connection:authorization https://api.example.com/v1/a", TOKEN),
             ("--http2 -H authorization:second https://api.example.com/v1/a", TOKEN),
+            ("https://api.example.com/v1/@scope%2fname", TOKEN),
             ("-X POST https://api.example.com/v1/a", "guest"),
             ("https://api.example.com/v2/a", "guest"),
             ("--path-as-is https://api.example.com/v1/../a", "guest"),
@@ -35,13 +37,18 @@ fn a_secret_goes_only_where_its_rule_says() {
             assert_eq!(world.status(&format!("-H authorization:guest {arguments}")).await, "200");
             assert_eq!(world.sites.take_seen()[0].split(' ').nth(2), Some(expected), "{arguments}");
         }
+        let near_miss = world.logged(Reason::NotInjected).await.detail;
+        assert_eq!(
+            near_miss,
+            "the path has a '..' segment, so authorization is not set on GET /v1/../a"
+        );
     });
 }
 
 #[test]
 fn a_redirect_carries_no_secret_and_a_body_is_left_alone() {
     isolated(async |world| {
-        world.set_policy(bearer());
+        world.set_policy(bearer()).await;
         assert_eq!(world.status("-L https://api.example.com/redirect").await, "200");
         let expected =
             [format!("api.example.com /redirect Bearer {TOKEN}"), "other.example.com /".into()];
@@ -56,7 +63,7 @@ fn the_most_specific_rule_sets_a_header() {
     isolated(async |world| {
         let rules = [("*.com", "wide"), ("*.example.com", "narrow"), ("api.example.com", "exact")];
         let inject = rules.map(|(host, value)| json!({"host": host, "value": value}));
-        world.set_policy(json!({"allow": ["*"], "inject": inject}));
+        world.set_policy(json!({"allow": ["*"], "inject": inject})).await;
         assert_eq!(world.curl("https://api.example.com/echo").await, "exact");
         assert_eq!(world.curl("https://other.example.com/echo").await, "narrow");
     });
@@ -65,7 +72,7 @@ fn the_most_specific_rule_sets_a_header() {
 #[test]
 fn each_request_looks_its_secret_up_and_fails_without_it() {
     isolated(async |world| {
-        world.set_policy(bearer());
+        world.set_policy(bearer()).await;
         let socket = world.vm.connect("api.example.com", 443).await;
         let mut stream = tls_client(socket, "/run/gateway.pem", Vec::new(), None).await;
         for value in ["first-value", "second-value"] {
@@ -87,7 +94,7 @@ fn each_request_looks_its_secret_up_and_fails_without_it() {
 #[test]
 fn an_echoed_secret_reaches_neither_the_guest_nor_the_log() {
     isolated(async |world| {
-        world.set_policy(bearer());
+        world.set_policy(bearer()).await;
         for version in ["--http1.1", "--http2"] {
             for path in ["echo", "split", "gzip"] {
                 let reply =
@@ -107,6 +114,7 @@ fn an_echoed_secret_reaches_neither_the_guest_nor_the_log() {
             );
         }
         assert!(world.sites.take_seen().iter().all(|request| request.ends_with(TOKEN)));
+        world.network.flush().await;
         assert!(!format!("{:?}", world.network.log().page(0, usize::MAX)).contains(TOKEN));
     });
 }
@@ -117,7 +125,7 @@ fn basic_credentials_are_sent_and_scrubbed_in_base64() {
         world.set_secret("password", "open sesame", None);
         let rule =
             json!({"host": "api.example.com", "basic": {"user": "Aladdin", "secret": "password"}});
-        world.set_policy(json!({"allow": ["api.example.com"], "inject": [rule]}));
+        world.set_policy(json!({"allow": ["api.example.com"], "inject": [rule]})).await;
         assert_eq!(
             world.curl("https://api.example.com/split").await,
             format!("Basic {}==", "*".repeat(26))
@@ -132,7 +140,7 @@ fn basic_credentials_are_sent_and_scrubbed_in_base64() {
 #[test]
 fn what_could_not_be_scrubbed_is_not_asked_for_or_passed_on() {
     isolated(async |world| {
-        world.set_policy(bearer());
+        world.set_policy(bearer()).await;
         let asking =
             "-r 0-9 --compressed -H x-http-method-override:PUT https://api.example.com/asked";
         assert_eq!(world.curl(asking).await, "|identity||");
@@ -155,7 +163,7 @@ fn websockets_and_event_streams_flow_unbuffered() {
         for (policy, expected) in
             [(json!({"allow": ["api.example.com"]}), "guest"), (bearer(), MASKED)]
         {
-            world.set_policy(policy);
+            world.set_policy(policy).await;
             let open = async |request: &str| {
                 let socket = world.vm.connect("api.example.com", 443).await;
                 let mut stream = tls_client(socket, "/run/gateway.pem", Vec::new(), None).await;
@@ -181,7 +189,7 @@ fn websockets_and_event_streams_flow_unbuffered() {
 #[test]
 fn a_grpc_stream_answers_each_message_before_the_next_is_sent() {
     isolated(async |world| {
-        world.set_policy(bearer());
+        world.set_policy(bearer()).await;
         let socket = world.vm.connect("api.example.com", 443).await;
         let stream = tls_client(socket, "/run/gateway.pem", vec![b"h2".into()], None).await;
         let handshake =

@@ -5,12 +5,12 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use warren_gateway::{Proxy, Reason};
 
 use crate::sites::{self, tls_client};
-use crate::world::{TOKEN, isolated, read_through, skip};
+use crate::world::{TOKEN, isolated, read_through, skip, worker_pid};
 
 #[test]
 fn curl_reaches_an_allowed_name_over_each_version() {
     isolated(async |world| {
-        world.set_policy(json!({"allow": ["api.example.com", "api.example.com:8443"]}));
+        world.set_policy(json!({"allow": ["api.example.com", "api.example.com:8443"]})).await;
         for (arguments, expected) in [
             ("--http1.1 https://api.example.com", "hello HTTP/1.1"),
             ("--http2 https://api.example.com", "hello HTTP/2.0"),
@@ -32,15 +32,15 @@ fn curl_reaches_an_allowed_name_over_each_version() {
             );
             assert_eq!(world.vm.run(&upload).await, "3000000");
         }
-        let traffic = world.network.traffic();
-        assert!(traffic.sent > 6_000_000 && traffic.received > 6_000_000, "{traffic:?}");
+        world.network.flush().await;
+        assert!(world.network.sent_bytes() > 6_000_000);
     });
 }
 
 #[test]
 fn a_sites_early_refusal_says_that_the_connection_ends() {
     isolated(async |world| {
-        world.set_policy(json!({"allow": ["api.example.com"]}));
+        world.set_policy(json!({"allow": ["api.example.com"]})).await;
         let post = "--http1.1 -d part -w '%header{connection}' https://api.example.com";
         assert_eq!(world.curl(&format!("-H content-length:100 {post}/redirect")).await, "close");
         assert_eq!(world.curl(&format!("{post}/mirror")).await, "part");
@@ -50,7 +50,7 @@ fn a_sites_early_refusal_says_that_the_connection_ends() {
 #[test]
 fn strict_python_and_node_accept_our_certificates() {
     isolated(async |world| {
-        world.set_policy(json!({"allow": ["api.example.com"]}));
+        world.set_policy(json!({"allow": ["api.example.com"]})).await;
         let python = "-c 'import ssl, urllib.request as u
 c = ssl.create_default_context(); c.verify_flags |= ssl.VERIFY_X509_STRICT
 print(u.urlopen(\"https://api.example.com\", context=c).read().decode())'";
@@ -70,7 +70,7 @@ fn another_site_at_the_same_address_cannot_be_named() {
     isolated(async |world| {
         world.set_policy(
             json!({"allow": ["api.example.com", "api.example.com:8080", "api.example.com:8443"]}),
-        );
+        ).await;
         for port in [443, 8443] {
             let by_sni = format!("--connect-to ::api.example.com:{port} https://other.example.com");
             assert_eq!(world.status(&by_sni).await, "403 sni_mismatch");
@@ -99,9 +99,11 @@ fn another_site_at_the_same_address_cannot_be_named() {
 fn passthrough_and_the_wildcard_show_the_sites_own_certificate() {
     isolated(async |world| {
         let own = "--cacert /run/root.pem https://api.example.com";
-        world.set_policy(json!({"allow": ["*"]}));
+        world.set_policy(json!({"allow": ["*"]})).await;
         assert_eq!(world.status(own).await, "200");
-        world.set_policy(json!({"allow": ["api.example.com"], "passthrough": ["api.example.com"]}));
+        world
+            .set_policy(json!({"allow": ["api.example.com"], "passthrough": ["api.example.com"]}))
+            .await;
         assert_eq!(world.status(own).await, "200");
         for other in ["other.example.com", "203.0.113.10"] {
             let arguments = format!("-k --connect-to ::api.example.com: https://{other}");
@@ -113,7 +115,7 @@ fn passthrough_and_the_wildcard_show_the_sites_own_certificate() {
 #[test]
 fn an_upstream_that_is_missing_or_has_the_wrong_certificate_is_a_502() {
     isolated(async |world| {
-        world.set_policy(json!({"allow": ["wrong.example.net", "missing.example.com"]}));
+        world.set_policy(json!({"allow": ["wrong.example.net", "missing.example.com"]})).await;
         assert_eq!(world.status("https://wrong.example.net").await, "502 upstream_tls");
         assert_eq!(world.status("https://missing.example.com").await, "502 upstream_unreachable");
         assert!(world.sites.take_seen().is_empty());
@@ -126,7 +128,9 @@ fn a_large_client_hello_in_small_records_and_segments_is_read() {
         for (passthrough, roots) in
             [(json!([]), "/run/gateway.pem"), (json!(["api.example.com"]), "/run/root.pem")]
         {
-            world.set_policy(json!({"allow": ["api.example.com"], "passthrough": passthrough}));
+            world
+                .set_policy(json!({"allow": ["api.example.com"], "passthrough": passthrough}))
+                .await;
             let mut socket = world.vm.connect("api.example.com", 443).await;
             let (near, mut far) = tokio::io::duplex(97);
             tokio::spawn(async move { tokio::io::copy_bidirectional(&mut far, &mut socket).await });
@@ -142,7 +146,7 @@ fn a_large_client_hello_in_small_records_and_segments_is_read() {
 #[test]
 fn an_oversized_head_is_not_forwarded() {
     isolated(async |world| {
-        world.set_policy(json!({"allow": ["api.example.com"]}));
+        world.set_policy(json!({"allow": ["api.example.com"]})).await;
         let mut stream = world.vm.connect("api.example.com", 80).await;
         let request = format!(
             "GET / HTTP/1.1\r\nx: {}\r\n\r\n",
@@ -160,7 +164,7 @@ fn a_cut_off_body_never_looks_complete() {
     isolated(async |world| {
         for inject in [json!([]), json!([{"host": "api.example.com", "value": "${secret:token}"}])]
         {
-            world.set_policy(json!({"allow": ["api.example.com"], "inject": inject}));
+            world.set_policy(json!({"allow": ["api.example.com"], "inject": inject})).await;
             for arguments in ["--http1.1 https", "--http2 https", "--http1.0 http"] {
                 let script =
                     format!("curl -so /dev/null {arguments}://api.example.com/cut || echo failed");
@@ -175,7 +179,7 @@ fn a_cut_off_body_never_looks_complete() {
 fn a_large_download_is_streamed_not_buffered() {
     isolated(async |world| {
         let peak_kib = || -> usize {
-            let status = std::fs::read_to_string("/proc/self/status").unwrap();
+            let status = std::fs::read_to_string(format!("/proc/{}/status", worker_pid())).unwrap();
             status
                 .split_once("VmHWM:")
                 .unwrap()
@@ -186,7 +190,7 @@ fn a_large_download_is_streamed_not_buffered() {
                 .parse()
                 .unwrap()
         };
-        world.set_policy(json!({"allow": ["api.example.com"]}));
+        world.set_policy(json!({"allow": ["api.example.com"]})).await;
         assert_eq!(world.status("https://api.example.com").await, "200");
         let before = peak_kib();
         for version in ["--http1.1", "--http2"] {
@@ -207,7 +211,7 @@ fn injection_works_through_the_operators_proxy() {
         let url = format!("http://user:pass@{}:{}", sites::ADDRESS, sites::PROXY);
         world.restart(Some(Proxy::new(&url, "other.example.com").unwrap())).await;
         let inject = json!([{"host": "*.example.com", "value": "${secret:token}"}]);
-        world.set_policy(json!({"allow": ["*.example.com"], "inject": inject}));
+        world.set_policy(json!({"allow": ["*.example.com"], "inject": inject})).await;
 
         // Only the proxy can resolve the second name.
         for host in ["api.example.com", "remote.example.com"] {

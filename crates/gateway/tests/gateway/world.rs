@@ -16,9 +16,10 @@ use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::process::Command;
+use tokio::sync::{mpsc, oneshot};
 use warren_gateway::{
-    Attachment, Authority, Config, Decision, Gateway, NameMap, NameStore, Network, Proxy, Reason,
-    Rules, Secret, SecretError, SecretValue, Secrets,
+    Attachment, Authority, Config, Decision, Gateway, Held, NameMap, Network, Proxy, Reason, Rules,
+    Secret, SecretError, SecretValue,
 };
 use warren_protocol::{GUEST_ADDRESS, HOST_ADDRESS};
 
@@ -67,29 +68,40 @@ pub(crate) async fn shell(script: &str) {
     assert!(output.status.success(), "{script}\n{}", String::from_utf8_lossy(&output.stderr));
 }
 
-/// The secrets and saved names that the server would keep.
-#[derive(Default)]
+#[test]
+#[ignore = "not a test: the others run it as their gateway's worker"]
+fn worker() {
+    warren_gateway::run_worker().unwrap();
+}
+
+/// The secrets and saved names that the server would keep, and the person whom it would ask.
 pub(crate) struct Owner {
     pub secrets: Mutex<HashMap<String, Secret>>,
     pub names: Mutex<NameMap>,
     pub is_disk_full: AtomicBool,
+    questions: mpsc::UnboundedSender<Question>,
 }
 
+pub(crate) type Question = (Held, oneshot::Sender<bool>);
+
 #[async_trait]
-impl Secrets for Owner {
-    async fn get(&self, name: &str) -> Result<Secret, SecretError> {
+impl warren_gateway::Owner for Owner {
+    async fn secret(&self, name: &str) -> Result<Secret, SecretError> {
         self.secrets.lock().get(name).cloned().ok_or(SecretError::NotFound)
     }
-}
 
-#[async_trait]
-impl NameStore for Owner {
-    async fn save(&self, names: NameMap) -> io::Result<()> {
+    async fn save_names(&self, names: NameMap) -> io::Result<()> {
         if self.is_disk_full.load(Ordering::SeqCst) {
             return Err(io::ErrorKind::StorageFull.into());
         }
         *self.names.lock() = names;
         Ok(())
+    }
+
+    async fn ask(&self, held: Held, _: jiff::Timestamp) -> io::Result<bool> {
+        let (sender, answer) = oneshot::channel();
+        self.questions.send((held, sender)).unwrap();
+        answer.await.map_err(io::Error::other)
     }
 }
 
@@ -100,6 +112,7 @@ pub(crate) struct World {
     pub vm: Vm,
     pub network: Network,
     pub attachment: Option<Attachment>,
+    questions: tokio::sync::Mutex<mpsc::UnboundedReceiver<Question>>,
 }
 
 impl World {
@@ -117,13 +130,16 @@ impl World {
             ip address add {site} dev lo"
         ))
         .await;
-        let (sites, vm, owner) =
-            (Sites::start().await, Vm::new("first").await, Arc::<Owner>::default());
-        let gateway = gateway(&sites, Authority::generate().unwrap(), None);
+        let (sites, vm) = (Sites::start().await, Vm::new("first").await);
+        let ((questions, asked), (secrets, names, is_disk_full)) =
+            (mpsc::unbounded_channel(), Default::default());
+        let owner = Arc::new(Owner { secrets, names, is_disk_full, questions });
+        let gateway = gateway(&sites, Authority::generate().unwrap(), None).await;
         fs::write("/run/gateway.pem", gateway.authority().certificate_pem()).unwrap();
-        let network = gateway.network(owner.clone(), NameMap::default(), owner.clone());
+        let network = gateway.network(owner.clone(), NameMap::default());
         let attachment = Some(vm.attach(&network).await);
-        let world = Self { sites, gateway, owner, vm, network, attachment };
+        let world =
+            Self { sites, gateway, owner, vm, network, attachment, questions: asked.into() };
         world.set_secret("token", TOKEN, None);
         world
     }
@@ -132,14 +148,19 @@ impl World {
     pub(crate) async fn restart(&mut self, proxy: Option<Proxy>) {
         self.attachment = None;
         let authority = Authority::from_pem(&self.gateway.authority().to_pem()).unwrap();
-        self.gateway = gateway(&self.sites, authority, proxy);
+        self.gateway = gateway(&self.sites, authority, proxy).await;
         let names = self.owner.names.lock().clone();
-        self.network = self.gateway.network(self.owner.clone(), names, self.owner.clone());
+        self.network = self.gateway.network(self.owner.clone(), names);
         self.attachment = Some(self.vm.attach(&self.network).await);
     }
 
-    pub(crate) fn set_policy(&self, policy: Value) {
-        self.network.set_policy(Rules::new(serde_json::from_value(policy).unwrap()).unwrap());
+    pub(crate) async fn set_policy(&self, policy: Value) {
+        self.network.enforce(Rules::new(serde_json::from_value(policy).unwrap()).unwrap(), None);
+        self.network.flush().await;
+    }
+
+    pub(crate) async fn question(&self) -> Question {
+        self.questions.lock().await.recv().await.unwrap()
     }
 
     pub(crate) fn set_secret(&self, name: &str, value: &str, host: Option<&str>) {
@@ -173,10 +194,12 @@ impl World {
     }
 }
 
-fn gateway(sites: &Sites, authority: Authority, proxy: Option<Proxy>) -> Gateway {
-    let allow_internal = vec![std::net::IpAddr::V4(sites::ADDRESS).into()];
-    Gateway::new(Config { authority, allow_internal, proxy, roots: vec![sites.root.clone()] })
-        .unwrap()
+async fn gateway(sites: &Sites, authority: Authority, proxy: Option<Proxy>) -> Gateway {
+    let (allow_internal, roots) =
+        (vec![std::net::IpAddr::V4(sites::ADDRESS).into()], vec![sites.root.clone()]);
+    let gateway = Gateway::new(Config { authority, allow_internal, proxy, roots });
+    gateway.start(&["--exact", "world::worker", "--ignored", "--nocapture"]).await.unwrap();
+    gateway
 }
 
 pub(crate) struct Vm {
@@ -239,6 +262,17 @@ impl Vm {
         stream.set_nodelay(true)?;
         Ok(stream)
     }
+}
+
+/// The test has a process namespace of its own, so there is no other.
+pub(crate) fn worker_pid() -> i32 {
+    let pids =
+        fs::read_dir("/proc").unwrap().filter_map(|it| it.ok()?.file_name().to_str()?.parse().ok());
+    let is_worker = |pid: &i32| {
+        fs::read_to_string(format!("/proc/{pid}/cmdline"))
+            .is_ok_and(|it| it.contains("world::worker"))
+    };
+    pids.into_iter().find(is_worker).unwrap()
 }
 
 /// Makes a socket in another network namespace.

@@ -36,6 +36,7 @@ fn add_to_policy(policy: &mut Policy, name: &str, value: &str) -> Result<()> {
             ));
         }
         "allow" => policy.allow.push(value.into()),
+        "ask" => policy.ask.push(value.into()),
         "deny" => policy.deny.push(value.into()),
         "secret" => {
             let (secret, host) =
@@ -43,7 +44,7 @@ fn add_to_policy(policy: &mut Policy, name: &str, value: &str) -> Result<()> {
             policy.send_secret(secret, host);
         }
         _ => {
-            let known = "allow, deny, secret, template, vcpus, memory_mib, disk_mib and label";
+            let known = "allow, ask, deny, secret, template, vcpus, memory_mib, disk_mib and label";
             return Err(invalid(name, format!("is unknown; there are {known}")));
         }
     }

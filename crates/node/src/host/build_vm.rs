@@ -41,8 +41,10 @@ impl BuildVm for RealBuildVm {
     }
 
     async fn refusals(&self) -> Result<Vec<Decision>> {
-        let logs = self.network.iter().map(|network| network.log().page(0, usize::MAX));
-        Ok(logs.flat_map(|log| log.decisions).filter(|decision| !decision.allowed).collect())
+        let Some(network) = &self.network else { return Ok(Vec::new()) };
+        network.flush().await;
+        let decisions = network.log().page(0, usize::MAX).decisions.into_iter();
+        Ok(decisions.filter(|decision| !decision.allowed).collect())
     }
 }
 

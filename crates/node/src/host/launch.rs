@@ -228,7 +228,8 @@ async fn first_wake(host: &Host, machine: &mut RealMachine, launch: Launch<'_>) 
 }
 
 async fn trust_gateway(host: &Host, machine: &RealMachine) -> Result<()> {
-    machine.tell_within(WAKE_LIMIT, Request::Trust { certificate: host.authority.clone() }).await
+    let (certificate, known_host) = (host.authority.clone(), Some(host.known_host.clone()));
+    machine.tell_within(WAKE_LIMIT, Request::Trust { certificate, known_host }).await
 }
 
 /// Polls the agent's port, which opens last in a boot. Until the guest has a network, connections

@@ -71,6 +71,8 @@ pub struct Host {
     standby_memory_mib: u64,
     /// The certificate of the gateway's CA, as PEM.
     authority: String,
+    /// The line by which a guest's ssh trusts the gateway.
+    known_host: String,
     fingerprint: String,
     pub(crate) admission: NodeAdmission,
     memory: Memory,

@@ -164,6 +164,7 @@ impl HostBuilder {
         Ok(Arc::new(Host {
             fingerprint: hex::encode(digest(&SHA256, parts.join("\n").as_bytes())),
             authority: authority.certificate_pem().into(),
+            known_host: authority.ssh_known_hosts_line(),
             store: self.store.clone(),
             vms: self.vms.clone(),
             cgroups: self.cgroups,

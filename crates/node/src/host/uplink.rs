@@ -56,7 +56,8 @@ impl Uplink {
             Some(listeners) => listeners,
             None => listen(namespace).await?,
         };
-        *self = Self::Online { _attachment: network.serve(listeners), network: network.clone() };
+        let _attachment = network.serve(listeners).map_err(unattached)?;
+        *self = Self::Online { _attachment, network: network.clone() };
         Ok(())
     }
 

@@ -123,7 +123,7 @@ impl Task {
     /// Lets the guest run again. After a failure each probe retries, until it counts as crashed.
     pub(super) async fn continue_guest(&mut self) {
         if let (Some(running), Some(egress)) = (&mut self.running, &self.egress) {
-            let online = running.machine.go_online(&egress.network).await;
+            let online = running.machine.go_online(egress.network()).await;
             if let Err(error) = &online {
                 tracing::warn!(%error, "the sandbox has no network yet");
             }

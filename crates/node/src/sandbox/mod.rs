@@ -329,16 +329,16 @@ impl Task {
     }
 
     /// The sandbox's network, with the record's policy in force.
-    async fn network(&mut self) -> Result<Arc<Network>> {
+    async fn network(&mut self) -> Result<Network> {
         if let Some(egress) = &self.egress {
-            return Ok(egress.network.clone());
+            return Ok(egress.network().clone());
         }
-        let network = self.services.networks.of(&self.id).await?;
+        let egress = Egress::new(self.services.networks.of(&self.id).await?);
+        let network = egress.network().clone();
         let history = Arc::downgrade(&self.history);
         network.observe(move |outside| {
             history.upgrade().iter().for_each(|it| it.note_outside(outside))
         });
-        let egress = Egress { reported_bytes: network.traffic().sent, network: network.clone() };
         self.egress.insert(egress).enforce(&self.record);
         Ok(network)
     }
@@ -358,7 +358,7 @@ impl Task {
         let mut defaults = self.record.defaults.clone();
         if let Some(egress) = &self.egress {
             // A variable that the user has set wins over a placeholder.
-            let placeholders = egress.network.policy().placeholders();
+            let placeholders = egress.network().policy().placeholders();
             defaults.env = placeholders.into_iter().chain(defaults.env).collect();
         }
         GuestEndpoint::new(agent, self.record.state.generation, size, defaults)

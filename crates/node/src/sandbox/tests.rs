@@ -91,8 +91,7 @@ fn with_server(world: &World, work: impl AsyncFnOnce(Arc<Node>)) {
     let serving = async {
         let authority = Authority::generate().unwrap();
         let gateway =
-            Gateway::new(Config { authority, allow_internal: vec![], proxy: None, roots: vec![] })
-                .unwrap();
+            Gateway::new(Config { authority, allow_internal: vec![], proxy: None, roots: vec![] });
         let node = Node::new(Arc::new(world.clone()), Arc::new(world.clone()), gateway);
         let mut known: Vec<_> = world
             .facts()

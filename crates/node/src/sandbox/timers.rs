@@ -12,7 +12,7 @@ use warren_protocol::Status;
 
 use super::limits::{disk_limits, stalled};
 use super::probes::{FIRST_PROBE, ProbeState};
-use super::{Egress, Running, Task};
+use super::{Running, Task};
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(10);
 /// How often the stored settings are read, in case a `Refresh` request was lost.
@@ -68,9 +68,12 @@ impl Task {
         let stored = self.services.records.read(&self.id).await;
         if let (Err(_), Some(egress)) = (&stored, &self.egress) {
             // A policy that cannot be read may have been tightened, so it counts as the empty one.
-            egress.network.set_policy(Rules::default());
+            egress.network().enforce(Rules::default(), None);
         }
         self.apply_settings(stored?);
+        if let Some(egress) = &self.egress {
+            egress.network().flush().await;
+        }
         self.gate.note_activity();
         // A running sandbox's deadline is for `run_timers`.
         if self.running.is_none() && self.record.has_expired() {
@@ -253,7 +256,9 @@ impl Task {
     pub(super) async fn report_usage(&mut self) {
         let Some(running) = &mut self.running else { return };
         let (reported, mut used) = running.usage();
-        used.egress_bytes = self.egress.as_ref().map_or(0, Egress::unreported_bytes);
+        if let Some(egress) = &self.egress {
+            used.egress_bytes = egress.unreported_bytes().await;
+        }
         // Usage that fails to be stored is included in the next report.
         if self.services.records.add_usage(&self.id, used).await.is_ok() {
             running.probes.reported = reported;

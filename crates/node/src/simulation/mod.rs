@@ -11,9 +11,7 @@ use async_trait::async_trait;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use warren_gateway::Gateway;
-use warren_model::{
-    CheckpointId, Code, Decision, Error, NetworkLog, ProjectId, Result, SandboxId, Size, Vmm,
-};
+use warren_model::{CheckpointId, Code, Decision, Error, ProjectId, Result, SandboxId, Size, Vmm};
 use warren_node_api::{
     BuildNetwork, BuildVm, ByteStream, Captured, CheckpointSource, CommandDefaults, Contents,
     Guest, GuestEndpoint, ImportedCheckpoint, LocalNode, NodeApi, Pending, Progress, RecordStore,
@@ -62,13 +60,11 @@ impl NodeApi for SimulatedNode {
         Ok(())
     }
 
-    async fn network_log(
-        &self,
-        _: &SandboxId,
-        _: u64,
-        _: usize,
-        _: Duration,
-    ) -> Result<NetworkLog> {
+    async fn settle_log(&self, _: &SandboxId, _: u64, _: Duration) -> Result<()> {
+        Err(no_guest())
+    }
+
+    async fn decide_approval(&self, _: &str, _: bool) -> Result<()> {
         Err(no_guest())
     }
 

@@ -10,10 +10,13 @@ use jiff::Timestamp;
 use parking_lot::{Mutex, MutexGuard};
 use tokio_util::sync::CancellationToken;
 use warren_gateway::{NameMap, Network};
-use warren_model::{CheckpointId, Code, OperationId, ProjectId, Result, SandboxId, Size, VmId};
+use warren_model::{
+    CheckpointId, Code, Decision, OperationId, ProjectId, Result, SandboxId, Size, VmId,
+};
 use warren_node_api::{
-    Agent, AgentConnector, Captured, ConnectionPurpose, Contents, Counters, DiskUse, Owner,
-    PlainSecret, Purge, RecentSteps, Record, RecordStore, StateUpdate, StepRecord, Stream, Used,
+    Agent, AgentConnector, Captured, ConnectionPurpose, Contents, Counters, DiskUse, NewApproval,
+    Owner, PlainSecret, Purge, RecentSteps, Record, RecordStore, StateUpdate, StepRecord, Stream,
+    Used,
 };
 use warren_protocol::Status;
 
@@ -137,6 +140,18 @@ impl RecordStore for World {
     }
 
     async fn save_names(&self, _: &SandboxId, _: NameMap) -> Result<()> {
+        Ok(())
+    }
+
+    async fn save_decisions(&self, _: &SandboxId, _: u64, _: Vec<Decision>) -> Result<u64> {
+        Ok(0)
+    }
+
+    async fn open_approval(&self, _: &SandboxId, _: NewApproval) -> Result<()> {
+        Ok(())
+    }
+
+    async fn close_approval(&self, _: &SandboxId, _: &str) -> Result<()> {
         Ok(())
     }
 

@@ -1,6 +1,7 @@
 //! The commands that are clients of the API.
 
 pub(crate) mod access;
+pub(crate) mod approvals;
 pub(crate) mod bisect;
 pub(crate) mod checkpoints;
 pub(crate) mod console;

@@ -23,12 +23,18 @@ pub(crate) struct Access {
     /// sources that this machine uses: @python, @node or @debian
     #[arg(long, value_name = "HOST")]
     allow: Vec<String>,
+    /// Hold each request to HOST until a person decides; see `warren approvals`
+    #[arg(long, value_name = "HOST")]
+    ask: Vec<String>,
     /// Refuse a host that --allow covers
     #[arg(long, value_name = "HOST")]
     deny: Vec<String>,
     /// Allow HOST, and send it a stored secret as a bearer token; the sandbox sees a placeholder
     #[arg(long = "secret", value_name = "NAME@HOST", value_parser = secret_and_host)]
     secrets: Vec<Pair>,
+    /// A policy as JSON, to which those flags add
+    #[arg(long, value_name = "FILE")]
+    policy: Option<PathBuf>,
 }
 
 fn secret_and_host(text: &str) -> Result<Pair> {
@@ -38,7 +44,9 @@ fn secret_and_host(text: &str) -> Result<Pair> {
 
 impl Access {
     pub(super) fn resolve(&self) -> Result<(Policy, Mirrors)> {
-        let mut policy = Policy { deny: self.deny.clone(), ..Policy::default() };
+        let mut policy = self.policy.as_deref().map(read_policy).transpose()?.unwrap_or_default();
+        policy.ask.extend(self.ask.iter().cloned());
+        policy.deny.extend(self.deny.iter().cloned());
         let mut mirrors = Mirrors::default();
         for entry in &self.allow {
             match entry.strip_prefix('@') {
@@ -75,8 +83,8 @@ pub(crate) enum NetworkCommand {
         sandbox: String,
         #[command(flatten)]
         access: Access,
-        /// A whole policy, as JSON
-        #[arg(long, value_name = "FILE", conflicts_with_all = ["allow", "deny", "secrets"])]
+        /// A whole policy, as JSON, with no other flag
+        #[arg(long, value_name = "FILE", conflicts_with_all = ["allow", "ask", "deny", "secrets", "policy"])]
         file: Option<PathBuf>,
     },
     /// Show what the gateway allowed and refused
@@ -95,8 +103,7 @@ impl NetworkCommand {
             Self::Set { sandbox, access, file } => {
                 let (mut policy, mirrors) = access.resolve()?;
                 if let Some(file) = file {
-                    policy = read_policy(&file)
-                        .with_context(|| format!("cannot use {}", file.display()))?;
+                    policy = read_policy(&file)?;
                 }
                 let client = context.connect().await?;
                 let request =
@@ -120,7 +127,8 @@ impl NetworkCommand {
 }
 
 fn read_policy(file: &Path) -> Result<Policy> {
-    Ok(serde_json::from_str(&read_text(File::open(file)?)?)?)
+    let read = || anyhow::Ok(serde_json::from_str(&read_text(File::open(file)?)?)?);
+    read().with_context(|| format!("cannot use {}", file.display()))
 }
 
 async fn page(

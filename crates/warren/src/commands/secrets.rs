@@ -40,7 +40,7 @@ impl SecretCommand {
             Self::Set { name, hosts } => {
                 let client = context.connect().await?;
                 let value = read_value(&name).await.context("cannot read the value")?;
-                let value = value.trim_end_matches(['\r', '\n']).to_owned();
+                let value = without_blank_lines(&value).to_owned();
                 let set = SetSecret {
                     value,
                     hosts: (!hosts.is_empty()).then_some(hosts),
@@ -59,6 +59,14 @@ impl SecretCommand {
             Self::Rm { name } => context.connect().await?.delete(&["secrets", &name]).await,
         }
     }
+}
+
+/// Spaces on the value's own line stay, since they may belong to a password.
+fn without_blank_lines(text: &str) -> &str {
+    let is_break = ['\r', '\n'];
+    let (start, end) = (text.len() - text.trim_start().len(), text.trim_end().len());
+    let end = text[end..].find(is_break).map_or(text.len(), |at| end + at);
+    text.get(text[..start].rfind(is_break).map_or(0, |at| at + 1)..end).unwrap_or_default()
 }
 
 async fn read_value(name: &str) -> Result<String> {

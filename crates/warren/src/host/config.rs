@@ -50,7 +50,7 @@ impl Config {
         let host = Host::open(host_config, gateway.authority(), progress.clone()).await?;
         let capacity_mib = Local::capacity_mib(&host, self.memory_capacity_mib);
         let records = control.record_store(host.vmm(), capacity_mib);
-        control.start(Local::new(host, records, gateway, capacity_mib), progress).await
+        control.start(Local::start(host, records, gateway, capacity_mib).await?, progress).await
     }
 }
 

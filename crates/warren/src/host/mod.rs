@@ -104,6 +104,11 @@ pub(crate) fn run_pager() -> Result<Infallible> {
     std::process::exit(0)
 }
 
+pub(crate) fn run_gateway() -> Result<Infallible> {
+    warren_gateway::run_worker()?;
+    std::process::exit(0)
+}
+
 pub(crate) fn bundle(folder: &Path, options: &MirrorOptions) -> Result<()> {
     let folder = std::path::absolute(folder)?;
     warren_guest_image::make_bundle(&folder, &options.mirror(), &*Progress::new().callback())

@@ -14,6 +14,7 @@ use warren_node_api::{RecordStore, Report, Unsettled};
 use super::Cluster;
 use crate::db::{Connection, Lock, Sql};
 use crate::fleet::records::{NodeIdentity, NodeRecords, member};
+use crate::tables::approvals::{self, Abandoned};
 use crate::tables::nodes::{self, NodeRow};
 use crate::tables::{replication, sandboxes};
 
@@ -73,6 +74,15 @@ impl Cluster {
             ControlCall::Names { sandbox } => channel.reply(records.names(&sandbox).await),
             ControlCall::SaveNames { sandbox, names } => {
                 channel.reply(records.save_names(&sandbox, names).await)
+            }
+            ControlCall::SaveDecisions { sandbox, dropped, decisions } => {
+                channel.reply(records.save_decisions(&sandbox, dropped, decisions).await)
+            }
+            ControlCall::OpenApproval { sandbox, approval } => {
+                channel.reply(records.open_approval(&sandbox, approval).await)
+            }
+            ControlCall::CloseApproval { sandbox, id } => {
+                channel.reply(records.close_approval(&sandbox, &id).await)
             }
             ControlCall::Secret { owner, name } => {
                 channel.reply(records.secret(&owner, &name).await)
@@ -145,6 +155,7 @@ impl Cluster {
         }
         nodes::join(&mut tx, from, address, lease, report).await?;
         nodes::event(EventType::NodeJoined, name).record(&mut tx, &Actor::default()).await?;
+        approvals::close(&mut tx, Abandoned::OnNode(name)).await?;
         let unsettled = sandboxes::unsettled(&mut tx, name).await?;
         tx.commit().await.sql()?;
         tracing::info!(node = name, address, "a node joined");

@@ -1,0 +1,32 @@
+//! The `requests` rules of a policy.
+
+use warren_model::{RequestAction, RequestRule};
+
+use super::check::{named_host, require};
+use super::entry::Entry;
+use super::filter::{Filter, Request};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Rule {
+    pub(super) host: Entry,
+    pub(super) action: RequestAction,
+    pub(super) filter: Filter,
+}
+
+impl Rule {
+    pub(super) fn check(rule: &RequestRule) -> Result<Self, String> {
+        // It would match no real path, and so a rule that was meant to restrict would not.
+        let has_star = rule.path_prefix.as_ref().is_some_and(|prefix| prefix.contains('*'));
+        require(!has_star, "path_prefix takes no wildcard; it covers every path below it")?;
+        let filter = Filter::check(&rule.methods, &rule.path_prefix)?;
+        Ok(Self { host: named_host(&rule.host)?, action: rule.action, filter })
+    }
+
+    pub(super) fn matches(&self, request: &Request) -> bool {
+        match self.action {
+            RequestAction::Allow if request.is_websocket && self.filter.has_methods() => false,
+            RequestAction::Allow => self.filter.surely_matches(request),
+            RequestAction::Ask | RequestAction::Deny => self.filter.may_match(request),
+        }
+    }
+}

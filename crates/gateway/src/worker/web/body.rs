@@ -1,0 +1,110 @@
+//! A request's body on its way out. Its start, or all of it, may have been read to be checked.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use http_body_util::BodyExt;
+use hyper::body::{Body, Frame, SizeHint};
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::timeout;
+
+use crate::limits;
+use crate::unread::Watched;
+use crate::verdict::{Reason, Verdict};
+use crate::worker::sandbox::Sandbox;
+
+pub(super) struct Outgoing {
+    read: Vec<u8>,
+    /// `None` once it has ended.
+    rest: Option<Watched>,
+    room: Option<OwnedSemaphorePermit>,
+}
+
+/// Keeps the sandbox's room taken until hyper has written the bytes.
+struct Reserved {
+    bytes: Vec<u8>,
+    _room: Option<OwnedSemaphorePermit>,
+}
+
+impl AsRef<[u8]> for Reserved {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl Outgoing {
+    pub(super) fn new(body: Watched) -> Self {
+        Self { read: Vec::new(), rest: Some(body).filter(|it| !it.is_end_stream()), room: None }
+    }
+
+    pub(super) fn read(&self) -> &[u8] {
+        &self.read
+    }
+
+    /// Reads until `is_enough`, or to the end. Returns whether it was enough.
+    pub(super) async fn read_until(
+        &mut self,
+        sandbox: &Sandbox,
+        most_bytes: usize,
+        mut is_enough: impl FnMut(&[u8]) -> Result<bool, Verdict>,
+    ) -> Result<bool, Verdict> {
+        if self.room.is_none() && self.rest.is_some() {
+            // All at once, or two requests could each wait for the other's room.
+            let length = self.size_hint().upper().map_or(usize::MAX, |bytes| bytes as usize);
+            self.room = Some(sandbox.reserve(length.min(most_bytes)).await?);
+        }
+        while !is_enough(&self.read)? {
+            if self.read.len() > most_bytes {
+                let detail = format!(
+                    "the gateway must read this body, and it is over {} MiB",
+                    most_bytes >> 20
+                );
+                return Err(Verdict::new(Reason::UnsupportedRequest, detail));
+            }
+            let Some(data) = self.next_data().await? else { return Ok(false) };
+            self.read.extend_from_slice(&data);
+        }
+        Ok(true)
+    }
+
+    /// Some clients read no reply until they have sent everything.
+    pub(super) async fn discard(mut self) {
+        (self.read, self.room) = (Vec::new(), None);
+        while let Ok(Some(_)) = self.next_data().await {}
+    }
+
+    async fn next_data(&mut self) -> Result<Option<Bytes>, Verdict> {
+        let Some(rest) = &mut self.rest else { return Ok(None) };
+        let cut_off = || Verdict::new(Reason::UnsupportedRequest, "the request's body was cut off");
+        let frame = timeout(limits::BODY_TIME, rest.frame()).await.map_err(|_| cut_off())?;
+        let data = frame.transpose().map_err(|_| cut_off())?.and_then(|it| it.into_data().ok());
+        self.rest.take_if(|_| data.is_none());
+        Ok(data)
+    }
+}
+
+impl Body for Outgoing {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        if !self.read.is_empty() {
+            let read = Reserved { bytes: std::mem::take(&mut self.read), _room: self.room.take() };
+            return Poll::Ready(Some(Ok(Frame::data(Bytes::from_owner(read)))));
+        }
+        self.rest.as_mut().map_or(Poll::Ready(None), |rest| Pin::new(rest).poll_frame(cx))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.read.is_empty() && self.rest.as_ref().is_none_or(Body::is_end_stream)
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let rest = self.rest.as_ref().map_or(Some(0), |rest| rest.size_hint().exact());
+        rest.map_or_else(SizeHint::new, |rest| SizeHint::with_exact(rest + self.read.len() as u64))
+    }
+}
