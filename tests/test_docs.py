@@ -10,13 +10,14 @@ import json
 import os
 import re
 import shlex
+import subprocess
 import sys
 from itertools import pairwise
 from pathlib import Path
 
 import manual
 import pytest
-from harness import BINARY, Sandbox
+from harness import BINARY, Sandbox, wait_until
 from templates.images import Layout
 
 pytestmark = pytest.mark.host_only
@@ -64,7 +65,9 @@ LINES_NOT_RUN = {
 # Code in a sentence that only looks like a command.
 NOT_COMMANDS = {"warren objects 1"}
 POLICY = ("docs/network.md", '{\n"allow"')
-RUN = [POLICY]
+REQUEST_RULES = ("docs/network.md", '{"allow"')
+CREDENTIALS = ("docs/credentials.md", '{"allow"')
+RUN = [POLICY, REQUEST_RULES, CREDENTIALS]
 
 CSV = "team,amount\nresearch,3\nsales,4\n"
 SUMMARISE = 'import json; json.dump(len(open("data.csv").readlines()), open("summary.json", "w"))'
@@ -341,6 +344,27 @@ def test_building_templates(shell, api, tmp_path):
     assert sandbox_of("web").run("curl", "-fsS", "localhost:8000/data.csv") == CSV.strip()
     assert sandbox_of("loaded").read("imported") == b"rows"
     assert Sandbox(api, shell.through("warren create").strip()).read("data.csv") == CSV.encode()
+
+
+@runs("docs/network.md", "warren create --name agent")
+def test_approvals_and_request_rules(shell, api):
+    agent = Sandbox(api, shell.through("warren create").strip())
+    # It is held, so it connects to nothing.
+    agent.start("curl", "https://example.org/held")
+    wait_until(lambda: api.items("/v1/approvals"), "the request is held")
+    assert "GET example.org:443/held" in shell.through("warren approvals")
+    rules = json.loads(manual.example(*REQUEST_RULES).text)
+    assert rules.items() <= api.request("PUT", f"{agent.path}/network", json=rules).json().items()
+
+
+@runs("docs/credentials.md", "warren secret set")
+def test_credentials(shell, api):
+    shell.write("policy.json", manual.example(*CREDENTIALS).text)
+    shell.write("secret-access-key.txt", "the-real-key\r\n  \n")
+    key = subprocess.check_output(["openssl", "genpkey", "-algorithm", "ed25519"], text=True)
+    shell.write("id_ed25519", key)
+    deployer = Sandbox(api, shell.through("warren create").strip())
+    assert "placeholder" in deployer.run("printenv", "AWS_SECRET_ACCESS_KEY")
 
 
 @pytest.mark.long
