@@ -1,6 +1,7 @@
 // Signs in, and shows the page that the address names.
 
 import { borrow, farewell, resume, signInWithLink, signOut } from "./api/session.js";
+import { approvalCount, approvalsPage } from "./pages/approvals.js";
 import { buildPage } from "./pages/build.js";
 import { eventsPage } from "./pages/events.js";
 import { keysPage } from "./pages/keys.js";
@@ -22,9 +23,10 @@ import { here, href, markCurrent } from "./ui/route.js";
 
 /** @typedef {(signal: AbortSignal, id: string) => Node[]} Page `signal` aborts when it is left. */
 
-/** @type {Map<string, { title: string, all: Page, one?: Page }>} */
+/** @type {Map<string, { title: string, all: Page, one?: Page, count?: () => Node }>} */
 const SECTIONS = new Map([
   ["sandboxes", { title: "Sandboxes", all: sandboxesPage, one: sandboxPage }],
+  ["approvals", { title: "Approvals", all: approvalsPage, count: approvalCount }],
   ["templates", { title: "Templates", all: templatesPage, one: buildPage }],
   ["secrets", { title: "Secrets", all: secretsPage }],
   ["events", { title: "Events", all: eventsPage }],
@@ -41,7 +43,9 @@ const app = /** @type {HTMLElement} */ (document.getElementById("app"));
 
 /** @param {import("./api/session.js").Session} session */
 function showConsole({ project, role }) {
-  const links = [...SECTIONS].map(([name, { title }]) => h("a", { href: href([name]) }, title));
+  const links = [...SECTIONS].map(([name, { title, count }]) =>
+    h("a", { href: href([name]) }, title, count?.()),
+  );
   const menu = h("nav", { "aria-label": "Sections" }, ...links);
   const main = h("main", { tabindex: -1 });
   const bar = h(

@@ -17,7 +17,47 @@ interface Policy {
   allow: string[];
   deny: string[];
   passthrough: string[];
-  inject: { host: string }[];
+  inject: Injection[];
+  ask?: string[];
+  ask_timeout_s?: number;
+  requests?: RequestRule[];
+  git?: GitGrant[];
+}
+
+interface Injection {
+  host: string;
+  aws?: { secret: string; services: string[] };
+  ssh?: { user: string; secret: string; host_key: string };
+  methods?: string[];
+  path_prefix?: string;
+}
+
+interface RequestRule {
+  host: string;
+  methods?: string[];
+  path_prefix?: string;
+  action: "allow" | "ask" | "deny";
+}
+
+interface GitGrant {
+  host: string;
+  repository: string;
+  push?: string[];
+  delete?: boolean;
+}
+
+interface Approval {
+  id: string;
+  sandbox_id: string;
+  sandbox_name: string | null;
+  host: string;
+  port: number;
+  /** Null for a connection, as are the next two. */
+  method: string | null;
+  path: string | null;
+  query: string | null;
+  websocket: boolean;
+  expires_at: string;
 }
 
 interface Sandbox {

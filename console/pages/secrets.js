@@ -10,22 +10,60 @@ import { troubleSpot } from "../ui/notices.js";
 import { pageHead } from "../ui/page.js";
 import { table } from "../ui/table.js";
 
+const KEY_MARK = "PRIVATE KEY-----";
+const VALUE_BYTES = 16 << 10;
+
 /**
- * A browser would turn the line breaks in pasted text into spaces, unseen in a password's field.
- * @param {import("../api/poll.js").Trouble} trouble
+ * A browser would turn the line breaks in pasted text into spaces, unseen in a password's field. So
+ * a private key is kept beside the field, and other text with line breaks is refused.
  */
-function valueInput(trouble) {
-  const element = input({ name: "value", type: "password", required: true });
+function valueFields() {
+  const trouble = troubleSpot();
+  const line = input({ name: "value", type: "password", required: true });
+  const chooser = h("input", { type: "file" });
+  /** @type {string | undefined} */
+  let key;
+
+  /** @param {string} [text] None gives the field back to what is typed. */
+  function keep(text) {
+    key = text;
+    line.required = !key;
+    line.placeholder = key ? `An SSH private key of ${key.trim().split("\n").length} lines` : "";
+    if (key) line.value = "";
+    trouble.show();
+  }
+
   /** @param {Event} event @param {string | null | undefined} text */
-  const check = (event, text) => {
-    if (!/[\r\n]/.test(text?.trimEnd() ?? "")) return trouble.show();
+  function check(event, text) {
+    chooser.value = "";
+    keep();
+    if (!text || !/[\r\n]/.test(text.trimEnd())) return;
     event.preventDefault();
-    trouble.show("The value has line breaks, which a header cannot carry, so it was not pasted.");
-  };
-  element.addEventListener("paste", (it) => check(it, it.clipboardData?.getData("text")));
-  element.addEventListener("drop", (it) => check(it, it.dataTransfer?.getData("text")));
-  element.addEventListener("beforeinput", (it) => check(it, it.data));
-  return element;
+    if (text.includes(KEY_MARK)) return keep(text);
+    trouble.show(
+      "The value has line breaks, as only an SSH private key may, so it was not pasted.",
+    );
+  }
+
+  line.addEventListener("paste", (it) => check(it, it.clipboardData?.getData("text")));
+  line.addEventListener("drop", (it) => check(it, it.dataTransfer?.getData("text")));
+  line.addEventListener("beforeinput", (it) => check(it, it.data));
+  chooser.addEventListener("change", async () => {
+    const file = chooser.files?.[0];
+    keep();
+    if (!file) return;
+    const text = file.size <= VALUE_BYTES ? await file.text() : "";
+    if (text.includes(KEY_MARK)) return keep(text);
+    chooser.value = "";
+    trouble.show(`${file.name} is not an SSH private key.`);
+  });
+
+  const fields = [
+    field("Value", line, "One line, or a pasted SSH private key. It is never shown again."),
+    field("Or a private key's file", chooser, "It must have no passphrase."),
+    trouble.element,
+  ];
+  return { fields, read: () => key ?? line.value };
 }
 
 /** @param {string | undefined} name @param {() => void} then */
@@ -33,16 +71,15 @@ function askToSet(name, then) {
   const hint = name
     ? "Empty keeps its hosts; * allows any."
     : "Empty allows any that a policy names.";
-  const trouble = troubleSpot();
+  const value = valueFields();
   const fields = [
     !name && field("Name", input({ name: "name", required: true })),
-    field("Value", valueInput(trouble), "It is never shown again."),
-    trouble.element,
+    ...value.fields,
     field("Hosts", input({ name: "hosts", placeholder: "api.example.com" }), hint),
   ];
   ask({ title: name ? `Replace ${name}` : "New secret", verb: "Save", fields }, async (values) => {
     const chosen = name ?? values.text("name") ?? "";
-    const json = { value: values.text("value"), hosts: values.words("hosts") };
+    const json = { value: value.read(), hosts: values.words("hosts") };
     const headers = { [name ? "If-Match" : "If-None-Match"]: "*" };
     await call("PUT", ["secrets", chosen], { json, headers }).then(then);
   });

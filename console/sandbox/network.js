@@ -1,13 +1,16 @@
 // A sandbox's network policy, beside the gateway's decisions.
 
-import { call, get, isRefusal, LIST_ITEMS, send, WAIT } from "../api/client.js";
+import { watchApprovals } from "../api/approvals.js";
+import { call, get, isRefusal, LIST_ITEMS, list, send, WAIT } from "../api/client.js";
 import { poll } from "../api/poll.js";
 import { form, input, rowButton } from "../ui/controls.js";
 import { h, update } from "../ui/dom.js";
 import { clock, oneLine, status } from "../ui/format.js";
 import { announce, troubleSpot } from "../ui/notices.js";
 import { table } from "../ui/table.js";
-import { decide, denials } from "./policy.js";
+import { approvalList } from "./approval-list.js";
+import { asks, decide, denials } from "./policy.js";
+import { policyLists } from "./policy-lists.js";
 
 const KEPT = 500;
 const MCP_WARNING =
@@ -16,26 +19,28 @@ const MCP_WARNING =
 /** @typedef {Decision & { key: string }} Row */
 /** @typedef {(change: (policy: Policy) => string[]) => Promise<void>} Edit Gives a new `allow`. */
 
-/** @param {Policy} policy @param {Edit} edit */
-function policyLists({ allow, deny, passthrough, inject }, edit) {
-  /** @param {string} title @param {string[]} entries @param {(entry: string) => Node} [action] */
-  const section = (title, entries, action) => {
-    const items = entries.map((it) => h("li", {}, h("span", { class: "mono" }, it), action?.(it)));
-    return entries.length ? [h("h3", {}, title), h("ul", { "aria-label": title }, ...items)] : [];
-  };
-  /** @param {string} entry */
-  const remover = (entry) =>
-    rowButton("Remove", entry, () => edit(({ allow }) => allow.filter((it) => it !== entry)));
-  return [
-    allow.length === 0 && h("p", { class: "faint" }, "Everything is refused."),
-    ...section("Allowed", allow, remover),
-    ...section("Denied", deny),
-    ...section("Not inspected", passthrough),
-    ...section(
-      "Credentials added for",
-      inject.map(({ host }) => host),
-    ),
-  ];
+/** @param {string} id @param {AbortSignal} signal */
+function pendingApprovals(id, signal) {
+  const approvals = approvalList(signal);
+  const trouble = troubleSpot();
+  let latest = 0;
+  watchApprovals(async ({ items, more, error }) => {
+    const turn = ++latest;
+    try {
+      const own = more
+        ? await list(["approvals"], { query: { sandbox: id }, signal })
+        : { items: items.filter((it) => it.sandbox_id === id), more };
+      if (turn !== latest) return;
+      approvals.show({ ...own, error });
+      trouble.show(error);
+    } catch (error) {
+      trouble.show(error);
+    }
+  }, signal);
+  approvals.element.append(trouble.element);
+  // Or a guest's request would push the log's buttons under the pointer.
+  approvals.element.classList.add("fixed-height");
+  return approvals.element;
 }
 
 /** @param {import("./page.js").View} view */
@@ -43,6 +48,7 @@ export function networkTab({ id, signal, watch, refresh }) {
   const path = ["sandboxes", id, "network"];
   const trouble = troubleSpot();
   const lists = h("div", { class: "stack" });
+  const approvals = pendingApprovals(id, signal);
   const remark = h("span", { class: "faint" });
   /** @type {Policy} */
   let current;
@@ -70,22 +76,34 @@ export function networkTab({ id, signal, watch, refresh }) {
     );
   }
 
-  /** `deny` wins over `allow`, so this adds nothing that would have no effect. @param {string[]} entries */
+  /**
+   * `deny` wins over `allow`, and so may `ask`. This adds nothing that would have no effect.
+   * @param {string[]} entries
+   */
   async function allow(entries) {
     /** @type {string[]} */
     let exceptions = [];
     await edit((policy) => {
       exceptions = entries.flatMap((entry) => {
-        const { entries: denied, whole } = denials(policy, entry);
-        if (!whole) return denied;
-        throw new Error(`${entry} stays refused while the policy denies ${denied.join(", ")}.`);
+        const [denied, asked] = [denials(policy, entry), asks(policy, entry)];
+        const [denies, asksAbout] = [denied.entries.join(", "), asked.entries.join(", ")];
+        if (denied.whole)
+          throw new Error(`${entry} stays refused while the policy denies ${denies}.`);
+        if (asked.whole)
+          throw new Error(`${entry} needs approval while the policy asks about ${asksAbout}.`);
+        return [
+          ...denied.entries.map((it) => `${it} stays denied`),
+          ...asked.entries.map((it) => `${it} still needs approval`),
+        ];
       });
       return [...policy.allow, ...entries];
     });
-    const but =
-      exceptions.length > 0 ? `, but ${[...new Set(exceptions)].join(", ")} stays denied` : "";
+    const but = exceptions.length > 0 ? `, but ${[...new Set(exceptions)].join(", ")}` : "";
     announce(`Allowed ${entries.join(", ")}${but}`);
   }
+
+  /** @param {string} entry */
+  const remove = (entry) => edit(({ allow }) => allow.filter((it) => it !== entry));
 
   /** @param {Row} decision */
   function remedy({ allow: entry, host, port }) {
@@ -93,6 +111,7 @@ export function networkTab({ id, signal, watch, refresh }) {
     const verdict = verdicts.get(`${host}:${port}`) ?? decide(current, { host, port });
     verdicts.set(`${host}:${port}`, verdict);
     if (verdict.deniedBy) return h("span", { class: "faint" }, `now denied by ${verdict.deniedBy}`);
+    if (verdict.askedBy) return h("span", { class: "faint" }, "now needs approval");
     if (verdict.allowed) return h("span", { class: "faint" }, "now allowed");
     const permit = rowButton("Allow", entry, () => allow([entry]), "leading");
     permit.title = `Adds ${entry} to the policy`;
@@ -130,7 +149,8 @@ export function networkTab({ id, signal, watch, refresh }) {
       verdicts.clear();
     current = network;
     const warning = "mcp" in metadata && h("p", { class: "reason" }, MCP_WARNING);
-    update(lists, ...policyLists(network, edit), warning);
+    update(lists, ...policyLists(network, remove), warning);
+    approvals.hidden = !network.ask?.length && !network.requests?.some((it) => it.action === "ask");
     if (cursor) draw();
   });
   log.body.addEventListener("pointerleave", draw);
@@ -165,7 +185,7 @@ export function networkTab({ id, signal, watch, refresh }) {
   return h(
     "div",
     { class: "aside" },
-    h("div", { class: "stack" }, log.element, trouble.element),
+    h("div", { class: "stack" }, approvals, log.element, trouble.element),
     h("section", { class: "card padded policy" }, h("h2", {}, "Policy"), lists, add, remark),
   );
 }

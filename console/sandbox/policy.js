@@ -1,4 +1,4 @@
-// What a network policy says of a host, by the rules of crates/gateway/src/policy/entry.rs.
+// What a network policy says of a host, by the rules of crates/gateway/src/policy/.
 // It only chooses the console's words. The gateway decides.
 
 const WEB_PORTS = [80, 443];
@@ -40,38 +40,101 @@ function portsOpenedBy({ hosts, isRange, port }) {
   return isRange || hosts === "*" ? null : WEB_PORTS;
 }
 
+/** @param {Entry} entry @param {Entry} other Whether `entry` is the more specific. */
+function outranks(entry, other) {
+  /** @param {Entry} it */
+  const specificity = ({ hosts, isRange }) => {
+    if (isRange) return hosts.length + 1;
+    return hosts.startsWith("*") ? hosts.length - 1 : Number.POSITIVE_INFINITY;
+  };
+  const [own, others] = [specificity(entry), specificity(other)];
+  return own === others ? entry.port !== null && other.port === null : own > others;
+}
+
 /**
- * The `deny` entries that take something from an entry of `allow`, and whether they leave nothing.
- * @param {Policy} policy @param {string} text
+ * Those of `rivals` that take something from an entry of `allow`, and whether they leave nothing.
+ * @param {string[]} rivals @param {Entry} entry
  */
-export function denials({ deny }, text) {
-  const entry = parse(text);
+function overlaps(rivals, entry) {
   const ports = portsOpenedBy(entry);
-  const entries = deny.filter((text) => {
-    const denied = parse(text);
-    const sharesHosts = hostsWithin(entry, denied) || hostsWithin(denied, entry);
-    return sharesHosts && (denied.port === null || !ports || ports.includes(denied.port));
+  const entries = rivals.filter((text) => {
+    const rival = parse(text);
+    const sharesHosts = hostsWithin(entry, rival) || hostsWithin(rival, entry);
+    return sharesHosts && (rival.port === null || !ports || ports.includes(rival.port));
   });
   const closed = entries
     .map(parse)
-    .filter((denied) => hostsWithin(entry, denied))
+    .filter((rival) => hostsWithin(entry, rival))
     .map(({ port }) => port);
   const whole = closed.includes(null) || (ports?.every((port) => closed.includes(port)) ?? false);
   return { entries, whole };
 }
 
+/** The `deny` entries that win over an entry of `allow`. @param {Policy} policy @param {string} text */
+export function denials({ deny }, text) {
+  return overlaps(deny, parse(text));
+}
+
+/** The `ask` entries that win over an entry of `allow`. @param {Policy} policy @param {string} text */
+export function asks({ ask = [] }, text) {
+  const entry = parse(text);
+  return overlaps(
+    ask.filter((it) => !outranks(entry, parse(it))),
+    entry,
+  );
+}
+
+/** @typedef {{ host: string, port: number | null }} Target A look-up has no port. */
+
+/** @param {string} text An entry, for which no port means all. @param {Target} target */
+function covers(text, { host, port }) {
+  const entry = parse(text);
+  return hostsWithin(parse(host), entry) && (entry.port === null || entry.port === port);
+}
+
 /**
- * What the policy would now say to a look-up, which has no port, or to a connection.
- * @param {Policy} policy @param {{ host: string, port: number | null }} target
- * @returns {{ deniedBy: string | undefined, allowed: boolean }}
+ * What the policy would now say to a look-up or a connection.
+ * @param {Policy} policy @param {Target} target
+ * @returns {{ deniedBy?: string, askedBy?: string, allowed: boolean }}
  */
-export function decide({ allow, deny }, { host, port }) {
-  const target = parse(host);
-  const deniedBy = deny.find((text) => {
-    const entry = parse(text);
-    return hostsWithin(target, entry) && (entry.port === null || entry.port === port);
-  });
-  const opens = (/** @type {Entry} */ entry) =>
-    hostsWithin(target, entry) && (port === null || (portsOpenedBy(entry)?.includes(port) ?? true));
-  return { deniedBy, allowed: !deniedBy && allow.map(parse).some(opens) };
+export function decide({ allow, deny, ask = [] }, target) {
+  const { host, port } = target;
+  const deniedBy = deny.find((text) => covers(text, target));
+  if (deniedBy) return { deniedBy, allowed: false };
+  const hasHost = (/** @type {Entry} */ entry) => hostsWithin(parse(host), entry);
+  const opening = allow
+    .map(parse)
+    .filter((it) => hasHost(it) && (port === null || (portsOpenedBy(it)?.includes(port) ?? true)));
+  const askedBy = ask
+    .filter((text) => (port === null ? hasHost(parse(text)) : covers(text, target)))
+    .find((text) => !opening.some((entry) => outranks(entry, parse(text))));
+  return { askedBy, allowed: !askedBy && opening.length > 0 };
+}
+
+/**
+ * What the decision `always` changes, as `Rules::approving` does: the entries that it adds to `allow`
+ * and removes from `ask`, and the request rule that it adds. Paths are not matched here, so that
+ * rule is certain only if nothing else can have held the request.
+ * @param {Policy} policy @param {Approval} approval
+ */
+export function approving(policy, { host, port, method }) {
+  const target = { host, port };
+  const exact = `${host}:${port}`;
+  const isWeb = WEB_PORTS.includes(port) && !parse(host).isRange;
+  let ask = policy.ask ?? [];
+  /** @type {string[]} */
+  const hosts = [];
+  for (const text of [isWeb ? host : exact, exact]) {
+    if (!decide({ ...policy, ask, allow: [...policy.allow, ...hosts] }, target).askedBy) break;
+    ask = ask.filter((it) => JSON.stringify(parse(it)) !== JSON.stringify(parse(text)));
+    hosts.push(text);
+  }
+  const asking = policy.requests?.filter((it) => it.action === "ask" && covers(it.host, target));
+  const hasPort = asking?.every((it) => parse(it.host).port !== null);
+  return {
+    hosts,
+    removed: policy.ask?.filter((it) => !ask.includes(it)) ?? [],
+    rule:
+      method && asking?.length ? { host: hasPort ? exact : host, isCertain: !hosts.length } : null,
+  };
 }

@@ -16,13 +16,19 @@ MISPLACED = """() => [...document.querySelectorAll("a, button, input, td, summar
 
 
 def test_no_page_runs_off_the_edge_or_squeezes_its_text(tab, api):
-    sandbox = api.create(name="a-sandbox-with-quite-a-long-name", metadata={"task": "x" * 100})
+    sandbox = api.create(
+        name="a-sandbox-with-quite-a-long-name",
+        metadata={"task": "x" * 100},
+        network={"ask": ["held.invalid"], "ask_timeout_s": 3600},
+    )
+    sandbox.start("curl", f"http://held.invalid/{'p' * 200}")
     sandbox.sh(f"getent ahostsv4 a-long-name.refused.invalid. || echo {'word ' * 30} >{'f' * 80}")
     api.request("PUT", "/v1/secrets/token", json={"value": "v", "hosts": ["api.example.com"]})
     tab.sign_in()
     place = f"sandboxes/{sandbox.id}"
     for page, awaited in {
         "sandboxes": "a-sandbox-with",
+        "approvals": "held.invalid",
         "templates": "New sandbox",
         "secrets": "api.example.com",
         "events": "secret.created",

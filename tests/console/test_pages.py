@@ -146,6 +146,7 @@ def test_a_policy_is_read_as_the_gateway_reads_it(tab, server):
     policy = {
         "allow": ["*.Example.org.", "db.example.net:5432", "203.0.113.0/24", "b\u00fccher.example"],
         "deny": ["admin.example.org", "www.example.org:80", "203.0.113.128/25", "2001:db8::/32"],
+        "ask": ["*.ask.example.org", "*.example.net", "203.0.113.0/28", "b.example.org:80"],
     }
     expected = {
         ("a.b.example.org", 443): True,
@@ -156,7 +157,11 @@ def test_a_policy_is_read_as_the_gateway_reads_it(tab, server):
         ("www.example.org", 80): False,
         ("db.example.net", 5432): True,
         ("db.example.net", 443): False,
-        ("203.0.113.7", 22): True,
+        ("203.0.113.70", 22): True,
+        ("203.0.113.7", 22): False,
+        ("a.ask.example.org", 443): False,
+        ("b.example.org", 80): False,
+        ("b.example.org", 443): True,
         ("203.0.113.200", 22): False,
         ("xn--bcher-kva.example", 443): True,
     }
@@ -204,3 +209,28 @@ def test_a_secret_is_neither_changed_by_pasting_nor_made_again_by_replacing(tab,
     api.delete("/v1/secrets/token")
     expect(tab.submit("Save", Value="new")).to_contain_text("it may have been deleted")
     assert api.items("/v1/secrets") == []
+
+
+def test_a_private_key_is_pasted_or_chosen_with_its_line_breaks(tab, api, tmp_path):
+    file = tmp_path / "key"
+    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", file], check=True)
+    tab.sign_in()
+    tab.follow("Secrets")
+    dialog = tab.page.get_by_role("dialog")
+
+    tab.button("New secret").click()
+    dialog.get_by_label("Value").focus()
+    tab.page.keyboard.insert_text(file.read_text())
+    with tab.page.expect_request("**/secrets/pasted") as pasted:
+        tab.answer("Save", Name="pasted")
+
+    tab.button("New secret").click()
+    dialog.locator("[type=file]").set_input_files(file.with_suffix(".pub"))
+    expect(dialog).to_contain_text("key.pub is not an SSH private key")
+    dialog.locator("[type=file]").set_input_files(file)
+    expect(dialog.get_by_placeholder("An SSH private key")).to_be_visible()
+    with tab.page.expect_request("**/secrets/chosen") as chosen:
+        tab.answer("Save", Name="chosen")
+
+    assert {it.value.post_data_json["value"] for it in (pasted, chosen)} == {file.read_text()}
+    assert {it["name"] for it in api.items("/v1/secrets")} == {"pasted", "chosen"}
