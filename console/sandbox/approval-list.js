@@ -47,13 +47,11 @@ function request({ method, host, port, path, query, websocket }) {
 
 /** What `always` would do to this policy, in sentences. @param {Policy} policy @param {Approval} approval */
 function effects(policy, approval) {
-  const { hosts, removed, rule } = approving(policy, approval);
-  const { host, method, path, websocket } = approval;
-  const reach = (/** @type {string} */ it) => (it === host ? `${it} on ports 80 and 443` : it);
+  const { added, removed, rule } = approving(policy, approval);
+  const { method, path, websocket } = approval;
   const requests = `${websocket ? "every method" : method} at and below ${path} on ${rule?.host}`;
   const sentences = [
-    hosts.length > 0 &&
-      `Allows all traffic to ${hosts.map(reach).join(", and to ")}, unless another rule stops it.`,
+    added && `Allows all traffic to ${added}, unless another rule stops it.`,
     removed.length > 0 && `Takes ${removed.join(", ")} off the list of hosts that need approval.`,
     rule?.isCertain && `Allows ${requests}, with any query and body.`,
     rule && !rule.isCertain && `If a request rule asks about it too, also allows ${requests}.`,

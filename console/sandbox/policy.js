@@ -112,7 +112,7 @@ export function decide({ allow, deny, ask = [] }, target) {
 }
 
 /**
- * What the decision `always` changes, as `Rules::approving` does: the entries that it adds to `allow`
+ * What the decision `always` changes, as `Rules::approving` does: the entry that it adds to `allow`
  * and removes from `ask`, and the request rule that it adds. Paths are not matched here, so that
  * rule is certain only if nothing else can have held the request.
  * @param {Policy} policy @param {Approval} approval
@@ -120,21 +120,14 @@ export function decide({ allow, deny, ask = [] }, target) {
 export function approving(policy, { host, port, method }) {
   const target = { host, port };
   const exact = `${host}:${port}`;
-  const isWeb = WEB_PORTS.includes(port) && !parse(host).isRange;
-  let ask = policy.ask ?? [];
-  /** @type {string[]} */
-  const hosts = [];
-  for (const text of [isWeb ? host : exact, exact]) {
-    if (!decide({ ...policy, ask, allow: [...policy.allow, ...hosts] }, target).askedBy) break;
-    ask = ask.filter((it) => JSON.stringify(parse(it)) !== JSON.stringify(parse(text)));
-    hosts.push(text);
-  }
+  const isAsked = Boolean(decide(policy, target).askedBy);
+  const isExact = (/** @type {string} */ it) =>
+    JSON.stringify(parse(it)) === JSON.stringify(parse(exact));
   const asking = policy.requests?.filter((it) => it.action === "ask" && covers(it.host, target));
   const hasPort = asking?.every((it) => parse(it.host).port !== null);
   return {
-    hosts,
-    removed: policy.ask?.filter((it) => !ask.includes(it)) ?? [],
-    rule:
-      method && asking?.length ? { host: hasPort ? exact : host, isCertain: !hosts.length } : null,
+    added: isAsked ? exact : null,
+    removed: policy.ask?.filter(isExact) ?? [],
+    rule: method && asking?.length ? { host: hasPort ? exact : host, isCertain: !isAsked } : null,
   };
 }

@@ -95,16 +95,14 @@ impl Rules {
         let host = held.host.parse().map_err(|error| format!("its host is not valid: {error}"))?;
         let target = Target { host, port: held.port };
         let mut rules = self.clone();
-        // The bare name covers both of the web's ports, but an `ask` with a port outranks it.
-        for text in [target.entry(), target.to_string()] {
-            if rules.asking(&target).is_some() {
-                let mut policy = self.policy.clone();
-                let is_other = |other: &String| other.parse::<Entry>() != text.parse();
-                policy.ask.retain(is_other);
-                policy.allow.retain(is_other);
-                policy.allow.push(text);
-                rules = Rules::new(policy).map_err(|error| error.to_string())?;
-            }
+        // With its port, the entry outranks every other `ask`, and those still hold for other ports.
+        if self.asking(&target).is_some() {
+            let (mut policy, exact) = (self.policy.clone(), target.to_string());
+            let is_other = |other: &String| other.parse::<Entry>() != exact.parse();
+            policy.ask.retain(is_other);
+            policy.allow.retain(is_other);
+            policy.allow.push(exact);
+            rules = Rules::new(policy).map_err(|error| error.to_string())?;
         }
         let (Some(method), Some(path)) = (&held.method, &held.path) else {
             return Ok(rules.policy);

@@ -192,6 +192,21 @@ fn approving_for_good_opens_that_request_and_keeps_the_denials() {
 }
 
 #[test]
+fn approving_for_good_opens_no_other_port() {
+    for (allow, ask) in [(vec!["*"], "a.com"), (vec![], "a.com:443"), (vec![], "*.com:443")] {
+        let old = check(json!({"allow": allow, "ask": [ask]})).unwrap();
+        let held = Held { host: "a.com".into(), port: 443, ..Held::default() };
+        let new = Rules::new(old.approving(&held).unwrap()).unwrap();
+        let is_open = |to| new.decide(&target(to)).is_ok_and(|grant| !grant.asks);
+        assert_eq!(
+            ["a.com:443", "a.com:80", "a.com:22"].map(is_open),
+            [true, false, false],
+            "{ask}"
+        );
+    }
+}
+
+#[test]
 fn a_git_grant_cannot_be_loosened() {
     let grants = |git: Value| check(json!({"allow": ["a.com"], "git": git})).unwrap();
     let grant = |repository, push: &[&str], delete| json!({"host": "a.com", "repository": repository, "push": push, "delete": delete});
