@@ -13,7 +13,7 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from harness import BINARY, SEED
@@ -34,7 +34,10 @@ PRIVATE = "10.0.0.10"
 
 TCP_PORTS = (53, 80, 443, 8080)
 UDP_PORTS = (53, 443)
-CERTIFIED = "DNS:*.example.com,DNS:*.example.net"
+# The gateway has rules for names under amazonaws.com. Here those too lead only to the mocks.
+AWS_DOMAINS = ("", "s3.", "us-east-1.", "compute-1.", "execute-api.us-east-1.", "us-east-1.elb.")
+DOMAINS = ("example.com", "example.net", *(f"{start}amazonaws.com" for start in AWS_DOMAINS))
+CERTIFIED = ",".join(f"DNS:*.{domain}" for domain in DOMAINS)
 
 
 class Internet:
@@ -77,6 +80,18 @@ class Internet:
                 yield process
             finally:
                 process.terminate()
+
+    def among_mocks(self) -> AbstractContextManager[None]:
+        """Sockets, threads and processes that the block makes are in the mocks' namespace."""
+        return self._mocks.entered()
+
+    @contextmanager
+    def listening(self, port: int, take_one: Callable[[socket.socket], None]) -> Iterator[None]:
+        """Another port of the mocks. `take_one` accepts one connection from the listener."""
+        with ExitStack() as cleanup:
+            with self.among_mocks():
+                self._serve(socket.create_server(("", port)), take_one, cleanup)
+            yield
 
     def on_real_host(self, *command: str | Path, env: dict[str, str] | None = None) -> None:
         """Runs a command outside the lab, to fetch something from the host's package mirror."""
@@ -131,20 +146,23 @@ class Internet:
 
     def _listen(self) -> None:
         for port in TCP_PORTS:
-            self._serve(socket.create_server(("", port), backlog=512), self._accept)
+            self._serve(socket.create_server(("", port), backlog=512), self._accept, self._cleanup)
         for address in self._own_addresses():
             for port in UDP_PORTS:
                 # Bound to one address, so that a reply comes from where the query went.
                 listener = socket.socket(type=socket.SOCK_DGRAM)
                 listener.bind((address, port))
-                self._serve(listener, self._receive)
+                self._serve(listener, self._receive, self._cleanup)
 
     @staticmethod
     def _own_addresses() -> list[str]:
         table = subprocess.check_output(["ip", "-4", "-oneline", "address"], text=True)
         return [line.split()[3].split("/")[0] for line in table.splitlines()]
 
-    def _serve(self, listener: socket.socket, take_one: Callable[[socket.socket], None]) -> None:
+    @staticmethod
+    def _serve(
+        listener: socket.socket, take_one: Callable[[socket.socket], None], cleanup: ExitStack
+    ) -> None:
         stopping = threading.Event()
 
         def loop() -> None:
@@ -162,7 +180,7 @@ class Internet:
 
         thread = threading.Thread(target=loop, daemon=True)
         thread.start()
-        self._cleanup.callback(stop)
+        cleanup.callback(stop)
 
     def _accept(self, listener: socket.socket) -> None:
         peer, _ = listener.accept()

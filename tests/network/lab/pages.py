@@ -6,11 +6,18 @@ import subprocess
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl, quote, urlsplit
 
 from harness import MIB
 
 from .journal import Request
+
+# The ways in which a site may quote a credential, from which the gateway scrubs it.
+ESCAPES = {
+    "plain": lambda text: text,
+    "json": lambda text: text.replace("/", "\\/"),
+    "percent": lambda text: quote(text, safe=""),
+}
 
 
 @dataclass
@@ -26,7 +33,8 @@ class Pages:
         self.repositories = repositories
         self.git_authorization: str | None = None
         self.files: dict[str, Response] = {}
-        # By the form of an echo: a text that is sent right after the secret, in the same way.
+        # By the form of an echo, or the path under /reflect: a text that is sent right after the
+        # secret, in the same way.
         self.decoys: dict[str, str] = {}
 
     def respond(self, request: Request) -> Response:
@@ -39,6 +47,9 @@ class Pages:
                 return Response(headers={"connection": "close"})
             case ["echo", form]:
                 return self._echo(form, request.headers.get("authorization", ""))
+            case ["reflect", header, escape]:
+                text = ESCAPES[escape](f"{request.headers[header]} {self.decoys[url.path]}")
+                return Response(int(query.get("status", 200)), body=[text.encode()])
             case ["zeros", mib]:
                 return Response(body=(bytes(MIB) for _ in range(int(mib))))
             case ["git", *path]:
@@ -66,6 +77,7 @@ class Pages:
             "REQUEST_METHOD": request.method,
             "PATH_INFO": f"/{path}",
             "QUERY_STRING": query,
+            "HTTP_CONTENT_ENCODING": request.headers.get("content-encoding", ""),
             "CONTENT_TYPE": request.headers.get("content-type", ""),
         }
         reply = subprocess.check_output(["git", "http-backend"], input=request.body, env=variables)

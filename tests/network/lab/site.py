@@ -70,7 +70,10 @@ def _serve_http1(
         arrival.requests.append(request)
         if request.method == "CONNECT":
             return _tunnel(peer, request.target)
-        request.body = reader.read(int(headers.get("content-length", 0)))
+        if headers.get("transfer-encoding") == "chunked":
+            request.body = _read_chunks(reader)
+        else:
+            request.body = reader.read(int(headers.get("content-length", 0)))
 
         response = pages.respond(request)
         lines = [f"{name}: {value}" for name, value in response.headers.items()]
@@ -81,6 +84,17 @@ def _serve_http1(
         peer.sendall(b"0\r\n\r\n")
         if response.headers.get("connection") == "close":
             return
+
+
+def _read_chunks(reader: io.BufferedReader) -> bytes:
+    chunks = []
+    try:
+        while length := int(reader.readline().partition(b";")[0], 16):
+            chunks.append(reader.read(length + 2)[:length])
+    except ValueError:
+        raise ConnectionError("the body is cut off") from None
+    parse_headers(reader)  # Its trailers.
+    return b"".join(chunks)
 
 
 def _serve_http2(
