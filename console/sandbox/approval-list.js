@@ -49,7 +49,8 @@ function request({ method, host, port, path, query, websocket }) {
 function effects(policy, approval) {
   const { added, removed, rule } = approving(policy, approval);
   const { method, path, websocket } = approval;
-  const requests = `${websocket ? "every method" : method} at and below ${path} on ${rule?.host}`;
+  if (websocket && rule?.isCertain) return ["A rule holds this WebSocket, so approve it once."];
+  const requests = `${method} at and below ${path} on ${rule?.host}`;
   const sentences = [
     added && `Allows all traffic to ${added}, unless another rule stops it.`,
     removed.length > 0 && `Takes ${removed.join(", ")} off the list of hosts that need approval.`,

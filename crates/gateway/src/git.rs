@@ -53,9 +53,28 @@ impl<'a> Service<'a> {
 
 /// Whether any server might take the path for git's, in either of its HTTP protocols.
 pub(crate) fn may_be_gits(path: &Path) -> bool {
+    // The dumb protocol reads a repository's files, and its path need not end in `.git`.
+    let is_file = |pair: &[String]| match (&*pair[0], &*pair[1]) {
+        ("info", "refs") | (_, "packed-refs") | ("objects", "info" | "pack") => true,
+        (folder, name) => folder == "objects" && name.len() == 2,
+    };
     path.segments().map_or(true, |segments| {
         segments.iter().any(|it| it.ends_with(".git") || it.contains(FETCH) || it.contains(PUSH))
-            || segments.windows(2).any(|pair| pair == ["info", "refs"])
+            || segments.windows(2).any(is_file)
+    })
+}
+
+/// Whether the body of a request to Git LFS's batch API surely asks only to download.
+pub(crate) fn is_lfs_download(body: &[u8]) -> bool {
+    /// Refuses the field twice. Some servers also take it in any case.
+    #[derive(serde::Deserialize)]
+    struct Batch {
+        operation: String,
+        #[serde(flatten)]
+        others: serde_json::Map<String, serde_json::Value>,
+    }
+    serde_json::from_slice(body).is_ok_and(|Batch { operation, others }| {
+        operation == "download" && !others.keys().any(|it| it.eq_ignore_ascii_case("operation"))
     })
 }
 

@@ -31,6 +31,8 @@ pub const UNANSWERED_INTERVAL: Duration = Duration::from_secs(30);
 pub const HELD_PATH_BYTES: usize = 2048;
 /// The commands of one git push, which is about 8,000 refs.
 pub const PUSH_BYTES: usize = 1 << 20;
+/// How much of a request is read while it waits for approval. All that may wait take half the room.
+pub const HELD_BODY_BYTES: usize = BUFFERED_BYTES / APPROVALS / 2;
 /// The bodies that are held in memory to be checked or signed. One request may take it all.
 pub const BUFFERED_BYTES: usize = 64 << 20;
 /// Sessions on one SSH connection, as OpenSSH allows.

@@ -39,7 +39,7 @@ impl Sandboxes {
         Ok(Page { items: items.into_iter().map(view).collect(), next_cursor })
     }
 
-    /// The decision is stored before the gateway hears of it. Sending it again is harmless, and
+    /// The decision is stored before the gateway hears of it. Sending it again changes nothing, but
     /// tells the gateway again.
     pub async fn decide_approval(
         self: &Arc<Self>,
@@ -67,9 +67,9 @@ impl Sandboxes {
         let is_approved = decision != ApprovalDecision::Deny;
         let state = if is_approved { ApprovalState::Approved } else { ApprovalState::Denied };
         let mut tx = self.db.write_with(&[Lock::Sandbox(sandbox)]).await?;
-        if found.approval.expires_at > Timestamp::now()
-            && approvals::end(&mut tx, id, state).await?
-        {
+        let is_first = found.approval.expires_at > Timestamp::now()
+            && approvals::end(&mut tx, id, state).await?;
+        if is_first {
             let event = found.event(EventType::ApprovalDecided).with("decision", word(&decision));
             event.record(&mut tx, &caller.actor()).await?;
         }
@@ -84,7 +84,7 @@ impl Sandboxes {
             }));
         }
 
-        if decision == ApprovalDecision::Always {
+        if decision == ApprovalDecision::Always && is_first {
             let row = sandboxes::get(&mut tx, sandbox).await?;
             let policy = policy::check(row.record.network.clone())?.approving(&approval.held);
             let policy = policy.map_err(|why| {

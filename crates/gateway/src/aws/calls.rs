@@ -31,7 +31,7 @@ const ACTIONS: [(&str, &str); 17] = [
     ("upload", "publickey"),
 ];
 /// A service, and a text in the name of a refused action or in its path.
-const BY_SERVICE: [(&str, &str); 20] = [
+const BY_SERVICE: [(&str, &str); 22] = [
     ("account-access", "credentials"),
     ("awsssoportal", "credentials"),
     ("cloudwatch", "getspacecredentials"),
@@ -47,10 +47,12 @@ const BY_SERVICE: [(&str, &str); 20] = [
     ("finspace-api", "credentials"),
     ("gamelift", "access"),
     ("gamelift", "createbuild"),
+    ("iot", "keys-and-certificate"),
     ("lakeformation", "assume"),
     ("lakeformation", "credentials"),
     ("lightsail", "accessdetails"),
     ("signin", "token"),
+    ("ssm", "createactivation"),
     ("sso-oauth", "token"),
 ];
 /// Paths that are signed as S3's: S3 Access Grants, and MinIO's administration.
@@ -65,7 +67,7 @@ pub(super) fn is_form(headers: &HeaderMap) -> bool {
 /// Only S3's bodies are streamed. Some of its imitators take STS's calls as a POST to the root.
 pub(crate) fn must_read_body(head: &Parts, is_s3: bool) -> bool {
     let is_root = || Path::new(head.uri.path()).segments().map_or(true, <[_]>::is_empty);
-    !is_s3 || (head.method == Method::POST && is_root() && head.uri.query() != Some("uploads"))
+    !is_s3 || (head.method == Method::POST && is_root())
 }
 
 /// The error says why the call is refused. `body` is empty if it is streamed.
@@ -96,7 +98,9 @@ pub(crate) fn check_call(
     // The JSON protocols name the action in a header, and the CBOR protocol in the path.
     for target in head.headers.get_all("x-amz-target") {
         let target = String::from_utf8_lossy(target.as_bytes());
-        actions.extend(target.split(['.', ',']).skip(1).map(|name| name.trim().to_owned()));
+        let names =
+            target.split(',').map(|it| it.split_once('.').map_or(it, |(_service, name)| name));
+        actions.extend(names.flat_map(|it| it.split('.')).map(|name| name.trim().to_owned()));
     }
     if let (false, Ok([.., operation, name])) = (is_s3, path.segments())
         && operation == "operation"
@@ -136,4 +140,26 @@ fn lenient(path: &Path) -> String {
 fn fields(form: &[u8]) -> impl Iterator<Item = (String, String)> {
     let pairs = form.split(|&byte| byte == b';').flat_map(form_urlencoded::parse);
     pairs.map(|(name, value)| (name.trim().to_lowercase(), value.trim().into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn is_refused(service: &str, uri: &str, target: &str, body: &str) -> bool {
+        let (head, ()) =
+            http::Request::post(uri).header("x-amz-target", target).body(()).unwrap().into_parts();
+        let is_s3 = service == "s3";
+        let read = if must_read_body(&head, is_s3) { body } else { "" };
+        check_call(&head, read.as_bytes(), service, is_s3).is_err()
+    }
+
+    #[test]
+    fn a_call_in_a_form_that_no_sdk_sends_is_checked_too() {
+        assert!(is_refused("s3", "/?uploads", "", "Action=AssumeRole"));
+        assert!(!is_refused("s3", "/key?uploads", "", ""));
+        assert!(is_refused("ecr", "/", "GetAuthorizationToken", "{}"));
+        assert!(is_refused("ssm", "/", "AmazonSSM.GetParameter, AmazonSSM.CreateActivation", "{}"));
+        assert!(!is_refused("ssm", "/", "AmazonSSM.GetParameter", "{}"));
+    }
 }

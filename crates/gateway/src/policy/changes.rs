@@ -2,6 +2,7 @@
 
 use warren_model::{Held, Policy, RequestAction, RequestRule};
 
+use super::check::require;
 use super::entry::Entry;
 use super::filter::Request;
 use super::rules::Rules;
@@ -114,10 +115,11 @@ impl Rules {
         };
         let asking = rules.decide(&target).and_then(|it| it.decide_request(held.port, &request));
         if let Some(at) = asking.map_err(|verdict| verdict.to_string())? {
+            require(!held.websocket, "a rule that allows a WebSocket allows every method")?;
             let has_port = rules.requests[at].host.port.is_some();
             let rule = RequestRule {
                 host: if has_port { target.to_string() } else { held.host.clone() },
-                methods: (!held.websocket).then(|| vec![method.clone()]),
+                methods: Some(vec![method.clone()]),
                 path_prefix: Some(path.clone()),
                 action: RequestAction::Allow,
             };

@@ -182,6 +182,18 @@ impl Rules {
         refuse_if(self.deny.iter().find(|it| it.covers_address(address) && it.covers_port(port)))
     }
 
+    /// A name that only `*` allows must not lead to an address in `ask`. Nobody can be asked by then.
+    pub(crate) fn decide_resolved(&self, target: &Target, address: IpAddr) -> Result<(), Verdict> {
+        let (IpAddr::V4(address), grant) = (address, self.decide(target)?) else { return Ok(()) };
+        match self.asking(&Target { host: Host::Address(address), port: target.port }) {
+            Some(entry) if !grant.asks && !grant.entry.is_named() => {
+                let detail = "its address needs approval, so it must be dialled by that";
+                Err(Verdict::new(Reason::Denied, detail).by(entry))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Whether a connection that was made to another address or name may ask for this site.
     pub(crate) fn decide_site(&self, site: &Target) -> Result<(), Verdict> {
         refuse_if(self.deny.iter().find(|entry| entry.is_named() && entry.covers(site)))?;

@@ -189,6 +189,9 @@ fn approving_for_good_opens_that_request_and_keeps_the_denials() {
         [Ok(false), Ok(true)]
     );
     assert!(approve("a.com", "/v1/refunds/*").is_err());
+    let (method, path) = (Some("GET".into()), Some("/v1/refunds".into()));
+    let held = Held { host: "a.com".into(), port: 443, method, path, websocket: true, query: None };
+    assert!(old.approving(&held).unwrap_err().contains("WebSocket"));
 }
 
 #[test]
@@ -204,6 +207,13 @@ fn approving_for_good_opens_no_other_port() {
             "{ask}"
         );
     }
+}
+
+#[test]
+fn a_rule_for_a_misspelt_method_is_refused() {
+    let rule =
+        |method| json!({"requests": [{"host": "a.com", "methods": [method], "action": "deny"}]});
+    assert_eq!(["delete", "DELTE"].map(|method| check(rule(method)).is_ok()), [true, false]);
 }
 
 #[test]

@@ -130,6 +130,7 @@ impl Dial<'_> {
                 return Err(Verdict::new(Reason::InternalAddress, detail));
             }
             rules.decide_address(address, target.port)?;
+            rules.decide_resolved(target, address)?;
             if self.is_screened {
                 let names = dialler.resolver.restricted_names_at(address);
                 dialled.is_shared |= rules.decide_neighbours(target, names)?;

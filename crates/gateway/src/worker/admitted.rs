@@ -28,6 +28,20 @@ pub(crate) struct Connection {
     pub is_shared: AtomicBool,
 }
 
+/// Logs what was held, if it is dropped before anyone has decided.
+struct Abandoned<'a>(Option<(&'a Connection, Kind)>);
+
+impl Drop for Abandoned<'_> {
+    fn drop(&mut self) {
+        if let Some((connection, kind)) = self.0 {
+            connection.record(
+                kind,
+                &Verdict::new(Reason::ApprovalExpired, "it ended before anyone decided"),
+            );
+        }
+    }
+}
+
 impl Connection {
     pub(crate) fn record(&self, kind: Kind, verdict: &Verdict) {
         self.sandbox.record(kind, &self.target, verdict);
@@ -79,12 +93,16 @@ impl Connection {
             return Ok(());
         }
         let unasked = async { drop(rules.wait_for(|rules| asks(rules) != Ok(true)).await) };
-        tokio::select! {
-            answer = self.sandbox.call::<Verdict>(ToServer::Ask(held())) => match answer?.0 {
-                verdict if verdict.reason == Reason::Approved => self.record(kind, &verdict),
-                verdict => return Err(verdict),
-            },
-            () = unasked => {}
+        let mut abandoned = Abandoned(Some((self, kind)));
+        let answer = tokio::select! {
+            answer = self.sandbox.call::<Verdict>(ToServer::Ask(held())) => Some(answer),
+            () = unasked => None,
+        };
+        abandoned.0 = None;
+        match answer.transpose()? {
+            Some((verdict, _)) if verdict.reason == Reason::Approved => self.record(kind, &verdict),
+            Some((verdict, _)) => return Err(verdict),
+            None => {}
         }
         asks(&self.sandbox.rules()).map(drop)
     }

@@ -54,6 +54,16 @@ fn a_question_ends_with_its_client_its_time_or_its_rule() {
         drop(stream);
         answer.closed().await;
 
+        world.logged(Reason::ApprovalExpired).await;
+
+        let mut stream = world.vm.connect("api.example.com", 80).await;
+        let post =
+            format!("POST / HTTP/1.1\r\ncontent-length: 300000\r\n\r\n{}", "x".repeat(300_000));
+        stream.write_all(post.as_bytes()).await.unwrap();
+        let (_, mut answer) = world.question().await;
+        drop(stream);
+        answer.closed().await;
+
         let allowing = async {
             let (_, mut answer) = world.question().await;
             world.set_policy(json!({"allow": ["api.example.com"]})).await;

@@ -38,6 +38,7 @@ fn request_rules_hold_by_any_address_name_port_or_header() {
             ("-d x http://api.example.com:8080", "not_allowed"),
             ("-H x_http_method_override:PUT https://api.example.com", "unsupported_request"),
             ("https://api.example.com/?_method=PUT", "unsupported_request"),
+            ("'https://api.example.com/?a=1;+_method=PUT'", "unsupported_request"),
             (
                 "--http1.1 -H connection:upgrade -H upgrade:websocket https://api.example.com",
                 "not_allowed",
@@ -55,5 +56,49 @@ fn request_rules_hold_by_any_address_name_port_or_header() {
 
         assert_eq!(world.status("https://api.example.com").await, "200");
         assert_eq!(world.status("-d x https://other.example.com").await, "200");
+    });
+}
+
+#[test]
+fn an_address_that_needs_approval_is_not_reached_by_a_name_that_only_the_wildcard_allows() {
+    isolated(async |world| {
+        world.set_policy(json!({"allow": ["*"], "ask": ["203.0.113.0/24"]})).await;
+        assert_eq!(world.status("http://api.example.com").await, "403 denied");
+        world.set_policy(json!({"allow": ["*"], "ask": ["198.51.100.0/24"]})).await;
+        assert_eq!(world.status("http://api.example.com").await, "200");
+    });
+}
+
+#[test]
+fn a_rule_that_opens_a_git_host_opens_no_other_repository_and_no_upload() {
+    isolated(async |world| {
+        let (host, lfs) = ("api.example.com", "team/app.git/info/lfs");
+        let policy = |push: &[&str]| {
+            json!({
+                "allow": [host],
+                "requests": [{"host": host, "action": "allow"}],
+                "git": [{"host": host, "repository": "team/app", "push": push}],
+            })
+        };
+        let status = async |flags: &str, path: &str| {
+            world.status(&format!("{flags} https://{host}/{path}")).await
+        };
+        let (batch, unlock) = (format!("{lfs}/objects/batch"), format!("{lfs}/locks/1/unlock"));
+        let upload = r#"-d '{"operation":"upload"}'"#;
+        world.set_policy(policy(&[])).await;
+        for (flags, path) in [
+            ("", "team/secret/objects/info/packs"),
+            ("", "team/secret/objects/pack/pack-1.pack"),
+            ("", "team/secret/objects/4b/825dc642cb6eb9a060e54bf8d69288fbee4904"),
+            (upload, &batch),
+            (r#"-d '{"operation":"download","Operation":"upload"}'"#, &batch),
+            ("-d {}", &unlock),
+        ] {
+            assert_eq!(status(flags, path).await, "403 git_refused", "{flags} {path}");
+        }
+        assert_eq!(status("", "team/secret/issues").await, "200");
+        assert_eq!(status(r#"-d '{"operation":"download"}'"#, &batch).await, "200");
+        world.set_policy(policy(&["refs/heads/*"])).await;
+        assert_eq!(status(upload, &batch).await, "200");
     });
 }

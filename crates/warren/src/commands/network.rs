@@ -127,7 +127,11 @@ impl NetworkCommand {
 }
 
 fn read_policy(file: &Path) -> Result<Policy> {
-    let read = || anyhow::Ok(serde_json::from_str(&read_text(File::open(file)?)?)?);
+    let read = || {
+        let text = read_text(File::open(file)?)?;
+        anyhow::ensure!(text.trim_start().starts_with('{'), "a policy is a JSON object, in braces");
+        Ok(serde_json::from_str(&text)?)
+    };
     read().with_context(|| format!("cannot use {}", file.display()))
 }
 

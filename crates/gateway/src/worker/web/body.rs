@@ -33,6 +33,10 @@ impl AsRef<[u8]> for Reserved {
     }
 }
 
+fn cut_off() -> Verdict {
+    Verdict::new(Reason::UnsupportedRequest, "the request's body was cut off")
+}
+
 impl Outgoing {
     pub(super) fn new(body: Watched) -> Self {
         Self { read: Vec::new(), rest: Some(body).filter(|it| !it.is_end_stream()), room: None }
@@ -49,11 +53,7 @@ impl Outgoing {
         most_bytes: usize,
         mut is_enough: impl FnMut(&[u8]) -> Result<bool, Verdict>,
     ) -> Result<bool, Verdict> {
-        if self.room.is_none() && self.rest.is_some() {
-            // All at once, or two requests could each wait for the other's room.
-            let length = self.size_hint().upper().map_or(usize::MAX, |bytes| bytes as usize);
-            self.room = Some(sandbox.reserve(length.min(most_bytes)).await?);
-        }
+        self.reserve(sandbox, most_bytes).await?;
         while !is_enough(&self.read)? {
             if self.read.len() > most_bytes {
                 let detail = format!(
@@ -68,6 +68,28 @@ impl Outgoing {
         Ok(true)
     }
 
+    /// Reads the start of a request that waits, however slowly it comes. It may be cancelled.
+    pub(super) async fn read_ahead(&mut self, sandbox: &Sandbox) -> Result<(), Verdict> {
+        self.reserve(sandbox, limits::HELD_BODY_BYTES).await?;
+        while self.read.len() < limits::HELD_BODY_BYTES
+            && let Some(data) = self.await_data().await?
+        {
+            self.read.extend_from_slice(&data);
+        }
+        Ok(())
+    }
+
+    /// All at once, and holding none meanwhile, or two requests could each wait for the other's room.
+    async fn reserve(&mut self, sandbox: &Sandbox, most_bytes: usize) -> Result<(), Verdict> {
+        let bytes =
+            self.size_hint().upper().map_or(most_bytes, |length| most_bytes.min(length as usize));
+        if self.rest.is_some() && self.room.as_ref().is_none_or(|room| room.num_permits() < bytes) {
+            self.room = None;
+            self.room = Some(sandbox.reserve(bytes).await?);
+        }
+        Ok(())
+    }
+
     /// Some clients read no reply until they have sent everything.
     pub(super) async fn discard(mut self) {
         (self.read, self.room) = (Vec::new(), None);
@@ -75,10 +97,13 @@ impl Outgoing {
     }
 
     async fn next_data(&mut self) -> Result<Option<Bytes>, Verdict> {
+        timeout(limits::BODY_TIME, self.await_data()).await.map_err(|_| cut_off())?
+    }
+
+    async fn await_data(&mut self) -> Result<Option<Bytes>, Verdict> {
         let Some(rest) = &mut self.rest else { return Ok(None) };
-        let cut_off = || Verdict::new(Reason::UnsupportedRequest, "the request's body was cut off");
-        let frame = timeout(limits::BODY_TIME, rest.frame()).await.map_err(|_| cut_off())?;
-        let data = frame.transpose().map_err(|_| cut_off())?.and_then(|it| it.into_data().ok());
+        let frame = rest.frame().await.transpose().map_err(|_| cut_off())?;
+        let data = frame.and_then(|it| it.into_data().ok());
         self.rest.take_if(|_| data.is_none());
         Ok(data)
     }

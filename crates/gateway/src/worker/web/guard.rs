@@ -1,8 +1,8 @@
 //! Applies a host's `requests`, `git` and `ask` rules to one request, before any of it leaves.
 
-use http::Method;
 use http::header::CONTENT_ENCODING;
 use http::request::Parts;
+use http::{Method, Version};
 use warren_model::Held;
 
 use super::body::Outgoing;
@@ -12,6 +12,7 @@ use crate::limits;
 use crate::policy::{Grant, Request, Rules};
 use crate::verdict::{Kind, Reason, Verdict};
 use crate::worker::admitted::Connection;
+use crate::worker::sandbox::Sandbox;
 
 /// Returns once the request may leave, which may be when a person has approved it. A push that is
 /// refused gives the reply for git instead.
@@ -61,7 +62,12 @@ pub(super) async fn check(
         websocket: request.is_websocket,
         ..connection.held()
     };
-    connection.hold_while(Kind::Request, held, asks).await.map(|()| None)
+    tokio::select! {
+        biased;
+        released = connection.hold_while(Kind::Request, held, asks) => released.map(|()| None),
+        // In HTTP/1, a client's hanging up shows only once its body has been read.
+        Err(cut_off) = body.read_ahead(sandbox), if head.version < Version::HTTP_2 => Err(cut_off),
+    }
 }
 
 /// Encodes all but ASCII, so that a guest cannot show a person look-alike or reordered letters.
@@ -84,7 +90,10 @@ async fn check_git(
             _ if grant.requests.is_empty() => {
                 Err(git::refused("the sandbox may use this host only for git's fetch and push"))
             }
-            Some(repository) => grant.repository(target.port, repository, false).map(|_| None),
+            Some(repository) => {
+                let may_write = may_write_to_lfs(sandbox, request, head, body).await?;
+                grant.repository(target.port, repository, may_write).map(|_| None)
+            }
             None if git::may_be_gits(path) => Err(git::refused("git would not send this request")),
             None => Ok(None),
         };
@@ -102,4 +111,19 @@ async fn check_git(
         return Err(git::refused("the push ends among its commands"));
     }
     Ok(push.refusal(|update| repository.objection(update)))
+}
+
+/// A download begins with a POST too, which only its body tells from an upload.
+async fn may_write_to_lfs(
+    sandbox: &Sandbox,
+    request: &Request,
+    head: &Parts,
+    body: &mut Outgoing,
+) -> Result<bool, Verdict> {
+    if request.method != Method::POST || !request.path.as_str().ends_with("/info/lfs/objects/batch")
+    {
+        return Ok(![Method::GET, Method::HEAD].contains(&request.method));
+    }
+    body.read_until(sandbox, limits::PUSH_BYTES, |_| Ok(false)).await?;
+    Ok(head.headers.contains_key(CONTENT_ENCODING) || !git::is_lfs_download(body.read()))
 }

@@ -126,9 +126,11 @@ pub(super) fn remove_overrides(head: &mut Parts) {
 
 /// For a request that a rule or a person decides about.
 pub(super) fn refuse_overrides(head: &mut Parts) -> Result<(), Verdict> {
-    let query = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
+    // Some parsers also split at `;`, and drop spaces.
+    let query = head.uri.query().unwrap_or_default().split(';');
+    let query = query.flat_map(|part| form_urlencoded::parse(part.as_bytes()));
     let is_override = |name: &str| {
-        let name = name.to_lowercase();
+        let name = name.trim().to_lowercase();
         matches!(&*name, "_method" | ".method" | "$httpmethod") || OVERRIDES.contains(&&*name)
     };
     let mut in_query = query.map(|(name, _)| name.into_owned()).filter(|name| is_override(name));
