@@ -232,6 +232,15 @@ def test_the_tutorial(shell, api):
 
 
 @pytest.mark.extra
+@runs("docs/ssh.md", "warren create")
+def test_the_tour_of_ssh(shell, api):
+    assert shell.through("warren ssh box") == "Linux\n"
+    assert shell.through("ssh -F") == "42\n"
+    shell.through("scp")
+    assert shell.read("hostname").strip() == named(api, "box").id
+
+
+@pytest.mark.extra
 @runs("docs/history.md", "warren create", "forks=", "job=")
 def test_the_tour_of_history(shell, api):
     assert shell.through("warren bisect").startswith("2  sed -i")

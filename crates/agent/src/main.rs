@@ -2,7 +2,8 @@
 //!
 //! It boots the root disk without running any program from it, then serves `warren_protocol`, one
 //! thread for each connection. As process 1 it is never chosen by the out-of-memory killer, and it
-//! ends only by ending the VM. The kernel also runs this program to load [`modules`].
+//! ends only by ending the VM. The kernel also runs this program to load [`modules`], and SSH
+//! sessions run it as their [`sftp`] server.
 
 mod boot;
 mod cgroup;
@@ -23,6 +24,7 @@ mod network;
 mod process;
 mod relay;
 mod server;
+mod sftp;
 mod threads;
 mod trim;
 mod trust;
@@ -46,8 +48,13 @@ fn main() -> ExitCode {
         return modules::serve_request(arguments).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
     if !rustix::process::getpid().is_init() {
-        log("this program only runs as the first process of a sandbox");
-        return ExitCode::FAILURE;
+        let outcome = match arguments.next() {
+            Some(name) if name == sftp::NAME => {
+                sftp::serve(io::stdin().lock(), io::stdout().lock())
+            }
+            _ => Err(io::Error::other("this program only runs as the first process of a sandbox")),
+        };
+        return outcome.map_err(log).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
     if let Ok(Err(failure)) = panic::catch_unwind(run) {
         log(format_args!("cannot boot: {}", failure.message));

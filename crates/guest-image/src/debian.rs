@@ -11,7 +11,7 @@ use crate::staging::{Staging, make_once};
 use crate::{Mirror, Progress, bundle};
 
 const PACKAGES: &str = "bash,ca-certificates,curl,git,iproute2,kmod,less,netbase,openssh-client,\
-                        procps,python-is-python3,python3,python3-pip,python3-venv,sudo";
+                        procps,python-is-python3,python3,python3-pip,python3-venv,rsync,sudo";
 
 /// Without `python3-munkres`, matplotlib would pull in SciPy and a C++ compiler.
 const INTERPRETER_PACKAGES: &str = "nodejs python3-ipykernel python3-matplotlib python3-munkres \

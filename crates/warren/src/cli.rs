@@ -10,7 +10,8 @@ use warren_control::DataDir;
 
 use crate::commands::{
     Context, access, approvals, bisect, checkpoints, console, cp, diff, e2b, events, exec, export,
-    history, jobs, mcp, network, nodes, port, run, sandboxes, secrets, storage, templates, usage,
+    history, jobs, mcp, network, nodes, port, run, sandboxes, secrets, ssh, storage, templates,
+    usage,
 };
 use crate::host::{self, cluster, doctor, down, serve, setup, sudo};
 use crate::local;
@@ -99,6 +100,12 @@ Examples:
     Kill(jobs::Kill),
     /// Open a login shell in a sandbox
     Shell(exec::Shell),
+    /// Log in with SSH, or set up scp, rsync and editors; the sandbox needs no sshd
+    #[command(after_help = "\
+Examples:
+  warren ssh root@box -- 'dmesg | tail'
+  warren ssh --config >> ~/.ssh/config && rsync -a app box.warren:")]
+    Ssh(ssh::Ssh),
     /// Copy a file or folder into or out of a sandbox
     #[command(after_help = "\
 As with cp -r, a copy goes inside a destination that is a folder, and FOLDER/. means a folder's \
@@ -351,6 +358,7 @@ impl Cli {
             Command::Undo(undo) => undo.run(context).await?,
             Command::Bisect(bisect) => bisect.run(context).await?,
             Command::Promote(promote) => promote.run(context).await?,
+            Command::Ssh(ssh) => ssh.run(context).await?,
             Command::Cp(cp) => cp.run(context).await?,
             Command::Pause(pause) => pause.run(context).await?,
             Command::Resume(resume) => resume.run(context).await?,

@@ -13,9 +13,11 @@ mod output;
 mod process;
 mod progress;
 mod signals;
+mod ssh;
 mod static_libc;
 mod status;
 mod transfer;
+mod tunnel;
 
 use std::time::Duration;
 

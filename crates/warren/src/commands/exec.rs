@@ -5,13 +5,9 @@ use warren_client::escape;
 use warren_model::{StartCommand, StartedCommand};
 
 use super::{Context, Pair, map, variable};
-use crate::process::{self, Timeout};
+use crate::process::{self, LOGIN_SHELL, Timeout};
 use crate::signals::Signals;
 use crate::status::{SUCCESS, Status};
-
-/// Not every template has bash.
-const LOGIN_SHELL: [&str; 3] =
-    ["sh", "-c", "command -v bash >/dev/null && exec bash -l; exec sh -l"];
 
 /// Whom a command runs as, where, and with what.
 #[derive(clap::Args)]

@@ -22,6 +22,7 @@ pub(crate) mod run;
 pub(crate) mod sandboxes;
 pub(crate) mod secrets;
 mod size;
+pub(crate) mod ssh;
 pub(crate) mod storage;
 pub(crate) mod templates;
 mod tree;

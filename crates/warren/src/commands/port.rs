@@ -2,21 +2,14 @@
 
 use std::net::Ipv4Addr;
 
-use anyhow::{Context as _, Result, bail};
-use bytes::Bytes;
-use futures_util::{SinkExt, StreamExt};
-use reqwest::Method;
-use tokio::io::AsyncWriteExt;
+use anyhow::{Context as _, Result};
 use tokio::net::{TcpListener, TcpStream};
-use tokio_tungstenite::tungstenite::Message;
-use tokio_util::io::ReaderStream;
 use warren_client::Client;
 use warren_model::{ExposePort, HostHeader, Sandbox};
 
 use super::Context;
 use crate::output::{self, note};
-
-const READ_BYTES: usize = 64 << 10;
+use crate::tunnel::Tunnel;
 
 #[derive(clap::Args)]
 pub(crate) struct Port {
@@ -84,32 +77,7 @@ impl Port {
     }
 }
 
-/// Relays one connection over a WebSocket. An empty message is a half-close.
 async fn carry(client: &Client, sandbox: &str, port: u16, socket: &mut TcpStream) -> Result<()> {
     socket.set_nodelay(true)?;
-    let path = ["sandboxes", sandbox, "ports", &port.to_string(), "tunnel"];
-    let (mut to_guest, mut from_guest) =
-        client.request(Method::GET, &path).await?.websocket().await?.split();
-    let (from_local, mut to_local) = socket.split();
-    let inward = async {
-        let mut chunks = ReaderStream::with_capacity(from_local, READ_BYTES);
-        while let Some(chunk) = chunks.next().await {
-            to_guest.send(Message::Binary(chunk?)).await?;
-        }
-        Ok(to_guest.send(Message::Binary(Bytes::new())).await?)
-    };
-    let outward = async {
-        while let Some(Ok(message)) = from_guest.next().await {
-            match message {
-                Message::Binary(data) if data.is_empty() => return Ok(to_local.shutdown().await?),
-                Message::Binary(data) => to_local.write_all(&data).await?,
-                _ => {}
-            }
-        }
-        bail!("the sandbox was paused or rolled back, or its server broke off")
-    };
-    tokio::try_join!(inward, outward)?;
-    // Both directions have finished, so a failed close does not matter.
-    let _ = to_guest.close().await;
-    Ok(())
+    Tunnel::open(client, sandbox, port).await?.carry(socket).await
 }

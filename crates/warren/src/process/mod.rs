@@ -1,6 +1,8 @@
 //! A command in a sandbox, standing in for a local process: it gets our input and our signals,
 //! and we give its output and its status.
 
+mod ends;
+mod local_terminal;
 mod pipes;
 mod stdio;
 mod terminal;
@@ -18,10 +20,17 @@ use warren_model::{
     SendSignal, Signal, StartCommand, StartedCommand, State,
 };
 
-pub(crate) use self::terminal::size as terminal_size;
+use self::ends::{Input, Sizes};
+pub(crate) use self::ends::{Sink, Stream};
+pub(crate) use self::local_terminal::size as terminal_size;
+use self::stdio::Stdio;
 use crate::output::note;
 use crate::signals::{Caught, Signals};
 use crate::status::{Status, TIMED_OUT};
+
+/// Not every template has bash.
+pub(crate) const LOGIN_SHELL: [&str; 3] =
+    ["sh", "-c", "command -v bash >/dev/null && exec bash -l; exec sh -l"];
 
 const POLL: Duration = Duration::from_millis(250);
 /// A stream that breaks sooner than this, with no output, counts as a failed attempt.
@@ -53,7 +62,7 @@ trait Channel {
     fn position(&self) -> u64;
 }
 
-struct Process<'a> {
+pub(crate) struct Process<'a> {
     client: &'a Client,
     sandbox: &'a str,
     id: String,
@@ -74,13 +83,8 @@ pub(crate) async fn run(
         signals.defer(Process::start(client, sandbox, command, timeout)).await?;
     let has_terminal = command.pty.is_some();
     let exchange = async {
-        if has_terminal {
-            return process.follow(attach, terminal::Terminal::open()?).await;
-        }
-        tokio::select! {
-            exit = process.follow(attach, pipes::Output::default()) => exit,
-            Err(error) = pipes::send_input(&process) => Err(error),
-        }
+        let (_raw_mode, sizes) = has_terminal.then(local_terminal::take_over).transpose()?.unzip();
+        process.exchange(attach, stdio::read_input(), sizes, Stdio).await
     };
     let (error, farewell) = tokio::select! {
         outcome = exchange => match outcome {
@@ -116,7 +120,7 @@ pub(crate) async fn show_output(
     }
     let process = Process { client, sandbox, id, generation, timeout: Timeout::Users };
     let attach = process.post("attach", &serde_json::json!({})).await?.read().await?;
-    let showing = process.follow(attach, pipes::Output::onlooker(until));
+    let showing = process.follow(attach, pipes::Output::onlooker(Stdio, until));
     // The agent in Warren 0.1's checkpoints does not say where the output ends.
     let has_end = follow || until.is_some() || exit.is_some();
     let limit = if has_end { Duration::MAX } else { SHORT_STREAM };
@@ -133,7 +137,7 @@ fn generation_in(response: &Response) -> Option<String> {
     Some(response.headers().get(GENERATION_HEADER)?.to_str().ok()?.to_owned())
 }
 
-fn status_of(exit: Exit) -> Status {
+pub(crate) fn status_of(exit: Exit) -> Status {
     if exit.timed_out {
         note("the command timed out");
         return TIMED_OUT;
@@ -147,10 +151,10 @@ fn status_of(exit: Exit) -> Status {
 /// The sandbox stopped under the command. We send no signal, since any request might wake it.
 #[derive(Debug, thiserror::Error)]
 #[error("the sandbox was {0} before the command ended")]
-struct Suspended(&'static str);
+pub(crate) struct Suspended(&'static str);
 
 impl<'a> Process<'a> {
-    async fn start(
+    pub(crate) async fn start(
         client: &'a Client,
         sandbox: &'a str,
         command: &StartCommand,
@@ -162,6 +166,23 @@ impl<'a> Process<'a> {
         let started: StartedCommand = response.json().await?;
         note_crash(&started);
         Ok((Self { client, sandbox, id: started.id, generation, timeout }, started.attach))
+    }
+
+    /// Carries input and output until the command exits. A command on a terminal has `sizes`.
+    pub(crate) async fn exchange(
+        &self,
+        attach: Attach,
+        input: Input,
+        sizes: Option<Sizes>,
+        sink: impl Sink,
+    ) -> Result<Exit> {
+        if let Some(sizes) = sizes {
+            return self.follow(attach, terminal::Terminal::new(input, sizes, sink)).await;
+        }
+        tokio::select! {
+            exit = self.follow(attach, pipes::Output::new(sink)) => exit,
+            Err(error) = pipes::send_input(self, input) => Err(error),
+        }
     }
 
     async fn post(&self, action: &str, body: &impl Serialize) -> Result<Request> {
@@ -256,7 +277,7 @@ impl<'a> Process<'a> {
         }
     }
 
-    async fn signal(&self, number: i32) -> Result<()> {
+    pub(crate) async fn signal(&self, number: i32) -> Result<()> {
         match self
             .post("signal", &SendSignal { signal: Signal::Number(number) })
             .await?

@@ -9,15 +9,15 @@ use sse_stream::SseStream;
 use warren_client::{Request, at_most_once, code_of};
 use warren_model::{Code, Exit, Gap, Interrupted, SendStdin};
 
-use super::stdio::{self, Stream};
+use super::ends::{Input, Sink, Stream};
 use super::{Channel, End, Process};
 use crate::output::note;
 
 /// Small reads are gathered up to about this much, since each request costs a round trip.
 const INPUT_BYTES: usize = 1 << 20;
 
-#[derive(Default)]
-pub(super) struct Output {
+pub(super) struct Output<S> {
+    sink: S,
     last_event: Option<String>,
     events: u64,
     /// It only looks on, so output that is no longer kept is no error.
@@ -26,13 +26,17 @@ pub(super) struct Output {
     until: Option<u64>,
 }
 
-impl Output {
-    pub(super) fn onlooker(until: Option<u64>) -> Self {
-        Self { is_onlooker: true, until, ..Self::default() }
+impl<S> Output<S> {
+    pub(super) fn new(sink: S) -> Self {
+        Self { sink, last_event: None, events: 0, is_onlooker: false, until: None }
+    }
+
+    pub(super) fn onlooker(sink: S, until: Option<u64>) -> Self {
+        Self { is_onlooker: true, until, ..Self::new(sink) }
     }
 }
 
-impl Channel for Output {
+impl<S: Sink> Channel for Output<S> {
     async fn stream(&mut self, mut attach: Request) -> Result<End> {
         if let Some(id) = &self.last_event {
             attach = attach.header("last-event-id", id);
@@ -41,8 +45,8 @@ impl Channel for Output {
         while let Some(Ok(event)) = events.next().await {
             let (Some(name), Some(data)) = (event.event, event.data) else { continue };
             match name.as_str() {
-                "stdout" => stdio::write(Stream::Stdout, decode(&data)?).await?,
-                "stderr" => stdio::write(Stream::Stderr, decode(&data)?).await?,
+                "stdout" => self.sink.write(Stream::Stdout, decode(&data)?).await?,
+                "stderr" => self.sink.write(Stream::Stderr, decode(&data)?).await?,
                 "exit" => return Ok(End::Exit(serde_json::from_str(&data)?)),
                 "interrupted" => {
                     return Ok(End::Interrupted(
@@ -75,9 +79,8 @@ fn decode(data: &str) -> Result<Vec<u8>> {
     Ok(STANDARD.decode(serde_json::from_str::<warren_model::Output>(data)?.data)?)
 }
 
-/// Forwards our stdin until EOF, or until the command's stdin closes.
-pub(super) async fn send_input(process: &Process<'_>) -> Result<()> {
-    let mut input = stdio::read_input();
+/// Forwards `input` until it ends, or until the command's stdin closes.
+pub(super) async fn send_input(process: &Process<'_>, mut input: Input) -> Result<()> {
     loop {
         let first = input.recv().await.transpose().context("cannot read standard input")?;
         let close = first.is_none();

@@ -1,7 +1,6 @@
 //! Our own standard streams, unbuffered. They are shared with other processes, so they may be
 //! non-blocking or not, and are used as they are, on threads that may block.
 
-use std::io;
 use std::os::fd::BorrowedFd;
 
 use anyhow::{Context, Result};
@@ -10,18 +9,11 @@ use rustix::io::Errno;
 use rustix::stdio::{stderr, stdin, stdout};
 use tokio::sync::mpsc;
 
+use super::ends::{Input, Sink, Stream};
 use crate::signals::Caught;
 
 const READ_BYTES: usize = 64 << 10;
 const READS_AHEAD: usize = 16;
-
-pub(super) type Input = mpsc::Receiver<io::Result<Vec<u8>>>;
-
-#[derive(Clone, Copy)]
-pub(super) enum Stream {
-    Stdout,
-    Stderr,
-}
 
 /// Whether we are a background job on stdin's terminal, where a read would raise SIGTTIN.
 pub(super) fn in_background() -> bool {
@@ -54,21 +46,25 @@ pub(super) fn read_input() -> Input {
     receiver
 }
 
-pub(super) async fn write(stream: Stream, bytes: Vec<u8>) -> Result<()> {
-    let file = match stream {
-        Stream::Stdout => stdout(),
-        Stream::Stderr => stderr(),
-    };
-    let writing = tokio::task::spawn_blocking(move || {
-        let mut rest = &bytes[..];
-        while !rest.is_empty() {
-            rest = &rest[when_ready(file, PollFlags::OUT, || rustix::io::write(file, rest))?..];
+pub(super) struct Stdio;
+
+impl Sink for Stdio {
+    async fn write(&self, stream: Stream, bytes: Vec<u8>) -> Result<()> {
+        let file = match stream {
+            Stream::Stdout => stdout(),
+            Stream::Stderr => stderr(),
+        };
+        let writing = tokio::task::spawn_blocking(move || {
+            let mut rest = &bytes[..];
+            while !rest.is_empty() {
+                rest = &rest[when_ready(file, PollFlags::OUT, || rustix::io::write(file, rest))?..];
+            }
+            Ok(())
+        });
+        match writing.await? {
+            Err(Errno::PIPE) => Err(Caught::CLOSED_PIPE.into()),
+            written => written.context("cannot write the command's output"),
         }
-        Ok(())
-    });
-    match writing.await? {
-        Err(Errno::PIPE) => Err(Caught::CLOSED_PIPE.into()),
-        written => written.context("cannot write the command's output"),
     }
 }
 

@@ -1,16 +1,13 @@
 //! A command on a terminal: a WebSocket joins its terminal to ours.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use futures_util::{SinkExt, StreamExt};
-use rustix::stdio::{stderr, stdin, stdout};
-use rustix::termios::{OptionalActions, Termios, isatty, tcgetattr, tcgetwinsize, tcsetattr};
 use serde::Deserialize;
-use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_tungstenite::tungstenite::Message;
 use warren_client::Request;
-use warren_model::{Exit, Gap, Interrupted, Pty};
+use warren_model::{Exit, Gap, Interrupted};
 
-use super::stdio::{self, Stream};
+use super::ends::{Input, Sink, Sizes, Stream};
 use super::{Channel, End};
 
 /// Ctrl-D, which is how a terminal's input ends.
@@ -24,57 +21,23 @@ enum Notice {
     Interrupted(Interrupted),
 }
 
-/// Our terminal's size, or 80 by 24 if we have none.
-pub(crate) fn size() -> Pty {
-    let mut sizes =
-        [stdin(), stdout(), stderr()].into_iter().filter_map(|file| tcgetwinsize(file).ok());
-    let size = sizes.find(|size| size.ws_col > 0 && size.ws_row > 0);
-    size.map_or(Pty { cols: 80, rows: 24 }, |size| Pty { cols: size.ws_col, rows: size.ws_row })
-}
-
-/// Our terminal passes every key on, Ctrl-C too, until this is dropped.
-struct RawMode(Termios);
-
-impl RawMode {
-    fn enter() -> Result<Self> {
-        let before = tcgetattr(stdin())?;
-        let mut raw = before.clone();
-        raw.make_raw();
-        tcsetattr(stdin(), OptionalActions::Now, &raw)?;
-        Ok(Self(before))
-    }
-}
-
-impl Drop for RawMode {
-    fn drop(&mut self) {
-        let _ = tcsetattr(stdin(), OptionalActions::Now, &self.0);
-    }
-}
-
-pub(super) struct Terminal {
+pub(super) struct Terminal<S> {
     keys: Keys,
+    sink: S,
     offset: u64,
-    _raw: Option<RawMode>,
 }
 
-impl Terminal {
-    pub(super) fn open() -> Result<Self> {
-        let ours = isatty(stdin()) && !stdio::in_background();
-        let raw = ours.then(RawMode::enter).transpose().context("cannot take over the terminal")?;
-        let resized = signal(SignalKind::window_change())?;
-        Ok(Self {
-            keys: Keys { input: Some(stdio::read_input()), mid_line: false, resized },
-            offset: 0,
-            _raw: raw,
-        })
+impl<S> Terminal<S> {
+    pub(super) fn new(input: Input, sizes: Sizes, sink: S) -> Self {
+        Self { keys: Keys { input: Some(input), mid_line: false, sizes }, sink, offset: 0 }
     }
 }
 
 /// What goes to the command's terminal.
 struct Keys {
-    input: Option<stdio::Input>,
+    input: Option<Input>,
     mid_line: bool,
-    resized: Signal,
+    sizes: Sizes,
 }
 
 impl Keys {
@@ -86,7 +49,7 @@ impl Keys {
             }
         };
         tokio::select! {
-            _ = self.resized.recv() => resize(),
+            Ok(()) = self.sizes.changed() => self.resize(),
             typed = typed => Message::binary(match typed {
                 Some(Ok(bytes)) => {
                     self.mid_line = !bytes.ends_with(b"\n");
@@ -100,20 +63,20 @@ impl Keys {
             }),
         }
     }
+
+    fn resize(&self) -> Message {
+        Message::text(serde_json::json!({ "resize": *self.sizes.borrow() }).to_string())
+    }
 }
 
-fn resize() -> Message {
-    Message::text(serde_json::json!({ "resize": size() }).to_string())
-}
-
-impl Channel for Terminal {
+impl<S: Sink> Channel for Terminal<S> {
     async fn stream(&mut self, attach: Request) -> Result<End> {
         let (mut sink, mut messages) =
             attach.query(&[("offset", self.offset)]).websocket().await?.split();
 
         let send = async {
             // The size may have changed while there was no connection.
-            let mut message = resize();
+            let mut message = self.keys.resize();
             while sink.send(message).await.is_ok() {
                 message = self.keys.next().await;
             }
@@ -125,7 +88,7 @@ impl Channel for Terminal {
                 match message {
                     Message::Binary(bytes) => {
                         self.offset += bytes.len() as u64;
-                        stdio::write(Stream::Stdout, bytes.into()).await?;
+                        self.sink.write(Stream::Stdout, bytes.into()).await?;
                     }
                     Message::Text(text) => match serde_json::from_str(&text) {
                         Ok(Notice::Gap(gap)) => self.offset = self.offset.saturating_add(gap.bytes),
