@@ -232,6 +232,14 @@ def test_the_tutorial(shell, api):
 
 
 @pytest.mark.extra
+@runs("docs/volumes.md", "warren volume create")
+def test_the_tour_of_volumes(shell, api):
+    assert shell.through("warren run") == "3 /in/data.csv\n"
+    shell.through("warren volume rm")
+    assert api.items("/v1/volumes") == []
+
+
+@pytest.mark.extra
 @runs("docs/ssh.md", "warren create")
 def test_the_tour_of_ssh(shell, api):
     assert shell.through("warren ssh box") == "Linux\n"

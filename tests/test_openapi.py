@@ -99,6 +99,20 @@ def test_every_route_succeeds_as_documented(api, sandbox):
     for part in ["", "/commands", "/checkpoints", "/metrics"]:
         api.get(sandbox.path + part)
 
+    api.post("/v1/volumes", name="data")
+    files = "/v1/volumes/data/files"
+    api.request("PUT", f"{files}?path=one", content=b"1")
+    api.post(f"{files}/mkdir", path="folder")
+    api.post(f"{files}/move", **{"from": "one", "to": "two"})
+    packed = api.request("GET", f"{files}/archive?path=/").content
+    api.request("PUT", f"{files}/archive?path=folder", content=packed)
+    for route in ["?path=two", "/stat?path=two", "/list?path=/"]:
+        api.request("GET", files + route)
+    api.delete(files, path="two")
+    api.get("/v1/volumes")
+    api.get("/v1/volumes/data")
+    api.delete("/v1/volumes/data")
+
     api.request("PUT", "/v1/secrets/token", json={"value": "hush"})
     api.request("PUT", f"{sandbox.path}/network", json={"ask": ["example.com"]})
     sandbox.start("curl", "https://example.com/")

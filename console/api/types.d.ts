@@ -67,6 +67,7 @@ interface Sandbox {
   reason: string | null;
   generation: number;
   template: string;
+  volumes: { name: string; path: string; read_only: boolean }[];
   vcpus: number;
   memory_mib: number;
   disk_mib: number;
@@ -138,6 +139,7 @@ interface Outside {
   port: number;
   method: string | null;
   path: string | null;
+  volume?: string;
 }
 
 interface Undone {

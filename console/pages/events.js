@@ -11,7 +11,8 @@ import { href } from "../ui/route.js";
 import { table } from "../ui/table.js";
 
 const PAGE_EVENTS = 100;
-const FAMILIES = "sandbox checkpoint policy approval port template key secret webhook project node";
+const FAMILIES =
+  "sandbox checkpoint policy approval port template volume key secret webhook project node";
 
 /** What ids are called, as far as this key may know. @param {AbortSignal} signal */
 async function readNames(signal) {

@@ -42,6 +42,13 @@ export function detailsTab({ watch }) {
         ["Steps can be undone", it.undo ? "yes" : "no"],
         ["Checkpoints itself", interval ? `every ${duration(interval)}` : "never"],
       ]),
+      card(
+        "Volumes",
+        it.volumes.map(({ name, path, read_only }) => [
+          path,
+          read_only ? `${name}, read-only` : name,
+        ]),
+      ),
       card("Metadata", Object.entries(it.metadata)),
     );
   });

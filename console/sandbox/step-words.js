@@ -22,9 +22,10 @@ export function stepMarks({ undone, changed, outside, sandbox_id }, sandbox) {
 
 /** @param {{ outside: Outside[], outside_truncated: boolean }} sent @param {string} label */
 export function outsideList({ outside, outside_truncated }, label) {
-  const lines = outside.map(({ host, port, method, path }) =>
-    h("li", {}, oneLine(`${method ?? "connection to"} ${host}:${port}${path ?? ""}`)),
-  );
+  const lines = outside.map(({ host, port, method, path, volume }) => {
+    const sent = `${method ?? "connection to"} ${host}:${port}${path ?? ""}`;
+    return h("li", {}, oneLine(volume ? `write to volume ${volume}` : sent));
+  });
   const rest = outside_truncated && h("li", { class: "faint" }, "and more, which are not listed");
   return h("ul", { class: "requests mono", tabindex: 0, "aria-label": label }, ...lines, rest);
 }

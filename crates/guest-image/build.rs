@@ -26,6 +26,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
 fn build_agent(out_dir: &Path) -> Result<PathBuf, Box<dyn Error>> {
     println!("cargo::rerun-if-changed=../agent");
+    println!("cargo::rerun-if-changed=../files");
     println!("cargo::rerun-if-changed=../protocol");
 
     // OUT_DIR is TARGET_DIR/PROFILE/build/PACKAGE/out, and differs between check and build. One

@@ -23,7 +23,9 @@ def test_a_python_process_keeps_its_variables_across_a_drain(cluster, sandbox):
     assert witness.verified_steps(sandbox) == (1, 2)
     assert not first.vms()
     sandbox.exec("getent", "ahostsv4", "second.example.com")
-    hosts = [decision["host"] for decision in sandbox.api.get(f"{sandbox.path}/network/log")["items"]]
+    hosts = [
+        decision["host"] for decision in sandbox.api.get(f"{sandbox.path}/network/log")["items"]
+    ]
     assert (hosts[0], hosts[-1]) == ("first.example.com", "second.example.com")
     assert cluster.node_of(sandbox.api.create()) is not first
 

@@ -130,7 +130,7 @@ class Api:
         return [Sandbox(self, item["id"]) for item in self.items("/v1/sandboxes", **query)]
 
     def delete_everything(self) -> None:
-        """The project's sandboxes, checkpoints and templates."""
+        """The project's sandboxes, checkpoints, templates and volumes."""
         for sandbox in self.sandboxes():
             try:
                 sandbox.delete(purge=True)
@@ -145,6 +145,8 @@ class Api:
         }:
             self.delete(f"/v1/templates/{version}")
         self.delete("/v1/templates/builds/cache")
+        for volume in self.items("/v1/volumes"):
+            self.delete(f"/v1/volumes/{volume['id']}")
 
 
 class Sandbox:

@@ -123,7 +123,9 @@ class Cluster(Server):
             **self.objects.credentials,
         }
         if part.role == "node":
+            (self.home / "volumes").mkdir(exist_ok=True)
             return shared | {
+                "WARREN_VOLUMES_DIR": str(self.home / "volumes"),
                 "WARREN_JOIN": ",".join(control.cluster_address for control in self.controls),
                 "WARREN_NODE_NAME": part.name,
                 "WARREN_ALLOW_EMULATION_BEYOND_LOOPBACK": "true",

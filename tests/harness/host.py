@@ -151,7 +151,7 @@ def workers_of(server: int, role: str) -> list[int]:
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             is_child = proc_fields(process / "status")["PPid"] == str(server)
-            if is_child and (process / "cmdline").read_text() == f"warren\0{role}\0":
+            if is_child and (process / "cmdline").read_text().startswith(f"warren\0{role}\0"):
                 found.append(int(process.name))
     return found
 

@@ -256,7 +256,6 @@ def test_what_is_not_offered_is_refused_by_name(create, api):
     identity = {"tokens": {"a": {"audience": "example.com", "token_type": "JWT-SVID"}}}
     for name, attempt in {
         "iam": lambda: create(iam=identity),
-        "volumes": lambda: e2b.Volume.create("data"),
         "mcp-gateway": lambda: Sandbox.create("mcp-gateway"),
         "dnsServers": lambda: create(network={"dns_servers": ["192.0.2.1"]}),
     }.items():

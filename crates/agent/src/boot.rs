@@ -14,9 +14,9 @@ use std::time::{Duration, Instant};
 use rustix::fs::Mode;
 use rustix::mount::{MountFlags, MountPropagationFlags, mount_change, mount_move};
 use rustix::process::{Resource, Rlimit, chdir, chroot, setrlimit, umask};
+use warren_files::failure::{Context, Result};
 use warren_protocol::{MODULES_DEVICE, ROOT_DEVICE};
 
-use crate::failure::{Context, Result};
 use crate::{cgroup, devices, identity, kernel, modules, network, tolerate};
 
 const NEW_ROOT: &str = "/sysroot";

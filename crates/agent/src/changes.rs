@@ -7,10 +7,10 @@ use std::fs::File;
 use std::io::Read;
 
 use parking_lot::{Mutex, MutexGuard};
+use warren_files::failure::Context;
 use warren_protocol::ROOT_DEVICE;
 
 use crate::cgroup::read;
-use crate::failure::Context;
 use crate::{kernel, log};
 
 /// One event is enough, so a short queue keeps a busy writer's events cheap.

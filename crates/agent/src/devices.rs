@@ -13,9 +13,9 @@ use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount};
 use rustix::net::netlink::{KOBJECT_UEVENT, SocketAddrNetlink};
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, bind, recv, socket_with};
+use warren_files::failure::{Context, Result};
+use warren_files::users::Groups;
 
-use crate::failure::{Context, Result};
-use crate::users::Groups;
 use crate::{kernel, log, modules, spawn_thread, tolerate};
 
 /// The name, group and mode of character devices, for the drivers that a VM can have.

@@ -8,9 +8,9 @@ use std::io::{self, Read};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
+use warren_files::failure::{Context, Result};
 use warren_protocol::{HOST_ADDRESS, HOSTS_MARK, Purpose, Wake};
 
-use crate::failure::{Context, Result};
 use crate::tolerate;
 
 /// Room for a hosts file that blocks a few hundred thousand names. A larger file is left alone.

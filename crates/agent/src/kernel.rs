@@ -1,26 +1,16 @@
 //! Safe wrappers for the system calls that `rustix` lacks, or makes awkward.
 #![allow(unsafe_code)]
 
-use std::cell::Cell;
 use std::ffi::CString;
 use std::fs::File;
 use std::os::fd::{AsRawFd, FromRawFd};
-use std::time::Duration;
 use std::{io, mem, ptr};
 
-use rustix::event::{PollFd, Timespec};
-use rustix::io::retry_on_intr;
 use rustix::process::Pid;
-use rustix::thread::{capabilities, set_capabilities};
+pub(crate) use warren_files::kernel::{create_files_as, poll};
 
 fn check(result: libc::c_int) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
-}
-
-/// Returns whether any descriptor became ready within `limit`.
-pub(crate) fn poll(descriptors: &mut [PollFd<'_>], limit: Option<Duration>) -> io::Result<bool> {
-    let limit = limit.and_then(|limit| Timespec::try_from(limit).ok());
-    Ok(retry_on_intr(|| rustix::event::poll(descriptors, limit.as_ref()))? > 0)
 }
 
 /// Whether `text` fits a shell pattern, with its `*`, `?` and `[...]`.
@@ -74,22 +64,6 @@ pub(crate) fn reseed(random: &File, entropy: [u8; 32]) -> io::Result<()> {
     check(unsafe { libc::ioctl(random.as_raw_fd(), RNDADDENTROPY, &raw const info) })?;
     // SAFETY: this request takes no argument.
     check(unsafe { libc::ioctl(random.as_raw_fd(), RNDRESEEDCRNG, 0) })
-}
-
-/// Makes this user the owner of all that the calling thread creates from now on. The thread keeps
-/// root's access.
-pub(crate) fn create_files_as(uid: u32, gid: u32) -> io::Result<()> {
-    thread_local!(static OWNER: Cell<(u32, u32)> = const { Cell::new((0, 0)) });
-    if OWNER.replace((uid, gid)) == (uid, gid) {
-        return Ok(());
-    }
-    let powers = capabilities(None)?;
-    // SAFETY: both calls take plain numbers, and change only this thread's credentials.
-    unsafe {
-        libc::setfsgid(gid);
-        libc::setfsuid(uid);
-    }
-    Ok(set_capabilities(None, powers)?)
 }
 
 /// Signals the process group that `member` is in.

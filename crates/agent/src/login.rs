@@ -3,7 +3,8 @@
 //! `/etc/profile` replaces `PATH` in most images, and then runs the scripts in `/etc/profile.d`.
 //! So a command gets a copy of its `PATH`, and a script there puts that back.
 
-use crate::failure::Result;
+use warren_files::failure::Result;
+
 use crate::identity::write;
 
 pub(crate) const PATH_COPY: &str = "WARREN_PATH";

@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rustix::fs::StatVfsMountFlags;
 use rustix::time::{ClockId, Timespec, clock_settime};
+use warren_files::failure::{Context, Result, failure};
 use warren_protocol::{FailureKind, ROOT_DEVICE, Status, VERSION};
 
 use crate::cgroup::{counter, read};
 use crate::changes::Changes;
-use crate::failure::{Context, Result, failure};
 use crate::{kernel, spawn_thread, tolerate};
 
 /// How long a command's writes may wait to be flushed with those of the commands that follow it.

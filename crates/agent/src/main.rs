@@ -9,10 +9,7 @@ mod boot;
 mod cgroup;
 mod changes;
 mod commands;
-mod connection;
 mod devices;
-mod failure;
-mod files;
 mod hold;
 mod identity;
 mod kernel;
@@ -28,7 +25,7 @@ mod sftp;
 mod threads;
 mod trim;
 mod trust;
-mod users;
+mod volumes;
 mod workload;
 
 use std::fmt::Display;
@@ -37,8 +34,8 @@ use std::panic;
 use std::process::ExitCode;
 
 use rustix::system::{RebootCommand, reboot};
+use warren_files::failure::Result;
 
-use crate::failure::Result;
 use crate::threads::spawn_thread;
 
 fn main() -> ExitCode {

@@ -11,9 +11,9 @@ use std::path::Path;
 use std::process::Command;
 
 use rustix::io::Errno;
+use warren_files::failure::{Context, Result, failure};
 use warren_protocol::{BOOT_MODULES_LIST, FailureKind};
 
-use crate::failure::{Context, Result, failure};
 use crate::{kernel, tolerate};
 
 /// A link to the agent's program. It is in `/dev` so that it takes nothing from the disk.

@@ -15,10 +15,9 @@ use rustix::mount::{
     MountFlags, MountPropagationFlags, UnmountFlags, mount_bind, mount_change, mount_remount,
     unmount,
 };
+use warren_files::connection::BATCH_BYTES;
+use warren_files::failure::{Context, Result};
 use warren_protocol::{MOUNT_STAGING, Mount, MountSource};
-
-use crate::connection::BATCH_BYTES;
-use crate::failure::{Context, Result};
 
 /// How long a process that the step left behind may take to die.
 const EXIT_WAIT: Duration = Duration::from_secs(10);

@@ -7,9 +7,8 @@ use std::os::fd::OwnedFd;
 use rustix::net::{
     AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType, netdevice, netlink,
 };
+use warren_files::failure::{Context, Result};
 use warren_protocol::{AGENT_PORT, GUEST_ADDRESS, GUEST_MAC, HOST_ADDRESS, NETMASK};
-
-use crate::failure::{Context, Result};
 
 const INET: u8 = libc::AF_INET as u8;
 const INET6: u8 = libc::AF_INET6 as u8;

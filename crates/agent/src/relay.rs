@@ -10,10 +10,10 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::net::sockopt;
+use warren_files::connection::Connection;
+use warren_files::failure::{Result, failure};
 use warren_protocol::{FailureKind, Reply};
 
-use crate::connection::Connection;
-use crate::failure::{Result, failure};
 use crate::kernel;
 
 /// Loopback answers at once, unless the server's backlog is full.

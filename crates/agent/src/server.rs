@@ -7,19 +7,21 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use warren_files::connection::Connection;
+use warren_files::failure::{Context, Result, failure};
+use warren_files::files;
 use warren_protocol::{
     AGENT_PORT, FailureKind, GUEST_ADDRESS, HOST_ADDRESS, Purpose, Reply, Request, Status, Wake,
 };
 
 use crate::cgroup::Cgroup;
 use crate::commands::Commands;
-use crate::connection::Connection;
-use crate::failure::{Context, Result, failure};
 use crate::hold::Scheduler;
 use crate::machine::Machine;
+use crate::volumes::Volumes;
 use crate::workload::Workload;
 use crate::{
-    boot, files, identity, log, login, mounts, network, relay, spawn_thread, tolerate, trim, trust,
+    boot, identity, log, login, mounts, network, relay, spawn_thread, tolerate, trim, trust,
 };
 
 /// Above this many connections, only control requests are served: see [`is_control_request`].
@@ -44,6 +46,7 @@ pub(crate) struct Server {
     warmup_workload: Arc<Workload>,
     watchers: files::Watchers,
     listings: files::Listings,
+    volumes: Volumes,
     /// The open connections, numbered in order of arrival.
     connections: Mutex<BTreeMap<u64, Arc<Connection>>>,
     /// The number of the newest connection that asked for a thaw.
@@ -71,7 +74,7 @@ impl Server {
         let warmup_workload = Arc::new(Workload::new(&root_cgroup, "rehearsals", total - used)?);
         let warmup_commands = Commands::new(warmup_workload.clone(), machine.clone());
         let commands = Commands::new(workload.clone(), machine.clone());
-        let (watchers, listings, connections, last_thaw) = Default::default();
+        let (watchers, listings, volumes, connections, last_thaw) = Default::default();
         Ok(Arc::new(Self {
             machine,
             scheduler: Scheduler::open().context("the scheduler's settings")?,
@@ -81,6 +84,7 @@ impl Server {
             warmup_workload,
             watchers,
             listings,
+            volumes,
             connections,
             last_thaw,
         }))
@@ -187,6 +191,7 @@ impl Server {
             Request::MakeDirectory { directory } => {
                 files::make_directory(&directory).map(Reply::Entry)
             }
+            Request::SetMode { file, mode } => files::set_mode(&file, mode).map(Reply::Entry),
             Request::Move { from, to } => files::rename(&from, &to).map(Reply::Entry),
             Request::Remove { file, recursive } => files::remove(&file, recursive).map(done),
             Request::Pack { directory } => return files::pack(host, &directory),
@@ -223,6 +228,7 @@ impl Server {
         self.unless_thawed_since(number, || self.workload.freeze())?;
         self.workload.wait_until_frozen(began.checked_add(limit))?;
         self.machine.flush(limit.saturating_sub(began.elapsed()))?;
+        self.volumes.flush(limit.saturating_sub(began.elapsed()))?;
         // The kernel reports a failed write only once, so the early flush's error must count.
         early.or_else(|why| if why.kind == FailureKind::TimedOut { Ok(()) } else { Err(why) })
     }
@@ -252,6 +258,10 @@ impl Server {
         self.machine.reseed(wake.entropy)?;
         identity::set_host_name(wake)?;
         match wake.purpose {
+            // A hold would also stop the kernel's threads, which NFS needs.
+            Purpose::Run | Purpose::Claim if self.volumes.any() || !wake.volumes.is_empty() => {
+                self.workload.freeze()?;
+            }
             Purpose::Run | Purpose::Claim => self.workload.begin_waking(),
             Purpose::Standby => self.workload.hold(&self.scheduler)?,
             Purpose::Inspect => self.workload.freeze()?,
@@ -263,6 +273,11 @@ impl Server {
             tolerate(network::reset_outside_connections().context("resetting connections"));
         }
         identity::write_files(wake);
+        match wake.purpose {
+            Purpose::Run | Purpose::Claim => self.volumes.reconcile(&wake.volumes)?,
+            Purpose::Inspect => self.volumes.detach_all(),
+            Purpose::Standby => {}
+        }
         // Any launch of the checkpoint writes those again, so they are no change to it.
         self.machine.changes.note_stop();
         match wake.purpose {
@@ -289,6 +304,7 @@ fn changes_files(request: &Request) -> bool {
         Write { .. }
             | Overwrite { .. }
             | MakeDirectory { .. }
+            | SetMode { .. }
             | Move { .. }
             | Remove { .. }
             | Unpack { .. }

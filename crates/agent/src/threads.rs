@@ -5,8 +5,8 @@ use std::sync::mpsc::{self, SendError, Sender};
 use std::thread;
 
 use parking_lot::Mutex;
+use warren_files::failure::{Context, Result};
 
-use crate::failure::{Context, Result};
 use crate::kernel;
 
 /// Small enough that no stack takes a huge page.

@@ -7,10 +7,10 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 
+use warren_files::connection::Connection;
+use warren_files::failure::{Context, Result};
 use warren_protocol::Reply;
 
-use crate::connection::Connection;
-use crate::failure::{Context, Result};
 use crate::machine::Machine;
 
 const FIFREEZE: libc::Ioctl = 0xC004_5877_u32 as libc::Ioctl;

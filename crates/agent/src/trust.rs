@@ -7,8 +7,8 @@ use std::fs;
 use std::path::Path;
 
 use rustix::fs::Mode;
+use warren_files::failure::{Context, Result};
 
-use crate::failure::{Context, Result};
 use crate::identity::{make_parent, update, write};
 use crate::tolerate;
 

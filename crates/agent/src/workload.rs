@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
+use warren_files::connection::{Connection, PEER_CHECK_INTERVAL};
+use warren_files::failure::{Context, Result, failure};
 use warren_protocol::{FailureKind, KEPT_OUTPUT_TOTAL_BYTES};
 
 use crate::cgroup::Cgroup;
-use crate::connection::{Connection, PEER_CHECK_INTERVAL};
-use crate::failure::{Context, Result, failure};
 use crate::hold::{Hold, Scheduler, Stage};
 use crate::{log, tolerate};
 

@@ -13,6 +13,7 @@ use crate::api::{TIMEOUT, TRUE};
 
 pub(crate) async fn wake(network: &Network) -> Result<()> {
     let wake = Wake {
+        volumes: Vec::new(),
         unix_nanos: SystemTime::UNIX_EPOCH.elapsed()?.as_nanos() as u64,
         entropy: random_bytes(),
         hostname: IdKind::Sandbox.generate(),

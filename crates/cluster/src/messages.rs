@@ -168,7 +168,10 @@ pub enum NodeCall {
         is_approved: bool,
     },
 
-    // Each of these three returns `OpenedGuests`, valid until control closes the stream. An
+    CreateVolume(String),
+    RemoveVolume(String),
+
+    // Each of these four returns `OpenedGuests`, valid until control closes the stream. An
     // `Interruption` follows if a VM stops serving.
     Guest {
         sandbox: SandboxId,
@@ -181,6 +184,7 @@ pub enum NodeCall {
         checkpoints: Vec<CheckpointId>,
         defaults: CommandDefaults,
     },
+    OpenVolume(ProjectId, warren_model::Volume),
     BuildVm {
         tenant: Tenant,
         disk: CheckpointId,

@@ -199,6 +199,22 @@ impl NodeApi for Remote {
         self.hold(NodeCall::Checkpoint(wanted)).await
     }
 
+    async fn create_volume(&self, id: &str) -> Result<()> {
+        self.ask(NodeCall::CreateVolume(id.into())).await
+    }
+
+    async fn remove_volume(&self, id: &str) -> Result<()> {
+        self.ask(NodeCall::RemoveVolume(id.into())).await
+    }
+
+    async fn open_volume(
+        &self,
+        project: &ProjectId,
+        volume: &warren_model::Volume,
+    ) -> Result<Guest> {
+        Ok(self.open_guest(NodeCall::OpenVolume(project.clone(), volume.clone())).await?.1)
+    }
+
     async fn export(
         &self,
         project: &ProjectId,

@@ -10,6 +10,7 @@ use sqlx::sqlite::SqliteConnectOptions;
 use sqlx::{ConnectOptions, Connection};
 use warren_guest_image::copy_tree;
 use warren_store::{Backup, Filesystem};
+use warren_volume::Volumes;
 
 use crate::DataDir;
 use crate::database::{SAVING_LIMIT, SAVING_POLL};
@@ -68,6 +69,10 @@ async fn copy(from: &DataDir, to: &DataDir) -> Result<()> {
     let backup = Backup::begin(&from.store())?;
     copy_database(&from.database(), &to.database()).await.context("cannot copy the database")?;
     let damaged = backup.copy_to(&to.store())?;
+    let uncopied = Volumes(from.volumes())
+        .copy_to(&Volumes(to.volumes()))
+        .await
+        .context("cannot copy the volumes")?;
     for (source, target) in [
         (from.admin_key(), to.admin_key()),
         (from.installation_key(), to.installation_key()),
@@ -80,6 +85,11 @@ async fn copy(from: &DataDir, to: &DataDir) -> Result<()> {
     // Marked last, so that a copy that was cut short cannot pass for a whole one.
     rustix::fs::syncfs(File::open(to.path())?)?;
     to.mark_format(from.check_format()?)?;
+    ensure!(
+        uncopied.is_empty(),
+        "everything else was copied, but not all of {}",
+        uncopied.join("; ")
+    );
     let names: Vec<_> = damaged.iter().filter_map(|file| file.file_name()?.to_str()).collect();
     ensure!(
         damaged.is_empty(),

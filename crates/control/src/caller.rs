@@ -35,10 +35,10 @@ impl Permission {
         match self {
             //               owner, member, viewer, a key for one sandbox
             Self::See    => ([All, All, All, All], "see sandboxes"),
-            Self::Review => ([All, All, All, No ], "read the project's usage, storage or list of secrets"),
+            Self::Review => ([All, All, All, No ], "read the project's usage, storage, or lists of secrets and volumes"),
             Self::SignIn => ([All, Own, Own, No ], "create or delete keys"),
             Self::Use    => ([All, Own, No,  All], "enter or change a sandbox, or read its files or output"),
-            Self::Create => ([All, Own, No,  No ], "create, fork, export, prune, approve or reconfigure anything"),
+            Self::Create => ([All, Own, No,  No ], "create, fork, export, prune, approve or reconfigure anything, or use a volume"),
             Self::Manage => ([All, No,  No,  No ], "manage the project's keys, secrets, webhooks or build cache"),
             Self::Admin  => ([No,  No,  No,  No ], "do this; it needs an admin key"),
         }

@@ -19,7 +19,7 @@ use crate::installation::Installation;
 use crate::tables::{events, replicas, sandboxes, webhooks};
 use crate::tasks::Tasks;
 use crate::tickets::Tickets;
-use crate::{Access, DataDir, Events, Fleet, Operations, Sandboxes, Templates};
+use crate::{Access, DataDir, Events, Fleet, Operations, Sandboxes, Templates, Volumes};
 
 /// How long a replica that is stopping lets its operations run. Other replicas take over the rest.
 const SHUTDOWN_TIME: Duration = Duration::from_secs(30);
@@ -28,6 +28,7 @@ pub struct Control {
     pub access: Arc<Access>,
     pub sandboxes: Arc<Sandboxes>,
     pub templates: Arc<Templates>,
+    pub volumes: Arc<Volumes>,
     pub operations: Arc<Operations>,
     pub fleet: Arc<Fleet>,
     pub events: Arc<Events>,
@@ -99,7 +100,9 @@ impl ControlBuilder {
             addresses,
             data_dir.path(),
         ));
+        let volumes = Arc::new(Volumes { db: db.clone(), fleet: fleet.clone() });
         let sandboxes = Arc::new(Sandboxes {
+            volumes: volumes.clone(),
             db: db.clone(),
             access: access.clone(),
             fleet: fleet.clone(),
@@ -112,6 +115,7 @@ impl ControlBuilder {
             access,
             sandboxes,
             templates,
+            volumes,
             operations,
             fleet,
             events,

@@ -70,6 +70,10 @@ impl DataDir {
         self.0.join("store")
     }
 
+    pub fn volumes(&self) -> PathBuf {
+        self.0.join("volumes")
+    }
+
     fn format(&self) -> PathBuf {
         self.0.join("format")
     }

@@ -10,7 +10,7 @@ use crate::tables::sandboxes;
 use crate::{DataDir, Role};
 
 /// In foreign-key order: each table comes after those that it references.
-const TABLES: [&str; 27] = [
+const TABLES: [&str; 29] = [
     "projects",
     "checkpoints",
     "template_versions",
@@ -19,6 +19,8 @@ const TABLES: [&str; 27] = [
     "boots",
     "boot_owners",
     "sandboxes",
+    "volumes",
+    "volume_mounts",
     "steps",
     "history",
     "labels",

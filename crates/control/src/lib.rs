@@ -1,6 +1,6 @@
 //! The control plane: all that is decided above a single node, kept in SQL.
 //!
-//! [`Control`] holds six parts. Each may use those above it in this table, and no others.
+//! [`Control`] holds seven parts. Each may use those above it in this table, and no others.
 //!
 //! | Part | Decides | Its tables |
 //! |---|---|---|
@@ -8,6 +8,7 @@
 //! | [`Fleet`] | Which node does the work | `nodes`, `replicas`, `objects`, sandbox states |
 //! | [`Operations`] | What became of a request | `operations` |
 //! | [`Templates`] | What sandboxes start from | `template_*`, `boots`, `build_*`, `uploads` |
+//! | [`Volumes`] | The folders that sandboxes share | `volumes`, `volume_mounts` |
 //! | [`Sandboxes`] | Everything about one sandbox | `sandboxes`, `checkpoints`, `steps`, `history`, `ports` |
 //! | [`Events`] | Who hears of each change | `events`, `webhooks` |
 //!
@@ -38,6 +39,7 @@ mod templates;
 mod tickets;
 mod upkeep;
 mod vault;
+mod volumes;
 
 pub use access::Access;
 pub use access::grants::{Grant, Principal};
@@ -62,3 +64,4 @@ pub use tables::sandboxes::Filter;
 pub use tables::template_version::{BASE, INTERPRETER};
 pub use tables::usage::UsageStep;
 pub use templates::Templates;
+pub use volumes::Volumes;

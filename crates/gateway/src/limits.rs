@@ -37,6 +37,8 @@ pub const HELD_BODY_BYTES: usize = BUFFERED_BYTES / APPROVALS / 2;
 pub const BUFFERED_BYTES: usize = 64 << 20;
 /// Sessions on one SSH connection, as OpenSSH allows.
 pub const SSH_SESSIONS: usize = 10;
+/// How far either side of an SSH session may send ahead.
+pub const SSH_WINDOW_BYTES: u32 = 512 << 10;
 /// Leaf certificates cached for the whole server. A miss costs one signature, as a handshake does.
 pub const CERTIFICATES: usize = 1024;
 

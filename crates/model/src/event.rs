@@ -58,6 +58,8 @@ event_types! {
     TemplateCacheCleared "template.cache_cleared",
     KeyCreated "key.created",
     KeyDeleted "key.deleted",
+    VolumeCreated "volume.created",
+    VolumeDeleted "volume.deleted",
     SecretCreated "secret.created",
     SecretUpdated "secret.updated",
     SecretDeleted "secret.deleted",

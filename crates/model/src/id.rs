@@ -24,6 +24,7 @@ pub enum IdKind {
     Step,
     Webhook,
     Approval,
+    Volume,
 }
 
 impl IdKind {
@@ -41,6 +42,7 @@ impl IdKind {
             Self::Step => "st",
             Self::Webhook => "wh",
             Self::Approval => "ap",
+            Self::Volume => "vl",
         }
     }
 

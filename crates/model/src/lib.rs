@@ -26,6 +26,7 @@ mod sql;
 mod step;
 mod storage;
 mod template;
+mod volume;
 
 pub use access::*;
 pub use approval::*;
@@ -47,6 +48,7 @@ pub use settings::*;
 pub use step::*;
 pub use storage::*;
 pub use template::*;
+pub use volume::*;
 
 /// On every reply about a sandbox. A request that carries it is refused unless it matches.
 pub const GENERATION_HEADER: &str = "warren-generation";

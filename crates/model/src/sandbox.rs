@@ -38,6 +38,8 @@ pub struct Sandbox {
     pub node: String,
     pub metadata: BTreeMap<String, String>,
     pub network: Policy,
+    #[serde(default)]
+    pub volumes: Vec<crate::VolumeMount>,
     #[serde(flatten)]
     pub settings: SandboxSettings,
     /// The newest checkpoint that the present comes from, and that is not deleted. Null if that is

@@ -202,6 +202,9 @@ with_options! {
         pub disk_mib: Option<u32>,
         /// What it may reach; nothing by default, also when it starts from a checkpoint.
         pub network: Option<Policy>,
+        /// None by default, also when it starts from a checkpoint.
+        #[schema(max_items = 16)]
+        pub volumes: Option<Vec<crate::VolumeMount>>,
         /// Waits this long for the host to have room, in turn. 0, the default, fails at once.
         #[schema(maximum = 3600)]
         pub queue_s: Option<u32>,
@@ -222,6 +225,9 @@ with_options! {
         pub before: Option<u64>,
         /// In place of the parent's present policy.
         pub network: Option<Policy>,
+        /// In place of the parent's, which the copies otherwise share.
+        #[schema(max_items = 16)]
+        pub volumes: Option<Vec<crate::VolumeMount>>,
         /// Waits this long for the host to have room, in turn. 0, the default, fails at once.
         #[schema(maximum = 3600)]
         pub queue_s: Option<u32>,

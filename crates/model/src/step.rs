@@ -73,8 +73,8 @@ impl Step {
 }
 
 /// Something that left the sandbox, and that no undo takes back: an HTTP request that may write,
-/// or a connection that the gateway does not inspect.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
+/// a connection that the gateway does not inspect, or a write to a volume.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 pub struct Outside {
     pub host: String,
     pub port: u16,
@@ -82,11 +82,17 @@ pub struct Outside {
     pub method: Option<String>,
     /// Without the query. Null for a connection.
     pub path: Option<String>,
+    /// The name of the volume that was written to. `host` is then empty, and `port` 0.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub volume: Option<String>,
 }
 
 impl std::fmt::Display for Outside {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { host, port, method, path } = self;
+        let Self { host, port, method, path, volume } = self;
+        if let Some(volume) = volume {
+            return write!(formatter, "write to volume {volume}");
+        }
         let (method, path) = (method.as_deref(), path.as_deref().unwrap_or_default());
         write!(formatter, "{} {host}:{port}{path}", method.unwrap_or("connection to"))
     }

@@ -32,6 +32,8 @@ pub enum StorageKind {
     Checkpoint,
     Template,
     BuildCache,
+    /// For its whole size, however little is in it.
+    Volume,
     /// What live sandboxes still need of a deleted sandbox or template.
     Inherited,
     Other,

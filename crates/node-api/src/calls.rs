@@ -84,6 +84,18 @@ pub trait NodeApi: Send + Sync {
         contents: Contents,
         file: ByteStream,
     ) -> Result<ImportedCheckpoint>;
+
+    /// Any node will do for these three. The first two may be repeated.
+    async fn create_volume(&self, id: &str) -> Result<()>;
+
+    async fn remove_volume(&self, id: &str) -> Result<()>;
+
+    /// The volume's files, as a guest that has nothing else.
+    async fn open_volume(
+        &self,
+        project: &ProjectId,
+        volume: &warren_model::Volume,
+    ) -> Result<Guest>;
 }
 
 #[derive(Serialize, Deserialize)]

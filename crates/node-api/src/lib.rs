@@ -32,8 +32,8 @@ pub use lifecycle::SandboxState;
 pub use local::{DAMAGED, LocalNode};
 pub use platform::{Platform, major_and_minor};
 pub use records::{
-    Ceilings, CommandDefaults, DiskUse, NewApproval, NewCheckpoint, Owner, PlainSecret, Record,
-    RecordStore, StateUpdate, Unsettled, Used, bytes_per_s,
+    Ceilings, CommandDefaults, DiskUse, MountedVolume, NewApproval, NewCheckpoint, Owner,
+    PlainSecret, Record, RecordStore, StateUpdate, Unsettled, Used, bytes_per_s,
 };
 pub use report::{Report, StandbyCounts};
 pub use requests::{Contents, Label, Purge, Request, Submission, Waking};

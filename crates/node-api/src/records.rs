@@ -106,11 +106,21 @@ pub struct Record {
     pub timeout_set_at: Timestamp,
     pub defaults: CommandDefaults,
     pub network: Policy,
+    #[serde(default)]
+    pub volumes: Vec<MountedVolume>,
     pub project: ProjectId,
     pub ceilings: Ceilings,
     /// Whether the checkpoint that the state's `saving` names has been deleted.
     #[serde(default)]
     pub is_saving_unwanted: bool,
+}
+
+/// Stored as JSON, so a new field needs a default.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MountedVolume {
+    pub id: String,
+    pub size_mib: u32,
+    pub mount: warren_model::VolumeMount,
 }
 
 /// What a node must know of a project's quotas.

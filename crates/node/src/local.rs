@@ -130,6 +130,22 @@ impl NodeApi for Local {
         }
     }
 
+    async fn create_volume(&self, id: &str) -> Result<()> {
+        self.host.volumes.create(id).await
+    }
+
+    async fn remove_volume(&self, id: &str) -> Result<()> {
+        self.host.volumes.remove(id).await
+    }
+
+    async fn open_volume(
+        &self,
+        project: &ProjectId,
+        volume: &warren_model::Volume,
+    ) -> Result<Guest> {
+        self.host.volumes.open(project, volume)
+    }
+
     async fn export(
         &self,
         project: &ProjectId,

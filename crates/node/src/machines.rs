@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 use warren_gateway::Network;
 use warren_model::{CheckpointId, Error, ProjectId, Result, SandboxId, Size, VmId};
-use warren_node_api::{Agent, Captured, Contents};
+use warren_node_api::{Agent, Captured, Contents, MountedVolume, Record};
 use warren_protocol::Status;
 
 use crate::admission::live_disk::LiveDisk;
@@ -124,8 +124,9 @@ pub(crate) trait Machine: Send + Sync {
     /// Lets the guest and its workload run, however they were stopped.
     async fn proceed(&self) -> Result<()>;
 
-    /// Connects the guest to the gateway, unless it is connected. A sandbox's launch does this.
-    async fn go_online(&mut self, network: &Network) -> Result<()>;
+    /// Connects the guest to the gateway and its volumes, unless it is connected. A sandbox's
+    /// launch does this.
+    async fn go_online(&mut self, network: &Network, volumes: &[MountedVolume]) -> Result<()>;
 
     /// Resets the guest's connections, and refuses new ones.
     fn go_offline(&mut self);
@@ -151,7 +152,7 @@ pub(crate) struct Launch<'a> {
 #[derive(Clone, Copy)]
 pub(crate) enum Role<'a> {
     /// The only kind of VM that has a network from its launch.
-    Sandbox(&'a SandboxId, &'a Network),
+    Sandbox(&'a SandboxId, &'a Network, &'a Record),
     Template,
     /// Waits to be claimed, with its workload frozen. The id is its hostname until then.
     Standby(&'a SandboxId),

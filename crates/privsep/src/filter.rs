@@ -1,4 +1,4 @@
-//! The system calls that a worker may make. It cannot open, connect, fork or execute.
+//! The system calls that a worker may make. None can connect, fork or execute.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -56,16 +56,61 @@ const ALLOWED: &[c_long] = &[
     libc::SYS_tgkill,
 ];
 
-pub(crate) fn install() -> io::Result<()> {
-    seccompiler::apply_filter(&program().map_err(io::Error::other)?).map_err(io::Error::other)
+/// For a worker that has folders.
+pub(crate) const FILES: &[c_long] = &[
+    libc::SYS_chmod,
+    libc::SYS_copy_file_range,
+    libc::SYS_fchmod,
+    libc::SYS_fchown,
+    libc::SYS_fdatasync,
+    libc::SYS_flock,
+    libc::SYS_fstat,
+    libc::SYS_fstatfs,
+    libc::SYS_fsync,
+    libc::SYS_ftruncate,
+    libc::SYS_getdents64,
+    libc::SYS_geteuid,
+    libc::SYS_link,
+    libc::SYS_linkat,
+    libc::SYS_lseek,
+    libc::SYS_lstat,
+    libc::SYS_mkdir,
+    libc::SYS_mkdirat,
+    libc::SYS_mknodat,
+    libc::SYS_name_to_handle_at,
+    libc::SYS_newfstatat,
+    libc::SYS_open,
+    libc::SYS_openat,
+    libc::SYS_openat2,
+    libc::SYS_poll,
+    libc::SYS_ppoll,
+    libc::SYS_pread64,
+    libc::SYS_pwrite64,
+    libc::SYS_readlink,
+    libc::SYS_readlinkat,
+    libc::SYS_rename,
+    libc::SYS_renameat,
+    libc::SYS_rmdir,
+    libc::SYS_stat,
+    libc::SYS_statx,
+    libc::SYS_symlink,
+    libc::SYS_symlinkat,
+    libc::SYS_syncfs,
+    libc::SYS_unlink,
+    libc::SYS_unlinkat,
+    libc::SYS_utimensat,
+];
+
+pub(crate) fn install(more: &[c_long]) -> io::Result<()> {
+    seccompiler::apply_filter(&program(more).map_err(io::Error::other)?).map_err(io::Error::other)
 }
 
-fn program() -> Result<BpfProgram, BackendError> {
+fn program(more: &[c_long]) -> Result<BpfProgram, BackendError> {
     let when = |argument, test, value: c_int| {
         SeccompRule::new(vec![SeccompCondition::new(argument, Dword, test, value as u64)?])
     };
     let without = |argument, flag: c_int| when(argument, MaskedEq(flag as u64), 0);
-    let fcntl = [libc::F_GETFD, libc::F_GETFL, libc::F_SETFL, libc::F_DUPFD_CLOEXEC];
+    let fcntl = [libc::F_GETFD, libc::F_SETFD, libc::F_GETFL, libc::F_SETFL, libc::F_DUPFD_CLOEXEC];
     let options = [libc::SOL_SOCKET, libc::SOL_TCP];
     let limited = [
         (libc::SYS_clone, vec![when(0, MaskedEq(libc::CLONE_THREAD as u64), libc::CLONE_THREAD)]),
@@ -80,7 +125,7 @@ fn program() -> Result<BpfProgram, BackendError> {
         (libc::SYS_setsockopt, options.map(|level| when(1, Eq, level)).into()),
         (libc::SYS_socketpair, vec![when(0, Eq, libc::AF_UNIX)]),
     ];
-    let mut rules = BTreeMap::from_iter(ALLOWED.iter().map(|&call| (call, Vec::new())));
+    let mut rules = BTreeMap::from_iter(ALLOWED.iter().chain(more).map(|&call| (call, Vec::new())));
     for (call, alternatives) in limited {
         rules.insert(call, alternatives.into_iter().collect::<Result<_, _>>()?);
     }

@@ -22,20 +22,32 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// Runs this program with `arguments`, and with nothing else of the server's.
     pub fn start(arguments: &[&str]) -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
-        let mut command = Command::new("/proc/self/exe");
-        command.arg0("warren").args(arguments).env_clear().current_dir("/");
-        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::piped());
-        // Ctrl-C is for the server, which needs its workers while it stops.
-        let mut process = command.process_group(0).kill_on_drop(true).spawn()?;
-        if let Some(stderr) = process.stderr.take() {
-            tokio::spawn(log_lines(arguments.join(" "), stderr));
-        }
+        let mut command = command(arguments);
+        let process =
+            spawn(command.stdin(OwnedFd::from(theirs)).kill_on_drop(true), &arguments.join(" "))?;
         let (link, calls) = Link::new(ours)?;
         Ok(Self { link, calls, _process: process })
     }
+}
+
+/// This program, with `arguments` and with nothing else of the server's.
+pub fn command(arguments: &[&str]) -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("warren").args(arguments).env_clear().current_dir("/");
+    // Ctrl-C is for the server, which needs its workers while it stops.
+    command.stdout(Stdio::null()).process_group(0);
+    command
+}
+
+/// What the process writes to standard error goes to the server's log, under `name`.
+pub fn spawn(command: &mut Command, name: &str) -> io::Result<Child> {
+    let mut process = command.stderr(Stdio::piped()).spawn()?;
+    if let Some(stderr) = process.stderr.take() {
+        tokio::spawn(log_lines(name.into(), stderr));
+    }
+    Ok(process)
 }
 
 async fn log_lines(worker: String, stderr: ChildStderr) {

@@ -25,7 +25,9 @@ pub use mounts::*;
 pub use redact::*;
 
 /// Raised whenever a request or field is added.
-pub const VERSION: u32 = 9;
+pub const VERSION: u32 = 10;
+/// Older agents ignore [`Wake::volumes`].
+pub const FIRST_VERSION_WITH_VOLUMES: u32 = 10;
 
 /// Every guest and tap has the same addresses, so any checkpoint runs in any namespace. They are
 /// from the range reserved for benchmarks, which clashes with nobody's private network.
@@ -37,6 +39,8 @@ pub const GUEST_MAC: [u8; 6] = [0x06, 0, 0, 0, 0, 2];
 
 /// Privileged and unassigned, so no ordinary server in the guest wants it.
 pub const AGENT_PORT: u16 = 1022;
+/// Where the host serves NFS, to a guest that has volumes.
+pub const VOLUMES_PORT: u16 = 2049;
 
 /// Ends the line of `/etc/hosts` that the agent writes for the sandbox's own name.
 pub const HOSTS_MARK: &str = "# this sandbox";

@@ -20,7 +20,7 @@ pub enum Request {
     Activity {
         flush: bool,
     },
-    /// Freezes the workload and flushes the file system, within `limit_ms`. After a timeout the
+    /// Freezes the workload and flushes the file system and any volumes, within `limit_ms`. After a timeout the
     /// workload may be partly frozen. New commands wait until it is thawed.
     Freeze {
         limit_ms: u64,
@@ -158,6 +158,11 @@ pub enum Request {
         directory: UserPath,
     },
     /// Answered with [`Reply::Entry`].
+    SetMode {
+        file: UserPath,
+        mode: u32,
+    },
+    /// Answered with [`Reply::Entry`].
     Move {
         from: UserPath,
         to: String,
@@ -210,6 +215,18 @@ pub struct Wake {
     /// 32 hex digits.
     pub machine_id: String,
     pub purpose: Purpose,
+    /// Any others are unmounted. A standby's are left as they are until it is claimed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<VolumeMount>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct VolumeMount {
+    pub id: String,
+    pub path: String,
+    pub read_only: bool,
+    /// Whose its files seem to be.
+    pub user: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -30,6 +30,9 @@ pub struct Manifest {
     /// Whether the memory is another installation's, so that its guest trusts another gateway.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub imported: bool,
+    /// Whether the memory may hold files that are open on a volume, which would wait for a server.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub had_volumes: bool,
 }
 
 /// The VMM and host that saved the memory. They decide where it can be loaded.

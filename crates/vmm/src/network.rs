@@ -63,6 +63,11 @@ impl Network {
         socket.connect(SocketAddr::from((GUEST_ADDRESS, port))).await
     }
 
+    /// For the guest's connections to the host.
+    pub fn listen(&self, port: u16) -> io::Result<std::net::TcpListener> {
+        self.inside(|| std::net::TcpListener::bind((HOST_ADDRESS, port)))
+    }
+
     /// The bytes that the guest has sent and received.
     pub fn traffic(&self) -> Option<(u64, u64)> {
         let table = self.inside(|| fs::read_to_string("/proc/thread-self/net/dev")).ok()?;

@@ -11,7 +11,7 @@ use warren_control::DataDir;
 use crate::commands::{
     Context, access, approvals, bisect, checkpoints, console, cp, diff, e2b, events, exec, export,
     history, jobs, mcp, network, nodes, port, run, sandboxes, secrets, ssh, storage, templates,
-    usage,
+    usage, volumes,
 };
 use crate::host::{self, cluster, doctor, down, serve, setup, sudo};
 use crate::local;
@@ -203,6 +203,9 @@ Examples:
   warren port box 15432:5432      # plain TCP, on 127.0.0.1:15432
   warren port box 8000 --expose   # a URL, for HTTP and WebSockets")]
     Port(port::Port),
+    /// Create, list and delete the folders that sandboxes share
+    #[command(subcommand)]
+    Volume(volumes::VolumeCommand),
     /// Store credentials that sandboxes can use but never see
     #[command(subcommand)]
     Secret(secrets::SecretCommand),
@@ -302,6 +305,9 @@ Example:
     /// What the server runs to serve guests' traffic, with a socket on standard input.
     #[command(hide = true)]
     Gateway,
+    /// What the server runs to reach into a volume.
+    #[command(hide = true)]
+    VolumeWorker { job: String },
     /// What sudo runs: see [`sudo`].
     #[command(hide = true)]
     Elevated {
@@ -329,6 +335,7 @@ impl Cli {
             Serve(serve) => return serve.prepare_process(),
             Pager => match host::run_pager()? {},
             Gateway => match host::run_gateway()? {},
+            VolumeWorker { job } => match host::run_volume_worker(job)? {},
             _ => {}
         }
         host::log::warnings_to_stderr();
@@ -372,6 +379,7 @@ impl Cli {
             Command::Approve(approve) => approve.run(context).await?,
             Command::Deny { id } => approvals::decide(context, &id, ApprovalDecision::Deny).await?,
             Command::Port(port) => port.run(context).await?,
+            Command::Volume(volume) => volume.run(context).await?,
             Command::Secret(secret) => secret.run(context).await?,
             Command::Key(key) => key.run(context).await?,
             Command::Project(project) => project.run(context).await?,
@@ -396,7 +404,7 @@ impl Cli {
                 Some(file) => checkpoint.run(context, file).await?,
                 None => machine.run(&data_dir).await?,
             },
-            Command::Pager | Command::Gateway => {}
+            Command::Pager | Command::Gateway | Command::VolumeWorker { .. } => {}
             Command::Bench(bench) => bench.run(data_dir, self.json).await?,
             Command::Completions { shell } => completions(shell)?,
             Command::LocalGrant { if_absent } => local::print_grant(&data_dir, if_absent).await?,

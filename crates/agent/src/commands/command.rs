@@ -8,6 +8,8 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 use parking_lot::{Condvar, Mutex};
 use rustix::io::Errno;
 use rustix::process::{Pid, WaitStatus};
+use warren_files::connection::{Batch, Connection, PEER_CHECK_INTERVAL};
+use warren_files::failure::{Context, Result, failure};
 use warren_protocol::{
     CommandInfo, CommandSpec, Exit, Failure, FailureKind, Outcome, Reply, TerminalSize,
 };
@@ -16,8 +18,6 @@ use super::input::Input;
 use super::output::Output;
 use super::streams;
 use crate::cgroup::Cgroup;
-use crate::connection::{Batch, Connection, PEER_CHECK_INTERVAL};
-use crate::failure::{Context, Result, failure};
 use crate::kernel;
 
 const MAX_LISTED_ARGV_BYTES: usize = 4 << 10;

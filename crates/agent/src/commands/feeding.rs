@@ -7,11 +7,11 @@ use std::mem;
 use std::sync::Arc;
 
 use rustix::event::{PollFd, PollFlags};
+use warren_files::connection::{BATCH_BYTES, Connection, PEER_CHECK_INTERVAL};
+use warren_files::failure::{Context, Result};
 
 use super::command::Command;
 use super::input::Input;
-use crate::connection::{BATCH_BYTES, Connection, PEER_CHECK_INTERVAL};
-use crate::failure::{Context, Result};
 use crate::{kernel, spawn_thread};
 
 /// Fits in any empty pipe or terminal, so writing it cannot block.

@@ -16,6 +16,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use warren_files::connection::Connection;
+use warren_files::failure::{Context, Result, failure};
+use warren_files::users::User;
 use warren_protocol::{
     Activity, CommandInfo, CommandSpec, FailureKind, MAX_RUNNING_COMMANDS, Outcome, Reply,
 };
@@ -26,12 +29,9 @@ use self::streams::Streams;
 use self::supervisor::{Step, Supervisor};
 pub(crate) use self::table::Commands;
 use crate::cgroup::Cgroup;
-use crate::connection::Connection;
-use crate::failure::{Context, Result, failure};
 use crate::machine::Machine;
 use crate::process::{self, ExecStatusPipe, Program};
 use crate::spawn_thread;
-use crate::users::User;
 use crate::workload::Workload;
 
 impl Commands {

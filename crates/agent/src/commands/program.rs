@@ -6,12 +6,12 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use rustix::process::{Gid, Uid};
+use warren_files::failure::{Result, failure};
+use warren_files::users::User;
 use warren_protocol::CommandSpec;
 use warren_protocol::FailureKind::Invalid;
 
-use crate::failure::{Result, failure};
 use crate::process::Program;
-use crate::users::User;
 use crate::{login, trust};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";

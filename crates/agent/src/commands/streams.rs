@@ -9,10 +9,10 @@ use rustix::io::ioctl_fionbio;
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, InputModes, OptionalActions, Winsize};
+use warren_files::users::User;
 use warren_protocol::{Stream, TerminalSize};
 
 use crate::process::Stdio;
-use crate::users::User;
 
 /// The agent's ends are non-blocking. The command's ends are owned by its user, so that it can
 /// reopen them as `/dev/stdout` and the like.

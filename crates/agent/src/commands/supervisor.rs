@@ -14,14 +14,14 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::WaitStatus;
+use warren_files::connection::{BATCH_BYTES, PEER_CHECK_INTERVAL};
+use warren_files::failure::Context;
 use warren_protocol::{Exit, KEPT_OUTPUT_BYTES, Outcome, Stream, bytes_to_redact, redacted_end};
 
 use super::command::Command;
 use super::leftovers::Leftovers;
 use super::table::Commands;
 use crate::cgroup::Cgroup;
-use crate::connection::{BATCH_BYTES, PEER_CHECK_INTERVAL};
-use crate::failure::Context;
 use crate::{kernel, tolerate};
 
 /// How far a lossless command may run ahead of its reader. The rest of its kept output is history,

@@ -40,6 +40,7 @@ fn detail(sandbox: Sandbox) -> Value {
         "memoryMB": sandbox.size.memory_mib,
         "diskSizeMB": sandbox.size.disk_mib,
         "metadata": sandbox.metadata,
+        "volumeMounts": Vec::from_iter(sandbox.volumes.iter().map(|it| json!({"name": it.name, "path": it.path}))),
         "pausedRetentionSeconds": Some(settings.paused_retention_s).filter(|seconds| *seconds > 0),
         "expiresAt": sandbox.expires_at.filter(|_| paused),
         "allowInternetAccess": !sandbox.network.allow.is_empty(),

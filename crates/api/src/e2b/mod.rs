@@ -1,7 +1,8 @@
 //! What E2B's SDKs call, in terms of the same [`Control`] as the native API.
 //!
 //! The control routes take an API key: `sandboxes`, `snapshots`, `secrets`, `templates`,
-//! `builds` and `events`. The sandbox routes take a sandbox's token: `process`, `filesystem`, `files` and
+//! `builds`, `volumes` and `events`. `volume_files` takes a volume's token.
+//! The sandbox routes take a sandbox's token: `process`, `filesystem`, `files` and
 //! `code`. Handlers fail with a [`Refusal`], and `errors` rewrites it in the form that each group
 //! of routes needs.
 
@@ -24,6 +25,8 @@ mod state;
 mod steps;
 mod templates;
 mod tokens;
+mod volume_files;
+mod volumes;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -31,7 +34,7 @@ use std::time::Duration;
 use axum::http::StatusCode;
 use axum::middleware::{from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{any, get};
+use axum::routing::get;
 use axum::{Json, Router};
 use serde::Deserialize;
 use serde_json::Value;
@@ -57,18 +60,16 @@ impl E2b {
     }
 
     pub(crate) fn control_routes(self: &Arc<Self>) -> Router {
-        let no_volumes = any(async || unsupported("volumes"));
         Routes::new()
             .merge(sandboxes::routes())
             .merge(snapshots::routes())
             .merge(secrets::routes())
+            .merge(volumes::routes())
             .merge(templates::routes())
             .merge(builds::routes())
             .merge(events::routes())
             .route_layer(from_fn_with_state(self.clone(), access::authenticate))
-            .route("/volumes", no_volumes.clone())
-            .route("/volumes/{*rest}", no_volumes.clone())
-            .route("/volumecontent/{*rest}", no_volumes)
+            .merge(volume_files::routes())
             .route_layer(from_fn(errors::for_control))
             .with_state(self.clone())
     }

@@ -74,7 +74,7 @@ struct Create {
     #[serde(rename = "allow_internet_access")]
     allow_internet_access: Option<bool>,
     network: Option<Network>,
-    volume_mounts: Option<Vec<Value>>,
+    volume_mounts: Option<Vec<warren_model::VolumeMount>>,
     iam: Option<Value>,
     /// Ignored: every sandbox has a token.
     #[serde(rename = "secure")]
@@ -94,9 +94,7 @@ async fn create(
     Extension(caller): Extension<Caller>,
     Input(create): Input<Create>,
 ) -> Result<(StatusCode, Json<Value>)> {
-    if create.volume_mounts.is_some_and(|mounts| !mounts.is_empty()) {
-        return Err(unsupported("volumes"));
-    } else if create.iam.is_some() {
+    if create.iam.is_some() {
         return Err(unsupported("`iam`"));
     }
     let mut network = create.network.unwrap_or_default();
@@ -110,6 +108,7 @@ async fn create(
         vcpus: create.cpu_count,
         memory_mib: create.memory_mb,
         network: Some(policy),
+        volumes: create.volume_mounts,
         env: create.env_vars,
         metadata: create.metadata,
         timeout_s: Some(seconds(create.timeout)),

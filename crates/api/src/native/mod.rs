@@ -27,6 +27,7 @@ mod state;
 mod steps;
 mod storage;
 mod templates;
+mod volumes;
 
 use std::sync::Arc;
 
@@ -90,6 +91,7 @@ impl Api {
             .merge(network::routes())
             .merge(approvals::routes())
             .merge(ports::routes())
+            .merge(volumes::routes())
             .merge(secrets::routes())
             .merge(templates::routes())
             .merge(keys::routes())

@@ -65,6 +65,12 @@ impl Member {
                 )
                 .await
             }
+            NodeCall::CreateVolume(id) => channel.reply(local.create_volume(&id).await),
+            NodeCall::RemoveVolume(id) => channel.reply(local.remove_volume(&id).await),
+            NodeCall::OpenVolume(project, volume) => {
+                let guest = local.open_volume(&project, &volume).await;
+                self.hold_guests(guest.map(|guest| Held::new(vec![guest])), channel).await
+            }
             NodeCall::BuildVm { tenant, disk, size, build_network } => {
                 let booted = tokio::select! {
                     booted = local.build_vm(tenant, &disk, size, build_network) => booted,

@@ -159,13 +159,14 @@ impl Access {
         build_steps::clear(&mut tx, &project.id).await?;
         pruning::prune(&mut tx, Some(&project.id)).await?;
         let sql = "SELECT (SELECT COUNT(*) FROM sandboxes WHERE project_id = $1)
+            + (SELECT COUNT(*) FROM volumes WHERE project_id = $1)
             + (SELECT COUNT(*) FROM template_versions WHERE project_id = $1)
             + (SELECT COUNT(*) FROM checkpoints WHERE project_id = $1)
             + (SELECT COUNT(*) FROM operations WHERE project_id = $1 AND state IN ('pending', 'running'))";
         let held: i64 = query_scalar(sql).bind(&project.id).fetch_one(&mut *tx).await.sql()?;
         if held > 0 {
             return Err(Code::InUse.because(
-                "the project has sandboxes, checkpoints or templates; delete them first",
+                "the project has sandboxes, checkpoints, templates or volumes; delete them first",
             ));
         }
         let deleting = query("DELETE FROM projects WHERE id = $1").bind(&project.id);

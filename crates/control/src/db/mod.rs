@@ -45,6 +45,7 @@ const MIGRATIONS: &[(&str, &str)] = &[
     ("history", include_str!("../../migrations/0009_history.sql")),
     ("teams", include_str!("../../migrations/0010_teams.sql")),
     ("gateway", include_str!("../../migrations/0011_gateway.sql")),
+    ("volumes", include_str!("../../migrations/0012_volumes.sql")),
 ];
 /// In each of a replica's two pools.
 const POSTGRES_CONNECTIONS: u32 = 12;

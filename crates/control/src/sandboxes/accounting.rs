@@ -17,7 +17,7 @@ use super::Sandboxes;
 use crate::Caller;
 use crate::db::now;
 use crate::tables::holdings::{self, Holdings, Item, Stored};
-use crate::tables::{checkpoints, quotas, storage};
+use crate::tables::{checkpoints, quotas, storage, volumes};
 
 /// The one item that holds something. `None` if several do.
 type Holder<'a> = Option<Item<'a>>;
@@ -95,6 +95,18 @@ impl Sandboxes {
             bytes: bytes.max(0).cast_unsigned(),
             frees_bytes: freed.get(&item).copied().unwrap_or(0),
             ..holdings.describe(item)
+        }));
+        items.extend(volumes::all(&mut db, &caller.project).await?.into_iter().map(|volume| {
+            let (id, name, bytes) =
+                (Some(volume.id), Some(volume.name), u64::from(volume.size_mib) << 20);
+            StorageItem {
+                kind: StorageKind::Volume,
+                id,
+                name,
+                sandbox_id: None,
+                bytes,
+                frees_bytes: bytes,
+            }
         }));
         items.sort_by_key(|item| (Reverse(item.bytes), item.id.clone()));
         let used_bytes = items.iter().map(|item| item.bytes).sum();

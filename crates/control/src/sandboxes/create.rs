@@ -86,6 +86,8 @@ impl Sandboxes {
         create: CreateSandbox,
         id: &SandboxId,
     ) -> Result<Plan> {
+        let volumes =
+            self.volumes.resolve(caller, create.volumes.clone().unwrap_or_default()).await?;
         self.templates.ensure_built_in(create.template.as_deref().unwrap_or(BASE)).await?;
         let resized = |size: Size| size.with(create.vcpus, create.memory_mib, create.disk_mib);
         let checkpoint = match (&create.template, &create.checkpoint) {
@@ -150,7 +152,7 @@ impl Sandboxes {
         sandbox.apply(&create.options())?;
         sandbox.record.network =
             policy::check(create.network.unwrap_or_default())?.policy().clone();
-        sandbox.id = id.clone();
+        (sandbox.id, sandbox.record.volumes) = (id.clone(), volumes);
         Ok(Plan { new: vec![sandbox], places: vec![place], preparation })
     }
 
@@ -197,6 +199,10 @@ impl Sandboxes {
 
         let options = fork.options();
         let rules = policy::check(fork.network.unwrap_or_else(|| record.network.clone()))?;
+        let volumes = match fork.volumes {
+            Some(mounts) => self.volumes.resolve(&parent.caller, mounts).await?,
+            None => record.volumes.clone(),
+        };
         let places = self.fleet.place_many(&placement, count as usize).await?;
         let copies = places.iter().zip(1..).map(|(place, number): (_, u32)| {
             let mut copy = new_sandbox(
@@ -206,7 +212,7 @@ impl Sandboxes {
                 metadata.clone(),
                 place,
             );
-            copy.record.network = rules.policy().clone();
+            (copy.record.network, copy.record.volumes) = (rules.policy().clone(), volumes.clone());
             let name = options
                 .name
                 .as_ref()
@@ -280,6 +286,8 @@ impl Sandboxes {
             let event = event
                 .with("checkpoint", checkpoint)
                 .with("network", summary(&sandbox.record.network));
+            let volumes = Vec::from_iter(sandbox.record.volumes.iter().map(|it| &*it.mount.name));
+            let event = event.with("volumes", (!volumes.is_empty()).then_some(volumes));
             event.record(&mut tx, &Actor::key(row.created_by.as_deref())).await?;
         }
         if let (Asked::Fork(parent, _), Preparation::None, [copy, ..]) =
@@ -405,6 +413,7 @@ fn new_sandbox(
             timeout_set_at: now,
             defaults: source.defaults,
             network: Policy::default(),
+            volumes: Vec::new(),
             project: caller.project.clone(),
             ceilings: Default::default(),
             is_saving_unwanted: false,

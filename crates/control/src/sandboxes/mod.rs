@@ -22,7 +22,7 @@ use warren_model::limits::{self, check_range};
 
 use crate::database::Database;
 use crate::tasks::Tasks;
-use crate::{Access, Fleet, Operations, Templates};
+use crate::{Access, Fleet, Operations, Templates, Volumes};
 
 pub struct Sandboxes {
     pub(crate) db: Arc<Database>,
@@ -30,6 +30,7 @@ pub struct Sandboxes {
     pub(crate) fleet: Arc<Fleet>,
     pub(crate) operations: Arc<Operations>,
     pub(crate) templates: Arc<Templates>,
+    pub(crate) volumes: Arc<Volumes>,
     pub(crate) admission: Arc<ServerAdmission>,
     pub(crate) tasks: Tasks,
 }

@@ -28,6 +28,7 @@ pub(crate) mod templates;
 mod thinning;
 pub(crate) mod uploads;
 pub(crate) mod usage;
+pub(crate) mod volumes;
 pub(crate) mod webhooks;
 
 use warren_model::{Code, Error};

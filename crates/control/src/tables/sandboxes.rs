@@ -15,7 +15,7 @@ use super::announced::Announced;
 use super::approvals::{self, Abandoned};
 use super::events::NewEvent;
 use super::sandbox_row::{BY_DAMAGE, BY_MOVE, BY_PRESSURE, SandboxRow};
-use super::{checkpoints, history, labels};
+use super::{checkpoints, history, labels, volumes};
 use crate::db::{Columns, Connection, Cursor, Lock, Sql, Statement, json, lock};
 
 /// Also selects the sandbox's current and kept checkpoints, as users see them.
@@ -121,8 +121,8 @@ pub(crate) async fn insert(
     query(
         "INSERT INTO sandboxes (id, project_id, name, template, metadata, defaults, schedule, operation_id,
              origin_id, checkpoint_id, created_at, since, timeout_set_at, size, node, vmm, reserved_mib,
-             generation, network, created_by, state)
-         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $9, $10, $10, $10, $11, $12, $13, $14, $15, $16, $17, 'starting')",
+             generation, network, created_by, volumes, state)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $9, $10, $10, $10, $11, $12, $13, $14, $15, $16, $17, $18, 'starting')",
     )
     .bind(&sandbox.id)
     .bind(&sandbox.project)
@@ -141,9 +141,11 @@ pub(crate) async fn insert(
     .bind(i64::from(record.state.generation))
     .bind(json(&record.network)?)
     .bind(&sandbox.created_by)
+    .bind(json(&record.volumes)?)
     .execute(&mut *db)
     .await
     .sql_named("sandbox", sandbox.name.as_deref())?;
+    volumes::mount(db, &sandbox.project, &sandbox.id, &record.volumes).await?;
     labels::add(db, &sandbox.id, &sandbox.metadata).await
 }
 

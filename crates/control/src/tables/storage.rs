@@ -1,5 +1,5 @@
-//! What counts against a project's storage quota: its checkpoints, and what its running sandboxes
-//! have written since their last checkpoint.
+//! What counts against a project's storage quota: its checkpoints, its volumes' sizes, and what its
+//! running sandboxes have written since their last checkpoint.
 //!
 //! A deleted checkpoint stays for as long as a sandbox runs on it. It then counts only for what
 //! that sandbox's disk still has of it, so that deleting files and checkpoints always frees the
@@ -12,7 +12,9 @@ use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 
 use sqlx::{query, query_as, query_scalar};
-use warren_model::{CheckpointId, Code, Error, ProjectId, Quotas, Result, SandboxId, Size, VmId};
+use warren_model::{
+    CheckpointId, Code, Error, IdKind, ProjectId, Quotas, Result, SandboxId, Size, VmId,
+};
 use warren_node_api::DiskUse;
 
 use crate::db::{Columns, Connection, Lock, Sql, lock};
@@ -23,7 +25,7 @@ const OVERDRAFT_BYTES: u64 = 1 << 30;
 /// Of the disk that a sandbox started with, this much is taken to be a built-in template's.
 const TEMPLATE_BYTES: i64 = 2 << 30;
 
-/// Bytes used by each sandbox, largest first. Templates and cached build steps have the empty name.
+/// Bytes used by each sandbox and volume, largest first. Templates and cached build steps have the empty name.
 pub(crate) async fn usage_by_sandbox(
     db: &mut Connection,
     project: &ProjectId,
@@ -32,6 +34,7 @@ pub(crate) async fn usage_by_sandbox(
             JOIN sandboxes s ON s.id = d.sandbox_id AND s.vm_id = d.vm_id WHERE s.project_id = $1)
         SELECT holder, CAST(SUM(bytes) AS BIGINT) FROM (
             SELECT COALESCE(sandbox_id, '') AS holder, stored_bytes AS bytes FROM checkpoints WHERE project_id = $1
+            UNION ALL SELECT id, size_mib * 1048576 FROM volumes WHERE project_id = $1
             UNION ALL SELECT sandbox_id, written_bytes FROM running
             UNION ALL SELECT r.sandbox_id, r.kept_bytes - c.stored_bytes FROM running r
                 JOIN checkpoints c ON c.id = r.stands_on AND c.id = r.checkpoint_id AND c.sandbox_id = r.sandbox_id
@@ -67,6 +70,7 @@ fn refusal(holders: &[(String, i64)], quota_mib: u32) -> Error {
     let mib = |bytes: i64| bytes.max(0).cast_unsigned().div_ceil(1 << 20);
     let name = |(holder, bytes): &(String, i64)| match holder.as_str() {
         "" => format!("templates and cached build steps ({} MiB)", mib(*bytes)),
+        id if IdKind::Volume.matches(id) => format!("volume {id} ({} MiB)", mib(*bytes)),
         sandbox => format!("the disk and checkpoints of sandbox {sandbox} ({} MiB)", mib(*bytes)),
     };
     Code::QuotaExceeded.because(format!(

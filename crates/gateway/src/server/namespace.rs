@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use tokio::sync::oneshot;
-use warren_protocol::{GUEST_ADDRESS, HOST_ADDRESS};
+use warren_protocol::{GUEST_ADDRESS, HOST_ADDRESS, VOLUMES_PORT};
 
 use crate::address::DNS_PORT;
 use crate::limits;
@@ -99,16 +99,20 @@ fn install_rules(netfilter: &Netfilter, port: u16) -> io::Result<()> {
     let (tcp, udp) = (Protocol(libc::IPPROTO_TCP), Protocol(libc::IPPROTO_UDP));
     let (tap, host, dns) =
         (Interface("tap0"), Destination(HOST_ADDRESS), DestinationPort(DNS_PORT));
+    // Nothing listens there unless the guest has volumes.
+    let to_volumes = [Has(host), Has(tcp), Has(DestinationPort(VOLUMES_PORT))];
     netfilter.replace_rules(&[
         (Filter, &[Lacks(tap)], Action::Accept),
         (Filter, &[Lacks(Source(GUEST_ADDRESS))], Action::Drop),
         (Filter, &[Has(udp), Has(dns)], Action::Accept),
         (Filter, &[Lacks(tcp)], Action::Reject),
+        (Filter, &to_volumes, Action::Accept),
         (Filter, &[Has(host), Has(tcp), Lacks(dns), Has(Opening)], Action::Reset),
         (Filter, &[Has(host)], Action::Accept),
         (Filter, &[Has(tcp), Has(Opening)], Action::Accept),
         (Filter, &[Has(Redirected)], Action::Accept),
         (Filter, &[Has(tcp)], Action::Reset),
+        (Nat, &to_volumes, Action::Accept),
         (Nat, &[Has(tap), Has(tcp), Has(Opening)], Action::Redirect(port)),
         (Nat, &[Has(tap), Has(udp), Has(dns)], Action::Redirect(DNS_PORT)),
     ])

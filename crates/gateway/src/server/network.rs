@@ -14,8 +14,9 @@ use super::approvals::Approvals;
 use super::dial::Dialler;
 use super::gateway::Gateway;
 use super::log::Log;
+use super::name_map::NameMap;
 use super::namespace::Listeners;
-use super::stand_in::{NameMap, StandIns};
+use super::stand_in::StandIns;
 use super::supervisor::{Attachment, Callee};
 use crate::messages::{NetworkId, Report, ToServer, ToWorker};
 use crate::policy::Rules;
@@ -109,6 +110,11 @@ impl Network {
     /// uninspected. It must be quick.
     pub fn observe(&self, observer: impl Fn(&Outside) + Send + Sync + 'static) {
         *self.0.observer.lock() = Some(Arc::new(observer));
+    }
+
+    /// Tells the observer of something that left the sandbox another way.
+    pub fn report(&self, outside: &Outside) {
+        self.0.observer.lock().clone().inspect(|observer| observer(outside));
     }
 
     pub fn log(&self) -> &Log {

@@ -131,6 +131,7 @@ impl Connection {
 
     fn outside(&self) -> Outside {
         Outside {
+            volume: None,
             host: self.target.host.to_string(),
             port: self.target.port,
             method: None,

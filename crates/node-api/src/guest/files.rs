@@ -121,6 +121,12 @@ impl Guest {
         self.file_step(&summary, async { described(&mut self.change(&request).await?).await }).await
     }
 
+    pub async fn set_mode(&self, file: Target, mode: u32) -> Result<FileInfo> {
+        let summary = format!("change the mode of {}", file.path);
+        let request = Request::SetMode { file: self.place(file)?, mode };
+        self.file_step(&summary, async { described(&mut self.change(&request).await?).await }).await
+    }
+
     pub async fn rename(&self, from: Target, to: String) -> Result<FileInfo> {
         limits::check_path("to", &to)?;
         let summary = format!("move {} to {to}", from.path);

@@ -168,7 +168,7 @@ impl Host {
         };
         let mut machine = launch::launch_unless(self, launch, unwanted).await?;
         if let Some(network) = network
-            && let Err(error) = machine.go_online(network).await
+            && let Err(error) = machine.go_online(network, &[]).await
         {
             machine.end().await;
             return Err(error);

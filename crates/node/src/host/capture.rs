@@ -107,8 +107,9 @@ pub(super) async fn promise(machine: &mut RealMachine, contents: Contents) -> Re
 
 /// A failure is no reason to refuse a rollback, which may be the way out of a broken guest.
 pub(super) async fn flush(machine: &RealMachine) {
-    let freeze =
-        Request::Freeze { limit_ms: HURRIED_FREEZE_LIMIT.as_millis() as u64, unnoticed: true };
+    let (limit_ms, unnoticed) =
+        (HURRIED_FREEZE_LIMIT.as_millis() as u64, !machine.metadata.had_volumes);
+    let freeze = Request::Freeze { limit_ms, unnoticed };
     let _ = machine.tell_within(2 * HURRIED_FREEZE_LIMIT, freeze).await;
 }
 
@@ -200,14 +201,18 @@ async fn stop(
     let is_hurried = has_memory && (machine.disk.is_braked().await || !memory.has_to_spare(0));
     let limit = if is_hurried { HURRIED_FREEZE_LIMIT } else { FREEZE_LIMIT };
     // If only the disk is used again, its last write matters more than undisturbed system calls.
-    let unnoticed = has_memory || then == Then::Run;
+    // So it does on a volume, where every launch of the checkpoint would repeat it.
+    let has_volumes = machine.metadata.had_volumes;
+    let unnoticed = (has_memory || then == Then::Run) && !has_volumes;
     let freeze = Request::Freeze { limit_ms: limit.as_millis() as u64, unnoticed };
     machine.disk.enter(CaptureStage::Flushing).await?;
     machine.vm.monitor.run().await.explain()?;
     let freezing = answered_within(limit + REPLY_TIME, async {
         let for_thaw = if then == Then::End {
             // A rollback leaves the workload held, and a guest cannot flush during a hold.
-            machine.agent.tell(&Request::Thaw { unix_nanos: unix_nanos() }).await?;
+            if !has_volumes {
+                machine.agent.tell(&Request::Thaw { unix_nanos: unix_nanos() }).await?;
+            }
             None
         } else {
             Some(machine.agent.open_ahead().await?)
@@ -271,6 +276,7 @@ async fn store(
         Manifest { names: Some(machine.uplink.names()?), ..manifest(machine.size()) };
     if memory.is_some() {
         manifest.machine = Some(machine.metadata.identity.clone());
+        manifest.had_volumes = machine.metadata.had_volumes;
         manifest.template = machine.metadata.sandbox.is_none();
         manifest.working_set =
             machine.working_set.clone().filter(|_| !manifest.template).unwrap_or_default();
@@ -383,7 +389,7 @@ pub(super) fn copy(
     if saved.machine.is_some() && contents == Contents::DiskAndMemory {
         draft.add_unchanged(Image::Memory, original).explain()?;
         (copy.machine, copy.working_set) = (saved.machine, saved.working_set);
-        copy.imported = saved.imported;
+        (copy.imported, copy.had_volumes) = (saved.imported, saved.had_volumes);
     } else {
         device_state.clear();
     }

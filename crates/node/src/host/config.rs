@@ -19,6 +19,8 @@ pub struct HostConfig {
     pub store: PathBuf,
     /// Holds the kernel, the initramfs, and Firecracker if we installed it.
     pub guest: PathBuf,
+    /// `None` on a node that has no shared file system.
+    pub volumes: Option<PathBuf>,
     pub vmm: VmmChoice,
     pub kernel: Option<PathBuf>,
     pub firecracker: Option<PathBuf>,

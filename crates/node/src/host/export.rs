@@ -139,8 +139,9 @@ fn store_import(store: &Arc<Store>, imported: Imported) -> Result<ImportedCheckp
         memory.pages.put_first(&working_set);
         let delta = Delta { parent: None, pages: &memory.pages, compare_with: None };
         draft.add(Image::Memory, delta).explain()?;
+        let (machine, had_volumes) = (Some(machine), header.manifest.had_volumes);
         manifest =
-            Manifest { machine: Some(machine), names, working_set, imported: true, ..manifest };
+            Manifest { machine, names, working_set, imported: true, had_volumes, ..manifest };
         device_state = memory.device_state;
     }
     let (captured, _) = capture::publish(draft, &manifest, &device_state)?;

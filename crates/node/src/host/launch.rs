@@ -8,8 +8,10 @@ use std::time::Duration;
 
 use warren_gateway::Listeners;
 use warren_model::{Code, Result, Size, VmId, Vmm, random_bytes};
-use warren_node_api::Contents;
-use warren_protocol::{AGENT_PORT, Purpose, Request, Wake};
+use warren_node_api::{Contents, Record};
+use warren_protocol::{
+    AGENT_PORT, FIRST_VERSION_WITH_VOLUMES, Purpose, Request, VolumeMount, Wake,
+};
 use warren_store::{Checkpoint, Disk, Manifest};
 use warren_vmm::{Jail, Memory, Plan, Process, Start, Vm};
 
@@ -204,6 +206,7 @@ async fn start_in(
         memory_base: memory_base.as_ref().map(|base| base.id().into()),
         shadow_in_doubt: false,
         memory_in_doubt: false,
+        had_volumes: manifest.had_volumes && manifest.machine.is_some(),
     };
     let mut machine = RealMachine::new(host, launch.project, id, vm, disk, metadata);
     machine.rebase(Some(checkpoint), memory_base);
@@ -261,16 +264,16 @@ pub(super) async fn wake(
     role: Role<'_>,
     purpose: Purpose,
 ) -> Result<()> {
-    let mut sandbox = None;
-    if let Role::Sandbox(id, network) = role {
+    let (mut sandbox, mut volumes) = (None, Vec::new());
+    if let Role::Sandbox(id, network, record) = role {
         // Before the workload thaws, so that its first packet is served.
-        machine.go_online(network).await?;
-        sandbox = Some(id);
+        machine.go_online(network, &record.volumes).await?;
+        (sandbox, volumes) = (Some(id), mounts_for(machine, record).await?);
     }
     (machine.metadata.sandbox, machine.metadata.standby) =
         (sandbox.cloned(), matches!(role, Role::Standby(_)));
     let hostname = match role {
-        Role::Sandbox(name, _) | Role::Standby(name) => name,
+        Role::Sandbox(name, ..) | Role::Standby(name) => name,
         Role::Template | Role::Inspection => "warren",
     };
     // The machine id comes from the id's random tail, so it survives pauses and rollbacks.
@@ -281,6 +284,7 @@ pub(super) async fn wake(
         hostname: hostname.into(),
         machine_id: format!("{:0>32}", hex::encode(tail)),
         purpose,
+        volumes,
     };
     machine.save_metadata().await?;
     machine.tell_within(WAKE_LIMIT, Request::Wake(wake)).await?;
@@ -289,4 +293,19 @@ pub(super) async fn wake(
         trust_gateway(&machine.host, machine).await?;
     }
     Ok(())
+}
+
+async fn mounts_for(machine: &RealMachine, record: &Record) -> Result<Vec<VolumeMount>> {
+    if !record.volumes.is_empty() && machine.status().await?.version < FIRST_VERSION_WITH_VOLUMES {
+        return Err(Code::InvalidRequest.because(
+            "this memory is from an older Warren, and cannot mount volumes; start from a checkpoint without memory",
+        ));
+    }
+    let mounts = record.volumes.iter().map(|volume| VolumeMount {
+        id: volume.id.clone(),
+        path: volume.mount.path.clone(),
+        read_only: volume.mount.read_only,
+        user: record.defaults.user.clone(),
+    });
+    Ok(mounts.collect())
 }

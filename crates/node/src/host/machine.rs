@@ -52,6 +52,9 @@ pub(super) struct VmMetadata {
     /// The next capture then compares contents instead.
     pub shadow_in_doubt: bool,
     pub memory_in_doubt: bool,
+    /// As in the manifest.
+    #[serde(default)]
+    pub had_volumes: bool,
 }
 
 pub(super) struct RealMachine {
@@ -73,6 +76,8 @@ pub(super) struct RealMachine {
     /// The room that was promised to the next capture.
     pub room: Weak<Mutex<Option<Room>>>,
     pub uplink: Uplink,
+    /// Outlasts the uplink, so that a VM that a rollback has left can still flush.
+    pub volumes: Option<warren_volume::Serving>,
     pub id: VmId,
     pub agent: Agent,
 }
@@ -98,6 +103,7 @@ impl RealMachine {
             working_set: None,
             room: Weak::new(),
             uplink: Uplink::default(),
+            volumes: None,
             id: id.clone(),
             agent,
             share: host.shares.add(project, vm.controls()),

@@ -23,6 +23,7 @@ mod survey;
 mod trial;
 mod uplink;
 mod vmms;
+mod volumes;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -75,6 +76,7 @@ pub struct Host {
     known_host: String,
     fingerprint: String,
     pub(crate) admission: NodeAdmission,
+    pub(crate) volumes: volumes::HostVolumes,
     memory: Memory,
     shares: Shares,
     /// Whether only the reserve is left of the store's disk.

@@ -205,7 +205,16 @@ impl Machine for RealMachine {
         self.proceeding(None).await
     }
 
-    async fn go_online(&mut self, network: &warren_gateway::Network) -> Result<()> {
+    async fn go_online(
+        &mut self,
+        network: &warren_gateway::Network,
+        volumes: &[warren_node_api::MountedVolume],
+    ) -> Result<()> {
+        self.metadata.had_volumes |= !volumes.is_empty();
+        if self.metadata.had_volumes && self.volumes.is_none() {
+            self.volumes =
+                Some(self.host.volumes.serve(&self.vm.network, volumes, network.clone())?);
+        }
         self.uplink.connect(network, self.vm.network.namespace()).await
     }
 

@@ -183,6 +183,7 @@ impl HostBuilder {
             frozen: Default::default(),
             admission: NodeAdmission::new(cpus as u64),
             memory: Memory::new(self.cgroups, facts::memory()?),
+            volumes: super::volumes::HostVolumes::new(self.config.volumes.clone()),
             shares: Shares::new(cpus),
             is_full: Default::default(),
             background: TaskTracker::new(),

@@ -103,7 +103,8 @@ impl Task {
         size: Size,
     ) -> Result<Box<dyn Machine>> {
         let network = self.network().await?;
-        let (project, role) = (&self.record.project, Role::Sandbox(&self.id, &network));
+        let (project, role) =
+            (&self.record.project, Role::Sandbox(&self.id, &network, &self.record));
         let launch = Launch { project, checkpoint, contents, size, role };
         let span = Trace::current().span(|| "launch".into());
         let launched = span.enter(self.services.machines.launch(launch)).await;
@@ -123,7 +124,7 @@ impl Task {
     /// Lets the guest run again. After a failure each probe retries, until it counts as crashed.
     pub(super) async fn continue_guest(&mut self) {
         if let (Some(running), Some(egress)) = (&mut self.running, &self.egress) {
-            let online = running.machine.go_online(egress.network()).await;
+            let online = running.machine.go_online(egress.network(), &self.record.volumes).await;
             if let Err(error) = &online {
                 tracing::warn!(%error, "the sandbox has no network yet");
             }

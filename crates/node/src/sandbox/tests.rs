@@ -78,6 +78,7 @@ fn new_record() -> Record {
         settings: SandboxSettings::default(),
         timeout_set_at: Timestamp::now(),
         defaults: CommandDefaults::default(),
+        volumes: Vec::new(),
         network: Policy::default(),
         project: ProjectId::default(),
         ceilings: Default::default(),

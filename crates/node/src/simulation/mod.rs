@@ -68,6 +68,18 @@ impl NodeApi for SimulatedNode {
         Err(no_guest())
     }
 
+    async fn create_volume(&self, _: &str) -> Result<()> {
+        Err(no_guest())
+    }
+
+    async fn remove_volume(&self, _: &str) -> Result<()> {
+        Err(no_guest())
+    }
+
+    async fn open_volume(&self, _: &ProjectId, _: &warren_model::Volume) -> Result<Guest> {
+        Err(no_guest())
+    }
+
     async fn inspect(
         &self,
         _: &ProjectId,

@@ -332,7 +332,7 @@ impl Machine for FakeMachine {
         self.world.act(|facts| facts.living(&self.id).map(|vm| vm.stopped = false)).await
     }
 
-    async fn go_online(&mut self, _: &Network) -> Result<()> {
+    async fn go_online(&mut self, _: &Network, _: &[warren_node_api::MountedVolume]) -> Result<()> {
         Ok(())
     }
 

@@ -27,6 +27,7 @@ pub(crate) mod storage;
 pub(crate) mod templates;
 mod tree;
 pub(crate) mod usage;
+pub(crate) mod volumes;
 
 use std::collections::BTreeMap;
 

@@ -12,6 +12,7 @@ use warren_model::{
 use super::network::Access;
 use super::size::Size;
 use super::templates::build_on_first_use;
+use super::volumes::Mounts;
 use super::{Context, Pair, api_word, map, metadata_filter, pair, variable};
 use crate::output::{self, note, or_dash};
 use crate::progress::Progress;
@@ -37,6 +38,8 @@ pub(super) struct Origin {
     #[command(flatten)]
     size: Size,
     #[command(flatten)]
+    mounts: Mounts,
+    #[command(flatten)]
     queueing: QueueOptions,
 }
 
@@ -50,6 +53,7 @@ impl Origin {
             vcpus,
             memory_mib,
             disk_mib,
+            volumes: self.mounts.given(),
             queue_s: self.queueing.queue,
             ..CreateSandbox::default()
         }
@@ -165,6 +169,8 @@ pub(crate) struct Fork {
     queueing: QueueOptions,
     #[command(flatten, next_help_heading = "Options that the copies otherwise inherit")]
     settings: OptionFlags,
+    #[command(flatten)]
+    mounts: Mounts,
 }
 
 impl Fork {
@@ -176,6 +182,7 @@ impl Fork {
                 checkpoint: self.checkpoint,
                 before: self.before,
                 network: None,
+                volumes: self.mounts.given(),
                 queue_s: self.queueing.queue
             }
         );

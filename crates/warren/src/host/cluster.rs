@@ -50,6 +50,9 @@ pub(super) struct Options {
     /// Control: where checkpoints go, as s3://BUCKET/PREFIX. All take credentials from AWS_*
     #[arg(long, env = "WARREN_OBJECT_STORE", value_name = "URL")]
     object_store: Option<String>,
+    /// Node: a folder for volumes, on a file system that all nodes share
+    #[arg(long, env = "WARREN_VOLUMES_DIR", value_name = "DIR", requires = "role")]
+    volumes_dir: Option<std::path::PathBuf>,
     /// Control: the cluster key that is being replaced
     #[arg(
         long,
@@ -155,8 +158,12 @@ impl Options {
         let link = Link::new(&required(&self.join_token, "join-token")?)?;
         config.data_dir.adopt(Role::Node)?;
         let node = self.node_name.clone().unwrap_or_else(host_name);
+        let unusable =
+            |folder: &std::path::Path| format!("cannot use {} for volumes", folder.display());
+        let volumes =
+            self.volumes_dir.as_ref().map(|it| it.canonicalize().with_context(|| unusable(it)));
         Ok(MemberConfig {
-            host: config.host(),
+            host: warren_node::HostConfig { volumes: volumes.transpose()?, ..config.host() },
             control: self.join.clone(),
             link,
             credentials: Credentials { node, pass: config.data_dir.node_pass()? },

@@ -34,6 +34,7 @@ impl Config {
         HostConfig {
             store: data_dir.store(),
             guest: data_dir.guest(),
+            volumes: Some(data_dir.volumes()),
             vmm,
             kernel,
             firecracker,
@@ -45,7 +46,9 @@ impl Config {
     /// Starts control and a node, both in this process.
     pub(crate) async fn start_standalone(self, progress: Progress) -> Result<Arc<Control>> {
         let host_config = self.host();
+        let volumes = self.data_dir.volumes();
         let control = Standalone::open(self.data_dir, self.allow_internal).await?;
+        std::fs::create_dir_all(volumes)?;
         let gateway = control.gateway().clone();
         let host = Host::open(host_config, gateway.authority(), progress.clone()).await?;
         let capacity_mib = Local::capacity_mib(&host, self.memory_capacity_mib);

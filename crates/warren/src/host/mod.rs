@@ -109,6 +109,11 @@ pub(crate) fn run_gateway() -> Result<Infallible> {
     std::process::exit(0)
 }
 
+pub(crate) fn run_volume_worker(job: &str) -> Result<Infallible> {
+    warren_volume::run_worker(job)?;
+    std::process::exit(0)
+}
+
 pub(crate) fn bundle(folder: &Path, options: &MirrorOptions) -> Result<()> {
     let folder = std::path::absolute(folder)?;
     warren_guest_image::make_bundle(&folder, &options.mirror(), &*Progress::new().callback())

@@ -1,5 +1,7 @@
 //! Files and archives. Contents are streamed both ways, at the pace of the slower side.
 
+mod on_volumes;
+
 use axum::Json;
 use axum::body::Body;
 use axum::http::{HeaderMap, StatusCode};
@@ -26,6 +28,7 @@ pub(super) fn routes() -> Table {
         .routes(routes!(make_directory))
         .routes(routes!(move_file))
         .routes(routes!(read_archive, write_archive))
+        .merge(on_volumes::routes())
 }
 
 #[derive(Deserialize, IntoParams)]

@@ -6,7 +6,6 @@ use russh::keys::{
 };
 use tokio::time::timeout;
 
-use super::WINDOW_BYTES;
 use crate::limits;
 use crate::policy::SshRule;
 use crate::verdict::{Kind, Reason, Verdict};
@@ -76,7 +75,7 @@ async fn authenticate(
         kind => vec![kind],
     };
     let mut config = client::Config::default();
-    (config.preferred.key, config.window_size) = (kinds.into(), WINDOW_BYTES);
+    (config.preferred.key, config.window_size) = (kinds.into(), limits::SSH_WINDOW_BYTES);
     let mut upstream =
         client::connect_stream(config.into(), stream, Pinned(rule.host_key.clone())).await?;
     let hash = match key.algorithm().is_rsa() {

@@ -17,9 +17,6 @@ use super::tasks::spawn_until;
 use crate::limits;
 use crate::verdict::{Kind, Reason, Verdict};
 
-/// How far either side may send ahead, on each session.
-const WINDOW_BYTES: u32 = 512 << 10;
-
 type Upstream = Arc<client::Handle<Pinned>>;
 
 pub(super) async fn serve(connection: &Arc<Connection>, guest: Stream) -> Result<(), Verdict> {
@@ -34,7 +31,7 @@ pub(super) async fn serve(connection: &Arc<Connection>, guest: Stream) -> Result
     (config.keys, config.certificates) = (vec![key], vec![certificate]);
     config.methods = [MethodKind::PublicKey][..].into();
     (config.auth_rejection_time, config.inactivity_timeout) = Default::default();
-    (config.max_channels, config.window_size) = (limits::SSH_SESSIONS, WINDOW_BYTES);
+    (config.max_channels, config.window_size) = (limits::SSH_SESSIONS, limits::SSH_WINDOW_BYTES);
     // A push is reported by itself, and a fetch changes nothing.
     let guest = if connection.grant.git.is_empty() { connection.uninspected(guest) } else { guest };
     let handler = Guest { connection: connection.clone(), upstream };

@@ -91,7 +91,7 @@ async fn only_a_step_right_after_the_launch_needs_no_word_from_the_guest() {
 fn a_flood_of_requests_is_cut_and_says_so() {
     let mut state = launched();
     let n = begin(&mut state);
-    let to_port = |port| Outside { host: "example.com".into(), port, method: None, path: None };
+    let to_port = |port| Outside { host: "example.com".into(), port, ..Outside::default() };
     let news = (0..1000).filter(|port| state.note_outside(&to_port(port / 2))).count();
     let details = &state.steps[&n].record.details;
     assert_eq!((news, details.outside.len(), details.outside_truncated), (101, 100, true));

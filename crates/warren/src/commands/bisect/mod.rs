@@ -169,7 +169,11 @@ impl Tester<'_> {
             State::After(_, checkpoint) => (None, Some(checkpoint.to_string())),
         };
         let test_s = test.timeout_s.unwrap_or_default() as u32;
+        let mut volumes =
+            client.get::<warren_model::Sandbox>(&["sandboxes", sandbox]).await?.volumes;
+        volumes.iter_mut().for_each(|volume| volume.read_only = true);
         let fork = ForkSandbox {
+            volumes: Some(volumes),
             before,
             checkpoint,
             network: Some(Policy::default()),

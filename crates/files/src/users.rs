@@ -13,7 +13,7 @@ use crate::failure::{Result, failure};
 const MAX_DATABASE_BYTES: u64 = 4 << 20;
 
 #[derive(Debug, PartialEq)]
-pub(crate) struct User {
+pub struct User {
     pub name: String,
     pub uid: u32,
     pub gid: u32,
@@ -24,7 +24,10 @@ pub(crate) struct User {
 
 impl User {
     /// Takes a name or a number, with an optional `:group`. Numbers and `root` need no entry.
-    pub(crate) fn find(spec: &str) -> Result<Self> {
+    pub fn find(spec: &str) -> Result<Self> {
+        if crate::volume::is_entered() {
+            return Ok(Self::unlisted(rustix::process::geteuid().as_raw()));
+        }
         Self::find_in(spec, &read_database("/etc/passwd"), &read_database("/etc/group"))
     }
 
@@ -73,7 +76,7 @@ impl User {
     }
 
     /// Makes `path` absolute. `..` is left to the kernel, which knows where links lead.
-    pub(crate) fn resolve(&self, path: &str) -> Result<PathBuf> {
+    pub fn resolve(&self, path: &str) -> Result<PathBuf> {
         if path.is_empty() || path.contains('\0') {
             return Err(failure(Invalid, format_args!("{path:?} is not a path")));
         }
@@ -83,13 +86,13 @@ impl User {
 }
 
 /// The names of all accounts and groups, read once for many files.
-pub(crate) struct Names {
+pub struct Names {
     users: BTreeMap<u32, String>,
     groups: BTreeMap<u32, String>,
 }
 
 impl Names {
-    pub(crate) fn read() -> Self {
+    pub fn read() -> Self {
         let (passwd, group) = (read_database("/etc/passwd"), read_database("/etc/group"));
         // In reverse, so that the first entry wins when several share an id.
         let users = passwd.lines().rev().filter_map(User::parse);
@@ -100,24 +103,24 @@ impl Names {
         }
     }
 
-    pub(crate) fn user(&self, uid: u32) -> String {
+    pub fn user(&self, uid: u32) -> String {
         self.users.get(&uid).cloned().unwrap_or_else(|| uid.to_string())
     }
 
-    pub(crate) fn group(&self, gid: u32) -> String {
+    pub fn group(&self, gid: u32) -> String {
         self.groups.get(&gid).cloned().unwrap_or_else(|| gid.to_string())
     }
 }
 
 /// Looks up group ids by name. `/etc/group` is read once for many devices.
-pub(crate) struct Groups(String);
+pub struct Groups(String);
 
 impl Groups {
-    pub(crate) fn read() -> Self {
+    pub fn read() -> Self {
         Self(read_database("/etc/group"))
     }
 
-    pub(crate) fn id(&self, name: &str) -> Option<u32> {
+    pub fn id(&self, name: &str) -> Option<u32> {
         let mut groups = self.0.lines().filter_map(Group::parse);
         groups.find(|group| group.name == name).map(|group| group.gid)
     }

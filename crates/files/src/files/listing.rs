@@ -11,7 +11,7 @@ use super::{Listings, describe, locate};
 use crate::connection::Connection;
 use crate::failure::{Context, Result};
 
-pub(crate) fn list(
+pub fn list(
     host: &Connection,
     listings: &Listings,
     directory: &UserPath,
@@ -29,7 +29,7 @@ pub(crate) fn list(
     batch.finish(&Reply::Done)
 }
 
-pub(crate) fn walk(host: &Connection, root: &UserPath) -> Result<()> {
+pub fn walk(host: &Connection, root: &UserPath) -> Result<()> {
     let mut batch = host.batch();
     visit(&locate(root)?, |path, metadata| batch.push(&Reply::Entry(describe(path, metadata))))?;
     batch.finish(&Reply::Done)

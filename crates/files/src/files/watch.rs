@@ -35,7 +35,7 @@ const KINDS: [(WatchFlags, ChangeKind); 5] = [
     (WatchFlags::ATTRIB, ChangeKind::MetadataChanged),
 ];
 
-pub(crate) fn follow(host: &Connection, watch: &Watch) -> Result<()> {
+pub fn follow(host: &Connection, watch: &Watch) -> Result<()> {
     let mut watcher = Watcher::new(watch)?;
     host.reply(&Reply::Ready)?;
     loop {
@@ -52,10 +52,10 @@ pub(crate) fn follow(host: &Connection, watch: &Watch) -> Result<()> {
 }
 
 #[derive(Default)]
-pub(crate) struct Watchers(Mutex<BTreeMap<String, Arc<Mutex<Watcher>>>>);
+pub struct Watchers(Mutex<BTreeMap<String, Arc<Mutex<Watcher>>>>);
 
 impl Watchers {
-    pub(crate) fn add(&self, id: String, watch: &Watch) -> Result<()> {
+    pub fn add(&self, id: String, watch: &Watch) -> Result<()> {
         let watcher = Watcher::new(watch)?;
         let mut watchers = self.0.lock();
         if watchers.len() >= MAX_WATCHERS {
@@ -66,14 +66,14 @@ impl Watchers {
         Ok(())
     }
 
-    pub(crate) fn report(&self, host: &Connection, id: &str) -> Result<()> {
+    pub fn report(&self, host: &Connection, id: &str) -> Result<()> {
         let watcher = self.0.lock().get(id).cloned().ok_or_else(|| missing(id))?;
         let mut batch = host.batch();
         watcher.lock().report(&mut batch)?;
         batch.finish(&Reply::Done)
     }
 
-    pub(crate) fn remove(&self, id: &str) -> Result<()> {
+    pub fn remove(&self, id: &str) -> Result<()> {
         self.0.lock().remove(id).map(drop).ok_or_else(|| missing(id))
     }
 }

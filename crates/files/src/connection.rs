@@ -13,23 +13,23 @@ use crate::failure::{Context, Result, failure};
 use crate::kernel;
 
 /// How often a blocked request thread checks whether the host has disconnected.
-pub(crate) const PEER_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+pub const PEER_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// The read timeout until a request has arrived, and after it has failed. Streams have no timeout.
 const SILENCE_LIMIT: Duration = Duration::from_secs(30);
 /// The size of a batch of frames, and of I/O buffers.
-pub(crate) const BATCH_BYTES: usize = 64 << 10;
+pub const BATCH_BYTES: usize = 64 << 10;
 
-pub(crate) struct Connection {
+pub struct Connection {
     pub socket: TcpStream,
     cancelled: AtomicBool,
 }
 
 impl Connection {
-    pub(crate) fn new(socket: TcpStream) -> Self {
+    pub fn new(socket: TcpStream) -> Self {
         Self { socket, cancelled: AtomicBool::new(false) }
     }
 
-    pub(crate) fn request(&self) -> Result<Request> {
+    pub fn request(&self) -> Result<Request> {
         let receive = || -> io::Result<Vec<u8>> {
             self.socket.set_read_timeout(Some(SILENCE_LIMIT))?;
             let mut body = vec![0; self.header(Kind::Message, MAX_REQUEST_BYTES)?];
@@ -55,23 +55,23 @@ impl Connection {
         Ok(header.length)
     }
 
-    pub(crate) fn reply(&self, reply: &Reply) -> Result<()> {
+    pub fn reply(&self, reply: &Reply) -> Result<()> {
         self.batch().finish(reply)
     }
 
-    pub(crate) fn batch(&self) -> Batch<'_> {
+    pub fn batch(&self) -> Batch<'_> {
         Batch { socket: &self.socket, bytes: Vec::new() }
     }
 
     /// Sends `Ready`, and returns a reader of the data frames that the host then sends.
-    pub(crate) fn receive(&self) -> Result<Incoming<'_>> {
+    pub fn receive(&self) -> Result<Incoming<'_>> {
         self.reply(&Reply::Ready)?;
         Ok(Incoming { connection: self, left_in_frame: 0, complete: false })
     }
 
     /// Closing with unread data would reset the connection and could lose the reply, so this
     /// discards whatever the host still sends.
-    pub(crate) fn fail(&self, failure: Failure) {
+    pub fn fail(&self, failure: Failure) {
         if self.reply(&Reply::Failed(failure)).is_ok() {
             let _ = self.socket.shutdown(Shutdown::Write);
             let _ = self.socket.set_read_timeout(Some(SILENCE_LIMIT));
@@ -80,13 +80,13 @@ impl Connection {
     }
 
     /// Makes all current and future I/O on the connection fail.
-    pub(crate) fn cancel(&self) {
+    pub fn cancel(&self) {
         self.cancelled.store(true, SeqCst);
         let _ = rustix::net::sockopt::set_socket_linger(&self.socket, Some(Duration::ZERO));
         let _ = self.socket.shutdown(Shutdown::Both);
     }
 
-    pub(crate) fn check_cancelled(&self) -> io::Result<()> {
+    pub fn check_cancelled(&self) -> io::Result<()> {
         if self.cancelled.load(SeqCst) {
             Err(io::ErrorKind::ConnectionAborted.into())
         } else {
@@ -95,7 +95,7 @@ impl Connection {
     }
 
     /// Fails once the host has closed its side.
-    pub(crate) fn check_peer(&self) -> Result<()> {
+    pub fn check_peer(&self) -> Result<()> {
         let mut socket = [PollFd::new(&self.socket, PollFlags::RDHUP)];
         if kernel::poll(&mut socket, Some(Duration::ZERO)).context("the host")? {
             return Err(failure(FailureKind::Other, "the host closed the connection"));
@@ -105,20 +105,20 @@ impl Connection {
 }
 
 /// Buffers frames to send them in few writes. Its `Write` implementation emits data frames.
-pub(crate) struct Batch<'a> {
+pub struct Batch<'a> {
     socket: &'a TcpStream,
     bytes: Vec<u8>,
 }
 
 impl Batch<'_> {
     /// Queues a message frame. Never blocks.
-    pub(crate) fn message(&mut self, reply: &Reply) -> Result<()> {
+    pub fn message(&mut self, reply: &Reply) -> Result<()> {
         self.frame(Kind::Message, &serde_json::to_vec(reply).context("a reply")?);
         Ok(())
     }
 
     /// Queues a data frame. Never blocks.
-    pub(crate) fn data(&mut self, bytes: &[u8]) {
+    pub fn data(&mut self, bytes: &[u8]) {
         self.frame(Kind::Data, bytes);
     }
 
@@ -127,26 +127,26 @@ impl Batch<'_> {
         self.bytes.extend_from_slice(body);
     }
 
-    pub(crate) fn is_full(&self) -> bool {
+    pub fn is_full(&self) -> bool {
         self.bytes.len() >= BATCH_BYTES
     }
 
     /// Queues one of many replies, and sends the batch if it is full.
-    pub(crate) fn push(&mut self, reply: &Reply) -> Result<()> {
+    pub fn push(&mut self, reply: &Reply) -> Result<()> {
         self.message(reply)?;
         if self.is_full() { self.send() } else { Ok(()) }
     }
 
-    pub(crate) fn send(&mut self) -> Result<()> {
+    pub fn send(&mut self) -> Result<()> {
         self.flush().context("the host")
     }
 
-    pub(crate) fn finish(mut self, last: &Reply) -> Result<()> {
+    pub fn finish(mut self, last: &Reply) -> Result<()> {
         self.message(last)?;
         self.send()
     }
 
-    pub(crate) fn finish_run(mut self) -> Result<()> {
+    pub fn finish_run(mut self) -> Result<()> {
         self.data(&[]);
         self.send()
     }
@@ -172,7 +172,7 @@ impl Write for Batch<'_> {
 }
 
 /// Reads a sequence of data frames. Only the empty frame is EOF; a truncated sequence is an error.
-pub(crate) struct Incoming<'a> {
+pub struct Incoming<'a> {
     connection: &'a Connection,
     left_in_frame: usize,
     complete: bool,

@@ -1,22 +1,22 @@
-//! Every error in the agent is a [`Failure`], ready to be sent to the host.
+//! Every error here and in the agent is a [`Failure`], ready to be sent to the host.
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind};
 
 use warren_protocol::{Failure, FailureKind};
 
-pub(crate) type Result<T> = std::result::Result<T, Failure>;
+pub type Result<T> = std::result::Result<T, Failure>;
 
 /// Messages quote the caller's input, and must still fit in a reply.
 const MAX_MESSAGE_BYTES: usize = 8 << 10;
 
-pub(crate) fn failure(kind: FailureKind, message: impl Display) -> Failure {
+pub fn failure(kind: FailureKind, message: impl Display) -> Failure {
     let mut message = message.to_string();
     message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
     Failure { kind, message }
 }
 
-pub(crate) trait Context<T> {
+pub trait Context<T> {
     /// Prefixes the error with `subject`, such as a path.
     fn context(self, subject: impl Display) -> Result<T>;
 }
@@ -32,7 +32,7 @@ impl<T, E: Into<io::Error>> Context<T> for std::result::Result<T, E> {
     }
 }
 
-pub(crate) fn kind_of(error: &io::Error) -> FailureKind {
+pub fn kind_of(error: &io::Error) -> FailureKind {
     use ErrorKind::*;
     match error.kind() {
         NotFound => FailureKind::FileNotFound,

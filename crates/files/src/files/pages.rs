@@ -30,7 +30,7 @@ struct Sorted {
 
 /// The cached directories, the most recently used last.
 #[derive(Default)]
-pub(crate) struct Listings(Mutex<Vec<Sorted>>);
+pub struct Listings(Mutex<Vec<Sorted>>);
 
 impl Listings {
     pub(super) fn page(

@@ -25,7 +25,7 @@ const BARE_ROOT: &str = "/dev/.root";
 /// Linux's limit on an xattr's value, and on a file's list of them.
 const XATTR_BYTES: usize = 64 << 10;
 
-pub(crate) fn import(host: &Connection, placement: &ImportTarget) -> Result<Entry> {
+pub fn import(host: &Connection, placement: &ImportTarget) -> Result<Entry> {
     let top = Path::new("/");
     let (root, to, owner) = match placement {
         ImportTarget::Root => (empty_bare_root()?, Destination::Directory(top), &None),
@@ -57,7 +57,7 @@ fn empty_bare_root() -> Result<&'static Path> {
     Ok(Path::new(BARE_ROOT))
 }
 
-pub(crate) fn export(host: &Connection, path: &str) -> Result<()> {
+pub fn export(host: &Connection, path: &str) -> Result<()> {
     host.reply(&Reply::Entry(entry(Path::new("/"))?))?;
     let mut batch = host.batch();
     let mut archive = Writer::new(BufWriter::with_capacity(BATCH_BYTES, &mut batch));

@@ -15,6 +15,8 @@ use rustix::fs::{self as sys, AtFlags, CWD, FileType, Mode, Timespec, Timestamps
 use rustix::io::Errno;
 use warren_protocol::archive::{Kind, Member, Reader, join, resolve, shown, split};
 
+use crate::volume::{self, Counted, NAME_BYTES};
+
 #[derive(Clone, Copy)]
 pub(super) enum Destination<'a> {
     /// A directory, made if it is missing.
@@ -118,6 +120,7 @@ impl Disk<'_> {
         let parents = std::iter::successors(Some(path), |path| Some(split(path).0));
         let missing = parents.take_while(|path| !path.is_empty() && !self.path(path).is_dir());
         for directory in missing.map(|path| self.path(path)).collect::<Vec<_>>().iter().rev() {
+            volume::admit(NAME_BYTES)?;
             fs::create_dir(directory)?;
             if let Fidelity::Whole { owner: Some((uid, gid)) } = self.fidelity {
                 lchown(directory, Some(uid), Some(gid))?;
@@ -132,11 +135,12 @@ impl Disk<'_> {
         if file.symlink_metadata().is_ok() {
             fs::remove_file(&file)?;
         }
+        volume::admit(NAME_BYTES)?;
         let node = |kind, major, minor| {
             sys::mknodat(CWD, &file, kind, Mode::empty(), sys::makedev(major, minor))
         };
         match member.kind {
-            Kind::File { .. } => super::copy(content, File::create_new(&file)?)?,
+            Kind::File { .. } => super::copy(content, Counted(File::create_new(&file)?))?,
             Kind::Directory => fs::create_dir(&file)?,
             Kind::Symlink(ref target) => symlink(OsStr::from_bytes(target), &file)?,
             Kind::HardLink(ref target) => {
@@ -152,7 +156,9 @@ impl Disk<'_> {
     /// The owner comes first: a change of it clears setuid bits and capabilities.
     fn set_attributes(&self, file: &Path, member: &Member) -> io::Result<()> {
         let (mode, xattrs) = match self.fidelity {
-            Fidelity::Plain => (member.mode & 0o777, &[][..]),
+            Fidelity::Plain => {
+                (volume::mode(member.mode & 0o777, member.kind == Kind::Directory), &[][..])
+            }
             Fidelity::Whole { owner } => {
                 let (uid, gid) = owner.unwrap_or((member.uid, member.gid));
                 lchown(file, Some(uid), Some(gid))?;

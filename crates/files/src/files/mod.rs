@@ -13,29 +13,24 @@ mod write;
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use warren_protocol::{Entry, EntryKind, FailureKind, Reply, UserPath};
 
-pub(crate) use self::archive::{pack, unpack};
-pub(crate) use self::build::{export, import};
-pub(crate) use self::details::describe_fully;
-pub(crate) use self::listing::{list, walk};
-pub(crate) use self::pages::Listings;
-pub(crate) use self::watch::{Watchers, follow};
-pub(crate) use self::write::{overwrite, write};
+pub use self::archive::{pack, unpack};
+pub use self::build::{export, import};
+pub use self::details::describe_fully;
+pub use self::listing::{list, walk};
+pub use self::pages::Listings;
+pub use self::watch::{Watchers, follow};
+pub use self::write::{overwrite, write};
 use crate::connection::{BATCH_BYTES, Connection};
 use crate::failure::{Context, Result, failure};
-use crate::kernel;
 use crate::users::User;
+use crate::{kernel, volume};
 
-pub(crate) fn read(
-    host: &Connection,
-    file: &UserPath,
-    offset: u64,
-    length: Option<u64>,
-) -> Result<()> {
+pub fn read(host: &Connection, file: &UserPath, offset: u64, length: Option<u64>) -> Result<()> {
     let path = locate(file)?;
     let name = path.display();
     // Checked first, since merely opening a device can have effects.
@@ -62,17 +57,24 @@ pub(crate) fn read(
     batch.finish_run()
 }
 
-pub(crate) fn stat(file: &UserPath) -> Result<Entry> {
+pub fn stat(file: &UserPath) -> Result<Entry> {
     entry(&locate(file)?)
 }
 
-pub(crate) fn make_directory(directory: &UserPath) -> Result<Entry> {
+pub fn make_directory(directory: &UserPath) -> Result<Entry> {
     let path = become_owner(directory)?.resolve(&directory.path)?;
-    fs::create_dir_all(&path).context(path.display())?;
+    make_directories(&path)?;
     directory_entry(&path)
 }
 
-pub(crate) fn rename(from: &UserPath, to: &str) -> Result<Entry> {
+pub fn set_mode(file: &UserPath, mode: u32) -> Result<Entry> {
+    let path = locate(file)?;
+    let mode = volume::mode(mode & 0o7777, path.is_dir());
+    fs::set_permissions(&path, fs::Permissions::from_mode(mode)).context(path.display())?;
+    entry(&path)
+}
+
+pub fn rename(from: &UserPath, to: &str) -> Result<Entry> {
     let user = become_owner(from)?;
     let (from, to) = (user.resolve(&from.path)?, user.resolve(to)?);
     entry(&from)?;
@@ -85,7 +87,7 @@ pub(crate) fn rename(from: &UserPath, to: &str) -> Result<Entry> {
     entry(&to)
 }
 
-pub(crate) fn remove(file: &UserPath, recursive: bool) -> Result<()> {
+pub fn remove(file: &UserPath, recursive: bool) -> Result<()> {
     let path = locate(file)?;
     // The kernel refuses `/` and `..` too, but only after everything in them is gone.
     if path.file_name().is_none() {
@@ -106,12 +108,20 @@ fn locate(place: &UserPath) -> Result<PathBuf> {
 /// Makes `place.user` the owner of the files that this request creates.
 fn become_owner(place: &UserPath) -> Result<User> {
     let user = User::find(&place.user)?;
-    kernel::create_files_as(user.uid, user.gid).context(&place.user)?;
+    if !volume::is_entered() {
+        kernel::create_files_as(user.uid, user.gid).context(&place.user)?;
+    }
     Ok(user)
 }
 
 fn make_parents(path: &Path) -> Result<()> {
-    path.parent().map_or(Ok(()), |parent| fs::create_dir_all(parent).context(parent.display()))
+    path.parent().map_or(Ok(()), make_directories)
+}
+
+fn make_directories(path: &Path) -> Result<()> {
+    let missing = path.ancestors().take_while(|folder| !folder.exists()).count() as u64;
+    let admitted = volume::admit(missing * volume::NAME_BYTES);
+    admitted.and_then(|()| fs::create_dir_all(path)).context(path.display())
 }
 
 fn open_without_waiting(path: &Path) -> io::Result<File> {
@@ -120,7 +130,8 @@ fn open_without_waiting(path: &Path) -> io::Result<File> {
 
 /// Whether the file is on a pseudo file system, such as `/proc` or `/sys`.
 fn is_synthetic(path: &Path) -> bool {
-    rustix::fs::statvfs(path).is_ok_and(|file_system| file_system.f_blocks == 0)
+    !volume::is_entered()
+        && rustix::fs::statvfs(path).is_ok_and(|file_system| file_system.f_blocks == 0)
 }
 
 fn require_regular(path: &Path, metadata: &Metadata) -> Result<()> {
@@ -157,6 +168,7 @@ fn directory_entry(path: &Path) -> Result<Entry> {
 fn describe(path: &Path, metadata: &Metadata) -> Entry {
     let nanos = |seconds: i64, nanos| seconds.saturating_mul(1_000_000_000).saturating_add(nanos);
     let target = metadata.is_symlink().then(|| fs::read_link(path).ok()).flatten();
+    let (uid, gid) = volume::owner(metadata);
     Entry {
         path: path.to_string_lossy().into_owned(),
         kind: match metadata.file_type() {
@@ -167,8 +179,8 @@ fn describe(path: &Path, metadata: &Metadata) -> Entry {
         },
         size: metadata.len(),
         mode: metadata.mode() & 0o7777,
-        uid: metadata.uid(),
-        gid: metadata.gid(),
+        uid,
+        gid,
         modified_unix_nanos: nanos(metadata.mtime(), metadata.mtime_nsec()),
         changed_unix_nanos: nanos(metadata.ctime(), metadata.ctime_nsec()),
         link_target: target.map(|target| target.to_string_lossy().into_owned()),

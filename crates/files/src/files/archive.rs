@@ -13,13 +13,13 @@ use warren_protocol::{Entry, Failure, FailureKind, Reply, UserPath};
 
 use super::listing::{unless_gone, visit};
 use super::unpack::{Destination, Fidelity};
-use super::{become_owner, directory_entry, locate, open_without_waiting};
+use super::{become_owner, directory_entry, locate, make_directories, open_without_waiting};
 use crate::connection::{BATCH_BYTES, Connection};
 use crate::failure::{Context, Result, failure};
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
-pub(crate) fn pack(host: &Connection, directory: &UserPath) -> Result<()> {
+pub fn pack(host: &Connection, directory: &UserPath) -> Result<()> {
     let root = locate(directory)?;
     host.reply(&Reply::Entry(directory_entry(&root)?))?;
     let mut batch = host.batch();
@@ -52,7 +52,7 @@ pub(super) fn member(path: &Path, metadata: &Metadata) -> io::Result<Option<Memb
         FileType::Fifo => Kind::Fifo,
         FileType::Socket | FileType::Unknown => return Ok(None),
     };
-    let (uid, gid, modified) = (metadata.uid(), metadata.gid(), metadata.mtime().max(0) as u64);
+    let ((uid, gid), modified) = (crate::volume::owner(metadata), metadata.mtime().max(0) as u64);
     Ok(Some(Member { uid, gid, modified, ..Member::new(kind, metadata.mode() & 0o7777) }))
 }
 
@@ -69,9 +69,9 @@ pub(super) fn append(
 }
 
 /// What was unpacked before a failure stays.
-pub(crate) fn unpack(host: &Connection, directory: &UserPath) -> Result<Entry> {
+pub fn unpack(host: &Connection, directory: &UserPath) -> Result<Entry> {
     let path = become_owner(directory)?.resolve(&directory.path)?;
-    fs::create_dir_all(&path).context(path.display())?;
+    make_directories(&path)?;
     let mut run = BufReader::with_capacity(BATCH_BYTES, host.receive()?);
     let mut magic = Vec::new();
     run.by_ref().take(2).read_to_end(&mut magic).context("the archive")?;

@@ -14,11 +14,12 @@ use super::details::attribute_names;
 use super::{become_owner, copy, describe, is_synthetic, make_parents, require_regular};
 use crate::connection::Connection;
 use crate::failure::{Context, Result, failure};
+use crate::volume::{self, Counted};
 
 /// The kernel's limit on symlinks in one lookup.
 const MAX_LINKS: usize = 40;
 
-pub(crate) fn write(host: &Connection, file: &UserPath, mode: Option<u32>) -> Result<Entry> {
+pub fn write(host: &Connection, file: &UserPath, mode: Option<u32>) -> Result<Entry> {
     let path = become_owner(file)?.resolve(&file.path)?;
     let name = path.display();
     let (target, old) = prepare(file, &path)?;
@@ -31,21 +32,17 @@ pub(crate) fn write(host: &Connection, file: &UserPath, mode: Option<u32>) -> Re
     }
 
     let draft = Draft::beside(&target).context(&name)?;
-    copy(host.receive()?, &draft.file).context(&name)?;
+    copy(host.receive()?, Counted(&draft.file)).context(&name)?;
     if let Some(old) = &old {
         fchown(&draft.file, Some(old.uid()), Some(old.gid())).context(&name)?;
     }
-    let mode = mode.or(old.map(|old| old.mode())).unwrap_or(0o644) & 0o7777;
+    let mode = volume::mode(mode.or(old.map(|old| old.mode())).unwrap_or(0o644) & 0o7777, false);
     draft.file.set_permissions(Permissions::from_mode(mode)).context(&name)?;
     draft.replace(&target).context(&name)?;
     Ok(describe(&path, &draft.file.metadata().context(&name)?))
 }
 
-pub(crate) fn overwrite(
-    host: &Connection,
-    file: &UserPath,
-    attributes: &Attributes,
-) -> Result<Entry> {
+pub fn overwrite(host: &Connection, file: &UserPath, attributes: &Attributes) -> Result<Entry> {
     let user = become_owner(file)?;
     let path = user.resolve(&file.path)?;
     let name = path.display();
@@ -115,7 +112,13 @@ impl Draft {
         let temporary = directory.join(format!(".warren-{:016x}", u64::from_ne_bytes(random)));
         let mut options = File::options();
         options.write(true).mode(0o600);
-        match options.clone().custom_flags(libc::O_TMPFILE).open(directory) {
+        volume::admit(volume::NAME_BYTES)?;
+        // Giving such a file its name takes `/proc`.
+        let unnamed = match volume::is_entered() {
+            true => Err(Errno::OPNOTSUPP.into()),
+            false => options.clone().custom_flags(libc::O_TMPFILE).open(directory),
+        };
+        match unnamed {
             Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Ok(Self {
                 file: options.create_new(true).open(&temporary)?,
                 temporary,

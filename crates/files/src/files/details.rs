@@ -15,7 +15,7 @@ use crate::users::Names;
 /// As much as ext4 holds for one file. Larger names and values are left out.
 const ATTRIBUTE_BYTES: usize = 4096;
 
-pub(crate) fn describe_fully(host: &Connection, file: &UserPath, depth: u32) -> Result<()> {
+pub fn describe_fully(host: &Connection, file: &UserPath, depth: u32) -> Result<()> {
     let (root, names, mut batch) = (locate(file)?, Names::read(), host.batch());
     let mut send = |path: &Path, metadata: &Metadata| {
         batch.push(&Reply::Details(details(path, metadata, &names).into()))
