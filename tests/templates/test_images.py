@@ -20,7 +20,7 @@ BUILD = ("template", "build", "--memory-mib", MEMORY_MIB)
 SANDBOXES_OWN = [
     *("dev", "proc", "run", "sys", "usr/lib/modules"),
     *("etc/hostname", "etc/hosts", "etc/machine-id", "etc/resolv.conf"),
-    *("etc/mtab", "etc/profile.d/00-warren-path.sh"),
+    *("etc/mtab", "etc/profile.d/00-warren-path.sh", "etc/ssh/ssh_known_hosts"),
     *("etc/ssl/certs/ca-certificates.crt", "usr/local/share/ca-certificates/warren.crt"),
     *("etc/profile.d/warren-trust.sh", "etc/sudoers.d/warren", "etc/chromium", "etc/opt"),
 ]
