@@ -177,6 +177,36 @@ def test_an_open_file_outlasts_a_fork_and_a_rollback_and_old_pages_never_return(
     assert sandbox.names_in("/data", checkpoint=saved) == []
 
 
+@pytest.mark.parametrize("undo", [False, True])
+def test_a_rollback_neither_loses_an_unsynced_write_nor_repeats_it_later(api, volume, undo):
+    put(api, "held", b"....")
+    sandbox = api.create(volumes=mount(), undo=undo)
+    saved = sandbox.checkpoint()["id"]
+    late_writer = """if True:
+        import os, time
+        time.sleep(2)
+        os.pwrite(os.open("/data/held", os.O_WRONLY), b"old", 0)
+        os.mkdir("/data/written")
+        time.sleep(1000)"""
+    sandbox.start("python3", "-c", late_writer)
+    wait_until(lambda: len(api.items(f"{FILES}/list", path="/")) == 2, "it has written")
+
+    sandbox.rollback(saved)
+    assert sandbox.sh("cat /data/held; printf new 1<> /data/held") == "old."
+    # This waits until the VM that the rollback left has been saved.
+    sandbox.pause()
+    assert get(api, "held") == b"new."
+
+
+def test_an_upload_through_a_sandbox_to_a_full_volume_fails_and_keeps_the_old_file(api):
+    api.post("/v1/volumes", name="data", size_mib=1)
+    put(api, "file", b"kept")
+    sandbox = api.create(volumes=mount())
+    with refused("guest_disk_full"):
+        sandbox.write("/data/file", bytes(2 * MIB))
+    assert get(api, "file") == b"kept"
+
+
 def test_a_guest_cannot_pass_the_size_or_reach_outside(server, api, volume, tmp_path):
     (tmp_path / "secret").write_text("the host's")
     sandbox = api.create(volumes=mount())

@@ -93,6 +93,14 @@ def test_sftp_lists_links_renames_and_removes(openssh, sandbox):
     assert sandbox.stat("e/link")["link_target"] == "../one"
 
 
+def test_sftp_reports_a_full_volume(openssh, api, tmp_path):
+    api.post("/v1/volumes", name="small", size_mib=1)
+    sandbox = api.create(volumes=[{"name": "small", "path": "/data"}])
+    (tmp_path / "large").write_bytes(bytes(2 * MIB))
+    _, error = openssh("sftp")("-b", "-", host(sandbox), input=b"put large /data", status=1)
+    assert b"Failure" in error
+
+
 def test_a_terminal_and_a_login_shell(openssh, sandbox):
     keys = b"tty; echo $TERM $(stty size); exit 3\n"
     out, _ = openssh("ssh")("-tt", host(sandbox), input=keys, status=3, env={"TERM": "vt100"})

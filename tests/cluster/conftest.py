@@ -1,5 +1,8 @@
 """Fixtures. These tests share a cluster with a short lease, and may do what they like to it."""
 
+import signal
+from contextlib import contextmanager
+
 import pytest
 from cli.conftest import cleanup  # noqa: F401
 from conftest import shared
@@ -35,6 +38,24 @@ def api(cluster):
 def sandbox(api):
     """With a process that has taken step 1, and no checkpoints but those that the test makes."""
     return witness.start(api.create(checkpoint_interval_s=0, undo=False), 1)
+
+
+@contextmanager
+def restarted(parts, **variables):
+    """With these variables, and each with its name as that of its service."""
+
+    def restart(overrides):
+        for part in parts:
+            if part.running:
+                part.stop(signal.SIGQUIT)
+            part.overrides = overrides and overrides | {"OTEL_SERVICE_NAME": part.name}
+            part.start()
+
+    restart(variables)
+    try:
+        yield
+    finally:
+        restart({})
 
 
 def replicated(sandbox, **options):

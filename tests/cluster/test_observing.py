@@ -1,14 +1,15 @@
 """Events and traces, across control replicas and nodes."""
 
 import secrets
-import signal
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import pytest
 from harness import MEMORY_MIB, Sandbox, wait_until
 from harness.cluster import HUB
 from harness.receiver import Receiver
 from teams import load
+
+from .conftest import restarted
 
 pytestmark = pytest.mark.host_only
 
@@ -19,24 +20,6 @@ def receiver(cluster):
         listening = Receiver(HUB)
     with closing(listening):
         yield listening
-
-
-@contextmanager
-def restarted(parts, **variables):
-    """With these variables, and each with its name as that of its service."""
-
-    def restart(overrides):
-        for part in parts:
-            if part.running:
-                part.stop(signal.SIGQUIT)
-            part.overrides = overrides and overrides | {"OTEL_SERVICE_NAME": part.name}
-            part.start()
-
-    restart(variables)
-    try:
-        yield
-    finally:
-        restart({})
 
 
 def test_no_kill_of_a_replica_or_a_node_loses_or_repeats_an_event(

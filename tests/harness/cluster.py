@@ -37,6 +37,7 @@ class Part(Server):
         self.ip = "127.0.0.1"
         self.namespace: Namespace | None = None
         self.cluster_port = reserve_port()
+        # An empty value unsets its variable.
         self.overrides: dict[str, str] = {}
 
     @property
@@ -60,7 +61,7 @@ class Part(Server):
             **self.cluster.variables_for(self),
             **self.overrides,
         }
-        environment = self.cluster.environment(**own | variables)
+        environment = self.cluster.environment(**{k: v for k, v in own.items() if v} | variables)
         # The object store is not behind any proxy that the host or a test has.
         direct = [environment.pop(name, "") for name in ("NO_PROXY", "no_proxy")]
         return environment | {"NO_PROXY": ",".join(filter(None, [*direct, HUB, "127.0.0.1"]))}

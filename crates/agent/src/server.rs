@@ -227,8 +227,8 @@ impl Server {
         let early = self.machine.flush(limit / 2);
         self.unless_thawed_since(number, || self.workload.freeze())?;
         self.workload.wait_until_frozen(began.checked_add(limit))?;
-        self.machine.flush(limit.saturating_sub(began.elapsed()))?;
-        self.volumes.flush(limit.saturating_sub(began.elapsed()))?;
+        let volumes = self.volumes.flush(limit.saturating_sub(began.elapsed()));
+        self.machine.flush(limit.saturating_sub(began.elapsed())).and(volumes)?;
         // The kernel reports a failed write only once, so the early flush's error must count.
         early.or_else(|why| if why.kind == FailureKind::TimedOut { Ok(()) } else { Err(why) })
     }

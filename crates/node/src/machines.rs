@@ -115,7 +115,7 @@ pub(crate) trait Machine: Send + Sync {
     /// until the next capture begins to write, or the description is dropped.
     async fn promise_capture(&mut self, contents: Contents) -> Result<Captured>;
 
-    /// Asks the guest to flush its disk and stop its workload, and does not wait long.
+    /// Asks the guest to flush its disk and stop its workload. Waits long only for volumes.
     async fn flush(&self) {}
 
     /// Stops the guest's CPUs at once, without asking it.
@@ -127,6 +127,14 @@ pub(crate) trait Machine: Send + Sync {
     /// Connects the guest to the gateway and its volumes, unless it is connected. A sandbox's
     /// launch does this.
     async fn go_online(&mut self, network: &Network, volumes: &[MountedVolume]) -> Result<()>;
+
+    /// Whether its memory may hold writes that are meant for a volume.
+    fn has_volumes(&self) -> bool {
+        false
+    }
+
+    /// Refuses the guest's writes to its volumes, for good.
+    fn seal_volumes(&self) {}
 
     /// Resets the guest's connections, and refuses new ones.
     fn go_offline(&mut self);

@@ -6,17 +6,22 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::{DirBuilderExt, chown};
 use std::path::PathBuf;
 use std::process::Stdio;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
+use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 use warren_model::IdKind;
 
 use crate::job::{Access, Home, Job, OWNER};
 
 const RESTART_DELAY: Duration = Duration::from_millis(500);
+/// A shared file system may stop answering.
+const LOOKUP_LIMIT: Duration = Duration::from_secs(10);
 
 /// The program must call [`crate::run_worker`] when it is given the argument `volume-worker`.
 #[derive(Clone)]
@@ -24,7 +29,15 @@ pub struct Volumes(pub PathBuf);
 
 /// Dropping it stops the guest's access.
 pub struct Serving {
+    is_sealed: Arc<AtomicBool>,
     _task: AbortOnDropHandle<()>,
+}
+
+impl Serving {
+    /// Refuses every later change.
+    pub fn seal(&self) {
+        self.is_sealed.store(true, Relaxed);
+    }
 }
 
 impl Volumes {
@@ -33,10 +46,11 @@ impl Volumes {
         is_id.then(|| Home(self.0.join(id))).ok_or(ErrorKind::InvalidInput.into())
     }
 
-    fn existing(&self, id: &str) -> io::Result<Home> {
+    async fn existing(&self, id: &str) -> io::Result<Home> {
         let home = self.home(id)?;
         let named = |error: io::Error| io::Error::other(format!("{}: {error}", home.0.display()));
-        fs::metadata(home.files()).map_err(named)?;
+        let found = timeout(LOOKUP_LIMIT, tokio::fs::metadata(home.files())).await;
+        found.unwrap_or_else(|late| Err(late.into())).map_err(named)?;
         Ok(home)
     }
 
@@ -56,12 +70,14 @@ impl Volumes {
     /// It may be repeated.
     pub async fn remove(&self, id: &str) -> io::Result<()> {
         let home = self.home(id)?;
-        if home.files().try_exists()? {
+        if tokio::fs::try_exists(home.files()).await? {
             finish(&Job::Empty(home.clone())).await?;
-            fs::remove_dir(home.files())?;
+            tokio::fs::remove_dir(home.files()).await?;
         }
-        match fs::remove_dir_all(home.0) {
-            Err(error) if error.kind() == ErrorKind::NotFound && self.0.is_dir() => Ok(()),
+        match tokio::fs::remove_dir_all(home.0).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                tokio::fs::metadata(&self.0).await.map(drop)
+            }
             removed => removed,
         }
     }
@@ -86,35 +102,40 @@ impl Volumes {
     }
 
     /// A connection that takes one of the agent's file requests, and the process that answers it.
-    pub fn connect(&self, access: Access) -> io::Result<(UnixStream, Child)> {
+    pub async fn connect(&self, access: Access) -> io::Result<(UnixStream, Child)> {
         let (ours, theirs) = socket_pair()?;
-        let mut command = command(&Job::Request(self.existing(&access.id)?, access))?;
+        let mut command = command(&Job::Request(self.existing(&access.id).await?, access))?;
         Ok((ours, warren_privsep::spawn(command.stdin(theirs), "volume")?))
     }
 
     /// Serves a guest on `listener`. `on_change` gets the index of a volume that is about to change.
-    pub fn serve(
+    pub async fn serve(
         &self,
         listener: OwnedFd,
         volumes: Vec<Access>,
         on_change: impl Fn(usize) + Send + Sync + 'static,
     ) -> io::Result<Serving> {
-        let exports = volumes.into_iter().map(|access| Ok((self.existing(&access.id)?, access)));
-        let job = Job::Nfs(exports.collect::<io::Result<_>>()?);
+        let mut exports = Vec::new();
+        for access in volumes {
+            exports.push((self.existing(&access.id).await?, access));
+        }
+        let (job, is_sealed) = (Job::Nfs(exports), Arc::new(AtomicBool::new(false)));
+        let sealed = is_sealed.clone();
         let supervise = async move {
             loop {
-                let Err(error) = run_server(&job, &listener, &on_change).await;
+                let Err(error) = run_server(&job, &listener, &sealed, &on_change).await;
                 tracing::error!(%error, "a volume's server has died; its guest waits for the next");
                 tokio::time::sleep(RESTART_DELAY).await;
             }
         };
-        Ok(Serving { _task: AbortOnDropHandle::new(tokio::spawn(supervise)) })
+        Ok(Serving { is_sealed, _task: AbortOnDropHandle::new(tokio::spawn(supervise)) })
     }
 }
 
 async fn run_server(
     job: &Job,
     listener: &OwnedFd,
+    is_sealed: &AtomicBool,
     on_change: &(impl Fn(usize) + Sync),
 ) -> io::Result<std::convert::Infallible> {
     let (mut changes, theirs) = socket_pair()?;
@@ -123,8 +144,11 @@ async fn run_server(
         "volume",
     )?;
     loop {
-        on_change(changes.read_u8().await?.into());
-        changes.write_u8(0).await?;
+        let (volume, is_sealed) = (changes.read_u8().await?, is_sealed.load(Relaxed));
+        if !is_sealed {
+            on_change(volume.into());
+        }
+        changes.write_u8(is_sealed.into()).await?;
     }
 }
 

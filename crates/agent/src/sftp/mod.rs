@@ -15,6 +15,7 @@ use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, Per
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, RenameFlags, Timespec, Timestamps};
+use warren_files::files::confirm_writes;
 
 use self::wire::{Attributes, Body, Fields};
 
@@ -127,11 +128,10 @@ impl Server {
 
             CLOSE => {
                 let handle = handle(&mut fields)?;
-                self.files
-                    .remove(&handle)
-                    .map(drop)
-                    .or(self.folders.remove(&handle).map(drop))
-                    .ok_or_else(not_open)?;
+                match self.files.remove(&handle) {
+                    Some(file) => confirm_writes(&file)?,
+                    None => drop(self.folders.remove(&handle).ok_or_else(not_open)?),
+                }
             }
             WRITE => {
                 let (file, offset) = (self.file(&mut fields)?, fields.u64()?);

@@ -143,6 +143,13 @@ fn require_regular(path: &Path, metadata: &Metadata) -> Result<()> {
 }
 
 /// Like `io::copy`, with a larger buffer.
+/// Call it when a file has been written. NFS reports a failed write only at a sync or a close, and
+/// dropping a `File` discards that.
+pub fn confirm_writes(file: &File) -> io::Result<()> {
+    let is_remote = rustix::fs::fstatfs(file)?.f_type == rustix::fs::NFS_SUPER_MAGIC;
+    if is_remote { file.sync_data() } else { Ok(()) }
+}
+
 fn copy(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
     let mut buffer = vec![0; BATCH_BYTES];
     while let length @ 1.. = from.read(&mut buffer)? {

@@ -140,7 +140,11 @@ impl Disk<'_> {
             sys::mknodat(CWD, &file, kind, Mode::empty(), sys::makedev(major, minor))
         };
         match member.kind {
-            Kind::File { .. } => super::copy(content, Counted(File::create_new(&file)?))?,
+            Kind::File { .. } => {
+                let file = File::create_new(&file)?;
+                super::copy(content, Counted(&file))?;
+                super::confirm_writes(&file)?;
+            }
             Kind::Directory => fs::create_dir(&file)?,
             Kind::Symlink(ref target) => symlink(OsStr::from_bytes(target), &file)?,
             Kind::HardLink(ref target) => {

@@ -11,7 +11,9 @@ use rustix::io::Errno;
 use warren_protocol::{Attributes, Entry, FailureKind, UserPath};
 
 use super::details::attribute_names;
-use super::{become_owner, copy, describe, is_synthetic, make_parents, require_regular};
+use super::{
+    become_owner, confirm_writes, copy, describe, is_synthetic, make_parents, require_regular,
+};
 use crate::connection::Connection;
 use crate::failure::{Context, Result, failure};
 use crate::volume::{self, Counted};
@@ -33,6 +35,7 @@ pub fn write(host: &Connection, file: &UserPath, mode: Option<u32>) -> Result<En
 
     let draft = Draft::beside(&target).context(&name)?;
     copy(host.receive()?, Counted(&draft.file)).context(&name)?;
+    confirm_writes(&draft.file).context(&name)?;
     if let Some(old) = &old {
         fchown(&draft.file, Some(old.uid()), Some(old.gid())).context(&name)?;
     }
@@ -54,6 +57,7 @@ pub fn overwrite(host: &Connection, file: &UserPath, attributes: &Attributes) ->
         fchown(&file, Some(user.uid), Some(user.gid)).context(&name)?;
     }
     copy(host.receive()?, &file).context(&name)?;
+    confirm_writes(&file).context(&name)?;
 
     let Attributes { prefix, values } = attributes;
     for stale in attribute_names(&target).iter().filter(|stale| stale.starts_with(prefix)) {

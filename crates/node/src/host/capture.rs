@@ -107,10 +107,11 @@ pub(super) async fn promise(machine: &mut RealMachine, contents: Contents) -> Re
 
 /// A failure is no reason to refuse a rollback, which may be the way out of a broken guest.
 pub(super) async fn flush(machine: &RealMachine) {
-    let (limit_ms, unnoticed) =
-        (HURRIED_FREEZE_LIMIT.as_millis() as u64, !machine.metadata.had_volumes);
-    let freeze = Request::Freeze { limit_ms, unnoticed };
-    let _ = machine.tell_within(2 * HURRIED_FREEZE_LIMIT, freeze).await;
+    // A disk's unflushed writes are undone with it, but a volume's would be lost.
+    let has_volumes = machine.metadata.had_volumes;
+    let limit = if has_volumes { FREEZE_LIMIT } else { HURRIED_FREEZE_LIMIT };
+    let freeze = Request::Freeze { limit_ms: limit.as_millis() as u64, unnoticed: !has_volumes };
+    let _ = machine.tell_within(limit + HURRIED_FREEZE_LIMIT, freeze).await;
 }
 
 /// Only logs a failure: the checkpoint is good, and the sandbox's task notices a stuck guest.
@@ -225,9 +226,13 @@ async fn stop(
             Err(Code::GuestUnresponsive.because("the guest took the host's last memory"))
         }
     };
+    // Memory holds whatever was not flushed, and a guest must not be able to refuse a pause. But
+    // each launch of any other checkpoint would write that to a volume again, over newer data.
+    let may_be_unflushed = has_memory && (then == Then::End || !has_volumes);
     let for_thaw = match frozen {
-        // Memory holds whatever was not flushed, and a guest must not be able to refuse a pause.
-        Err(error) if has_memory && !matches!(error.code, Code::VmFailed | Code::NoCapacity) => {
+        Err(error)
+            if may_be_unflushed && !matches!(error.code, Code::VmFailed | Code::NoCapacity) =>
+        {
             tracing::warn!(%error, "capturing a guest that did not freeze");
             None
         }

@@ -213,9 +213,17 @@ impl Machine for RealMachine {
         self.metadata.had_volumes |= !volumes.is_empty();
         if self.metadata.had_volumes && self.volumes.is_none() {
             self.volumes =
-                Some(self.host.volumes.serve(&self.vm.network, volumes, network.clone())?);
+                Some(self.host.volumes.serve(&self.vm.network, volumes, network.clone()).await?);
         }
         self.uplink.connect(network, self.vm.network.namespace()).await
+    }
+
+    fn has_volumes(&self) -> bool {
+        self.metadata.had_volumes
+    }
+
+    fn seal_volumes(&self) {
+        self.volumes.iter().for_each(warren_volume::Serving::seal);
     }
 
     fn go_offline(&mut self) {

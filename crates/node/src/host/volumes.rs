@@ -74,7 +74,7 @@ impl HostVolumes {
         ))
     }
 
-    pub(super) fn serve(
+    pub(super) async fn serve(
         &self,
         vm: &warren_vmm::Network,
         volumes: &[MountedVolume],
@@ -94,7 +94,10 @@ impl HostVolumes {
         let writes = Vec::from_iter(volumes.iter().map(write));
         let report = move |at: usize| writes.get(at).into_iter().for_each(|it| network.report(it));
         let listener = vm.listen(VOLUMES_PORT).map_err(failed)?;
-        folder.serve(listener.into(), volumes.iter().map(access).collect(), report).map_err(failed)
+        folder
+            .serve(listener.into(), volumes.iter().map(access).collect(), report)
+            .await
+            .map_err(failed)
     }
 }
 
@@ -109,7 +112,7 @@ struct Workers {
 impl AgentConnector for Workers {
     async fn connect(&self, _: ConnectionPurpose) -> io::Result<Box<dyn Stream>> {
         let permit = self.permits.clone().acquire_owned().await.map_err(io::Error::other)?;
-        let connected = self.folder.connect(self.access.clone());
+        let connected = self.folder.connect(self.access.clone()).await;
         let (stream, mut worker) = connected.map_err(|error| io::Error::other(failed(error)))?;
         tokio::spawn(async move { (worker.wait().await, permit) });
         Ok(Box::new(stream))

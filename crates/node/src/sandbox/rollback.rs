@@ -37,8 +37,9 @@ impl Task {
             Some(contents) => Some(self.machine()?.promise_capture(contents).await?),
             None => None,
         };
+        let has_just_written = keep.is_some() && self.gate.idle_for() < FLUSH_TIME;
         let may_be_unflushed =
-            keep.is_some() && self.gate.idle_for() < FLUSH_TIME && !self.is_stalled();
+            (has_just_written || self.machine()?.has_volumes()) && !self.is_stalled();
         self.gate.close();
         // The steps that await a checkpoint get the one that is kept.
         let mut capture = self.history.begin_capture();
@@ -69,6 +70,8 @@ impl Task {
 
         capture.stored();
         if let Some(old) = self.running.take() {
+            // It runs once more, to be saved, and must not write over what the new VM has written.
+            old.machine.seal_volumes();
             old.client_agent.interrupt(Interruption::RolledBack);
             let (records, id, used) = (self.services.records.clone(), self.id.clone(), old.usage());
             tokio::spawn(async move {
@@ -107,8 +110,14 @@ impl Task {
             }
             old.machine.halt().await
         };
-        let (launched, stopped) =
-            tokio::join!(self.launch(checkpoint, Contents::DiskAndMemory, size), stopping);
+        let launching = self.launch(checkpoint, Contents::DiskAndMemory, size);
+        // The new VM reads its volumes afresh as it starts, so the old one's writes come first.
+        let (stopped, launched) = if old.as_ref().is_some_and(|old| old.machine.has_volumes()) {
+            (stopping.await, launching.await)
+        } else {
+            let (launched, stopped) = tokio::join!(launching, stopping);
+            (stopped, launched)
+        };
         self.running = old;
         let machine = launched?;
         if let Err(error) = stopped {

@@ -10,15 +10,20 @@ use std::fs::File;
 use std::io;
 
 use rustix::fs::Mode;
+use rustix::process::{Resource, Rlimit, setrlimit};
 use warren_privsep::{Folder, Root, confine_to};
 
 use self::space::Space;
 use crate::job::{Access, Home, Job, OWNER};
 
+/// What a worker remembers grows with the names in a volume, which a guest chooses.
+const MEMORY_BYTES: u64 = 2 << 30;
+
 /// Call it before any other thread has started.
 pub fn run_worker(job: &str) -> io::Result<()> {
     let folder = |home: &Home, read_only| Folder { path: home.files(), read_only };
     rustix::process::umask(Mode::from_raw_mode(0o022));
+    setrlimit(Resource::Data, Rlimit { current: Some(MEMORY_BYTES), maximum: Some(MEMORY_BYTES) })?;
     match serde_json::from_str(job)? {
         Job::Nfs(volumes) => {
             let spaces = volumes.iter().map(|(home, access)| space(home, access));
@@ -40,7 +45,7 @@ pub fn run_worker(job: &str) -> io::Result<()> {
         }
         Job::Copy { from, to } => {
             confine_to(Root::Numbered(vec![folder(&from, true), folder(&to, false)]), OWNER)?;
-            upkeep::copy(&File::open("/0")?, "/1".as_ref())
+            upkeep::copy(&File::open("/0")?, &File::open("/1")?)
         }
         Job::Empty(home) => {
             confine_to(Root::One(folder(&home, false)), OWNER)?;

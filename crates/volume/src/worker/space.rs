@@ -39,25 +39,41 @@ impl Space {
         self.count.is_some()
     }
 
-    /// Call it before storing `bytes` more.
+    /// Call it before storing a little more. A measurement that comes between forgets it.
     pub(super) fn take(&self, root: &File, bytes: u64) -> io::Result<()> {
+        require_host_room(root, bytes)?;
+        self.update(root, |count| self.add(root, count, bytes))?
+    }
+
+    /// Runs `change`, which makes `file` at most `length` long, and may store `written` bytes even
+    /// if the file does not grow. No other writer and no measurement can come between.
+    pub(super) fn extend(
+        &self,
+        root: &File,
+        file: &File,
+        (length, written): (u64, u64),
+        change: impl FnOnce() -> io::Result<()>,
+    ) -> io::Result<()> {
+        require_host_room(root, written)?;
+        self.update(root, |count| {
+            let growth = length.saturating_sub(file.metadata()?.len());
+            Ok(self.add(root, count, growth)?.and_then(|()| change()))
+        })?
+    }
+
+    /// A refusal is the inner error, since the count is worth storing even then.
+    fn add(&self, root: &File, count: &mut Count, bytes: u64) -> io::Result<io::Result<()>> {
         if bytes == 0 {
-            return Ok(());
-        } else if bytes > host_free_bytes(root)? {
-            return Err(io::Error::new(ErrorKind::StorageFull, "the host's disk is full"));
+            return Ok(Ok(()));
         }
-        let fits = self.update(root, |count| {
-            if count.bytes.saturating_add(bytes) > self.size && !count.is_exact {
-                *count = measure(root)?;
-            }
-            let fits = count.bytes.saturating_add(bytes) <= self.size;
-            if fits {
-                *count = Count { bytes: count.bytes + bytes, is_exact: false };
-            }
-            Ok(fits)
-        })?;
-        fits.then_some(())
-            .ok_or_else(|| io::Error::new(ErrorKind::StorageFull, "the volume is full"))
+        if count.bytes.saturating_add(bytes) > self.size && !count.is_exact {
+            *count = measure(root)?;
+        }
+        if count.bytes.saturating_add(bytes) > self.size {
+            return Ok(Err(io::Error::new(ErrorKind::StorageFull, "the volume is full")));
+        }
+        *count = Count { bytes: count.bytes + bytes, is_exact: false };
+        Ok(Ok(()))
     }
 
     /// Call it after anything that may have freed space.
@@ -111,22 +127,35 @@ impl Space {
     }
 }
 
+fn require_host_room(root: &File, bytes: u64) -> io::Result<()> {
+    let fits = bytes <= host_free_bytes(root)?;
+    fits.then_some(())
+        .ok_or_else(|| io::Error::new(ErrorKind::StorageFull, "the host's disk is full"))
+}
+
 fn host_free_bytes(root: &File) -> io::Result<u64> {
     let disk = rustix::fs::fstatvfs(root)?;
     let bytes = |blocks: u64| blocks.saturating_mul(disk.f_frsize);
     Ok(bytes(disk.f_bavail).saturating_sub(RESERVE_BYTES.min(bytes(disk.f_blocks) / 10)))
 }
 
-/// Holes count too, since filling one does not lengthen its file.
+/// Holes count too, since filling one does not lengthen its file. So does a folder that has grown,
+/// since emptying one may not shrink it.
 fn measure(root: &File) -> io::Result<Count> {
-    let (mut bytes, mut linked) = (0_u64, std::collections::HashSet::new());
+    let mut bytes = root.metadata()?.len().saturating_sub(NAME_BYTES);
+    let mut linked = std::collections::HashSet::new();
     tree::walk(root, |entry| {
         if let Some(file) =
             tree::unless_gone(statat(entry.folder, entry.name, AtFlags::SYMLINK_NOFOLLOW))?
         {
-            let is_regular = FileType::from_raw_mode(file.st_mode) == FileType::RegularFile;
-            let counts = is_regular && (file.st_nlink == 1 || linked.insert(file.st_ino));
-            bytes = bytes.saturating_add(NAME_BYTES + if counts { file.st_size as u64 } else { 0 });
+            let length = file.st_size as u64;
+            bytes = bytes.saturating_add(match FileType::from_raw_mode(file.st_mode) {
+                FileType::RegularFile if file.st_nlink == 1 || linked.insert(file.st_ino) => {
+                    NAME_BYTES + length
+                }
+                FileType::Directory => NAME_BYTES.max(length),
+                _ => NAME_BYTES,
+            });
         }
         Ok(ControlFlow::Continue(()))
     })?;
@@ -159,5 +188,28 @@ mod tests {
         one.note_removal(&root).unwrap();
         other.take(&root, 98 * NAME_BYTES).unwrap();
         assert!(Space::new(None, size).take(&root, 1).is_err());
+    }
+
+    #[test]
+    fn of_writers_that_each_ask_for_most_of_a_volume_at_once_one_gets_it() {
+        let (home, size) = (tempfile::tempdir().unwrap(), 100 * NAME_BYTES);
+        let (space, root) =
+            (Space::new(Some(tempfile::tempfile().unwrap()), size), File::open(&home).unwrap());
+        let grow = |name: &str| {
+            let (file, length) = (File::create(home.path().join(name)).unwrap(), size * 3 / 4);
+            space.extend(&root, &file, (length, 0), || {
+                std::thread::sleep(std::time::Duration::from_millis(20));
+                file.set_len(length)
+            })
+        };
+        let granted = std::thread::scope(|scope| {
+            let writers = ["a", "b", "c"].map(|name| scope.spawn(move || grow(name).is_ok()));
+            writers.map(|it| it.join().unwrap())
+        });
+        assert_eq!(granted.iter().filter(|it| **it).count(), 1);
+
+        let beyond_the_host = (0, u64::MAX);
+        let refusal = space.extend(&root, &root, beyond_the_host, || Ok(())).unwrap_err();
+        assert_eq!(refusal.to_string(), "the host's disk is full");
     }
 }

@@ -21,6 +21,7 @@ use std::thread;
 
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
 
 pub(super) use self::export::Export;
 use self::export::Server;
@@ -34,8 +35,14 @@ pub(super) fn serve(exports: Vec<Export>) -> io::Result<()> {
     let parent = UnixStream::from(io::stdout().as_fd().try_clone_to_owned()?);
     let reports = Mutex::new(parent.try_clone()?);
     let server: &Server = Box::leak(Box::new(Server::new(exports, move |volume| {
-        let mut parent = reports.lock();
-        parent.write_all(&[volume as u8]).and_then(|()| parent.read_exact(&mut [0]))
+        let (mut parent, mut is_sealed) = (reports.lock(), [0]);
+        let asked = parent.write_all(&[volume as u8]);
+        if asked.and_then(|()| parent.read_exact(&mut is_sealed)).is_err() {
+            // The server has gone. With no reply the guest asks the next one; an error would
+            // reach its program.
+            std::process::exit(0);
+        }
+        if is_sealed == [0] { Ok(()) } else { Err(Errno::ROFS.into()) }
     })));
     static OPEN: AtomicUsize = AtomicUsize::new(0);
     loop {

@@ -13,20 +13,22 @@ use rustix::fs::OFlags;
 
 use crate::worker::tree;
 
-/// About 25 MB of memory.
-const KEPT: usize = 250_000;
+/// For each of the two maps. Together they take about 25 MB.
+const KEPT: usize = 125_000;
 /// No path can have more parts. Stale entries may form a circle.
 const DEPTH: usize = 2048;
 
 pub(super) struct Names {
     root: u64,
-    /// Each inode's folder and name. Any of them may be out of date.
+    /// The folder and name of each inode that the guest has used. Any may be out of date.
     known: HashMap<u64, (u64, OsString)>,
+    /// The same, for those that the last search went past.
+    passed: HashMap<u64, (u64, OsString)>,
 }
 
 impl Names {
     pub(super) fn new(root: u64) -> Self {
-        Self { root, known: HashMap::new() }
+        Self { root, known: HashMap::new(), passed: HashMap::new() }
     }
 
     pub(super) fn remember(&mut self, inode: u64, folder: u64, name: &OsStr) {
@@ -39,7 +41,8 @@ impl Names {
     pub(super) fn recall(&self, mut inode: u64) -> Option<PathBuf> {
         let mut names = Vec::new();
         while inode != self.root {
-            let (folder, name) = self.known.get(&inode).filter(|_| names.len() < DEPTH)?;
+            let place = self.known.get(&inode).or_else(|| self.passed.get(&inode));
+            let (folder, name) = place.filter(|_| names.len() < DEPTH)?;
             names.push(name);
             inode = *folder;
         }
@@ -49,11 +52,14 @@ impl Names {
     /// Remembers all that it passes, since one miss is seldom alone: a new server knows nothing.
     pub(super) fn search(&mut self, root: &File, inode: u64) -> io::Result<Option<PathBuf>> {
         let mut found = None;
-        self.known.clear();
+        self.passed.clear();
         tree::walk(root, |entry| {
-            let has_room = self.known.len() < KEPT / 2;
-            if has_room {
-                self.remember(entry.inode, entry.folder_inode, entry.name);
+            let (place, has_room) =
+                (|| (entry.folder_inode, entry.name.into()), self.passed.len() < KEPT);
+            if let Some(known) = self.known.get_mut(&entry.inode) {
+                *known = place();
+            } else if has_room {
+                self.passed.insert(entry.inode, place());
             }
             if entry.inode == inode {
                 found = Some(entry.folder_path.join(entry.name));

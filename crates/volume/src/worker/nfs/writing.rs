@@ -12,10 +12,10 @@ use rustix::fs::{self as sys, AtFlags, FileType, Mode, OFlags, Timespec, Timesta
 use rustix::io::Errno;
 use warren_files::volume::{NAME_BYTES, stored_mode};
 
-use super::export::{Node, Server, plain};
+use super::export::{Export, Node, Server, plain};
 use crate::worker::tree;
 
-/// Well within what a path can hold, so that a search and a backup reach every file.
+/// Within what a path can hold, so that the API reaches the file too.
 const PATH_BYTES: usize = 4000;
 
 impl Server {
@@ -65,8 +65,10 @@ impl Server {
     pub(super) fn write(&self, call: WRITE3args<'_>) -> Result<WRITE3resok> {
         let file = self.change(&call.file, OFlags::WRONLY)?.regular()?;
         let end = call.offset.checked_add(call.data.len() as u64).ok_or(Errno::FBIG)?;
-        file.take_space(end.saturating_sub(file.metadata.len()))?;
-        file.file.write_all_at(&call.data, call.offset)?;
+        let Export { space, root, .. } = file.export;
+        space.extend(root, &file.file, (end, call.data.len() as u64), || {
+            file.file.write_all_at(&call.data, call.offset)
+        })?;
         let (file_wcc, committed) = match call.stable {
             stable_how::UNSTABLE => (file.after_change()?, stable_how::UNSTABLE),
             _ => (file.commit()?, stable_how::FILE_SYNC),
@@ -180,7 +182,7 @@ impl Server {
     fn room_for<'a>(&self, place: &'a diropargs3<'_>) -> Result<(Node<'_>, &'a OsStr)> {
         let (folder, name) = (self.change(&place.dir, OFlags::DIRECTORY)?, plain(&place.name)?);
         folder.check_length(name)?;
-        folder.take_space(NAME_BYTES)?;
+        folder.export.space.take(&folder.export.root, NAME_BYTES)?;
         Ok((folder, name))
     }
 }
@@ -203,14 +205,10 @@ impl Node<'_> {
         fits.then_some(()).ok_or(Errno::NAMETOOLONG.into())
     }
 
-    fn take_space(&self, bytes: u64) -> Result<()> {
-        self.export.space.take(&self.export.root, bytes)
-    }
-
     fn resize(&self, size: u64) -> Result<()> {
-        self.take_space(size.saturating_sub(self.metadata.len()))?;
-        self.file.set_len(size)?;
-        self.export.space.note_removal(&self.export.root)
+        let Export { space, root, .. } = self.export;
+        space.extend(root, &self.file, (size, 0), || self.file.set_len(size))?;
+        space.note_removal(root)
     }
 
     fn commit(&self) -> Result<wcc_data> {
