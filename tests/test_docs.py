@@ -241,11 +241,11 @@ def test_the_tour_of_volumes(shell, api):
 
 @pytest.mark.extra
 @runs("docs/ssh.md", "warren create")
-def test_the_tour_of_ssh(shell, api):
+def test_the_tour_of_ssh(shell):
     assert shell.through("warren ssh box") == "Linux\n"
     assert shell.through("ssh -F") == "42\n"
     shell.through("scp")
-    assert shell.read("hostname").strip() == named(api, "box").id
+    assert shell.read("copy.py") == "print(6 * 7)\n"
 
 
 @pytest.mark.extra
