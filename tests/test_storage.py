@@ -1,5 +1,7 @@
 """Collection, the storage quota, and backups."""
 
+import os
+import shutil
 import stat
 
 import pytest
@@ -10,6 +12,7 @@ def write_random(sandbox, name, mib):
     sandbox.sh(f"head -c {mib}M /dev/urandom >{name}")
 
 
+@pytest.mark.extra
 def test_deleting_a_parent_sandbox_or_checkpoint_harms_no_descendant(server, api):
     parent = witness.start(api.create(), 1)
     oldest = parent.checkpoint()
@@ -76,6 +79,7 @@ def test_the_storage_quota_refuses_new_checkpoints_and_sandboxes_but_never_a_pau
     assert api.create().info()["state"] == "running"
 
 
+@pytest.mark.extra
 def test_a_backup_of_a_running_server_resumes_in_an_empty_data_directory(server, api, new_server):
     paused = witness.start(api.create(name="paused", undo=False), 1)
     checkpoint = paused.checkpoint()
@@ -107,3 +111,25 @@ def test_a_restore_refuses_a_directory_that_holds_anything(new_server):
     assert refusal.returncode != 0
     assert "not empty" in refusal.stderr
     assert (server.data_dir / "precious").read_text() == "mine"
+
+
+def test_without_reflinks_the_store_is_an_image_that_grows_and_is_mounted_again(new_server):
+    server = new_server()
+    host.mount_new_ext4(server.data_dir, 16384 * MIB)
+    (server.data_dir / "lost+found").rmdir()
+    sandbox = witness.start(server.restore().start().new_project().create(), 1)
+    assert server.store.is_mount()
+
+    image = server.data_dir / "store.img"
+    size, free = image.stat().st_size, shutil.disk_usage(server.store).free
+    with (server.store / "ballast").open("wb") as ballast:
+        os.posix_fallocate(ballast.fileno(), 0, free - 1536 * MIB)
+    sandbox.checkpoint()
+    wait_until(lambda: shutil.disk_usage(server.store).free > 2048 * MIB, "the store has grown")
+    assert image.stat().st_blocks * 512 >= image.stat().st_size > size
+
+    server.stop()
+    host.release(server.store)
+    assert not server.store.is_mount()
+    server.start()
+    assert witness.verified_steps(sandbox) == (1,)

@@ -193,11 +193,19 @@ def container(name: str, memory_bytes: int) -> Iterator[tuple[list[str], Callabl
 
 
 def mount_new_xfs(directory: Path, size: int) -> None:
+    _mount_new(directory, size, "mkfs.xfs", "-m", "reflink=1")
+
+
+def mount_new_ext4(directory: Path, size: int) -> None:
+    _mount_new(directory, size, "mkfs.ext4", "-E", "assume_storage_prezeroed=1")
+
+
+def _mount_new(directory: Path, size: int, *mkfs: str) -> None:
     image = directory.with_suffix(".img")
     with image.open("wb") as file:
         file.truncate(size)
     directory.mkdir()
-    subprocess.run(["mkfs.xfs", "-q", "-m", "reflink=1", image], check=True)
+    subprocess.run([*mkfs, "-q", image], check=True)
     subprocess.run(["mount", "-o", "loop", image, directory], check=True)
 
 
