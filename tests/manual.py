@@ -149,6 +149,8 @@ class Shell:
         self.environment = environment
         # What the text says, and what the test puts in its place.
         self.replacements = {}
+        # How long one command may take.
+        self.seconds = 200
         self._check = check
         self._saved = folder.with_name("environment")
 
@@ -182,7 +184,7 @@ class Shell:
 
     def _run(self, command, input=""):
         with self._started(command) as process:
-            out, err = process.communicate(input, timeout=patience(200))
+            out, err = process.communicate(input, timeout=patience(self.seconds))
         assert process.returncode == 0, f"{command}\nexited with {process.returncode}:\n{out}{err}"
         variables = self._saved.read_text().split("\0")[:-1]
         self.environment = dict(variable.split("=", 1) for variable in variables)

@@ -23,6 +23,7 @@ from templates.images import Layout
 pytestmark = pytest.mark.host_only
 
 INTERPRETER = "builds the interpreter's template, which takes minutes and package mirrors"
+STACKS = "is run by the tests in tests/stacks, or stands for what they do"
 KUBERNETES = "needs a Kubernetes cluster"
 SYSTEMD = "changes the host's systemd"
 CLUSTER = "needs a cluster"
@@ -43,6 +44,10 @@ NOT_RUN = {
     ("docs/architecture.md", "create\n"): DIAGRAM,
     ("docs/architecture.md", "guest "): DIAGRAM,
     ("docs/console.md", "scripts/lint-console"): SUITE,
+    ("docs/desktop.md", "warren create"): STACKS,
+    ("docs/desktop.md", "browser ="): STACKS,
+    ("docs/docker.md", "warren create"): STACKS,
+    ("docs/docker.md", "FROM docker"): STACKS,
     ("docs/e2b.md", "warren run --template code-interpreter-v1"): INTERPRETER,
     ("docs/mcp.md", '{"mcpServers": {"warren": {"command"'): "is an MCP client's settings",
     ("docs/mcp.md", '{"mcpServers": {"warren": {"type"'): "names a server on another host",

@@ -22,6 +22,7 @@ JOB = "cmd_" + "0" * 20
 ABOUT_A_SANDBOX = {
     "run_command": {"command": "true"},
     "run_code": {"code": "1"},
+    "screenshot": {},
     "read_file": {"path": "/etc/hosts"},
     "write_file": {"path": "file", "content": ""},
     "list_files": {},
@@ -244,6 +245,7 @@ def test_bad_input_is_a_tool_error_that_names_its_cause(tools):
         ("run_command", {"command": "true", "timeout_s": 601}, "1 to 600"),
         ("run_command", {"command": "true", "x" * MIB: 1}, "bytes cut"),
         ("run_code", {"code": "1"}, "no code interpreter"),
+        ("screenshot", {}, "no screen"),
         ("read_file", {"path": ""}, "`path`"),
         ("read_file", {"path": "missing"}, "list_files"),
         ("read_file", {"path": "/bin/sh"}, "not text"),

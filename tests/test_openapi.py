@@ -25,8 +25,8 @@ UNFUZZED = "^(build_template|create_webhook|export_checkpoint)$"
 # These have no reply to check.
 WEBSOCKETS = {"GET /v1/sandboxes/{sandbox}/ports/{port}/tunnel"}
 NEEDS_CLUSTER = {"PUT /v1/nodes/{node}/drain"}
-# Its template takes minutes to build.
-NEEDS_INTERPRETER = {"POST /v1/sandboxes/{sandbox}/code"}
+# Their templates take minutes to build.
+NEEDS_TEMPLATE = {"POST /v1/sandboxes/{sandbox}/code", "GET /v1/sandboxes/{sandbox}/screen"}
 
 
 @pytest.fixture
@@ -152,9 +152,10 @@ def test_every_route_succeeds_as_documented(api, sandbox):
         api.delete(route)
     api.delete(f"/v1/webhooks/{webhook}")
     api.delete(f"/v1/nodes/{api.items('/v1/nodes')[0]['name']}/drain")
-    assert unseen == WEBSOCKETS | NEEDS_INTERPRETER | NEEDS_CLUSTER
+    assert unseen == WEBSOCKETS | NEEDS_TEMPLATE | NEEDS_CLUSTER
 
 
+@pytest.mark.extra
 def test_schemathesis_finds_no_server_error_or_mismatch(api, sandbox, tmp_path):
     operation = api.post(f"{sandbox.path}/checkpoints")
     checkpoint = api.finish(operation)["id"]

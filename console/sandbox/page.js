@@ -10,6 +10,7 @@ import { here, href, markCurrent } from "../ui/route.js";
 import { explainReason } from "./checkpoint-titles.js";
 import { checkpointsTab } from "./checkpoints.js";
 import { commandsTab } from "./commands.js";
+import { desktopTab } from "./desktop.js";
 import { detailsTab } from "./details.js";
 import { filesTab } from "./files.js";
 import { lifecycleButtons } from "./lifecycle.js";
@@ -34,6 +35,7 @@ const TABS = new Map([
   ["timeline", ["Timeline", timelineTab]],
   ["checkpoints", ["Checkpoints", checkpointsTab]],
   ["terminal", ["Terminal", terminalTab]],
+  ["screen", ["Screen", desktopTab]],
   ["commands", ["Commands", commandsTab]],
   ["files", ["Files", filesTab]],
   ["network", ["Network", networkTab]],

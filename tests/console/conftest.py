@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 import pytest
@@ -26,9 +27,8 @@ addEventListener("securitypolicyviolation", (it) => reportError(new Error(it.vio
 """
 
 
-# Not for the session: Playwright holds this thread's event loop, which other tests need.
-@pytest.fixture(scope="package")
-def window():
+@contextmanager
+def open_window():
     playwright = pytest.importorskip("playwright.sync_api", reason="the console needs playwright")
     if not (chromium := shutil.which("chromium")):
         pytest.skip("the console's tests need chromium on PATH")
@@ -40,6 +40,13 @@ def window():
         window.set_default_timeout(patience(60) * 1000)
         window.add_init_script(REPORT_VIOLATIONS)
         window.new_page()
+        yield window
+
+
+# Not for the session: Playwright holds this thread's event loop, which other tests need.
+@pytest.fixture(scope="package")
+def window():
+    with open_window() as window:
         yield window
 
 

@@ -19,8 +19,8 @@ def _required(name: str) -> str:
 
 BINARY = Path(_required("WARREN_TEST_BINARY")).absolute()
 SEED = Path(_required("WARREN_TEST_SEED")).absolute()
-# The same, with the code interpreter's template built and booted.
-INTERPRETER_SEED = SEED.with_name(f"{SEED.name}-interpreter")
+# The start of the paths of seeds that have another built-in template, and are kept between runs.
+KEPT_SEEDS = os.environ.get("WARREN_TEST_KEPT_SEEDS", str(SEED))
 VMM = _required("WARREN_TEST_VMM")
 # The last release's program, and a seed that it made.
 PREVIOUS = Path(os.environ.get("WARREN_TEST_PREVIOUS", "/nowhere"))

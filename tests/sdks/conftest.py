@@ -1,5 +1,6 @@
 """Fixtures. E2B's SDKs run in the lab's namespaces, from which their own cloud is out of reach."""
 
+import hashlib
 import os
 import shlex
 import subprocess
@@ -8,13 +9,15 @@ from pathlib import Path
 
 import pytest
 from conftest import shared
-from harness import MEMORY_MIB, SEED, patience
-from harness.environment import INTERPRETER_SEED
+from harness import BINARY, MEMORY_MIB, SEED, patience
+from harness.environment import KEPT_SEEDS
 from network.lab import Internet, LabServer
 
 # The lab's certificate covers every name one level below it.
 DOMAIN = "example.net"
 PROXIES = {name: value for name, value in os.environ.items() if name.upper().endswith("_PROXY")}
+HOSTS_ENVIRONMENT = dict(os.environ)
+CHECKOUT = Path(__file__).parents[2]
 NODE_PROJECT = Path(os.environ.get("WARREN_TEST_NODE_PROJECT", "/nowhere"))
 
 
@@ -25,15 +28,27 @@ class Wildcard(dict):
         return "127.0.0.1" if name.endswith(f".{DOMAIN}") else default
 
 
+def seed_with(template, internet):
+    """A seed that has this built-in template too. Building it needs the host's package mirror."""
+    folder = CHECKOUT / "templates" / template
+    files = sorted(it for it in folder.rglob("*") if it.is_file() and it.suffix != ".pyc")
+    digest = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+    seed = Path(f"{KEPT_SEEDS}-{template}-{digest[:8]}")
+    script = CHECKOUT / "scripts/add-to-seed"
+    internet.on_real_host(script, BINARY, SEED, template, seed, env=HOSTS_ENVIRONMENT)
+    return seed
+
+
 class SdkServer(LabServer):
-    def __init__(self, internet):
+    def __init__(self, internet, template=None):
+        self._seed = seed_with(template, internet) if template else SEED
         super().__init__(internet)
         self._variables |= {"WARREN_DOMAIN": DOMAIN, "WARREN_LOG_LEVEL": "info"}
         self.port = self.address.rpartition(":")[2]
         self._plain_url, self._certificate = self.url, str(internet.certificate)
 
     def restore(self):
-        return super().restore(INTERPRETER_SEED if INTERPRETER_SEED.exists() else SEED)
+        return super().restore(self._seed)
 
     def serve_by(self, addressing):
         tls = ("--tls-cert", self._certificate, "--tls-key", self._certificate)

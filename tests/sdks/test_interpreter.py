@@ -3,18 +3,14 @@
 import base64
 
 import pytest
+from conftest import shared
 from harness import Sandbox as NativeSandbox
 from harness import patience, refused
-from harness.environment import INTERPRETER_SEED
 
-from .conftest import both_ways
+from .conftest import SdkServer, both_ways
 
 interpreter = pytest.importorskip("e2b_code_interpreter")
-pytestmark = [
-    pytest.mark.host_only,
-    pytest.mark.timeout(patience(900)),
-    pytest.mark.skipif(not INTERPRETER_SEED.exists(), reason=f"needs {INTERPRETER_SEED}"),
-]
+pytestmark = [pytest.mark.host_only, pytest.mark.extra, pytest.mark.timeout(patience(3600))]
 
 TEMPLATE = "code-interpreter-v1"
 CHART = """
@@ -24,6 +20,11 @@ frame.plot.bar(x="city")
 plt.show()
 frame
 """
+
+
+@pytest.fixture(scope="module")
+def server(internet):
+    yield from shared(SdkServer(internet, TEMPLATE))
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -104,7 +105,6 @@ def test_bash_and_javascript_keep_their_variables_through_an_interrupt(api, sand
     assert "cobol" in refusal.value.detail
 
 
-@pytest.mark.extra
 def test_a_context_has_its_own_variables_until_it_is_restarted(sandbox):
     context = sandbox.create_code_context(cwd="/tmp")
     assert sandbox.run_code("import os; own = os.getcwd(); own", context=context).text == "'/tmp'"

@@ -202,6 +202,7 @@ def test_ports_are_public_unless_the_sandbox_says_otherwise(create, public):
 
 
 @pytest.mark.parametrize("addressing", ["wildcard"])
+@pytest.mark.extra
 def test_a_mask_replaces_the_host_also_after_a_connect_and_in_a_fork(create, api):
     def host_seen_by(sandbox):
         reply = httpx.get(f"https://{sandbox.get_host(8000)}/")
@@ -264,6 +265,7 @@ def test_what_is_not_offered_is_refused_by_name(create, api):
     assert api.sandboxes() == []
 
 
+@pytest.mark.extra
 def test_a_template_is_built_with_files_tags_and_a_start_command(api, tmp_path):
     (tmp_path / "src").mkdir()
     (tmp_path / "src/page").write_text("copied")

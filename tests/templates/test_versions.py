@@ -16,6 +16,7 @@ def fetch(sandbox, path):
 
 
 @pytest.mark.smoke
+@pytest.mark.extra
 def test_a_sandbox_answers_on_its_port_without_its_start_command_running_again(api):
     start = {"command": {"shell": SERVER}, "ready": {"shell": "curl -fs localhost:8000"}}
     api.build("web", dockerfile="FROM base", start=start)
@@ -82,3 +83,13 @@ def test_base_cannot_be_replaced_or_deleted(api):
         api.build("base", dockerfile="FROM base")
     with refused("in_use"):
         api.delete("/v1/templates/base")
+
+
+def test_a_projects_own_docker_hides_the_built_in_one_and_starts_no_build(api, sandbox):
+    with refused("template_not_found"):
+        api.create(template="docker:latest")
+    sandbox.write("mine", b"")
+    api.build("docker", checkpoint=sandbox.checkpoint()["id"])
+    for name in ("docker", "docker:latest"):
+        assert "mine" in api.create(template=name).names_in(".")
+    api.delete("/v1/templates/docker")

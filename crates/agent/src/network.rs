@@ -1,12 +1,14 @@
 //! The guest's interfaces and sockets, through netlink.
 
-use std::io;
 use std::net::{IpAddr, Ipv6Addr};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
+use std::{fs, io, thread};
 
+use rustix::fs::{Mode, OFlags};
 use rustix::net::{
     AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType, netdevice, netlink,
 };
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use warren_files::failure::{Context, Result};
 use warren_protocol::{AGENT_PORT, GUEST_ADDRESS, GUEST_MAC, HOST_ADDRESS, NETMASK};
 
@@ -14,6 +16,9 @@ const INET: u8 = libc::AF_INET as u8;
 const INET6: u8 = libc::AF_INET6 as u8;
 const ACKNOWLEDGE: i32 = libc::NLM_F_ACK;
 const CREATE: i32 = libc::NLM_F_ACK | libc::NLM_F_CREATE;
+/// Where Docker, and `ip netns` or Podman, keep network namespaces.
+const NAMED_NAMESPACES: [&str; 2] = ["/run/docker/netns", "/run/netns"];
+const MAX_NAMESPACES: usize = 256;
 
 pub(crate) fn configure() -> Result<()> {
     let netlink = Netlink::open(None).context("netlink")?;
@@ -40,7 +45,32 @@ pub(crate) fn configure() -> Result<()> {
 }
 
 /// Aborts the workload's TCP connections to outside peers, which a checkpoint does not include.
+/// Those among the guest's own processes and containers go on.
 pub(crate) fn reset_outside_connections() -> io::Result<()> {
+    let routes = Netlink::open(None)?;
+    let way_out = netdevice::name_to_index(&routes.0, "eth0")?;
+    let is_outside = |peer| routes.interface_to(peer).is_ok_and(|found| found == way_out);
+    reset_connections(&is_outside)?;
+
+    let entries = NAMED_NAMESPACES.into_iter().flat_map(fs::read_dir).flatten().flatten();
+    for entry in entries.take(MAX_NAMESPACES) {
+        let reset_inside = || {
+            let flags = OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+            let namespace = rustix::fs::open(entry.path(), flags, Mode::empty())?;
+            move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
+            reset_connections(&is_outside)
+        };
+        // A thread of its own leaves the agent's where they are. A file may be left from before a
+        // boot, and so be no namespace.
+        let _ = thread::scope(|scope| {
+            thread::Builder::new().spawn_scoped(scope, reset_inside).map(|it| drop(it.join()))
+        });
+    }
+    Ok(())
+}
+
+/// In this thread's network namespace.
+fn reset_connections(is_outside: &impl Fn(IpAddr) -> bool) -> io::Result<()> {
     const SOCK_DIAG_BY_FAMILY: u16 = 20;
     const SOCK_DESTROY: u16 = 21;
     // Every state but TIME_WAIT, CLOSE and LISTEN.
@@ -52,7 +82,7 @@ pub(crate) fn reset_outside_connections() -> io::Result<()> {
         let query: [&[u8]; 3] = [&head, &STATES, &[0; SocketId::BYTES]];
         for socket in netlink.call(SOCK_DIAG_BY_FAMILY, libc::NLM_F_DUMP, &query)? {
             let id = SocketId(field(&socket, 4)?);
-            if id.leads_outside(family)? {
+            if id.distant_peer(family)?.is_some_and(is_outside) {
                 // It may have closed by itself in the meantime.
                 let _ = netlink.call(SOCK_DESTROY, ACKNOWLEDGE, &[&head, &STATES, &id.0]);
             }
@@ -67,14 +97,15 @@ struct SocketId([u8; Self::BYTES]);
 impl SocketId {
     const BYTES: usize = 48;
 
-    fn leads_outside(&self, family: u8) -> io::Result<bool> {
+    /// `None` for the agent's own connections, and for those of an address to itself.
+    fn distant_peer(&self, family: u8) -> io::Result<Option<IpAddr>> {
         let address = |at| match family {
             INET => field::<4>(&self.0, at).map(IpAddr::from),
             _ => field::<16>(&self.0, at).map(|bytes| Ipv6Addr::from(bytes).to_canonical()),
         };
         let (port, local, peer) = (field(&self.0, 0)?, address(4)?, address(20)?);
         let is_the_agents = u16::from_be_bytes(port) == AGENT_PORT && peer == HOST_ADDRESS;
-        Ok(!is_the_agents && !peer.is_loopback() && peer != local)
+        Ok((!is_the_agents && !peer.is_loopback() && peer != local).then_some(peer))
     }
 }
 
@@ -86,6 +117,21 @@ impl Netlink {
     fn open(protocol: Option<Protocol>) -> io::Result<Self> {
         let (family, flags) = (AddressFamily::NETLINK, SocketFlags::CLOEXEC);
         Ok(Self(rustix::net::socket_with(family, SocketType::RAW, flags, protocol)?))
+    }
+
+    /// The index of the interface that packets for `peer` leave by.
+    fn interface_to(&self, peer: IpAddr) -> io::Result<u32> {
+        // The guest has no IPv6 route out.
+        let IpAddr::V4(peer) = peer else { return Err(io::ErrorKind::NotFound.into()) };
+        let destination = attribute(libc::RTA_DST, &peer.octets());
+        let query: [&[u8]; 3] = [&[INET, 32, 0, 0], &[0; 8], &destination];
+        let route = self.call(libc::RTM_GETROUTE, ACKNOWLEDGE, &query)?.concat();
+        // The attributes follow a header as long as the query's.
+        let mut at = 12;
+        while u16::from_ne_bytes(field(&route, at + 2)?) != libc::RTA_OIF {
+            at += usize::from(u16::from_ne_bytes(field(&route, at)?)).max(4).next_multiple_of(4);
+        }
+        field(&route, at + 4).map(u32::from_ne_bytes)
     }
 
     /// Sends one request, and returns the reply bodies up to `NLMSG_DONE` or the acknowledgement.

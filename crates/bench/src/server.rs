@@ -130,6 +130,8 @@ impl Server {
         }
         command.args(["serve", "--listen", "127.0.0.1:0", "--vmm", vmm]);
         command.args(["--memory-capacity-mib", CAPACITY_MIB]).arg("--data-dir").arg(self.path());
+        // One row's guest reads from a port of this process, and its policy allows no other.
+        command.args(["--allow-internal", "127.0.0.1/32", "--allow-internal", "::1/128"]);
         for (flag, file) in [("--kernel", kernel), ("--firecracker", firecracker)] {
             command.args(file.iter().flat_map(|file| [flag.as_ref(), file.as_os_str()]));
         }

@@ -64,4 +64,5 @@ pub use tables::sandboxes::Filter;
 pub use tables::template_version::{BASE, INTERPRETER};
 pub use tables::usage::UsageStep;
 pub use templates::Templates;
+pub use templates::is_built_in;
 pub use volumes::Volumes;

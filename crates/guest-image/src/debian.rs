@@ -1,6 +1,5 @@
-//! The disks of the built-in templates: each a small Debian in a sparse ext4 image.
+//! The disk of the `base` template: a small Debian in a sparse ext4 image.
 
-use std::fmt;
 use std::fs::{self, File};
 use std::path::Path;
 
@@ -13,21 +12,8 @@ use crate::{Mirror, Progress, bundle};
 const PACKAGES: &str = "bash,ca-certificates,curl,git,iproute2,kmod,less,netbase,openssh-client,\
                         procps,python-is-python3,python3,python3-pip,python3-venv,rsync,sudo";
 
-/// Without `python3-munkres`, matplotlib would pull in SciPy and a C++ compiler.
-const INTERPRETER_PACKAGES: &str = "nodejs python3-ipykernel python3-matplotlib python3-munkres \
-                                    python3-openpyxl python3-pandas";
-/// The host's files that apt needs in order to reach the mirror from inside a chroot.
-const HOSTS_FILES: [&str; 3] =
-    ["etc/hosts", "etc/resolv.conf", "etc/ssl/certs/ca-certificates.crt"];
-const INTERPRETER_FILES: [(&str, &str); 7] = [
-    ("contexts.py", include_str!("debian/interpreter/contexts.py")),
-    ("repl.js", include_str!("debian/interpreter/repl.js")),
-    ("repl.sh", include_str!("debian/interpreter/repl.sh")),
-    ("repl_kernel.py", include_str!("debian/interpreter/repl_kernel.py")),
-    ("reseeding.py", include_str!("debian/interpreter/reseeding.py")),
-    ("server.py", include_str!("debian/interpreter/server.py")),
-    ("start.sh", include_str!("debian/interpreter/start.sh")),
-];
+/// The smallest disk that its sandboxes can have. The agent grows it on request.
+const DISK_GIB: u64 = 1;
 
 const DPKG_OPTIONS: &[&str] = &[
     "path-exclude=/usr/share/doc/*",
@@ -41,50 +27,22 @@ const DPKG_OPTIONS: &[&str] = &[
     "force-unsafe-io",
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
-pub enum Flavour {
-    Base,
-    /// The base, with Jupyter's kernels behind a server, pandas, matplotlib and Node.
-    Interpreter,
-}
-
-impl fmt::Display for Flavour {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(if *self == Self::Base { "base" } else { "interpreter" })
-    }
-}
-
-impl Flavour {
-    /// The smallest disk that this template's sandboxes can have. The agent grows it on request.
-    fn disk_gib(self) -> u64 {
-        if self == Self::Base { 1 } else { 2 }
-    }
-}
-
 /// Builds the disk at `out`, unless that file exists.
 ///
 /// The disk is assembled in a folder beside `out`, which needs free space equal to the disk's size.
-pub fn build_debian_disk(
-    flavour: Flavour,
-    out: &Path,
-    mirror: &Mirror,
-    progress: Progress,
-) -> Result<()> {
+pub fn build_base_disk(out: &Path, mirror: &Mirror, progress: Progress) -> Result<()> {
     make_once(out, |staging| {
-        let (root, gib) = (staging.path("root"), flavour.disk_gib());
+        let root = staging.path("root");
         let assemble = || {
             match bundle::part(bundle::BASE) {
                 Some(packed) => unpack_base(&packed, &root, mirror, progress)?,
                 None => install_base(staging, &root, mirror, progress)?,
             }
-            if flavour == Flavour::Interpreter {
-                install_interpreter(staging, &root, progress)?;
-            }
-            progress(&format!("Writing the {flavour} template's disk"));
-            format_disk(&root, gib, staging)
+            progress("Writing the base template's disk");
+            format_disk(&root, staging)
         };
         assemble().with_context(|| {
-            format!("cannot build the {flavour} template, which needs {gib} GiB free in the data directory")
+            format!("cannot build the base template, which needs {DISK_GIB} GiB free in the data directory")
         })
     })
 }
@@ -142,34 +100,11 @@ fn install_base(staging: &Staging, root: &Path, mirror: &Mirror, progress: Progr
     Ok(())
 }
 
-/// Runs the base's own apt, so the host needs none.
-fn install_interpreter(staging: &Staging, root: &Path, progress: Progress) -> Result<()> {
-    progress("Installing Jupyter's kernel, pandas and Node");
-    let folder = root.join("opt/interpreter");
-    fs::create_dir(&folder)?;
-    for (name, content) in INTERPRETER_FILES {
-        fs::write(folder.join(name), content)?;
-    }
-    let mut originals = Vec::new();
-    for file in HOSTS_FILES {
-        if let Ok(hosts) = fs::read(Path::new("/").join(file)) {
-            originals.push((root.join(file), fs::read(root.join(file))?));
-            fs::write(root.join(file), hosts)?;
-        }
-    }
-    let mut chroot = Job::installer(staging, "unshare")?;
-    chroot.command.args(["--mount-proc", "--root"]).arg(root);
-    chroot.command.args(["sh", "-c", include_str!("debian/interpreter.sh"), "sh"]);
-    chroot.command.args(INTERPRETER_PACKAGES.split_whitespace());
-    chroot.run().context(Mirror::ADVICE)?;
-    Ok(originals.into_iter().try_for_each(|(file, content)| fs::write(file, content))?)
-}
-
-fn format_disk(root: &Path, gib: u64, staging: &Staging) -> Result<()> {
+fn format_disk(root: &Path, staging: &Staging) -> Result<()> {
     // The host's own defaults may name features that the guest's kernel lacks.
     let config = staging.path("mke2fs.conf");
     fs::write(&config, include_str!("debian/mke2fs.conf"))?;
-    File::create(staging.result())?.set_len(gib << 30)?;
+    File::create(staging.result())?.set_len(DISK_GIB << 30)?;
 
     let mut mke2fs = Job::new("mke2fs")?;
     mke2fs

@@ -19,7 +19,7 @@ mod mirror;
 mod process;
 mod staging;
 
-pub use debian::{Flavour, build_debian_disk};
+pub use debian::build_base_disk;
 pub use empty_disk::format_empty_disk;
 pub use firecracker::{Firecracker, Release};
 pub use guest::{Guest, prepare_guest};

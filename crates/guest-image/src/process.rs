@@ -55,7 +55,7 @@ impl Job {
     ///
     /// Installers mount file systems and start many processes. In their own namespaces the kernel
     /// removes all of those however the job ends, and cleaning `staging` cannot enter a mount.
-    pub(crate) fn installer(staging: &Staging, name: &'static str) -> Result<Self> {
+    fn installer(staging: &Staging, name: &'static str) -> Result<Self> {
         // Without CAP_SYS_ADMIN, as in `docker build`, mmdebstrap mounts nothing either.
         if !capabilities(None)?.effective.contains(CapabilitySet::SYS_ADMIN) {
             return Self::new(name);

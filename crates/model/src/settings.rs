@@ -17,11 +17,13 @@ pub struct Size {
 
 impl Default for Size {
     fn default() -> Self {
-        Self { vcpus: 1, memory_mib: 1024, disk_mib: 8192 }
+        Self::DEFAULT
     }
 }
 
 impl Size {
+    pub const DEFAULT: Self = Self { vcpus: 1, memory_mib: 1024, disk_mib: 8192 };
+
     /// This size with some parts replaced.
     pub fn with(
         self,

@@ -140,7 +140,6 @@ pub enum CheckpointSource {
     CopyOf(CheckpointId, Contents),
     EmptyDisk,
     BaseDisk,
-    InterpreterDisk,
 }
 
 /// A durable checkpoint, safe from the garbage collector until this is dropped.

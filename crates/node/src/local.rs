@@ -8,7 +8,6 @@ use async_trait::async_trait;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use warren_gateway::{Gateway, Rules};
-use warren_guest_image::Flavour;
 use warren_model::{CheckpointId, Code, ProjectId, Result, SandboxId, Size};
 use warren_node_api::{
     BuildNetwork, BuildVm, ByteStream, Captured, CheckpointSource, CommandDefaults, Contents,
@@ -52,9 +51,9 @@ impl Local {
         Ok(Arc::new(Self { node, host, machines, capacity_mib }))
     }
 
-    async fn build_debian(&self, flavour: Flavour, progress: Option<Progress>) -> Result<Captured> {
-        let to_log = move |step: &str| tracing::info!(%flavour, "{step}");
-        let building = self.host.build_debian(flavour, progress.unwrap_or(Arc::new(to_log)));
+    async fn build_base(&self, progress: Option<Progress>) -> Result<Captured> {
+        let to_log = move |step: &str| tracing::info!("{step}");
+        let building = self.host.build_base(progress.unwrap_or(Arc::new(to_log)));
         building.await.map_err(|error| Code::BuildFailed.because(format!("{error:#}")))
     }
 }
@@ -123,10 +122,7 @@ impl NodeApi for Local {
             CheckpointSource::Existing(id) => self.host.hold(&id).await,
             CheckpointSource::CopyOf(id, contents) => self.machines.copy(&id, contents).await,
             CheckpointSource::EmptyDisk => self.host.empty_disk().await,
-            CheckpointSource::BaseDisk => self.build_debian(Flavour::Base, progress).await,
-            CheckpointSource::InterpreterDisk => {
-                self.build_debian(Flavour::Interpreter, progress).await
-            }
+            CheckpointSource::BaseDisk => self.build_base(progress).await,
         }
     }
 

@@ -37,6 +37,7 @@ pub(crate) const ROUTES: &[(&str, &str, Permission)] = &[
     ("GET", "/v1/sandboxes/{sandbox}/diff", Use),
     ("POST", "/v1/sandboxes/{sandbox}/exec", Use),
     ("POST", "/v1/sandboxes/{sandbox}/code", Use),
+    ("GET", "/v1/sandboxes/{sandbox}/screen", Use),
     ("GET POST", "/v1/sandboxes/{sandbox}/commands", Use),
     ("GET", "/v1/sandboxes/{sandbox}/commands/{command}", Use),
     ("GET", "/v1/sandboxes/{sandbox}/commands/{command}/output", Use),

@@ -105,9 +105,9 @@ impl E2b {
         }
     }
 
-    async fn ensure_built_in(&self, template: &str) -> Result<()> {
-        let building =
-            tokio::time::timeout(BUILT_IN_WAIT, self.control.templates.ensure_built_in(template));
+    async fn ensure_built_in(&self, caller: &Caller, template: &str) -> Result<()> {
+        let building = self.control.templates.ensure_built_in(&caller.project, template);
+        let building = tokio::time::timeout(BUILT_IN_WAIT, building);
         Ok(building.await.map_err(|_| {
             Code::NoCapacity.because(format!(
                 "`{template}` is being built for its first use, which takes minutes; try again"

@@ -100,7 +100,7 @@ async fn create(
     let mut network = create.network.unwrap_or_default();
     network.allow_internet_access = create.allow_internet_access;
     let (policy, ports) = (network.policy()?, network.ports()?);
-    e2b.ensure_built_in(templates::native_name(&create.template)).await?;
+    e2b.ensure_built_in(&caller, templates::native_name(&create.template)).await?;
     let (template, checkpoint) = e2b.origin_of(&caller, &create.template).await?;
     let request = CreateSandbox {
         template,

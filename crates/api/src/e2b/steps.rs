@@ -59,6 +59,7 @@ impl Plan {
             (None, image) => match image.map(|image| image.trim_end_matches(":latest")) {
                 None | Some("e2bdev/base") => Base::Template(BASE.into()),
                 Some("e2bdev/code-interpreter") => Base::Template(INTERPRETER.into()),
+                Some("e2bdev/desktop") => Base::Template("desktop".into()),
                 Some(image) => Base::Image(image.into()),
             },
         };

@@ -8,7 +8,7 @@ use axum::{Extension, Json};
 use ring::digest::{SHA256, digest};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use warren_control::{Caller, INTERPRETER};
+use warren_control::{Caller, is_built_in};
 use warren_model::{Code, Paging, Template};
 
 use super::state::{E2b, Routes, Shared};
@@ -76,7 +76,7 @@ async fn exists(
 ) -> Result<Json<Value>> {
     if name.contains(':') {
         e2b.control.templates.get(&caller, native_name(&name)).await?;
-    } else if name != INTERPRETER {
+    } else if !is_built_in(&name) {
         e2b.family(&caller, &name).await?;
     }
     Ok(Json(json!({"templateID": name, "public": false})))

@@ -22,6 +22,7 @@ mod ports;
 mod projects;
 mod reply_budget;
 mod sandboxes;
+mod screen;
 mod secrets;
 mod state;
 mod steps;
@@ -87,6 +88,7 @@ impl Api {
             .merge(diff::routes())
             .merge(commands::routes())
             .merge(code::routes())
+            .merge(screen::routes())
             .merge(files::routes())
             .merge(network::routes())
             .merge(approvals::routes())

@@ -12,7 +12,7 @@ use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::header::{AUTHORIZATION, CACHE_CONTROL, HOST, LOCATION, SET_COOKIE};
 use axum::http::uri::Authority;
-use axum::http::{Method, StatusCode};
+use axum::http::{HeaderValue, Method, StatusCode};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use hyper::service::Service;
@@ -27,6 +27,9 @@ use crate::base::forward::forward;
 use crate::base::problem::Refusal;
 use crate::base::request_guard::RequestGuard;
 use crate::base::tokens::bearer;
+
+/// Lets a server that has no login of its own refuse to serve the public.
+const PORT_ACCESS: &str = "warren-port-access";
 
 #[derive(Clone)]
 pub(crate) struct Ports {
@@ -101,6 +104,8 @@ impl Ports {
         {
             headers.remove(AUTHORIZATION);
         }
+        let access = if exposed.settings.public { "public" } else { "token" };
+        headers.insert(PORT_ACCESS, HeaderValue::from_static(access));
         let names = Names {
             scheme: &self.domain.scheme,
             authority,

@@ -15,6 +15,7 @@ mod rollback;
 mod soak;
 mod steps;
 mod stored;
+mod volume;
 
 use std::path::Path;
 use std::time::Instant;
@@ -62,6 +63,8 @@ pub(crate) enum Group {
     Relay,
     /// An HTTPS request that the gateway checks and adds a header to, against a direct one
     Https,
+    /// A guest's reading of a volume, against its reading through the gateway
+    Volume,
     /// Create, exec and checkpoint beside a project that misbehaves, against a quiet host
     Neighbours,
     /// Many sandboxes at once, then many short-lived ones: errors and growth
@@ -124,6 +127,7 @@ impl<'a> Run<'a> {
             Group::Memory => memory::measure(self).await,
             Group::Relay => relay::measure(self.counts.samples).await,
             Group::Https => https::measure(self.counts.samples).await,
+            Group::Volume => volume::measure(self).await,
             Group::Neighbours => neighbours::measure(self).await,
             Group::Soak => soak::measure(self).await,
             Group::Stored => stored::measure(self).await,

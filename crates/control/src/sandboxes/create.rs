@@ -88,7 +88,8 @@ impl Sandboxes {
     ) -> Result<Plan> {
         let volumes =
             self.volumes.resolve(caller, create.volumes.clone().unwrap_or_default()).await?;
-        self.templates.ensure_built_in(create.template.as_deref().unwrap_or(BASE)).await?;
+        let template = create.template.as_deref().unwrap_or(BASE);
+        self.templates.ensure_built_in(&caller.project, template).await?;
         let resized = |size: Size| size.with(create.vcpus, create.memory_mib, create.disk_mib);
         let checkpoint = match (&create.template, &create.checkpoint) {
             (Some(_), Some(_)) => {

@@ -9,15 +9,16 @@ use crate::db::{Connection, Sql, json};
 
 const NAMES_PER_PROJECT: i64 = 1000;
 
-/// Selects among the built-in templates, those of the project `$1`, and the shared ones whose names
-/// it has not taken.
+/// Selects among the templates of the project `$1`, the shared ones and the built-in ones. Of those
+/// with one name, only the first in that order is seen.
 macro_rules! select {
     ($rest:literal) => {
         concat!(
             "SELECT n.name, n.shared, n.created_by, v.*, c.has_memory, c.size FROM template_names n
              JOIN template_versions v ON v.id = n.version_id JOIN checkpoints c ON c.id = v.checkpoint_id
-             WHERE (n.project_id = $1 OR n.project_id IS NULL OR (n.shared = 1 AND $1 IS NOT NULL
-                 AND NOT EXISTS (SELECT 1 FROM template_names WHERE project_id = $1 AND name = n.name))) AND ",
+             WHERE (n.project_id = $1 OR ((n.project_id IS NULL OR (n.shared = 1 AND $1 IS NOT NULL))
+                 AND NOT EXISTS (SELECT 1 FROM template_names o WHERE o.name = n.name AND (o.project_id = $1
+                     OR (o.shared = 1 AND n.project_id IS NULL AND $1 IS NOT NULL))))) AND ",
             $rest
         )
     };
@@ -32,7 +33,19 @@ pub(crate) async fn lookup(
     let name = warren_model::template_name(reference).unwrap_or(reference);
     let sql = select!("(n.name = $2 OR v.id = $2) ORDER BY n.name LIMIT 1");
     let row = query(sql).bind(project).bind(name).fetch_optional(db).await.sql()?;
-    row.as_ref().map(Version::parse).transpose()
+    let found = row.as_ref().map(Version::parse).transpose()?;
+    Ok(found.filter(|it| {
+        it.project.is_some() || it.id == reference || it.name == built_in_name(reference)
+    }))
+}
+
+/// The name of the built-in template that `reference` may mean.
+pub(crate) fn built_in_name(reference: &str) -> &str {
+    match reference {
+        // Docker's own image, from which Dockerfiles copy its client.
+        "docker:latest" => reference,
+        _ => warren_model::template_name(reference).unwrap_or(reference),
+    }
 }
 
 pub(crate) async fn find(

@@ -7,26 +7,52 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
-use warren_model::{Cause, Policy, Result, Size};
+use warren_model::{Cause, HOST_PROJECT, Policy, ProjectId, Result, Size};
 use warren_node_api::{
     BuildNetwork, BuildVm, ByteStream, Captured, CheckpointSource, Contents, NodeApi,
 };
 use warren_recipe::{Backend, Config, Event, GuestMount, ImportTarget, Network, Process, Sandbox};
 
 use super::Templates;
-use super::built_in::HOME;
+use super::build_log::Log;
+use super::dockerfiles::BuiltIn;
 use super::running_builds::Build;
 use crate::db::{Lock, Sql};
 use crate::tables::template_version::{Environment, command};
 use crate::tables::{build_steps, quotas, storage, templates};
 
+const HOME: &str = "/home/user";
 /// The empty disk's key in the build cache.
 const EMPTY_DISK: &str = "empty";
+
+/// Whom a build is for.
+#[derive(Clone)]
+pub(super) enum Owner {
+    Project(Arc<Build>),
+    /// It is built once, so it has no cache. Its context is in the program.
+    BuiltIn(&'static BuiltIn, Arc<Log>),
+}
+
+impl Owner {
+    fn project(&self) -> &ProjectId {
+        match self {
+            Self::Project(build) => &build.project,
+            Self::BuiltIn(..) => HOST_PROJECT,
+        }
+    }
+
+    fn log(&self) -> &Log {
+        match self {
+            Self::Project(build) => &build.log,
+            Self::BuiltIn(_, log) => log,
+        }
+    }
+}
 
 #[derive(Clone)]
 pub(super) struct BuildBackend {
     templates: Arc<Templates>,
-    build: Arc<Build>,
+    owner: Owner,
     size: Size,
     api: Arc<dyn NodeApi>,
     build_network: BuildNetwork,
@@ -39,7 +65,7 @@ pub(super) struct BuildBackend {
 impl BuildBackend {
     pub(super) fn new(
         templates: Arc<Templates>,
-        build: Arc<Build>,
+        owner: Owner,
         size: Size,
         api: Arc<dyn NodeApi>,
         build_network: BuildNetwork,
@@ -47,7 +73,7 @@ impl BuildBackend {
     ) -> Self {
         Self {
             templates,
-            build,
+            owner,
             size,
             api,
             build_network,
@@ -88,17 +114,20 @@ impl BuildBackend {
     }
 
     /// The cache key includes the disk's size, since a disk cannot shrink.
-    fn key(&self, key: &str) -> String {
-        self.build.caller.private_name(&format!("{} {key}", self.size.disk_mib))
+    fn key(&self, build: &Build, key: &str) -> String {
+        build.caller.private_name(&format!("{} {key}", self.size.disk_mib))
     }
 
     async fn cache(&self, key: &str, captured: Captured, bytes_beneath: u64) -> Result<String> {
-        let (db, project) = (&self.templates.db, &self.build.project);
         let new = captured.describe(Cause::Template, None);
         let total_bytes = bytes_beneath + new.stored_bytes;
+        let Owner::Project(build) = &self.owner else {
+            return Ok(self.keep(captured, total_bytes));
+        };
+        let (db, project) = (&self.templates.db, &build.project);
         db.make_room(project, new.stored_bytes).await?;
         let mut tx = db.write_with(&[Lock::Templates]).await?;
-        build_steps::put(&mut tx, project, &self.key(key), &new, total_bytes).await?;
+        build_steps::put(&mut tx, project, &self.key(build, key), &new, total_bytes).await?;
         let quotas = quotas::of_project(&mut tx, project).await?;
         storage::check(&mut tx, project, quotas).await?;
         db.prune_and_commit(tx).await?;
@@ -109,9 +138,10 @@ impl BuildBackend {
 #[async_trait]
 impl Backend for BuildBackend {
     async fn cached(&self, key: &str) -> Result<Option<String>> {
+        let Owner::Project(build) = &self.owner else { return Ok(None) };
         let mut tx = self.templates.db.write_with(&[Lock::Templates]).await?;
         let found =
-            build_steps::get_and_touch(&mut tx, &self.build.project, &self.key(key)).await?;
+            build_steps::get_and_touch(&mut tx, &build.project, &self.key(build, key)).await?;
         tx.commit().await.sql()?;
         let Some((checkpoint, bytes)) = found else { return Ok(None) };
         // A checkpoint that is damaged, or has just been collected, counts as a cache miss.
@@ -120,8 +150,8 @@ impl Backend for BuildBackend {
     }
 
     async fn template(&self, name: &str) -> Result<Option<(String, Config)>> {
-        self.templates.ensure_built_in(name).await?;
-        let project = Some(&self.build.project);
+        self.templates.ensure_built_in(self.owner.project(), name).await?;
+        let project = Some(self.owner.project());
         let found = templates::lookup(&mut *self.templates.db.read().await?, project, name).await?;
         let Some(version) = found else { return Ok(None) };
         let held = self.hold(&version.checkpoint).await?;
@@ -146,7 +176,10 @@ impl Backend for BuildBackend {
     }
 
     async fn upload(&self, id: &str) -> Result<File> {
-        self.templates.open_upload(&self.build.caller, id).await
+        match &self.owner {
+            Owner::Project(build) => self.templates.open_upload(&build.caller, id).await,
+            Owner::BuiltIn(built_in, _) => built_in.context(&self.templates.uploads.scratch),
+        }
     }
 
     async fn launch(&self, checkpoint: &str, network: Network) -> Result<Box<dyn Sandbox>> {
@@ -154,7 +187,7 @@ impl Backend for BuildBackend {
         if network == Network::None {
             build_network.policy = Policy::default();
         }
-        let tenant = self.templates.tenant(&self.build.project).await?;
+        let tenant = self.templates.tenant(self.owner.project()).await?;
         let build_vm =
             self.api.build_vm(tenant, &checkpoint.into(), self.size, Some(build_network)).await?;
         Ok(Box::new(StepVm {
@@ -166,7 +199,7 @@ impl Backend for BuildBackend {
     }
 
     fn report(&self, event: Event<'_>) {
-        self.build.log.report(event);
+        self.owner.log().report(event);
     }
 }
 
@@ -189,7 +222,7 @@ impl Sandbox for StepVm {
             self.build_vm.guest().run_alone(command(process, &self.backend.env), output).await?;
         // The notes say what to allow, which would not help a step that asked for no network.
         if self.network == Network::Allowed {
-            self.backend.build.log.note_refusals(&*self.build_vm).await;
+            self.backend.owner.log().note_refusals(&*self.build_vm).await;
         }
         if exit.out_of_memory {
             output(b"\n[a process was killed for want of memory; raise `memory_mib`]\n");

@@ -129,6 +129,10 @@ impl Log {
         });
     }
 
+    pub(super) fn refusals(&self) -> BTreeSet<String> {
+        self.0.borrow().refusals_noted.clone()
+    }
+
     fn push(&self, event: BuildEvent) {
         self.0.send_modify(|kept| {
             kept.end_line();

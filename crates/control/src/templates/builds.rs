@@ -8,14 +8,14 @@ use std::time::Duration;
 use warren_gateway::Rules;
 use warren_model::limits::{self, check_range};
 use warren_model::{
-    BuildLog, Cause, Code, EventType, Operation, OperationId, OperationKind, Outcome, Paging,
-    Result, SandboxId, Size,
+    BuildLog, Cause, Code, Error, EventType, Operation, OperationId, OperationKind, Outcome,
+    Paging, Result, SandboxId, Size,
 };
 use warren_node_api::{Captured, CheckpointSource, CommandDefaults, Contents};
 use warren_recipe::{BuildTemplate, Config, Options, Recipe};
 
 use super::Templates;
-use super::build_backend::BuildBackend;
+use super::build_backend::{BuildBackend, Owner};
 use super::build_network::secret_placeholders;
 use super::names::{changeable, own_name, point};
 use super::running_builds::{Build, Unfinished, no_log};
@@ -27,7 +27,12 @@ use crate::tables::{build_logs, checkpoints, quotas, storage, templates};
 use crate::{Caller, policy};
 
 /// Includes the wait for a build permit.
-const TIME_LIMIT: Duration = Duration::from_secs(3 * 3600);
+pub(super) const TIME_LIMIT: Duration = Duration::from_secs(3 * 3600);
+
+pub(super) fn too_long() -> Error {
+    let hours = TIME_LIMIT.as_secs() / 3600;
+    Code::BuildFailed.because(format!("the build did not end in {hours} hours"))
+}
 
 /// A request that has been checked.
 struct Plan {
@@ -173,10 +178,7 @@ impl Templates {
             () = self.tasks.stopping.cancelled() => {
                 Err(Code::Interrupted.because("the server stopped during the build; try again"))
             }
-            () = tokio::time::sleep(TIME_LIMIT) => {
-                let hours = TIME_LIMIT.as_secs() / 3600;
-                Err(Code::BuildFailed.because(format!("the build did not end in {hours} hours")))
-            }
+            () = tokio::time::sleep(TIME_LIMIT) => Err(too_long()),
         };
         if self.fleet.cluster().is_some() {
             build.log.end();
@@ -232,7 +234,7 @@ impl Templates {
         let build_network = self.build_network(&place, &build.project, &rules);
         let backend = BuildBackend::new(
             self.clone(),
-            build.clone(),
+            Owner::Project(build.clone()),
             size,
             place.api.clone(),
             build_network,

@@ -1,77 +1,124 @@
-//! The templates that every project has. Their disks are made on the host, from Debian's packages.
+//! The templates that every project has. `base` is made on the host, from Debian's packages. The
+//! others are the Dockerfiles under `templates/`, each built at its first use.
 
 use std::sync::Arc;
 
-use warren_model::{Actor, Cause, Error, EventType, Result};
-use warren_node_api::{CheckpointSource, Progress};
-use warren_recipe::{Config, Process, Startup};
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use warren_model::{Actor, Cause, Error, EventType, HOST_PROJECT, Policy, ProjectId, Result, Size};
+use warren_node_api::{Captured, CheckpointSource, Progress};
+use warren_recipe::{Config, Options};
 
 use super::Templates;
+use super::build_backend::{BuildBackend, Owner};
+use super::build_log::Log;
+use super::builds::{TIME_LIMIT, too_long};
+use super::dockerfiles::{BUILT_IN, BuiltIn};
 use crate::db::{Lock, Sql};
 use crate::fleet::choice::PlacementRequest;
 use crate::tables::template_version::{Spec, Version};
 use crate::tables::{checkpoints, templates};
-use crate::{BASE, INTERPRETER};
+use crate::{BASE, policy};
 
-pub(crate) const HOME: &str = "/home/user";
 const USER: &str = "user";
-/// An emulated CPU takes minutes to import pandas on a busy host.
-const INTERPRETER_READY_S: u32 = 600;
+
+/// A template's disk, with the size of that and its ancestors.
+type Made = (Captured, u64, Spec);
 
 impl Templates {
     pub(crate) async fn ensure_base(&self, progress: Option<Progress>) -> Result<()> {
-        self.ensure(BASE, CheckpointSource::BaseDisk, None, progress).await
+        let making = async {
+            let api = self.fleet.place(&PlacementRequest::default()).await?.api;
+            let disk = api.obtain_checkpoint(CheckpointSource::BaseDisk, progress).await?;
+            let bytes = disk.describe(Cause::Template, None).stored_bytes;
+            let config = Config { user: USER.into(), ..Config::default() };
+            Ok((disk, bytes, Spec { config, ..Spec::default() }))
+        };
+        self.ensure(BASE, making).await
     }
 
-    /// Builds the interpreter's template if `reference` means it, and it is not there yet. That
-    /// takes minutes, and goes on if the caller gives up.
-    pub async fn ensure_built_in(self: &Arc<Self>, reference: &str) -> Result<()> {
-        if warren_model::template_name(reference) != Ok(INTERPRETER) {
-            return Ok(());
+    /// Builds the built-in template that `reference` means to the project, if it is not there yet.
+    /// That takes minutes, and goes on if the caller gives up.
+    // Boxed by hand, since a build's `FROM` comes back here.
+    pub fn ensure_built_in<'a>(
+        self: &'a Arc<Self>,
+        project: &'a ProjectId,
+        reference: &'a str,
+    ) -> BoxFuture<'a, Result<()>> {
+        async move {
+            let name = templates::built_in_name(reference);
+            let Some(built_in) = BUILT_IN.iter().find(|it| it.name == name) else { return Ok(()) };
+            if templates::lookup(&mut *self.db.read().await?, Some(project), name).await?.is_some()
+            {
+                return Ok(());
+            }
+            let this = self.clone();
+            let building = self.tasks.stopping.clone().run_until_cancelled_owned(async move {
+                let built = this.ensure(built_in.name, this.build_built_in(built_in)).await;
+                built.inspect_err(
+                    |error| tracing::warn!(%error, "a built-in template's build failed"),
+                )
+            });
+            self.tasks.run_detached(async { building.await.ok_or_else(Error::stopping)? }).await
         }
-        let run = |argv: &[&str]| Process {
-            argv: argv.iter().map(|&word| word.into()).collect(),
-            env: Default::default(),
-            user: USER.into(),
-            cwd: HOME.into(),
-            timeout_s: None,
-        };
-        let startup = Startup {
-            command: run(&["warren-interpreter"]),
-            ready: Some(run(&["warren-interpreter", "--wait"])),
-            ready_timeout_s: INTERPRETER_READY_S,
-        };
-        let this = self.clone();
-        let building = self.tasks.stopping.clone().run_until_cancelled_owned(async move {
-            this.ensure(INTERPRETER, CheckpointSource::InterpreterDisk, Some(startup), None).await
-        });
-        self.tasks.run_detached(async { building.await.ok_or_else(Error::stopping)? }).await
+        .boxed()
     }
 
-    async fn ensure(
-        &self,
-        name: &str,
-        disk: CheckpointSource,
-        startup: Option<Startup>,
-        progress: Option<Progress>,
-    ) -> Result<()> {
+    async fn build_built_in(self: &Arc<Self>, built_in: &'static BuiltIn) -> Result<Made> {
+        let BuiltIn { name, size, least_disk_mib } = *built_in;
+        tracing::info!(template = name, "building a built-in template");
+        let build_size = Size { disk_mib: least_disk_mib, ..Size::DEFAULT };
+        let placement = PlacementRequest { size: Some(build_size), ..PlacementRequest::default() };
+        let place = self.fleet.place(&placement).await?;
+        // The steps only run apt, but `base` alone knows which mirror that asks.
+        let rules = policy::check(Policy { allow: vec!["*".into()], ..Policy::default() })?;
+        let log = Arc::new(Log::default());
+        let backend = BuildBackend::new(
+            self.clone(),
+            Owner::BuiltIn(built_in, log.clone()),
+            build_size,
+            place.api.clone(),
+            self.build_network(&place, HOST_PROJECT, &rules),
+            Default::default(),
+        );
+        let options = Options {
+            scratch: self.uploads.scratch.clone(),
+            disk_bytes: u64::from(least_disk_mib) << 20,
+            addresses: self.addresses.clone(),
+            credentials: Default::default(),
+            placeholders: Default::default(),
+            force: false,
+        };
+        let recipe = built_in.recipe()?;
+        let building = warren_recipe::build(&recipe, &backend, &options);
+        let built = tokio::time::timeout(TIME_LIMIT, building).await.map_err(|_| too_long())?;
+        let built = built.map_err(|error| {
+            let refusals = String::from_iter(log.refusals().iter().map(|it| format!("{it}; ")));
+            error.code.because(format!(
+                "cannot build `{name}`, which needs Debian's archive: {refusals}{error}"
+            ))
+        })?;
+        let (disk, bytes) = backend.disk_of(&built.checkpoint).await?;
+        // As in `base`, a command starts in its own user's home.
+        let config = Config { workdir: None, ..built.config };
+        Ok((disk, bytes, Spec { config, size, startup: built.startup, ..Spec::default() }))
+    }
+
+    async fn ensure(&self, name: &str, making: impl Future<Output = Result<Made>>) -> Result<()> {
         let lock = self.boot_locks.lock_for(name);
         let _permit = lock.lock().await;
         if templates::lookup(&mut *self.db.read().await?, None, name).await?.is_some() {
             return Ok(());
         }
-        let api = self.fleet.place(&PlacementRequest::default()).await?.api;
-        let captured = api.obtain_checkpoint(disk, progress).await?;
-        let checkpoint = captured.describe(Cause::Template, None);
-        let config = Config { user: USER.into(), ..Config::default() };
-        let spec = Spec { config, startup, ..Spec::default() };
+        let (disk, total_bytes, spec) = making.await?;
+        let checkpoint = disk.describe(Cause::Template, None);
         let mut tx = self.db.write_with(&[Lock::Templates]).await?;
         // Another replica may have built it meanwhile.
         if templates::lookup(&mut tx, None, name).await?.is_some() {
             return Ok(());
         }
         checkpoints::insert_for_template(&mut tx, &checkpoint, None).await?;
-        let version = Version::new(name, None, &checkpoint, spec, checkpoint.stored_bytes);
+        let version = Version::new(name, None, &checkpoint, spec, total_bytes);
         templates::put(&mut tx, &version).await?;
         version.event(EventType::TemplateBuilt).record(&mut tx, &Actor::default()).await?;
         tx.commit().await.sql()

@@ -8,6 +8,7 @@ mod build_log;
 mod build_network;
 mod builds;
 mod built_in;
+mod dockerfiles;
 mod names;
 mod running_builds;
 mod shared_builds;
@@ -21,6 +22,7 @@ use warren_admission::ServerAdmission;
 use warren_recipe::AddressRule;
 
 use self::boot_locks::BootLocks;
+pub use self::dockerfiles::is_built_in;
 use self::running_builds::Builds;
 use self::upload_files::Uploads;
 use crate::database::Database;

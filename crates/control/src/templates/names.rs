@@ -9,7 +9,8 @@ use crate::tables::template_version::Version;
 use crate::tables::{build_steps, templates};
 use crate::{BASE, Caller, INTERPRETER};
 
-/// A name that a project may point at a version of its own.
+/// A name that a project may point at a version of its own. Its own `docker` or `desktop` hides the
+/// built-in one.
 pub(crate) fn own_name(name: &str) -> Result<&str> {
     match template_name(name)? {
         name @ (BASE | INTERPRETER) => {
@@ -93,9 +94,9 @@ impl Templates {
             Some(_) => {
                 return Err(Code::Forbidden.because("another project has shared that template"));
             }
-            // Its next use builds it again, with this release's interpreter server in it.
-            None if found.name == INTERPRETER && caller.key.admin => {
-                templates::remove_built_in(&mut tx, INTERPRETER).await?;
+            // Its next use builds it again, from this release's Dockerfile and today's packages.
+            None if found.name != BASE && caller.key.admin => {
+                templates::remove_built_in(&mut tx, &found.name).await?;
                 names.push(found);
             }
             None => return Err(Code::InUse.because("a built-in template cannot be deleted")),

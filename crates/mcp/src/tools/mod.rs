@@ -6,6 +6,7 @@ mod history;
 mod jobs;
 mod lifecycle;
 mod run;
+mod screen;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::FutureExt;
@@ -20,11 +21,12 @@ use crate::Scope;
 use crate::answer::Answer;
 use crate::api::{Api, Request};
 
-pub(crate) static TOOLS: [Entry; 20] = [
+pub(crate) static TOOLS: [Entry; 21] = [
     Entry::of::<lifecycle::Create>(),
     Entry::of::<lifecycle::List>(),
     Entry::of::<run::Command>(),
     Entry::of::<run::Code>(),
+    Entry::of::<screen::Screenshot>(),
     Entry::of::<jobs::Start>(),
     Entry::of::<jobs::List>(),
     Entry::of::<jobs::Output>(),

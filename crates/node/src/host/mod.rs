@@ -81,7 +81,7 @@ pub struct Host {
     shares: Shares,
     /// Whether only the reserve is left of the store's disk.
     is_full: watch::Sender<bool>,
-    debian_builds: Arc<tokio::sync::Mutex<()>>,
+    base_builds: Arc<tokio::sync::Mutex<()>>,
     origin: OnceLock<Arc<dyn Origin>>,
     uses: Uses,
     frozen: watch::Sender<bool>,

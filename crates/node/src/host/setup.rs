@@ -11,7 +11,6 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use warren_admission::NodeAdmission;
 use warren_gateway::Authority;
-use warren_guest_image::Flavour;
 use warren_model::IdKind;
 use warren_node_api::{Captured, Progress};
 use warren_programs::Need;
@@ -55,18 +54,17 @@ impl Host {
         Ok(host)
     }
 
-    /// Builds the disk of a built-in template.
-    pub async fn build_debian(&self, flavour: Flavour, progress: Progress) -> Result<Captured> {
+    /// Builds the disk of the `base` template.
+    pub async fn build_base(&self, progress: Progress) -> Result<Captured> {
         // Not in the store, which is mounted `nosuid`, nor in the guest folder, which is backed up.
-        let (store, file) =
-            (self.store.clone(), self.guest_directory.with_file_name(format!("{flavour}.ext4")));
+        let (store, file) = (self.store.clone(), self.guest_directory.with_file_name("base.ext4"));
         let mirror = self.mirror.clone();
         // Two replicas of a cluster may ask at once, and would share that file.
-        let permit = self.debian_builds.clone().lock_owned().await;
+        let permit = self.base_builds.clone().lock_owned().await;
         spawn_blocking(move || {
             let _permit = permit;
-            warren_guest_image::build_debian_disk(flavour, &file, &mirror, &*progress)?;
-            progress(&format!("Storing the {flavour} template"));
+            warren_guest_image::build_base_disk(&file, &mirror, &*progress)?;
+            progress("Storing the base template");
             let captured =
                 capture::import(&store, &IdKind::Checkpoint.generate(), File::open(&file)?)?;
             fs::remove_file(&file)?;
@@ -177,7 +175,7 @@ impl HostBuilder {
             modules: self.modules.clone(),
             memory_mib,
             standby_memory_mib: self.config.standby_memory_mib.unwrap_or(memory_mib / 8),
-            debian_builds: Default::default(),
+            base_builds: Default::default(),
             origin: Default::default(),
             uses: Default::default(),
             frozen: Default::default(),

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context as _, Result, bail, ensure};
 use reqwest::Method;
 use warren_client::{Client, code_of};
+use warren_control::{BASE, is_built_in};
 use warren_model::{
     Code, CreateSandbox, Operation, Outcome, Template, random_bytes, template_name,
 };
@@ -181,10 +182,16 @@ pub(in crate::commands) async fn build_on_first_use(
     create: &CreateSandbox,
     signals: &mut Signals,
 ) -> Result<()> {
-    let Some(name) = create.template.as_ref().filter(|name| name.contains([':', '/'])) else {
+    let may_be_built = |name: &&String| name.contains([':', '/']) || is_built_in(name);
+    let Some(name) = create.template.as_ref().filter(|name| *name != BASE).filter(may_be_built)
+    else {
         return Ok(());
     };
     if signals.interrupt(is_template(client, name)).await? {
+        return Ok(());
+    }
+    if is_built_in(name) {
+        note(format_args!("the server builds {name} at its first use, which takes minutes"));
         return Ok(());
     }
     note(format_args!("there is no template {name} yet, so it is built from that image"));

@@ -1,0 +1,1 @@
+"""The built-in templates that run whole stacks: `docker` and `desktop`."""
