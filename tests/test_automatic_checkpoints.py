@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from harness import MIB, Output, wait_until, witness
 
 BUSY = ("sh", "-c", "while :; do sleep 0.05; done")
@@ -62,6 +63,7 @@ def test_they_are_skipped_while_nothing_happens(api):
     wait_until(lambda: automatic(idle) - settled, "the change is saved")
 
 
+@pytest.mark.extra
 def test_they_are_thinned_and_those_that_stay_still_restore(api):
     sandbox = witness.start(api.create(checkpoint_interval_s=1), 1)
     explicit = sandbox.checkpoint()

@@ -129,6 +129,7 @@ def test_exec_keeps_the_start_of_too_much_output_and_lets_the_command_finish(san
     assert (result["stdout"][:7], len(result["stdout"])) == ("start\nx", EXEC_OUTPUT_BYTES)
 
 
+@pytest.mark.extra
 def test_a_command_that_runs_out_of_memory_says_so_and_harms_no_other(sandbox):
     bystander = sandbox.start("cat", open_stdin=True)
     result = sandbox.exec("tail", "/dev/zero")

@@ -144,6 +144,7 @@ def outcome(api, operation):
 
 
 @pytest.mark.one_machine("a cluster settles after a lease, not at a start")
+@pytest.mark.extra
 def test_no_crash_loses_an_acknowledged_checkpoint_or_leaks(
     server, api, full, seed, record_property
 ):

@@ -53,6 +53,7 @@ def victims(server):
     server.assert_no_leaks()
 
 
+@pytest.mark.extra
 def test_a_backup_copies_everything_but_names_the_damage_and_fails(server, victims, tmp_path):
     done = server.cli("backup", tmp_path / "backup", check=False)
     assert done.returncode == 1
@@ -93,6 +94,7 @@ def test_a_damaged_checkpoint_says_so_changes_nothing_and_can_be_deleted(server,
     wait_until(lambda: not list(server.store.glob(f"*/{victim.checkpoint}*")), "its files are gone")
 
 
+@pytest.mark.extra
 def test_a_template_whose_boot_no_longer_launches_is_booted_again(new_server):
     server = new_server().restore().start()
     api = server.new_project()
@@ -107,6 +109,7 @@ def test_a_template_whose_boot_no_longer_launches_is_booted_again(new_server):
     wait_until(lambda: not list(server.store.glob(f"*/{damaged}*")), "the damaged boot is gone")
 
 
+@pytest.mark.extra
 def test_damage_that_the_collector_finds_is_logged_counted_and_shown(new_server):
     server = new_server().restore().start()
     api = server.new_project()

@@ -42,6 +42,7 @@ def admin(server, api):
     return server.client(server.admin.post("/v1/keys", project=api.project, admin=True)["key"])
 
 
+@pytest.mark.extra
 def test_another_installation_runs_an_export_with_its_memory_and_is_trusted(
     new_server, file, tmp_path
 ):
@@ -83,6 +84,7 @@ def test_a_mistyped_command_names_its_cause(server, tmp_path, arguments, cause):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.extra
 def test_only_an_admin_imports_memory_and_anyone_the_disk(api, admin, file):
     with refused("forbidden"):
         import_(api, file[:1000], memory=True)

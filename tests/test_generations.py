@@ -3,6 +3,7 @@
 import os
 import time
 
+import pytest
 from harness import MIB, Refused, patience, refused, witness
 
 
@@ -30,6 +31,7 @@ def fail_by_killing_the_server(server, sandbox):
     raise AssertionError("every capture ended before the server could be killed")
 
 
+@pytest.mark.extra
 def test_memory_and_disk_are_right_after_many_generations_and_failed_captures(small_server, full):
     server, api = small_server, small_server.new_project()
     sandbox = witness.start(api.create(checkpoint_interval_s=0))

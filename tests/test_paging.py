@@ -60,6 +60,7 @@ def test_a_dead_pager_is_a_crash_of_its_sandboxes_and_of_no_other(server, api, s
 
 
 @pytest.mark.smoke
+@pytest.mark.extra
 def test_a_damaged_page_that_is_found_late_stops_its_sandbox_and_keeps_its_files(new_server):
     server = new_server().restore().start()
     api = server.new_project()

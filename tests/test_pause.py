@@ -80,6 +80,7 @@ def test_the_first_command_sees_the_hosts_time_and_is_no_slower_for_an_old_check
     assert cpu_seconds_to_tell_the_time("400 days") < 3 * recent + 1
 
 
+@pytest.mark.extra
 def test_a_file_written_just_before_a_pause_survives_a_resume_without_memory_at_a_new_size(sandbox):
     witness.start(sandbox, 1)
     sandbox.sh("echo unsynced >by-command")
@@ -155,6 +156,7 @@ def test_a_checkpoint_without_memory_takes_none_from_a_paused_sandbox(sandbox):
     assert witness.verified_steps(sandbox) == (1,)
 
 
+@pytest.mark.extra
 def test_a_busy_process_in_the_background_keeps_a_sandbox_awake(api):
     sandbox = api.create(idle_timeout_s=2, auto_resume=False)
     # The file is made only after 8 s, well past the timeout.

@@ -77,6 +77,7 @@ def test_a_build_step_that_writes_past_the_quota_is_ended(server):
     api.delete_everything()
 
 
+@pytest.mark.extra
 def test_a_guest_cannot_take_the_hosts_reserve_and_goes_on_once_there_is_room(small_server):
     api = small_server.new_project()
     writer, bystander = (witness.start(api.create(checkpoint_interval_s=0), 1) for _ in range(2))
@@ -107,6 +108,7 @@ def test_a_server_that_was_killed_on_a_full_disk_starts_and_can_delete(small_ser
     assert not api.sandboxes()
 
 
+@pytest.mark.extra
 def test_a_disk_keeps_to_the_lower_of_its_own_rate_and_its_projects(server):
     api = server.new_project(disk_mib_per_s=2)
     sandbox = api.create(disk_mib_per_s=500, checkpoint_interval_s=0)

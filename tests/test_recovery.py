@@ -40,6 +40,7 @@ def test_after_its_vmm_dies_a_rewind_returns_to_the_newest_checkpoint(server, sa
     assert_recovered(sandbox, newest)
 
 
+@pytest.mark.extra
 def test_after_the_host_reboots_a_rewind_returns_to_the_newest_checkpoint(server, api, sandbox):
     newest = work_past_a_checkpoint(sandbox)
     vm = server.vm_of(sandbox)
@@ -92,6 +93,7 @@ def test_a_crash_with_an_unchanged_disk_keeps_the_processes_too(server, api):
     assert witness.verified_steps(sandbox) == (1,)
 
 
+@pytest.mark.extra
 def test_after_a_panic_synced_files_are_there_and_the_start_command_runs_again(api):
     start = {"command": {"shell": "echo started >>starts; exec sleep 100000"}}
     api.build("service", dockerfile="FROM base", start=start)

@@ -93,6 +93,7 @@ def test_a_paused_sandbox_rolls_back_and_can_undo_that(sandbox):
     assert witness.verified_steps(sandbox) == (1, 2)
 
 
+@pytest.mark.extra
 def test_a_fork_rolls_back_to_its_source_but_not_to_a_strangers_checkpoint(api, sandbox):
     witness.start(sandbox, 1).checkpoint(name="ancestor")
     witness.step(sandbox, 2)

@@ -28,6 +28,7 @@ apt-get --simulate install qemu-system-x86 | grep 'Remv qemu-utils'
 
 @pytest.mark.host_only
 @pytest.mark.skipif(not shutil.which("apt-get"), reason="this host has no apt")
+@pytest.mark.extra
 def test_setup_gets_qemu_past_a_conflicting_package_and_changes_no_package(new_server):
     server = new_server().restore()
     changes, root = server.home / "changes", server.home / "root"

@@ -22,6 +22,7 @@ COMMIT = "git add -A && git -c user.name=Agent -c user.email=agent@example.com c
 
 
 @pytest.mark.host_only
+@pytest.mark.extra
 def test_bisect_finds_the_step_that_broke_a_repository_and_undo_takes_it_back(
     warren, api, seed, tmp_path
 ):

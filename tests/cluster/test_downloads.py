@@ -30,6 +30,7 @@ def asks_for_much_of(key):
     return asks
 
 
+@pytest.mark.extra
 def test_a_guest_runs_on_a_part_of_its_memory_and_waits_out_a_restart_for_the_rest(cluster, api):
     sandbox = heap.start(api.create(checkpoint_interval_s=0, undo=False), 128)
     expected = heap.checksum(sandbox)

@@ -26,6 +26,7 @@ def outcome(api, operation):
         return refusal
 
 
+@pytest.mark.extra
 def test_a_node_that_is_cut_off_freezes_its_vms_first_and_ends_them_on_its_return(cluster, sandbox):
     checkpoint = replicated(sandbox)["id"]
     witness.step(sandbox, 2)
@@ -96,6 +97,7 @@ def test_a_node_that_restarts_within_its_lease_keeps_its_vms(cluster, sandbox):
     assert (cluster.vm_of(sandbox), sandbox.info()["generation"]) == (vm, 1)
 
 
+@pytest.mark.extra
 def test_the_operations_of_a_killed_replica_end_and_tell_the_truth(cluster, api, sandbox):
     doomed, pausing = api.create(), api.create()
     dying = cluster.through(cluster.controls[0], api)
@@ -117,6 +119,7 @@ def test_the_operations_of_a_killed_replica_end_and_tell_the_truth(cluster, api,
 
 
 @pytest.mark.parametrize("away", ["database", "control"])
+@pytest.mark.extra
 def test_an_outage_longer_than_the_lease_loses_nothing(cluster, api, sandbox, away):
     vm = cluster.vm_of(sandbox)
     witness.step(sandbox, 2)
@@ -147,6 +150,7 @@ def test_output_is_served_while_the_database_is_away(cluster, api, sandbox):
     assert command.output().stdout == b"hello\n"
 
 
+@pytest.mark.extra
 def test_checkpoints_outwait_the_object_store_and_a_lost_node_that_returns(cluster, sandbox):
     first, safe = cluster.node_of(sandbox), replicated(sandbox)["id"]
     cluster.objects.stop(signal.SIGTERM)
@@ -172,6 +176,7 @@ def test_checkpoints_outwait_the_object_store_and_a_lost_node_that_returns(clust
     assert witness.verified_steps(sandbox) == (1, 2, 3)
 
 
+@pytest.mark.extra
 def test_an_unreplicated_pause_is_given_up_only_for_a_launch_which_says_so(cluster, api, sandbox):
     first, safe = cluster.node_of(sandbox), replicated(sandbox)["id"]
     cluster.objects.stop(signal.SIGTERM)

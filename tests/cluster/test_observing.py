@@ -22,6 +22,7 @@ def receiver(cluster):
         yield listening
 
 
+@pytest.mark.extra
 def test_no_kill_of_a_replica_or_a_node_loses_or_repeats_an_event(
     cluster, api, receiver, seed, full
 ):

@@ -19,6 +19,7 @@ class OldCluster(Cluster):
     has_standbys = False
 
 
+@pytest.mark.extra
 def test_a_node_that_is_a_release_behind_is_refused_and_then_upgraded_with_its_vms(cleanup):
     cluster = register(OldCluster(), cleanup)
     with pytest.MonkeyPatch.context() as release:

@@ -36,6 +36,7 @@ def test_the_tree_names_checkpoints_and_a_rollback_cannot_seem_cancelled(tab, ap
     expect(tab.page.get_by_role("button", name=by_time)).to_be_visible()
 
 
+@pytest.mark.extra
 def test_a_viewed_file_follows_the_sandbox_and_each_upload_is_accounted_for(tab, api):
     sandbox = api.create(undo=False)
     sandbox.write("notes", "first")
@@ -92,6 +93,7 @@ def test_output_resumes_after_a_pause_a_restart_and_a_rollback(tab, api, server)
     expect(tab.row("Commands", script)).to_contain_text("killed")
 
 
+@pytest.mark.extra
 def test_a_terminal_that_was_left_is_no_failure_and_keeps_nothing_awake(tab, api):
     sandbox = api.create(undo=False)
     tab.sign_in()

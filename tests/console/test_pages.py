@@ -19,6 +19,7 @@ def build(tab, script):
     return tab.find("log", "Build log")
 
 
+@pytest.mark.extra
 def test_a_build_is_followed_across_a_break_and_cancelled_and_can_be_edited(tab):
     script = "for n in $(seq 600); do echo line-$n.; sleep 1; done"
     log = build(tab, script)

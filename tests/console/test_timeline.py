@@ -61,6 +61,7 @@ def test_a_step_is_read_and_undone_and_the_undo_is_undone(tab, webhook):
     assert len(patches) == 1, "the patch was polled"
 
 
+@pytest.mark.extra
 def test_the_timeline_follows_a_restart_and_wakes_nothing(tab, api, server):
     sandbox = api.create(checkpoint_interval_s=0)
     tab.sign_in()
@@ -121,6 +122,7 @@ def test_a_fork_from_before_a_step_is_promoted(tab, api):
     assert sandbox.read("plan") == b"good and better\n"
 
 
+@pytest.mark.extra
 def test_old_steps_are_paged_and_one_whose_state_is_gone_says_so(tab, api):
     sandbox = api.create(undo=False, checkpoint_interval_s=0)
     for n in range(1, 103):
@@ -139,6 +141,7 @@ def test_old_steps_are_paged_and_one_whose_state_is_gone_says_so(tab, api):
     expect(tab.row("Steps", "file-102.txt")).to_be_visible()
 
 
+@pytest.mark.extra
 def test_only_the_start_of_a_long_patch_is_shown(tab, sandbox):
     sandbox.sh("seq 100000 >long")
     tab.sign_in()

@@ -100,6 +100,7 @@ def test_at_the_quota_the_oldest_states_go_and_no_request_fails(server):
     api.delete_everything()
 
 
+@pytest.mark.extra
 def test_promote_keeps_the_best_fork_under_the_originals_identity(api):
     original = witness.start(api.create(name="original"), 1)
     port = api.post(f"{original.path}/ports", port=8000)
@@ -193,6 +194,7 @@ class Model:
 
 
 @pytest.mark.smoke
+@pytest.mark.extra
 def test_random_steps_undos_pauses_and_forks_agree_with_a_model_of_the_files(api, seed, full):
     rng = random.Random(seed)
     models = [Model(api.create(), {}, [])]

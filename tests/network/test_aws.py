@@ -93,6 +93,7 @@ def account(boto3, guest):
     return aws.Account(guest)
 
 
+@pytest.mark.extra
 def test_boto3_puts_lists_and_gets_objects_with_odd_keys(s3):
     keys = sorted(f"odd/{key}" for key in ODD_KEYS)
     script = """
@@ -250,6 +251,7 @@ def requests_for(operation, host):
         yield name, [ready.method, target, body.hex(), dict(ready.headers)]
 
 
+@pytest.mark.extra
 def test_every_operation_that_botocore_says_returns_a_secret_key_is_refused(
     guest, journal, boto3, account
 ):

@@ -29,6 +29,7 @@ COPY --from=downloads /out /out
 """
 
 
+@pytest.mark.extra
 def test_a_step_reaches_only_what_the_build_allows_and_gets_secrets_by_injection(api, journal):
     api.request("PUT", "/v1/secrets/token", json={"value": (secret := marker())})
     network = {"allow": [API], "inject": [bearer(API)]}
@@ -55,6 +56,7 @@ def repository(internet, tmp_path):
 
 
 @pytest.mark.usefixtures("repository")
+@pytest.mark.extra
 def test_add_fetches_files_and_repositories_through_the_gateway(api, internet, journal):
     api.request("PUT", "/v1/secrets/token", json={"value": (secret := marker())})
     internet.pages.git_authorization = f"Bearer {secret}"

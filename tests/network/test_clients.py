@@ -47,6 +47,7 @@ def test_urllib_is_served(guest, journal, secret):
     assert journal.requests("/urllib")[0].headers["authorization"] == f"Bearer {secret}"
 
 
+@pytest.mark.extra
 def test_pip_installs_from_a_private_index_whose_files_are_on_another_host(
     guest, internet, journal, secret
 ):

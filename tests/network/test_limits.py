@@ -35,6 +35,7 @@ def test_a_large_download_adds_under_20_mib_to_the_server(guest, server, full, r
     assert added < 20
 
 
+@pytest.mark.extra
 def test_a_sandbox_at_its_connection_limit_does_not_stall_another(guest, api):
     guest.probe("close_all")
     guest.allow(f"{API}:8080")

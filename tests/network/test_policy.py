@@ -85,6 +85,7 @@ def test_a_reader_of_the_log_can_wait_for_the_next_decision(guest):
     assert (first["kind"], first["host"], first["allowed"]) == ("dns", host, False)
 
 
+@pytest.mark.extra
 def test_a_fork_inherits_the_current_policy_unless_it_is_given_its_own(guest):
     guest.allow(FIRST)
     cached = guest.probe("resolve", FIRST)

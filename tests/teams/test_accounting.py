@@ -22,6 +22,7 @@ def fill(sandbox, name):
     return sandbox
 
 
+@pytest.mark.extra
 def test_df_adds_up_to_the_store_and_each_delete_frees_what_it_promised(
     new_server, seed, full, record_property
 ):

@@ -204,6 +204,7 @@ def test_a_key_is_deleted_by_its_name_unless_several_have_it(api, cli):
     assert {first, second}.isdisjoint(it["id"] for it in api.items("/v1/keys"))
 
 
+@pytest.mark.extra
 def test_a_members_builds_and_uploads_cannot_shape_anyone_elses(api, colleague):
     member = colleague("member")
     dockerfile = "FROM base\nRUN echo ${MIRROR:-default} >mirror"

@@ -56,6 +56,7 @@ def steps_run(log):
     return re.findall(r"^ +ran-(\w+)$", log, re.MULTILINE)
 
 
+@pytest.mark.extra
 def test_every_instruction_does_what_dockers_does(build, api, layout, public, tmp_path):
     (tmp_path / "src").mkdir()
     (tmp_path / "src/kept").write_text("kept")
@@ -85,6 +86,7 @@ def test_every_instruction_does_what_dockers_does(build, api, layout, public, tm
 
 
 @pytest.mark.smoke
+@pytest.mark.extra
 def test_a_rebuild_runs_only_what_changed_and_touches_no_sandbox(build, api):
     dockerfile = THREE_STEPS.format(last="old")
     old, log = build("app", dockerfile)
@@ -116,11 +118,13 @@ def test_what_cannot_be_done_is_refused_with_its_line(build, instruction):
     assert "line 3" in log
 
 
+@pytest.mark.extra
 def test_a_step_as_an_unknown_user_names_the_user(build):
     _, log = build("app", "FROM base\nUSER nosuch\nRUN true\n", status=1)
     assert 'line 3: RUN true: there is no user "nosuch"' in log
 
 
+@pytest.mark.extra
 def test_a_templates_onbuild_instructions_get_the_folder_of_the_next_build(build, tmp_path):
     build("parent", "FROM base\nONBUILD COPY note .\nONBUILD RUN cat note\n")
     (tmp_path / "note").write_text("ran-trigger\n")
@@ -135,6 +139,7 @@ def test_a_context_cannot_copy_the_hosts_files(build, tmp_path):
         assert "line 2" in log and "passwd" in log
 
 
+@pytest.mark.extra
 def test_ctrl_c_cancels_a_build_and_ends_its_vm(warren, server, api, tmp_path):
     (tmp_path / "Dockerfile").write_text("FROM base\nRUN echo waiting; sleep 1000\n")
     process = warren.start(*BUILD, "app", ".", bufsize=0)

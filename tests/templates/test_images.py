@@ -80,6 +80,7 @@ def test_a_private_images_tree_is_what_umoci_unpacks(
     assert not Path("/outside").exists()
 
 
+@pytest.mark.extra
 def test_run_builds_an_image_on_first_use_with_its_env_user_and_workdir(warren, layout, public):
     image = public.push(layout, "multi", "--dest-compress-format=zstd")
     run = (*RUN, "--template", image, "--", "sh", "-c", 'echo "$GREETING $(id -un) $PWD"')

@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 from harness import MIB
 
 # `sync` makes sure that what is mounted has reached the disk.
@@ -37,6 +38,7 @@ END
 """
 
 
+@pytest.mark.extra
 def test_a_cache_mount_lasts_between_builds_and_no_mount_is_left_in_the_template(
     build, api, tmp_path
 ):
@@ -63,6 +65,7 @@ def test_mounts_and_scripts_need_no_shell_in_the_image(build, layout, public, tm
         assert f"\n    {line}" in log
 
 
+@pytest.mark.extra
 def test_what_is_mounted_inside_a_cache_is_not_kept_in_it(build, tmp_path):
     (tmp_path / "settings.xml").write_text("password")
     run = "FROM base\nUSER root\nRUN --mount=type=cache,target=/m2"
