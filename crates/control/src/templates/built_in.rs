@@ -54,7 +54,7 @@ impl Templates {
             }
             let this = self.clone();
             let building = self.tasks.stopping.clone().run_until_cancelled_owned(async move {
-                let built = this.ensure(built_in.name, this.build_built_in(built_in)).await;
+                let built = this.ensure(built_in.name, this.build_built_in(built_in).boxed()).await;
                 built.inspect_err(
                     |error| tracing::warn!(%error, "a built-in template's build failed"),
                 )
@@ -90,7 +90,8 @@ impl Templates {
             force: false,
         };
         let recipe = built_in.recipe()?;
-        let building = warren_recipe::build(&recipe, &backend, &options);
+        // Boxed, since it is too large to be moved about on the stack.
+        let building = warren_recipe::build(&recipe, &backend, &options).boxed();
         let built = tokio::time::timeout(TIME_LIMIT, building).await.map_err(|_| too_long())?;
         let built = built.map_err(|error| {
             let refusals = String::from_iter(log.refusals().iter().map(|it| format!("{it}; ")));
