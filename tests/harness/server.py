@@ -17,7 +17,7 @@ from typing import Any
 
 from . import host
 from .api import Api, Sandbox
-from .environment import BINARY, SEED, VMM, patience, wait_until
+from .environment import BINARY, KEPT_SEEDS, SEED, VMM, patience, wait_until
 
 # VMs touch little of their memory, so no test should depend on how much this host has.
 CAPACITY_MIB = 65536
@@ -50,6 +50,7 @@ class Server:
         self.wrapper: list[str] = []
         self._process: subprocess.Popen[bytes] | None = None
         self._mark = (1 << 30) + secrets.randbits(30)
+        self._built_in_layers: list[str] = []
         self._vm_ids: set[str] = set()
         self._port = reserve_port()
         self.address = f"127.0.0.1:{self._port.getsockname()[1]}"
@@ -94,6 +95,9 @@ class Server:
 
     def restore(self, backup: Path = SEED) -> "Server":
         self.cli("restore", backup, "--data-dir", self.data_dir)
+        if str(backup).startswith(f"{KEPT_SEEDS}-"):
+            # A Dockerfile's steps leave layers beneath its template, which no row names.
+            self._built_in_layers = [it.stem for it in backup.rglob("*.disk")]
         return self
 
     def start(self, *flags: str) -> "Server":
@@ -245,9 +249,9 @@ class Server:
             return [str(value) for (value,) in db.execute(query)]
 
     def _stray_files(self) -> list[str]:
-        """What is in the store's folders, and belongs to neither `base` nor a kernel."""
+        """What is in the store's folders, and belongs to no built-in template or kernel."""
         of_base = "SELECT id FROM checkpoints WHERE cause = 'template' AND project_id IS NULL"
-        needed = ("modules", *self.column(of_base))
+        needed = ("modules", *self.column(of_base), *self._built_in_layers)
         files = [file for pattern in STORE_ENTRIES for file in self.store.glob(pattern)]
         return [str(file) for file in files if not file.name.startswith(needed)]
 

@@ -178,5 +178,4 @@ def test_the_desktop_comes_back_after_a_boot(api):
     sandbox.pause(memory=False)
     sandbox.resume()
     waiting = sandbox.start("warren-desktop", "--wait")
-    wait_until(lambda: waiting.info()["state"] != "running", "the browser is shown", 600)
-    assert waiting.info()["exit_code"] == 0
+    assert wait_until(lambda: waiting.info()["exit"], "the browser is shown", 600)["exit_code"] == 0

@@ -108,7 +108,7 @@ def test_a_seeded_stack_is_forked_and_rolled_back_with_no_restart(api, guide):
     copies = [it for it in api.sandboxes() if it.id != stack.id]
     assert len(copies) == 3
     for session in sessions:
-        assert copies[0].command(session.id).info()["state"] == "running"
+        assert copies[0].command(session.id).info()["exit"] is None
     inherited = copies[0].command(sessions[0].id)
     inherited.send(b"SELECT 'sec' || 'ond';\n")
     assert b"connection" not in inherited.wait_for_output(b"second")
