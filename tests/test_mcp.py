@@ -25,6 +25,9 @@ ABOUT_A_SANDBOX = {
     "screenshot": {},
     "read_file": {"path": "/etc/hosts"},
     "write_file": {"path": "file", "content": ""},
+    "edit_file": {"path": "file", "old": "a", "new": "b"},
+    "expose_port": {"port": 8000},
+    "list_checkpoints": {},
     "list_files": {},
     "checkpoint": {},
     "rollback": {"checkpoint": "saved"},
@@ -99,7 +102,7 @@ def test_the_tools_are_described_also_to_a_client_that_shakes_hands(api, transpo
         assert "can reach only: api.example.com" in tools.client.instructions
         listed = {tool.name: tool for tool in tools.listed()}
         assert tools.json("list_sandboxes")["sandboxes"] == []
-    assert listed.keys() == {"create_sandbox", "list_sandboxes", *ABOUT_A_SANDBOX}
+    assert listed.keys() == {"create_sandbox", "list_sandboxes", *ABOUT_A_SANDBOX} - {"screenshot"}
     for tool in listed.values():
         arguments = tool.input_schema["properties"].values()
         assert tool.description and all(argument["description"] for argument in arguments)
@@ -235,6 +238,36 @@ def test_an_image_file_comes_as_an_image_unless_it_is_too_large(tools, box):
     assert (image.mime_type, image.data) == ("image/png", data)
     box.run("truncate", "--size=1G", "chart")
     assert "make a smaller one" in tools.error("read_file", sandbox="box", path="chart")
+
+
+def test_a_template_is_offered_only_the_tools_that_may_work_in_it(api):
+    for template, special in {
+        "base": set(),
+        "desktop": {"screenshot"},
+        "own": {"run_code", "screenshot"},
+    }.items():
+        with connect(api, "http", template=template) as tools:
+            assert {tool.name for tool in tools.listed()} & {"run_code", "screenshot"} == special
+
+
+def test_an_edit_changes_one_piece_and_keeps_line_ends_and_the_mode(tools, box):
+    box.write("edited", "\ufeffone\r\ntwo\r\ntwo\r\n".encode(), mode="755")
+    file = {"sandbox": "box", "path": "edited"}
+    for old, cause in {"two": "2 times", "three": "not in the file", "": "empty"}.items():
+        assert cause in tools.error("edit_file", **file, old=old, new="x")
+    tools.texts("edit_file", **file, old="one\ntwo", new="1\n2")
+    assert box.read("edited").decode() == "\ufeff1\r\n2\r\ntwo\r\n"
+    assert tools.texts("edit_file", **file, old="\n", new="", all=True)[0] == "Replaced 3."
+    assert box.stat("edited")["mode"] == 0o755
+
+
+def test_checkpoints_are_listed_and_a_port_is_private_unless_it_was_public(tools, box, transport):
+    tools.json("checkpoint", sandbox="box", name=transport)
+    assert tools.json("list_checkpoints", sandbox="box")["checkpoints"][0]["name"] == transport
+    box.api.post(f"{box.path}/ports", port=8101, public=True)
+    urls = [tools.json("expose_port", sandbox="box", port=port)["url"] for port in (8100, 8101)]
+    exposed = {it["url"]: it["public"] for it in box.api.items(f"{box.path}/ports")}
+    assert exposed == dict(zip(urls, (False, True), strict=True))
 
 
 def test_bad_input_is_a_tool_error_that_names_its_cause(tools):

@@ -51,3 +51,21 @@ def test_an_interrupted_copy_leaves_the_old_file_and_no_draft(warren, sandbox, t
     finish(process, 128 + signal.SIGINT)
     assert os.listdir(tmp_path) == ["huge"]
     assert (tmp_path / "huge").read_text() == "old"
+
+
+def test_several_sources_go_in_out_and_between_sandboxes(warren, api, sandbox, tmp_path):
+    one, other = sandbox.id, api.create()
+    (tmp_path / "folder").mkdir()
+    for name in ("a", "folder/b"):
+        (tmp_path / name).write_text(name)
+    (tmp_path / "a").chmod(0o755)
+    assert "not a folder" in warren("cp", "a", "folder", f"{one}:new", status=1)[1]
+    warren("cp", "a", "folder", f"{one}:new/")
+
+    sources = [f"{one}:new/{name}" for name in ("missing", "a", "folder")]
+    assert "missing" in warren("cp", *sources, f"{other.id}:", status=1)[1]
+    assert (other.read("a"), other.read("folder/b")) == (b"a", b"folder/b")
+    assert other.stat("a")["mode"] == 0o755
+
+    warren("cp", f"{other.id}:a", f"{one}:new/folder", "back/")
+    assert sorted(os.listdir(tmp_path / "back")) == ["a", "folder"]

@@ -291,3 +291,11 @@ def test_a_template_is_built_with_files_tags_and_a_start_command(api, tmp_path):
     assert seen.startswith('copied a "b" \\ /')
     with pytest.raises(e2b.BuildException, match="no template"):
         Template.build(Template().from_template("missing"), "app", **size)
+
+
+def test_make_dir_over_a_file_fails_in_the_words_that_adapters_match_on(create):
+    files = create().files
+    files.write("file", "")
+    assert files.make_dir("folder") and not files.make_dir("folder")
+    with pytest.raises(Exception, match="already exists but it is not a directory"):
+        files.make_dir("file")

@@ -9,7 +9,8 @@ use warren_gateway::Rules;
 use warren_model::{Code, CreateSandbox, GitGrant, Policy, Result, Sandbox, Size, limits};
 
 /// The only template in which `run_code` works.
-const DEFAULT_TEMPLATE: &str = "code-interpreter-v1";
+pub(crate) const DEFAULT_TEMPLATE: &str = "code-interpreter-v1";
+const BUILT_IN: [&str; 4] = ["base", DEFAULT_TEMPLATE, "desktop", "docker"];
 const DEFAULT_LABEL: &str = "default";
 const LABEL_KEY: &str = "mcp";
 /// The query parameter that lists the sandboxes with a label.
@@ -38,6 +39,12 @@ impl Scope {
 
     pub(crate) fn label(&self) -> &str {
         &self.label
+    }
+
+    /// Whether its sandboxes may come from this built-in template. A project's own may be built on any.
+    pub(crate) fn may_come_from(&self, built_in: &str) -> bool {
+        let template = self.create.template.as_deref().unwrap_or(DEFAULT_TEMPLATE);
+        template == built_in || !BUILT_IN.contains(&template)
     }
 
     pub(crate) fn new_sandbox(&self, name: Option<String>) -> CreateSandbox {

@@ -46,7 +46,9 @@ impl ServerHandler for Server {
         _: Option<PaginatedRequestParams>,
         _: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        let tools = TOOLS.iter().map(|tool| (tool.describe)()).collect();
+        let may_work = |needs| self.0.scope.may_come_from(needs);
+        let offered = TOOLS.iter().filter(|tool| tool.needs.is_none_or(may_work));
+        let tools = offered.map(|tool| (tool.describe)()).collect();
         Ok(ListToolsResult::with_all_items(tools)
             .with_ttl_ms(0)
             .with_cache_scope(CacheScope::Private))

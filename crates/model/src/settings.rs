@@ -144,8 +144,9 @@ macro_rules! with_options {
             /// Unique in the project, and works wherever the id does.
             #[schema(max_length = 63, pattern = "^[A-Za-z0-9][A-Za-z0-9._-]*$")]
             pub name: Option<String>,
-            /// Variables for every command, laid over those that the sandbox has or inherits.
-            pub env: Option<BTreeMap<String, String>>,
+            /// Variables for every command, laid over those that the sandbox has or inherits. Null
+            /// removes one.
+            pub env: Option<BTreeMap<String, Option<String>>>,
             /// Labels to filter by. They replace those that the sandbox has or inherits.
             pub metadata: Option<BTreeMap<String, String>>,
             /// Limits running time, counted from now and again from each resume. 0, the default,
@@ -236,10 +237,18 @@ with_options! {
     }
 }
 
+/// Variables to set, as the options' `env` takes them.
+pub fn setting(
+    variables: impl IntoIterator<Item = (String, String)>,
+) -> BTreeMap<String, Option<String>> {
+    variables.into_iter().map(|(name, value)| (name, Some(value))).collect()
+}
+
 impl Options {
     pub fn check(&self) -> Result<()> {
         limits::check_name(self.name.as_deref(), IdKind::Sandbox)?;
-        self.env.as_ref().map_or(Ok(()), limits::check_env)?;
+        let env = self.env.iter().flatten();
+        limits::check_env(&env.map(|(k, v)| (k.clone(), v.clone().unwrap_or_default())).collect())?;
         self.metadata.as_ref().map_or(Ok(()), limits::check_metadata)?;
         check_range("disk_mib_per_s", self.disk_mib_per_s, limits::MIB_PER_S)?;
         check_range("network_mib_per_s", self.network_mib_per_s, limits::MIB_PER_S)?;

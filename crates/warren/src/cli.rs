@@ -9,9 +9,9 @@ use reqwest::header::HeaderValue;
 use warren_control::DataDir;
 
 use crate::commands::{
-    Context, access, approvals, bisect, checkpoints, console, cp, diff, e2b, events, exec, export,
-    history, jobs, mcp, network, nodes, port, run, sandboxes, secrets, ssh, storage, templates,
-    usage, volumes,
+    Context, access, approvals, bisect, checkpoints, console, cp, diff, e2b, env, events, exec,
+    export, history, jobs, mcp, network, nodes, options, port, run, sandboxes, secrets, ssh,
+    storage, templates, usage, volumes,
 };
 use crate::host::{self, cluster, doctor, down, serve, setup, sudo};
 use crate::local;
@@ -75,8 +75,13 @@ Examples:
     Ls(sandboxes::Ls),
     /// Show all about a sandbox
     Inspect(sandboxes::Inspect),
+    /// Change a sandbox's name, variables, labels or other options
+    #[command(
+        after_help = "Example:\n  warren set box --name build -e MODE=test --unset-env DEBUG"
+    )]
+    Set(options::Set),
     /// Delete sandboxes
-    #[command(after_help = "Example:\n  warren rm $(warren ls --quiet --state failed)")]
+    #[command(after_help = "Example:\n  warren ls --quiet --state failed | xargs -r warren rm")]
     Rm(sandboxes::Rm),
     /// Run a command in a sandbox
     #[command(after_help = "\
@@ -239,6 +244,9 @@ Example:
     /// Build, list and delete the templates that sandboxes start from
     #[command(subcommand)]
     Template(templates::TemplateCommand),
+    /// Print WARREN_URL and WARREN_API_KEY for the server that other commands use
+    #[command(after_help = "Example:\n  eval \"$(warren env)\"")]
+    Env,
     /// Use this server from E2B's SDKs
     #[command(subcommand)]
     E2b(e2b::E2bCommand),
@@ -351,6 +359,7 @@ impl Cli {
             Command::Run(run) => return run.run(context).await,
             Command::Exec(exec) => return exec.run(context).await,
             Command::Shell(shell) => return shell.run(context).await,
+            Command::Cp(cp) => return cp.run(context).await,
             Command::Rm(rm) => return rm.run(context).await,
             Command::Doctor(options) => {
                 return doctor::run(options.config(data_dir)?, format).await;
@@ -358,6 +367,8 @@ impl Cli {
             Command::Create(create) => create.run(context).await?,
             Command::Ls(ls) => ls.run(context).await?,
             Command::Inspect(inspect) => inspect.run(context).await?,
+            Command::Set(set) => set.run(context).await?,
+            Command::Env => env::run(context).await?,
             Command::Ps(ps) => ps.run(context).await?,
             Command::Logs(logs) => logs.run(context).await?,
             Command::Kill(kill) => kill.run(context).await?,
@@ -366,7 +377,6 @@ impl Cli {
             Command::Bisect(bisect) => bisect.run(context).await?,
             Command::Promote(promote) => promote.run(context).await?,
             Command::Ssh(ssh) => ssh.run(context).await?,
-            Command::Cp(cp) => cp.run(context).await?,
             Command::Pause(pause) => pause.run(context).await?,
             Command::Resume(resume) => resume.run(context).await?,
             Command::Checkpoint(save) => save.run(context).await?,

@@ -57,10 +57,13 @@ async fn stat(inside: AuthorizedGuest, Input(call): Input<Call>) -> Result<Json<
 
 async fn make_directory(inside: AuthorizedGuest, Input(call): Input<Call>) -> Result<Json<Value>> {
     let target = inside.target(call.path);
-    if let Ok(Details { entry, target: end, .. }) = inside.guest.describe(target.clone()).await
-        && end.as_ref().unwrap_or(&entry).kind == EntryKind::Directory
-    {
-        return Err(Code::NameTaken.because(format!("{:?} exists already", target.path)).into());
+    if let Ok(Details { entry, target: end, .. }) = inside.guest.describe(target.clone()).await {
+        // Adapters match on these words, which are those of E2B's guest daemon.
+        let (code, words) = match end.as_ref().unwrap_or(&entry).kind {
+            EntryKind::Directory => (Code::NameTaken, "directory already exists"),
+            _ => (Code::FileConflict, "path already exists but it is not a directory"),
+        };
+        return Err(code.because(format!("{words}: {}", target.path)).into());
     }
     described(&inside, inside.guest.make_directory(target).await?.path).await
 }

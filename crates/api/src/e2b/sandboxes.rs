@@ -109,7 +109,7 @@ async fn create(
         memory_mib: create.memory_mb,
         network: Some(policy),
         volumes: create.volume_mounts,
-        env: create.env_vars,
+        env: create.env_vars.map(warren_model::setting),
         metadata: create.metadata,
         timeout_s: Some(seconds(create.timeout)),
         on_timeout: Some(match (create.auto_pause, create.auto_pause_memory) {

@@ -112,7 +112,12 @@ impl SandboxRow {
         if options.timeout_s.is_some() {
             self.record.timeout_set_at = Timestamp::now();
         }
-        self.record.defaults.env.extend(options.env.clone().unwrap_or_default());
+        for (name, value) in options.env.clone().unwrap_or_default() {
+            match value {
+                Some(value) => self.record.defaults.env.insert(name, value),
+                None => self.record.defaults.env.remove(&name),
+            };
+        }
         limits::check_env(&self.record.defaults.env)
     }
 

@@ -11,6 +11,7 @@ use super::{Effect, Sandboxes, Tool, from_base64};
 use crate::answer::{Answer, IMAGE_BYTES, TEXT_BYTES, clip, image_type};
 use crate::api::{Reply, Request};
 
+const EDITED_BYTES: usize = 8 << 20;
 const LISTED_FILES: u32 = 100;
 /// Fits the longest valid file name. A hostile guest can report longer ones.
 const LINE_BYTES: usize = 512;
@@ -139,6 +140,70 @@ impl Tool for Write {
             sandboxes.api.step(Request { body: content.into(), ..request }).await?;
         let path = format!("{:?}", file.path);
         Ok(Answer::of(format!("Wrote {bytes} bytes to {}.", clip(&path, PATH_BYTES))).of_step(step))
+    }
+}
+
+/// Replace a piece of a text file in a sandbox, and leave the rest as it is. Read the file first.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Edit {
+    /// A sandbox's id or name.
+    sandbox: String,
+    /// A relative path starts at the user's home.
+    path: String,
+    /// The exact text to replace. It must occur once, unless `all` is set.
+    old: String,
+    /// What takes its place.
+    new: String,
+    /// Whether to replace every occurrence; false by default.
+    all: Option<bool>,
+}
+
+impl Tool for Edit {
+    const NAME: &'static str = "edit_file";
+    const EFFECT: Effect = Effect::Destroys;
+
+    async fn call(self, sandboxes: &Sandboxes) -> Result<Answer> {
+        check_path("path", &self.path)?;
+        let Sandbox { id, .. } = sandboxes.find(&self.sandbox).await?;
+        let (path, mut content) = (["sandboxes", &id, "files"], Vec::new());
+        let mut reply = sandboxes.api.send(Request::get(&path).with("path", &self.path)).await?;
+        reply.read_past(EDITED_BYTES, &mut content).await?;
+        let (edited, count) =
+            self.apply(&content).map_err(|why| Code::InvalidRequest.because(why))?;
+        let request = Request::new(Method::PUT, &path).with("path", self.path);
+        let (_, step): (FileInfo, _) =
+            sandboxes.api.step(Request { body: edited.into(), ..request }).await?;
+        Ok(Answer::of(format!("Replaced {count}.")).of_step(step))
+    }
+}
+
+impl Edit {
+    fn apply(&self, content: &[u8]) -> Result<(String, usize), String> {
+        let too_large =
+            || format!("the file would have over {EDITED_BYTES} bytes; use run_command");
+        if content.len() > EDITED_BYTES {
+            return Err(too_large());
+        }
+        let text = str::from_utf8(content).map_err(|_| "the file is not UTF-8; use run_command")?;
+        // A model writes LF, whatever the file has.
+        let is_crlf =
+            text.contains("\r\n") && text.matches("\r\n").count() == text.matches('\n').count();
+        let [old, new] = [&self.old, &self.new].map(|piece| match is_crlf {
+            true => piece.replace("\r\n", "\n").replace('\n', "\r\n"),
+            false => piece.clone(),
+        });
+        match text.matches(&old).count() {
+            _ if old.is_empty() => Err("`old` is empty; write_file makes a file".into()),
+            0 => Err("`old` is not in the file; copy it exactly, with its spaces".into()),
+            count @ 2.. if self.all != Some(true) => {
+                Err(format!("`old` occurs {count} times; give more of its context, or set `all`"))
+            }
+            count if text.len() - count * old.len() + count * new.len() > EDITED_BYTES => {
+                Err(too_large())
+            }
+            count => Ok((text.replace(&old, &new), count)),
+        }
     }
 }
 

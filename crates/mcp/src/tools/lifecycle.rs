@@ -16,6 +16,7 @@ use crate::api::Request;
 use crate::scope::LABEL_FILTER;
 
 const LISTED_SANDBOXES: u32 = 50;
+const LISTED_CHECKPOINTS: u32 = 50;
 const SUGGESTED_CHECKPOINTS: usize = 20;
 const COPIES: u32 = 10;
 /// Bounds a sandbox's `reason`, which may quote the guest.
@@ -109,6 +110,33 @@ impl Tool for Save {
             }
             _ => Err(lacks("checkpoint")),
         }
+    }
+}
+
+/// List the checkpoints that a sandbox can roll back to or fork from, newest first, 50 at a time.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Checkpoints {
+    /// A sandbox's id or name.
+    sandbox: String,
+    /// From an earlier call, for more.
+    cursor: Option<String>,
+}
+
+impl Tool for Checkpoints {
+    const NAME: &'static str = "list_checkpoints";
+    const EFFECT: Effect = Effect::Reads;
+
+    async fn call(self, sandboxes: &Sandboxes) -> Result<Answer> {
+        let Sandbox { id, .. } = sandboxes.find(&self.sandbox).await?;
+        let path = ["sandboxes", &id, "checkpoints"];
+        let request = Request::get(&path).page(LISTED_CHECKPOINTS, self.cursor);
+        let page: Page<Checkpoint> = sandboxes.api.read(request).await?;
+        let items = page.items.iter().map(|Checkpoint { id, name, note, cause, created_at, .. }| {
+            json!({"id": id, "name": name, "note": note, "cause": cause, "created_at": created_at})
+        });
+        let listed = json!({"checkpoints": Vec::from_iter(items), "cursor": page.next_cursor});
+        Ok(Answer::of(listed.to_string()))
     }
 }
 

@@ -5,6 +5,7 @@ mod files;
 mod history;
 mod jobs;
 mod lifecycle;
+mod ports;
 mod run;
 mod screen;
 
@@ -21,7 +22,7 @@ use crate::Scope;
 use crate::answer::Answer;
 use crate::api::{Api, Request};
 
-pub(crate) static TOOLS: [Entry; 21] = [
+pub(crate) static TOOLS: [Entry; 24] = [
     Entry::of::<lifecycle::Create>(),
     Entry::of::<lifecycle::List>(),
     Entry::of::<run::Command>(),
@@ -33,11 +34,14 @@ pub(crate) static TOOLS: [Entry; 21] = [
     Entry::of::<jobs::Kill>(),
     Entry::of::<files::Read>(),
     Entry::of::<files::Write>(),
+    Entry::of::<files::Edit>(),
     Entry::of::<files::List>(),
+    Entry::of::<ports::Expose>(),
     Entry::of::<history::List>(),
     Entry::of::<history::Patch>(),
     Entry::of::<history::Undo>(),
     Entry::of::<lifecycle::Save>(),
+    Entry::of::<lifecycle::Checkpoints>(),
     Entry::of::<lifecycle::Rollback>(),
     Entry::of::<lifecycle::Fork>(),
     Entry::of::<history::Promote>(),
@@ -77,19 +81,22 @@ enum Effect {
 trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
     const NAME: &'static str;
     const EFFECT: Effect;
+    /// The built-in template that a sandbox must come from.
+    const NEEDS: Option<&'static str> = None;
 
     fn call(self, sandboxes: &Sandboxes) -> impl Future<Output = Result<Answer>> + Send;
 }
 
 pub(crate) struct Entry {
     pub name: &'static str,
+    pub needs: Option<&'static str>,
     pub describe: fn() -> rmcp::model::Tool,
     pub call: for<'a> fn(&'a Sandboxes, JsonObject) -> BoxFuture<'a, Result<Answer>>,
 }
 
 impl Entry {
     const fn of<T: Tool>() -> Self {
-        Self { name: T::NAME, describe: describe::<T>, call: call::<T> }
+        Self { name: T::NAME, needs: T::NEEDS, describe: describe::<T>, call: call::<T> }
     }
 }
 

@@ -90,6 +90,7 @@ pub(super) struct Code {
 
 impl Tool for Code {
     const NAME: &'static str = "run_code";
+    const NEEDS: Option<&'static str> = Some(crate::scope::DEFAULT_TEMPLATE);
     const EFFECT: Effect = Effect::Runs;
 
     async fn call(self, sandboxes: &Sandboxes) -> Result<Answer> {

@@ -20,6 +20,7 @@ pub(super) struct Screenshot {
 impl Tool for Screenshot {
     const NAME: &'static str = "screenshot";
     const EFFECT: Effect = Effect::Reads;
+    const NEEDS: Option<&'static str> = Some("desktop");
 
     async fn call(self, sandboxes: &Sandboxes) -> Result<Answer> {
         let Sandbox { id, .. } = sandboxes.find(&self.sandbox).await?;

@@ -141,7 +141,7 @@ impl Vmms {
     ) -> warren_model::Result<Arc<dyn Vmm>> {
         let refusal = |why: &str| {
             Code::MemoryIncompatible.because(format!(
-                "the checkpoint's memory {why}; resume with `\"memory\": false` to boot its disk"
+                "the checkpoint's memory {why}; resume with `\"memory\": false` or `--no-memory`, to boot its disk"
             ))
         };
         let (saved_on, here) = (Platform::of(saved), self.platform());

@@ -1,16 +1,21 @@
 //! `warren cp`.
 
+use std::path::Path;
+
 use anyhow::{Result, bail, ensure};
 
 use super::Context;
-use crate::signals::Signals;
-use crate::transfer::{Download, Files, Upload};
+use crate::output::note;
+use crate::signals::{Caught, Signals};
+use crate::status::{FAILURE, SUCCESS, Status};
+use crate::transfer::{Download, Files, Relay, Upload, is_folder};
 
 #[derive(clap::Args)]
 pub(crate) struct Cp {
-    /// A local path, or SANDBOX:PATH
-    source: String,
-    /// SANDBOX:PATH, or a local path
+    /// Local paths, or SANDBOX:PATH
+    #[arg(required = true, value_name = "SOURCE")]
+    sources: Vec<String>,
+    /// SANDBOX:PATH, or a local path; a folder, if there are several sources
     destination: String,
     /// Copy out of this checkpoint of the sandbox, not its present state
     #[arg(long)]
@@ -20,41 +25,71 @@ pub(crate) struct Cp {
     user: Option<String>,
 }
 
-enum Copy {
-    In(Upload),
-    Out(Download),
+/// Each has the sandboxes that it concerns, the source's first.
+enum Copy<'a> {
+    In(&'a str, Upload),
+    Out(&'a str, Download),
+    Between(&'a str, &'a str, Relay<'a>),
 }
 
 impl Cp {
-    pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let (sandbox, copy) = match (in_sandbox(&self.source), in_sandbox(&self.destination)) {
+    /// As with `scp`, a failure to copy one source does not stop the others.
+    pub(crate) async fn run(self, context: &Context) -> Result<Status> {
+        let copies = self.sources.iter().map(|it| self.plan(it)).collect::<Result<Vec<_>>>()?;
+        let client = context.connect().await?;
+        let to = |sandbox| Files {
+            client: &client,
+            sandbox,
+            user: self.user.as_deref(),
+            checkpoint: None,
+        };
+        let from = |sandbox| Files { checkpoint: self.checkpoint.as_deref(), ..to(sandbox) };
+        if copies.len() > 1 {
+            let is_folder = match in_sandbox(&self.destination) {
+                Some((sandbox, path)) => is_folder(to(sandbox), path).await?,
+                None => self.destination.ends_with('/') || Path::new(&self.destination).is_dir(),
+            };
+            ensure!(is_folder, "{:?} is not a folder; end it with / to make one", self.destination);
+        }
+        // Catch signals, so that an interrupt leaves no half-written file.
+        let (mut signals, mut status) = (Signals::catch()?, SUCCESS);
+        for copy in copies {
+            let copying = async {
+                match copy {
+                    Copy::In(sandbox, upload) => upload.send(to(sandbox)).await,
+                    Copy::Out(sandbox, download) => download.fetch(from(sandbox)).await,
+                    Copy::Between(one, other, relay) => relay.copy(from(one), to(other)).await,
+                }
+            };
+            match signals.interrupt(copying).await {
+                Ok(()) => {}
+                Err(error) if error.is::<Caught>() || self.sources.len() == 1 => return Err(error),
+                Err(error) => {
+                    note(format_args!("{error:#}"));
+                    status = FAILURE;
+                }
+            }
+        }
+        Ok(status)
+    }
+
+    fn plan<'a>(&'a self, source: &'a str) -> Result<Copy<'a>> {
+        Ok(match (in_sandbox(source), in_sandbox(&self.destination)) {
             (None, Some((sandbox, path))) => {
                 ensure!(
                     self.checkpoint.is_none(),
                     "a checkpoint cannot change; --checkpoint is only for copying out"
                 );
-                (sandbox, Copy::In(Upload::prepare(&self.source, Some(path))?))
+                Copy::In(sandbox, Upload::prepare(source, Some(path))?)
             }
             (Some((sandbox, path)), None) => {
-                (sandbox, Copy::Out(Download::prepare(path, Some(&self.destination))?))
+                Copy::Out(sandbox, Download::prepare(path, Some(&self.destination))?)
             }
-            _ => bail!(
-                "exactly one side must be SANDBOX:PATH; put ./ before a local name that has a colon"
-            ),
-        };
-        let client = context.connect().await?;
-        let files = Files {
-            client: &client,
-            sandbox,
-            user: self.user.as_deref(),
-            checkpoint: self.checkpoint.as_deref(),
-        };
-        // Catch signals, so that an interrupt leaves no half-written file.
-        let mut signals = Signals::catch()?;
-        match copy {
-            Copy::In(upload) => signals.interrupt(upload.send(files)).await,
-            Copy::Out(download) => signals.interrupt(download.fetch(files)).await,
-        }
+            (Some((one, source)), Some((other, destination))) => {
+                Copy::Between(one, other, Relay::prepare(source, destination)?)
+            }
+            (None, None) => bail!("{source:?} or the destination must be SANDBOX:PATH"),
+        })
     }
 }
 

@@ -1,10 +1,11 @@
 //! `warren exec` and `warren shell`.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use warren_client::escape;
 use warren_model::{StartCommand, StartedCommand};
 
 use super::{Context, Pair, map, variable};
+use crate::output::Format;
 use crate::process::{self, LOGIN_SHELL, Timeout};
 use crate::signals::Signals;
 use crate::status::{SUCCESS, Status};
@@ -62,7 +63,8 @@ pub(super) struct Invocation {
 }
 
 impl Invocation {
-    pub(super) fn checked(&self) -> Result<StartCommand> {
+    pub(super) fn checked(&self, format: Format) -> Result<StartCommand> {
+        ensure!(!self.tty || format == Format::Text, "a terminal has no JSON; leave out --json");
         Ok(StartCommand {
             pty: self.tty.then(process::terminal_size),
             open_stdin: Some(true),
@@ -93,9 +95,17 @@ impl Exec {
             process::note_crash(&started);
             return context.format.show(&started, |it| escape(&it.id)).map(|()| SUCCESS);
         }
-        let command = self.invocation.checked()?;
+        let command = self.invocation.checked(context.format)?;
         let client = context.connect().await?;
-        process::run(&client, &self.sandbox, &command, Timeout::Users, &mut Signals::catch()?).await
+        process::run(
+            &client,
+            &self.sandbox,
+            &command,
+            Timeout::Users,
+            context.format,
+            &mut Signals::catch()?,
+        )
+        .await
     }
 }
 

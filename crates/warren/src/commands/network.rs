@@ -65,7 +65,7 @@ impl Access {
     pub(super) fn grant(&self, create: &mut CreateSandbox) -> Result<Mirrors> {
         let (policy, mut mirrors) = self.resolve()?;
         create.network = Some(policy);
-        let mut env = std::mem::take(&mut mirrors.env);
+        let mut env = warren_model::setting(std::mem::take(&mut mirrors.env));
         env.extend(create.env.take().unwrap_or_default());
         create.env = Some(env).filter(|env| !BTreeMap::is_empty(env));
         Ok(mirrors)

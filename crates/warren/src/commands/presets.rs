@@ -116,7 +116,10 @@ impl Mirrors {
 
     pub(super) async fn apply(&self, client: &Client, sandbox: &str) -> Result<()> {
         if !self.env.is_empty() {
-            let options = Options { env: Some(self.env.clone()), ..Options::default() };
+            let options = Options {
+                env: Some(warren_model::setting(self.env.clone())),
+                ..Options::default()
+            };
             client
                 .request(Method::PATCH, &["sandboxes", sandbox])
                 .await?

@@ -20,7 +20,7 @@ use super::presets::Mirrors;
 use super::sandboxes::Origin;
 use super::templates::build_on_first_use;
 use super::{Context, Pair, map, pair};
-use crate::output::note;
+use crate::output::{Format, note};
 use crate::process::{self, Timeout};
 use crate::progress::Progress;
 use crate::signals::{Caught, Signals};
@@ -59,7 +59,7 @@ pub(crate) struct Run {
 
 impl Run {
     pub(crate) async fn run(self, context: &Context) -> Result<Status> {
-        let command = self.invocation.checked()?;
+        let command = self.invocation.checked(context.format)?;
         let inputs =
             self.inputs.iter().map(|input| prepare_input(input)).collect::<Result<Vec<_>>>()?;
         let outputs =
@@ -82,7 +82,8 @@ impl Run {
 
         let user = self.invocation.program.surroundings.user.as_deref();
         let files = Files { client: &client, sandbox: &id, user, checkpoint: None };
-        let mut job = Job { files, signals, launched: false, holds_output: false };
+        let mut job =
+            Job { files, format: context.format, signals, launched: false, holds_output: false };
         let outcome = job.carry_out(creating, &mirrors, inputs, &command, &outputs).await;
         if outcome.is_ok() {
             // Only advice, so a failure here does not change how the run ends.
@@ -157,6 +158,7 @@ async fn update(client: &Client, sandbox: &str, options: &Options) -> Result<()>
 
 struct Job<'a> {
     files: Files<'a>,
+    format: Format,
     signals: Signals,
     launched: bool,
     /// An output could not be saved, so the sandbox has its only copy.
@@ -182,8 +184,15 @@ impl Job<'_> {
             self.signals.interrupt(Progress::during("Copying in", input.send(self.files))).await?;
         }
 
-        let commands_status =
-            process::run(client, sandbox, command, Timeout::OurLease, &mut self.signals).await?;
+        let commands_status = process::run(
+            client,
+            sandbox,
+            command,
+            Timeout::OurLease,
+            self.format,
+            &mut self.signals,
+        )
+        .await?;
 
         let mut status = commands_status;
         for output in outputs {

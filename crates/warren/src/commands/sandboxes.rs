@@ -2,18 +2,19 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use warren_client::escape;
 use warren_model::{
-    CreateSandbox, ForkSandbox, OnCrash, OnTimeout, Outcome, Page, PauseSandbox, Project,
-    ResumeSandbox, Sandbox, State, word,
+    CreateSandbox, ForkSandbox, Outcome, Page, PauseSandbox, Project, ResumeSandbox, Sandbox,
+    State, word,
 };
 
 use super::network::Access;
+use super::options::{OptionFlags, with_option_flags};
 use super::size::Size;
 use super::templates::build_on_first_use;
 use super::volumes::Mounts;
-use super::{Context, Pair, api_word, map, metadata_filter, pair, variable};
+use super::{Context, Pair, api_word, map, metadata_filter, pair};
 use crate::output::{self, note, or_dash};
 use crate::progress::Progress;
 use crate::signals::Signals;
@@ -58,72 +59,6 @@ impl Origin {
             ..CreateSandbox::default()
         }
     }
-}
-
-#[derive(clap::Args)]
-struct OptionFlags {
-    /// A name, which works wherever the id does
-    #[arg(long)]
-    name: Option<String>,
-    /// Set a variable for every command; a NAME alone passes on the value that it has here
-    #[arg(short, long, value_name = "NAME=VALUE", value_parser = variable)]
-    env: Vec<Pair>,
-    /// A label to filter by
-    #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
-    metadata: Vec<Pair>,
-    /// Limit running time, counted again from each resume [default: 0, no limit]
-    #[arg(long, value_name = "SECONDS")]
-    timeout: Option<u32>,
-    /// What --timeout does: pause, pause_without_memory or delete [default: pause]
-    #[arg(long, value_name = "ACTION", value_parser = api_word::<OnTimeout>)]
-    on_timeout: Option<OnTimeout>,
-    /// Pause after this long with no request, command or busy process; 0 for never [default: 900]
-    #[arg(long, value_name = "SECONDS")]
-    idle_timeout: Option<u32>,
-    /// Stay paused until `warren resume`, whatever requests come
-    #[arg(long)]
-    no_auto_resume: bool,
-    /// Delete the sandbox once it has been paused for this long [default: 0, never]
-    #[arg(long, value_name = "SECONDS")]
-    paused_retention: Option<u32>,
-    /// Time between automatic checkpoints; 0 for none [default: 60]
-    #[arg(long, value_name = "SECONDS")]
-    checkpoint_interval: Option<u32>,
-    /// After a crash: reboot keeps the files, and rewind goes back to the newest checkpoint
-    /// [default: reboot]
-    #[arg(long, value_name = "ACTION", value_parser = api_word::<OnCrash>)]
-    on_crash: Option<OnCrash>,
-    /// Limit the disk's reads and writes together [default: 0, no limit]
-    #[arg(long, value_name = "N")]
-    disk_mib_per_s: Option<u32>,
-    /// Limit what goes through the gateway, both ways together [default: 0, no limit]
-    #[arg(long, value_name = "N")]
-    network_mib_per_s: Option<u32>,
-    /// Take no checkpoints for steps. They are still listed, but cannot be undone
-    #[arg(long)]
-    no_undo: bool,
-}
-
-/// Copies [`OptionFlags`] into a request. A macro, since the requests repeat these fields.
-macro_rules! with_option_flags {
-    ($settings:expr, $request:ident { $($rest:tt)* }) => {
-        $request {
-            name: $settings.name,
-            env: map(&$settings.env),
-            metadata: map(&$settings.metadata),
-            timeout_s: $settings.timeout,
-            on_timeout: $settings.on_timeout,
-            idle_timeout_s: $settings.idle_timeout,
-            auto_resume: $settings.no_auto_resume.then_some(false),
-            paused_retention_s: $settings.paused_retention,
-            checkpoint_interval_s: $settings.checkpoint_interval,
-            on_crash: $settings.on_crash,
-            disk_mib_per_s: $settings.disk_mib_per_s,
-            network_mib_per_s: $settings.network_mib_per_s,
-            undo: $settings.no_undo.then_some(false),
-            $($rest)*
-        }
-    };
 }
 
 #[derive(clap::Args)]
@@ -355,6 +290,13 @@ impl Resume {
             queue_s: self.queueing.queue,
         };
         let client = context.connect().await?;
+        if !self.no_memory && vcpus.or(memory_mib).or(disk_mib).is_some() {
+            let size = client.get::<Sandbox>(&["sandboxes", &self.sandbox]).await?.size;
+            ensure!(
+                size.with(vcpus, memory_mib, disk_mib)? == size,
+                "memory cannot be loaded at another size; add --no-memory, to boot the disk afresh"
+            );
+        }
         let path = ["sandboxes", &self.sandbox, "resume"];
         context.format.show_only_json(
             &Progress::during("Resuming", client.change_sandbox(&path, &resume)).await?,

@@ -2,6 +2,7 @@
 //! and we give its output and its status.
 
 mod ends;
+mod gathered;
 mod local_terminal;
 mod pipes;
 mod stdio;
@@ -22,9 +23,10 @@ use warren_model::{
 
 use self::ends::{Input, Sizes};
 pub(crate) use self::ends::{Sink, Stream};
+use self::gathered::Gathered;
 pub(crate) use self::local_terminal::size as terminal_size;
 use self::stdio::Stdio;
-use crate::output::note;
+use crate::output::{Format, note};
 use crate::signals::{Caught, Signals};
 use crate::status::{Status, TIMED_OUT};
 
@@ -77,6 +79,7 @@ pub(crate) async fn run(
     sandbox: &str,
     command: &StartCommand,
     timeout: Timeout,
+    format: Format,
     signals: &mut Signals,
 ) -> Result<Status> {
     let (process, attach) =
@@ -84,7 +87,12 @@ pub(crate) async fn run(
     let has_terminal = command.pty.is_some();
     let exchange = async {
         let (_raw_mode, sizes) = has_terminal.then(local_terminal::take_over).transpose()?.unzip();
-        process.exchange(attach, stdio::read_input(), sizes, Stdio).await
+        if format == Format::Text {
+            return process.exchange(attach, stdio::read_input(), sizes, Stdio).await;
+        }
+        let gathered = Gathered::default();
+        let exit = process.exchange(attach, stdio::read_input(), sizes, &gathered).await?;
+        format.show_only_json(&gathered.result(&process.id, &exit)).map(|()| exit)
     };
     let (error, farewell) = tokio::select! {
         outcome = exchange => match outcome {

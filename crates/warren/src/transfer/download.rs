@@ -15,11 +15,8 @@ use warren_client::{Unreached, code_of};
 use warren_model::{Code, FileType, limits};
 
 use super::folder::Folder;
-use super::{Files, PIECES_AHEAD, base_name};
+use super::{Files, PIECES_AHEAD, PLAIN_MODE, base_name};
 use crate::output::note;
-
-/// The mode for a file reached through a symlink, whose own mode is meaningless.
-const PLAIN_MODE: u32 = 0o644;
 
 pub(crate) struct Download {
     pub remote: String,

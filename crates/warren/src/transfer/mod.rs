@@ -7,6 +7,7 @@
 mod download;
 mod folder;
 mod pack;
+mod relay;
 mod upload;
 
 use anyhow::Result;
@@ -15,8 +16,11 @@ use warren_client::{Client, Request};
 use warren_model::FileInfo;
 
 pub(crate) use self::download::Download;
-pub(crate) use self::upload::Upload;
+pub(crate) use self::relay::Relay;
+pub(crate) use self::upload::{Upload, is_folder};
 
+/// The mode for a file reached through a symlink, whose own mode is meaningless.
+const PLAIN_MODE: u32 = 0o644;
 /// How many chunks may be queued between the network and the disk.
 const PIECES_AHEAD: usize = 16;
 

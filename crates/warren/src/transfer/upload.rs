@@ -56,12 +56,7 @@ impl Upload {
 
     async fn put(self, files: Files<'_>) -> Result<()> {
         let remote = self.remote.as_deref().unwrap_or("./");
-        let path = match &self.name {
-            Some(name) if is_folder(files, remote).await? => {
-                format!("{}/{name}", remote.trim_end_matches('/'))
-            }
-            _ => remote.to_owned(),
-        };
+        let path = place_in(files, remote, self.name.as_deref()).await?;
         match self.source {
             Source::File { file, mode } => {
                 let body = Body::wrap_stream(ReaderStream::with_capacity(
@@ -98,7 +93,17 @@ impl Upload {
     }
 }
 
-async fn is_folder(files: Files<'_>, path: &str) -> Result<bool> {
+/// Where a copy called `name` goes. Without a name it is a folder's contents.
+pub(super) async fn place_in(files: Files<'_>, remote: &str, name: Option<&str>) -> Result<String> {
+    Ok(match name {
+        Some(name) if is_folder(files, remote).await? => {
+            format!("{}/{name}", remote.trim_end_matches('/'))
+        }
+        _ => remote.to_owned(),
+    })
+}
+
+pub(crate) async fn is_folder(files: Files<'_>, path: &str) -> Result<bool> {
     if path.ends_with('/') {
         return Ok(true);
     }

@@ -115,7 +115,7 @@ fn choose(nodes: &mut [Candidate<'_>], need: &Need<'_>, count: usize) -> Result<
         fit.retain(|&index| nodes[index].report.loads(series));
         if fit.is_empty() {
             return Err(Code::MemoryIncompatible.because(format!(
-                "the checkpoint's memory was saved by {series}, which no ready node can load; add one that can, or resume with `\"memory\": false` to boot its disk"
+                "the checkpoint's memory was saved by {series}, which no ready node can load; add one that can, or resume with `\"memory\": false` or `--no-memory`, to boot its disk"
             )));
         }
     }
