@@ -24,6 +24,7 @@ pytestmark = pytest.mark.host_only
 
 INTERPRETER = "builds the interpreter's template, which takes minutes and package mirrors"
 STACKS = "is run by the tests in tests/stacks, or stands for what they do"
+PACKAGES = "is run by own_sdks/test_packages.py, or stands for what that does"
 KUBERNETES = "needs a Kubernetes cluster"
 SYSTEMD = "changes the host's systemd"
 CLUSTER = "needs a cluster"
@@ -32,6 +33,8 @@ DIAGRAM = "is a diagram"
 
 NOT_RUN = {
     ("README.md", "scripts/quickstart"): "installs packages as root, and runs this suite",
+    ("README.md", "from warren"): PACKAGES,
+    ("README.md", "import {"): PACKAGES,
     ("CONTRIBUTING.md", "scripts/test"): SUITE,
     ("deploy/README.md", "docker build --platform"): "needs Docker and a registry",
     ("deploy/README.md", "kubectl label node"): KUBERNETES,
@@ -58,6 +61,8 @@ NOT_RUN = {
     ("docs/operations.md", "warren node drain"): CLUSTER,
     ("docs/performance.md", "warren bench"): "takes minutes, and a quiet host",
     ("docs/performance.md", "cargo build"): "runs a part of this suite",
+    ("docs/sdks.md", "pip install"): PACKAGES,
+    ("docs/sdks.md", "from warren.inspect"): PACKAGES,
     ("docs/security.md", "scripts/containment"): "runs a part of this suite",
     ("docs/storage.md", '{"created_unix_ms"'): "is a file that the server writes",
     ("docs/tutorial.md", "scripts/quickstart"): "installs programs as root",

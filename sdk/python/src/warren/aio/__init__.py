@@ -1,0 +1,1 @@
+"""The asynchronous client. All of `sync` but its `runtime` is generated from these files."""

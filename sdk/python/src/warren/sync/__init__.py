@@ -1,0 +1,1 @@
+"""The synchronous client. All of it but `runtime` is generated from `aio`."""

@@ -1,0 +1,1 @@
+"""Warren's own SDKs. `sdks` has the tests of E2B's."""
