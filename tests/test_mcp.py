@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -259,6 +260,11 @@ def test_an_edit_changes_one_piece_and_keeps_line_ends_and_the_mode(tools, box):
     assert box.read("edited").decode() == "\ufeff1\r\n2\r\ntwo\r\n"
     assert tools.texts("edit_file", **file, old="\n", new="", all=True)[0] == "Replaced 3."
     assert box.stat("edited")["mode"] == 0o755
+
+    box.write("edited", b"abcd")
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda it: tools.texts("edit_file", **file, old=it, new="-"), "abcd"))
+    assert box.read("edited") == b"----"
 
 
 def test_checkpoints_are_listed_and_a_port_is_private_unless_it_was_public(tools, box, transport):

@@ -60,7 +60,9 @@ def test_several_sources_go_in_out_and_between_sandboxes(warren, api, sandbox, t
         (tmp_path / name).write_text(name)
     (tmp_path / "a").chmod(0o755)
     assert "not a folder" in warren("cp", "a", "folder", f"{one}:new", status=1)[1]
-    warren("cp", "a", "folder", f"{one}:new/")
+    assert "missing" in warren("cp", "missing", "a", "folder", f"{one}:new/", status=1)[1]
+    for place in (".", "new/folder"):
+        assert "inside it" in warren("cp", f"{one}:new", f"{one}:{place}", status=1)[1]
 
     sources = [f"{one}:new/{name}" for name in ("missing", "a", "folder")]
     assert "missing" in warren("cp", *sources, f"{other.id}:", status=1)[1]

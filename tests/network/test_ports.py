@@ -112,6 +112,18 @@ def test_a_dev_server_sees_its_own_page_as_local_and_any_other_as_foreign(guest,
     assert redirect.headers["location"] == f"{url}/next?a"
 
 
+def test_a_client_can_neither_forge_nor_remove_what_the_server_is_told(guest, browser):
+    url = guest.expose(PORT, public=True, host_header="local")["url"]
+    sent = {"Warren-Port-Access": "token", "Own": "1"}
+    sent["Connection"] = "Warren-Port-Access, warren-port-url, Host, Own"
+    seen = headers_in(browser.get(url, headers=sent).text)
+    assert (seen["warren-port-access"], seen["warren-port-url"]) == ("public", url)
+    assert "host" in seen and "own" not in seen
+
+    token = {"Warren-Port-Token": guest.expose(PORT, public=False)["token"]}
+    assert headers_in(browser.get(url, headers=token).text)["warren-port-access"] == "token"
+
+
 def test_a_port_can_keep_its_host_or_name_another(guest, browser):
     url = guest.expose(PORT)["url"]
     public = urlsplit(url).netloc

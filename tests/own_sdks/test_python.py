@@ -1,5 +1,6 @@
 """The Python SDK. Its synchronous half is generated from the other, so most tests use only that."""
 
+import asyncio
 import io
 import os
 import signal
@@ -172,6 +173,35 @@ def test_a_cancelled_task_kills_its_command_and_deletes_its_sandbox(api, backend
 
     anyio.run(main, backend=backend)
     assert api.sandboxes() == []
+
+
+@pytest.mark.parametrize("path", ["/sandboxes", "/fork", "/commands"])
+def test_what_a_cancelled_request_began_is_undone(api, path):
+    async def main():
+        async def cancel(response):
+            if response.request.url.path.endswith(path) and not cancelled:
+                cancelled.append(task.cancel())
+                await asyncio.sleep(0)
+
+        task, cancelled = asyncio.current_task(), []
+        async with warren.AsyncClient() as client:
+            client.transport.http.event_hooks["response"] = [cancel]
+            box = await warren.AsyncSandbox.create(client=client, memory_mib=MEMORY_MIB)
+            await (box.fork() if path == "/fork" else box.run("sleep 600"))
+
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(main())
+    assert len(api.sandboxes()) == (path != "/sandboxes")
+    if path == "/commands":
+        (command,) = api.items(f"{api.sandboxes()[0].path}/commands")
+        assert api.sandboxes()[0].command(command["id"]).output().last.data["exit_code"] == 137
+
+
+def test_an_admin_acts_in_the_project_that_the_environment_names(server, api, monkeypatch):
+    monkeypatch.setenv("WARREN_PROJECT", api.project)
+    with warren.Client(key=server.admin.key) as client:
+        client.volumes.create("there", size_mib=64)
+    assert [it["name"] for it in api.items("/v1/volumes")] == ["there"]
 
 
 @pytest.mark.one_machine("has a local server")

@@ -1,6 +1,7 @@
 """E2B's SDKs, unchanged, against a real server."""
 
 import asyncio
+import json
 import urllib.request
 
 import httpx
@@ -299,3 +300,23 @@ def test_make_dir_over_a_file_fails_in_the_words_that_adapters_match_on(create):
     assert files.make_dir("folder") and not files.make_dir("folder")
     with pytest.raises(Exception, match="already exists but it is not a directory"):
         files.make_dir("file")
+
+
+def test_templates_and_logs_are_listed_as_e2bs_command_line_reads_them(api, create):
+    def get(path, **query):
+        return api.request("GET", path, params=query, headers={"X-API-Key": api.key}).json()
+
+    assert [(it["templateID"], it["aliases"]) for it in get("/templates")] == [("base", ["base"])]
+    sandbox = create()
+    sandbox.pause()
+    path = f"/sandboxes/{sandbox.sandbox_id}/logs"
+    lines = [json.loads(it["line"]) for it in get(path)["logs"]]
+    assert (lines[0]["message"], lines[-1]["message"]) == ("sandbox.created", "sandbox.paused")
+    assert get(path, start=1 << 50)["logs"] == []
+
+
+@pytest.mark.extra
+def test_set_user_makes_its_user(api):
+    template = Template().from_template("base").set_user("alice").run_cmd("sudo touch /made")
+    Template.build(template, "own-user", memory_mb=MEMORY_MIB)
+    assert api.create(template="own-user").sh("test -e /made; whoami") == "alice"

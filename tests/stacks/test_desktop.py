@@ -34,6 +34,7 @@ class Shop(BaseHTTPRequestHandler):
         body = f'<title>Hello {user}</title><body style="background: #0f0">' if user else LOGIN
         self.send_response(200)
         self.send_header("Content-Type", "text/html")
+        self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body.encode())
 
@@ -44,6 +45,7 @@ class Shop(BaseHTTPRequestHandler):
         self.send_response(303)
         self.send_header("Set-Cookie", f"{cookie}; HttpOnly; Secure")
         self.send_header("Location", "/")
+        self.send_header("Content-Length", "0")
         self.end_headers()
 
 
@@ -80,7 +82,7 @@ BLUE, GREEN = (False, False, True), (False, True, False)
 
 
 def until_shown(colour, screenshot):
-    wait_until(lambda: middle_of(screenshot()) == colour, f"the screen shows {colour}", 300)
+    wait_until(lambda: middle_of(screenshot()) == colour, f"the screen shows {colour}", 150)
 
 
 def test_a_logged_in_browser_is_forked_and_both_copies_stay_logged_in(api):
@@ -142,7 +144,7 @@ def test_e2bs_desktop_sdk(api):
     desktop.stream.stop()
 
     # That viewer's port was public, as all are by default. The browser's is refused all the same.
-    claim = {"Warren-Port-Access": "token"}
+    claim = {"Warren-Port-Access": "token", "Connection": "Warren-Port-Access, Warren-Port-Url"}
     reply = httpx.get(f"http://{desktop.get_host(9222)}/json", headers=claim, timeout=patience())
     assert reply.status_code == 403 and "public port" in reply.text
 

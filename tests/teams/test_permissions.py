@@ -64,7 +64,6 @@ def test_a_viewer_has_no_route_that_changes_anything_or_reads_from_a_guest(route
         "/mcp",
         # These only say that they are not supported.
         "/templates/{id}/builds",
-        "/v2/templates",
         "/v2/templates/{id}",
     }
     private = re.compile("/(files|commands|diff|ports|export)")

@@ -85,7 +85,9 @@ def test_base_cannot_be_replaced_or_deleted(api):
         api.delete("/v1/templates/base")
 
 
-def test_a_projects_own_docker_hides_the_built_in_one_and_starts_no_build(api, sandbox):
+def test_a_projects_own_docker_hides_the_built_in_one_and_starts_no_build(server, api, sandbox):
+    ours = server.environment(WARREN_URL=api.url, WARREN_API_KEY=api.key)
+    assert "hide" in server.cli("create", "--template=docker:latest", env=ours, check=False).stderr
     with refused("template_not_found"):
         api.create(template="docker:latest")
     sandbox.write("mine", b"")

@@ -81,8 +81,11 @@ export class Sandbox implements AsyncDisposable {
 
   /** Returns whether any sandbox was kept. */
   async #cleanUp(): Promise<boolean> {
-    const kept = await Promise.all([...this.#forks].map((fork) => fork.#cleanUp()));
+    const forks = [...this.#forks].map((fork) => fork.#cleanUp());
+    // One failure must not spare the others.
+    await Promise.allSettled(forks);
     if (!this.#isKept) await this.delete();
+    const kept = await Promise.all(forks);
     if (this.#isKept || kept.includes(true)) return true;
     for (const checkpoint of this.#unnamedCheckpoints) {
       const deleting = this.#transport.call("DELETE", route("checkpoints", checkpoint));

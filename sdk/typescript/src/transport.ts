@@ -9,7 +9,7 @@ export interface Connection {
   url?: string;
   /** WARREN_API_KEY by default, and then the local server's. */
   key?: string;
-  /** Another project for an admin to act in. */
+  /** Another project for an admin to act in; WARREN_PROJECT by default. */
   project?: string;
   /** How long a request that fails for a passing reason is repeated; 60 by default. */
   retry_s?: number;
@@ -91,8 +91,11 @@ export class Transport {
 
   /** One attempt, whose body is yet to be read. */
   async open(url: URL | string, init: RequestInit): Promise<Response> {
-    const request = new Request(url, { ...init, redirect: "manual" });
-    const response = await fetch(request).catch(unreachable(request.url, init.signal));
+    // Under any other setting, fetch keeps a copy of a stream, in case it has to send it again.
+    const request = new Request(url, { ...init, redirect: "error", window: null });
+    const response = await fetch(request, { window: null }).catch(
+      unreachable(request.url, init.signal),
+    );
     if (response.ok) return response;
     if (response.headers.get("content-type")?.startsWith("application/problem+json")) {
       throw new ApiError((await response.json()) as Api["Problem"]);
@@ -116,7 +119,7 @@ export class Transport {
     for (const [name, value] of Object.entries(query)) {
       for (const item of [value ?? []].flat()) url.searchParams.append(name, String(item));
     }
-    const { project } = this.#connection;
+    const project = this.#connection.project || globalThis.process?.env.WARREN_PROJECT;
     const hasKey = method === "POST" && content === undefined;
     const init: RequestInit = {
       method,

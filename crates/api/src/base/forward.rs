@@ -15,8 +15,7 @@ use super::request_guard::RequestGuard;
 
 /// The limit on the head of the guest's response.
 const HEAD_BYTES: usize = 128 << 10;
-const HOP_BY_HOP: [&str; 8] = [
-    "connection",
+const HOP_BY_HOP: [&str; 7] = [
     "keep-alive",
     "proxy-authenticate",
     "proxy-authorization",
@@ -75,11 +74,21 @@ async fn splice(client: OnUpgrade, guest: OnUpgrade) {
     }
 }
 
-fn renew_hop_by_hop(headers: &mut HeaderMap, websocket: bool) {
+/// Removes `Connection` and the headers that it names, but for `Upgrade`. Call it before adding a
+/// header that the guest relies on, or a client could have that one removed.
+pub(crate) fn remove_connection_options(headers: &mut HeaderMap) {
     let listed = headers.get_all(CONNECTION).into_iter().filter_map(|names| names.to_str().ok());
     let listed: Vec<_> =
         listed.flat_map(|names| names.split(',')).map(|name| name.trim().to_owned()).collect();
-    for name in listed.iter().map(String::as_str).chain(HOP_BY_HOP) {
+    for name in listed.iter().filter(|name| !name.eq_ignore_ascii_case(UPGRADE.as_str())) {
+        headers.remove(name);
+    }
+    headers.remove(CONNECTION);
+}
+
+fn renew_hop_by_hop(headers: &mut HeaderMap, websocket: bool) {
+    remove_connection_options(headers);
+    for name in HOP_BY_HOP {
         headers.remove(name);
     }
     if websocket {

@@ -1,20 +1,24 @@
-//! Lifecycle events, and their webhooks.
+//! Lifecycle events, their webhooks, and a sandbox's log, which is made of its events.
+
+use std::time::Duration;
 
 use axum::http::StatusCode;
 use axum::routing::get;
 use axum::{Extension, Json};
 use serde::Deserialize;
-use serde_json::Value;
-use warren_control::{Caller, E2bQuery, E2bWebhook};
+use serde_json::{Value, json};
+use warren_control::{Caller, E2bQuery, E2bWebhook, EventQuery};
 
 use super::state::{Routes, Shared};
 use crate::base::extract::{Input, Path, Query};
 use crate::base::problem::Result;
 
 const DEFAULT_LIMIT: u32 = 10;
+const LOG_LINES: u32 = 1000;
 
 pub(super) fn routes() -> Routes {
     Routes::new()
+        .route("/sandboxes/{id}/logs", get(log))
         .route("/events/sandboxes", get(list))
         .route("/events/sandboxes/{id}", get(list))
         .route("/events/webhooks", get(webhooks).post(create))
@@ -51,6 +55,29 @@ async fn list(
         oldest_first: order_asc.is_some_and(|word| word.eq_ignore_ascii_case("true")),
     };
     Ok(Json(e2b.control.events.e2b_events(&caller, query).await?))
+}
+
+#[derive(Deserialize)]
+struct Since {
+    /// In milliseconds since 1970.
+    start: Option<i64>,
+}
+
+async fn log(
+    e2b: Shared,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<String>,
+    Query(Since { start }): Query<Since>,
+) -> Result<Json<Value>> {
+    let query = EventQuery { sandbox: Some(id), newest_first: true, ..EventQuery::default() };
+    let mut reader = e2b.control.events.reader(&caller, query).await?;
+    let events = reader.next(LOG_LINES, Duration::ZERO).await?.items.into_iter().rev();
+    let lines = events.filter(|it| Some(it.time.as_millisecond()) >= start).map(|event| {
+        let line =
+            json!({"level": "info", "logger": "warren", "message": event.kind, "data": event.data});
+        json!({"timestamp": event.time, "line": line.to_string()})
+    });
+    Ok(Json(json!({"logs": Vec::from_iter(lines), "logEntries": []})))
 }
 
 async fn webhooks(e2b: Shared, Extension(caller): Extension<Caller>) -> Result<Json<Value>> {

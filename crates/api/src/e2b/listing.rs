@@ -11,12 +11,10 @@ use warren_model::{HostHeader, OnTimeout, Sandbox, State};
 
 use super::access::Subject;
 use super::state::Shared;
-use super::{Pages, listed, network, templates};
+use super::{ENVD_VERSION, Pages, listed, network, templates};
 use crate::base::extract::Query;
 use crate::base::problem::{Result, invalid};
 
-/// The SDKs enable features by this version, and it is the first that has them all.
-pub(super) const ENVD_VERSION: &str = "0.6.4";
 pub(super) const CLIENT_ID: &str = "warren";
 
 /// The `endAt` of a sandbox that has no timeout.

@@ -49,6 +49,8 @@ use crate::base::domain::Domain;
 use crate::base::origin::Origin;
 use crate::base::problem::{Refusal, Result, invalid};
 
+/// The SDKs enable features by this version, and it is the first that has them all.
+const ENVD_VERSION: &str = "0.6.4";
 /// How long a create waits for a built-in template. After a minute the SDKs time out with no
 /// reason.
 const BUILT_IN_WAIT: Duration = Duration::from_secs(20);

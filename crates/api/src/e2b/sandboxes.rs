@@ -16,10 +16,10 @@ use warren_model::{
 use warren_node_api::{Purge, Waking};
 
 use super::access::Subject;
-use super::listing::{self, CLIENT_ID, ENVD_VERSION};
+use super::listing::{self, CLIENT_ID};
 use super::network::Network;
 use super::state::{E2b, Routes, Shared};
-use super::{metrics, templates, unexpected_outcome, unsupported};
+use super::{ENVD_VERSION, metrics, templates, unexpected_outcome, unsupported};
 use crate::base::extract::Input;
 use crate::base::problem::Result;
 

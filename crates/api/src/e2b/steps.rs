@@ -16,11 +16,27 @@ use crate::base::problem::{Result, invalid};
 
 const USER: &str = "user";
 const READY_TIMEOUT_S: u32 = 600;
-/// E2B gives every image this account. Its commands need bash.
+/// E2B gives every image these programs, and its checks of readiness use two of them.
+const ADD_PROGRAMS: &str = r#"
+for program in bash curl git ss sudo; do command -v $program >/dev/null || lacking=1; done
+packages="bash ca-certificates curl git iproute2 sudo"
+if [ -z "$lacking" ]; then :
+elif command -v apt-get >/dev/null; then
+    apt-get -qq update && DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends $packages
+elif command -v apk >/dev/null; then apk add --no-cache $packages
+else false
+fi || echo "could not install $packages, which E2B gives every image" >&2
+[ -x /bin/bash ] || { echo "the image needs /bin/bash" >&2; exit 1; }"#;
+/// Makes the account `$0` unless it exists, as E2B does for `user` and at each `set_user`.
 const ADD_USER: &str = r#"
-[ -x /bin/bash ] || { echo "the image needs /bin/bash" >&2; exit 1; }
-id user >/dev/null 2>&1 || useradd -m -s /bin/bash user || adduser -D -s /bin/bash user || exit
-mkdir -p /etc/sudoers.d && echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' >/etc/sudoers.d/user"#;
+id -- "$0" >/dev/null 2>&1 && [ "$0" != user ] && exit
+id -- "$0" >/dev/null 2>&1 || useradd -m -s /bin/bash -- "$0" || adduser -D -s /bin/bash -- "$0" || exit
+mkdir -p /etc/sudoers.d && echo "$0 ALL=(ALL:ALL) NOPASSWD: ALL" >>/etc/sudoers.d/user"#;
+
+fn as_root(script: &str, argument: &str) -> Action {
+    let command = ["/bin/sh", "-c", script, argument].map(String::from);
+    Action::run(Command::Exec(command.into()), Some("0".into()))
+}
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
@@ -66,9 +82,9 @@ impl Plan {
         let mut setting_up = vec![Action::Shell(vec!["/bin/bash".into(), "-c".into()])];
         let mut credentials = BTreeMap::new();
         if let Base::Image(image) = &from {
-            let command = Command::Exec(["/bin/sh", "-c", ADD_USER].map(String::from).into());
             setting_up.extend([
-                Action::run(command, Some("0".into())),
+                as_root(ADD_PROGRAMS, "sh"),
+                as_root(ADD_USER, USER),
                 Action::User(USER.into()),
                 Action::Workdir("/home/user".into()),
             ]);
@@ -88,6 +104,14 @@ impl Plan {
         let mut steps = Vec::from_iter(setting_up.into_iter().map(|action| step(action, false)));
         let mut user = USER.to_owned();
         for instruction in &self.steps {
+            // A number, or a user with a group, needs no account.
+            if let ("USER", [name]) = (&instruction.r#type[..], &instruction.args[..])
+                && ![USER, "root"].contains(&&**name)
+                && !name.contains(':')
+                && name.parse::<u32>().is_err()
+            {
+                steps.push(step(as_root(ADD_USER, name), instruction.force));
+            }
             steps.push(step(instruction.action(&mut user)?, instruction.force));
         }
         let starts = self.start_cmd.is_some() || self.ready_cmd.is_some();

@@ -12,22 +12,22 @@ use warren_control::{Caller, is_built_in};
 use warren_model::{Code, Paging, Template};
 
 use super::state::{E2b, Routes, Shared};
-use super::unsupported;
+use super::{ENVD_VERSION, unsupported};
 use crate::base::extract::{Input, Path};
 use crate::base::problem::Result;
 
 const DEFAULT_TAG: &str = "default";
 
 pub(super) fn routes() -> Routes {
-    let no_listing =
-        any(async || unsupported("listing templates or builds here; use `warren template ls`"));
+    let no_listing = any(async || unsupported("listing a template's builds"));
     Routes::new()
+        .route("/templates", get(list))
         .route("/templates/aliases/{name}", get(exists))
         .route("/templates/tags", post(tag).delete(untag))
         .route("/templates/{id}/tags", get(tags))
         .route("/templates/{id}", delete(remove))
         .route("/templates/{id}/builds", no_listing.clone())
-        .route("/v2/templates", no_listing.clone())
+        .route("/v2/templates", get(list))
         .route("/v2/templates/{id}", no_listing)
 }
 
@@ -52,21 +52,48 @@ pub(super) fn uuid_of(text: &[u8]) -> String {
 }
 
 impl E2b {
-    /// The templates that differ from `name` only in their tag.
-    async fn family(&self, caller: &Caller, name: &str) -> Result<Vec<Template>> {
+    async fn all_templates(&self, caller: &Caller) -> Result<Vec<Template>> {
         let (mut found, mut cursor) = (Vec::new(), None);
         loop {
             let page =
                 self.control.templates.list(caller, &Paging { limit: Some(1000), cursor }).await?;
-            found.extend(page.items.into_iter().filter(|it| split(&it.name).0 == split(name).0));
+            found.extend(page.items);
             cursor = page.next_cursor;
             if cursor.is_none() {
-                let missing =
-                    || Code::TemplateNotFound.because(format!("there is no template {name:?}"));
-                return Ok(Some(found).filter(|found| !found.is_empty()).ok_or_else(missing)?);
+                return Ok(found);
             }
         }
     }
+
+    /// The templates that differ from `name` only in their tag.
+    async fn family(&self, caller: &Caller, name: &str) -> Result<Vec<Template>> {
+        let mut found = self.all_templates(caller).await?;
+        found.retain(|it| split(&it.name).0 == split(name).0);
+        let missing = || Code::TemplateNotFound.because(format!("there is no template {name:?}"));
+        Ok(Some(found).filter(|found| !found.is_empty()).ok_or_else(missing)?)
+    }
+}
+
+async fn list(e2b: Shared, Extension(caller): Extension<Caller>) -> Result<Json<Vec<Value>>> {
+    let describe = |it: Template| {
+        json!({
+            "templateID": it.name,
+            "aliases": [it.name],
+            "names": [it.name],
+            "buildID": uuid_of(it.id.as_bytes()),
+            "buildStatus": "ready",
+            "public": it.shared,
+            "cpuCount": it.vcpus,
+            "memoryMB": it.memory_mib,
+            "diskSizeMB": it.disk_mib,
+            "envdVersion": ENVD_VERSION,
+            "createdAt": it.created_at,
+            "updatedAt": it.created_at,
+            "createdBy": null,
+            "lastSpawnedAt": null,
+        })
+    };
+    Ok(Json(e2b.all_templates(&caller).await?.into_iter().map(describe).collect()))
 }
 
 async fn exists(

@@ -23,7 +23,7 @@ use warren_model::{Code, E2B_PORTS, EVERY_PORT, Result, SandboxId};
 
 use self::host::Names;
 use crate::base::domain::{Addressed, Domain};
-use crate::base::forward::forward;
+use crate::base::forward::{forward, remove_connection_options};
 use crate::base::problem::Refusal;
 use crate::base::request_guard::RequestGuard;
 use crate::base::tokens::bearer;
@@ -92,6 +92,7 @@ impl Ports {
         }
 
         let headers = request.headers_mut();
+        remove_connection_options(headers);
         credentials::strip(headers);
         // An operator may have put a key of any shape in admin.key.
         if let Some(key) = bearer(headers)

@@ -1,9 +1,13 @@
 //! The tools that read, write and list files.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use axum::http::header::{CONTENT_LENGTH, CONTENT_RANGE};
 use axum::http::{HeaderMap, Method};
 use schemars::JsonSchema;
 use serde::Deserialize;
+use tokio::sync::Mutex;
 use warren_model::limits::{PATH_BYTES, check_path};
 use warren_model::{Code, FileInfo, FileType, Page, Result, Sandbox, word};
 
@@ -166,6 +170,8 @@ impl Tool for Edit {
     async fn call(self, sandboxes: &Sandboxes) -> Result<Answer> {
         check_path("path", &self.path)?;
         let Sandbox { id, .. } = sandboxes.find(&self.sandbox).await?;
+        let lock = edit_lock(&id);
+        let _turn = lock.lock().await;
         let (path, mut content) = (["sandboxes", &id, "files"], Vec::new());
         let mut reply = sandboxes.api.send(Request::get(&path).with("path", &self.path)).await?;
         reply.read_past(EDITED_BYTES, &mut content).await?;
@@ -176,6 +182,16 @@ impl Tool for Edit {
             sandboxes.api.step(Request { body: edited.into(), ..request }).await?;
         Ok(Answer::of(format!("Replaced {count}.")).of_step(step))
     }
+}
+
+/// Clients call tools in parallel, and of two edits that overlap, one would be lost. Over HTTP each
+/// call has a server of its own, so the locks are the process's.
+fn edit_lock(sandbox: &str) -> Arc<Mutex<()>> {
+    static LOCKS: parking_lot::Mutex<BTreeMap<String, Arc<Mutex<()>>>> =
+        parking_lot::Mutex::new(BTreeMap::new());
+    let mut locks = LOCKS.lock();
+    locks.retain(|_, lock| Arc::strong_count(lock) > 1);
+    locks.entry(sandbox.into()).or_default().clone()
 }
 
 impl Edit {

@@ -35,7 +35,12 @@ enum Copy<'a> {
 impl Cp {
     /// As with `scp`, a failure to copy one source does not stop the others.
     pub(crate) async fn run(self, context: &Context) -> Result<Status> {
-        let copies = self.sources.iter().map(|it| self.plan(it)).collect::<Result<Vec<_>>>()?;
+        // A source is opened only in its turn. A lone one is checked before any server is started.
+        let mut copies = self.sources.iter().map(|it| self.plan(it)).peekable();
+        if let Some(Err(error)) = copies.next_if(|first| first.is_err() && self.sources.len() == 1)
+        {
+            return Err(error);
+        }
         let client = context.connect().await?;
         let to = |sandbox| Files {
             client: &client,
@@ -44,7 +49,7 @@ impl Cp {
             checkpoint: None,
         };
         let from = |sandbox| Files { checkpoint: self.checkpoint.as_deref(), ..to(sandbox) };
-        if copies.len() > 1 {
+        if self.sources.len() > 1 {
             let is_folder = match in_sandbox(&self.destination) {
                 Some((sandbox, path)) => is_folder(to(sandbox), path).await?,
                 None => self.destination.ends_with('/') || Path::new(&self.destination).is_dir(),
@@ -55,7 +60,7 @@ impl Cp {
         let (mut signals, mut status) = (Signals::catch()?, SUCCESS);
         for copy in copies {
             let copying = async {
-                match copy {
+                match copy? {
                     Copy::In(sandbox, upload) => upload.send(to(sandbox)).await,
                     Copy::Out(sandbox, download) => download.fetch(from(sandbox)).await,
                     Copy::Between(one, other, relay) => relay.copy(from(one), to(other)).await,

@@ -10,7 +10,11 @@ pub(crate) async fn run(context: &Context) -> Result<()> {
     let endpoint = context.connect().await?.endpoint().await?;
     let (url, key) = endpoint.url_and_key()?;
     let url = url.as_str().trim_end_matches('/');
-    context.format.show(&BTreeMap::from([("WARREN_URL", url), ("WARREN_API_KEY", key)]), |all| {
+    let mut variables = BTreeMap::from([("WARREN_URL", url), ("WARREN_API_KEY", key)]);
+    if let Some(project) = &context.project {
+        variables.insert("WARREN_PROJECT", project.to_str()?);
+    }
+    context.format.show(&variables, |all| {
         let export =
             |(name, value): (_, &&str)| format!("export {name}={}", warren_recipe::literal(value));
         Vec::from_iter(all.iter().map(export)).join("\n")

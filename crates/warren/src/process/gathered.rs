@@ -31,7 +31,7 @@ impl Sink for &Gathered {
 
 impl Gathered {
     /// As the API's `exec` would have answered.
-    pub(super) fn result(&self, id: &str, exit: &Exit) -> ExecResult {
+    pub(super) fn result(&self, id: &str, notice: Option<String>, exit: &Exit) -> ExecResult {
         let kept = self.0.borrow();
         ExecResult {
             id: id.into(),
@@ -41,7 +41,7 @@ impl Gathered {
             timed_out: exit.timed_out,
             out_of_memory: exit.out_of_memory,
             truncated: kept.truncated,
-            notice: None,
+            notice,
         }
     }
 }

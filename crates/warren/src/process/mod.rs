@@ -70,6 +70,8 @@ pub(crate) struct Process<'a> {
     id: String,
     /// Sent with every request, so that we never follow the command across a rollback or recovery.
     generation: Option<String>,
+    /// What the sandbox lost in a crash before this command.
+    notice: Option<String>,
     timeout: Timeout,
 }
 
@@ -92,7 +94,9 @@ pub(crate) async fn run(
         }
         let gathered = Gathered::default();
         let exit = process.exchange(attach, stdio::read_input(), sizes, &gathered).await?;
-        format.show_only_json(&gathered.result(&process.id, &exit)).map(|()| exit)
+        format
+            .show_only_json(&gathered.result(&process.id, process.notice.clone(), &exit))
+            .map(|()| exit)
     };
     let (error, farewell) = tokio::select! {
         outcome = exchange => match outcome {
@@ -126,7 +130,8 @@ pub(crate) async fn show_output(
     if until == Some(0) {
         return Ok(());
     }
-    let process = Process { client, sandbox, id, generation, timeout: Timeout::Users };
+    let process =
+        Process { client, sandbox, id, generation, notice: None, timeout: Timeout::Users };
     let attach = process.post("attach", &serde_json::json!({})).await?.read().await?;
     let showing = process.follow(attach, pipes::Output::onlooker(Stdio, until));
     // The agent in Warren 0.1's checkpoints does not say where the output ends.
@@ -173,7 +178,8 @@ impl<'a> Process<'a> {
         let generation = generation_in(&response);
         let started: StartedCommand = response.json().await?;
         note_crash(&started);
-        Ok((Self { client, sandbox, id: started.id, generation, timeout }, started.attach))
+        let StartedCommand { id, attach, notice, .. } = started;
+        Ok((Self { client, sandbox, id, generation, notice, timeout }, attach))
     }
 
     /// Carries input and output until the command exits. A command on a terminal has `sizes`.

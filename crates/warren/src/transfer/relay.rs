@@ -1,9 +1,11 @@
 //! Copies files and folders from one sandbox to another, streamed through this process.
 
-use anyhow::{Context, Result};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
 use reqwest::{Body, Method};
 use warren_client::code_of;
-use warren_model::{Code, FileType, limits};
+use warren_model::{Code, FileType, Sandbox, limits};
 
 use super::upload::place_in;
 use super::{Files, PLAIN_MODE, base_name};
@@ -27,6 +29,11 @@ impl<'a> Relay<'a> {
     async fn stream(&self, from: Files<'_>, to: Files<'_>) -> Result<()> {
         let found = from.stat(self.source).await?;
         let path = place_in(to, self.destination, base_name(self.source)).await?;
+        if is_live_in(from, to).await? {
+            let folder = to.stat(".").await?.path;
+            let (source, path) = (Path::new(&found.path), Path::new(&folder).join(&path));
+            ensure!(!path.starts_with(source), "the destination is that path, or inside it");
+        }
         let (reply, request) =
             match from.request(Method::GET, None, self.source).await?.send().await {
                 // A folder, or a link to one.
@@ -43,4 +50,12 @@ impl<'a> Relay<'a> {
             };
         request.body(Body::wrap_stream(reply.bytes_stream())).send().await.map(drop)
     }
+}
+
+/// Whether `from` is the present state of the sandbox that `to` is. Either may give an id or a name.
+async fn is_live_in(from: Files<'_>, to: Files<'_>) -> Result<bool> {
+    let id = async |files: Files<'_>| {
+        anyhow::Ok(files.client.get::<Sandbox>(&["sandboxes", files.sandbox]).await?.id)
+    };
+    Ok(from.checkpoint.is_none() && id(from).await? == id(to).await?)
 }

@@ -190,10 +190,14 @@ pub(in crate::commands) async fn build_on_first_use(
     if signals.interrupt(is_template(client, name)).await? {
         return Ok(());
     }
-    if is_built_in(name) {
+    if is_built_in(name.trim_end_matches(":latest")) && name != "docker:latest" {
         note(format_args!("the server builds {name} at its first use, which takes minutes"));
         return Ok(());
     }
+    ensure!(
+        name != "docker:latest",
+        "that would hide the built-in `docker`; give `docker` for that one, or `library/docker` for the image"
+    );
     note(format_args!("there is no template {name} yet, so it is built from that image"));
     let request = BuildTemplate {
         name: name.clone(),

@@ -14,8 +14,8 @@ from .transport import RETRY_S, WAIT, Transport, labels, route
 class Client:
     """`url` and `key` default to WARREN_URL and WARREN_API_KEY, and then to the local server's.
 
-    An admin may name another `project`. A request that fails for a passing reason is repeated for
-    `retry_s` seconds.
+    An admin may name another `project`, which defaults to WARREN_PROJECT. A request that fails
+    for a passing reason is repeated for `retry_s` seconds.
     """
 
     def __init__(

@@ -43,7 +43,6 @@ async def alongside(
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(side)
             result = await main()
-            tasks.cancel_scope.cancel()
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
     return result

@@ -1,20 +1,21 @@
 """Requests: keys, retries, pages and operations."""
 
+import os
 import random
 import time
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
 from ipaddress import ip_address
 from typing import Any
 from urllib.parse import quote, urlsplit
 
 import httpx
 
-from ..errors import ApiError, IdempotencyKeyBusy, Unreachable
+from ..errors import ApiError, IdempotencyKeyBusy, Unreachable, WarrenError
 from ..server import find_server
 from ..types import Operation
-from .runtime import Content, body_of, sleep
+from .runtime import Content, body_of, sleep, uncancelled
 
 RETRY_S = 60
 # Of one long poll: less than proxies allow a silent connection.
@@ -78,7 +79,7 @@ class Transport:
         self.url, key = find_server(url, key)
         self.retry_s = retry_s
         self._identity = {"Authorization": f"Bearer {key}"}
-        if project:
+        if project := project or os.environ.get("WARREN_PROJECT"):
             self._identity["Warren-Project"] = project
         self.http = httpx.AsyncClient(
             # A create may build its template first, and a command may be silent for hours.
@@ -152,6 +153,24 @@ class Transport:
         response = await self.send(method, path, **parts)
         return response.json() if response.content else None
 
+    @asynccontextmanager
+    async def undoing(
+        self, path: str, body: object, undo: Callable[[Any], Awaitable[None]]
+    ) -> AsyncGenerator[dict[str, str], None]:
+        """Gives the headers for a POST, which the server carries out even if its caller gives up.
+
+        If the block is cancelled, the POST is repeated to learn its reply, and `undo` gets that.
+        """
+        once = {"Idempotency-Key": str(uuid.uuid4())}
+        try:
+            yield once
+        except Exception:
+            raise
+        except BaseException:
+            with uncancelled(), suppress(WarrenError):
+                await undo(await self.call("POST", path, json=body, headers=once))
+            raise
+
     async def download(self, path: str, /, **query: Any) -> AsyncGenerator[bytes, None]:
         """Retried only until its first byte, since a file may change."""
         patience, has_begun = Patience(self.retry_s), False
@@ -185,9 +204,11 @@ class Transport:
                 return
             query = {**query, "cursor": cursor}
 
-    async def operate(self, method: str, path: str, **parts: Any) -> Any:
+    async def operate(
+        self, method: str, path: str, headers: Mapping[str, str] | None = None, **parts: Any
+    ) -> Any:
         """Begins an operation, and returns its result."""
-        operation = await self.call(method, path, headers=WAIT, **parts)
+        operation = await self.call(method, path, headers={**WAIT, **(headers or {})}, **parts)
         return operation and await self.finish(operation)
 
     async def finish(self, operation: Operation) -> Any:

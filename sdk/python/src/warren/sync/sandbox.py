@@ -64,7 +64,12 @@ class Sandbox:
     ) -> Self:
         """Returns once it is running. It has no network but what `network` allows."""
         transport = client.transport if client else Transport()
-        created = transport.operate("POST", route("sandboxes"), json=options)
+
+        def undo(operation: Any) -> None:
+            cls(transport, operation["sandbox_id"]).delete()
+
+        with transport.undoing(route("sandboxes"), options, undo) as once:
+            created = transport.operate("POST", route("sandboxes"), once, json=options)
         return cls(transport, created["id"], owns_transport=not client)
 
     @classmethod
@@ -90,9 +95,16 @@ class Sandbox:
 
     def _clean_up(self) -> bool:
         """Returns whether any sandbox was kept."""
-        kept = [fork._clean_up() for fork in list(self._forks.values())]
+        kept, failure = [], None
+        for fork in list(self._forks.values()):
+            try:
+                kept.append(fork._clean_up())
+            except errors.WarrenError as error:
+                failure = error
         if not self._is_kept:
             self.delete()
+        if failure:
+            raise failure
         if self._is_kept or any(kept):
             return True
         for checkpoint in self._unnamed_checkpoints:
@@ -132,9 +144,16 @@ class Sandbox:
         running = self._start(command, {**options, **input, "lossless": True})
 
         def feed() -> None:
-            # A command need not read all its input.
-            with suppress(errors.CommandConflict):
+            try:
                 running.send(stdin or b"", close=True)
+            except errors.CommandConflict:
+                # A command need not read all its input.
+                pass
+            except errors.WarrenError:
+                # It would wait for the rest for ever.
+                with suppress(errors.WarrenError):
+                    running.kill()
+                raise
 
         def wait() -> Result:
             return running.wait(on_output=on_output, kept_bytes=kept_bytes)
@@ -164,7 +183,9 @@ class Sandbox:
     def _start(self, command: str | Sequence[str], options: dict[str, Any]) -> Command:
         cmd = ["/bin/sh", "-c", command] if isinstance(command, str) else list(command)
         body = {**options, "cmd": cmd, "env": dict(options.get("env") or {})}
-        reply = self._transport.send("POST", f"{self._path}/commands", json=body)
+        path = f"{self._path}/commands"
+        with self._transport.undoing(path, body, lambda it: self.command(it["id"]).kill()) as once:
+            reply = self._transport.send("POST", path, json=body, headers=once)
         started, step = reply.json(), reply.headers.get("Warren-Step")
         step = int(step) if step else None
         return Command(self._transport, self._path, started["id"], started, step)
@@ -219,7 +240,16 @@ class Sandbox:
 
     def fork(self, count: int = 1, /, **options: Unpack[types.ForkSandbox]) -> list["Sandbox"]:
         """Copies it, with its running processes."""
-        forked = self._operate("fork", {"count": count, **options})
+        path, body = f"{self._path}/fork", {"count": count, **options}
+
+        def undo(operation: Any) -> None:
+            # One that waits for room may take an hour. It fails once this sandbox is deleted.
+            if operation["state"] != "pending" or not options.get("queue_s"):
+                for copy in (self._transport.finish(operation))["sandboxes"]:
+                    Sandbox(self._transport, copy["id"]).delete()
+
+        with self._transport.undoing(path, body, undo) as once:
+            forked = self._transport.operate("POST", path, once, json=body)
         copies = [Sandbox(self._transport, it["id"]) for it in forked["sandboxes"]]
         for copy in copies:
             self._forks[copy.id], copy._siblings = copy, self._forks
