@@ -50,6 +50,8 @@ def source(run, tmp_path):
     """A git repository with the SDKs as they are now, and nothing that was built."""
     built = shutil.ignore_patterns("node_modules", "dist", "__pycache__")
     shutil.copytree(manual.CHECKOUT / "sdk", tmp_path / "source/sdk", ignore=built)
+    for file in manual.CHECKOUT.glob("package*.json"):
+        shutil.copy(file, tmp_path / "source")
     identity = ("-c", "user.name=test", "-c", "user.email=test@example.com")
     for arguments in (("init",), ("add", "."), (*identity, "commit", "--message", "SDKs")):
         run("git", "-C", "source", *arguments)
@@ -72,10 +74,10 @@ def test_python(form, run, source, tmp_path, api):
 def test_typescript(form, run, source, tmp_path, api):
     (tmp_path / "package.json").write_text('{"type": "module"}')
     if form == "tarball":
-        run("npm", "install", "--prefix", source / "sdk/typescript")
-        run("npm", "install", run("npm", "pack", "--silent", source / "sdk/typescript"))
+        run("npm", "install", "--prefix", source)
+        run("npm", "install", run("npm", "pack", "--silent", source))
     else:
-        run("npm", "install", f"git+file://{source}#HEAD::path:sdk/typescript")
+        run("npm", "install", f"git+file://{source}")
     run("npm", "install", "typescript@5", "@types/node@20")
     (tmp_path / "main.ts").write_text(manual.example("README.md", "import {").text)
     run("npx", "tsc", "--strict", "--module", "nodenext", "--target", "es2022", "main.ts")

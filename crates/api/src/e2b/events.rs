@@ -9,6 +9,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use warren_control::{Caller, E2bQuery, E2bWebhook, EventQuery};
 
+use super::access::Subject;
 use super::state::{Routes, Shared};
 use crate::base::extract::{Input, Path, Query};
 use crate::base::problem::Result;
@@ -66,10 +67,11 @@ struct Since {
 async fn log(
     e2b: Shared,
     Extension(caller): Extension<Caller>,
-    Path(id): Path<String>,
+    Subject(selected, _): Subject,
     Query(Since { start }): Query<Since>,
 ) -> Result<Json<Value>> {
-    let query = EventQuery { sandbox: Some(id), newest_first: true, ..EventQuery::default() };
+    let sandbox = Some(selected.id().to_string());
+    let query = EventQuery { sandbox, newest_first: true, ..EventQuery::default() };
     let mut reader = e2b.control.events.reader(&caller, query).await?;
     let events = reader.next(LOG_LINES, Duration::ZERO).await?.items.into_iter().rev();
     let lines = events.filter(|it| Some(it.time.as_millisecond()) >= start).map(|event| {
