@@ -5,7 +5,8 @@ USER root
 RUN apt-get -qq update --error-on=any \
  && DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends \
       xvfb dbus-x11 xfce4-panel xfce4-session xfce4-terminal xfdesktop4 xfwm4 \
-      chromium chromium-sandbox fonts-liberation fonts-noto-color-emoji nginx-light \
+      chromium chromium-sandbox nginx-light \
+      fonts-droid-fallback fonts-liberation fonts-noto-color-emoji \
       libgtk-3-bin net-tools scrot x11-utils x11-xserver-utils x11vnc xdg-utils xdotool \
 # noVNC's package would bring Node and OpenStack's libraries, which its pages do not need.
  && cd /tmp && apt-get -qq download novnc python3-websockify \

@@ -113,6 +113,16 @@ def test_a_command_is_hung_up_when_its_client_leaves(openssh, sandbox):
     wait_until(lambda: "hung-up" in sandbox.names_in("."), "the command has been told")
 
 
+def test_a_command_that_a_rollback_brings_back_is_hung_up(openssh, sandbox):
+    script = "echo ready; cat"
+    session = openssh("ssh").started(host(sandbox), script, stdin=PIPE)
+    sandbox.rollback(sandbox.checkpoint()["id"])
+    assert session.wait(patience()) == 255
+    (command,) = sandbox.api.items(f"{sandbox.path}/commands")
+    assert sandbox.command(command["id"]).output().last.data["exit_code"] == 129
+    assert sandbox.steps()[0]["summary"] == script
+
+
 def test_ports_are_forwarded_inward_only(openssh, sandbox):
     sandbox.start("python3", "-m", "http.server", "8000")
     sandbox.write("page", b"served")

@@ -113,6 +113,10 @@ def test_a_logged_in_browser_is_forked_and_both_copies_stay_logged_in(api):
         page.goto(SITE)
         assert page.title() == "Log in"
 
+    # As through `warren port`. Another address might lead to the browser of a fork's parent.
+    asking = ("curl", "--header", "Host: 127.0.0.1:19222", "localhost:9222/json/version")
+    assert "ws://127.0.0.1:19222/" in original.run(*asking)
+
 
 def test_e2bs_desktop_sdk(api):
     desktop = e2b_desktop.Sandbox.create(resolution=(1280, 720), timeout=3600)

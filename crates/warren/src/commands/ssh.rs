@@ -38,6 +38,7 @@ impl Ssh {
             return ssh::serve(context.connect().await?, sandbox).await;
         }
         let (user, sandbox) = sandbox.rsplit_once('@').unwrap_or((DEFAULT_USER, &sandbox));
+        let sandbox = sandbox.strip_suffix(SUFFIX).unwrap_or(sandbox);
         // ssh hands the host's name to a shell, so it gets the id, which is safe there.
         let warren_model::Sandbox { id, .. } =
             context.connect().await?.get(&["sandboxes", sandbox]).await?;

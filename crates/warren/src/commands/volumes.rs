@@ -67,5 +67,9 @@ fn mount(text: &str) -> Result<VolumeMount> {
         _ => None,
     }
     .context(usage)?;
+    anyhow::ensure!(
+        !name.starts_with(['.', '/', '~']),
+        "a host's folder cannot be mounted; give a volume's name, or copy it in with `warren cp`"
+    );
     Ok(VolumeMount { name: name.into(), path: path.into(), read_only: access == "ro" })
 }

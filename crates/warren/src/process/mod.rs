@@ -162,9 +162,11 @@ pub(crate) fn status_of(exit: Exit) -> Status {
 }
 
 /// The sandbox stopped under the command. We send no signal, since any request might wake it.
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug, PartialEq, thiserror::Error)]
 #[error("the sandbox was {0} before the command ended")]
 pub(crate) struct Suspended(&'static str);
+
+pub(crate) const ROLLED_BACK: Suspended = Suspended("rolled back");
 
 impl<'a> Process<'a> {
     pub(crate) async fn start(
@@ -180,6 +182,11 @@ impl<'a> Process<'a> {
         note_crash(&started);
         let StartedCommand { id, attach, notice, .. } = started;
         Ok((Self { client, sandbox, id, generation, notice, timeout }, attach))
+    }
+
+    /// The same command, in whatever state the sandbox has gone back to.
+    pub(crate) fn in_any_generation(self) -> Self {
+        Self { generation: None, ..self }
     }
 
     /// Carries input and output until the command exits. A command on a terminal has `sizes`.
@@ -221,7 +228,7 @@ impl<'a> Process<'a> {
             match stream.await {
                 Ok(End::Exit(exit)) => return Ok(exit),
                 Ok(End::Interrupted(Interruption::Paused)) => self.wake().await?,
-                Ok(End::Interrupted(Interruption::RolledBack)) => bail!(Suspended("rolled back")),
+                Ok(End::Interrupted(Interruption::RolledBack)) => bail!(ROLLED_BACK),
                 Ok(End::Interrupted(Interruption::Deleted)) => bail!(Suspended("deleted")),
                 Ok(End::Interrupted(Interruption::Lost)) => bail!(Suspended("lost")),
                 Ok(End::Broken) => {}

@@ -7,17 +7,15 @@ use libc::SIGHUP;
 use russh::server::Msg;
 use russh::{Channel, ChannelMsg, ChannelReadHalf, ChannelWriteHalf};
 use tokio::sync::{mpsc, watch};
-use warren_model::{Exit, Pty, StartCommand};
+use warren_model::{Exit, Pty, StartCommand, in_a_shell};
 
 use super::Login;
-use crate::process::{self, LOGIN_SHELL, Process, Sink, Stream, Suspended, Timeout};
+use crate::process::{self, LOGIN_SHELL, Process, ROLLED_BACK, Sink, Stream, Suspended, Timeout};
 
 const STDERR: u32 = 1;
 /// What `ssh` exits with when it fails itself.
 const FAILURE: u32 = 255;
 const PACKETS_AHEAD: usize = 64;
-/// Runs `$0`. Not every template has bash.
-const RUN_IN_SHELL: &str = r#"command -v bash >/dev/null && exec bash -c "$0"; exec sh -c "$0""#;
 /// Until it has loaded its program, a command is a copy of the agent, which has an SFTP server.
 const SFTP_SERVER: [&str; 2] = ["/proc/self/exe", "sftp-server"];
 
@@ -81,6 +79,11 @@ async fn run(
     };
     match &outcome {
         Ok(Some(_)) => {}
+        // The checkpoint may hold the command, which would then wait for its client for ever.
+        Err(error) if error.downcast_ref() == Some(&ROLLED_BACK) => {
+            drop(process.in_any_generation().signal(SIGHUP).await);
+        }
+        // A signal would wake a paused sandbox.
         Err(error) if error.is::<Suspended>() => {}
         // Nobody is left to tell if this fails too.
         _ => drop(process.signal(SIGHUP).await),
@@ -106,7 +109,7 @@ async fn read_request(from_client: &mut ChannelReadHalf) -> Result<StartCommand>
             ChannelMsg::RequestShell { .. } => break LOGIN_SHELL.map(str::to_owned).into(),
             ChannelMsg::Exec { command, .. } => {
                 let line = String::from_utf8(command).context("the command is not UTF-8")?;
-                break vec!["sh".into(), "-c".into(), RUN_IN_SHELL.into(), line];
+                break in_a_shell(&line);
             }
             ChannelMsg::RequestSubsystem { name, .. } if name == "sftp" => {
                 break SFTP_SERVER.map(str::to_owned).into();
