@@ -48,6 +48,19 @@ fn a_sites_early_refusal_says_that_the_connection_ends() {
 }
 
 #[test]
+fn a_refusal_reaches_an_http2_client_that_is_still_sending() {
+    isolated(async |world| {
+        let rule = json!({"host": "api.example.com", "methods": ["GET"], "action": "allow"});
+        world.set_policy(json!({"allow": ["api.example.com"], "requests": [rule]})).await;
+        let upload = "head -c 300000 /dev/zero | curl -sS --http2 --data-binary @- -o /dev/null \
+                      -w '%{http_code}' https://api.example.com";
+        for _ in 0..20 {
+            assert_eq!(world.vm.run(upload).await, "403");
+        }
+    });
+}
+
+#[test]
 fn strict_python_and_node_accept_our_certificates() {
     isolated(async |world| {
         world.set_policy(json!({"allow": ["api.example.com"]})).await;

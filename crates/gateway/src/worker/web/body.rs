@@ -2,6 +2,7 @@
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
@@ -12,8 +13,13 @@ use tokio::time::timeout;
 use crate::limits;
 use crate::unread::Watched;
 use crate::verdict::{Reason, Verdict};
+use crate::worker::opening::Version;
 use crate::worker::sandbox::Sandbox;
 
+/// How long a refusal waits for the rest of its request.
+const REFUSAL_WAIT: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
 pub(super) struct Outgoing {
     read: Vec<u8>,
     /// `None` once it has ended.
@@ -94,6 +100,14 @@ impl Outgoing {
     pub(super) async fn discard(mut self) {
         (self.read, self.room) = (Vec::new(), None);
         while let Ok(Some(_)) = self.next_data().await {}
+    }
+
+    /// Call it before a refusal. HTTP/2 resets a stream whose body is dropped unread, and curl then
+    /// reports that reset in place of the reply.
+    pub(super) async fn let_end(self, version: Version) {
+        if version == Version::Http2 {
+            let _ = timeout(REFUSAL_WAIT, self.discard()).await;
+        }
     }
 
     async fn next_data(&mut self) -> Result<Option<Bytes>, Verdict> {

@@ -12,6 +12,7 @@ mod signing;
 mod upstream;
 
 use std::convert::Infallible;
+use std::mem::take;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -38,7 +39,7 @@ use crate::limits::{self, SEND_BUFFER_BYTES};
 use crate::name::Target;
 use crate::path::Path;
 use crate::policy::{self, Handling};
-use crate::unread::{Unread, Watched};
+use crate::unread::Unread;
 use crate::verdict::Kind;
 use crate::verdict::{Reason, Verdict};
 use crate::worker::admitted::Connection;
@@ -95,8 +96,13 @@ pub(crate) async fn explain(
     verdict: &Verdict,
 ) {
     let (target, verdict) = (target.clone(), verdict.clone());
-    listen(guest, version, closing, move |_| {
-        std::future::ready(refusal(explanation(&target, &verdict), &verdict, version))
+    listen(guest, version, closing, move |request| {
+        let reply = refusal(explanation(&target, &verdict), &verdict, version);
+        let body = Outgoing::new(Unread::watch(request).0.into_body());
+        async move {
+            body.let_end(version).await;
+            reply
+        }
     })
     .await;
 }
@@ -170,13 +176,16 @@ fn refusal(mut reply: Reply, verdict: &Verdict, version: Version) -> Reply {
 
 impl Session {
     async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Reply {
-        let (request, unread) = Unread::watch(request);
+        let (mut request, unread) = Unread::watch(request);
         let scope = Scope::of(request.headers());
         let aws_error = scope.as_ref().ok().and_then(Option::as_ref).map(Scope::error_form);
-        match self.forward(request, scope).await {
+        let guest_upgrade = hyper::upgrade::on(&mut request);
+        let (head, mut body) = request.map(Outgoing::new).into_parts();
+        match self.forward(head, &mut body, guest_upgrade, scope).await {
             Ok(reply) => unread.announce(reply),
             Err(verdict) => {
                 self.connection.record(Kind::Request, &verdict);
+                body.let_end(self.version).await;
                 let reply = match aws_error {
                     Some(form) => {
                         let (kind, body) =
@@ -205,27 +214,25 @@ impl Session {
 
     async fn forward(
         &self,
-        mut request: Request<Watched>,
+        mut head: Parts,
+        body: &mut Outgoing,
+        guest_upgrade: OnUpgrade,
         scope: Result<Option<Scope>, Verdict>,
     ) -> Result<Reply, Verdict> {
-        let guest_upgrade = hyper::upgrade::on(&mut request);
-        let (mut head, mut body) = request.map(Outgoing::new).into_parts();
         let site = self.site(&head)?;
         let is_websocket = request::rebuild(&mut head, &site, self.scheme, self.version)?;
         let (method, path) = (head.method.clone(), Path::new(head.uri.path()));
         let request = policy::Request { method, path, is_websocket };
-        if let Some(report) = guard::check(&self.connection, &request, &mut head, &mut body).await?
-        {
-            body.discard().await;
+        if let Some(report) = guard::check(&self.connection, &request, &mut head, body).await? {
+            take(body).discard().await;
             return Ok(text_reply("application/x-git-receive-pack-result", report));
         }
-        let (needles, strictness) =
-            self.authenticate(&request, scope, &mut head, &mut body).await?;
+        let (needles, strictness) = self.authenticate(&request, scope, &mut head, body).await?;
 
         if !head.method.is_safe() {
             self.connection.report(head.method.as_str(), head.uri.path());
         }
-        let mut response = self.upstream.send(Request::from_parts(head, body)).await?;
+        let mut response = self.upstream.send(Request::from_parts(head, take(body))).await?;
         let is_upgrade = response.status() == StatusCode::SWITCHING_PROTOCOLS;
         let upstream_upgrade = hyper::upgrade::on(&mut response);
         let (mut head, body) = response.into_parts();
