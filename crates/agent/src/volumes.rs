@@ -22,6 +22,8 @@ use crate::{spawn_thread, tolerate};
 /// missing are not cached, so what another sandbox makes is found at once.
 const OPTIONS: &str = "vers=3,proto=tcp,mountproto=tcp,sec=sys,hard,nolock,noacl,nosharecache,\
                        actimeo=1,lookupcache=positive";
+/// The kernel's 128 KiB would keep each read to an eighth of the size that the host takes.
+const READ_AHEAD_KIB: &str = "4096";
 
 #[derive(Default)]
 pub(crate) struct Volumes(Mutex<Vec<Mounted>>);
@@ -127,6 +129,8 @@ fn attach(spec: &VolumeMount) -> Result<Mounted> {
     mount(source, &spec.path, "nfs", flags(spec), &*options).context(&what)?;
     let device =
         device_of(spec.path.as_ref()).ok_or(std::io::ErrorKind::NotFound).context(&what)?;
+    let read_ahead = format!("/sys/class/bdi/{}:{}/read_ahead_kb", device.0, device.1);
+    tolerate(fs::write(&read_ahead, READ_AHEAD_KIB).context(&read_ahead));
     Ok(Mounted { spec: spec.clone(), device })
 }
 

@@ -16,7 +16,7 @@ pub(super) async fn measure(run: &Run<'_>) -> Result<Vec<Row>> {
     let api = &run.server.api;
     let source = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
     let port = source.local_addr()?.port();
-    api.0.post(&["volumes"], &json!({"name": "bench", "size_mib": 2 * MIB})).await?;
+    api.0.post(&["volumes"], &json!({"name": "bench", "size_mib": 2 * MIB})).await?.send().await?;
     let options = json!({
         "volumes": [{"name": "bench", "path": "/data"}],
         "network": {"allow": [format!("localhost:{port}")]},

@@ -31,7 +31,8 @@ use crate::{Jail, Process};
 
 /// An emulated CPU does not speculate, so there is nothing to mitigate. With random addresses, the
 /// emulator would translate the C library afresh for each process, which quadruples its start.
-const EMULATION_ARGUMENTS: &str = "reboot=t mitigations=off norandmaps";
+/// Clearing each new page hardens the guest only against its own programs, and is slow there too.
+const EMULATION_ARGUMENTS: &str = "reboot=t mitigations=off norandmaps init_on_alloc=0";
 
 const FIXED_ARGUMENTS: &[[&str; 2]] = &[
     ["-machine", "microvm,acpi=on,rtc=on,memory-backend=memory"],
