@@ -45,6 +45,7 @@ def test_they_break_no_command_stream_or_upload(api):
     assert sandbox.read("upload") == b"a" * MIB + b"b" * MIB
 
 
+@pytest.mark.extra
 def test_they_are_skipped_while_nothing_happens(api):
     idle, busy = api.create(checkpoint_interval_s=1), api.create(checkpoint_interval_s=1)
     idle.start("sleep", "100000")

@@ -31,6 +31,7 @@ def test_pip_installs_a_wheel_with_no_flags(sandbox):
     assert sandbox.run("bash", "-lc", "greet") == "hello"
 
 
+@pytest.mark.extra
 def test_python_makes_virtual_environments(sandbox, full):
     # Installing pip into one takes most of a minute under emulation.
     if full:

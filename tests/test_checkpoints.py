@@ -71,6 +71,7 @@ def test_a_paused_sandbox_is_checkpointed_without_waking(api, sandbox):
     assert witness.verified_steps(api.create(checkpoint=checkpoint["id"])) == (1,)
 
 
+@pytest.mark.extra
 def test_a_disk_only_checkpoint_boots_with_the_files_and_spoils_no_later_one(api, sandbox):
     witness.start(sandbox, 1).checkpoint()
     witness.step(sandbox, 2)

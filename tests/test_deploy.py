@@ -254,6 +254,7 @@ def test_the_chart_passes_helm_lint(values):
 
 
 @each_set_of_values
+@pytest.mark.extra
 def test_kubernetes_accepts_the_chart_and_its_pods(kubernetes, values):
     namespace = kubernetes.new_namespace()
     objects = render(values, namespace)
@@ -261,6 +262,7 @@ def test_kubernetes_accepts_the_chart_and_its_pods(kubernetes, values):
 
 
 @pytest.mark.parametrize("name", ["postgresql", "seaweedfs"])
+@pytest.mark.extra
 def test_kubernetes_accepts_the_manifests_for_kind(kubernetes, name):
     objects = documents((DEPLOY / f"kind/{name}.yaml").read_text())
     kubernetes.accept(kubernetes.new_namespace(), objects)
@@ -298,6 +300,7 @@ def test_a_pod_is_given_no_token_for_kubernetes(kubernetes, role):
     assert has_token(changed(asking, "metadata.name", "asking"))
 
 
+@pytest.mark.extra
 def test_the_cluster_key_outlasts_an_upgrade_and_an_uninstall(kubernetes):
     namespace = kubernetes.new_namespace()
 

@@ -225,6 +225,7 @@ def test_the_readmes_tour(shell, api):
     "warren rollback",
     "warren rm",
 )
+@pytest.mark.extra
 def test_the_tutorial(shell, api):
     assert shell.through("warren exec lab -- wc") == "3 budget.csv\n"
     assert shell.through("warren exec lab -- curl") == CSV

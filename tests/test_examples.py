@@ -42,6 +42,7 @@ def test_the_spreadsheet_example(api, tmp_path):
 
 
 @pytest.mark.host_only
+@pytest.mark.extra
 def test_the_agent_undoes_two_attempts_and_shows_the_third(api, tmp_path):
     output = run("agent_with_undo.py", api, tmp_path)
     assert output.count("Undoing") == 2

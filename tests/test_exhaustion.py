@@ -68,6 +68,7 @@ def test_a_host_out_of_memory_refuses_new_vms_until_one_pauses(server, api):
     assert first.resume()["state"] == "running"
 
 
+@pytest.mark.extra
 def test_a_full_host_disk_fails_captures_clearly_and_loses_nothing(small_server):
     server = small_server
     api = server.new_project()

@@ -106,6 +106,7 @@ def test_an_export_holds_no_secret_or_key(server, original, file):
     assert [key for key in (SECRET, original.key, *keys) if key.encode() in plain] == []
 
 
+@pytest.mark.extra
 def test_a_bad_file_is_refused_by_name_and_leaves_nothing(api, admin, file):
     middle = len(file) // 2
     for bad, cause in [
@@ -121,6 +122,7 @@ def test_a_bad_file_is_refused_by_name_and_leaves_nothing(api, admin, file):
     assert api.items("/v1/checkpoints") == []
 
 
+@pytest.mark.extra
 def test_an_import_counts_against_the_quota(server, api, file):
     server.admin.patch(f"/v1/projects/{api.project}", quotas={"storage_mib": 20})
     with refused("quota_exceeded"):

@@ -23,6 +23,7 @@ input()
 
 @pytest.mark.parametrize("older", ["no", "much"])
 @pytest.mark.one_machine("it reads the server's own files")
+@pytest.mark.extra
 def test_a_checkpoint_after_writing_10_mib_stores_under_13(
     server, api, full, record_property, older
 ):

@@ -1,5 +1,6 @@
 """Forks: the same past, and futures of their own."""
 
+import pytest
 from harness import MEMORY_MIB, Refused, host, refused, wait_until, witness
 
 
@@ -18,6 +19,7 @@ def test_forks_go_on_from_the_same_instant_while_the_parent_keeps_running(server
     assert (parent.sh("echo $SIDE"), left.sh("echo $SIDE")) == ("parent", "fork")
 
 
+@pytest.mark.extra
 def test_ten_forks_differ_in_randomness_host_name_machine_id_and_tokens(api, sandbox):
     # Already running, so that it draws its random bytes as soon after the fork as anything can.
     script = """

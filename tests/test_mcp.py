@@ -112,6 +112,7 @@ def test_the_tools_are_described_also_to_a_client_that_shakes_hands(api, transpo
     assert reading == lists | {"read_file", "job_output", "show_patch"}
 
 
+@pytest.mark.extra
 def test_a_model_sees_what_its_steps_did_undoes_one_and_keeps_a_fork(api):
     with connect(api, "http", **SMALL) as tools:
         box = {"sandbox": tools.json("create_sandbox")["id"]}

@@ -55,6 +55,7 @@ def test_guests_that_do_not_answer_hold_up_no_other_capture_launch_or_stop(new_s
     assert states().count("paused") == 2
 
 
+@pytest.mark.extra
 def test_stalled_readers_of_old_checkpoints_hold_only_their_own_projects_turns(api, neighbour):
     ours, theirs = api.create(), neighbour.create()
     query = {"path": "/usr", "checkpoint": theirs.checkpoint()["id"]}
@@ -79,6 +80,7 @@ def test_builds_that_never_end_hold_only_their_own_projects_turns(api, neighbour
 
 
 @pytest.mark.one_machine("it measures the server's one process")
+@pytest.mark.extra
 def test_bodies_that_stall_take_a_bounded_amount_of_memory(server, api, neighbour, full):
     def resident_mib():
         return int(host.proc_fields(Path(f"/proc/{server.pid}/status"))["RssAnon"].split()[0]) >> 10
@@ -105,6 +107,7 @@ def test_bodies_that_stall_take_a_bounded_amount_of_memory(server, api, neighbou
 
 
 @pytest.mark.one_machine("it reads the VMs' cgroups")
+@pytest.mark.extra
 def test_a_projects_busy_vms_divide_its_cpu_weight_and_yield_to_an_idle_one(server, api, neighbour):
     ours, *theirs = api.create(), *(neighbour.create() for _ in range(2))
     spin = ("sh", "-c", "while :; do :; done")

@@ -53,6 +53,7 @@ def test_a_stream_goes_on_after_the_last_event_id(sandbox):
     assert (rest.stdout, rest.stderr) == (b"three\n", b"two\n")
 
 
+@pytest.mark.extra
 def test_output_that_nobody_reads_takes_bounded_memory_and_leaves_a_gap(sandbox):
     size = 48 * MIB
     before = sandbox.metrics()["memory_used_bytes"]
@@ -69,6 +70,7 @@ def test_output_that_nobody_reads_takes_bounded_memory_and_leaves_a_gap(sandbox)
     assert output.gap_bytes + len(output.stdout) == len("first\nlast\n") + size
 
 
+@pytest.mark.extra
 def test_a_stalled_reader_gets_a_gap_and_delays_nobody(sandbox):
     # More than is kept, plus all that the sockets on the way can hold.
     size = 32 * MIB

@@ -42,6 +42,7 @@ def test_a_resume_reads_what_the_guest_touches_and_the_rest_outlives_the_server(
 
 
 @pytest.mark.parametrize("server_is_away", [False, True])
+@pytest.mark.extra
 def test_a_dead_pager_is_a_crash_of_its_sandboxes_and_of_no_other(server, api, server_is_away):
     paged = witness.start(api.create(checkpoint_interval_s=0, on_crash="rewind", undo=False), 1)
     paged.pause()
@@ -114,6 +115,7 @@ def test_a_vmm_cannot_change_the_memory_that_it_shares_with_its_siblings(server,
     assert private and not shared
 
 
+@pytest.mark.extra
 def test_a_host_without_fuse_unpacks_memory_whole(new_server):
     server = new_server().restore()
     hide = 'mount --bind /dev/null /dev/fuse; exec "$@"'

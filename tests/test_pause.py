@@ -51,6 +51,7 @@ def test_without_auto_resume_a_request_is_refused(api):
     assert sandbox.run("echo", "awake") == "awake"
 
 
+@pytest.mark.extra
 def test_a_failed_resume_leaves_the_sandbox_paused_and_can_be_tried_again(server, api):
     sandbox = witness.start(api.create(), 1)
     before = sandbox.pause()
@@ -101,6 +102,7 @@ def test_a_file_written_just_before_a_pause_survives_a_resume_without_memory_at_
     assert metrics["disk_total_bytes"] > old["disk_mib"] * MIB
 
 
+@pytest.mark.extra
 def test_a_timeout_pauses_even_a_busy_sandbox_and_starts_again_on_resume(sandbox):
     sandbox.start("sleep", "100000")
     assert sandbox.update(timeout_s=2)["expires_at"]
@@ -138,6 +140,7 @@ def test_retention_deletes_a_sandbox_only_once_it_is_paused(api):
     assert running.info()["state"] == "running"
 
 
+@pytest.mark.extra
 def test_a_commands_timeout_does_not_count_a_pause(sandbox):
     timeout_s = patience(3)
     began = time.monotonic()
@@ -166,6 +169,7 @@ def test_a_busy_process_in_the_background_keeps_a_sandbox_awake(api):
 
 
 @pytest.mark.one_machine("it edits the server's own database")
+@pytest.mark.extra
 def test_the_stored_settings_decide_even_if_the_node_was_not_told(server, api):
     sandbox = api.create(timeout_s=4, on_timeout="delete", network={"allow": ["example.com"]})
     with closing(sqlite3.connect(server.data_dir / "warren.db")) as database, database:

@@ -20,6 +20,7 @@ def can_create(api):
 
 
 @pytest.mark.smoke
+@pytest.mark.extra
 def test_a_running_disk_counts_and_what_is_deleted_counts_no_more(server):
     api = server.new_project(storage_mib=20)
     sandbox = witness.start(api.create(checkpoint_interval_s=0), 1)
@@ -95,6 +96,7 @@ def test_a_guest_cannot_take_the_hosts_reserve_and_goes_on_once_there_is_room(sm
     api.delete_everything()
 
 
+@pytest.mark.extra
 def test_a_server_that_was_killed_on_a_full_disk_starts_and_can_delete(small_server):
     api = small_server.new_project()
     sandbox = api.create()

@@ -31,6 +31,7 @@ def assert_recovered(sandbox, newest):
     assert witness.file_is_at(sandbox, (1, 2, 3), checkpoint=crashed["id"])
 
 
+@pytest.mark.extra
 def test_after_its_vmm_dies_a_rewind_returns_to_the_newest_checkpoint(server, sandbox):
     newest = work_past_a_checkpoint(sandbox)
     with sandbox.start("sh", "-c", "echo ready; sleep 100000").events() as events:
@@ -105,6 +106,7 @@ def test_after_a_panic_synced_files_are_there_and_the_start_command_runs_again(a
     wait_until(lambda: sandbox.read("starts") == b"started\n" * 2, "it has started again")
 
 
+@pytest.mark.extra
 def test_a_sandbox_that_keeps_crashing_fails_and_its_checkpoints_stay_usable(server, api, sandbox):
     checkpoint = witness.start(sandbox, 1).checkpoint()
     for generation in (1, 2, 3):

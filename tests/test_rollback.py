@@ -82,6 +82,7 @@ def test_a_request_that_demands_an_old_generation_is_refused(api, sandbox):
     assert sandbox.names_in("made") == ["2"]
 
 
+@pytest.mark.extra
 def test_a_paused_sandbox_rolls_back_and_can_undo_that(sandbox):
     witness.start(sandbox, 1).checkpoint(name="good")
     witness.step(sandbox, 2)
@@ -149,7 +150,9 @@ def test_a_rollback_answers_before_its_state_is_saved_and_a_request_for_that_wai
 
 
 @pytest.mark.one_machine("it kills the server")
-@pytest.mark.parametrize("victims", ["server", "vmm", "both"])
+@pytest.mark.parametrize(
+    "victims", ["both", *(pytest.param(it, marks=pytest.mark.extra) for it in ("server", "vmm"))]
+)
 def test_the_state_that_a_rollback_leaves_survives_a_crash_before_it_is_saved(server, api, victims):
     with unsaved_rollback(server, api) as (sandbox, kept, old):
         if victims != "vmm":
@@ -168,6 +171,7 @@ def test_the_state_that_a_rollback_leaves_survives_a_crash_before_it_is_saved(se
     wait_until(lambda: len(server.vmm_processes()) == 1, "the old VMs are gone")
 
 
+@pytest.mark.extra
 def test_a_rollback_is_refused_whole_if_there_is_no_room_for_the_state_that_it_leaves(small_server):
     api = small_server.new_project()
     sandbox = api.create(checkpoint_interval_s=0)

@@ -13,6 +13,7 @@ def stand_in(sandbox, script):
 
 
 @pytest.mark.smoke
+@pytest.mark.extra
 def test_a_screenshot_is_an_image_of_bounded_size_and_no_step(api, sandbox):
     path = f"{sandbox.path}/screen"
     with refused("invalid_request") as refusal:

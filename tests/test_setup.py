@@ -81,6 +81,7 @@ def has(findings, verdict, topic, words):
 
 
 @pytest.mark.smoke
+@pytest.mark.extra
 def test_sandboxes_run_from_a_nodev_noexec_mount_and_doctor_names_it(new_server):
     server = new_server()
     host.mount_new_xfs(server.data_dir, 6144 * MIB)

@@ -53,6 +53,7 @@ def test_a_create_claims_a_standby_which_becomes_a_sandbox_of_its_own(server, ap
     assert len(api.items(f"{second.path}/commands")) == 2, "the warm-up shows among its commands"
 
 
+@pytest.mark.extra
 def test_a_rollback_claims_a_standby_in_which_the_workload_has_not_run(server, api, node):
     sandbox = witness.start(api.create(checkpoint_interval_s=0), 1)
     saved = sandbox.checkpoint()["id"]
@@ -67,6 +68,7 @@ def test_a_rollback_claims_a_standby_in_which_the_workload_has_not_run(server, a
     assert len(server.vmm_processes()) == 1, "only the template's standby should be left"
 
 
+@pytest.mark.extra
 def test_a_dead_standby_is_only_a_miss_and_a_killed_server_leaves_none(server, api, node):
     api.create().delete()
     wait_for_standbys(node, 1)
@@ -81,6 +83,7 @@ def test_a_dead_standby_is_only_a_miss_and_a_killed_server_leaves_none(server, a
     assert server.vmm_processes() == [server.vm_of(sandbox).pid]
 
 
+@pytest.mark.extra
 def test_a_launch_of_any_checkpoint_takes_a_spare_jail(server, api, node):
     sandbox = witness.start(api.create(checkpoint_interval_s=0), 1)
     sandbox.pause()
@@ -101,6 +104,7 @@ def test_a_launch_of_any_checkpoint_takes_a_spare_jail(server, api, node):
     assert witness.verified_steps(sandbox) == (1,)
 
 
+@pytest.mark.extra
 def test_warming_a_standby_changes_nothing_whatever_true_has_become(api, node):
     sandbox = api.create(checkpoint_interval_s=0)
     sandbox.write("/usr/local/sbin/true", b"#!/bin/sh\n: >/tmp/ran\n", mode="755", user="root")

@@ -113,6 +113,7 @@ def test_a_restore_refuses_a_directory_that_holds_anything(new_server):
     assert (server.data_dir / "precious").read_text() == "mine"
 
 
+@pytest.mark.extra
 def test_without_reflinks_the_store_is_an_image_that_grows_and_is_mounted_again(new_server):
     server = new_server()
     host.mount_new_ext4(server.data_dir, 16384 * MIB)

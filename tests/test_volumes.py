@@ -89,6 +89,7 @@ def test_files_are_read_and_written_with_no_sandbox(api, volume):
 
 
 @pytest.mark.smoke
+@pytest.mark.extra
 def test_git_and_sqlite_work_and_another_sandbox_sees_their_files(api, volume):
     writer, reader = api.create(volumes=mount()), api.create(volumes=mount("/in", read_only=True))
     writer.sh(
@@ -269,6 +270,7 @@ def test_a_bad_mount_is_refused_with_its_cause(api, volume, volumes, cause):
         api.create(volumes=volumes)
 
 
+@pytest.mark.extra
 def test_a_backup_has_the_volumes(new_server, tmp_path):
     first = new_server().restore().start()
     first.admin.post("/v1/volumes", name="data")

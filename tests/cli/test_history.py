@@ -66,6 +66,7 @@ def test_bisect_finds_the_step_that_broke_a_repository_and_undo_takes_it_back(
     assert f"redid {culprit}" in warren.out("undo", "box", "--before", culprit + 1)
 
 
+@pytest.mark.extra
 def test_bisect_says_so_when_there_is_no_step_to_blame(warren, api):
     sandbox = api.create(network={"allow": ["example.com"]})
     assert "no step has changed" in warren("bisect", sandbox.id, "--", "true", status=1)[1]
@@ -78,6 +79,7 @@ def test_bisect_says_so_when_there_is_no_step_to_blame(warren, api):
     assert "fails in every state" in err and err.endswith("no name\n")
 
 
+@pytest.mark.extra
 def test_bisect_blames_no_step_for_what_a_job_did_after_it(warren, api):
     sandbox = api.create()
     job = sandbox.start(

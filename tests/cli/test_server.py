@@ -86,6 +86,7 @@ def test_clients_share_one_server_and_down_outlasts_its_crash(new_server, cleanu
     assert not (server.data_dir / "server.json").exists()
 
 
+@pytest.mark.extra
 def test_an_ordinary_user_needs_only_sudo(new_server, cleanup):
     server = new_server().restore()
     warren, account, sudoers = ordinary_user(server, cleanup)

@@ -66,6 +66,7 @@ def test_ssh_scp_and_rsync_on_base(warren, openssh, sandbox, tmp_path):
     assert "Permission denied" in openssh("scp")("ssh.conf", f"{host(sandbox)}:/etc", status=1)[1]
 
 
+@pytest.mark.extra
 def test_ssh_scp_and_rsync_on_an_image_with_no_sshd(warren, openssh, api, tmp_path):
     Layout(tmp_path / "layout").copy("busybox", f"docker-archive:{tmp_path}/image.tar")
     warren("template", "build", "small", "--from", "image.tar")
@@ -93,6 +94,7 @@ def test_sftp_lists_links_renames_and_removes(openssh, sandbox):
     assert sandbox.stat("e/link")["link_target"] == "../one"
 
 
+@pytest.mark.extra
 def test_sftp_reports_a_full_volume(openssh, api, tmp_path):
     api.post("/v1/volumes", name="small", size_mib=1)
     sandbox = api.create(volumes=[{"name": "small", "path": "/data"}])
@@ -113,6 +115,7 @@ def test_a_command_is_hung_up_when_its_client_leaves(openssh, sandbox):
     wait_until(lambda: "hung-up" in sandbox.names_in("."), "the command has been told")
 
 
+@pytest.mark.extra
 def test_a_command_that_a_rollback_brings_back_is_hung_up(openssh, sandbox):
     script = "echo ready; cat"
     session = openssh("ssh").started(host(sandbox), script, stdin=PIPE)
@@ -123,6 +126,7 @@ def test_a_command_that_a_rollback_brings_back_is_hung_up(openssh, sandbox):
     assert sandbox.steps()[0]["summary"] == script
 
 
+@pytest.mark.extra
 def test_ports_are_forwarded_inward_only(openssh, sandbox):
     sandbox.start("python3", "-m", "http.server", "8000")
     sandbox.write("page", b"served")

@@ -68,6 +68,7 @@ def is_dying(vm):
     return bool(int(status["ShdPnd"], 16) & 1 << signal.SIGKILL - 1)
 
 
+@pytest.mark.extra
 def test_a_dead_nodes_sandboxes_come_back_elsewhere_and_say_from_where(cluster, api, sandbox):
     first = cluster.node_of(sandbox)
     other = cluster.other_than(first)
@@ -89,6 +90,7 @@ def test_a_dead_nodes_sandboxes_come_back_elsewhere_and_say_from_where(cluster, 
     assert "unsaved" not in fresh.names_in("/home/user")
 
 
+@pytest.mark.extra
 def test_a_node_that_restarts_within_its_lease_keeps_its_vms(cluster, sandbox):
     node, vm = cluster.node_of(sandbox), cluster.vm_of(sandbox)
     node.kill()
@@ -142,6 +144,7 @@ def test_an_outage_longer_than_the_lease_loses_nothing(cluster, api, sandbox, aw
     assert len(sandbox.checkpoints()) == made
 
 
+@pytest.mark.extra
 def test_output_is_served_while_the_database_is_away(cluster, api, sandbox):
     one = cluster.through(cluster.controls[0], api)
     command = Sandbox(one, sandbox.id).start("echo", "hello")
@@ -200,6 +203,7 @@ def test_an_unreplicated_pause_is_given_up_only_for_a_launch_which_says_so(clust
     assert witness.verified_steps(sandbox) == (1,)
 
 
+@pytest.mark.extra
 def test_a_node_that_is_told_to_stop_outwaits_the_database(cluster, sandbox):
     first = cluster.node_of(sandbox)
     cluster.database.stop()

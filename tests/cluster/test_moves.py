@@ -33,6 +33,7 @@ def test_a_python_process_keeps_its_variables_across_a_drain(cluster, sandbox):
     assert witness.verified_steps(sandbox) == (1,)
 
 
+@pytest.mark.extra
 def test_the_history_moves_with_a_sandbox_and_is_undone_on_another_node(cluster, sandbox):
     first = cluster.node_of(sandbox)
     sandbox.update(undo=True)

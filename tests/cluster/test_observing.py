@@ -36,6 +36,7 @@ def test_no_kill_of_a_replica_or_a_node_loses_or_repeats_an_event(
         api.delete(f"/v1/webhooks/{api.items('/v1/webhooks')[0]['id']}")
 
 
+@pytest.mark.extra
 def test_a_request_is_one_trace_from_its_client_through_control_and_node_to_the_guest(
     cluster, api, receiver
 ):

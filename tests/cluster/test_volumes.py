@@ -8,6 +8,7 @@ from .conftest import restarted
 pytestmark = pytest.mark.host_only
 
 
+@pytest.mark.extra
 def test_an_open_file_moves_with_its_sandbox(cluster, api):
     api.post("/v1/volumes", name="data", size_mib=8)
     sandbox = api.create(volumes=[{"name": "data", "path": "/data"}], undo=False)
@@ -22,6 +23,7 @@ def test_an_open_file_moves_with_its_sandbox(cluster, api):
     assert stored.content == b"before\nafter\n"
 
 
+@pytest.mark.extra
 def test_without_a_shared_folder_a_volume_is_refused_with_that_advice(cluster, api):
     with restarted(cluster.nodes, WARREN_VOLUMES_DIR=""):
         cluster.start()

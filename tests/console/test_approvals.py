@@ -17,6 +17,7 @@ def choice(tab, text, label):
     return row(tab, text).get_by_role("button", name=label)
 
 
+@pytest.mark.extra
 def test_a_request_is_approved_once_or_always_as_the_dialog_says(tab, api, webhook):
     sandbox = webhook.create_sandbox()
     path = f"{sandbox.path}/network"

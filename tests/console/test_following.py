@@ -68,6 +68,7 @@ def test_a_viewed_file_follows_the_sandbox_and_each_upload_is_accounted_for(tab,
     assert "idle" in sandbox.wait_for(state="paused")["reason"]
 
 
+@pytest.mark.extra
 def test_output_resumes_after_a_pause_a_restart_and_a_rollback(tab, api, server):
     sandbox = api.create(undo=False)
     tab.sign_in()

@@ -68,6 +68,7 @@ def test_names_and_output_stay_text(tab, api):
     expect(screen.locator("span").first).to_have_css("display", "inline-block")
 
 
+@pytest.mark.extra
 def test_a_steps_summary_output_patch_and_requests_stay_text(tab, webhook):
     sandbox = webhook.create_sandbox()
     odd = f"{MARKUP}\u202e\x07"

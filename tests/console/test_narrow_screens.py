@@ -15,6 +15,7 @@ MISPLACED = """() => [...document.querySelectorAll("a, button, input, td, summar
   .map((it) => it.textContent)"""
 
 
+@pytest.mark.extra
 def test_no_page_runs_off_the_edge_or_squeezes_its_text(tab, api):
     sandbox = api.create(
         name="a-sandbox-with-quite-a-long-name",

@@ -9,6 +9,7 @@ expect = pytest.importorskip("playwright.sync_api", reason="the console needs pl
 pytestmark = pytest.mark.host_only
 
 
+@pytest.mark.extra
 def test_what_is_broken_after_a_checkpoint_is_mended_by_a_rollback(tab, api):
     tab.sign_in()
     tab.button("New sandbox").click()
@@ -153,6 +154,7 @@ def test_a_refused_host_is_allowed_in_one_click(tab, api):
     expect(tab.page.get_by_role("status")).to_have_text("deleted")
 
 
+@pytest.mark.extra
 def test_the_log_offers_and_reports_only_what_the_policy_would_do(tab, api):
     sandbox = api.create(undo=False)
     sandbox.sh("for host in a.wild b.shut; do getent ahostsv4 $host.invalid. || true; done")
@@ -200,6 +202,7 @@ def test_an_edit_of_the_allowlist_changes_only_its_own_entry(tab, api):
     assert api.get(path)["allow"] == ["b.invalid"]
 
 
+@pytest.mark.extra
 def test_an_upload_goes_on_when_its_tab_is_left(tab, sandbox):
     tab.sign_in()
     tab.open(f"sandboxes/{sandbox.id}/files")

@@ -80,6 +80,7 @@ def test_the_browser_gets_a_private_file_and_no_key_in_its_arguments(tab, tmp_pa
     assert "false failed" in failed.stderr and "#sign-in=" in failed.stdout
 
 
+@pytest.mark.extra
 def test_the_browsers_tabs_sign_in_and_out_together(tab, api, server):
     tab.sign_in()
     first_key = tab.key()

@@ -39,6 +39,7 @@ def test_an_owner_makes_a_key_whose_doings_show_in_events_and_whose_session_has_
     assert theirs.exists()
 
 
+@pytest.mark.extra
 def test_the_list_of_sandboxes_waits_for_events_and_does_not_poll(tab, sandbox):
     asked = []
     tab.page.on("request", lambda request: asked.append(request.url.partition("?")[0]))
@@ -55,6 +56,7 @@ def test_the_list_of_sandboxes_waits_for_events_and_does_not_poll(tab, sandbox):
     expect(tab.row("Sandboxes", sandbox.id)).to_contain_text("paused")
 
 
+@pytest.mark.extra
 def test_an_admin_sets_a_quota_opens_the_project_reads_its_usage_and_prunes_it(tab, server, api):
     name = api.get(f"/v1/projects/{api.project}")["name"]
     gone = api.create(checkpoint_interval_s=0, undo=False)

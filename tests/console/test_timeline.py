@@ -24,6 +24,7 @@ def wait_for_polls(tab, count):
         tab.page.wait_for_event("response", lambda response: "/steps?" in response.url)
 
 
+@pytest.mark.extra
 def test_a_step_is_read_and_undone_and_the_undo_is_undone(tab, webhook):
     sandbox = webhook.create_sandbox()
     sandbox.write("notes", "kept\n-- old\n")

@@ -53,6 +53,7 @@ def test_the_same_bytes_are_no_change_and_paths_can_be_excluded(sandbox):
             sandbox.diff(**query)
 
 
+@pytest.mark.extra
 def test_two_forks_are_compared_without_their_own_names(sandbox):
     left, right = sandbox.fork(count=2)
     left.write("/etc/answer", b"left\n")

@@ -93,6 +93,7 @@ def test_a_value_is_kept_out_of_a_quoted_argument_and_of_a_refusal(api):
     assert "$VALUE" in sandbox.step(1)["summary"] and "$VALUE" in sandbox.step(2)["output"]
 
 
+@pytest.mark.extra
 def test_a_job_that_an_undo_brings_back_runs_again_in_the_history(sandbox):
     job = sandbox.start("sh", "-c", "read status; exit $status", open_stdin=True)
     sandbox.write("file", b"")
@@ -104,6 +105,7 @@ def test_a_job_that_an_undo_brings_back_runs_again_in_the_history(sandbox):
         sandbox.undo(before=2)
 
 
+@pytest.mark.extra
 def test_a_write_through_a_mapping_is_a_change(sandbox):
     sandbox.write("mapped", b"a")
     sandbox.sh("python3 -c \"open('mapped', 'r+').close()\"")
@@ -134,6 +136,7 @@ def test_steps_that_overlap_are_each_recorded_and_share_checkpoints(sandbox):
     assert sandbox.sh("ls") == ""
 
 
+@pytest.mark.extra
 def test_the_history_and_a_running_job_outlast_a_pause_and_a_killed_server(server, api):
     sandbox = api.create()
     sandbox.sh("echo one >file")
@@ -154,6 +157,7 @@ def test_the_history_and_a_running_job_outlast_a_pause_and_a_killed_server(serve
 
 
 @pytest.mark.one_machine("it reads the database")
+@pytest.mark.extra
 def test_a_fork_begins_with_its_parents_history_which_goes_with_the_last_of_them(server, api):
     parent = api.create()
     for name in "abc":

@@ -46,6 +46,7 @@ def test_a_rollback_keeps_the_steps_that_it_takes_back(sandbox):
     assert sandbox.step(2)["output"] == "guilty\n"
 
 
+@pytest.mark.extra
 def test_what_a_job_wrote_and_a_process_that_was_left_are_in_the_state_before_a_step(sandbox):
     sandbox.sh("sleep 1000 >/dev/null 2>&1 &")
     job = sandbox.start(
@@ -87,6 +88,7 @@ def test_the_newest_hundred_states_are_kept_and_older_ones_are_thinned(sandbox):
     assert sandbox.read("file") == b"29"
 
 
+@pytest.mark.extra
 def test_at_the_quota_the_oldest_states_go_and_no_request_fails(server):
     api = server.new_project(storage_mib=60)
     sandbox = api.create(checkpoint_interval_s=0)

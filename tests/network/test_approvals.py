@@ -61,6 +61,7 @@ def test_a_person_follows_approves_and_denies_on_the_command_line(guest, server,
         decide(guest.api, approval, "once")
 
 
+@pytest.mark.extra
 def test_always_changes_the_policy_for_that_method_and_path_alone(guest):
     guest.set_policy(allow=[API], requests=REFUNDS)
     command, approval = post(guest, "/v1/refunds/small")
@@ -120,6 +121,7 @@ def test_a_request_that_nobody_answers_expires(guest, journal):
 
 
 @pytest.mark.parametrize("ending", ["pause", "rollback", "restart"])
+@pytest.mark.extra
 def test_a_held_request_is_refused_at_a(api, server, journal, ending):
     guest = Guest(api.create(network={"ask": [API]}, checkpoint_interval_s=0))
     command, approval = post(guest, "/held")

@@ -106,6 +106,7 @@ def test_boto3_puts_lists_and_gets_objects_with_odd_keys(s3):
     assert s3(script, keys=keys) == [keys, keys]
 
 
+@pytest.mark.extra
 def test_boto3_uploads_in_parts_and_downloads_a_range(s3):
     script = """
         import io
@@ -120,6 +121,7 @@ def test_boto3_uploads_in_parts_and_downloads_a_range(s3):
     assert s3(script) == ["2", f"bytes 8387608-8389607/{130 << 16}", True]
 
 
+@pytest.mark.extra
 def test_the_s3_server_rejects_a_signature_made_with_the_wrong_secret(guest, s3_server, s3):
     script = 'result = error_of(s3.put_object, Bucket="warren", Key="secret", Body=b"text")'
     s3_server.permit(guest, secret=marker())

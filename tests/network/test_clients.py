@@ -64,6 +64,7 @@ def test_pip_installs_from_a_private_index_whose_files_are_on_another_host(
     assert {arrival.sni for arrival in journal.holding(secret)} == {API}
 
 
+@pytest.mark.extra
 def test_git_clones_and_pushes_where_basic_authentication_is_needed(guest, internet, secret):
     repository = internet.pages.repositories / "project.git"
     commit = "git -c user.name=test -c user.email=test@example.com commit -qm"
@@ -96,6 +97,7 @@ def test_a_body_that_quotes_a_placeholder_passes_unchanged(guest, journal, secre
     assert (request.body.decode(), request.headers["authorization"]) == (body, f"Bearer {secret}")
 
 
+@pytest.mark.extra
 def test_injection_works_through_the_operators_proxy(guest, server, journal, secret):
     with server.restarted_with(HTTPS_PROXY=f"http://{PROXY}:8080"):
         assert guest.run("curl", "-fsS", f"https://{API}/proxied") == "served"

@@ -36,6 +36,7 @@ def test_a_read_only_repository_is_cloned_and_takes_no_push(guest, forge, reposi
     assert repository.refs() == before | {NEW: forge.small}
 
 
+@pytest.mark.extra
 def test_a_push_larger_than_gits_buffer_is_checked_and_arrives_whole(forge, repository, journal):
     forge.permit(repository.grant(AGENTS))
     for version in ["HTTP/1.1", "HTTP/2"] if forge.transport == "https" else ["HTTP/2"]:
@@ -56,6 +57,7 @@ def test_a_push_larger_than_gits_buffer_is_checked_and_arrives_whole(forge, repo
         assert framing == [("HTTP/1.1", None), ("HTTP/2", None)]
 
 
+@pytest.mark.extra
 def test_a_ref_is_deleted_only_where_the_grant_says_delete(forge, repository):
     old, before = "refs/heads/agent/old", repository.refs()
     forge.permit(repository.grant(AGENTS))
@@ -68,6 +70,7 @@ def test_a_ref_is_deleted_only_where_the_grant_says_delete(forge, repository):
     assert set(repository.refs()) == {"refs/heads/main"}
 
 
+@pytest.mark.extra
 def test_a_host_with_git_grants_serves_nothing_but_git(guest, forge, repository, journal):
     """Over HTTPS that is no other page, and over SSH no shell, command or file transfer."""
     trace = repository.path / "trace"

@@ -1,5 +1,7 @@
 """A step lists what left the sandbox and cannot be undone."""
 
+import pytest
+
 from .lab import Guest, marker
 from .lab.guest import bearer
 
@@ -27,6 +29,7 @@ def test_steps_and_their_undo_name_writes_and_uninspected_connections(api):
     assert guest.undo(before=steps[3]["n"])["outside"] == [post, connection]
 
 
+@pytest.mark.extra
 def test_an_undo_names_what_an_earlier_job_has_sent_since_but_not_before(api):
     guest = Guest(api.create(network={"allow": [API]}))
     script = f"while read path; do curl -s -d x https://{API}/$path; echo; echo sent $path; done"

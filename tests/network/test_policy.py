@@ -112,6 +112,7 @@ def test_a_rollback_keeps_the_current_policy(guest):
 
 
 @pytest.mark.smoke
+@pytest.mark.extra
 def test_a_cached_address_works_after_a_pause_and_a_restart_of_the_server(guest, server, journal):
     guest.allow(host := f"{marker()}.example.com")
     cached = guest.probe("resolve", host)

@@ -79,6 +79,7 @@ def streaming_sites(internet):
     [(GRPC, GRPC_CLIENT, ["[] OK"]), (WEBSOCKET, WEBSOCKET_CLIENT, [])],
     ids=["grpc", "websocket"],
 )
+@pytest.mark.extra
 def test_a_two_way_stream_gets_its_credential_and_is_scrubbed_of_it(
     guest, python, streaming_sites, host, client, ending
 ):

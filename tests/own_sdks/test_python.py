@@ -51,6 +51,7 @@ def test_commands_take_input_stream_output_and_fail_clearly(box):
     wait_until(lambda: box.commands()[-1].get("exit"), "the command is killed")
 
 
+@pytest.mark.extra
 def test_files_history_and_typed_errors(box):
     name = "a b/#?&=%41 é"
     assert box.files.write(name, io.BytesIO(b"one"), mode=0o600)["mode"] == 0o600
@@ -81,6 +82,7 @@ def test_files_history_and_typed_errors(box):
         warren.Sandbox.get(f"{box.id}/network")
 
 
+@pytest.mark.extra
 def test_a_block_cleans_up_all_but_what_is_kept_or_named(api):
     with pytest.raises(KeyError), warren.Sandbox.create(memory_mib=MEMORY_MIB) as box:
         box.checkpoint()
@@ -121,6 +123,7 @@ def test_output_goes_on_after_a_restart_and_ends_at_a_rollback(server, box):
         next(output)
 
 
+@pytest.mark.extra
 def test_a_client_reaches_the_rest_of_the_api(api):
     with warren.Client() as client:
         client.volumes.create("data", size_mib=64)

@@ -22,7 +22,9 @@ def check(name, api):
     assert (api.sandboxes(), api.items("/v1/checkpoints")) == ([], [])
 
 
-@pytest.mark.parametrize("name", ["commands", "files_and_history", "client"])
+@pytest.mark.parametrize(
+    "name", ["commands", "client", pytest.param("files_and_history", marks=pytest.mark.extra)]
+)
 def test_it_works_and_cleans_up(name, api):
     check(name, api)
 

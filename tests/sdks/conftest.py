@@ -81,7 +81,9 @@ def addressing():
     return "plain"
 
 
-both_ways = pytest.mark.parametrize("addressing", ["plain", "wildcard"])
+both_ways = pytest.mark.parametrize(
+    "addressing", ["plain", pytest.param("wildcard", marks=pytest.mark.extra)]
+)
 
 
 @pytest.fixture

@@ -128,6 +128,7 @@ def test_lists_have_filters_and_pages(create):
     assert second.get_metrics()[0].mem_total > MEMORY_MIB * MIB // 2
 
 
+@pytest.mark.extra
 def test_a_timeout_kills_or_pauses_and_only_auto_resume_wakes(create):
     pausing = {"on_timeout": "pause"}
     killed, paused = create(), create(lifecycle=pausing)

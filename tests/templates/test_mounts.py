@@ -58,6 +58,7 @@ def test_a_cache_mount_lasts_between_builds_and_no_mount_is_left_in_the_template
     assert 0 < app - base < 4 * MIB
 
 
+@pytest.mark.extra
 def test_mounts_and_scripts_need_no_shell_in_the_image(build, layout, public, tmp_path):
     (tmp_path / "note").write_text("from-the-context\n")
     _, log = build("app", NO_SHELL.format(image=public.push(layout, "no-shell")))
