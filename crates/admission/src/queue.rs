@@ -1,7 +1,9 @@
 //! Requests that wait for the host to have room.
 //!
 //! Capacity can be freed anywhere, even through another replica, so waiters simply retry. They do
-//! so in rounds, in which each project's oldest waiter gets one try, in queue order.
+//! so in rounds, in which each project's oldest waiter gets one try, in queue order. After a
+//! refusal, only smaller requests try in that round: any other could succeed only by taking room
+//! that came free just after the refusal, out of turn.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -26,6 +28,7 @@ type Waiters = Arc<Mutex<Vec<Waiter>>>;
 #[derive(Clone)]
 struct Waiter {
     project: String,
+    memory_mib: u64,
     go_aheads: mpsc::Sender<GoAhead>,
     /// A waiter whose try outlasts a round is skipped, so that it blocks nobody behind it.
     is_trying: Arc<AtomicBool>,
@@ -52,7 +55,7 @@ impl Queue {
         self.0.lock().iter().filter(|waiter| waiter.is_waiting()).count() as u64
     }
 
-    pub fn join(&self, project: &str, wait: Duration) -> Result<Place> {
+    pub fn join(&self, project: &str, memory_mib: u64, wait: Duration) -> Result<Place> {
         let mut waiters = self.0.lock();
         if waiters.iter().filter(|other| other.project == project).count() >= WAITERS_PER_PROJECT {
             return Err(Code::TooManyRequests.because(format!(
@@ -63,6 +66,7 @@ impl Queue {
         let is_trying = Arc::<AtomicBool>::default();
         waiters.push(Waiter {
             project: project.into(),
+            memory_mib,
             go_aheads: sender,
             is_trying: is_trying.clone(),
         });
@@ -79,13 +83,19 @@ impl Queue {
     /// Never returns.
     pub async fn run(&self) {
         loop {
-            let mut has_moved = false;
+            let (mut has_moved, mut refused_mib) = (false, u64::MAX);
             for waiter in self.firsts() {
+                if waiter.memory_mib >= refused_mib {
+                    continue;
+                }
                 let (go_ahead, tried) = oneshot::channel();
                 if waiter.go_aheads.try_send(go_ahead).is_ok() {
                     let _ = timeout(TRY_TIME, tried).await;
                 }
-                has_moved |= !waiter.is_waiting();
+                match waiter.is_waiting() {
+                    true => refused_mib = waiter.memory_mib,
+                    false => has_moved = true,
+                }
             }
             if !has_moved {
                 sleep(ROUND_INTERVAL).await;
@@ -145,7 +155,7 @@ mod tests {
         let (queue, served) = (Queue::default(), Mutex::new(Vec::new()));
         let wait = |name: &'static str| {
             let served = &served;
-            queue.join(&name[..1], Duration::from_secs(1)).unwrap().wait(move || async move {
+            queue.join(&name[..1], 1, Duration::from_secs(1)).unwrap().wait(move || async move {
                 let mut served = served.lock();
                 let has_room = served.len() < 3;
                 has_room.then(|| served.push(name)).ok_or_else(|| Code::NoCapacity.because("full"))
@@ -160,9 +170,37 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn room_that_comes_free_just_after_a_refusal_goes_to_the_refused() {
+        let (queue, is_free) = (Queue::default(), AtomicBool::new(false));
+        let place = |project| queue.join(project, 1, Duration::from_secs(60)).unwrap();
+        let attempt = async || match is_free.swap(true, Relaxed) {
+            true => Ok(()),
+            false => Err(Code::NoCapacity.because("full")),
+        };
+        let (first, second) = (place("a"), place("b"));
+        tokio::select! {
+            served = first.wait(attempt) => served.unwrap(),
+            _ = second.wait(attempt) => panic!("the second went first"),
+            () = queue.run() => unreachable!(),
+        }
+    }
+
+    #[tokio::test]
+    async fn a_request_that_does_not_fit_holds_up_no_smaller_one() {
+        let queue = Queue::default();
+        let place = |project, mib| queue.join(project, mib, Duration::from_secs(60)).unwrap();
+        let (large, small) = (place("a", 2), place("b", 1));
+        tokio::select! {
+            _ = large.wait(async || Err::<(), _>(Code::NoCapacity.because("full"))) => unreachable!(),
+            served = small.wait(async || Ok(())) => served.unwrap(),
+            () = queue.run() => unreachable!(),
+        }
+    }
+
+    #[tokio::test]
     async fn a_launch_that_hangs_holds_up_no_later_one() {
         let queue = Queue::default();
-        let place = || queue.join("a", Duration::from_secs(60)).unwrap();
+        let place = || queue.join("a", 1, Duration::from_secs(60)).unwrap();
         tokio::select! {
             _ = place().wait(std::future::pending::<Result<()>>) => unreachable!(),
             later = place().wait(async || Ok(())) => later.unwrap(),

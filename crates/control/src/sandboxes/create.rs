@@ -1,7 +1,7 @@
 //! New sandboxes. A create and a fork are the same work: store the sandboxes, have a checkpoint
 //! made for them if there is none yet, and start them from it, all or none.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use futures_util::future::join_all;
@@ -32,6 +32,9 @@ enum Asked {
     Create(Box<Caller>, CreateSandbox),
     Fork(Box<Selected>, ForkSandbox),
 }
+
+/// A template that holds only a disk, with its booted checkpoint for each kind of node.
+type Unbooted = (Version, HashMap<String, CheckpointId>);
 
 struct Plan {
     new: Vec<SandboxRow>,
@@ -80,16 +83,11 @@ impl Sandboxes {
         self.create_all(row, fork.queue_s, Asked::Fork(parent.clone().into(), fork)).await
     }
 
-    async fn plan_create(
-        self: &Arc<Self>,
+    async fn source_of(
+        &self,
         caller: &Caller,
-        create: CreateSandbox,
-        id: &SandboxId,
-    ) -> Result<Plan> {
-        let volumes =
-            self.volumes.resolve(caller, create.volumes.clone().unwrap_or_default()).await?;
-        let template = create.template.as_deref().unwrap_or(BASE);
-        self.templates.ensure_built_in(&caller.project, template).await?;
+        create: &CreateSandbox,
+    ) -> Result<(Source, PlacementRequest, Option<Unbooted>)> {
         let resized = |size: Size| size.with(create.vcpus, create.memory_mib, create.disk_mib);
         let checkpoint = match (&create.template, &create.checkpoint) {
             (Some(_), Some(_)) => {
@@ -103,7 +101,7 @@ impl Sandboxes {
             (_, None) => None,
         };
         let mut db = self.db.read().await?;
-        let (source, placement, unbooted) = match checkpoint {
+        Ok(match checkpoint {
             Some(source) => {
                 let size = source.check_size(resized(source.size)?)?;
                 (Source { size, ..source }, PlacementRequest::default(), None)
@@ -121,8 +119,28 @@ impl Sandboxes {
                 let unbooted = (!saved.has_memory).then_some((version, boots));
                 (Source { size, ..saved }, placement, unbooted)
             }
+        })
+    }
+
+    async fn memory_mib(&self, asked: &Asked) -> Result<u64> {
+        let (size, count) = match asked {
+            Asked::Create(caller, create) => (self.source_of(caller, create).await?.0.size, 1),
+            Asked::Fork(parent, fork) => (parent.row.record.state.size, fork.count.unwrap_or(1)),
         };
-        drop(db);
+        Ok(u64::from(size.memory_mib) * u64::from(count))
+    }
+
+    async fn plan_create(
+        self: &Arc<Self>,
+        caller: &Caller,
+        create: CreateSandbox,
+        id: &SandboxId,
+    ) -> Result<Plan> {
+        let volumes =
+            self.volumes.resolve(caller, create.volumes.clone().unwrap_or_default()).await?;
+        let template = create.template.as_deref().unwrap_or(BASE);
+        self.templates.ensure_built_in(&caller.project, template).await?;
+        let (source, placement, unbooted) = self.source_of(caller, &create).await?;
         let size = source.size;
         let place = self
             .fleet
@@ -243,7 +261,7 @@ impl Sandboxes {
                 }
             };
         // A queued operation's sandboxes are not stored until there is room for them.
-        let place = self.admission.room.join(&row.project, wait)?;
+        let place = self.admission.room.join(&row.project, self.memory_mib(&asked).await?, wait)?;
         let work = || async move {
             let reserving = place.wait(|| async {
                 let (tx, plan) = this.fleet.placing(|| this.reserve(&own_row, &asked)).await?;

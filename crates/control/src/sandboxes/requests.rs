@@ -154,7 +154,7 @@ impl Sandboxes {
             ..selected.submission(request)
         };
         let (this, id) = (self.clone(), selected.id().clone());
-        let project = row.project.clone();
+        let (project, memory_mib) = (row.project.clone(), size.unwrap_or(old).memory_mib.into());
         let work = move || async move {
             let attempt = || this.fleet.submit(&id, submission.clone());
             let resuming = async {
@@ -164,7 +164,7 @@ impl Sandboxes {
                         outcome => return outcome,
                     }
                 }
-                this.admission.room.join(&project, wait)?.wait(attempt).await
+                this.admission.room.join(&project, memory_mib, wait)?.wait(attempt).await
             };
             this.tasks
                 .stopping
