@@ -47,6 +47,9 @@ def test_pandas_draws_a_chart_and_the_frame_survives_a_fork_a_pause_and_a_rollba
     chart, table = sandbox.run_code(CHART).results
     assert base64.b64decode(chart.png).startswith(b"\x89PNG") and not chart.is_main_result
     assert "<td>Lima</td>" in table.html and table.is_main_result
+    assert table.data == {"city": ["Oslo", "Lima"], "total": [3, 4]}
+    bars = [(bar.group, bar.label, bar.value) for bar in chart.chart.elements]
+    assert bars == [("total", "Oslo", 3), ("total", "Lima", 4)]
 
     total = "int(frame.total.sum())"
     [fork] = sandbox.fork()
@@ -57,6 +60,54 @@ def test_pandas_draws_a_chart_and_the_frame_survives_a_fork_a_pause_and_a_rollba
     assert sandbox.connect().run_code(total).error.name == "NameError"
     NativeSandbox(api, sandbox.sandbox_id).rollback(snapshot.snapshot_id)
     assert sandbox.run_code(total).text == "7"
+
+
+def test_results_have_e2bs_forms_and_the_native_api_keeps_a_strings_quotes(api, sandbox):
+    assert sandbox.run_code("'text'").text == "text"
+    native = api.post(f"/v1/sandboxes/{sandbox.sandbox_id}/code", code="'text'")
+    assert native["results"][0]["text"] == "'text'"
+    [result] = sandbox.run_code("import numpy; {'a': numpy.arange(2), 1: float('nan')}").results
+    assert result.json == {"a": [0, 1], "1": None}
+    assert sandbox.run_code("[object()]").results[0].formats() == ["text"]
+
+
+def test_each_kind_of_chart_comes_with_its_data(sandbox):
+    code = """
+import datetime, matplotlib.pyplot as plt
+figure, (line, dots, pie, box, bar) = plt.subplots(5)
+line.plot([datetime.date(2030, 1, day) for day in (1, 2)], [1, float("nan")], label="gap")
+line.axhline(5)
+line.set_ylabel("Time (s)")
+dots.scatter(["a", "b"], [3, 4])
+pie.pie([3, 1], labels=["most", "rest"])
+box.boxplot([[1, 2, 3, 4, 50]], labels=["spread"])
+bar.barh(["wide"], [7])
+plt.show()
+"""
+    [result] = sandbox.run_code(code, timeout=patience(300)).results
+    line, dots, pie, box, bar = result.chart.elements
+    assert (line.x_scale, line.y_unit) == ("datetime", "s")
+    [gap] = line.elements
+    assert gap.points == [("2030-01-01T00:00:00", 1), ("2030-01-02T00:00:00", None)]
+    assert dots.elements[0].points == [("a", 3), ("b", 4)]
+    assert [(it.label, it.angle) for it in pie.elements] == [("most", 270), ("rest", 90)]
+    quartiles = {"first_quartile": 2, "median": 3, "third_quartile": 4}
+    spread = {"label": "spread", "min": 1, "max": 4, "outliers": [50], **quartiles}
+    assert [vars(it) for it in box.elements] == [spread]
+    assert [(it.label, it.value) for it in bar.elements] == [("wide", 7)]
+
+
+def test_scipy_scikit_learn_seaborn_and_plotly_work(sandbox):
+    code = """
+import plotly.graph_objects, scipy.linalg, seaborn, sklearn.linear_model
+slope = sklearn.linear_model.LinearRegression().fit([[1], [2]], [2, 4]).coef_[0]
+seaborn.barplot(x=["a"], y=[scipy.linalg.det([[3]])])
+round(slope), plotly.graph_objects.Figure().add_bar(y=[1]).data[0].type
+"""
+    done = sandbox.run_code(code, timeout=patience(600))
+    assert done.text == "(2, 'bar')", done.error
+    [drawn] = [it.chart for it in done.results if it.png]
+    assert [(it.label, it.value) for it in drawn.elements] == [("a", 3)]
 
 
 @both_ways
@@ -107,7 +158,7 @@ def test_bash_and_javascript_keep_their_variables_through_an_interrupt(api, sand
 
 def test_a_context_has_its_own_variables_until_it_is_restarted(sandbox):
     context = sandbox.create_code_context(cwd="/tmp")
-    assert sandbox.run_code("import os; own = os.getcwd(); own", context=context).text == "'/tmp'"
+    assert sandbox.run_code("import os; own = os.getcwd(); own", context=context).text == "/tmp"
     assert sandbox.run_code("own").error.name == "NameError"
     sandbox.restart_code_context(context)
     assert sandbox.run_code("own", context=context).error.name == "NameError"

@@ -30,12 +30,16 @@ FORMATS = {
     "application/pdf": "pdf",
     "application/json": "json",
     "application/javascript": "javascript",
+    "e2b/data": "data",
+    "e2b/chart": "chart",
+    "e2b/json": "json",
 }
-RESEED_PYTHON = """exec('''
+PREPARE_PYTHON = """exec('''
 import sys
 sys.path.append("/opt/interpreter")
 try:
-    from reseeding import reseed
+    import warren_kernel.formats
+    from warren_kernel.reseeding import reseed
 finally:
     sys.path.pop()
 reseed()
@@ -68,7 +72,7 @@ class Language:
 
 
 LANGUAGES = {
-    "python": Language("python3", set_in_python, RESEED_PYTHON),
+    "python": Language("python3", set_in_python, PREPARE_PYTHON),
     "bash": Language("bash", set_in_bash),
     "javascript": Language("javascript", set_in_javascript),
 }

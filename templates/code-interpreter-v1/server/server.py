@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import uuid
 from contextlib import suppress
 from typing import Any
@@ -15,6 +16,7 @@ PORT = 49999
 MAX_CONTEXTS = 32
 KEEPALIVE_SECONDS = 15
 ALIASES = {"js": "javascript", "python3": "python", "sh": "bash"}
+QUOTED = re.compile(r"""(['"]).*\1""", re.DOTALL)
 PRELOAD = (
     "for _ in 'pandas', 'matplotlib.pyplot', 'matplotlib_inline.backend_inline': __import__(_)"
 )
@@ -49,6 +51,16 @@ def find_context(id: str) -> Context:
     if id not in contexts:
         raise Refusal(404, f"there is no context {id!r}")
     return contexts[id]
+
+
+def shaped(event: Event, for_e2b: bool) -> Event:
+    """E2B shows a string without its quotes. The native API has no use for a result's data."""
+    if event["type"] != "result":
+        return event
+    if not for_e2b:
+        return {key: value for key, value in event.items() if key not in ("chart", "data", "json")}
+    text = event.get("text", "")
+    return {**event, "text": text[1:-1]} if QUOTED.fullmatch(text) else event
 
 
 class Handler(RequestHandler):  # type: ignore[misc]
@@ -115,19 +127,19 @@ class Execute(Handler):
             async with context.turn:
                 await context.prepare(body.get("env_vars") or {})
                 if not self.abandoned:
-                    await self.run(context, body["code"])
+                    await self.run(context, body["code"], body.get("for_e2b", False))
         finally:
             self.running = None
             keeping_alive.cancel()
 
-    async def run(self, context: Context, code: str) -> None:
+    async def run(self, context: Context, code: str, for_e2b: bool) -> None:
         async for event in context.run(code):
             # A kernel ignores an interrupt until it has begun.
             if not self.running:
                 self.running = context
                 if self.abandoned:
                     await context.interrupt()
-            await self.send(event)
+            await self.send(shaped(event, for_e2b))
         await self.send({"type": "end_of_execution"})
 
     async def keep_alive(self) -> None:

@@ -29,6 +29,9 @@ pub(crate) struct Cell {
     pub language: Option<String>,
     pub context_id: Option<String>,
     pub env_vars: Option<BTreeMap<String, String>>,
+    /// Results are then shaped as E2B's are.
+    #[serde(skip_deserializing)]
+    pub for_e2b: bool,
 }
 
 /// The reply has one event on each line. Dropping it interrupts the code.

@@ -66,6 +66,7 @@ fn reply(body: Body) -> Response {
 
 async fn execute(inside: AuthorizedGuest, Input(mut cell): Input<Cell>) -> Result<Response> {
     cell.env_vars = Some(inside.env(cell.env_vars.unwrap_or_default()));
+    cell.for_e2b = true;
     Ok(reply(interpreter::execute(&inside.guest, cell).await?))
 }
 

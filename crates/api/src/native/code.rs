@@ -30,7 +30,13 @@ pub(super) fn routes() -> Table {
 #[utoipa::path(post, path = "/v1/sandboxes/{sandbox}/code", tag = "commands", request_body = RunCode, responses((status = 200, body = CodeResult), GuestProblems))]
 async fn run_code(subject: Subject, Input(run): Input<RunCode>) -> Result<Json<CodeResult>> {
     check_range("timeout_s", run.timeout_s, 1..=*limits::SECONDS.end())?;
-    let cell = Cell { code: run.code, language: run.language, context_id: None, env_vars: run.env };
+    let cell = Cell {
+        code: run.code,
+        language: run.language,
+        context_id: None,
+        env_vars: run.env,
+        for_e2b: false,
+    };
     let events = interpreter::execute(&subject.guest().await?, cell).await?;
     let limit = run.timeout_s.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds.into()));
     let mut result = CodeResult::default();

@@ -1,4 +1,4 @@
-"""Runs inside each Python kernel, so that a sandbox's copies draw different random numbers.
+"""Makes a sandbox's copies draw different random numbers.
 
 A generator that the user has seeded is left alone, since they asked for the same numbers.
 """

@@ -1,0 +1,1 @@
+"""What runs inside each Python kernel, beside the user's code."""
