@@ -25,6 +25,7 @@ mod path;
 mod policy;
 mod secret;
 mod server;
+mod threads;
 mod unread;
 mod verdict;
 mod worker;

@@ -148,7 +148,7 @@ impl Dial<'_> {
 
     async fn resolve(&self) -> io::Result<Vec<Candidate>> {
         let (host, gateway) = (self.target.host.clone(), self.dialler.gateway.clone());
-        let lookup = self.dialler.resolver.on_thread(move || {
+        let lookup = self.dialler.resolver.threads.run(move || {
             let addresses = match host {
                 Host::Address(address) => vec![address.into()],
                 Host::Name(name) => addresses_of(&name)?,

@@ -8,16 +8,16 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
 
 use crate::limits;
 use crate::name::Name;
+use crate::threads::Threads;
 
 /// How long the addresses of a name that the policy restricts are used before it is resolved again.
 const FRESH_TIME: Duration = Duration::from_secs(30);
 
 pub(super) struct Resolver {
-    threads: Arc<Semaphore>,
+    pub threads: Threads,
     restricted: Arc<Mutex<HashMap<Name, Seen>>>,
 }
 
@@ -33,20 +33,7 @@ pub(super) fn addresses_of(name: &Name) -> io::Result<Vec<IpAddr>> {
 
 impl Resolver {
     pub(super) fn new() -> Self {
-        Self { threads: Arc::new(Semaphore::new(limits::THREADS)), restricted: Arc::default() }
-    }
-
-    pub(super) async fn on_thread<T: Send + 'static>(
-        &self,
-        work: impl FnOnce() -> io::Result<T> + Send + 'static,
-    ) -> io::Result<T> {
-        let turn = self.threads.clone().acquire_owned().await.map_err(io::Error::other)?;
-        let thread = tokio::task::spawn_blocking(move || {
-            // The thread holds the permit, since it keeps running even if the guest hangs up.
-            let _turn = turn;
-            work()
-        });
-        thread.await?
+        Self { threads: Threads::default(), restricted: Arc::default() }
     }
 
     /// Resolves those of the policy's restricted names whose addresses are stale, and forgets others.
@@ -54,7 +41,7 @@ impl Resolver {
         self.restricted.lock().retain(|name, _| names.binary_search(name).is_ok());
         let refresh = |name: &Name| {
             let (name, restricted) = (name.clone(), self.restricted.clone());
-            self.on_thread(move || {
+            self.threads.run(move || {
                 if !is_fresh(&restricted, &name) {
                     let found = addresses_of(&name).unwrap_or_default();
                     let (at, mut restricted) = (Instant::now(), restricted.lock());

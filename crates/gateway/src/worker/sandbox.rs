@@ -4,7 +4,6 @@
 //! checked against a new policy, or on the list when that policy arrives.
 
 use std::collections::{HashMap, HashSet};
-use std::io;
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -25,6 +24,7 @@ use crate::messages::{NetworkId, ToServer};
 use crate::name::Target;
 use crate::policy::{Grant, Rules};
 use crate::secret::{Secret, SecretError, refusal};
+use crate::threads::Threads;
 use crate::verdict::{Kind, Reason, Verdict};
 
 pub(crate) struct Sandbox {
@@ -36,7 +36,7 @@ pub(crate) struct Sandbox {
     pub slots: Slots,
     /// Changed only under the lock of `state`.
     pub rules: watch::Sender<Arc<Rules>>,
-    threads: Arc<Semaphore>,
+    pub threads: Threads,
     secret_lookups: Semaphore,
     buffered_bytes: Arc<Semaphore>,
     state: Mutex<State>,
@@ -79,7 +79,7 @@ impl Sandbox {
             rate_limiter: RateLimiter::default(),
             slots: Slots::new(),
             rules: watch::Sender::default(),
-            threads: Arc::new(Semaphore::new(limits::THREADS)),
+            threads: Threads::default(),
             secret_lookups: Semaphore::new(limits::THREADS),
             buffered_bytes: Arc::new(Semaphore::new(limits::BUFFERED_BYTES)),
             state: Mutex::default(),
@@ -131,20 +131,6 @@ impl Sandbox {
     pub(crate) async fn reserve(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Verdict> {
         let room = self.buffered_bytes.clone().acquire_many_owned(bytes as u32).await;
         room.map_err(|error| Verdict::new(Reason::InternalError, error))
-    }
-
-    /// Runs blocking work within the sandbox's share of threads.
-    pub(crate) async fn on_thread<T: Send + 'static>(
-        &self,
-        work: impl FnOnce() -> io::Result<T> + Send + 'static,
-    ) -> io::Result<T> {
-        let turn = self.threads.clone().acquire_owned().await.map_err(io::Error::other)?;
-        let thread = tokio::task::spawn_blocking(move || {
-            // The thread holds the permit, since it keeps running even if the guest hangs up.
-            let _turn = turn;
-            work()
-        });
-        thread.await?
     }
 
     /// Applies the policy to a new connection. `closing` is cancelled if a later one forbids it.

@@ -114,7 +114,7 @@ impl Server {
             return Err(out_of_turn());
         };
         let hash = move || scram.update(challenge.data()).map(|()| scram);
-        let mut scram = connection.sandbox.on_thread(hash).await?;
+        let mut scram = connection.sandbox.threads.run(hash).await?;
         self.send(|out| frontend::sasl_response(scram.message(), out)).await?;
         let Message::AuthenticationSaslFinal(proof) = self.receive().await? else {
             return Err(out_of_turn());
