@@ -23,7 +23,7 @@ use crate::{spawn_thread, tolerate};
 const OPTIONS: &str = "vers=3,proto=tcp,mountproto=tcp,sec=sys,hard,nolock,noacl,nosharecache,\
                        actimeo=1,lookupcache=positive";
 /// The kernel's 128 KiB would keep each read to an eighth of the size that the host takes.
-const READ_AHEAD_KIB: &str = "4096";
+const READ_AHEAD_KIB: &str = "8192";
 
 #[derive(Default)]
 pub(crate) struct Volumes(Mutex<Vec<Mounted>>);
