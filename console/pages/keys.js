@@ -45,7 +45,7 @@ function askToCreate(then) {
     h(
       "p",
       { class: "faint" },
-      "No key outlasts the one that made it, so this one expires with your console session. ",
+      "A key expires no later than the one that made it, so this one expires with your console session. ",
       "For a lasting one, run warren key create.",
     ),
   ];

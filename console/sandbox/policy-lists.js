@@ -61,7 +61,7 @@ export function policyLists(policy, remove) {
     ...section("Denied", hosts(deny)),
     ...section("Request rules", requests.map(requestItem)),
     requests.length > 0 &&
-      remark("The first match decides. These hosts are refused whatever matches none."),
+      remark("The first match decides. A request to these hosts that matches no rule is refused."),
     ...section("Git repositories", git.map(gitItem)),
     ...section("Not inspected", hosts(passthrough)),
     ...section("Credentials added for", inject.map(injectionItem)),

@@ -4,7 +4,7 @@ use clap::value_parser;
 
 #[derive(Clone, Copy, clap::Args)]
 pub(crate) struct Counts {
-    /// Of each row. `fork` takes a quarter as many, and `exec` and `stored-list` five times as many
+    /// Of each row. `fork` takes a quarter as many, and `exec` and the list in `stored` five times as many
     #[arg(long, default_value = "12", value_parser = value_parser!(u32).range(1..=10_000))]
     pub samples: u32,
     /// The steps that `steps` replays

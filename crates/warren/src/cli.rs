@@ -279,7 +279,7 @@ Examples:
     Serve(Box<serve::Serve>),
     /// Pause every sandbox, stop the local server, and unmount its store
     Down(host::Options),
-    /// Copy the database, keys and checkpoints to a new folder
+    /// Copy the database, keys, checkpoints and volumes to a new folder
     #[command(after_help = "\
 The server may be running. A running sandbox is saved as of its newest checkpoint.
 

@@ -135,7 +135,7 @@ pub(crate) struct QuotaChanges {
     /// The most memory of running sandboxes, or `none`
     #[arg(long, value_name = "MIB", value_parser = limit)]
     memory_mib: Option<Limit>,
-    /// The most room for checkpoints, templates and running sandboxes' writes, or `none`
+    /// The most room for checkpoints, templates, volumes and running sandboxes' writes, or `none`
     #[arg(long, value_name = "MIB", value_parser = limit)]
     storage_mib: Option<Limit>,
     /// The most that each sandbox's disk may read and write, or `none`

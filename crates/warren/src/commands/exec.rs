@@ -16,7 +16,7 @@ pub(super) struct Surroundings {
     /// Run as this user [default: the template's]
     #[arg(short, long)]
     pub user: Option<String>,
-    /// Run in this folder [default: the user's home]
+    /// Run in this folder [default: the template's WORKDIR, or else the user's home]
     #[arg(short, long, value_name = "DIR")]
     workdir: Option<String>,
     /// Set a variable; a NAME alone passes on the value that it has here

@@ -17,32 +17,32 @@ pub(super) struct OptionFlags {
     /// A label to filter by
     #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
     pub metadata: Vec<Pair>,
-    /// Limit running time, counted again from each resume [default: 0, no limit]
+    /// Limit running time, counted again from each resume [default for a new sandbox: 0, no limit]
     #[arg(long, value_name = "SECONDS")]
     pub timeout: Option<u32>,
-    /// What --timeout does: pause, pause_without_memory or delete [default: pause]
+    /// What --timeout does: pause, pause_without_memory or delete [default for a new sandbox: pause]
     #[arg(long, value_name = "ACTION", value_parser = api_word::<OnTimeout>)]
     pub on_timeout: Option<OnTimeout>,
-    /// Pause after this long with no request, command or busy process; 0 for never [default: 900]
+    /// Pause after this long with no request, command or busy process; 0 for never [default for a new sandbox: 900]
     #[arg(long, value_name = "SECONDS")]
     pub idle_timeout: Option<u32>,
     /// Stay paused until `warren resume`, whatever requests come
     #[arg(long)]
     pub no_auto_resume: bool,
-    /// Delete the sandbox once it has been paused for this long [default: 0, never]
+    /// Delete the sandbox once it has been paused for this long [default for a new sandbox: 0, never]
     #[arg(long, value_name = "SECONDS")]
     pub paused_retention: Option<u32>,
-    /// Time between automatic checkpoints; 0 for none [default: 60]
+    /// Time between automatic checkpoints; 0 for none [default for a new sandbox: 60]
     #[arg(long, value_name = "SECONDS")]
     pub checkpoint_interval: Option<u32>,
     /// After a crash: reboot keeps the files, and rewind goes back to the newest checkpoint
-    /// [default: reboot]
+    /// [default for a new sandbox: reboot]
     #[arg(long, value_name = "ACTION", value_parser = api_word::<OnCrash>)]
     pub on_crash: Option<OnCrash>,
-    /// Limit the disk's reads and writes together [default: 0, no limit]
+    /// Limit the disk's reads and writes together [default for a new sandbox: 0, no limit]
     #[arg(long, value_name = "N")]
     pub disk_mib_per_s: Option<u32>,
-    /// Limit what goes through the gateway, both ways together [default: 0, no limit]
+    /// Limit what goes through the gateway, both ways together [default for a new sandbox: 0, no limit]
     #[arg(long, value_name = "N")]
     pub network_mib_per_s: Option<u32>,
     /// Take no checkpoints for steps. They are still listed, but cannot be undone

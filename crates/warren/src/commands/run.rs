@@ -34,7 +34,7 @@ const PAUSED_RETENTION_S: u32 = 600;
 
 #[derive(clap::Args)]
 pub(crate) struct Run {
-    /// Copy a file or folder in first [default REMOTE: its name, in the working directory]
+    /// Copy a file or folder in first [default REMOTE: its name, in the template's folder, whatever -w says]
     #[arg(long = "in", value_name = "LOCAL[:REMOTE]")]
     inputs: Vec<String>,
     /// Copy a file or folder out afterwards, even if the command fails [default LOCAL: its name]
