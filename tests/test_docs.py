@@ -52,6 +52,7 @@ NOT_RUN = {
     ("docs/docker.md", "warren create"): STACKS,
     ("docs/docker.md", "FROM docker"): STACKS,
     ("docs/e2b.md", "warren run --template code-interpreter-v1"): INTERPRETER,
+    ("docs/e2b.md", "warren run --template e2b-base"): "takes minutes; test_e2b_base.py builds it",
     ("docs/mcp.md", '{"mcpServers": {"warren": {"command"'): "is an MCP client's settings",
     ("docs/mcp.md", '{"mcpServers": {"warren": {"type"'): "names a server on another host",
     ("docs/mcp.md", "warren run --template code-interpreter-v1"): INTERPRETER,

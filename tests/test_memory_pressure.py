@@ -81,6 +81,7 @@ def test_requests_that_will_wait_get_room_in_turn(server, api):
         "/sandboxes", headers={"X-API-Key": api.key}, json={"templateID": "base", "memoryMB": 512}
     )
     assert e2b.status_code == 429 and int(e2b.headers["Retry-After"]) > 0
+    assert "maximum number of concurrent" in e2b.json()["message"]
 
     ours = [api.post("/v1/sandboxes", memory_mib=MEMORY_MIB, queue_s=600) for _ in range(2)]
     theirs = other.post(f"{paused.path}/resume", queue_s=600)

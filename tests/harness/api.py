@@ -13,7 +13,7 @@ from .environment import patience, wait_until
 # Each other size costs a boot.
 MEMORY_MIB = 512
 
-BUILT_IN = ("base", "code-interpreter-v1", "desktop", "docker")
+BUILT_IN = ("base", "code-interpreter-v1", "desktop", "docker", "e2b-base")
 
 
 class Refused(Exception):

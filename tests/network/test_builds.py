@@ -2,9 +2,10 @@
 
 import hashlib
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import refused
+from harness import refused, wait_until
 
 from .lab import marker
 from .lab.guest import bearer
@@ -77,3 +78,15 @@ def test_add_fetches_files_and_repositories_through_the_gateway(api, internet, j
         )
         == "docs/page 644 root\ntool 600 root\ntagged"
     )
+
+
+def test_an_admin_cancels_a_built_in_templates_first_build(server, api):
+    with ThreadPoolExecutor(1) as pool:
+        creating = pool.submit(api.create, template="e2b-base")
+        wait_until(server.vmm_processes, "the build has a VM")
+        with refused("template_not_found"):
+            api.delete("/v1/templates/e2b-base")
+        server.admin.delete("/v1/templates/e2b-base")
+        with refused("cancelled"):
+            creating.result()
+    wait_until(lambda: not server.vmm_processes(), "the build's VM has gone")

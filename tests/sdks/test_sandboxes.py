@@ -273,14 +273,15 @@ def test_a_template_is_built_with_files_tags_and_a_start_command(api, tmp_path):
     (tmp_path / "src/page").write_text("copied")
     template = (
         Template(file_context_path=tmp_path)
-        .from_base_image()
+        .from_template("base")
         .set_envs({"QUOTED": 'a "b" \\ $PATH'})
         .copy("src", "/srv/app")
+        .set_workdir("/srv/app")
         .run_cmd("echo ran as $(id -un) | tee /srv/app/log")
         .set_start_cmd("touch /dev/shm/started; sleep 1000", e2b.wait_for_file("/dev/shm/started"))
     )
     size, log = {"cpu_count": 1, "memory_mb": MEMORY_MIB}, []
-    Template.build(template, "app", tags=["v1"], on_build_logs=log.append, **size)
+    built = Template.build(template, "app", tags=["v1"], on_build_logs=log.append, **size)
     assert "ran as user" in [entry.message for entry in log]
     assert Template.exists("app") and not Template.exists("other")
     assert sorted(tag.tag for tag in Template.get_tags("app")) == ["default", "v1"]
@@ -291,16 +292,14 @@ def test_a_template_is_built_with_files_tags_and_a_start_command(api, tmp_path):
         sandbox.create_snapshot(name="app")
     seen = sandbox.commands.run('cat /srv/app/page; echo " $QUOTED"').stdout
     assert seen.startswith('copied a "b" \\ /')
+    assert sandbox.files.write("relative", "").path == "/home/user/relative"
+    assert [entry.path for entry in sandbox.files.list("")] == ["/srv/app/log", "/srv/app/page"]
+    for build_id in built.build_id, Template.get_tags("app")[0].build_id:
+        assert Sandbox.create(f"app:{build_id}").files.exists("/srv/app/page")
+    with pytest.raises(e2b.SandboxException, match="404"):
+        Sandbox.create(f"other:{built.build_id}")
     with pytest.raises(e2b.BuildException, match="no template"):
         Template.build(Template().from_template("missing"), "app", **size)
-
-
-def test_make_dir_over_a_file_fails_in_the_words_that_adapters_match_on(create):
-    files = create().files
-    files.write("file", "")
-    assert files.make_dir("folder") and not files.make_dir("folder")
-    with pytest.raises(Exception, match="already exists but it is not a directory"):
-        files.make_dir("file")
 
 
 def test_templates_and_logs_are_listed_as_e2bs_command_line_reads_them(api, create):

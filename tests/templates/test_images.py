@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import socket
 import subprocess
 import tarfile
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -11,9 +12,10 @@ from pathlib import Path
 
 import pytest
 from cli.program import RUN
-from harness import MEMORY_MIB, MIB, host, refused
+from harness import MEMORY_MIB, MIB, host, patience, refused, wait_until
 
-from .images import PASSWORD, USERNAME, describe_tree
+from .images import PASSWORD, USERNAME, describe_tree, member
+from .images.layouts import busybox_layer
 
 BUILD = ("template", "build", "--memory-mib", MEMORY_MIB)
 # What every sandbox mounts or writes, as docs/templates.md lists it.
@@ -131,6 +133,44 @@ def test_a_bad_image_is_refused_by_its_cause(warren, api, layout, public, tmp_pa
     ]:
         assert cause in warren(*BUILD, "bad", "--from", source, status=1)[1]
     assert [template["name"] for template in api.items("/v1/templates")] == ["base"]
+
+
+@pytest.mark.extra
+def test_e2bs_builder_gives_an_image_its_programs_and_its_user(api, layout, public):
+    programs = {
+        "bin/bash": 'exec sh "$@"',
+        "bin/apk": 'echo "$@" >/asked',
+        "bin/useradd": "echo user:x:2000:2000::/home/user:/bin/sh >>/etc/passwd",
+    }
+    scripts = [member(at, f"#!/bin/sh\n{it}\n".encode(), mode=0o755) for at, it in programs.items()]
+    layout.add("bare", [busybox_layer(), scripts])
+
+    def call(method, path, **body):
+        return api.request(method, path, headers={"X-API-Key": api.key}, json=body or None)
+
+    build = call("POST", "/v3/templates", name="app", memoryMB=MEMORY_MIB).json()["buildID"]
+    path = f"/templates/app/builds/{build}"
+    call("POST", f"/v2{path}", fromImage=public.push(layout, "bare"))
+    wait_until(
+        lambda: call("GET", f"{path}/status").json()["status"] != "building", "it ends", seconds=300
+    )
+    user, asked = api.create(template="app").sh("id -un; cat /asked").splitlines()
+    assert user == "user" and {"curl", "git", "iproute2", "sudo"} <= set(asked.split())
+
+
+def test_cancelling_a_build_hangs_up_on_its_registry(api):
+    with socket.create_server(("127.0.0.1", 0)) as stalled:
+        stalled.settimeout(patience(20))
+        image = f"127.0.0.1:{stalled.getsockname()[1]}/test/image"
+        build = api.post("/v1/templates", name="app", dockerfile=f"FROM {image}")
+        with stalled.accept()[0] as pull:
+            api.post(f"/v1/templates/builds/{build['id']}/cancel")
+            with refused("cancelled"):
+                api.finish(build)
+            # Sooner than the pull itself would give up.
+            pull.settimeout(patience(5))
+            while pull.recv(4096):
+                pass
 
 
 def test_a_registry_on_an_internal_address_is_not_dialled(server, api, layout, public):

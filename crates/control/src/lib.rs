@@ -61,7 +61,7 @@ pub use sandboxes::ports::{Exposed, PORT_TOKEN_PREFIX, PortSettings};
 pub use selected::Selected;
 pub use standalone::{Standalone, host_name};
 pub use tables::sandboxes::Filter;
-pub use tables::template_version::{BASE, INTERPRETER};
+pub use tables::template_version::{BASE, E2B_BASE, INTERPRETER};
 pub use tables::usage::UsageStep;
 pub use templates::Templates;
 pub use templates::is_built_in;

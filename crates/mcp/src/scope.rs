@@ -8,9 +8,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use warren_gateway::Rules;
 use warren_model::{Code, CreateSandbox, GitGrant, Policy, Result, Sandbox, Size, limits};
 
-/// The only template in which `run_code` works.
+/// The only built-in template in which `run_code` works.
 pub(crate) const DEFAULT_TEMPLATE: &str = "code-interpreter-v1";
-const BUILT_IN: [&str; 4] = ["base", DEFAULT_TEMPLATE, "desktop", "docker"];
+const BUILT_IN: [&str; 5] = ["base", DEFAULT_TEMPLATE, "desktop", "docker", "e2b-base"];
 const DEFAULT_LABEL: &str = "default";
 const LABEL_KEY: &str = "mcp";
 /// The query parameter that lists the sandboxes with a label.

@@ -84,10 +84,16 @@ impl AuthorizedGuest {
         given.into_iter().map(|(name, value)| (name.into(), value.into())).chain(own).collect()
     }
 
-    /// An empty path means the user's home.
+    /// An empty path means the template's working directory.
     pub(super) fn target(&self, path: String) -> Target {
-        Target { path: if path.is_empty() { "~".into() } else { path }, user: self.user.clone() }
+        let path = if path.is_empty() { ".".into() } else { from_home(path) };
+        Target { path, user: self.user.clone() }
     }
+}
+
+/// At E2B a relative path starts at the user's home, whatever the working directory.
+pub(super) fn from_home(path: String) -> String {
+    if path.is_empty() || path.starts_with(['/', '~']) { path } else { format!("~/{path}") }
 }
 
 impl FromRequestParts<Arc<E2b>> for AuthorizedGuest {

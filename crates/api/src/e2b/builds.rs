@@ -53,6 +53,7 @@ struct Build {
     operation: Option<OperationId>,
     /// Set once the build has ended and its tags have been applied.
     outcome: Option<warren_model::Result<()>>,
+    version: Option<String>,
 }
 
 impl E2b {
@@ -62,8 +63,23 @@ impl E2b {
     }
 
     async fn build(&self, caller: &Caller, id: &str) -> Result<Build> {
-        let found = self.control.access.note(&caller.project, &format!("e2b build {id}")).await?;
-        found.ok_or_else(no_build)
+        self.find_build(caller, id).await?.ok_or_else(no_build)
+    }
+
+    async fn find_build(&self, caller: &Caller, id: &str) -> Result<Option<Build>> {
+        Ok(self.control.access.note(&caller.project, &format!("e2b build {id}")).await?)
+    }
+
+    /// The version that `NAME:BUILD_ID` means. The id is a build's own, or one from a list of tags.
+    pub(super) async fn version_built_as(
+        &self,
+        caller: &Caller,
+        reference: &str,
+    ) -> Result<Option<String>> {
+        let Some((name, id)) = reference.rsplit_once(':') else { return Ok(None) };
+        let built = self.find_build(caller, id).await?.and_then(|build| build.version);
+        let mut versions = self.relatives(caller, name).await?.into_iter().map(|it| it.id);
+        Ok(versions.find(|it| Some(it) == built.as_ref() || uuid_of(it.as_bytes()) == id))
     }
 }
 
@@ -105,7 +121,8 @@ async fn announce(
         "templateID": name, "buildID": id, "public": false,
         "names": [name], "aliases": [name], "tags": tags,
     });
-    e2b.save(&caller, &Build { id, request, operation: None, outcome: None }).await?;
+    e2b.save(&caller, &Build { id, request, operation: None, outcome: None, version: None })
+        .await?;
     Ok((StatusCode::ACCEPTED, Json(reply)))
 }
 
@@ -178,10 +195,11 @@ async fn start(
 impl E2b {
     async fn finish(&self, caller: &Caller, build: Build, operation: Operation) -> Result<Build> {
         let operation = self.ended(caller, operation).await?;
+        let mut version = None;
         let outcome = match (operation.error, operation.result) {
             (Some(problem), _) => Err(problem.into()),
             (None, Some(Outcome::Template(template))) => {
-                match self.tag(caller, &build.request, &template.id).await {
+                match self.tag(caller, &build.request, version.insert(template.id)).await {
                     // Not the build's fault, so the next look at its status tries again.
                     Err(error) if error.code.retryable() => return Err(error.into()),
                     tagged => tagged,
@@ -189,7 +207,7 @@ impl E2b {
             }
             (None, _) => return Err(unexpected_outcome()),
         };
-        let build = Build { outcome: Some(outcome), ..build };
+        let build = Build { outcome: Some(outcome), version, ..build };
         self.save(caller, &build).await.map(|()| build)
     }
 

@@ -15,6 +15,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use warren_model::{Code, Error, Subtype};
 
+use super::wording;
 use crate::base::extract::{parse_object, whole_body};
 use crate::base::problem::{Refusal, Result, invalid};
 
@@ -93,5 +94,5 @@ pub(super) fn in_connect(error: &Error) -> (StatusCode, Value) {
         }
         _ => (StatusCode::INTERNAL_SERVER_ERROR, "internal"),
     };
-    (status, json!({"code": code, "message": error.detail}))
+    (status, json!({"code": code, "message": wording::of(error)}))
 }

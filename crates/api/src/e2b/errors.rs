@@ -10,6 +10,7 @@ use serde_json::json;
 use warren_model::{Code, Error, Subtype};
 
 use super::connect::{self, in_connect};
+use super::wording;
 
 pub(super) async fn for_control(request: Request, next: Next) -> Response {
     rewrite(next.run(request).await, |error| {
@@ -26,7 +27,7 @@ pub(super) async fn for_sandbox(request: Request, next: Next) -> Response {
             _ if error.subtype == Some(Subtype::UnknownUser) => 401,
             code => code.status(),
         };
-        stopped(error).unwrap_or_else(|| plain(status, &error.detail))
+        stopped(error).unwrap_or_else(|| plain(status, &wording::of(error)))
     })
 }
 

@@ -24,9 +24,11 @@ use warren_node_api::{Attributes, ByteStream};
 use super::access::{AuthorizedGuest, Signed};
 use super::filesystem::METADATA_PREFIX;
 use super::state::{E2b, Routes};
+use super::wording;
 use crate::base::download;
 use crate::base::extract::{Query, header, upload};
 use crate::base::problem::{Refusal, Result, invalid};
+use crate::base::range::Range;
 
 const FILES_PER_UPLOAD: usize = 10_000;
 /// The multipart parser buffers everything between two chunks of file content, so that is limited.
@@ -79,8 +81,15 @@ fn no_path() -> Refusal {
     invalid("give the file's `path`")
 }
 
-async fn read(Transfer(inside, path): Transfer) -> Result<Response> {
-    download::whole(&inside.guest, inside.target(path.ok_or_else(no_path)?)).await
+async fn read(Transfer(inside, path): Transfer, headers: HeaderMap) -> Result<Response> {
+    let path = path.ok_or_else(no_path)?;
+    let (missing, file) = (format!("path '{path}' does not exist"), inside.target(path));
+    // E2B's daemon takes several ranges too. The whole file is a valid answer to those.
+    let read = match Range::requested(&headers).unwrap_or_default() {
+        Some(range) => download::part(&inside.guest, file, range).await,
+        None => download::whole(&inside.guest, file).await,
+    };
+    Ok(read.map_err(|Refusal(error)| wording::missing(&missing)(error))?)
 }
 
 async fn write(

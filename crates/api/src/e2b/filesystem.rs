@@ -12,9 +12,10 @@ use serde_json::{Value, json};
 use warren_model::Code;
 use warren_node_api::{Change, ChangeKind, Details, EntryKind};
 
-use super::access::AuthorizedGuest;
+use super::access::{AuthorizedGuest, from_home};
 use super::connect::{self, Framed};
 use super::state::Routes;
+use super::wording::missing;
 use crate::base::extract::Input;
 use crate::base::problem::Result;
 
@@ -48,7 +49,8 @@ struct Call {
 }
 
 async fn described(inside: &AuthorizedGuest, path: String) -> Result<Json<Value>> {
-    Ok(Json(json!({"entry": entry(inside.guest.describe(inside.target(path)).await?)})))
+    let details = inside.guest.describe(inside.target(path)).await;
+    Ok(Json(json!({"entry": entry(details.map_err(missing("file not found"))?)})))
 }
 
 async fn stat(inside: AuthorizedGuest, Input(call): Input<Call>) -> Result<Json<Value>> {
@@ -69,13 +71,14 @@ async fn make_directory(inside: AuthorizedGuest, Input(call): Input<Call>) -> Re
 }
 
 async fn rename(inside: AuthorizedGuest, Input(call): Input<Call>) -> Result<Json<Value>> {
-    let from = warren_node_api::Target { path: call.source, user: inside.user.clone() };
-    described(&inside, inside.guest.rename(from, call.destination).await?.path).await
+    let from = warren_node_api::Target { path: from_home(call.source), user: inside.user.clone() };
+    let moved = inside.guest.rename(from, from_home(call.destination)).await;
+    described(&inside, moved.map_err(missing("source file not found"))?.path).await
 }
 
 async fn remove(inside: AuthorizedGuest, Input(call): Input<Call>) -> Result<Json<Value>> {
-    // An empty path must not mean the user's home here.
-    let file = warren_node_api::Target { path: call.path, user: inside.user };
+    // An empty path must not mean the working directory here.
+    let file = warren_node_api::Target { path: from_home(call.path), user: inside.user };
     match inside.guest.remove_all(file).await {
         Err(error) if error.code != Code::FileNotFound => Err(error.into()),
         _ => Ok(Json(json!({}))),
@@ -83,22 +86,25 @@ async fn remove(inside: AuthorizedGuest, Input(call): Input<Call>) -> Result<Jso
 }
 
 async fn list(inside: AuthorizedGuest, Input(call): Input<Call>) -> Result<Json<Value>> {
-    let found = inside.guest.describe_beneath(inside.target(call.path), call.depth.max(1)).await?;
+    let found = inside.guest.describe_beneath(inside.target(call.path), call.depth.max(1)).await;
+    let found = found.map_err(missing("path not found"))?;
     Ok(Json(json!({"entries": Vec::from_iter(found.into_iter().map(entry))})))
 }
 
 async fn watch(inside: AuthorizedGuest, Framed(call): Framed<Call>) -> Result<Response> {
     let directory = inside.target(call.path);
-    let changes = inside.guest.watch(directory, call.recursive, call.include_entry).await?;
-    let changes = changes.map_ok(|change| json!({"filesystem": event(change)}));
+    let changes = inside.guest.watch(directory, call.recursive, call.include_entry).await;
+    let changes = changes
+        .map_err(missing("path not found"))?
+        .map_ok(|change| json!({"filesystem": event(change)}));
     let messages = stream::iter([Ok(json!({"start": {}}))]).chain(changes);
     Ok(connect::reply(messages, json!({"keepalive": {}})))
 }
 
 async fn add_watcher(inside: AuthorizedGuest, Input(call): Input<Call>) -> Result<Json<Value>> {
     let directory = inside.target(call.path);
-    let id = inside.guest.add_watcher(directory, call.recursive, call.include_entry).await?;
-    Ok(Json(json!({"watcherId": id})))
+    let id = inside.guest.add_watcher(directory, call.recursive, call.include_entry).await;
+    Ok(Json(json!({"watcherId": id.map_err(missing("path not found"))?})))
 }
 
 async fn changes(inside: AuthorizedGuest, Input(call): Input<Call>) -> Result<Json<Value>> {
@@ -149,13 +155,18 @@ fn entry(Details { entry, owner, group, target, attributes }: Details) -> Value 
     })
 }
 
+/// As Go writes a mode: letters for the kind and the special bits, or else a dash.
 fn permissions(kind: EntryKind, mode: u32) -> String {
-    let first = match kind {
-        EntryKind::Directory => 'd',
-        EntryKind::Symlink => 'L',
-        EntryKind::File | EntryKind::Other => '-',
-    };
+    let marks = [
+        (kind == EntryKind::Directory, 'd'),
+        (kind == EntryKind::Symlink, 'L'),
+        (mode & 0o4000 != 0, 'u'),
+        (mode & 0o2000 != 0, 'g'),
+        (mode & 0o1000 != 0, 't'),
+    ];
+    let marks = String::from_iter(marks.into_iter().filter_map(|(is, mark)| is.then_some(mark)));
+    let marks = if marks.is_empty() { "-" } else { &marks };
     let letters = "rwxrwxrwx".chars().zip((0..9).rev());
     let letters = letters.map(|(letter, bit)| if mode >> bit & 1 == 1 { letter } else { '-' });
-    [first].into_iter().chain(letters).collect()
+    marks.chars().chain(letters).collect()
 }

@@ -11,7 +11,7 @@ use warren_model::{HostHeader, OnTimeout, Sandbox, State};
 
 use super::access::Subject;
 use super::state::Shared;
-use super::{ENVD_VERSION, Pages, listed, network, templates};
+use super::{ENVD_VERSION, Pages, listed, network};
 use crate::base::extract::Query;
 use crate::base::problem::{Result, invalid};
 
@@ -88,10 +88,14 @@ pub(super) async fn list(
     // value of `metadata`.
     let pairs = form_urlencoded::parse(search.metadata.as_deref().unwrap_or_default().as_bytes());
     let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
+    let template = match &search.template {
+        Some(id) => Some(e2b.template_for(&caller, id).await?.into()),
+        None => None,
+    };
     let filter = Filter {
         states,
         metadata: pairs.map(|(key, value)| (decode(&key), decode(&value))).collect(),
-        template: search.template.map(|name| templates::native_name(&name).into()),
+        template,
         created_since: search.started_after,
         oldest_first: search.order.as_deref() == Some("asc"),
     };

@@ -27,6 +27,7 @@ mod templates;
 mod tokens;
 mod volume_files;
 mod volumes;
+mod wording;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -13,10 +13,10 @@ use serde_json::{Value, json};
 use warren_model::{Code, Exit, Interruption, Pty, Signal, StartCommand};
 use warren_node_api::{Event, Events};
 
-use super::access::AuthorizedGuest;
+use super::access::{AuthorizedGuest, from_home};
 use super::connect::{self, Framed};
 use super::state::Routes;
-use super::unsupported;
+use super::{unsupported, wording};
 use crate::base::extract::{Input, number_header};
 use crate::base::problem::{Result, invalid};
 
@@ -79,7 +79,8 @@ struct Keys {
 impl ProcessRequest {
     async fn command(&self, inside: &AuthorizedGuest) -> Result<String> {
         let pid = self.process.pid.ok_or_else(|| unsupported("tags on processes; give a pid"))?;
-        Ok(inside.guest.process(pid).await?.id)
+        let missing = format!("process with pid {pid} not found");
+        Ok(inside.guest.process(pid).await.map_err(wording::missing(&missing))?.id)
     }
 }
 
@@ -93,7 +94,7 @@ async fn start(
     let timeout_ms = number_header::<u32>(&headers, "Connect-Timeout-Ms")?.filter(|ms| *ms > 0);
     let command = StartCommand {
         cmd: [cmd].into_iter().chain(args).collect(),
-        cwd: cwd.filter(|cwd| !cwd.is_empty()),
+        cwd: cwd.filter(|cwd| !cwd.is_empty()).map(from_home),
         env: Some(inside.env(envs)),
         user: inside.user,
         timeout_s: timeout_ms.map(|ms| f64::from(ms) / 1000.0),
@@ -144,7 +145,7 @@ fn follow(events: Events) -> Response {
 
 fn ended(Exit { exit_code, signal, .. }: Exit) -> Value {
     let (code, status) = match signal {
-        Some(signal) => (-1, format!("signal: {signal}")),
+        Some(signal) => (-1, format!("signal: {}", wording::signal(signal))),
         None => (exit_code, format!("exit status {exit_code}")),
     };
     let error = (code != 0).then_some(&status);
@@ -174,8 +175,11 @@ async fn close_stdin(
     inside: AuthorizedGuest,
     Input(steer): Input<ProcessRequest>,
 ) -> Result<Json<Value>> {
-    inside.guest.close_stdin(&steer.command(&inside).await?, &[]).await?;
-    Ok(Json(json!({})))
+    match inside.guest.close_stdin(&steer.command(&inside).await?, &[]).await {
+        // It is closed already.
+        Err(error) if error.code == Code::CommandConflict => Ok(Json(json!({}))),
+        closed => Ok(closed.map(|()| Json(json!({})))?),
+    }
 }
 
 async fn send_signal(

@@ -47,7 +47,15 @@ fn seconds(timeout: Option<u32>) -> u32 {
 
 /// E2B refuses a team that has too many sandboxes with a 429, on which its clients wait and retry.
 fn as_rate_limit(error: Error) -> Error {
-    if error.code == Code::QuotaExceeded { Code::TooManyRequests.because(error) } else { error }
+    match error.code {
+        // Harbor waits for room only on these words, which are E2B's.
+        Code::QuotaExceeded | Code::NoCapacity if !error.detail.contains("of storage") => {
+            Code::TooManyRequests
+                .because(format!("the maximum number of concurrent sandboxes is reached: {error}"))
+        }
+        Code::QuotaExceeded => Code::TooManyRequests.because(error),
+        _ => error,
+    }
 }
 
 /// E2B's lower bound also keeps a 0 that was meant as "for ever" from deleting anything.
@@ -137,9 +145,12 @@ impl E2b {
         caller: &Caller,
         id: &str,
     ) -> Result<(Option<String>, Option<String>)> {
-        let name = templates::native_name(id);
+        let name = self.template_for(caller, id).await?;
         match self.control.templates.get(caller, name).await {
             Err(error) if error.code == Code::TemplateNotFound => {
+                if let Some(version) = self.version_built_as(caller, name).await? {
+                    return Ok((Some(version), None));
+                }
                 match self.snapshot(caller, name).await? {
                     Some(snapshot) => Ok((None, Some(snapshot.id.to_string()))),
                     None if name == "mcp-gateway" => Err(unsupported("the `mcp-gateway` template")),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
-use warren_control::{BASE, INTERPRETER};
+use warren_control::{E2B_BASE, INTERPRETER};
 use warren_model::Policy;
 use warren_recipe::{
     Action, Base, BuildTemplate, Command, CopyFiles, Credentials, Reference, Source, Stage, Start,
@@ -73,7 +73,7 @@ impl Plan {
         let from = match (self.from_template, self.from_image.as_deref()) {
             (Some(template), _) => Base::Template(native_name(&template).into()),
             (None, image) => match image.map(|image| image.trim_end_matches(":latest")) {
-                None | Some("e2bdev/base") => Base::Template(BASE.into()),
+                None | Some("e2bdev/base") => Base::Template(E2B_BASE.into()),
                 Some("e2bdev/code-interpreter") => Base::Template(INTERPRETER.into()),
                 Some("e2bdev/desktop") => Base::Template("desktop".into()),
                 Some(image) => Base::Image(image.into()),

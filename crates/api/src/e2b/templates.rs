@@ -8,7 +8,7 @@ use axum::{Extension, Json};
 use ring::digest::{SHA256, digest};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use warren_control::{Caller, is_built_in};
+use warren_control::{BASE, Caller, E2B_BASE, is_built_in};
 use warren_model::{Code, Paging, Template};
 
 use super::state::{E2b, Routes, Shared};
@@ -52,6 +52,19 @@ pub(super) fn uuid_of(text: &[u8]) -> String {
 }
 
 impl E2b {
+    /// The SDKs' default is `base`. Its stand-in with E2B's tools takes minutes to build, which no
+    /// first create should wait for, so it is used once it is there.
+    pub(super) async fn template_for<'a>(&self, caller: &Caller, id: &'a str) -> Result<&'a str> {
+        let name = native_name(id);
+        if name != BASE {
+            return Ok(name);
+        }
+        match self.control.templates.get(caller, E2B_BASE).await {
+            Err(error) if error.code == Code::TemplateNotFound => Ok(BASE),
+            found => Ok(found.map(|_| E2B_BASE)?),
+        }
+    }
+
     async fn all_templates(&self, caller: &Caller) -> Result<Vec<Template>> {
         let (mut found, mut cursor) = (Vec::new(), None);
         loop {
@@ -66,9 +79,14 @@ impl E2b {
     }
 
     /// The templates that differ from `name` only in their tag.
-    async fn family(&self, caller: &Caller, name: &str) -> Result<Vec<Template>> {
+    pub(super) async fn relatives(&self, caller: &Caller, name: &str) -> Result<Vec<Template>> {
         let mut found = self.all_templates(caller).await?;
         found.retain(|it| split(&it.name).0 == split(name).0);
+        Ok(found)
+    }
+
+    async fn family(&self, caller: &Caller, name: &str) -> Result<Vec<Template>> {
+        let found = self.relatives(caller, name).await?;
         let missing = || Code::TemplateNotFound.because(format!("there is no template {name:?}"));
         Ok(Some(found).filter(|found| !found.is_empty()).ok_or_else(missing)?)
     }

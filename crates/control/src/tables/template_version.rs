@@ -17,6 +17,8 @@ use crate::db::{Columns, Row, now};
 pub const BASE: &str = "base";
 /// Named as E2B's SDKs ask for it.
 pub const INTERPRETER: &str = "code-interpreter-v1";
+/// `base`, with the tools that E2B's template of that name has.
+pub const E2B_BASE: &str = "e2b-base";
 
 /// All that a version holds besides its checkpoint.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use warren_model::{Actor, Cause, Error, EventType, HOST_PROJECT, Policy, ProjectId, Result, Size};
+use warren_model::{
+    Actor, Cause, Code, Error, EventType, HOST_PROJECT, Policy, ProjectId, Result, Size,
+};
 use warren_node_api::{Captured, CheckpointSource, Progress};
 use warren_recipe::{Config, Options};
 
@@ -52,9 +54,14 @@ impl Templates {
             {
                 return Ok(());
             }
-            let this = self.clone();
+            let (this, cancel) = (self.clone(), self.first_builds.join(built_in.name));
             let building = self.tasks.stopping.clone().run_until_cancelled_owned(async move {
-                let built = this.ensure(built_in.name, this.build_built_in(built_in).boxed()).await;
+                let building = this.ensure(built_in.name, this.build_built_in(built_in).boxed());
+                let built = cancel.run_until_cancelled(building).await.unwrap_or_else(|| {
+                    let name = built_in.name;
+                    Err(Code::Cancelled
+                        .because(format!("an admin cancelled the build of `{name}`")))
+                });
                 built.inspect_err(
                     |error| tracing::warn!(%error, "a built-in template's build failed"),
                 )

@@ -10,7 +10,7 @@ use warren_protocol::archive::{Kind, Member, Writer};
 use warren_recipe::{Recipe, Start, parse_dockerfile};
 
 use super::upload_files::unwritable;
-use crate::{BASE, INTERPRETER};
+use crate::{BASE, E2B_BASE, INTERPRETER};
 
 #[derive(Embed)]
 #[folder = "../../templates"]
@@ -25,7 +25,8 @@ pub(super) struct BuiltIn {
     pub least_disk_mib: u32,
 }
 
-pub(super) static BUILT_IN: [BuiltIn; 3] = [
+pub(super) static BUILT_IN: [BuiltIn; 4] = [
+    BuiltIn { name: E2B_BASE, size: Size::DEFAULT, least_disk_mib: 2048 },
     BuiltIn { name: INTERPRETER, size: Size::DEFAULT, least_disk_mib: 2048 },
     BuiltIn {
         name: "desktop",
@@ -49,7 +50,8 @@ impl BuiltIn {
         let dockerfile = Files::get(&format!("{}/Dockerfile", self.name));
         let dockerfile = dockerfile.ok_or_else(|| Code::Internal.because("no Dockerfile"))?;
         let recipe = parse_dockerfile(&dockerfile.data, &Default::default(), None)?;
-        Ok(Recipe { context: Some(self.name.into()), start: Some(Start::default()), ..recipe })
+        let start = (self.name != E2B_BASE).then(Start::default);
+        Ok(Recipe { context: Some(self.name.into()), start, ..recipe })
     }
 
     /// The template's folder, as a tar archive.

@@ -9,6 +9,7 @@ mod build_network;
 mod builds;
 mod built_in;
 mod dockerfiles;
+mod first_builds;
 mod names;
 mod running_builds;
 mod shared_builds;
@@ -23,6 +24,7 @@ use warren_recipe::AddressRule;
 
 use self::boot_locks::BootLocks;
 pub use self::dockerfiles::is_built_in;
+use self::first_builds::FirstBuilds;
 use self::running_builds::Builds;
 use self::upload_files::Uploads;
 use crate::database::Database;
@@ -39,6 +41,7 @@ pub struct Templates {
     addresses: AddressRule,
     boot_locks: BootLocks,
     builds: Builds,
+    first_builds: FirstBuilds,
     pub(crate) uploads: Uploads,
 }
 
@@ -53,8 +56,19 @@ impl Templates {
         addresses: AddressRule,
         scratch: &Path,
     ) -> Self {
-        let (boot_locks, builds) = Default::default();
+        let (boot_locks, builds, first_builds) = Default::default();
         let uploads = Uploads::new(scratch.into());
-        Self { db, fleet, operations, admission, tasks, addresses, boot_locks, builds, uploads }
+        Self {
+            db,
+            fleet,
+            operations,
+            admission,
+            tasks,
+            addresses,
+            boot_locks,
+            builds,
+            first_builds,
+            uploads,
+        }
     }
 }

@@ -85,7 +85,10 @@ impl Templates {
     /// Harms no sandbox, checkpoint or template that came from it: what they need of it stays.
     pub async fn delete(&self, caller: &Caller, reference: &str) -> Result<()> {
         let mut tx = self.db.write_with(&[Lock::Templates]).await?;
-        let found = templates::find(&mut tx, caller.templates(), reference).await?;
+        let found = match templates::find(&mut tx, caller.templates(), reference).await {
+            Err(_) if caller.key.admin && self.first_builds.cancel(reference) => return Ok(()),
+            found => found?,
+        };
         let mut names = changeable(&mut tx, caller, reference).await?;
         match &found.project {
             Some(project) if *project == caller.project => {

@@ -1,9 +1,11 @@
 //! `warren e2b`: pointing E2B's SDKs at this server.
 
 use anyhow::{Context as _, Result};
+use warren_control::E2B_BASE;
 
 use super::Context;
-use crate::output::print;
+use super::templates::is_template;
+use crate::output::{note, print};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum E2bCommand {
@@ -19,7 +21,8 @@ pub(crate) enum E2bCommand {
 impl E2bCommand {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
         let Self::Env { wildcard } = self;
-        let endpoint = context.connect().await?.endpoint().await?;
+        let client = context.connect().await?;
+        let endpoint = client.endpoint().await?;
         let (base, key) = endpoint.url_and_key()?;
         let url = base.as_str().trim_end_matches('/');
         let host = base.host_str().context("the server's URL has no host")?;
@@ -35,6 +38,12 @@ impl E2bCommand {
             "" => format!("unset {name}"),
             _ => format!("export {name}={}", warren_recipe::literal(value)),
         });
+        // The variables are of use also while the server is out of reach.
+        if is_template(&client, E2B_BASE).await.is_ok_and(|is_built| !is_built) {
+            note(format_args!(
+                "sandboxes lack the Node and compiler of E2B's default template until you run: warren run --template {E2B_BASE} -- true"
+            ));
+        }
         print(&lines.join("\n"))
     }
 }

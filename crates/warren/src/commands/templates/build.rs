@@ -59,7 +59,7 @@ pub(crate) struct Build {
     /// Repeated until it succeeds, to learn that what was started is ready [default: HEALTHCHECK]
     #[arg(long, value_name = "CMD", value_parser = command, requires = "starts")]
     ready: Option<Command>,
-    /// How long that check may take to succeed [default: 120]
+    /// How long that check may take to succeed [default: 120, or longer if the HEALTHCHECK allows it]
     #[arg(long, value_name = "SECONDS", requires = "starts")]
     ready_timeout: Option<u32>,
     #[command(
@@ -208,7 +208,7 @@ pub(in crate::commands) async fn build_on_first_use(
     build(client, request, signals).await.map(drop)
 }
 
-async fn is_template(client: &Client, name: &str) -> Result<bool> {
+pub(in crate::commands) async fn is_template(client: &Client, name: &str) -> Result<bool> {
     match client.get::<Template>(&["templates", name]).await {
         Err(error) if code_of(&error) == Some(Code::TemplateNotFound) => Ok(false),
         found => found.map(|_| true),

@@ -9,7 +9,7 @@ use reqwest::Method;
 use warren_client::escape;
 use warren_model::{TagTemplate, Template, UpdateTemplate};
 
-pub(super) use self::build::build_on_first_use;
+pub(super) use self::build::{build_on_first_use, is_template};
 use super::Context;
 use crate::output;
 
@@ -17,7 +17,7 @@ use crate::output;
 pub(crate) enum TemplateCommand {
     /// Build a template from an image, a Dockerfile or a checkpoint, and print its version's id
     #[command(after_help = "\
-Steps have no network but what --allow and --secret give. Ctrl-C cancels the build.
+Steps have no network but what --allow and --secret give, and cannot use --ask. Ctrl-C cancels the build.
 
 Examples:
   warren template build py --from python:3.12-slim
@@ -36,6 +36,9 @@ Examples:
         name: String,
     },
     /// Delete templates; what came from them is not harmed
+    #[command(
+        after_help = "With an admin key, this also cancels a built-in template's first build."
+    )]
     Rm {
         /// A name, or a version's id for all its names
         #[arg(required = true)]
