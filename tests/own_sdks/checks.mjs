@@ -1,6 +1,7 @@
 // Run by test_typescript.py, with the name of one check.
 
 import assert from "node:assert/strict";
+import { createReadStream } from "node:fs";
 import { ApiError, Client, CommandFailed, hasCode, Sandbox } from "../../sdk/typescript/dist/index.js";
 
 const SMALL = { memory_mib: 512 };
@@ -11,6 +12,15 @@ const all = async (items) => {
 };
 
 const checks = {
+  async contents(box) {
+    await box.files.write("file", new Blob(["kept"]).stream());
+    for (const wrong of [undefined, null, {}]) {
+      await assert.rejects(box.files.write("file", wrong), TypeError);
+    }
+    await assert.rejects(box.files.write("file", createReadStream("missing")), { code: "ENOENT" });
+    assert.equal(await box.files.readText("file"), "kept");
+  },
+
   async commands(box) {
     let text = "";
     const split = String.raw`printf '\342\202'; sleep 0.3; printf '\254'; exit 3`;

@@ -31,6 +31,16 @@ def test_the_generated_files_are_those_of_this_server(api):
     assert done.returncode == 0, done.stderr
 
 
+def test_a_write_takes_text_and_buffers_and_refuses_what_would_empty_the_file(box):
+    for content in io.StringIO("é"), bytearray("é".encode()), ["é"]:
+        box.files.write("file", content)
+        assert box.files.read_text("file") == "é"
+    for wrong in None, 7, [7]:
+        with pytest.raises(TypeError):
+            box.files.write("file", wrong)
+    assert box.files.read_text("file") == "é"
+
+
 def test_commands_take_input_stream_output_and_fail_clearly(box):
     chunks = []
     split = r"printf '\342\202'; sleep 0.3; printf '\254'; echo no >&2; exit 3"

@@ -23,7 +23,8 @@ def check(name, api):
 
 
 @pytest.mark.parametrize(
-    "name", ["commands", "client", pytest.param("files_and_history", marks=pytest.mark.extra)]
+    "name",
+    ["commands", "contents", "client", pytest.param("files_and_history", marks=pytest.mark.extra)],
 )
 def test_it_works_and_cleans_up(name, api):
     check(name, api)

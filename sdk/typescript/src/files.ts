@@ -1,4 +1,4 @@
-import type { Content, Transport } from "./transport.js";
+import type { Content, Query, Transport } from "./transport.js";
 import type { Api } from "./types.js";
 
 type FileInfo = Api["FileInfo"];
@@ -43,7 +43,7 @@ export class Files {
   /** Makes missing folders. */
   write(path: string, content: Content, { mode }: { mode?: number } = {}): Promise<FileInfo> {
     const query = { ...this.#view, path, mode: mode?.toString(8) };
-    return this.#transport.call("PUT", this.#path, { query, content });
+    return this.#upload(this.#path, query, content);
   }
 
   stat(path: string): Promise<FileInfo> {
@@ -77,6 +77,31 @@ export class Files {
   /** Unpacks a tar or tar.gz archive in a folder. */
   extract(path: string, content: Content): Promise<FileInfo> {
     const query = { ...this.#view, path };
-    return this.#transport.call("PUT", `${this.#path}/archive`, { query, content });
+    return this.#upload(`${this.#path}/archive`, query, content);
+  }
+
+  async #upload(route: string, query: Query, content: Content): Promise<FileInfo> {
+    // fetch would send anything else as its description, or as nothing, and so spoil the file.
+    const isWhole =
+      typeof content === "string" || content instanceof Blob || ArrayBuffer.isView(content);
+    if (isWhole) return this.#transport.call("PUT", route, { query, content });
+    if (!(Symbol.asyncIterator in Object(content))) {
+      throw new TypeError("contents are a string, bytes, a Blob or an async iterable");
+    }
+    // fetch reports a source that fails as if the server had.
+    let failure: unknown;
+    async function* blocks(source: AsyncIterable<Uint8Array>): AsyncGenerator<Uint8Array> {
+      try {
+        yield* source;
+      } catch (error) {
+        failure = error;
+        throw error;
+      }
+    }
+    const sending = this.#transport.call<FileInfo>("PUT", route, {
+      query,
+      content: blocks(content),
+    });
+    return sending.catch((error) => Promise.reject(failure ?? error));
   }
 }

@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator
 from typing import cast
 
+from ..content import required
 from ..types import FileInfo
 from .runtime import Content
 from .transport import Transport
@@ -45,7 +46,9 @@ class Files:
     async def write(self, path: str, content: Content, *, mode: int | None = None) -> FileInfo:
         """Makes missing folders. An open file or an iterable is streamed, and so is not retried."""
         query = {**self._query(path), "mode": None if mode is None else f"{mode:o}"}
-        written = await self._transport.call("PUT", self._path, query=query, content=content)
+        written = await self._transport.call(
+            "PUT", self._path, query=query, content=required(content)
+        )
         return cast(FileInfo, written)
 
     async def stat(self, path: str) -> FileInfo:
@@ -76,7 +79,8 @@ class Files:
         """Unpacks a tar or tar.gz archive in a folder."""
         place, query = f"{self._path}/archive", self._query(path)
         return cast(
-            FileInfo, await self._transport.call("PUT", place, query=query, content=archive)
+            FileInfo,
+            await self._transport.call("PUT", place, query=query, content=required(archive)),
         )
 
     async def list(self, path: str = ".") -> list[FileInfo]:

@@ -1,17 +1,19 @@
 """What an event loop does differently. `sync.runtime` is the other half."""
 
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AbstractContextManager
 from contextlib import aclosing as closing
-from typing import IO, Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import anyio
 from anyio import sleep
 
+from ..content import Block, Source, as_bytes
+
 __all__ = ["Content", "alongside", "body_of", "closing", "sleep", "uncancelled"]
 
 T = TypeVar("T")
-Content: TypeAlias = str | bytes | IO[bytes] | Iterable[bytes] | AsyncIterable[bytes]
+Content: TypeAlias = Block | Source | AsyncIterable[bytes]
 BLOCK_BYTES = 256 << 10
 
 
@@ -21,18 +23,18 @@ def uncancelled() -> AbstractContextManager[Any]:
 
 
 def body_of(content: Content) -> bytes | AsyncIterable[bytes]:
-    if isinstance(content, str):
-        return content.encode()
-    return content if isinstance(content, bytes | AsyncIterable) else _blocks(content)
+    if isinstance(content, Block):
+        return as_bytes(content)
+    return content if isinstance(content, AsyncIterable) else _blocks(content)
 
 
-async def _blocks(source: IO[bytes] | Iterable[bytes]) -> AsyncIterator[bytes]:
+async def _blocks(source: Source) -> AsyncIterator[bytes]:
     if read := getattr(source, "read", None):
         while block := await anyio.to_thread.run_sync(read, BLOCK_BYTES):
-            yield block
+            yield as_bytes(block)
     else:
         for block in source:
-            yield block
+            yield as_bytes(block)
 
 
 async def alongside(

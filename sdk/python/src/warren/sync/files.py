@@ -4,6 +4,7 @@
 from collections.abc import Generator
 from typing import cast
 
+from ..content import required
 from ..types import FileInfo
 from .runtime import Content
 from .transport import Transport
@@ -46,7 +47,7 @@ class Files:
     def write(self, path: str, content: Content, *, mode: int | None = None) -> FileInfo:
         """Makes missing folders. An open file or an iterable is streamed, and so is not retried."""
         query = {**self._query(path), "mode": None if mode is None else f"{mode:o}"}
-        written = self._transport.call("PUT", self._path, query=query, content=content)
+        written = self._transport.call("PUT", self._path, query=query, content=required(content))
         return cast(FileInfo, written)
 
     def stat(self, path: str) -> FileInfo:
@@ -76,7 +77,10 @@ class Files:
     def extract(self, path: str, archive: Content) -> FileInfo:
         """Unpacks a tar or tar.gz archive in a folder."""
         place, query = f"{self._path}/archive", self._query(path)
-        return cast(FileInfo, self._transport.call("PUT", place, query=query, content=archive))
+        return cast(
+            FileInfo,
+            self._transport.call("PUT", place, query=query, content=required(archive)),
+        )
 
     def list(self, path: str = ".") -> list[FileInfo]:
         return self._transport.items(f"{self._path}/list", **self._query(path))
