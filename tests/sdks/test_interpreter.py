@@ -97,6 +97,26 @@ plt.show()
     assert [(it.label, it.value) for it in bar.elements] == [("wide", 7)]
 
 
+def test_a_chart_names_what_was_plotted_and_not_what_was_drawn(sandbox):
+    code = """
+import matplotlib.pyplot as plt, seaborn
+figure, (thinned, means, errors, hues, mixed) = plt.subplots(5)
+thinned.bar(list("abc"), [1, 2, 3]); thinned.set_xticks([0])
+means.boxplot([1, 2, 3, 4, 50], showmeans=True)
+errors.errorbar([1, 2], [3, 4], yerr=0.5, capsize=2, label="measured")
+seaborn.lineplot(x=[1, 2, 1, 2], y=[1, 2, 3, 4], hue=list("ppqq"), ax=hues)
+mixed.plot([1, 2]); mixed.scatter([1], [1])
+plt.show()
+[chr(0xD83D)]
+"""
+    drawn, shown = sandbox.run_code(code, timeout=patience(600)).results
+    thinned, means, errors, hues, mixed = drawn.chart.elements
+    labels = [[it.label for it in chart.elements] for chart in (thinned, errors, hues)]
+    assert labels == [["a", "b", "c"], ["measured"], ["p", "q"]]
+    assert (means.elements[0].outliers, mixed.type) == ([50], "unknown")
+    assert shown.formats() == ["text"]
+
+
 def test_scipy_scikit_learn_seaborn_and_plotly_work(sandbox):
     code = """
 import plotly.graph_objects, scipy.linalg, seaborn, sklearn.linear_model

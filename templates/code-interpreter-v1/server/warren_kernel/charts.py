@@ -1,21 +1,18 @@
 """Reads the data back out of a Matplotlib figure, in the shape of E2B's `chart`."""
 
-import re
 from typing import Any
 
-import pandas
-from matplotlib import dates
-from matplotlib.category import UnitData
+from matplotlib import rcParams
 from matplotlib.collections import PathCollection
-from matplotlib.container import BarContainer
+from matplotlib.colors import to_rgba
+from matplotlib.container import BarContainer, ErrorbarContainer
 from matplotlib.patches import PathPatch, Wedge
-from matplotlib.ticker import ScalarFormatter
+from numpy import ma, nan
+
+from .scales import Scale
 
 Chart = dict[str, Any]
-
-DATE_FORMATTERS = (dates.AutoDateFormatter, dates.ConciseDateFormatter, dates.DateFormatter)
-# The `s` of "Time (s)" or "Time [s]".
-UNIT = re.compile(r"\s\((.*?)\)|\[(.*?)\]")
+Scales = tuple[Scale, Scale]
 
 
 def describe_figure(figure: Any) -> Chart | None:
@@ -29,64 +26,19 @@ def describe_figure(figure: Any) -> Chart | None:
 
 
 def describe_axes(axes: Any) -> Chart:
-    chart = {"title": axes.get_title() or None, **labelled("x", axes), **labelled("y", axes)}
-    for kind, find in KINDS.items():
-        if elements := find(axes):
-            if kind in ("line", "scatter"):
-                chart |= scaled("x", axes.xaxis) | scaled("y", axes.yaxis)
-            return {**chart, "type": kind, "elements": elements}
+    x, y = scales = Scale(axes.xaxis), Scale(axes.yaxis)
+    chart = {"title": axes.get_title() or None, **x.titles(), **y.titles()}
+    # In three dimensions, the positions are those on the page.
+    if axes.name != "3d":
+        for kind, find in ("pie", slices), ("bar", bars), ("box_and_whisker", boxes):
+            if elements := find(axes, scales):
+                return {**chart, "type": kind, "elements": elements}
+        scattered, joined = dots(axes, scales), lines(axes, scales)
+        # The format has no type for a chart with both.
+        if bool(scattered) != bool(joined):
+            kind, elements = ("scatter", scattered) if scattered else ("line", joined)
+            return {**chart, **x.ticks(), **y.ticks(), "type": kind, "elements": elements}
     return {**chart, "type": "unknown", "elements": []}
-
-
-def labelled(name: str, axes: Any) -> Chart:
-    label = getattr(axes, f"{name}axis").get_label_text()
-    unit = UNIT.search(label)
-    return {f"{name}_label": label or None, f"{name}_unit": unit and (unit[1] or unit[2])}
-
-
-def scaled(name: str, axis: Any) -> Chart:
-    return {
-        f"{name}_scale": scale_of(axis),
-        f"{name}_ticks": [value_on(axis, tick) for tick in axis.get_majorticklocs()],
-        f"{name}_tick_labels": [label.get_text() for label in axis.get_majorticklabels()],
-    }
-
-
-def scale_of(axis: Any) -> str:
-    formatter = axis.get_major_formatter()
-    if isinstance(formatter, DATE_FORMATTERS) or period_of(axis):
-        return "datetime"
-    return "categorical" if isinstance(axis.get_units(), UnitData) else str(axis.get_scale())
-
-
-def period_of(axis: Any) -> Any:
-    """pandas draws a regular time series against a count of its periods."""
-    return getattr(axis.get_major_formatter(), "freq", None)
-
-
-def value_on(axis: Any, position: float) -> float | str:
-    if period := period_of(axis):
-        return str(pandas.Period(ordinal=int(position), freq=period).start_time.isoformat())
-    if scale_of(axis) == "datetime":
-        return str(dates.num2date(position).replace(tzinfo=None).isoformat())
-    return float(position)
-
-
-def point_on(axis: Any, position: float) -> float | str:
-    """Unlike a tick, a point in a category has that category's name."""
-    return (
-        tick_label(axis, position) if scale_of(axis) == "categorical" else value_on(axis, position)
-    )
-
-
-def tick_label(axis: Any, position: float) -> str:
-    """Of the nearest tick, if that is a name. Grouped bars stand beside theirs."""
-    ticks = list(zip(axis.get_majorticklocs(), axis.get_majorticklabels(), strict=False))
-    if not ticks or isinstance(axis.get_major_formatter(), ScalarFormatter):
-        return f"{position:g}"
-    if scale_of(axis) == "datetime":
-        return str(value_on(axis, position))
-    return str(min(ticks, key=lambda tick: abs(tick[0] - position))[1].get_text())
 
 
 def name_of(artist: Any, otherwise: str) -> str:
@@ -94,12 +46,12 @@ def name_of(artist: Any, otherwise: str) -> str:
     return otherwise if not label or label.startswith("_") else str(label)
 
 
-def series(axes: Any, label: str, points: Any) -> Chart:
-    x, y = axes.xaxis, axes.yaxis
-    return {"label": label, "points": [(point_on(x, a), point_on(y, b)) for a, b in points]}
+def series(scales: Scales, label: str, points: Any) -> Chart:
+    x, y = scales
+    return {"label": label, "points": [(x.value(a), y.value(b)) for a, b in points.tolist()]}
 
 
-def slices(axes: Any) -> list[Chart]:
+def slices(axes: Any, _: Scales) -> list[Chart]:
     return [
         {"label": it.get_label(), "angle": round(abs(it.theta2 - it.theta1), 4), "radius": it.r}
         for it in axes.patches
@@ -107,25 +59,26 @@ def slices(axes: Any) -> list[Chart]:
     ]
 
 
-def bars(axes: Any) -> list[Chart]:
+def bars(axes: Any, scales: Scales) -> list[Chart]:
     groups = [it for it in axes.containers if isinstance(it, BarContainer)]
     found = []
     for number, group in enumerate(groups):
         lies = group.orientation == "horizontal"
         for bar in group:
-            axis, start, width, value = (
-                (axes.yaxis, bar.get_y(), bar.get_height(), bar.get_width())
+            scale, start, width, value = (
+                (scales[1], bar.get_y(), bar.get_height(), bar.get_width())
                 if lies
-                else (axes.xaxis, bar.get_x(), bar.get_width(), bar.get_height())
+                else (scales[0], bar.get_x(), bar.get_width(), bar.get_height())
             )
-            label, name = tick_label(axis, start + width / 2), name_of(group, f"Group {number}")
+            label, name = scale.label(start + width / 2), name_of(group, f"Group {number}")
             found.append({"label": label, "group": name, "value": float(value)})
     return found
 
 
-def boxes(axes: Any) -> list[Chart]:
+def boxes(axes: Any, scales: Scales) -> list[Chart]:
     """Matplotlib keeps no record of a box plot, only the outlines and the lines around them."""
-    strokes = [line.get_xydata() for line in axes.lines]
+    drawn = [it for it in axes.lines if it.get_marker() != rcParams["boxplot.meanprops.marker"]]
+    strokes = [line.get_xydata() for line in drawn]
     outlines = [it.get_path().vertices[:5] for it in axes.patches if isinstance(it, PathPatch)]
     found = []
     for outline in filter(is_rectangle, outlines + strokes):
@@ -134,7 +87,7 @@ def boxes(axes: Any) -> list[Chart]:
         along, left, right = 1 - across, outline[:, across].min(), outline[:, across].max()
         near = [
             (line.get_linestyle(), points[:, across], points[:, along])
-            for line, points in zip(axes.lines, strokes, strict=True)
+            for line, points in zip(drawn, strokes, strict=True)
             if len(points) and ((left <= points[:, across]) & (points[:, across] <= right)).all()
         ]
         lines = [(at, values) for style, at, values in near if style != "None" and len(at) == 2]
@@ -145,7 +98,7 @@ def boxes(axes: Any) -> list[Chart]:
         outliers = [float(it) for style, _, values in near if style == "None" for it in values]
         found.append(
             {
-                "label": tick_label((axes.xaxis, axes.yaxis)[across], (left + right) / 2),
+                "label": scales[across].label((left + right) / 2),
                 "min": float(min(whiskers)),
                 "first_quartile": float(outline[:, along].min()),
                 "median": float(medians[0]),
@@ -162,24 +115,25 @@ def is_rectangle(points: Any) -> bool:
     return bool(is_closed and all(len(set(points[:, side])) <= 2 for side in (0, 1)))
 
 
-def dots(axes: Any) -> list[Chart]:
+def dots(axes: Any, scales: Scales) -> list[Chart]:
     clouds = [it for it in axes.collections if isinstance(it, PathCollection)]
     return [
-        series(axes, name_of(it, f"Dataset {number}"), it.get_offsets())
-        for number, it in enumerate(clouds)
+        series(scales, name_of(it, f"Dataset {number}"), ma.filled(it.get_offsets(), nan))
+        for number, it in enumerate(cloud for cloud in clouds if len(cloud.get_offsets()))
     ]
 
 
-def lines(axes: Any) -> list[Chart]:
-    # Guides such as `axhline` are placed on the page, and not among the data.
-    drawn = [
-        it for it in axes.lines if it.get_transform() == axes.transData and len(it.get_xydata())
-    ]
-    return [
-        series(axes, name_of(it, f"Line {number}"), it.get_xydata())
-        for number, it in enumerate(drawn)
-    ]
-
-
-# The first that finds anything names the chart.
-KINDS = {"pie": slices, "bar": bars, "box_and_whisker": boxes, "scatter": dots, "line": lines}
+def lines(axes: Any, scales: Scales) -> list[Chart]:
+    error_bars = [it for it in axes.containers if isinstance(it, ErrorbarContainer)]
+    caps = {cap for it in error_bars for cap in it.lines[1]}
+    # Error bars keep their line's name, and seaborn gives it to an empty line of the same colour.
+    named = {it.lines[0]: it for it in error_bars}
+    by_colour = {to_rgba(it.get_color()): it for it in axes.lines if not len(it.get_xydata())}
+    found: list[Chart] = []
+    for line in axes.lines:
+        # Guides such as `axhline` are placed on the page, and not among the data.
+        if len(line.get_xydata()) and line.get_transform() == axes.transData and line not in caps:
+            holder = named.get(line) or by_colour.get(to_rgba(line.get_color()), line)
+            name = name_of(line, name_of(holder, f"Line {len(found)}"))
+            found.append(series(scales, name, line.get_xydata()))
+    return found

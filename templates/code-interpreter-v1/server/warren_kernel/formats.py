@@ -10,13 +10,22 @@ from IPython.core.formatters import BaseFormatter
 
 # Beyond this, the data would dwarf the text or the picture that it goes with.
 MAX_VALUES = 1_000_000
+MAX_BYTES = 16 << 20
 
 
 def columns(frame: Any) -> Any:
-    if frame.size > MAX_VALUES:
+    if frame.size > MAX_VALUES or not frame.columns.is_unique:
         return None
     known = frame.astype(object).where(frame.notna(), None)
-    return {str(name): column.tolist() for name, column in known.items()}
+    return {str(name): list(map(cell, column)) for name, column in known.items()}
+
+
+def cell(value: Any) -> Any:
+    """One odd column, as of decimals or intervals, does not cost a table all its data."""
+    is_plain = isinstance(value, str | int | float | list | dict | None)
+    return (
+        value if is_plain or hasattr(value, "isoformat") or hasattr(value, "tolist") else str(value)
+    )
 
 
 def chart(figure: Any) -> Any:
@@ -33,6 +42,8 @@ def itself(value: Any) -> Any:
 
 def simplify(value: Any) -> Any:
     """Takes dates and NumPy's values, and raises for anything else."""
+    if getattr(value, "size", 0) > MAX_VALUES:
+        raise OverflowError
     return value.isoformat() if hasattr(value, "isoformat") else value.tolist()
 
 
@@ -44,12 +55,12 @@ def register(media_type: str, kinds: list[tuple[str, str]], describe: Callable[[
         if not isinstance(shown, classes):
             return None
         try:
-            text = json.dumps(describe(shown), default=simplify)
+            text = json.dumps(describe(shown), default=simplify, ensure_ascii=False).encode()
         # An exotic value must not fail the cell that shows it.
         except Exception:
             return None
         # JSON has no NaN or infinity.
-        return json.loads(text, parse_constant=lambda _: None)
+        return json.loads(text, parse_constant=lambda _: None) if len(text) <= MAX_BYTES else None
 
     display = get_ipython().display_formatter
     formatter = BaseFormatter(parent=display, format_type=media_type, print_method="_repr_e2b_")
