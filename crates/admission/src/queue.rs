@@ -20,6 +20,9 @@ const WAITERS_PER_PROJECT: usize = 1000;
 const ROUND_INTERVAL: Duration = Duration::from_millis(100);
 /// A refusal is quicker than this. A try that takes longer has found room, and waits for a guest.
 const TRY_TIME: Duration = Duration::from_millis(250);
+/// While nothing moves, every project tries this often, whatever was refused before it. A refusal
+/// may have another cause than size, such as a checkpoint that only a full node can load.
+const FULL_ROUND_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Lets one waiter try, and is dropped after the try.
 type GoAhead = oneshot::Sender<()>;
@@ -82,10 +85,12 @@ impl Queue {
 
     /// Never returns.
     pub async fn run(&self) {
+        let mut stuck_since = Instant::now();
         loop {
-            let (mut has_moved, mut refused_mib) = (false, u64::MAX);
+            let is_full_round = stuck_since.elapsed() >= FULL_ROUND_INTERVAL;
+            let (mut has_moved, mut refused_mib) = (false, None);
             for waiter in self.firsts() {
-                if waiter.memory_mib >= refused_mib {
+                if !is_full_round && refused_mib.is_some_and(|mib| waiter.memory_mib >= mib) {
                     continue;
                 }
                 let (go_ahead, tried) = oneshot::channel();
@@ -93,9 +98,13 @@ impl Queue {
                     let _ = timeout(TRY_TIME, tried).await;
                 }
                 match waiter.is_waiting() {
-                    true => refused_mib = waiter.memory_mib,
+                    true => refused_mib = Some(waiter.memory_mib),
                     false => has_moved = true,
                 }
+            }
+            // A full round that served someone is followed by another, for those behind them.
+            if refused_mib.is_none() || has_moved != is_full_round {
+                stuck_since = Instant::now();
             }
             if !has_moved {
                 sleep(ROUND_INTERVAL).await;
@@ -193,6 +202,19 @@ mod tests {
         tokio::select! {
             _ = large.wait(async || Err::<(), _>(Code::NoCapacity.because("full"))) => unreachable!(),
             served = small.wait(async || Ok(())) => served.unwrap(),
+            () = queue.run() => unreachable!(),
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_request_that_is_refused_for_a_reason_of_its_own_holds_up_no_other_for_long() {
+        let queue = Queue::default();
+        let place =
+            |project, seconds| queue.join(project, 1, Duration::from_secs(seconds)).unwrap();
+        let (pinned, other) = (place("a", 3600), place("b", 6));
+        tokio::select! {
+            _ = pinned.wait(async || Err::<(), _>(Code::NoCapacity.because("full"))) => unreachable!(),
+            served = other.wait(async || Ok(())) => served.unwrap(),
             () = queue.run() => unreachable!(),
         }
     }

@@ -6,11 +6,12 @@ use jiff::Timestamp;
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use warren_control::{Caller, Filter};
+use warren_control::{BASE, Caller, E2B_BASE, Filter};
 use warren_model::{HostHeader, OnTimeout, Sandbox, State};
 
 use super::access::Subject;
 use super::state::Shared;
+use super::templates::native_name;
 use super::{ENVD_VERSION, Pages, listed, network};
 use crate::base::extract::Query;
 use crate::base::problem::{Result, invalid};
@@ -88,14 +89,14 @@ pub(super) async fn list(
     // value of `metadata`.
     let pairs = form_urlencoded::parse(search.metadata.as_deref().unwrap_or_default().as_bytes());
     let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
-    let template = match &search.template {
-        Some(id) => Some(e2b.template_for(&caller, id).await?.into()),
-        None => None,
+    let templates = match search.template.as_deref().map(native_name) {
+        Some(BASE) => vec![BASE.into(), E2B_BASE.into()],
+        name => Vec::from_iter(name.map(String::from)),
     };
     let filter = Filter {
         states,
         metadata: pairs.map(|(key, value)| (decode(&key), decode(&value))).collect(),
-        template,
+        templates,
         created_since: search.started_after,
         oldest_first: search.order.as_deref() == Some("asc"),
     };

@@ -50,8 +50,9 @@ fn as_rate_limit(error: Error) -> Error {
     match error.code {
         // Harbor waits for room only on these words, which are E2B's.
         Code::QuotaExceeded | Code::NoCapacity if !error.detail.contains("of storage") => {
-            Code::TooManyRequests
-                .because(format!("the maximum number of concurrent sandboxes is reached: {error}"))
+            Code::TooManyRequests.because(format!(
+                "the maximum number of concurrent sandboxes is reached for now: {error}"
+            ))
         }
         Code::QuotaExceeded => Code::TooManyRequests.because(error),
         _ => error,

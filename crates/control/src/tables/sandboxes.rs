@@ -36,7 +36,8 @@ pub struct Filter {
     /// Empty matches every state.
     pub states: Vec<State>,
     pub metadata: BTreeMap<String, String>,
-    pub template: Option<String>,
+    /// Empty matches every template.
+    pub templates: Vec<String>,
     pub created_since: Option<Timestamp>,
     pub oldest_first: bool,
 }
@@ -98,8 +99,8 @@ pub(crate) async fn list(
     if !filter.states.is_empty() {
         sql.push(" AND s.state IN ").push_list(filter.states.iter().map(word));
     }
-    if let Some(template) = &filter.template {
-        sql.push(" AND s.template = ").push_bind(template);
+    if !filter.templates.is_empty() {
+        sql.push(" AND s.template IN ").push_list(filter.templates.iter().cloned());
     }
     if let Some(time) = filter.created_since {
         sql.push(" AND s.created_at >= ").push_bind(time.as_millisecond());
