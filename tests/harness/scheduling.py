@@ -7,4 +7,6 @@ class ByFolder(LoadScopeScheduling):
     """A folder goes to one worker, so its servers are set up once. Other files go one by one."""
 
     def _split_scope(self, nodeid: str) -> str:
-        return "/".join(nodeid.partition("::")[0].split("/")[:2])
+        file = nodeid.partition("::")[0]
+        folder = file.rpartition("/")[0]
+        return file if folder == "tests" else folder

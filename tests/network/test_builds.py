@@ -81,12 +81,13 @@ def test_add_fetches_files_and_repositories_through_the_gateway(api, internet, j
 
 
 def test_an_admin_cancels_a_built_in_templates_first_build(server, api):
+    others = set(server.vmm_processes())
     with ThreadPoolExecutor(1) as pool:
         creating = pool.submit(api.create, template="e2b-base")
-        wait_until(server.vmm_processes, "the build has a VM")
+        wait_until(lambda: set(server.vmm_processes()) - others, "the build has a VM")
         with refused("template_not_found"):
             api.delete("/v1/templates/e2b-base")
         server.admin.delete("/v1/templates/e2b-base")
         with refused("cancelled"):
             creating.result()
-    wait_until(lambda: not server.vmm_processes(), "the build's VM has gone")
+    wait_until(lambda: set(server.vmm_processes()) <= others, "the build's VM has gone")

@@ -168,7 +168,7 @@ def test_requests_are_steps_which_get_checkpoints_only_once_undo_is_on(create, a
     native.update(undo=True)
     sandbox.commands.run("echo two >notes")
     steps = [(it["kind"], it["summary"], it["changed"]) for it in native.steps()]
-    assert steps == [("file", "notes", True), ("command", "echo two >notes", True)]
+    assert steps == [("file", "~/notes", True), ("command", "echo two >notes", True)]
     native.undo()
     assert sandbox.files.read("notes") == "one"
 
