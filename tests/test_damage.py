@@ -63,6 +63,7 @@ def test_a_backup_copies_everything_but_names_the_damage_and_fails(server, victi
 
 
 @pytest.mark.parametrize("part", FILES)
+@pytest.mark.extra
 def test_a_damaged_checkpoint_says_so_changes_nothing_and_can_be_deleted(server, victims, part):
     victim = victims[part]
     sandbox, api = victim.sandbox, victim.sandbox.api

@@ -96,6 +96,7 @@ def test_only_an_admin_imports_memory_and_anyone_the_disk(api, admin, file):
 
 
 @pytest.mark.one_machine("it reads the server's own keys")
+@pytest.mark.extra
 def test_an_export_holds_no_secret_or_key(server, original, file):
     plain = lz4.frame.decompress(file[8:])
     assert b"green" in plain and witness.program.DATA_FILE.encode() in plain

@@ -37,6 +37,7 @@ def test_ten_forks_differ_in_randomness_host_name_machine_id_and_tokens(api, san
             api.request("GET", probes[0].attach["url"], headers=bearer)
 
 
+@pytest.mark.extra
 def test_a_fork_can_start_from_a_checkpoint_or_a_paused_parent(sandbox):
     witness.start(sandbox, 1).checkpoint(name="early")
     witness.step(sandbox, 2)

@@ -119,6 +119,7 @@ def test_a_timeout_can_delete_instead(api):
     wait_until(lambda: not sandbox.exists(), "the sandbox is deleted")
 
 
+@pytest.mark.extra
 def test_an_idle_sandbox_pauses_but_not_while_a_command_runs(api):
     busy, idle = api.create(), api.create()
     command = busy.start("cat", open_stdin=True)

@@ -37,6 +37,7 @@ def test_deleting_a_parent_sandbox_or_checkpoint_harms_no_descendant(server, api
     assert witness.verified_steps(api.create(checkpoint=descendant["id"])) == (1, 2, 4)
 
 
+@pytest.mark.extra
 def test_collection_gives_back_all_the_space(new_server):
     # A shared server's store may still be freeing what earlier tests deleted.
     server = new_server().restore().start()

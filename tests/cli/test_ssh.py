@@ -147,6 +147,7 @@ def test_ports_are_forwarded_inward_only(openssh, sandbox):
     assert "-R is refused" in refusal(*outward)
 
 
+@pytest.mark.extra
 def test_sessions_and_idle_connections_end_with_the_key(openssh, api, sandbox):
     key = api.post("/v1/keys")
     ssh, own = openssh("ssh"), {"WARREN_API_KEY": key["key"]}

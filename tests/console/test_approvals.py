@@ -49,6 +49,7 @@ def test_a_request_is_approved_once_or_always_as_the_dialog_says(tab, api, webho
     expect(tab.find("list", "Allowed")).to_contain_text(webhook.host)
 
 
+@pytest.mark.extra
 def test_a_request_stays_text_and_cannot_move_under_a_click(tab, api):
     sandbox = api.create(network={"ask": ["held.invalid"]}, undo=False)
     tab.sign_in()

@@ -40,6 +40,7 @@ def events(guest, approval):
 
 
 @pytest.mark.smoke
+@pytest.mark.extra
 def test_a_person_follows_approves_and_denies_on_the_command_line(guest, server, journal):
     guest.set_policy(allow=[API], requests=REFUNDS)
     environment = server.environment(WARREN_URL=server.url, WARREN_API_KEY=guest.api.key)

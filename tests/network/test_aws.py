@@ -172,6 +172,7 @@ def is_signed_with(secret, service, request):
     ],
     ids=["query", "json", "rest", "s3"],
 )
+@pytest.mark.extra
 def test_a_signature_with_a_session_token_is_the_one_that_botocore_makes(
     guest, internet, journal, boto3, account, monkeypatch, service, call
 ):

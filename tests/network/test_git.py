@@ -22,6 +22,7 @@ def repository(forge):
     return forge.new_repository()
 
 
+@pytest.mark.extra
 def test_a_read_only_repository_is_cloned_and_takes_no_push(guest, forge, repository):
     forge.permit(repository.grant())
     guest.run("git", "clone", forge.url(repository), folder := marker())

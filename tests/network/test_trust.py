@@ -30,7 +30,6 @@ def test_the_authority_outlasts_a_rebuilt_bundle_and_a_boot(api):
 @pytest.mark.extra
 @pytest.mark.long
 @pytest.mark.host_only
-@pytest.mark.extra
 def test_node_trusts_the_authority(api):
     node = shutil.which("node")
     if (

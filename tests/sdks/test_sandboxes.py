@@ -192,6 +192,7 @@ def test_network_rules_add_a_secret_outside_the_guest(create, internet):
 
 @pytest.mark.parametrize("addressing", ["wildcard"])
 @pytest.mark.parametrize("public", [True, False], ids=["public", "private"])
+@pytest.mark.extra
 def test_ports_are_public_unless_the_sandbox_says_otherwise(create, public):
     sandbox = create(network={} if public else {"allow_public_traffic": False})
     sandbox.commands.run("python3 -m http.server 8000", background=True, timeout=0)

@@ -13,6 +13,7 @@ from .conftest import PLAIN
 pytestmark = pytest.mark.host_only
 
 
+@pytest.mark.extra
 def test_no_kill_loses_or_repeats_an_event_for_a_reader_or_a_receiver(
     server, api, receiver, seed, full
 ):

@@ -62,6 +62,7 @@ def add_large_image(layout, tag, folder, mib, write):
 
 @pytest.mark.smoke
 @pytest.mark.one_machine("it reads a disk in the server's store")
+@pytest.mark.extra
 def test_a_private_images_tree_is_what_umoci_unpacks(
     warren, server, api, layout, private, tmp_path
 ):
