@@ -281,7 +281,8 @@ class Server:
     def assert_no_leaks(self) -> None:
         """Every project must be empty by now."""
         with suppress(AssertionError):
-            wait_until(lambda: not self.leaks(), "nothing is left", seconds=30)
+            # After a restart, a cluster collects nothing until its old leader's lease has run out.
+            wait_until(lambda: not self.leaks(), "nothing is left", seconds=90)
         leaks = self.leaks()
         inside = list(self.store.glob("vms/*/*"))
         assert not leaks, f"left on the host: {leaks}\n{inside}\n{self.log_tail()}"
