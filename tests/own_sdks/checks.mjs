@@ -28,6 +28,7 @@ const checks = {
     assert.deepEqual([text, result.stdout, result.exit_code], ["€", "€", 3]);
     assert.throws(() => result.check(), CommandFailed);
     assert.equal((await box.run(["echo", "$A;"])).stdout, "$A;\n");
+    await assert.rejects(box.run("true", { timeout_s: NaN }), /timeout_s must be a finite number/);
     const large = await box.run("cat", { stdin: "x".repeat(5 << 20), keptBytes: 100 });
     assert.deepEqual([large.stdout.length, large.truncated], [100, true]);
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tarfile
 from datetime import datetime
+from pathlib import Path
 
 import manual
 import pytest
@@ -39,6 +40,17 @@ def test_a_write_takes_text_and_buffers_and_refuses_what_would_empty_the_file(bo
         with pytest.raises(TypeError):
             box.files.write("file", wrong)
     assert box.files.read_text("file") == "é"
+
+
+def test_paths_may_be_objects_and_a_closed_sandbox_says_so():
+    folder = Path("folder")
+    with warren.Sandbox.create(memory_mib=MEMORY_MIB) as box:
+        box.files.mkdir(folder)
+        box.files.write(folder / "old", "text")
+        box.files.move(folder / "old", folder / "new")
+        assert box.run(["cat", Path("new")], cwd="/home/user" / folder).stdout == "text"
+    with pytest.raises(errors.WarrenError, match="inside its `with` block"):
+        box.run("true")
 
 
 def test_commands_take_input_stream_output_and_fail_clearly(box):

@@ -51,6 +51,14 @@ export function labels(metadata: Record<string, string> = {}): Query {
   return Object.fromEntries(Object.entries(metadata).map(([key, it]) => [`metadata.${key}`, it]));
 }
 
+/** JSON would turn NaN and Infinity into null, and so a limit into none. */
+function finite(name: string, value: unknown): unknown {
+  if (typeof value === "number" && !Number.isFinite(value)) {
+    throw new RangeError(`${name} must be a finite number, not ${value}`);
+  }
+  return value;
+}
+
 export function sleep(ms: number): Promise<void> {
   return new Promise((resolve) => setTimeout(resolve, ms));
 }
@@ -124,7 +132,7 @@ export class Transport {
     const init: RequestInit = {
       method,
       signal,
-      body: (content ?? JSON.stringify(json)) as RequestInit["body"],
+      body: (content ?? JSON.stringify(json, finite)) as RequestInit["body"],
       duplex: "half",
       headers: {
         Authorization: `Bearer ${this.#server.key}`,

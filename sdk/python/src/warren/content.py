@@ -1,9 +1,11 @@
-"""What a caller may give as the contents of a file."""
+"""What a caller may give as the path and the contents of a file."""
 
 from collections.abc import Iterable
+from os import PathLike
 from typing import IO, TypeAlias, TypeVar
 
 T = TypeVar("T")
+StrPath: TypeAlias = str | PathLike[str]
 Block: TypeAlias = str | bytes | bytearray | memoryview
 Source: TypeAlias = IO[bytes] | IO[str] | Iterable[Block]
 

@@ -1,9 +1,10 @@
 """The files of a sandbox or a volume."""
 
 from collections.abc import AsyncGenerator
+from os import fspath
 from typing import cast
 
-from ..content import required
+from ..content import StrPath, required
 from ..types import FileInfo
 from .runtime import Content
 from .transport import Transport
@@ -30,20 +31,20 @@ class Files:
         """The sandbox's files as they were at a checkpoint, for reading."""
         return Files(self._transport, self._owner, self._user, checkpoint)
 
-    def _query(self, path: str) -> dict[str, str | None]:
-        return {"path": path, "user": self._user, "checkpoint": self._checkpoint}
+    def _query(self, path: StrPath) -> dict[str, str | None]:
+        return {"path": fspath(path), "user": self._user, "checkpoint": self._checkpoint}
 
-    async def read(self, path: str) -> bytes:
+    async def read(self, path: StrPath) -> bytes:
         return (await self._transport.send("GET", self._path, query=self._query(path))).content
 
-    async def read_text(self, path: str, encoding: str = "utf-8") -> str:
+    async def read_text(self, path: StrPath, encoding: str = "utf-8") -> str:
         return (await self.read(path)).decode(encoding)
 
-    def stream(self, path: str) -> AsyncGenerator[bytes, None]:
+    def stream(self, path: StrPath) -> AsyncGenerator[bytes, None]:
         """For a file that is large, or whose size you do not trust."""
         return self._transport.download(self._path, **self._query(path))
 
-    async def write(self, path: str, content: Content, *, mode: int | None = None) -> FileInfo:
+    async def write(self, path: StrPath, content: Content, *, mode: int | None = None) -> FileInfo:
         """Makes missing folders. An open file or an iterable is streamed, and so is not retried."""
         query = {**self._query(path), "mode": None if mode is None else f"{mode:o}"}
         written = await self._transport.call(
@@ -51,19 +52,19 @@ class Files:
         )
         return cast(FileInfo, written)
 
-    async def stat(self, path: str) -> FileInfo:
+    async def stat(self, path: StrPath) -> FileInfo:
         found = await self._transport.call("GET", f"{self._path}/stat", query=self._query(path))
         return cast(FileInfo, found)
 
-    async def remove(self, path: str, *, recursive: bool = False) -> None:
+    async def remove(self, path: StrPath, *, recursive: bool = False) -> None:
         query = {**self._query(path), "recursive": recursive}
         await self._transport.call("DELETE", self._path, query=query)
 
-    async def mkdir(self, path: str) -> FileInfo:
-        return await self._change("mkdir", {"path": path})
+    async def mkdir(self, path: StrPath) -> FileInfo:
+        return await self._change("mkdir", {"path": fspath(path)})
 
-    async def move(self, source: str, destination: str) -> FileInfo:
-        return await self._change("move", {"from": source, "to": destination})
+    async def move(self, source: StrPath, destination: StrPath) -> FileInfo:
+        return await self._change("move", {"from": fspath(source), "to": fspath(destination)})
 
     async def _change(self, verb: str, body: dict[str, str]) -> FileInfo:
         if self._checkpoint:
@@ -71,11 +72,11 @@ class Files:
         body |= {"user": self._user} if self._user else {}
         return cast(FileInfo, await self._transport.call("POST", f"{self._path}/{verb}", json=body))
 
-    def archive(self, path: str) -> AsyncGenerator[bytes, None]:
+    def archive(self, path: StrPath) -> AsyncGenerator[bytes, None]:
         """A folder's contents, as tar. The guest makes it, so unpack it with `filter="data"`."""
         return self._transport.download(f"{self._path}/archive", **self._query(path))
 
-    async def extract(self, path: str, archive: Content) -> FileInfo:
+    async def extract(self, path: StrPath, archive: Content) -> FileInfo:
         """Unpacks a tar or tar.gz archive in a folder."""
         place, query = f"{self._path}/archive", self._query(path)
         return cast(
@@ -83,5 +84,5 @@ class Files:
             await self._transport.call("PUT", place, query=query, content=required(archive)),
         )
 
-    async def list(self, path: str = ".") -> list[FileInfo]:
+    async def list(self, path: StrPath = ".") -> list[FileInfo]:
         return await self._transport.items(f"{self._path}/list", **self._query(path))

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from os import fspath
 from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack, cast
 
 from .. import errors, types
+from ..content import StrPath
 from ..output import Chunk, Result
 from .command import KEPT_BYTES, Command
 from .files import Files
@@ -20,7 +22,7 @@ INLINE_INPUT = 64 << 10
 
 
 class CommandOptions(TypedDict, total=False):
-    cwd: str | None
+    cwd: StrPath | None
     env: Mapping[str, str] | None
     user: str | None
     timeout_s: float | None
@@ -130,7 +132,7 @@ class Sandbox:
 
     async def run(
         self,
-        command: str | Sequence[str],
+        command: str | Sequence[StrPath],
         *,
         stdin: str | bytes | None = None,
         on_output: Callable[[Chunk], object] | None = None,
@@ -168,7 +170,7 @@ class Sandbox:
 
     async def start(
         self,
-        command: str | Sequence[str],
+        command: str | Sequence[StrPath],
         *,
         open_stdin: bool = False,
         pty: types.Pty | None = None,
@@ -179,9 +181,15 @@ class Sandbox:
         how = {"open_stdin": open_stdin or None, "pty": pty, "lossless": lossless}
         return await self._start(command, {**options, **how})
 
-    async def _start(self, command: str | Sequence[str], options: dict[str, Any]) -> Command:
-        cmd = ["/bin/sh", "-c", command] if isinstance(command, str) else list(command)
-        body = {**options, "cmd": cmd, "env": dict(options.get("env") or {})}
+    async def _start(self, command: str | Sequence[StrPath], options: dict[str, Any]) -> Command:
+        words = ["/bin/sh", "-c", command] if isinstance(command, str) else command
+        cmd, cwd = [fspath(word) for word in words], options.get("cwd")
+        body = {
+            **options,
+            "cmd": cmd,
+            "cwd": cwd and fspath(cwd),
+            "env": dict(options.get("env") or {}),
+        }
         path = f"{self._path}/commands"
         async with self._transport.undoing(
             path, body, lambda it: self.command(it["id"]).kill()

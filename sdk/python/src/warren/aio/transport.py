@@ -95,6 +95,8 @@ class Transport:
     @asynccontextmanager
     async def open(self, request: httpx.Request) -> AsyncGenerator[httpx.Response, None]:
         """One attempt, whose body is yet to be read."""
+        if self.http.is_closed:
+            raise WarrenError("this sandbox or client is closed: use it inside its `with` block")
         try:
             response = await self.http.send(request, stream=True)
             try:

@@ -2,9 +2,10 @@
 """The files of a sandbox or a volume."""
 
 from collections.abc import Generator
+from os import fspath
 from typing import cast
 
-from ..content import required
+from ..content import StrPath, required
 from ..types import FileInfo
 from .runtime import Content
 from .transport import Transport
@@ -31,38 +32,38 @@ class Files:
         """The sandbox's files as they were at a checkpoint, for reading."""
         return Files(self._transport, self._owner, self._user, checkpoint)
 
-    def _query(self, path: str) -> dict[str, str | None]:
-        return {"path": path, "user": self._user, "checkpoint": self._checkpoint}
+    def _query(self, path: StrPath) -> dict[str, str | None]:
+        return {"path": fspath(path), "user": self._user, "checkpoint": self._checkpoint}
 
-    def read(self, path: str) -> bytes:
+    def read(self, path: StrPath) -> bytes:
         return (self._transport.send("GET", self._path, query=self._query(path))).content
 
-    def read_text(self, path: str, encoding: str = "utf-8") -> str:
+    def read_text(self, path: StrPath, encoding: str = "utf-8") -> str:
         return (self.read(path)).decode(encoding)
 
-    def stream(self, path: str) -> Generator[bytes, None, None]:
+    def stream(self, path: StrPath) -> Generator[bytes, None, None]:
         """For a file that is large, or whose size you do not trust."""
         return self._transport.download(self._path, **self._query(path))
 
-    def write(self, path: str, content: Content, *, mode: int | None = None) -> FileInfo:
+    def write(self, path: StrPath, content: Content, *, mode: int | None = None) -> FileInfo:
         """Makes missing folders. An open file or an iterable is streamed, and so is not retried."""
         query = {**self._query(path), "mode": None if mode is None else f"{mode:o}"}
         written = self._transport.call("PUT", self._path, query=query, content=required(content))
         return cast(FileInfo, written)
 
-    def stat(self, path: str) -> FileInfo:
+    def stat(self, path: StrPath) -> FileInfo:
         found = self._transport.call("GET", f"{self._path}/stat", query=self._query(path))
         return cast(FileInfo, found)
 
-    def remove(self, path: str, *, recursive: bool = False) -> None:
+    def remove(self, path: StrPath, *, recursive: bool = False) -> None:
         query = {**self._query(path), "recursive": recursive}
         self._transport.call("DELETE", self._path, query=query)
 
-    def mkdir(self, path: str) -> FileInfo:
-        return self._change("mkdir", {"path": path})
+    def mkdir(self, path: StrPath) -> FileInfo:
+        return self._change("mkdir", {"path": fspath(path)})
 
-    def move(self, source: str, destination: str) -> FileInfo:
-        return self._change("move", {"from": source, "to": destination})
+    def move(self, source: StrPath, destination: StrPath) -> FileInfo:
+        return self._change("move", {"from": fspath(source), "to": fspath(destination)})
 
     def _change(self, verb: str, body: dict[str, str]) -> FileInfo:
         if self._checkpoint:
@@ -70,11 +71,11 @@ class Files:
         body |= {"user": self._user} if self._user else {}
         return cast(FileInfo, self._transport.call("POST", f"{self._path}/{verb}", json=body))
 
-    def archive(self, path: str) -> Generator[bytes, None, None]:
+    def archive(self, path: StrPath) -> Generator[bytes, None, None]:
         """A folder's contents, as tar. The guest makes it, so unpack it with `filter="data"`."""
         return self._transport.download(f"{self._path}/archive", **self._query(path))
 
-    def extract(self, path: str, archive: Content) -> FileInfo:
+    def extract(self, path: StrPath, archive: Content) -> FileInfo:
         """Unpacks a tar or tar.gz archive in a folder."""
         place, query = f"{self._path}/archive", self._query(path)
         return cast(
@@ -82,5 +83,5 @@ class Files:
             self._transport.call("PUT", place, query=query, content=required(archive)),
         )
 
-    def list(self, path: str = ".") -> list[FileInfo]:
+    def list(self, path: StrPath = ".") -> list[FileInfo]:
         return self._transport.items(f"{self._path}/list", **self._query(path))

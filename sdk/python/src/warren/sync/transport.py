@@ -96,6 +96,8 @@ class Transport:
     @contextmanager
     def open(self, request: httpx.Request) -> Generator[httpx.Response, None, None]:
         """One attempt, whose body is yet to be read."""
+        if self.http.is_closed:
+            raise WarrenError("this sandbox or client is closed: use it inside its `with` block")
         try:
             response = self.http.send(request, stream=True)
             try:
