@@ -50,9 +50,13 @@ impl Staging {
     fn claim(dir: PathBuf) -> io::Result<Self> {
         loop {
             // Private, because a root file system in the making holds setuid programs.
-            DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
+            // Not recursive: that fails if the folder is there, and its holder then removes it.
+            match DirBuilder::new().mode(0o700).create(&dir) {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+                created => created?,
+            }
             let lock = match File::open(&dir) {
-                Err(error) if error.kind() == ErrorKind::NotFound => continue,
+                Err(error) if error.kind() == ErrorKind::NotFound && !dir.is_symlink() => continue,
                 opened => opened?,
             };
             lock.lock()?;
@@ -154,5 +158,24 @@ mod tests {
         });
         assert_eq!(runs.into_inner(), 1);
         assert_eq!(names(dir.path()), ["disk"]);
+    }
+
+    #[test]
+    fn a_claim_succeeds_while_others_remove_the_folder() {
+        let dir = tempfile::tempdir().unwrap();
+        let claim = || drop(Staging::claim(dir.path().join("disk.partial")).unwrap());
+        std::thread::scope(|scope| {
+            for _ in 0..4 {
+                scope.spawn(|| (0..1000).for_each(|_| claim()));
+            }
+        });
+        assert!(names(dir.path()).is_empty());
+    }
+
+    #[test]
+    fn a_broken_link_in_the_way_is_an_error() {
+        let dir = tempfile::tempdir().unwrap();
+        std::os::unix::fs::symlink("nowhere", dir.path().join("disk.partial")).unwrap();
+        assert!(make_once(&dir.path().join("disk"), |_| Ok(())).is_err());
     }
 }
