@@ -126,7 +126,7 @@ async fn serve_http(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     seen: Record,
 ) -> io::Result<()> {
-    let service = service_fn(move |request| std::future::ready(respond(request, &seen)));
+    let service = service_fn(move |request| respond(request, seen.clone()));
     let builder = auto::Builder::new(TokioExecutor::new());
     builder
         .serve_connection_with_upgrades(TokioIo::new(stream), service)
@@ -151,7 +151,7 @@ fn data(bytes: impl Into<Bytes>) -> io::Result<Frame<Bytes>> {
     Ok(Frame::data(bytes.into()))
 }
 
-fn respond(request: Request<Incoming>, seen: &Record) -> http::Result<Response<Body>> {
+async fn respond(request: Request<Incoming>, seen: Record) -> http::Result<Response<Body>> {
     let header = |name| {
         let values = request.headers().get_all(name).iter().map(|value| value.to_str().unwrap());
         values.collect::<Vec<_>>().join(",")
@@ -209,7 +209,12 @@ fn respond(request: Request<Incoming>, seen: &Record) -> http::Result<Response<B
                 .header("upgrade", "websocket")
                 .body(whole(""))
         }
-        _ => reply.body(whole(format!("hello {:?}", request.version()))),
+        _ => {
+            let greeting = format!("hello {:?}", request.version());
+            // HTTP/2 resets a stream that is answered unread, and curl takes that for a failure.
+            let _ = request.into_body().collect().await;
+            reply.body(whole(greeting))
+        }
     }
 }
 
