@@ -49,6 +49,10 @@ impl Staging {
 
     fn claim(dir: PathBuf) -> io::Result<Self> {
         loop {
+            // Sweeping would empty whatever it points to.
+            if dir.is_symlink() {
+                return Err(io::Error::other(format!("{} is a link", dir.display())));
+            }
             // Private, because a root file system in the making holds setuid programs.
             // Not recursive: that fails if the folder is there, and its holder then removes it.
             match DirBuilder::new().mode(0o700).create(&dir) {
@@ -56,7 +60,7 @@ impl Staging {
                 created => created?,
             }
             let lock = match File::open(&dir) {
-                Err(error) if error.kind() == ErrorKind::NotFound && !dir.is_symlink() => continue,
+                Err(error) if error.kind() == ErrorKind::NotFound => continue,
                 opened => opened?,
             };
             lock.lock()?;
@@ -173,9 +177,16 @@ mod tests {
     }
 
     #[test]
-    fn a_broken_link_in_the_way_is_an_error() {
-        let dir = tempfile::tempdir().unwrap();
-        std::os::unix::fs::symlink("nowhere", dir.path().join("disk.partial")).unwrap();
-        assert!(make_once(&dir.path().join("disk"), |_| Ok(())).is_err());
+    fn a_link_in_the_way_is_an_error_and_its_target_is_kept() {
+        for target in ["nowhere", "other"] {
+            let dir = tempfile::tempdir().unwrap();
+            fs::create_dir_all(dir.path().join("other/kept")).unwrap();
+            std::os::unix::fs::symlink(target, dir.path().join("disk.partial")).unwrap();
+            let made = make_once(&dir.path().join("disk"), |staging| {
+                Ok(fs::write(staging.result(), "whole")?)
+            });
+            assert!(format!("{:#}", made.unwrap_err()).ends_with("disk.partial is a link"));
+            assert_eq!(names(&dir.path().join("other")), ["kept"]);
+        }
     }
 }
