@@ -29,6 +29,8 @@ const checks = {
     assert.throws(() => result.check(), CommandFailed);
     assert.equal((await box.run(["echo", "$A;"])).stdout, "$A;\n");
     await assert.rejects(box.run("true", { timeout_s: NaN }), /timeout_s must be a finite number/);
+    await assert.rejects(box.run("true", { keptBytes: NaN }), /keptBytes must be 0 or more/);
+    assert.throws(() => new Client({ retry_s: NaN }), /retry_s must be 0 or more/);
     const large = await box.run("cat", { stdin: "x".repeat(5 << 20), keptBytes: 100 });
     assert.deepEqual([large.stdout.length, large.truncated], [100, true]);
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tarfile
 from datetime import datetime
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import manual
 import pytest
@@ -46,11 +46,16 @@ def test_paths_may_be_objects_and_a_closed_sandbox_says_so():
     folder = Path("folder")
     with warren.Sandbox.create(memory_mib=MEMORY_MIB) as box:
         box.files.mkdir(folder)
-        box.files.write(folder / "old", "text")
+        box.files.write(PureWindowsPath("folder", "old"), "text")
         box.files.move(folder / "old", folder / "new")
         assert box.run(["cat", Path("new")], cwd="/home/user" / folder).stdout == "text"
     with pytest.raises(errors.WarrenError, match="inside its `with` block"):
         box.run("true")
+
+
+def test_a_retry_time_that_would_never_run_out_is_refused():
+    with pytest.raises(ValueError, match="retry_s must be 0 or more"):
+        warren.Client(retry_s=float("nan"))
 
 
 def test_commands_take_input_stream_output_and_fail_clearly(box):

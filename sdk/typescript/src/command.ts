@@ -1,6 +1,6 @@
 import { Buffer } from "node:buffer";
 import { ApiError, CommandFailed, Unreachable } from "./errors.js";
-import { blocksOf, Patience, route, sleep, type Transport } from "./transport.js";
+import { blocksOf, limit, Patience, route, sleep, type Transport } from "./transport.js";
 import type { Api } from "./types.js";
 
 const INPUT_BYTES = 1 << 20;
@@ -122,6 +122,7 @@ export class Command {
 
   /** Gathers its output. */
   async wait({ onOutput, keptBytes = KEPT_BYTES, signal }: WaitOptions = {}): Promise<Result> {
+    limit("keptBytes", keptBytes);
     const kept = { stdout: [] as Uint8Array[], stderr: [] as Uint8Array[] };
     const room = { stdout: keptBytes, stderr: keptBytes };
     for await (const chunk of this.output({ signal })) {

@@ -59,6 +59,12 @@ function finite(name: string, value: unknown): unknown {
   return value;
 }
 
+/** For a limit that is kept here, and that NaN would switch off. */
+export function limit(name: string, value: number): number {
+  if (!(value >= 0)) throw new RangeError(`${name} must be 0 or more, not ${value}`);
+  return value;
+}
+
 export function sleep(ms: number): Promise<void> {
   return new Promise((resolve) => setTimeout(resolve, ms));
 }
@@ -94,7 +100,7 @@ export class Transport {
 
   constructor(connection: Connection = {}) {
     this.#connection = connection;
-    this.retryS = connection.retry_s ?? 60;
+    this.retryS = limit("retry_s", connection.retry_s ?? 60);
   }
 
   /** One attempt, whose body is yet to be read. */

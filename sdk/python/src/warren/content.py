@@ -1,13 +1,19 @@
 """What a caller may give as the path and the contents of a file."""
 
 from collections.abc import Iterable
-from os import PathLike
+from os import PathLike, fspath
+from pathlib import PurePath
 from typing import IO, TypeAlias, TypeVar
 
 T = TypeVar("T")
 StrPath: TypeAlias = str | PathLike[str]
 Block: TypeAlias = str | bytes | bytearray | memoryview
 Source: TypeAlias = IO[bytes] | IO[str] | Iterable[Block]
+
+
+def guest_path(path: StrPath) -> str:
+    """The guest runs Linux, whatever the caller does."""
+    return path.as_posix() if isinstance(path, PurePath) else fspath(path)
 
 
 def as_bytes(block: Block) -> bytes:

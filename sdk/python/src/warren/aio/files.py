@@ -1,10 +1,9 @@
 """The files of a sandbox or a volume."""
 
 from collections.abc import AsyncGenerator
-from os import fspath
 from typing import cast
 
-from ..content import StrPath, required
+from ..content import StrPath, guest_path, required
 from ..types import FileInfo
 from .runtime import Content
 from .transport import Transport
@@ -32,7 +31,7 @@ class Files:
         return Files(self._transport, self._owner, self._user, checkpoint)
 
     def _query(self, path: StrPath) -> dict[str, str | None]:
-        return {"path": fspath(path), "user": self._user, "checkpoint": self._checkpoint}
+        return {"path": guest_path(path), "user": self._user, "checkpoint": self._checkpoint}
 
     async def read(self, path: StrPath) -> bytes:
         return (await self._transport.send("GET", self._path, query=self._query(path))).content
@@ -61,10 +60,12 @@ class Files:
         await self._transport.call("DELETE", self._path, query=query)
 
     async def mkdir(self, path: StrPath) -> FileInfo:
-        return await self._change("mkdir", {"path": fspath(path)})
+        return await self._change("mkdir", {"path": guest_path(path)})
 
     async def move(self, source: StrPath, destination: StrPath) -> FileInfo:
-        return await self._change("move", {"from": fspath(source), "to": fspath(destination)})
+        return await self._change(
+            "move", {"from": guest_path(source), "to": guest_path(destination)}
+        )
 
     async def _change(self, verb: str, body: dict[str, str]) -> FileInfo:
         if self._checkpoint:

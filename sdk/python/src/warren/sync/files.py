@@ -2,10 +2,9 @@
 """The files of a sandbox or a volume."""
 
 from collections.abc import Generator
-from os import fspath
 from typing import cast
 
-from ..content import StrPath, required
+from ..content import StrPath, guest_path, required
 from ..types import FileInfo
 from .runtime import Content
 from .transport import Transport
@@ -33,7 +32,7 @@ class Files:
         return Files(self._transport, self._owner, self._user, checkpoint)
 
     def _query(self, path: StrPath) -> dict[str, str | None]:
-        return {"path": fspath(path), "user": self._user, "checkpoint": self._checkpoint}
+        return {"path": guest_path(path), "user": self._user, "checkpoint": self._checkpoint}
 
     def read(self, path: StrPath) -> bytes:
         return (self._transport.send("GET", self._path, query=self._query(path))).content
@@ -60,10 +59,10 @@ class Files:
         self._transport.call("DELETE", self._path, query=query)
 
     def mkdir(self, path: StrPath) -> FileInfo:
-        return self._change("mkdir", {"path": fspath(path)})
+        return self._change("mkdir", {"path": guest_path(path)})
 
     def move(self, source: StrPath, destination: StrPath) -> FileInfo:
-        return self._change("move", {"from": fspath(source), "to": fspath(destination)})
+        return self._change("move", {"from": guest_path(source), "to": guest_path(destination)})
 
     def _change(self, verb: str, body: dict[str, str]) -> FileInfo:
         if self._checkpoint:

@@ -3,11 +3,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from os import fspath
 from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack, cast
 
 from .. import errors, types
-from ..content import StrPath
+from ..content import StrPath, guest_path
 from ..output import Chunk, Result
 from .command import KEPT_BYTES, Command
 from .files import Files
@@ -184,11 +183,11 @@ class Sandbox:
 
     def _start(self, command: str | Sequence[StrPath], options: dict[str, Any]) -> Command:
         words = ["/bin/sh", "-c", command] if isinstance(command, str) else command
-        cmd, cwd = [fspath(word) for word in words], options.get("cwd")
+        cmd, cwd = [guest_path(word) for word in words], options.get("cwd")
         body = {
             **options,
             "cmd": cmd,
-            "cwd": cwd and fspath(cwd),
+            "cwd": cwd and guest_path(cwd),
             "env": dict(options.get("env") or {}),
         }
         path = f"{self._path}/commands"

@@ -77,6 +77,8 @@ class Transport:
         project: str | None = None,
         retry_s: float = RETRY_S,
     ) -> None:
+        if not retry_s >= 0:
+            raise ValueError(f"retry_s must be 0 or more, not {retry_s}")
         self.url, key = find_server(url, key)
         self.retry_s = retry_s
         self._identity = {"Authorization": f"Bearer {key}"}
