@@ -148,6 +148,7 @@ class Cluster(Server):
         settings = first.environment(**self.variables_for(self.controls[0]))
         first.cli("import", env=settings)
         second.give_kernel(backup)
+        second._built_in_layers = first._built_in_layers
         self.objects.start()
         return self
 
@@ -273,7 +274,10 @@ class Cluster(Server):
         return [pid for node in self.nodes for pid in node.pagers()]
 
     def leaks(self) -> list[str]:
-        needed = "SELECT key FROM objects WHERE dead = 0 UNION SELECT key FROM uploads"
+        # A built-in template needs the layers that its Dockerfile's steps left beneath it.
+        needed = """WITH RECURSIVE chain AS (SELECT * FROM objects WHERE dead = 0
+            UNION SELECT o.* FROM objects o JOIN chain c ON o.name IN (c.parent, c.disk))
+            SELECT key FROM chain UNION SELECT key FROM uploads"""
         # What was cut off on its way in is kept for a day.
         needed += " UNION SELECT key FROM loose_objects WHERE arriving = 1"
         strays = self.objects.keys() - set(self.column(needed))
