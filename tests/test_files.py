@@ -5,10 +5,12 @@ import io
 import random
 import tarfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import httpx
 import pytest
-from harness import MIB, refused, wait_until
+from harness import MIB, Refused, refused, wait_until
 
 ODD_NAMES = [
     "two words",
@@ -126,6 +128,28 @@ def test_an_archives_long_name_keeps_its_newline(sandbox):
 def test_a_body_that_is_no_archive_is_refused(sandbox):
     with refused("invalid_request"):
         unpack(sandbox, "tree", b"not an archive" * 100)
+
+
+def test_of_writes_that_expect_the_same_contents_one_succeeds(sandbox):
+    old = random.Random(1).randbytes(MIB)
+    read = hashlib.sha256(old).hexdigest()
+    sandbox.write("shared", old, mode="755")
+
+    def write(content):
+        with suppress(Refused):
+            return sandbox.write("shared", content, if_sha256=read) and content
+
+    with ThreadPoolExecutor(4) as threads:
+        [written] = filter(None, threads.map(write, [b"a", b"b", b"c", b"d"]))
+    with refused("precondition_failed"):
+        sandbox.write("shared", b"late", if_sha256=read)
+    with refused("invalid_request"):
+        sandbox.write("shared", b"odd", if_sha256="")
+    assert (sandbox.read("shared"), sandbox.stat("shared")["mode"]) == (written, 0o755)
+    with refused("file_not_found"):
+        sandbox.write("gone/shared", b"", if_sha256=read)
+    with refused("file_not_found"):
+        sandbox.stat("gone")
 
 
 def test_an_upload_that_breaks_off_leaves_the_old_file(sandbox):

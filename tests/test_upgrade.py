@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
 import pytest
-from harness import VMM, Sandbox, wait_until, witness
+from harness import VMM, Sandbox, refused, wait_until, witness
 from harness import server as servers
 from harness.environment import PREVIOUS
 
@@ -89,6 +89,12 @@ def test_running_paused_and_forked_sandboxes_come_through_an_upgrade(new_server)
     running.rollback(checkpoint)
     assert witness.verified_steps(running) == (1,)
     assert witness.verified_steps(witness.start(api.create(), 4)) == (4,)
+
+    # The agent in its memory cannot check a write's condition, and must not ignore it.
+    running.write("kept", b"old")
+    with refused("guest_error"):
+        running.write("kept", b"new", if_sha256="0" * 64)
+    assert running.read("kept") == b"old"
 
     # The agent in its memory cannot tell what a step has changed, so each counts as a change.
     assert not running.info()["undo"]

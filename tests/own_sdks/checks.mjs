@@ -18,6 +18,8 @@ const checks = {
       await assert.rejects(box.files.write("file", wrong), TypeError);
     }
     await assert.rejects(box.files.write("file", createReadStream("missing")), { code: "ENOENT" });
+    const stale = { if_sha256: "0".repeat(64) };
+    await assert.rejects(box.files.write("file", "", stale), { code: "precondition_failed" });
     assert.equal(await box.files.readText("file"), "kept");
   },
 

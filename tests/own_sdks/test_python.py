@@ -36,6 +36,8 @@ def test_a_write_takes_text_and_buffers_and_refuses_what_would_empty_the_file(bo
     for content in io.StringIO("é"), bytearray("é".encode()), ["é"]:
         box.files.write("file", content)
         assert box.files.read_text("file") == "é"
+    with pytest.raises(errors.PreconditionFailed):
+        box.files.write("file", "", if_sha256="0" * 64)
     for wrong in None, 7, [7]:
         with pytest.raises(TypeError):
             box.files.write("file", wrong)

@@ -175,6 +175,9 @@ impl Server {
                 return files::read(host, &file, offset, length);
             }
             Request::Write { file, mode } => files::write(host, &file, mode).map(Reply::Entry),
+            Request::Replace { file, mode, sha256 } => {
+                files::replace(host, &file, mode, sha256).map(Reply::Entry)
+            }
             Request::Overwrite { file, attributes } => {
                 files::overwrite(host, &file, &attributes).map(Reply::Entry)
             }
@@ -302,6 +305,7 @@ fn changes_files(request: &Request) -> bool {
     matches!(
         request,
         Write { .. }
+            | Replace { .. }
             | Overwrite { .. }
             | MakeDirectory { .. }
             | SetMode { .. }

@@ -25,7 +25,7 @@ pub use mounts::*;
 pub use redact::*;
 
 /// Raised whenever a request or field is added.
-pub const VERSION: u32 = 10;
+pub const VERSION: u32 = 11;
 /// Older agents ignore [`Wake::volumes`].
 pub const FIRST_VERSION_WITH_VOLUMES: u32 = 10;
 

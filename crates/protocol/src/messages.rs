@@ -111,6 +111,13 @@ pub enum Request {
         file: UserPath,
         mode: Option<u32>,
     },
+    /// Like `Write`, but fails with [`FailureKind::Changed`] unless the file that it would replace
+    /// has this digest.
+    Replace {
+        file: UserPath,
+        mode: Option<u32>,
+        sha256: [u8; 32],
+    },
     /// Like `Write`, but in place, as most programs write: watchers see no temporary name, and an
     /// interrupted run leaves a partial file. `file.user` becomes the owner.
     Overwrite {
@@ -303,6 +310,8 @@ pub enum FailureKind {
     CommandNotFound,
     /// A path has the wrong file type, already exists, or is a directory that is not empty.
     FileConflict,
+    /// A file no longer holds what the caller read from it.
+    Changed,
     /// The command has ended, has no terminal, or its input is closed.
     CommandConflict,
     UnknownUser,

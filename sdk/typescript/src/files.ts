@@ -40,9 +40,13 @@ export class Files {
     return this.#transport.download(this.#path, { ...this.#view, path });
   }
 
-  /** Makes missing folders. */
-  write(path: string, content: Content, { mode }: { mode?: number } = {}): Promise<FileInfo> {
-    const query = { ...this.#view, path, mode: mode?.toString(8) };
+  /** Makes missing folders. With `if_sha256`, replaces only a sandbox's file with that digest. */
+  write(
+    path: string,
+    content: Content,
+    { mode, if_sha256 }: { mode?: number; if_sha256?: string } = {},
+  ): Promise<FileInfo> {
+    const query = { ...this.#view, path, mode: mode?.toString(8), if_sha256 };
     return this.#upload(this.#path, query, content);
   }
 

@@ -24,7 +24,7 @@ pub use self::details::describe_fully;
 pub use self::listing::{list, walk};
 pub use self::pages::Listings;
 pub use self::watch::{Watchers, follow};
-pub use self::write::{overwrite, write};
+pub use self::write::{overwrite, replace, write};
 use crate::connection::{BATCH_BYTES, Connection};
 use crate::failure::{Context, Result, failure};
 use crate::users::User;

@@ -1,18 +1,21 @@
 //! Writes a file, either atomically or in place.
 
 use std::fs::{self, File, Metadata, Permissions};
-use std::io::{self, ErrorKind};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
+use parking_lot::Mutex;
 use rustix::fs::{AtFlags, CWD, XattrFlags, fremovexattr, fsetxattr, linkat};
 use rustix::io::Errno;
+use sha2::{Digest, Sha256};
 use warren_protocol::{Attributes, Entry, FailureKind, UserPath};
 
 use super::details::attribute_names;
 use super::{
-    become_owner, confirm_writes, copy, describe, is_synthetic, make_parents, require_regular,
+    become_owner, confirm_writes, copy, describe, is_synthetic, make_parents, open_without_waiting,
+    require_regular,
 };
 use crate::connection::Connection;
 use crate::failure::{Context, Result, failure};
@@ -33,7 +36,45 @@ pub fn write(host: &Connection, file: &UserPath, mode: Option<u32>) -> Result<En
         return Ok(describe(&path, &setting.metadata().context(&name)?));
     }
 
-    let draft = Draft::beside(&target).context(&name)?;
+    let draft = receive(host, &path, &target, old, mode)?;
+    draft.replace(&target).context(&name)?;
+    Ok(describe(&path, &draft.file.metadata().context(&name)?))
+}
+
+pub fn replace(
+    host: &Connection,
+    file: &UserPath,
+    mode: Option<u32>,
+    sha256: [u8; 32],
+) -> Result<Entry> {
+    /// Held from the comparison to the rename, so that of two rivals only one succeeds.
+    static TURN: Mutex<()> = Mutex::new(());
+
+    let path = become_owner(file)?.resolve(&file.path)?;
+    let name = path.display();
+    // First, so that no parents are made for a file that is gone.
+    fs::metadata(&path).context(&name)?;
+    let (target, old) = prepare(file, &path)?;
+    let draft = receive(host, &path, &target, old, mode)?;
+
+    let _turn = TURN.lock();
+    if digest(&target).context(&name)? != sha256 {
+        return Err(failure(FailureKind::Changed, format!("{name} has changed since it was read")));
+    }
+    draft.replace(&target).context(&name)?;
+    Ok(describe(&path, &draft.file.metadata().context(&name)?))
+}
+
+/// The new contents of `target`, with the owner and, unless `mode` is given, the mode of `old`.
+fn receive(
+    host: &Connection,
+    path: &Path,
+    target: &Path,
+    old: Option<Metadata>,
+    mode: Option<u32>,
+) -> Result<Draft> {
+    let name = path.display();
+    let draft = Draft::beside(target).context(&name)?;
     copy(host.receive()?, Counted(&draft.file)).context(&name)?;
     confirm_writes(&draft.file).context(&name)?;
     if let Some(old) = &old {
@@ -41,8 +82,20 @@ pub fn write(host: &Connection, file: &UserPath, mode: Option<u32>) -> Result<En
     }
     let mode = volume::mode(mode.or(old.map(|old| old.mode())).unwrap_or(0o644) & 0o7777, false);
     draft.file.set_permissions(Permissions::from_mode(mode)).context(&name)?;
-    draft.replace(&target).context(&name)?;
-    Ok(describe(&path, &draft.file.metadata().context(&name)?))
+    Ok(draft)
+}
+
+fn digest(path: &Path) -> io::Result<[u8; 32]> {
+    let file = open_without_waiting(path)?;
+    // A file that keeps growing must not hold the turn for ever. One byte shows that it grew.
+    let length = file.metadata()?.len() + 1;
+    let (mut reader, mut hasher) = (BufReader::new(file.take(length)), Sha256::new());
+    while let block @ [_, ..] = reader.fill_buf()? {
+        hasher.update(block);
+        let read = block.len();
+        reader.consume(read);
+    }
+    Ok(hasher.finalize().into())
 }
 
 pub fn overwrite(host: &Connection, file: &UserPath, attributes: &Attributes) -> Result<Entry> {

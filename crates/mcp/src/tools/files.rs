@@ -7,6 +7,7 @@ use axum::http::header::{CONTENT_LENGTH, CONTENT_RANGE};
 use axum::http::{HeaderMap, Method};
 use schemars::JsonSchema;
 use serde::Deserialize;
+use sha2::{Digest, Sha256};
 use tokio::sync::Mutex;
 use warren_model::limits::{PATH_BYTES, check_path};
 use warren_model::{Code, FileInfo, FileType, Page, Result, Sandbox, word};
@@ -16,6 +17,8 @@ use crate::answer::{Answer, IMAGE_BYTES, TEXT_BYTES, clip, image_type};
 use crate::api::{Reply, Request};
 
 const EDITED_BYTES: usize = 8 << 20;
+/// An attempt fails only when another writer has succeeded.
+const EDIT_ATTEMPTS: u32 = 32;
 const LISTED_FILES: u32 = 100;
 /// Fits the longest valid file name. A hostile guest can report longer ones.
 const LINE_BYTES: usize = 512;
@@ -172,20 +175,18 @@ impl Tool for Edit {
         let Sandbox { id, .. } = sandboxes.find(&self.sandbox).await?;
         let lock = edit_lock(&id);
         let _turn = lock.lock().await;
-        let (path, mut content) = (["sandboxes", &id, "files"], Vec::new());
-        let mut reply = sandboxes.api.send(Request::get(&path).with("path", &self.path)).await?;
-        reply.read_past(EDITED_BYTES, &mut content).await?;
-        let (edited, count) =
-            self.apply(&content).map_err(|why| Code::InvalidRequest.because(why))?;
-        let request = Request::new(Method::PUT, &path).with("path", self.path);
-        let (_, step): (FileInfo, _) =
-            sandboxes.api.step(Request { body: edited.into(), ..request }).await?;
-        Ok(Answer::of(format!("Replaced {count}.")).of_step(step))
+        for _ in 1..EDIT_ATTEMPTS {
+            match self.attempt(sandboxes, &id).await {
+                Err(error) if error.code == Code::PreconditionFailed => {}
+                outcome => return outcome,
+            }
+        }
+        self.attempt(sandboxes, &id).await
     }
 }
 
-/// Clients call tools in parallel, and of two edits that overlap, one would be lost. Over HTTP each
-/// call has a server of its own, so the locks are the process's.
+/// Clients call tools in parallel, and edits that take turns leave no failed attempts in the
+/// history. Over HTTP each call has a server of its own, so the locks are the process's.
 fn edit_lock(sandbox: &str) -> Arc<Mutex<()>> {
     static LOCKS: parking_lot::Mutex<BTreeMap<String, Arc<Mutex<()>>>> =
         parking_lot::Mutex::new(BTreeMap::new());
@@ -195,6 +196,21 @@ fn edit_lock(sandbox: &str) -> Arc<Mutex<()>> {
 }
 
 impl Edit {
+    /// Fails if someone else, such as another replica, changes the file meanwhile.
+    async fn attempt(&self, sandboxes: &Sandboxes, sandbox: &str) -> Result<Answer> {
+        let (path, mut content) = (["sandboxes", sandbox, "files"], Vec::new());
+        let mut reply = sandboxes.api.send(Request::get(&path).with("path", &self.path)).await?;
+        reply.read_past(EDITED_BYTES, &mut content).await?;
+        let (edited, count) =
+            self.apply(&content).map_err(|why| Code::InvalidRequest.because(why))?;
+        let request = Request::new(Method::PUT, &path)
+            .with("path", &self.path)
+            .with("if_sha256", hex::encode(Sha256::digest(&content)));
+        let (_, step): (FileInfo, _) =
+            sandboxes.api.step(Request { body: edited.into(), ..request }).await?;
+        Ok(Answer::of(format!("Replaced {count}.")).of_step(step))
+    }
+
     fn apply(&self, content: &[u8]) -> Result<(String, usize), String> {
         let too_large =
             || format!("the file would have over {EDITED_BYTES} bytes; use run_command");

@@ -322,6 +322,7 @@ fn refusal(failure: &Failure) -> Error {
         FailureKind::FileNotFound => Code::FileNotFound,
         FailureKind::CommandNotFound => Code::CommandNotFound,
         FailureKind::FileConflict => Code::FileConflict,
+        FailureKind::Changed => Code::PreconditionFailed,
         FailureKind::CommandConflict => Code::CommandConflict,
         FailureKind::Invalid | FailureKind::UnknownUser => Code::InvalidRequest,
         FailureKind::PermissionDenied => Code::Forbidden,

@@ -59,6 +59,18 @@ impl Guest {
         self.file_step(&path, self.upload(Request::Write { file, mode }, content)).await
     }
 
+    /// As `write`, unless the file's contents no longer have this digest.
+    pub async fn replace(
+        &self,
+        file: Target,
+        mode: Option<u32>,
+        sha256: [u8; 32],
+        content: impl Stream<Item = Result<Bytes>>,
+    ) -> Result<FileInfo> {
+        let (path, file) = (file.path.clone(), self.place(file)?);
+        self.file_step(&path, self.upload(Request::Replace { file, mode, sha256 }, content)).await
+    }
+
     /// Writes in place, as most programs do, so a failure leaves part of the file.
     pub async fn overwrite(
         &self,

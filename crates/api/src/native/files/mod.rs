@@ -6,6 +6,7 @@ use axum::Json;
 use axum::body::Body;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
+use hex::FromHex;
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::routes;
@@ -103,22 +104,40 @@ struct Permissions {
     mode: Option<String>,
 }
 
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Condition {
+    /// Writes only over a file whose contents have this SHA-256, in hex.
+    #[param(pattern = "^[0-9a-fA-F]{64}$")]
+    if_sha256: Option<String>,
+}
+
 /// Write a file
 ///
 /// Its parents are made. If the upload breaks off, an existing file is left as it was.
 #[utoipa::path(
-    put, path = "/v1/sandboxes/{sandbox}/files", tag = "files", params(PathQuery, Permissions),
+    put, path = "/v1/sandboxes/{sandbox}/files", tag = "files", params(PathQuery, Permissions, Condition),
     request_body(content = Binary, content_type = "application/octet-stream"),
-    responses((status = 200, body = FileInfo), GuestProblems)
+    responses((status = 200, body = FileInfo), (status = 412), GuestProblems)
 )]
 async fn write_file(
     subject: Subject,
     Query(place): Query<PathQuery>,
     Query(Permissions { mode }): Query<Permissions>,
+    Query(Condition { if_sha256 }): Query<Condition>,
     body: Body,
 ) -> Result<Json<FileInfo>> {
     let (file, mode) = (place.target()?, mode.as_deref().map(parse_mode).transpose()?);
-    Ok(Json(subject.guest().await?.write(file, mode, upload(body)).await?))
+    let expected = if_sha256.as_deref().map(parse_sha256).transpose()?;
+    let guest = subject.guest().await?;
+    Ok(Json(match expected {
+        Some(sha256) => guest.replace(file, mode, sha256, upload(body)).await?,
+        None => guest.write(file, mode, upload(body)).await?,
+    }))
+}
+
+fn parse_sha256(digits: &str) -> Result<[u8; 32]> {
+    FromHex::from_hex(digits).map_err(|_| invalid("`if_sha256` must be 64 hexadecimal digits"))
 }
 
 fn parse_mode(octal: &str) -> Result<u32> {

@@ -44,9 +44,20 @@ class Files:
         """For a file that is large, or whose size you do not trust."""
         return self._transport.download(self._path, **self._query(path))
 
-    def write(self, path: StrPath, content: Content, *, mode: int | None = None) -> FileInfo:
-        """Makes missing folders. An open file or an iterable is streamed, and so is not retried."""
-        query = {**self._query(path), "mode": None if mode is None else f"{mode:o}"}
+    def write(
+        self,
+        path: StrPath,
+        content: Content,
+        *,
+        mode: int | None = None,
+        if_sha256: str | None = None,
+    ) -> FileInfo:
+        """Makes missing folders. An open file or an iterable is streamed, and so is not retried.
+
+        With `if_sha256`, a sandbox's file is replaced only if its contents have that digest.
+        """
+        octal = None if mode is None else f"{mode:o}"
+        query = {**self._query(path), "mode": octal, "if_sha256": if_sha256}
         written = self._transport.call("PUT", self._path, query=query, content=required(content))
         return cast(FileInfo, written)
 
