@@ -145,6 +145,8 @@ def test_of_writes_that_expect_the_same_contents_one_succeeds(sandbox):
         sandbox.write("shared", b"late", if_sha256=read)
     with refused("invalid_request"):
         sandbox.write("shared", b"odd", if_sha256="")
+    with refused("invalid_request"):
+        sandbox.write("/proc/sys/kernel/hostname", b"name", if_sha256=read)
     assert (sandbox.read("shared"), sandbox.stat("shared")["mode"]) == (written, 0o755)
     with refused("file_not_found"):
         sandbox.write("gone/shared", b"", if_sha256=read)

@@ -262,10 +262,13 @@ def test_an_edit_changes_one_piece_and_keeps_line_ends_and_the_mode(tools, box):
     assert tools.texts("edit_file", **file, old="\n", new="", all=True)[0] == "Replaced 3."
     assert box.stat("edited")["mode"] == 0o755
 
-    box.write("edited", b"abcd")
-    with ThreadPoolExecutor() as threads:
-        list(threads.map(lambda it: tools.texts("edit_file", **file, old=it, new="-"), "abcd"))
-    assert box.read("edited") == b"----"
+    def strike(server, letter):
+        server.texts("edit_file", **file, old=letter, new="-")
+
+    box.write("edited", b"abcdefgh")
+    with connect(box.api, "stdio") as another_process, ThreadPoolExecutor() as threads:
+        list(threads.map(strike, [tools, another_process] * 4, "abcdefgh"))
+    assert box.read("edited") == b"-" * 8
 
 
 def test_checkpoints_are_listed_and_a_port_is_private_unless_it_was_public(tools, box, transport):

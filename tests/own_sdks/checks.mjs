@@ -1,8 +1,16 @@
 // Run by test_typescript.py, with the name of one check.
 
 import assert from "node:assert/strict";
+import { createHash } from "node:crypto";
 import { createReadStream } from "node:fs";
-import { ApiError, Client, CommandFailed, hasCode, Sandbox } from "../../sdk/typescript/dist/index.js";
+import {
+  ApiError,
+  Client,
+  CommandFailed,
+  hasCode,
+  Sandbox,
+  Unreachable,
+} from "../../sdk/typescript/dist/index.js";
 
 const SMALL = { memory_mib: 512 };
 const all = async (items) => {
@@ -69,6 +77,9 @@ const checks = {
     assert.equal((await box.run("echo ran >>log; cat log")).stdout, "ran\n");
     assert.equal((await box.commands()).length, 1);
     assert.equal((await new Client().sandboxes()).length, 1);
+    const read = { if_sha256: createHash("sha256").update("ran\n").digest("hex") };
+    await assert.rejects(box.files.write("log", "new", read), Unreachable);
+    assert.equal(await box.files.readText("log"), "new");
   },
 
   async client(box) {

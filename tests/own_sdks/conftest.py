@@ -18,7 +18,7 @@ def environment(api, monkeypatch):
 def lossy(api, monkeypatch):
     """Puts a proxy before the server. It hangs up in place of the first reply to each request of a
     sandbox's life, and returns a list of those that are still to come."""
-    doomed = [b"POST /v1/sandboxes ", b"/commands HTTP", b"DELETE /v1/sandb"]
+    doomed = [b"POST /v1/sandboxes ", b"/commands HTTP", b"if_sha256", b"DELETE /v1/sandb"]
     # A cluster has a public URL, so its output is read from there and not through the proxy.
     doomed += [] if CLUSTER else [b"GET /v1/attach"]
     host, port = api.url.removeprefix("http://").split(":")

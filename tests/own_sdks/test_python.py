@@ -1,6 +1,7 @@
 """The Python SDK. Its synchronous half is generated from the other, so most tests use only that."""
 
 import asyncio
+import hashlib
 import io
 import os
 import signal
@@ -133,6 +134,9 @@ def test_a_lost_reply_repeats_nothing(api, lossy):
         assert len(api.sandboxes()) == 1
         assert box.run("echo ran >>log; cat log").stdout == "ran\n"
         assert len(box.commands()) == 1
+        with pytest.raises(errors.Unreachable):
+            box.files.write("log", "new", if_sha256=hashlib.sha256(b"ran\n").hexdigest())
+        assert box.files.read_text("log") == "new"
     assert (lossy, api.sandboxes()) == ([], [])
 
 

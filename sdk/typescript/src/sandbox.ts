@@ -2,7 +2,7 @@ import { Command, type Result, type WaitOptions } from "./command.js";
 import { hasCode, ignoring, Unreachable } from "./errors.js";
 import { Files } from "./files.js";
 import { network, ports } from "./network.js";
-import { route, Transport } from "./transport.js";
+import { limit, route, Transport } from "./transport.js";
 import type { Api } from "./types.js";
 
 /** More input than this is sent in pieces, beside the reading of the output. */
@@ -123,6 +123,7 @@ export class Sandbox implements AsyncDisposable {
   ): Promise<Result> {
     const { stdin, onOutput, keptBytes, signal, ...rest } = options;
     signal?.throwIfAborted();
+    limit("keptBytes", keptBytes ?? 0);
     const isInline =
       stdin === undefined || (typeof stdin === "string" && stdin.length <= INLINE_INPUT);
     const input = isInline ? { stdin } : { open_stdin: true };

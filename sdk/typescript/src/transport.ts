@@ -148,7 +148,10 @@ export class Transport {
       },
     };
     const isStream = typeof content === "object" && Symbol.asyncIterator in content;
-    const patience = new Patience(isStream || (method === "POST" && !hasKey) ? 0 : this.retryS);
+    // A repeat would be refused because the first had succeeded.
+    const hasCondition = url.searchParams.has("if_sha256");
+    const isSentOnce = isStream || hasCondition || (method === "POST" && !hasKey);
+    const patience = new Patience(isSentOnce ? 0 : this.retryS);
     for (let mayHaveArrived = false; ; ) {
       try {
         return await read(await this.open(url, init)).catch(unreachable(url.href, signal));

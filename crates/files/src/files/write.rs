@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
-use parking_lot::Mutex;
+use parking_lot::RwLock;
 use rustix::fs::{AtFlags, CWD, XattrFlags, fremovexattr, fsetxattr, linkat};
 use rustix::io::Errno;
 use sha2::{Digest, Sha256};
@@ -24,6 +24,9 @@ use crate::volume::{self, Counted};
 /// The kernel's limit on symlinks in one lookup.
 const MAX_LINKS: usize = 40;
 
+/// [`replace`] holds it alone, so that no other write lands between its comparison and its rename.
+static RENAMES: RwLock<()> = RwLock::new(());
+
 pub fn write(host: &Connection, file: &UserPath, mode: Option<u32>) -> Result<Entry> {
     let path = become_owner(file)?.resolve(&file.path)?;
     let name = path.display();
@@ -37,6 +40,7 @@ pub fn write(host: &Connection, file: &UserPath, mode: Option<u32>) -> Result<En
     }
 
     let draft = receive(host, &path, &target, old, mode)?;
+    let _shared = RENAMES.read();
     draft.replace(&target).context(&name)?;
     Ok(describe(&path, &draft.file.metadata().context(&name)?))
 }
@@ -47,17 +51,19 @@ pub fn replace(
     mode: Option<u32>,
     sha256: [u8; 32],
 ) -> Result<Entry> {
-    /// Held from the comparison to the rename, so that of two rivals only one succeeds.
-    static TURN: Mutex<()> = Mutex::new(());
-
     let path = become_owner(file)?.resolve(&file.path)?;
     let name = path.display();
     // First, so that no parents are made for a file that is gone.
     fs::metadata(&path).context(&name)?;
     let (target, old) = prepare(file, &path)?;
+    if is_synthetic(&target) {
+        let why =
+            format!("{name} is the kernel's, and can only be written whole, with no condition");
+        return Err(failure(FailureKind::Invalid, why));
+    }
     let draft = receive(host, &path, &target, old, mode)?;
 
-    let _turn = TURN.lock();
+    let _alone = RENAMES.write();
     if digest(&target).context(&name)? != sha256 {
         return Err(failure(FailureKind::Changed, format!("{name} has changed since it was read")));
     }
@@ -87,7 +93,7 @@ fn receive(
 
 fn digest(path: &Path) -> io::Result<[u8; 32]> {
     let file = open_without_waiting(path)?;
-    // A file that keeps growing must not hold the turn for ever. One byte shows that it grew.
+    // A file that keeps growing must not hold the lock for ever. One byte shows that it grew.
     let length = file.metadata()?.len() + 1;
     let (mut reader, mut hasher) = (BufReader::new(file.take(length)), Sha256::new());
     while let block @ [_, ..] = reader.fill_buf()? {

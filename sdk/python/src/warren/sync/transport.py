@@ -140,7 +140,9 @@ class Transport:
         request = self.build(method, path, **parts)
         has_stream = not isinstance(parts.get("content", b""), str | bytes)
         has_no_key = method == "POST" and "Idempotency-Key" not in request.headers
-        patience = Patience(0 if has_stream or has_no_key else self.retry_s)
+        # A repeat would be refused because the first had succeeded.
+        has_condition = "if_sha256" in request.url.params
+        patience = Patience(0 if has_stream or has_no_key or has_condition else self.retry_s)
         may_have_arrived = False
         while True:
             try:
