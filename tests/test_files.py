@@ -6,7 +6,8 @@ import random
 import tarfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
+from http.client import HTTPConnection
 
 import httpx
 import pytest
@@ -152,6 +153,47 @@ def test_of_writes_that_expect_the_same_contents_one_succeeds(sandbox):
         sandbox.write("gone/shared", b"", if_sha256=read)
     with refused("file_not_found"):
         sandbox.stat("gone")
+
+
+def is_open(sandbox, name):
+    return name in sandbox.sh("ls -l /proc/*/fd 2>/dev/null; true", user="root")
+
+
+def test_hashing_a_huge_file_holds_up_no_write_and_ends_with_its_caller(sandbox):
+    sandbox.sh("truncate --size 1T huge")
+    query = {"path": "huge", "if_sha256": "0" * 64}
+    put = sandbox.api.http.build_request("PUT", f"{sandbox.path}/files", params=query, content="x")
+    with closing(HTTPConnection(put.url.host, put.url.port)) as caller:
+        caller.request("PUT", put.url.raw_path.decode(), put.content, dict(put.headers))
+        wait_until(lambda: is_open(sandbox, "huge"), "the file is being hashed")
+        sandbox.write("other", b"passes")
+    wait_until(lambda: not is_open(sandbox, "huge"), "the hashing has ended")
+    assert sandbox.read("other") == b"passes"
+
+
+def test_a_file_that_is_replaced_while_it_is_hashed_stays(sandbox):
+    size = 64 * MIB
+    read = hashlib.sha256(bytes(size)).hexdigest()
+    sandbox.sh(f"truncate --size {size} big")
+    # On a fast host the write may be over before it is seen.
+    is_due = f"ls -l /proc/*/fd 2>/dev/null | grep -q '/big$' || [ $(stat -c %s big) != {size} ]"
+    script = f"cd /home/user; until {is_due}; do :; done; mv new big"
+    sandbox.write("new", b"theirs")
+    with ThreadPoolExecutor(1) as threads:
+        replacing = threads.submit(sandbox.sh, script, user="root")
+        with suppress(Refused):
+            sandbox.write("big", b"ours", if_sha256=read)
+        replacing.result()
+    assert sandbox.read("big") == b"theirs"
+
+
+@pytest.mark.parametrize("kind", ["ramfs", "tmpfs -o size=0"])
+def test_a_file_in_memory_is_replaced_whole(sandbox, kind):
+    sandbox.sh(f"mkdir /memory && mount -t {kind} none /memory", user="root")
+    sandbox.write("/memory/file", b"longer")
+    sandbox.write("/memory/file", b"short")
+    sandbox.write("/memory/file", b"new", if_sha256=hashlib.sha256(b"short").hexdigest())
+    assert sandbox.read("/memory/file") == b"new"
 
 
 def test_an_upload_that_breaks_off_leaves_the_old_file(sandbox):

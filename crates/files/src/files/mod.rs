@@ -16,6 +16,7 @@ use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use rustix::fs::FsWord;
 use warren_protocol::{Entry, EntryKind, FailureKind, Reply, UserPath};
 
 pub use self::archive::{pack, unpack};
@@ -130,8 +131,12 @@ fn open_without_waiting(path: &Path) -> io::Result<File> {
 
 /// Whether the file is on a pseudo file system, such as `/proc` or `/sys`.
 fn is_synthetic(path: &Path) -> bool {
+    const RAMFS_MAGIC: FsWord = 0x8584_58f6;
+    // These hold ordinary files, but have no blocks either if they have no limit.
+    let in_memory = [RAMFS_MAGIC, libc::TMPFS_MAGIC as FsWord];
     !volume::is_entered()
-        && rustix::fs::statvfs(path).is_ok_and(|file_system| file_system.f_blocks == 0)
+        && rustix::fs::statfs(path)
+            .is_ok_and(|it| it.f_blocks == 0 && !in_memory.contains(&it.f_type))
 }
 
 fn require_regular(path: &Path, metadata: &Metadata) -> Result<()> {

@@ -17,14 +17,14 @@ use super::{
     become_owner, confirm_writes, copy, describe, is_synthetic, make_parents, open_without_waiting,
     require_regular,
 };
-use crate::connection::Connection;
+use crate::connection::{BATCH_BYTES, Connection};
 use crate::failure::{Context, Result, failure};
 use crate::volume::{self, Counted};
 
 /// The kernel's limit on symlinks in one lookup.
 const MAX_LINKS: usize = 40;
 
-/// [`replace`] holds it alone, so that no other write lands between its comparison and its rename.
+/// [`replace`] holds it alone, so that no other write lands between its last check and its rename.
 static RENAMES: RwLock<()> = RwLock::new(());
 
 pub fn write(host: &Connection, file: &UserPath, mode: Option<u32>) -> Result<Entry> {
@@ -39,7 +39,8 @@ pub fn write(host: &Connection, file: &UserPath, mode: Option<u32>) -> Result<En
         return Ok(describe(&path, &setting.metadata().context(&name)?));
     }
 
-    let draft = receive(host, &path, &target, old, mode)?;
+    let draft = Draft::receive(host, &path, &target)?;
+    draft.inherit(old.as_ref(), mode).context(&name)?;
     let _shared = RENAMES.read();
     draft.replace(&target).context(&name)?;
     Ok(describe(&path, &draft.file.metadata().context(&name)?))
@@ -55,53 +56,44 @@ pub fn replace(
     let name = path.display();
     // First, so that no parents are made for a file that is gone.
     fs::metadata(&path).context(&name)?;
-    let (target, old) = prepare(file, &path)?;
+    let (target, _) = prepare(file, &path)?;
     if is_synthetic(&target) {
         let why =
             format!("{name} is the kernel's, and can only be written whole, with no condition");
         return Err(failure(FailureKind::Invalid, why));
     }
-    let draft = receive(host, &path, &target, old, mode)?;
+    let draft = Draft::receive(host, &path, &target)?;
+
+    // Hashing can take long, so other writes go on meanwhile, and are noticed afterwards. While
+    // the file is open, no other can get its inode number.
+    let old = open_without_waiting(&target).context(&name)?;
+    let hashed = old.metadata().context(&name)?;
+    let is_expected = digest(host, &path, (&old).take(hashed.len()))? == sha256;
+    draft.inherit(Some(&hashed), mode).context(&name)?;
 
     let _alone = RENAMES.write();
-    if digest(&target).context(&name)? != sha256 {
+    if !is_expected || version(&fs::metadata(&target).context(&name)?) != version(&hashed) {
         return Err(failure(FailureKind::Changed, format!("{name} has changed since it was read")));
     }
     draft.replace(&target).context(&name)?;
     Ok(describe(&path, &draft.file.metadata().context(&name)?))
 }
 
-/// The new contents of `target`, with the owner and, unless `mode` is given, the mode of `old`.
-fn receive(
-    host: &Connection,
-    path: &Path,
-    target: &Path,
-    old: Option<Metadata>,
-    mode: Option<u32>,
-) -> Result<Draft> {
-    let name = path.display();
-    let draft = Draft::beside(target).context(&name)?;
-    copy(host.receive()?, Counted(&draft.file)).context(&name)?;
-    confirm_writes(&draft.file).context(&name)?;
-    if let Some(old) = &old {
-        fchown(&draft.file, Some(old.uid()), Some(old.gid())).context(&name)?;
-    }
-    let mode = volume::mode(mode.or(old.map(|old| old.mode())).unwrap_or(0o644) & 0o7777, false);
-    draft.file.set_permissions(Permissions::from_mode(mode)).context(&name)?;
-    Ok(draft)
-}
-
-fn digest(path: &Path) -> io::Result<[u8; 32]> {
-    let file = open_without_waiting(path)?;
-    // A file that keeps growing must not hold the lock for ever. One byte shows that it grew.
-    let length = file.metadata()?.len() + 1;
-    let (mut reader, mut hasher) = (BufReader::new(file.take(length)), Sha256::new());
-    while let block @ [_, ..] = reader.fill_buf()? {
+/// Gives up if the host does.
+fn digest(host: &Connection, path: &Path, contents: impl Read) -> Result<[u8; 32]> {
+    let (mut reader, mut hasher) = (BufReader::with_capacity(BATCH_BYTES, contents), Sha256::new());
+    while let block @ [_, ..] = reader.fill_buf().context(path.display())? {
+        host.check_peer()?;
         hasher.update(block);
         let read = block.len();
         reader.consume(read);
     }
     Ok(hasher.finalize().into())
+}
+
+/// Differs once a file has been replaced or written to.
+fn version(file: &Metadata) -> impl PartialEq + use<> {
+    (file.dev(), file.ino(), file.len(), file.ctime(), file.ctime_nsec())
 }
 
 pub fn overwrite(host: &Connection, file: &UserPath, attributes: &Attributes) -> Result<Entry> {
@@ -168,6 +160,24 @@ struct Draft {
 }
 
 impl Draft {
+    /// Takes the new contents of `target`, which the user knows as `path`.
+    fn receive(host: &Connection, path: &Path, target: &Path) -> Result<Self> {
+        let name = path.display();
+        let draft = Self::beside(target).context(&name)?;
+        copy(host.receive()?, Counted(&draft.file)).context(&name)?;
+        confirm_writes(&draft.file).context(&name)?;
+        Ok(draft)
+    }
+
+    /// Takes the owner and, unless `mode` is given, the mode of `old`.
+    fn inherit(&self, old: Option<&Metadata>, mode: Option<u32>) -> io::Result<()> {
+        if let Some(old) = old {
+            fchown(&self.file, Some(old.uid()), Some(old.gid()))?;
+        }
+        let mode = mode.or(old.map(Metadata::mode)).unwrap_or(0o644);
+        self.file.set_permissions(Permissions::from_mode(volume::mode(mode & 0o7777, false)))
+    }
+
     fn beside(target: &Path) -> io::Result<Self> {
         let directory = target.parent().ok_or(ErrorKind::IsADirectory)?;
         let mut random = [0; 8];
