@@ -95,7 +95,8 @@ def test_the_timeline_follows_a_restart_and_wakes_nothing(tab, api, server):
     tab.choose_step("echo second")
     expect(tab.find("region", "Patch")).to_contain_text("-first\n+second")
     wait_for_polls(tab, 2)
-    assert sandbox.info() == paused
+    # In a cluster, replication goes on meanwhile.
+    assert sandbox.info() | {"replicated_at": None} == paused | {"replicated_at": None}
 
 
 def test_a_fork_from_before_a_step_is_promoted(tab, api):
