@@ -25,9 +25,13 @@ def maps_a_file(server, sandbox):
     return " /memory\n" in (server.vm_of(sandbox).proc / "maps").read_text()
 
 
-def formats(server):
+def layers(server):
+    return list(server.store.glob("layers/[!.]*"))
+
+
+def formats(of_layers):
     found = set()
-    for layer in server.store.glob("layers/[!.]*"):
+    for layer in of_layers:
         with suppress(FileNotFoundError), layer.open("rb") as file:
             found.add(file.read(8))
     return found
@@ -67,11 +71,13 @@ def test_running_paused_and_forked_sandboxes_come_through_an_upgrade(new_server)
         assert VMM == "qemu" or maps_a_file(server, running)
         server.cli("backup", elsewhere.home / "backup")
 
-    # Its layers are rewritten in the background, and it is killed once that has begun.
-    server.start()
-    wait_until(lambda: b"WRNLAYR2" in formats(server), "a layer has been rewritten")
+    # It is killed once it has begun to rewrite its layers. On Firecracker that is before it is
+    # ready, because the trial of the VMM ends with a collection.
+    old = layers(server)
+    server.launch()
+    wait_until(lambda: b"WRNLAYR2" in formats(old), "a layer has been rewritten")
     server.kill()
-    assert b"WRNLAYR1" in formats(server), "the migration ended before it could be cut short"
+    assert b"WRNLAYR1" in formats(old), "the migration ended before it could be cut short"
     server.start()
     assert (server.data_dir / "format").read_text() == "2\n"
     if VMM == "firecracker":
@@ -85,7 +91,7 @@ def test_running_paused_and_forked_sandboxes_come_through_an_upgrade(new_server)
         sandbox.pause()
         assert witness.verified_steps(sandbox) == (1, 2, 3)
         assert VMM == "qemu" or not maps_a_file(server, sandbox)
-    wait_until(lambda: formats(server) == {b"WRNLAYR2"}, "every layer has been rewritten", 180)
+    wait_until(lambda: formats(layers(server)) == {b"WRNLAYR2"}, "all layers are rewritten", 180)
     running.rollback(checkpoint)
     assert witness.verified_steps(running) == (1,)
     assert witness.verified_steps(witness.start(api.create(), 4)) == (4,)
