@@ -172,7 +172,8 @@ def test_hashing_a_huge_file_holds_up_no_write_and_ends_with_its_caller(sandbox)
 
 
 def test_a_file_that_is_replaced_while_it_is_hashed_stays(sandbox):
-    size = 64 * MIB
+    # Large, because the hashing leaves the workload little of the CPU.
+    size = 256 * MIB
     read = hashlib.sha256(bytes(size)).hexdigest()
     sandbox.sh(f"truncate --size {size} big")
     # On a fast host the write may be over before it is seen.
