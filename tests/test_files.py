@@ -156,7 +156,7 @@ def test_of_writes_that_expect_the_same_contents_one_succeeds(sandbox):
 
 
 def is_open(sandbox, name):
-    return name in sandbox.sh("ls -l /proc/*/fd 2>/dev/null; true", user="root")
+    return name in sandbox.sh("ls -l /proc/*/fd 2>/dev/null || true", user="root")
 
 
 def test_hashing_a_huge_file_holds_up_no_write_and_ends_with_its_caller(sandbox):
